@@ -1,0 +1,121 @@
+"""Addressed randomness: a draw's key is a function of its request, position, role and node.
+
+A derivation is one Threefry block, like `jax.random.fold_in`, but with a large tag in the
+counter's high word. `fold_in`, `split` and `bits` leave that word near zero, so no key or number
+that a user derives from the same key coincides with one of ours.
+"""
+
+import enum
+import math
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.extend.random import threefry2x32_p
+from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
+
+from jaxspec.core.checks import per_row
+
+REQUEST_TAG = 0x9E3779B9
+DRAW_TAG = 0xC2000000  # The low 24 bits are left for the role and the node.
+_NODE_BITS = 20
+
+
+class Role(enum.IntEnum):
+    """What a draw decides. Draws of different roles are independent."""
+
+    TOKEN = 0
+    """A plain or `match` draw, at its position in the output."""
+    DRAFT = 1
+    """A sampled draft. This role and the next two take the round's starting position."""
+    ACCEPT = 2
+    """Whether a draft is accepted."""
+    RESIDUAL = 3
+    """The token that ends a round of rejection sampling: the redraw or the bonus."""
+    SAMPLE = 4
+    """One of several samples of a request, with the sample's index as the position."""
+
+
+def key_words(key: Any) -> UInt32[Array, "... 2"]:
+    """The two Threefry words of typed keys of any kind, or of raw `uint32[..., 2]` keys."""
+    dtype = getattr(key, "dtype", None)
+    if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
+        words = jax.random.key_data(key)
+        if words.shape[-1] == 2:
+            return words
+        # Not `vmap`: batched draws from `rbg` keys use the first key alone.
+        tagged = jax.lax.map(_words_of_wide_key, key.reshape(-1))
+        return tagged.reshape(*key.shape, 2)
+    if dtype == np.uint32 and key.shape[-1:] == (2,):
+        return jnp.asarray(key)
+    got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
+    raise TypeError(f"key must come from jax.random.key or jax.random.PRNGKey; got {got}")
+
+
+def _words_of_wide_key(key: PRNGKeyArray) -> UInt32[Array, "2"]:
+    return jax.random.bits(jax.random.fold_in(key, np.uint32(REQUEST_TAG)), (2,), jnp.uint32)
+
+
+def check_key_shape(words: UInt32[Array, "... 2"], rows: tuple[int, ...]) -> None:
+    """Raises unless `words` holds one key, or one for each row."""
+    if words.shape[:-1] not in ((), rows):
+        raise ValueError(
+            f"key must be one key or one a row, shape {rows}; got shape {words.shape[:-1]}"
+        )
+
+
+def derive(words: UInt32[Array, "... 2"], tag: Any, counter: Any) -> UInt32[Array, "... 2"]:
+    """One step of derivation; the arguments broadcast together."""
+    high, low = (jnp.asarray(word).astype(jnp.uint32) for word in (tag, counter))
+    operands = jnp.broadcast_arrays(words[..., 0], words[..., 1], high, low)
+    return jnp.stack(threefry2x32_p.bind(*operands), axis=-1)
+
+
+def request_words(key: Any, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:
+    """The words of `request_keys`."""
+    words = key_words(key)
+    check_key_shape(words, rows)
+    if words.ndim > 1 or not rows:
+        return words
+    return derive(words, np.uint32(REQUEST_TAG), jnp.arange(math.prod(rows)).reshape(rows))
+
+
+def request_keys(key: Any, batch_size: int) -> Shaped[PRNGKeyArray, " B"]:
+    """One key a request: derived from a single key by row index, or `[B]` keys as they are.
+
+    Passing the result to a step or to `generate` gives the same tokens as passing `key`.
+    """
+    return _wrap(request_words(key, (batch_size,)))
+
+
+def draw_tag(role: Role, node: Any = 0) -> Any:
+    """The counter word that names a draw's role and node."""
+    return np.uint32(DRAW_TAG | role << _NODE_BITS) + jnp.asarray(node).astype(jnp.uint32)
+
+
+def draw_keys(keys: Any, position: Any, role: Role, node: Any = 0) -> Shaped[PRNGKeyArray, "..."]:
+    """The keys of the draws at an address.
+
+    Args:
+        keys: `[B]` request keys.
+        position: A scalar or `[B]`, or `[B, N]` for several draws a request.
+        role: What the draws decide.
+        node: Likewise a scalar, `[B]` or `[B, N]`; below 2**20.
+    """
+    words = key_words(keys)
+    shapes = (words.shape[:-1], jnp.shape(position), jnp.shape(node))
+    rank = max(map(len, shapes))
+    padded = [shape + (1,) * (rank - len(shape)) for shape in shapes]
+    rows = jnp.broadcast_shapes(*padded)
+    tag = draw_tag(role, per_row("node", node, rows))
+    return _wrap(derive(words.reshape(*padded[0], 2), tag, per_row("position", position, rows)))
+
+
+def uniform(keys: Any) -> Float[Array, "..."]:
+    """One float32 in `[0, 1)` from each of `draw_keys`' results."""
+    return (key_words(keys)[..., 0] >> 8).astype(jnp.float32) * 2.0**-24
+
+
+def _wrap(words: UInt32[Array, "... 2"]) -> Shaped[PRNGKeyArray, "..."]:
+    return jax.random.wrap_key_data(words, impl="threefry2x32")

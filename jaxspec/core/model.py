@@ -1,0 +1,96 @@
+"""The model protocol: what the decoding loop needs of a language model."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol, runtime_checkable
+
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.core.pytree import pytree
+
+
+@pytree
+@dataclass(frozen=True)
+class Block:
+    """`N` nodes a row, to run after that row's committed tokens and `P` pending nodes.
+
+    Attributes:
+        tokens: Ids in `[0, vocab_size)`, in nodes that are only padding too.
+        positions: Each node's index in its sequence: the row's committed length plus the node's
+            number of uncommitted ancestors.
+        mask: Which pending nodes (the first `P` columns) and which nodes of this block a node
+            sees: its ancestors and itself. It always sees the committed tokens.
+    """
+
+    tokens: Int[Array, "B N"]
+    positions: Int[Array, "B N"]
+    mask: Bool[Array, "B N PN"]
+
+
+@pytree
+@dataclass(frozen=True)
+class ModelOutput:
+    """What a model computed for a block.
+
+    Attributes:
+        hidden: The input of `Model.head`.
+        pending: What `Model.commit` would store for this block's nodes. Every leaf is
+            `[B, N, ...]`, so callers can join blocks along axis 1 or keep them in a buffer.
+        layers: The hidden states after each layer that was asked for.
+    """
+
+    hidden: Float[Array, "B N D"]
+    pending: Any
+    layers: tuple[Array, ...] = ()
+
+
+@runtime_checkable
+class Model(Protocol):
+    """A causal language model: a pytree whose leaves are its weights.
+
+    Its cache is a pytree too. Every leaf has the batch as its first axis, so that the loop can
+    copy and replace rows, and every row has its own length. Only `commit` changes a cache, so a
+    rejected draft leaves nothing to roll back.
+    """
+
+    @property
+    def vocab_size(self) -> int:
+        """The number of real ids. `head` may return more columns, which are ignored."""
+        ...
+
+    @property
+    def context_length(self) -> int | None:
+        """The most tokens that a sequence may hold, or None if there is no limit."""
+        ...
+
+    @property
+    def eos(self) -> tuple[int, ...]:
+        """The ids that end a sequence."""
+        ...
+
+    def init_cache(self, batch_size: int, capacity: int) -> Any:
+        """An empty cache with room for `capacity` committed tokens a row."""
+        ...
+
+    def forward(
+        self, cache: Any, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+    ) -> ModelOutput:
+        """Runs `block` against `cache` and the `pending` nodes of earlier blocks.
+
+        Nodes past the capacity or the context, and pending nodes that the mask hides, may come
+        out as anything but must not affect the others.
+        """
+        ...
+
+    def commit(
+        self, cache: Any, pending: Any, nodes: Int[Array, "B M"], count: Int[Array, " B"]
+    ) -> Any:
+        """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
+        ...
+
+    def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
+        """The tokens' embeddings."""
+        ...
+
+    def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
+        """Logits from hidden states."""
+        ...
