@@ -1,0 +1,1 @@
+"""Language models behind the model protocol. Importing this package loads no Flax."""

@@ -1,0 +1,62 @@
+"""Finds a checkpoint's files, in a folder or on the hub, and reads its JSON."""
+
+import importlib
+import json
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+CONFIG_FILE = "config.json"
+
+
+def import_extra(module: str, purpose: str) -> Any:
+    """A module of the `hf` extra, or an error that says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}: pip install 'jaxspec-decoding[hf]'"
+        ) from error
+
+
+def find_checkpoint(name: Any, revision: str | None, patterns: Sequence[str]) -> Path:
+    """The folder `name`, or a folder with the hub model's top-level files that match."""
+    if not isinstance(name, str | os.PathLike):
+        raise TypeError(f"name must be a folder or a hub name; got {type(name).__name__}")
+    path = Path(name).expanduser()
+    if name and path.is_dir():
+        return path
+    if path.is_file():
+        raise ValueError(f"name must be a checkpoint's folder or a hub name; got the file {name}")
+    if not _may_be_hub_name(name):
+        raise FileNotFoundError(f"name must be a folder or a hub name; {str(name)!r} is neither")
+    hub = import_extra("huggingface_hub", f"{name} is not a folder, and reading the hub")
+    try:
+        return Path(
+            hub.snapshot_download(
+                name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+            )
+        )
+    except Exception as error:  # The hub's own errors, and those of whichever HTTP client it uses.
+        reason = " ".join(str(error).split())
+        raise FileNotFoundError(
+            f"{name} is not a folder, and could not be fetched from the hub: {reason}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The JSON object in a file, in any Unicode encoding."""
+    if not path.is_file():
+        raise FileNotFoundError(f"{path.parent} has no {path.name}")
+    try:
+        content = json.loads(path.read_bytes())
+    except ValueError as error:
+        raise ValueError(f"{path} is not valid JSON: {error}") from error
+    if not isinstance(content, dict):
+        raise ValueError(f"{path} must hold a JSON object; got {type(content).__name__}")
+    return content
+
+
+def _may_be_hub_name(name: Any) -> bool:
+    return isinstance(name, str) and name[:1].isalnum() and name.count("/") <= 1
