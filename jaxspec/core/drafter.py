@@ -1,0 +1,122 @@
+"""The drafter protocol: what guesses the next few tokens."""
+
+from dataclasses import dataclass, field
+from typing import Any, Protocol, runtime_checkable
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.keys import Role, draw_keys
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import ProcessorChain
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+
+
+@pytree
+@dataclass(frozen=True)
+class DraftContext:
+    """What a drafter may read to make its proposal.
+
+    Attributes:
+        target: The target model, for its `embed` and `head`.
+        sequences: All tokens so far.
+        keys: `[B]` request keys.
+        params: The `[B]` parameters of the target's draws.
+        processors: The target's processors as one, with `advance` and `apply`. Using them can
+            raise acceptance; exactness never depends on it.
+        processor_state: Their state at the root.
+        matched: Whether the verifier is `"match"`.
+        backend: The `backend=` of the call.
+    """
+
+    target: Any
+    sequences: Sequences
+    keys: Any
+    params: SamplingParams
+    processors: ProcessorChain
+    processor_state: Any
+    matched: bool = field(metadata={"static": True})
+    backend: str = field(metadata={"static": True})
+
+    @property
+    def root(self) -> Int[Array, " B"]:
+        """Each row's last token, which the target has not run yet."""
+        return jnp.maximum(self.sequences.last(1)[:, 0], 0)
+
+    @property
+    def root_position(self) -> Int[Array, " B"]:
+        """The root's index in its sequence, which is the number of committed tokens."""
+        return self.sequences.total_lengths - 1
+
+    def address(self, node: Any, depth: Any) -> tuple[Any, Any]:
+        """The `key` and `position` with which `sample` should draw the draft at `node`.
+
+        Under `"match"` they are those of the target's own draw at that `depth`, so that the two
+        agree often. Otherwise they are independent of every other draw, as exactness requires.
+        """
+        start = self.sequences.lengths
+        if self.matched:
+            return self.keys, start + depth - 1
+        return draw_keys(self.keys, start, Role.DRAFT, node), 0
+
+
+@pytree
+@dataclass(frozen=True)
+class TargetPass:
+    """One forward pass of the target over `N` nodes, of which it committed up to `M`.
+
+    Attributes:
+        tokens: Each node's token.
+        positions: Each node's index in its sequence.
+        hidden: The input of the target's `head` at each node.
+        layers: The hidden states after each of the drafter's `target_layers`.
+        logits: The processed logits at each node. None in prefill: apply `head` where needed.
+        path: The committed nodes, in order; in prefill, 0, 1, 2 and so on.
+        next_tokens: The token that follows each node of `path` in the sequence.
+        count: How many entries of `path` and `next_tokens` hold. The others are in range.
+    """
+
+    tokens: Int[Array, "B N"]
+    positions: Int[Array, "B N"]
+    hidden: Float[Array, "B N D"]
+    layers: tuple[Array, ...]
+    logits: Float[Array, "B N V"] | None
+    path: Int[Array, "B M"]
+    next_tokens: Int[Array, "B M"]
+    count: Int[Array, " B"]
+
+
+@runtime_checkable
+class Drafter(Protocol):
+    """A pytree whose leaves are its weights and settings.
+
+    Its state is a pytree whose leaves have the batch as their first axis. Rows are copied and
+    replaced through the state alone, so `init` puts there every setting that differs by row.
+    `prefill` and `update` leave a row as it is where `seen.count` is 0.
+
+    A drafter that reads inner hidden states names them in an attribute `target_layers`, a tuple.
+    """
+
+    @property
+    def max_depth(self) -> int:
+        """The most drafts along one path of any tree that it proposes."""
+        ...
+
+    def init(self, target: Model, sequences: Sequences) -> Any:
+        """The state before prefill; `sequences` holds the prompts and the capacities."""
+        ...
+
+    def prefill(self, state: Any, target: Model, seen: TargetPass) -> Any:
+        """The state after a chunk of the prompts. A prompt's last token is in no chunk."""
+        ...
+
+    def propose(self, state: Any, context: DraftContext) -> DraftTree:
+        """Drafts that follow `context.root`."""
+        ...
+
+    def update(self, state: Any, target: Model, tree: DraftTree, seen: TargetPass) -> Any:
+        """The state after the target has verified `tree`."""
+        ...

@@ -1,0 +1,24 @@
+"""The largest sizes that decoding accepts, and the buckets that lengths are rounded up to."""
+
+MAX_TOKENS = 2**24
+"""In a prompt, and in an output."""
+MAX_ROWS = 2**24
+"""In a batch, samples included."""
+MAX_DEPTH = 256
+"""Of a draft."""
+MAX_NODES = 4096
+"""In a draft tree."""
+MAX_WORDS = 2**16
+"""In one row's EOS ids, stop words or bad words."""
+MAX_WORD_LENGTH = 1024
+"""Tokens in a stop word or a bad word."""
+
+_SMALLEST_BUCKET = 16
+_LARGEST_STRIDE = 1024
+
+
+def bucket(length: int) -> int:
+    """The next of 16, 32, 64, ..., 1024, 2048, 3072, ...: few shapes, so few compilations."""
+    if length > _LARGEST_STRIDE:
+        return -(-length // _LARGEST_STRIDE) * _LARGEST_STRIDE
+    return max(_SMALLEST_BUCKET, 1 << (length - 1).bit_length())

@@ -1,0 +1,88 @@
+"""Reads prompts in each of the forms that users give them."""
+
+from collections.abc import Sized
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.core.checks import concrete, require, setting, static_int
+from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
+
+_FORMS = "a list of lists of token ids, an array [B, T], or a pair of such an array and lengths [B]"
+
+
+def as_prompts(prompts: Any, capacity: int | None = None) -> tuple[Any, Any]:
+    """Int32 tokens `[B, capacity]`, padded at the end, and lengths `[B]`.
+
+    `capacity` defaults to the longest prompt's bucket. What came from the host stays there.
+    """
+    if isinstance(prompts, tuple) and len(prompts) == 2 and _is_matrix(prompts[0]):
+        tokens, lengths = _from_arrays(*prompts)
+    elif _is_matrix(prompts):
+        tokens, lengths = _from_arrays(prompts, np.full(len(prompts), prompts.shape[1]))
+    elif isinstance(prompts, list | tuple):
+        tokens, lengths = _from_lists(prompts)
+    else:
+        got = f"shape {prompts.shape}" if hasattr(prompts, "shape") else type(prompts).__name__
+        raise TypeError(f"prompts must be {_FORMS}; got {got}")
+    width = tokens.shape[1]
+    if capacity is None:
+        capacity = bucket(width)
+    capacity = static_int("prompt_capacity", capacity, width, MAX_TOKENS)
+    pad = np.pad if isinstance(tokens, np.ndarray) else jnp.pad
+    return pad(tokens, ((0, 0), (0, capacity - width))), lengths
+
+
+def check_prompt_ids(tokens: Any, lengths: Any, vocab_size: int | None) -> None:
+    """Raises if a concrete prompt has an id out of range. Padding may be anything."""
+    tokens, lengths = concrete(tokens), concrete(lengths)
+    if tokens is None or lengths is None:
+        return
+    ids = np.where(np.arange(tokens.shape[1]) < lengths[:, None], tokens, 0)
+    if vocab_size is None:
+        require("prompts", ids, lambda ids: ids >= 0, "token ids, which are not negative")
+    else:
+        allowed = f"ids from 0 to {vocab_size - 1}"
+        require("prompts", ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
+
+
+def _is_matrix(value: Any) -> bool:
+    return isinstance(value, np.ndarray | jax.Array) and value.ndim == 2
+
+
+def _from_arrays(tokens: Any, lengths: Any) -> tuple[Any, Any]:
+    _check_size(*tokens.shape)
+    tokens, lengths = setting("prompts", tokens, int), setting("prompt lengths", lengths, int)
+    batch_size, width = tokens.shape
+    if np.shape(lengths) != (batch_size,):
+        raise ValueError(f"prompt lengths must have shape ({batch_size},); got {np.shape(lengths)}")
+    require("prompt lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
+    return tokens, lengths
+
+
+def _from_lists(prompts: Any) -> tuple[Any, Any]:
+    for row, prompt in enumerate(prompts):
+        if isinstance(prompt, str) or not isinstance(prompt, Sized):
+            got = "text, which a tokenizer must encode" if isinstance(prompt, str) else repr(prompt)
+            raise TypeError(f"prompts must be {_FORMS}; prompts[{row}] is {got}")
+        if not len(prompt):
+            raise ValueError(f"prompts must each have at least one token; prompts[{row}] is empty")
+    lengths = np.array([len(prompt) for prompt in prompts], np.int32)
+    _check_size(len(prompts), int(lengths.max(initial=0)))
+    tokens = np.zeros((len(prompts), lengths.max()), np.int32)
+    for row, prompt in enumerate(prompts):
+        ids = concrete(setting(f"prompts[{row}]", prompt, int))
+        if ids is None or ids.ndim != 1:
+            got = "traced" if ids is None else f"of shape {ids.shape}"
+            raise TypeError(f"prompts must be {_FORMS}; prompts[{row}] is {got}")
+        tokens[row, : len(ids)] = ids
+    return tokens, lengths
+
+
+def _check_size(batch_size: int, width: int) -> None:
+    if not 1 <= batch_size <= MAX_ROWS:
+        raise ValueError(f"prompts must hold from 1 to {MAX_ROWS} prompts; got {batch_size}")
+    if not 1 <= width <= MAX_TOKENS:
+        raise ValueError(f"prompts must each have from 1 to {MAX_TOKENS} tokens; got {width}")

@@ -1,0 +1,207 @@
+"""A batch of sequences as they grow."""
+
+import enum
+import functools
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.core.checks import concrete, per_row, require, setting, static_int
+from jaxspec.core.limits import MAX_TOKENS, bucket
+from jaxspec.core.prompts import as_prompts, check_prompt_ids
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
+
+
+class FinishReason(enum.IntEnum):
+    """Why a row ended."""
+
+    RUNNING = 0
+    """It has not."""
+    EOS = 1
+    STOP_WORD = 2
+    """A stop word or a stop string."""
+    LENGTH = 3
+    INVALID = 4
+    """Its logits, parameters, draft or prompt were invalid. The tokens before that stand."""
+
+
+@pytree
+@dataclass(frozen=True)
+class Sequences:
+    """Prompts, and the tokens drawn after them, in buffers of fixed size.
+
+    Attributes:
+        prompts: Padded at the end with -1.
+        prompt_lengths: The number of tokens in each prompt.
+        max_new_tokens: Each row's limit on drawn tokens.
+        tokens: The new tokens, a final EOS included, then -1.
+        lengths: The number of new tokens, not counting an EOS.
+        finish_reason: Values of `FinishReason`.
+        logprobs: Of `tokens`, under the target's processed, tempered and filtered distribution;
+            0 outside `mask`. This and the next two are None unless asked for.
+        tempered_logprobs: The same without the filters.
+        raw_logprobs: The model's own.
+    """
+
+    prompts: Int[Array, "B P"]
+    prompt_lengths: Int[Array, " B"]
+    max_new_tokens: Int[Array, " B"]
+    tokens: Int[Array, "B C"]
+    lengths: Int[Array, " B"]
+    finish_reason: Int[Array, " B"]
+    logprobs: Float[Array, "B C"] | None = None
+    tempered_logprobs: Float[Array, "B C"] | None = None
+    raw_logprobs: Float[Array, "B C"] | None = None
+
+    @staticmethod
+    def start(
+        prompts: Any,
+        max_new_tokens: Any,
+        *,
+        logprobs: bool = False,
+        capacity: Any = None,
+        prompt_capacity: Any = None,
+        vocab_size: int | None = None,
+        context_length: int | None = None,
+    ) -> "Sequences":
+        """Sequences with no new tokens yet.
+
+        Args:
+            prompts: Lists of ids; an array `[B, T]`; or a tuple of such an array, padded at the
+                end, and lengths `[B]`. The last two may be traced.
+            max_new_tokens: A scalar or `[B]`.
+            logprobs: Whether to keep log-probs.
+            capacity: Room for new tokens. Defaults to a concrete `max_new_tokens`, rounded up.
+            prompt_capacity: Room for a prompt. Defaults to the longest, rounded up.
+            vocab_size: If given, prompts' ids are checked against it.
+            context_length: If given, each prompt's length plus its limit is checked against it.
+
+        A concrete value that fails a check raises; a traced one makes its row `INVALID`.
+        """
+        tokens, lengths = as_prompts(prompts, prompt_capacity)
+        check_prompt_ids(tokens, lengths, vocab_size)
+        limits = setting("max_new_tokens", max_new_tokens, int)
+        capacity = _capacity(limits, capacity)
+        _check_context(lengths, limits, context_length)
+        return _start(tokens, lengths, limits, capacity, logprobs, vocab_size, context_length)
+
+    @property
+    def running(self) -> Bool[Array, " B"]:
+        """Which rows have not finished."""
+        return jnp.equal(self.finish_reason, int(FinishReason.RUNNING))
+
+    @property
+    def num_drawn(self) -> Any:
+        """`[B]`: the number of new tokens, counting an EOS."""
+        return self.lengths + (self.finish_reason == int(FinishReason.EOS))
+
+    @property
+    def total_lengths(self) -> Any:
+        """`[B]`: the length of the prompt plus `num_drawn`."""
+        return self.prompt_lengths + self.num_drawn
+
+    @property
+    def total_capacity(self) -> int:
+        """Room for a prompt and its new tokens together."""
+        return self.prompts.shape[1] + self.tokens.shape[1]
+
+    @property
+    def mask(self) -> Any:
+        """`[B, capacity]`: true at every drawn token, EOS included."""
+        return self.tokens >= 0
+
+    @property
+    def cumulative_logprobs(self) -> Any:
+        """`[B]`: the sum of `logprobs`, EOS included."""
+        if self.logprobs is None:
+            raise ValueError("cumulative_logprobs needs logprobs=True")
+        return self.logprobs.sum(axis=-1)
+
+    def at(self, positions: Int[Array, "B M"]) -> Int[Array, "B M"]:
+        """The tokens at `positions` in prompt and output together; -1 where there is none."""
+        offsets = positions - self.prompt_lengths[:, None]
+        tokens = jnp.where(
+            offsets < 0, gather(self.prompts, positions), gather(self.tokens, offsets)
+        )
+        return jnp.where((positions >= 0) & (offsets < self.num_drawn[:, None]), tokens, -1)
+
+    def last(self, count: int) -> Int[Array, "B M"]:
+        """Each row's last `count` tokens, padded in front with -1."""
+        return self.at(self.total_lengths[:, None] + jnp.arange(-count, 0))
+
+    def history(self) -> Int[Array, "B T"]:
+        """Each prompt followed by its output, padded at the end with -1."""
+        shape = (len(self.tokens), self.total_capacity)
+        return self.at(jax.lax.broadcasted_iota(jnp.int32, shape, 1))
+
+    def to_lists(self, *, include_eos: bool = False) -> list[list[int]]:
+        """The new tokens of each row."""
+        lengths = np.asarray(self.num_drawn if include_eos else self.lengths)
+        return [row[:n].tolist() for row, n in zip(np.asarray(self.tokens), lengths, strict=True)]
+
+
+def _capacity(limits: Any, capacity: Any) -> int:
+    allowed = f"from 0 to {MAX_TOKENS}"
+    require("max_new_tokens", limits, lambda n: (n >= 0) & (n <= MAX_TOKENS), allowed)
+    if capacity is not None:
+        capacity = static_int("capacity", capacity, 1, MAX_TOKENS)
+        require("max_new_tokens", limits, lambda n: n <= capacity, f"at most capacity={capacity}")
+        return capacity
+    known = concrete(limits)
+    if known is None:
+        raise ValueError("capacity must be given when max_new_tokens is traced; got None")
+    return bucket(int(known.max(initial=0)))
+
+
+def _check_context(lengths: Any, limits: Any, context_length: int | None) -> None:
+    lengths, limits = concrete(lengths), concrete(limits)
+    if context_length is None or lengths is None or limits is None:
+        return
+    if limits.shape not in ((), (1,), lengths.shape):
+        return  # `per_row` reports this.
+    limits = np.broadcast_to(limits, lengths.shape)
+    row = np.argmax(lengths + limits)
+    if lengths[row] + limits[row] > context_length:
+        where = f" in row {row}" if len(lengths) > 1 else ""
+        raise ValueError(
+            f"a prompt and its max_new_tokens must fit the model's context of {context_length} "
+            f"tokens; got {lengths[row]} + {limits[row]}{where}"
+        )
+
+
+@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+def _start(
+    tokens: Array,
+    lengths: Array,
+    limits: Any,
+    capacity: int,
+    logprobs: bool,
+    vocab_size: int | None,
+    context_length: int | None,
+) -> Sequences:
+    batch_size, width = tokens.shape
+    limits = per_row("max_new_tokens", limits, (batch_size,), jnp.int32)
+    inside = jnp.arange(width) < lengths[:, None]
+    known = (tokens >= 0) if vocab_size is None else (tokens >= 0) & (tokens < vocab_size)
+    ok = jnp.all(known | ~inside, axis=1) & (lengths >= 1) & (lengths <= width)
+    ok &= (limits >= 0) & (limits <= capacity)
+    if context_length is not None:
+        ok &= lengths + limits <= context_length
+    reason = jnp.where(limits == 0, FinishReason.LENGTH, FinishReason.RUNNING)
+    scores = jnp.zeros((batch_size, capacity), jnp.float32) if logprobs else None
+    return Sequences(
+        prompts=jnp.where(inside, jnp.where(known, tokens, 0), -1),
+        prompt_lengths=jnp.clip(lengths, 1, width),
+        max_new_tokens=limits,
+        tokens=jnp.full((batch_size, capacity), -1, jnp.int32),
+        lengths=jnp.zeros(batch_size, jnp.int32),
+        finish_reason=jnp.where(ok, reason, FinishReason.INVALID).astype(jnp.int32),
+        logprobs=scores,
+        tempered_logprobs=scores,
+        raw_logprobs=scores,
+    )

@@ -1,0 +1,97 @@
+"""Tables of token ids: ragged lists, padded in front with -1 so that words line up at the end."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Int
+
+from jaxspec.core.checks import concrete, require, setting
+from jaxspec.core.limits import MAX_WORD_LENGTH, MAX_WORDS
+
+
+class IdTables:
+    """Marks a pytree whose leaves mean the same with more -1s in front, on any axis but the first.
+
+    Rows with lists of different sizes can therefore move into one batch.
+    """
+
+
+def id_table(name: str, value: Any, rank: int) -> Any:
+    """An int32 table with a leading axis of rows, of size 1 if all rows share `value`.
+
+    Args:
+        name: The argument's name, for errors.
+        value: A list of ids (`rank` 1) or of words (`rank` 2), or one such list a row. An array
+            may stand for either, padded in front with -1.
+        rank: See `value`.
+    """
+    is_array = isinstance(value, np.ndarray | jax.Array)
+    depth = value.ndim if is_array else _nesting(value)
+    if depth < rank and isinstance(value, list | tuple) and not value:
+        depth = rank
+    if depth not in (rank, rank + 1):
+        form = "ids" if rank == 1 else "words, each a list of ids"
+        raise TypeError(f"{name} must be a list of {form}, or one such list a row; got {value!r}")
+    if is_array:
+        table = setting(name, value, int)
+        require(name, table, lambda ids: ids >= -1, "token ids, or -1 as padding")
+        table = table[None] if depth == rank else table
+        _check_size(name, table.shape)
+        return table
+    return _pad_lists(name, [value] if depth == rank else value, rank)
+
+
+def table_rows(name: str, table: Any, batch_size: int) -> Int[Array, "B ..."]:
+    """An `id_table` with one entry for each row."""
+    if table.shape[0] not in (1, batch_size):
+        raise ValueError(
+            f"{name} must be one list for all rows or one a row, {batch_size}; "
+            f"got {table.shape[0]} lists"
+        )
+    return jnp.broadcast_to(table, (batch_size, *table.shape[1:]))
+
+
+def check_ids(name: str, ids: Any, vocab_size: int) -> None:
+    """Raises if a concrete table names a token that the vocabulary lacks."""
+    known = concrete(ids)
+    if known is not None and known.size and known.max() >= vocab_size:
+        raise ValueError(f"{name} must hold ids from 0 to {vocab_size - 1}; got {known.max()}")
+
+
+def ends_with(recent: Int[Array, "B L"], words: Int[Array, "B W L"]) -> Bool[Array, "B W"]:
+    """Whether each row's last tokens end with each of its words. All end with an empty word."""
+    return jnp.all((words < 0) | (words == recent[:, None]), axis=-1)
+
+
+def _nesting(value: Any) -> int:
+    if isinstance(value, list | tuple | range):
+        return 1 + max(map(_nesting, value), default=0)
+    return getattr(value, "ndim", 0)
+
+
+def _pad_lists(name: str, rows: Any, rank: int) -> np.ndarray:
+    lists, shape = {(): rows}, [len(rows)]
+    for _ in range(rank):
+        lists = {(*at, i): item for at, items in lists.items() for i, item in enumerate(items)}
+        for item in lists.values():
+            if not _nesting(item):
+                raise TypeError(f"{name} must be nested evenly; got {item!r} in place of a list")
+        shape.append(max(map(len, lists.values()), default=0))
+        _check_size(name, shape)
+    table = np.full(shape, -1, np.int32)
+    for at, items in lists.items():
+        ids = setting(name, items, int)
+        require(name, ids, lambda ids: ids >= 0, "token ids, which are not negative")
+        if rank == 2 and not len(ids):
+            raise ValueError(f"{name} must hold words of at least one token; got an empty word")
+        table[at][shape[-1] - len(ids) :] = ids
+    return table
+
+
+def _check_size(name: str, shape: Any) -> None:
+    limits = ((MAX_WORDS, "entries a row"), (MAX_WORD_LENGTH, "tokens a word"))
+    for size, (limit, unit) in zip(shape[1:], limits, strict=False):
+        if size > limit:
+            raise ValueError(f"{name} must have at most {limit} {unit}; got {size}")
