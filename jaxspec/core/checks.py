@@ -58,15 +58,20 @@ def setting(name: str, value: Any, kind: type) -> Any:
     return array.astype(dtype) if array.ndim or traced else kind(array)
 
 
+def check_per_row(name: str, value: Any, rows: tuple[int, ...]) -> None:
+    """Raises unless `per_row` could broadcast `value`."""
+    shape = np.shape(value)
+    sizes = zip(shape, rows, strict=False)
+    if len(shape) > len(rows) or any(size not in (1, wanted) for size, wanted in sizes):
+        raise ValueError(
+            f"{name} must be a scalar or have one value a row, shape {rows}; got shape {shape}"
+        )
+
+
 def per_row(name: str, value: Any, rows: tuple[int, ...], dtype: Any = None) -> Array:
     """Broadcasts a setting over `rows`. It lines up from the left: `[B]` serves `[B, T]`."""
     array = jnp.asarray(value, dtype)
-    sizes = zip(array.shape, rows, strict=False)
-    if array.ndim > len(rows) or any(size not in (1, wanted) for size, wanted in sizes):
-        raise ValueError(
-            f"{name} must be a scalar or have one value a row, shape {rows}; "
-            f"got shape {array.shape}"
-        )
+    check_per_row(name, array, rows)
     return jnp.broadcast_to(array.reshape(array.shape + (1,) * (len(rows) - array.ndim)), rows)
 
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.checks import check_per_row, per_row, require, setting
 from jaxspec.core.pytree import pytree
 
 
@@ -49,6 +49,11 @@ class SamplingParams:
     def without_filters(self) -> "SamplingParams":
         """The temperature alone: what to sample with after `mask_logits`."""
         return SamplingParams(self.temperature)
+
+    def check_rows(self, rows: tuple[int, ...]) -> None:
+        """Raises ValueError unless every field is a scalar or has one value a row."""
+        for field in fields(self):
+            check_per_row(field.name, getattr(self, field.name), rows)
 
     def broadcast(self, rows: tuple[int, ...]) -> "SamplingParams":
         """A copy whose fields all have shape `rows`; `[B]` values serve `[B, N]` rows."""

@@ -1,0 +1,100 @@
+"""Masks the tokens that the filters drop."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxspec import ops
+from jaxspec.core.checks import as_logits, per_row, require, setting
+from jaxspec.core.params import SamplingParams
+from jaxspec.ops.weights import valid_params
+from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
+
+
+def mask_logits(
+    logits: Any, params: Any = None, *, vocab_size: Any = None, backend: str = "auto"
+) -> Float[Array, "... V"]:
+    """The logits with dropped tokens and padding at -inf, and the others unchanged.
+
+    The temperature decides what is kept but is not applied, and top-p is not idempotent: sample
+    the result with `params.without_filters()`. A row with a NaN logit comes back unmasked, and
+    one with an invalid traced parameter as NaN, so that the next step flags it.
+    """
+    logits, params, size = checked_rows(logits, params, vocab_size, backend)
+    return _mask_logits(logits, params, size, backend)
+
+
+def top_k(
+    logits: Any, k: Any, *, vocab_size: Any = None, backend: str = "auto"
+) -> Float[Array, "... V"]:
+    """Masks all but the `k` best tokens of each row, preferring the lower id on a tie."""
+    return mask_logits(logits, SamplingParams(top_k=k), vocab_size=vocab_size, backend=backend)
+
+
+def top_p(
+    logits: Any, p: Any, *, vocab_size: Any = None, backend: str = "auto"
+) -> Float[Array, "... V"]:
+    """Masks all but the fewest best tokens whose probability reaches `p`."""
+    return mask_logits(logits, SamplingParams(top_p=p), vocab_size=vocab_size, backend=backend)
+
+
+def min_p(
+    logits: Any, p: Any, *, vocab_size: Any = None, backend: str = "auto"
+) -> Float[Array, "... V"]:
+    """Masks the tokens less than `p` times as likely as the best one."""
+    return mask_logits(logits, SamplingParams(min_p=p), vocab_size=vocab_size, backend=backend)
+
+
+def keep_tokens(
+    logits: Any, tokens: Any, count: Any = None, *, vocab_size: Any = None
+) -> Float[Array, "... V"]:
+    """Masks all but the listed tokens of each row.
+
+    Args:
+        logits: `[B, V]`, or any leading shape.
+        tokens: `[B, n]` ids, or `[n]` for all rows. A list ends at its first -1, as those of
+            `sorted_candidates` do. A traced id outside the vocabulary keeps nothing.
+        count: A scalar or `[B]`; also ends a list, after that many ids. A count of 0 keeps the
+            whole row, as `top_k = 0` does, unless its list holds a -1, which then ends it.
+        vocab_size: The number of real ids, if the logits are padded.
+    """
+    logits = as_logits("logits", logits)
+    size, rows = checked_vocab_size(vocab_size, logits), logits.shape[:-1]
+    tokens = setting("tokens", tokens, int)
+    if jnp.ndim(tokens) == 0 or tokens.shape[:-1] not in ((), rows):
+        raise ValueError(f"tokens must have shape [n] or {[*rows, 'n']}; got {jnp.shape(tokens)}")
+    require("tokens", tokens, lambda t: (t >= -1) & (t < size), f"ids below {size}, or -1")
+    count = row_setting("count", count, int, rows)
+    if count is not None:
+        require("count", count, lambda n: n >= 0, "at least 0")
+    return _keep_tokens(logits, tokens, count, size)
+
+
+@functools.partial(jax.jit, static_argnames=("vocab_size", "backend"))
+def _mask_logits(logits: Array, params: SamplingParams, vocab_size: int, backend: str) -> Array:
+    cutoff = ops.run(
+        "find_cutoff", logits, params, vocab_size=vocab_size, details=False, backend=backend
+    )
+    ids = jnp.arange(logits.shape[-1])
+    kept = (cutoff.keeps(logits, ids) | ~cutoff.ok[..., None]) & (ids < vocab_size)
+    valid = valid_params(params.broadcast(logits.shape[:-1]))
+    return jnp.where(valid[..., None], jnp.where(kept, logits, -jnp.inf), jnp.nan)
+
+
+@functools.partial(jax.jit, static_argnames="vocab_size")
+def _keep_tokens(logits: Array, tokens: Array, count: Array | None, vocab_size: int) -> Array:
+    rows, width = logits.shape[:-1], logits.shape[-1]
+    tokens = jnp.broadcast_to(tokens, (*rows, tokens.shape[-1]))
+    listed = jnp.cumsum(tokens == -1, axis=-1) == 0
+    whole = False
+    if count is not None:
+        count = per_row("count", count, rows)[..., None]
+        whole = (count == 0) & jnp.all(listed, axis=-1, keepdims=True)
+        listed &= (count == 0) | (jnp.arange(tokens.shape[-1]) < count)
+    ids = jnp.where(listed & (tokens >= 0), tokens, width)
+    nothing = jnp.zeros_like(logits, bool)
+    kept = jnp.put_along_axis(nothing, ids, True, axis=-1, inplace=False, mode="drop")
+    return jnp.where((kept | whole) & (jnp.arange(width) < vocab_size), logits, -jnp.inf)

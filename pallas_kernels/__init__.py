@@ -1,0 +1,1 @@
+"""Mosaic GPU kernels for sampling and verification: arrays in, arrays out. Not a public API."""
