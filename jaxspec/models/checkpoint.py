@@ -8,6 +8,9 @@ from pathlib import Path
 from typing import Any
 
 CONFIG_FILE = "config.json"
+GENERATION_FILE = "generation_config.json"
+WEIGHTS_FILE = "model.safetensors"
+INDEX_FILE = "model.safetensors.index.json"
 
 
 def import_extra(module: str, purpose: str) -> Any:

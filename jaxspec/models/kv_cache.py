@@ -1,0 +1,132 @@
+"""A key-value cache in which every row has its own length, and any layer may be a ring."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.pytree import pytree
+from jaxspec.models.window import Window, as_windows
+
+
+@pytree
+@dataclass(frozen=True)
+class PendingKV:
+    """One layer's keys and values for nodes that are not committed yet.
+
+    Attributes:
+        positions: The nodes' positions. Only a layer with a window keeps them.
+    """
+
+    keys: Float[Array, "B N H D"]
+    values: Float[Array, "B N H D"]
+    positions: Int[Array, "B N"] | None = None
+
+
+@pytree
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's view of a `KVCache`: what `tree_attention` reads."""
+
+    keys: Float[Array, "B H C D"]
+    values: Float[Array, "B H C D"]
+    lengths: Int[Array, " B"]
+    window: Window | None = field(default=None, metadata={"static": True})
+
+
+@pytree
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values of committed tokens.
+
+    Each layer has arrays of its own, which attention reads and `commit` writes where they lie.
+
+    Attributes:
+        keys: `[B, num_kv_heads, slots, head_dim]` for each layer.
+        values: Likewise.
+        lengths: How many tokens each row has committed, counting those that left a window.
+        windows: Each layer's window, or None where it sees every token.
+    """
+
+    keys: tuple[Array, ...]
+    values: tuple[Array, ...]
+    lengths: Int[Array, " B"]
+    windows: tuple[Window | None, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def empty(
+        cls,
+        batch_size: Any,
+        capacity: Any,
+        *,
+        num_layers: Any,
+        num_kv_heads: Any,
+        head_dim: Any,
+        dtype: Any = jnp.float32,
+        window: Any = None,
+        sinks: Any = 0,
+    ) -> "KVCache":
+        """A cache with room for `capacity` tokens a row.
+
+        Args:
+            window: How many tokens a query sees, itself and the sinks included: one number, or
+                one for each layer. None means all. Such a layer keeps `window` slots at most.
+            sinks: How many tokens from the start of the sequence stay in every window.
+        """
+        rows = static_int("batch_size", batch_size, 0)
+        capacity = static_int("capacity", capacity, 0)
+        heads = static_int("num_kv_heads", num_kv_heads, 1)
+        head_dim = static_int("head_dim", head_dim, 1)
+        windows = as_windows(window, sinks, static_int("num_layers", num_layers, 1))
+        sizes = [min(capacity, window.size) if window else capacity for window in windows]
+
+        def zeros() -> tuple[Array, ...]:
+            return tuple(jnp.zeros((rows, heads, size, head_dim), dtype) for size in sizes)
+
+        return cls(zeros(), zeros(), jnp.zeros(rows, jnp.int32), windows)
+
+    def layer(self, index: int) -> LayerCache:
+        """The part that layer `index` attends to."""
+        return LayerCache(self.keys[index], self.values[index], self.lengths, self.windows[index])
+
+    def commit(
+        self, pending: Sequence[PendingKV], nodes: Int[Array, "B M"], count: Int[Array, " B"]
+    ) -> "KVCache":
+        """Appends the nodes `nodes[b, :count[b]]` to each row `b`, in that order.
+
+        `pending` has one entry a layer. Tokens past the capacity are dropped.
+        """
+        if len(pending) != len(self.keys):
+            raise ValueError(
+                f"pending must have one entry a layer, {len(self.keys)}; got {len(pending)}"
+            )
+        positions = self.lengths[:, None] + jnp.arange(nodes.shape[1])
+        lengths = self.lengths + count.astype(jnp.int32)
+        slots = {window: _slots(window, positions, lengths) for window in set(self.windows)}
+        keys, values = [], []
+        for index, (fresh, window) in enumerate(zip(pending, self.windows, strict=True)):
+            keys.append(_write(self.keys[index], slots[window], fresh.keys, nodes))
+            values.append(_write(self.values[index], slots[window], fresh.values, nodes))
+        return KVCache(tuple(keys), tuple(values), lengths, self.windows)
+
+
+def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
+    """Where each position goes, or past the end of any cache if it is not to be kept."""
+    last = lengths[:, None] - 1
+    nowhere = jnp.iinfo(jnp.int32).max
+    if window is None:
+        return jnp.where(positions <= last, positions, nowhere)
+    # A block may be longer than the ring. Writing only its survivors keeps the slots distinct.
+    kept = (positions <= last) & window.reaches(last, positions)
+    return jnp.where(kept, window.slot(positions), nowhere)
+
+
+def _write(stored: Array, slots: Array, fresh: Array, nodes: Array) -> Array:
+    # Heads are indexed too: were they a slice, XLA would transpose the cache around the scatter.
+    rows = jnp.arange(stored.shape[0])[:, None, None]
+    heads = jnp.arange(stored.shape[1])
+    chosen = fresh[rows[..., 0], nodes].astype(stored.dtype)
+    return stored.at[rows, heads, slots[..., None]].set(chosen, mode="drop")
