@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol, runtime_checkable
 
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.keys import Role, draw_keys
 from jaxspec.core.model import Model
@@ -71,6 +71,7 @@ class TargetPass:
     Attributes:
         tokens: Each node's token.
         positions: Each node's index in its sequence.
+        mask: Which nodes each node saw: its ancestors and itself.
         hidden: The input of the target's `head` at each node.
         layers: The hidden states after each of the drafter's `target_layers`.
         logits: The processed logits at each node. None in prefill: apply `head` where needed.
@@ -81,6 +82,7 @@ class TargetPass:
 
     tokens: Int[Array, "B N"]
     positions: Int[Array, "B N"]
+    mask: Bool[Array, "B N N"]
     hidden: Float[Array, "B N D"]
     layers: tuple[Array, ...]
     logits: Float[Array, "B N V"] | None

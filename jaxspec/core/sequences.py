@@ -86,8 +86,8 @@ class Sequences:
         tokens, lengths = as_prompts(prompts, prompt_capacity)
         check_prompt_ids(tokens, lengths, vocab_size)
         limits = setting("max_new_tokens", max_new_tokens, int)
-        capacity = _capacity(limits, capacity)
-        _check_context(lengths, limits, context_length)
+        capacity = output_capacity(limits, capacity)
+        check_context(lengths, limits, context_length)
         return _start(tokens, lengths, limits, capacity, logprobs, vocab_size, context_length)
 
     @property
@@ -145,7 +145,8 @@ class Sequences:
         return [row[:n].tolist() for row, n in zip(np.asarray(self.tokens), lengths, strict=True)]
 
 
-def _capacity(limits: Any, capacity: Any) -> int:
+def output_capacity(limits: Any, capacity: Any) -> int:
+    """The argument `capacity`, or its default, checked against the limits on new tokens."""
     allowed = f"from 0 to {MAX_TOKENS}"
     require("max_new_tokens", limits, lambda n: (n >= 0) & (n <= MAX_TOKENS), allowed)
     if capacity is not None:
@@ -158,7 +159,8 @@ def _capacity(limits: Any, capacity: Any) -> int:
     return bucket(int(known.max(initial=0)))
 
 
-def _check_context(lengths: Any, limits: Any, context_length: int | None) -> None:
+def check_context(lengths: Any, limits: Any, context_length: int | None) -> None:
+    """Raises if a concrete prompt length plus its limit on new tokens exceeds the context."""
     lengths, limits = concrete(lengths), concrete(limits)
     if context_length is None or lengths is None or limits is None:
         return

@@ -10,6 +10,8 @@ from jaxtyping import Array, Bool, Int
 from jaxspec.core.checks import concrete, require, setting
 from jaxspec.core.limits import MAX_WORD_LENGTH, MAX_WORDS
 
+_LEAST_ROOM = 4
+
 
 class IdTables:
     """Marks a pytree whose leaves mean the same with more -1s in front, on any axis but the first.
@@ -44,13 +46,20 @@ def id_table(name: str, value: Any, rank: int) -> Any:
 
 
 def table_rows(name: str, table: Any, batch_size: int) -> Int[Array, "B ..."]:
-    """An `id_table` with one entry for each row."""
+    """An `id_table` with one entry for each row, and room to spare so that few shapes occur."""
     if table.shape[0] not in (1, batch_size):
         raise ValueError(
             f"{name} must be one list for all rows or one a row, {batch_size}; "
             f"got {table.shape[0]} lists"
         )
-    return jnp.broadcast_to(table, (batch_size, *table.shape[1:]))
+    sizes = [max(_LEAST_ROOM, 1 << (n - 1).bit_length()) if n else 0 for n in table.shape[1:]]
+    return jnp.broadcast_to(pad_table(table, sizes), (batch_size, *sizes))
+
+
+def pad_table(table: Any, sizes: Any) -> Int[Array, "..."]:
+    """`table` with -1s in front, so that its axes after the first have these sizes."""
+    widths = [(size - n, 0) for size, n in zip(sizes, table.shape[1:], strict=True)]
+    return jnp.pad(table, [(0, 0), *widths], constant_values=-1)
 
 
 def check_ids(name: str, ids: Any, vocab_size: int) -> None:

@@ -1,0 +1,1 @@
+"""From prompts to finished sequences: the round, and the loops over it."""

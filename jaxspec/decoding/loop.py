@@ -1,0 +1,140 @@
+"""Rounds in a loop that stays on the device."""
+
+from typing import Any, TypedDict, Unpack
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool
+
+from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.decoding.output import Generation
+from jaxspec.decoding.round import run_round
+from jaxspec.decoding.start import init
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state
+
+# On a GPU, each test of a loop's condition waits about 20 µs for the host. That is much of a
+# small model's round, whereas a large model loses more by running idle rounds at the end.
+_SMALL_MODEL_BYTES = 2**28
+_ROUNDS_PER_TEST = 4
+
+
+class Options(TypedDict, total=False):
+    """The less common arguments of `init`, which documents them."""
+
+    num_samples: int
+    logprobs: bool
+    top_logprobs: int
+    entropy: bool
+    kept_tokens: int
+    capacity: int | None
+    prompt_capacity: int | None
+    chunk_size: int
+
+
+def generate(
+    key: Any,
+    model: Any,
+    prompts: Any,
+    params: Any = None,
+    *,
+    max_new_tokens: Any,
+    drafter: Any = None,
+    processors: Any = (),
+    stop: Any = None,
+    verifier: Any = "auto",
+    backend: Any = "auto",
+    **options: Unpack[Options],
+) -> Generation:
+    """Continues each prompt until an EOS, a stop word or its limit: `init`, then `decode`.
+
+    With any drafter, greedy output equals plain greedy output, and sampled output has the target's
+    distribution. New weights, parameters or ids of the same shapes do not recompile.
+
+    Args:
+        key: One key, from which each prompt's is derived by its index, or one for each prompt.
+        model: The target.
+        prompts: Lists of ids; an array `[B, T]`; or a tuple of such an array, padded at the end,
+            and lengths `[B]`. The last two may be traced.
+        params: A `SamplingParams`; by default, temperature 1 and no filter.
+        max_new_tokens: A scalar or `[B]`.
+        drafter: A `Drafter`, or None for plain decoding.
+        processors: A list of `Processor`s, run in order before the temperature.
+        stop: A `Stop`; by default, the model's EOS ids.
+        verifier: A name or a `Verifier`. `"auto"` takes rejection sampling for sampled drafts and
+            `"match"` for others. Under `"match"`, a key gives the text of plain sampling.
+        backend: `"auto"`, `"xla"` or `"pallas"`.
+        **options: `num_samples`, `logprobs` and the other arguments of `init`.
+    """
+    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    state = init(
+        key,
+        model,
+        prompts,
+        params,
+        max_new_tokens=max_new_tokens,
+        drafter=drafter,
+        processors=decoder.processors,
+        stop=stop,
+        **options,
+    )
+    return run_in_place(decoder, state, True, MAX_TOKENS, False).output
+
+
+def decode(
+    state: Any,
+    model: Any,
+    *,
+    drafter: Any = None,
+    processors: Any = (),
+    verifier: Any = "auto",
+    active: Any = True,
+    backend: Any = "auto",
+    max_rounds: Any = None,
+    until_any: Any = False,
+) -> DecodingState:
+    """Runs `step`, whose arguments it shares, until all active rows have finished.
+
+    Args:
+        max_rounds: If given, returns after this many rounds at the latest.
+        until_any: Whether to return as soon as one running row finishes.
+    """
+    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    check_state(state, decoder)
+    max_rounds = setting("max_rounds", MAX_TOKENS if max_rounds is None else max_rounds, int)
+    require("max_rounds", max_rounds, lambda n: n >= 0, "at least 0")
+    active, until_any = setting("active", active, bool), setting("until_any", until_any, bool)
+    return _run_on_copy(decoder, state, active, max_rounds, until_any)
+
+
+def _run(
+    decoder: Decoder, state: DecodingState, active: Any, max_rounds: Any, until_any: Any
+) -> DecodingState:
+    watched = state.output.running & per_row("active", active, state.output.lengths.shape)
+
+    def goes_on(carry: tuple[DecodingState, Array]) -> Bool[Array, ""]:
+        state, rounds = carry
+        running = state.output.running
+        interrupted = until_any & jnp.any(watched & ~running)
+        return jnp.any(watched & running) & ~interrupted & (rounds < max_rounds)
+
+    def one_round(carry: tuple[DecodingState, Array]) -> tuple[DecodingState, Array]:
+        state, rounds = carry
+        return run_round(decoder, state, watched & goes_on(carry)).state, rounds + 1
+
+    def several_rounds(carry: tuple[DecodingState, Array]) -> tuple[DecodingState, Array]:
+        return jax.lax.fori_loop(0, _ROUNDS_PER_TEST, lambda _, carry: one_round(carry), carry)
+
+    body = several_rounds if _tests_are_costly(decoder) else one_round
+    return jax.lax.while_loop(goes_on, body, (state, jnp.int32(0)))[0]
+
+
+def _tests_are_costly(decoder: Decoder) -> bool:
+    # A model with no leaves has its weights out of sight, and may be of any size.
+    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.model))
+    return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
+
+
+_run_on_copy = jax.jit(_run)
+run_in_place = jax.jit(_run, donate_argnames="state")
+"""`decode`, with its arguments already checked. It consumes the state."""

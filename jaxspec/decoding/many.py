@@ -1,0 +1,203 @@
+"""Any number of requests through a batch of fixed size."""
+
+import itertools
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Unpack
+
+import numpy as np
+from tqdm.auto import tqdm
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.keys import key_words, request_words
+from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
+from jaxspec.core.sequences import FinishReason
+from jaxspec.decoding.loop import Options, run_in_place
+from jaxspec.decoding.output import Generation
+from jaxspec.decoding.prefill import CHUNK_SIZE
+from jaxspec.decoding.reading import RowReader, Snapshot
+from jaxspec.decoding.requests import Request, as_requests, checked
+from jaxspec.decoding.slots import put_in_place
+from jaxspec.decoding.start import init, repeat_rows, sample_keys
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
+from jaxspec.decoding.text import TextStream
+
+
+@dataclass(frozen=True)
+class Completion:
+    """One finished sample of one request.
+
+    Attributes:
+        index: The request's place in `prompts`.
+        sample: Which of its `num_samples` this is.
+        finish_reason: Why it ended.
+        tokens: The new tokens, without an EOS.
+        text: Their text; None without a tokenizer.
+        output: Its log-probs, statistics and the rest, as a batch of one.
+        error: Why the request was not run, if it was not; `output` is then None.
+    """
+
+    index: int
+    sample: int
+    finish_reason: FinishReason
+    tokens: list[int] = field(default_factory=list)
+    text: str | None = None
+    output: Generation | None = field(default=None, repr=False)
+    error: str | None = None
+
+
+class _Job(NamedTuple):
+    """One sample of a request, prefilled and waiting for a slot."""
+
+    request_index: int
+    sample: int
+    request: Request
+    state: DecodingState
+
+
+class _Slot(NamedTuple):
+    request_index: int
+    sample: int
+    reader: RowReader
+    has_stop_strings: bool
+    pieces: list[str]
+
+
+def generate_many(
+    key: Any,
+    model: Any,
+    prompts: Any,
+    params: Any = None,
+    *,
+    max_new_tokens: Any,
+    batch_size: Any = 8,
+    drafter: Any = None,
+    processors: Any = (),
+    stop: Any = None,
+    verifier: Any = "auto",
+    backend: Any = "auto",
+    tokenizer: Any = None,
+    stop_strings: Any = (),
+    on_invalid: Any = "raise",
+    progress: bool | None = None,
+    **options: Unpack[Options],
+) -> Iterator[Completion]:
+    """Runs each prompt in the first free slot of one batch, and yields each as it finishes.
+
+    A request gets the key, and so the tokens, that `generate` would give it at the same index,
+    whatever `batch_size` is. The arguments not described here are those of `stream`.
+
+    Args:
+        prompts: An iterable of id lists, or of `Request`s with settings of their own. `params`,
+            `max_new_tokens` and `stop` may also have one entry a prompt.
+        batch_size: The number of slots.
+        on_invalid: What a bad request does, such as one too long for the context or for
+            `prompt_capacity`. `"raise"` raises before anything is run; `"flag"` yields a
+            completion with an `error`, and runs the others.
+        progress: Whether to show a progress bar; by default, on a terminal.
+    """
+    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
+    num_samples = static_int("num_samples", options.pop("num_samples", 1), 1, MAX_ROWS)
+    if on_invalid not in ("raise", "flag"):
+        raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
+    shared = Request(None, params, max_new_tokens, stop, stop_strings, decoder.processors)
+    given = as_requests(prompts, shared)
+    keys = np.asarray(request_words(key, (len(given),)))
+
+    requests, refused = {}, []
+    sizes = options.get("capacity"), options.get("prompt_capacity")
+    for index, request in enumerate(given):
+        try:
+            request = checked(request, model, decoder.processors.processors, tokenizer, *sizes)
+        except (TypeError, ValueError) as error:
+            if on_invalid == "raise":
+                raise type(error)(f"request {index}: {error}") from error
+            reason = FinishReason.INVALID
+            refused += [Completion(index, i, reason, error=str(error)) for i in range(num_samples)]
+        else:
+            words = keys[index] if request.key is None else np.asarray(key_words(request.key))
+            requests[index] = replace(request, key=words[None])
+
+    jobs = _prefilled(decoder, requests, num_samples, options)
+    finished = _run_jobs(decoder, jobs, min(batch_size, len(requests) * num_samples), tokenizer)
+    return _with_progress(itertools.chain(refused, finished), len(given) * num_samples, progress)
+
+
+def _prefilled(
+    decoder: Decoder, requests: dict[int, Request], num_samples: int, options: Any
+) -> Iterator[_Job]:
+    """Prefills each request when its first sample is asked for."""
+    longest = {
+        "capacity": max(request.max_new_tokens for request in requests.values()),
+        "prompt_capacity": max(len(request.prompt) for request in requests.values()),
+    }
+    sizes = {name: options.get(name) or bucket(length) for name, length in longest.items()}
+    for index, request in requests.items():
+        chunk_size = min(options.get("chunk_size", CHUNK_SIZE), bucket(len(request.prompt)))
+        state = init(
+            request.key,
+            decoder.model,
+            [request.prompt],
+            request.params,
+            max_new_tokens=request.max_new_tokens,
+            drafter=decoder.drafter,
+            processors=request.processors,
+            stop=request.stop,
+            **options | sizes | {"chunk_size": chunk_size},
+        )
+        keys = sample_keys(state.keys, num_samples)
+        for sample in range(num_samples):
+            own = state if num_samples == 1 else replace(state, keys=keys[sample : sample + 1])
+            yield _Job(index, sample, request, own)
+
+
+def _run_jobs(
+    decoder: Decoder, jobs: Iterator[_Job], batch_size: int, tokenizer: Any
+) -> Iterator[Completion]:
+    state: Any = None
+    slots: dict[int, _Slot] = {}
+    rows = np.arange(batch_size)
+    while True:
+        free = [row for row in range(batch_size) if row not in slots]
+        for row, job in zip(free, jobs, strict=False):
+            if state is None:
+                state = repeat_rows(job.state, batch_size)
+            state = put_in_place(state, row, job.state)
+            slots[row] = _slot(row, job, tokenizer)
+        if not slots:
+            return
+
+        every_round = any(slot.has_stop_strings for slot in slots.values())
+        occupied = np.isin(rows, list(slots))
+        state = run_in_place(decoder, state, occupied, 1 if every_round else MAX_TOKENS, True)
+        snapshot = Snapshot.of(state.output)
+        for row, slot in list(slots.items()):
+            if not (slot.has_stop_strings or snapshot.finish_reason[row]):
+                continue
+            chunk = slot.reader.read(snapshot, state.output)
+            slot.pieces.append(chunk.text or "")
+            if chunk.output is not None:
+                del slots[row]
+                yield Completion(
+                    index=slot.request_index,
+                    sample=slot.sample,
+                    finish_reason=chunk.finish_reason,
+                    tokens=chunk.output.to_lists()[0],
+                    text=None if tokenizer is None else "".join(slot.pieces),
+                    output=chunk.output,
+                )
+
+
+def _slot(row: int, job: _Job, tokenizer: Any) -> _Slot:
+    strings = job.request.stop_strings
+    text = None if tokenizer is None else TextStream(tokenizer, strings, job.request.prompt)
+    return _Slot(job.request_index, job.sample, RowReader(row, text), bool(strings), [])
+
+
+def _with_progress(
+    completions: Iterable[Completion], total: int, show: bool | None
+) -> Iterator[Completion]:
+    yield from tqdm(
+        completions, total=total, unit="seq", disable=None if show is None else not show
+    )

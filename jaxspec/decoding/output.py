@@ -1,0 +1,71 @@
+"""What a generation returns."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+
+
+@pytree
+@dataclass(frozen=True)
+class Stats:
+    """How each row's speculation went. Drafts past a row's end are not counted.
+
+    Attributes:
+        rounds: The passes of the target; prefill is not a round.
+        reached_by_depth: In how many rounds a draft at depth 1, 2, ... was put to the test.
+        accepted_by_depth: In how many of those it was accepted.
+    """
+
+    rounds: Int[Array, " B"]
+    reached_by_depth: Int[Array, "B K"]
+    accepted_by_depth: Int[Array, "B K"]
+
+    @property
+    def acceptance_rate(self) -> Float[Array, ""]:
+        """The share of the tested drafts that were accepted, over all rows; 0 if none was."""
+        return self.accepted_by_depth.sum() / jnp.maximum(self.reached_by_depth.sum(), 1)
+
+
+@pytree
+@dataclass(frozen=True, kw_only=True)
+class Generation(Sequences):
+    """`Sequences`, with statistics and whatever else was asked for about each drawn token.
+
+    Outside `mask`, ids are -1 and numbers are 0.
+
+    Attributes:
+        stats: Rounds and acceptance.
+        top_tokens: With `top_logprobs=N`, the `N` best tokens by processed logit, best first.
+        top_logprobs: Theirs, as in `logprobs`: `-inf` for a token that a filter dropped.
+        top_raw_logprobs: Theirs, as in `raw_logprobs`.
+        entropy: With `entropy=True`, of the distribution that was drawn from, in nats.
+        tempered_entropy: The same without the filters.
+        kept_tokens: With `kept_tokens=L`, the tokens that the filters kept, best first, then -1.
+        num_kept: How many they kept. If more than `L`, `kept_tokens` lists only the best.
+    """
+
+    stats: Stats
+    top_tokens: Int[Array, "B C N"] | None = None
+    top_logprobs: Float[Array, "B C N"] | None = None
+    top_raw_logprobs: Float[Array, "B C N"] | None = None
+    entropy: Float[Array, "B C"] | None = None
+    tempered_entropy: Float[Array, "B C"] | None = None
+    kept_tokens: Int[Array, "B C L"] | None = None
+    num_kept: Int[Array, "B C"] | None = None
+
+    @property
+    def tokens_per_round(self) -> Float[Array, ""]:
+        """Drawn tokens for each pass of the target, over all rows: 1 without speculation."""
+        return self.num_drawn.sum() / jnp.maximum(self.stats.rounds.sum(), 1)
+
+    @property
+    def kept_overflow(self) -> Any:
+        """`[B, capacity]`: where the filters kept more tokens than `kept_tokens` has room for."""
+        if self.kept_tokens is None or self.num_kept is None:
+            raise ValueError("kept_overflow needs kept_tokens=")
+        return self.num_kept > self.kept_tokens.shape[-1]

@@ -1,0 +1,122 @@
+"""Follows a running batch from the host, where text is decoded and stop strings are found."""
+
+from dataclasses import dataclass, fields
+from typing import Any, NamedTuple
+
+import jax
+import numpy as np
+
+from jaxspec.core.sequences import FinishReason
+from jaxspec.decoding.output import Generation
+from jaxspec.decoding.text import TextStream
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What one round added to one row.
+
+    Attributes:
+        row: The row's index in the batch.
+        tokens: The new tokens, without an EOS.
+        text: The text that they complete; None without a tokenizer.
+        logprobs: One for each of `tokens`; None unless asked for.
+        num_accepted: How many of `tokens`, from the first on, were drafts.
+        finish_reason: `RUNNING`, except in the row's last chunk.
+        output: In the row's last chunk, its whole `Generation`, as a batch of one.
+    """
+
+    row: int
+    tokens: list[int]
+    text: str | None
+    logprobs: list[float] | None
+    num_accepted: int
+    finish_reason: FinishReason
+    output: Generation | None
+
+
+class Snapshot(NamedTuple):
+    """The part of a batch's output that the host reads between rounds."""
+
+    tokens: Any
+    lengths: Any
+    finish_reason: Any
+    logprobs: Any
+    stats: Any
+
+    @staticmethod
+    def of(output: Generation) -> "Snapshot":
+        arrays = Snapshot(*(getattr(output, name) for name in Snapshot._fields))
+        # Copies, because a view would keep the next round from reusing the buffers.
+        return jax.tree.map(np.array, jax.device_get(arrays))
+
+
+class RowReader:
+    """Reads the tokens of one request, each once.
+
+    A stop string is exact only if `read` is called after every round.
+    """
+
+    def __init__(self, row: int, text: TextStream | None) -> None:
+        self._row, self._text = row, text
+        self._length = 0
+        self._counts: Any = (0, 0)
+
+    def read(self, snapshot: Snapshot, output: Generation) -> Chunk:
+        """What the row has gained since the last call; `snapshot` is that of `output`."""
+        row, start = self._row, self._length
+        reason = FinishReason(snapshot.finish_reason[row])
+        tokens, text = snapshot.tokens[row, start : snapshot.lengths[row]].tolist(), None
+        if self._text is not None:
+            text, count = _decode(self._text, tokens, is_last=reason != FinishReason.RUNNING)
+            tokens = tokens[:count]
+        end = self._length = start + len(tokens)
+
+        before = self._counts
+        self._counts = snapshot.stats.reached_by_depth[row], snapshot.stats.accepted_by_depth[row]
+        whole = None
+        if self._text is not None and self._text.stopped:
+            reason = FinishReason.STOP_WORD
+            whole = _cut(_fetch_row(output, row), end, len(tokens), before)
+        elif reason != FinishReason.RUNNING:
+            whole = _fetch_row(output, row)
+        return Chunk(
+            row=row,
+            tokens=tokens,
+            text=text,
+            logprobs=None
+            if snapshot.logprobs is None
+            else snapshot.logprobs[row, start:end].tolist(),
+            num_accepted=min(int(np.sum(self._counts[1] - before[1])), len(tokens)),
+            finish_reason=reason,
+            output=whole,
+        )
+
+
+def _decode(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[str, int]:
+    """The text of `tokens` up to a stop string, and how many of them that took."""
+    pieces = [stream.push(token) for token in tokens if not stream.stopped]
+    return "".join(pieces) + (stream.flush() if is_last else ""), len(pieces)
+
+
+@jax.jit
+def _take_row(output: Generation, row: Any) -> Generation:
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, row, 1), output)
+
+
+def _fetch_row(output: Generation, row: int) -> Generation:
+    return jax.tree.map(np.array, jax.device_get(_take_row(output, row)))
+
+
+def _cut(output: Any, length: int, last_round: int, counts_before: Any) -> Generation:
+    """Ends a fetched row at `length` tokens, of which `last_round` came in its last round."""
+    for field in fields(output):
+        buffer = getattr(output, field.name)
+        if field.name != "prompts" and getattr(buffer, "ndim", 0) >= 2:
+            buffer[0, length:] = -1 if field.name.endswith("tokens") else 0
+    output.lengths[0], output.finish_reason[0] = length, FinishReason.STOP_WORD
+    stats = output.stats
+    for counts, before in zip(
+        (stats.reached_by_depth[0], stats.accepted_by_depth[0]), counts_before, strict=True
+    ):
+        np.copyto(counts, before, where=np.arange(len(counts)) >= last_round)
+    return output

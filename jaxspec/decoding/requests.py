@@ -1,0 +1,120 @@
+"""The requests of `generate_many`, each checked on the host before any is run."""
+
+from collections.abc import Iterable
+from dataclasses import dataclass, fields, replace
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec.core.checks import setting, static_int
+from jaxspec.core.keys import check_key_shape, key_words
+from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.params import as_params
+from jaxspec.core.processor import as_processors
+from jaxspec.core.prompts import as_prompts, check_prompt_ids
+from jaxspec.core.sequences import check_context, output_capacity
+from jaxspec.core.stop import as_stop
+from jaxspec.decoding.text import as_stop_strings
+
+
+@dataclass(frozen=True)
+class Request:
+    """A prompt with settings of its own. Those left at None are the call's.
+
+    Attributes:
+        prompt: A list of ids.
+        params: A `SamplingParams`.
+        max_new_tokens: An integer.
+        stop: A `Stop`.
+        stop_strings: A string or a list of them.
+        processors: Of the same kinds, and in the same order, as the call's.
+        key: One key, in place of that derived from the request's index.
+    """
+
+    prompt: Any
+    params: Any = None
+    max_new_tokens: Any = None
+    stop: Any = None
+    stop_strings: Any = None
+    processors: Any = None
+    key: Any = None
+
+
+def as_requests(prompts: Any, shared: Request) -> list[Request]:
+    """A `Request` for each of `prompts`, filled in from `shared`.
+
+    The parameters, limits and stop rules in `shared` may have one entry a prompt.
+    """
+    if isinstance(prompts, str | bytes | Request) or not isinstance(prompts, Iterable):
+        raise TypeError(
+            f"prompts must be an iterable of id lists or Requests; got {type(prompts).__name__}"
+        )
+    requests = [each if isinstance(each, Request) else Request(each) for each in prompts]
+    by_row = {
+        "params": as_params("params", shared.params),
+        "max_new_tokens": setting("max_new_tokens", shared.max_new_tokens, int),
+        "stop": shared.stop,
+    }
+    by_row = jax.device_get(by_row)
+    for path, leaf in jax.tree.leaves_with_path(by_row):
+        if np.ndim(leaf) and len(leaf) not in (1, len(requests)):
+            raise ValueError(
+                f"{jax.tree_util.keystr(path, simple=True, separator='.')} must be shared or have "
+                f"one entry a prompt, {len(requests)}; got {len(leaf)}"
+            )
+    return [
+        _filled(request, replace(shared, **_entry(by_row, index)))
+        for index, request in enumerate(requests)
+    ]
+
+
+def checked(
+    request: Request,
+    model: Any,
+    processors: tuple[Any, ...],
+    tokenizer: Any,
+    capacity: int | None,
+    prompt_capacity: int | None,
+) -> Request:
+    """`request` in one form, or the ValueError or TypeError that running it would raise."""
+    tokens, lengths = as_prompts([request.prompt])
+    check_prompt_ids(tokens, lengths, model.vocab_size)
+    static_int("the prompt's length", lengths[0], 1, prompt_capacity)
+    limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
+    limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
+    output_capacity(limit, capacity)
+    check_context(lengths, limit, model.context_length)
+    own = as_processors(request.processors, model.vocab_size).processors
+    kinds, wanted = ([type(each).__name__ for each in chain] for chain in (own, processors))
+    if kinds != wanted:
+        raise ValueError(f"processors must be of the call's kinds, {wanted}; got {kinds}")
+    params, stop = (
+        as_params("params", request.params),
+        as_stop(request.stop, model.eos, model.vocab_size),
+    )
+    if any(np.shape(leaf)[:1] not in ((), (1,)) for leaf in jax.tree.leaves((params, stop))):
+        raise ValueError("params and stop must be those of one request; got entries for several")
+    if request.key is not None:
+        check_key_shape(key_words(request.key), ())
+    return Request(
+        prompt=tokens[0, : lengths[0]].copy(),
+        params=params,
+        max_new_tokens=limit,
+        stop=stop,
+        stop_strings=as_stop_strings(request.stop_strings, tokenizer),
+        processors=own,
+        key=request.key,
+    )
+
+
+def _entry(by_row: Any, index: int) -> Any:
+    def take(leaf: Any) -> Any:
+        return leaf[index : index + 1] if np.ndim(leaf) and len(leaf) > 1 else leaf
+
+    return jax.tree.map(take, by_row)
+
+
+def _filled(request: Request, defaults: Request) -> Request:
+    unset = [field.name for field in fields(request) if getattr(request, field.name) is None]
+    return replace(request, **{name: getattr(defaults, name) for name in unset})

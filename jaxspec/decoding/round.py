@@ -1,0 +1,184 @@
+"""One round: draft, forward, process logits, verify, stop, commit."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxspec.core.checks import per_row, setting
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.model import Block
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.tree import DraftTree
+from jaxspec.core.verdict import Verdict
+from jaxspec.decoding.forward import forward_tokens
+from jaxspec.decoding.output import Stats
+from jaxspec.decoding.records import Draws
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state
+from jaxspec.speculation.verifiers import VERIFIERS
+
+
+class Round(NamedTuple):
+    """The result of `step`.
+
+    Attributes:
+        state: The state after the round.
+        tree: What was drafted; the root alone without a drafter.
+        verdict: What the verifier chose, before the stop rules cut it.
+    """
+
+    state: DecodingState
+    tree: DraftTree
+    verdict: Verdict
+
+
+def step(
+    state: Any,
+    model: Any,
+    *,
+    drafter: Any = None,
+    processors: Any = (),
+    verifier: Any = "auto",
+    active: Any = True,
+    backend: Any = "auto",
+) -> Round:
+    """Runs one round. Under your own `jit`, donate `state` to update the cache in place.
+
+    Args:
+        state: From `init`, or from an earlier step.
+        model: The target.
+        drafter: The one that `init` was given.
+        processors: Those that `init` was given.
+        verifier: A name or a `Verifier`.
+        active: `[B]`: which rows to advance. The others, and finished rows, stay as they are.
+        backend: `"auto"`, `"xla"` or `"pallas"`.
+    """
+    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    check_state(state, decoder)
+    return _compiled_round(decoder, state, setting("active", active, bool))
+
+
+def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
+    """`step`, with its arguments already checked."""
+    model, drafter, processors = decoder.model, decoder.drafter, decoder.processors
+    before = state.output
+    active = before.running & per_row("active", active, before.lengths.shape)
+
+    context = DraftContext(
+        target=model,
+        sequences=before,
+        keys=state.keys,
+        params=state.params,
+        processors=processors,
+        processor_state=state.processor_states,
+        matched=decoder.verifier == "match",
+        backend=decoder.backend,
+    )
+    tree = _propose(drafter, state.drafter_state, context, active)
+
+    safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
+    block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
+    target = model.forward(state.cache, block, layers=decoder.target_layers)
+    raw_logits = model.head(target.hidden)[..., : model.vocab_size]
+    logits, params = processors.apply_to_tree(
+        state.processor_states, safe_tree, raw_logits, state.params
+    )
+
+    verdict = _verify(decoder, state, tree, logits, params)
+    path = jnp.maximum(verdict.path, 0)
+    draws = Draws.along(path, raw_logits, logits, params, decoder.backend)
+    if before.logprobs is not None:
+        verdict = draws.with_logprobs(verdict)
+
+    after = forward_tokens(before, verdict, state.stop)
+    count = after.num_drawn - before.num_drawn
+    kept = jnp.arange(path.shape[1]) < count[:, None]
+    after = draws.record(after, before.lengths, count)
+    after = replace(after, stats=_tally(before.stats, tree, verdict, kept))
+
+    drafter_state = None
+    if drafter is not None:
+        seen = TargetPass(
+            **vars(block),
+            hidden=target.hidden,
+            layers=target.layers,
+            logits=logits,
+            path=path,
+            next_tokens=jnp.maximum(verdict.tokens, 0),
+            count=count,
+        )
+        drafter_state = drafter.update(state.drafter_state, model, tree, seen)
+    emitted = jnp.where(kept, verdict.tokens, -1)
+    state = replace(
+        state,
+        output=after,
+        cache=model.commit(state.cache, target.pending, path, count),
+        drafter_state=drafter_state,
+        processor_states=processors.advance_through(state.processor_states, emitted),
+    )
+    return Round(state, replace(tree, scratch=None), verdict)
+
+
+_compiled_round = jax.jit(run_round)
+
+
+def _propose(
+    drafter: Any, drafter_state: Any, context: DraftContext, active: Bool[Array, " B"]
+) -> DraftTree:
+    if drafter is None:
+        tree = DraftTree.chain(context.root)
+    else:
+        tree = drafter.propose(drafter_state, context)
+        name = f"{type(drafter).__name__}.propose"
+        if not isinstance(tree, DraftTree):
+            raise TypeError(f"{name} must return a DraftTree; got {type(tree).__name__}")
+        if len(tree.tokens) != len(active) or tree.max_depth > drafter.max_depth:
+            raise ValueError(
+                f"{name} must return {len(active)} rows and a max_depth of at most "
+                f"{drafter.max_depth}; got {len(tree.tokens)} and {tree.max_depth}"
+            )
+    # Exactness needs the true root, so it is not left to the drafter.
+    return replace(
+        tree,
+        tokens=tree.tokens.astype(jnp.int32).at[:, 0].set(context.root),
+        num_nodes=jnp.where(active, jnp.maximum(tree.num_nodes, 1), 0),
+    )
+
+
+def _verify(
+    decoder: Decoder, state: DecodingState, tree: DraftTree, logits: Array, params: SamplingParams
+) -> Verdict:
+    arguments, position = (state.keys, tree, logits, params), state.output.lengths
+    if decoder.verifier is not None:
+        return VERIFIERS[decoder.verifier](*arguments, position=position, backend=decoder.backend)
+    verdict = decoder.custom_verifier(*arguments, position=position)
+    if not isinstance(verdict, Verdict):
+        raise TypeError(f"verifier must return a Verdict; got {type(verdict).__name__}")
+    shape = (len(position), tree.max_depth + 1)
+    if verdict.tokens.shape != shape or verdict.path.shape != shape:
+        raise ValueError(
+            f"verifier must return tokens and a path of shape {shape}; "
+            f"got {verdict.tokens.shape} and {verdict.path.shape}"
+        )
+    # An active row emits a token in range or is flagged, so the loop always ends.
+    active, vocab_size = tree.num_nodes > 0, logits.shape[-1]
+    ok = verdict.ok & (verdict.tokens[:, 0] >= 0) & jnp.all(verdict.tokens < vocab_size, axis=1)
+    tokens = jnp.minimum(verdict.tokens.at[:, 0].max(0), vocab_size - 1)
+    return replace(verdict, tokens=jnp.where(active[:, None], tokens, -1), ok=ok | ~active)
+
+
+def _tally(stats: Stats, tree: DraftTree, verdict: Verdict, kept: Bool[Array, "B K1"]) -> Stats:
+    depth, kept = tree.max_depth, kept[:, :-1]
+    reached = kept & tree.has_children(verdict.path[:, :-1])
+    accepted = kept & (jnp.arange(depth) < verdict.num_accepted[:, None])
+
+    def add(counts: Int[Array, "B K"], events: Array) -> Int[Array, "B K"]:
+        return counts + jnp.pad(events, ((0, 0), (0, counts.shape[1] - depth)))
+
+    return Stats(
+        rounds=stats.rounds + (tree.num_nodes > 0),
+        reached_by_depth=add(stats.reached_by_depth, reached),
+        accepted_by_depth=add(stats.accepted_by_depth, accepted),
+    )

@@ -1,0 +1,83 @@
+"""Puts new requests in the rows of a running batch."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.core.checks import concrete, require, setting
+from jaxspec.core.words import IdTables, pad_table
+from jaxspec.decoding.state import DecodingState
+
+
+def replace_rows(state: Any, rows: Any, fresh: Any) -> DecodingState:
+    """`state` with the requests of `fresh` in its `rows`. The other rows go on undisturbed.
+
+    The new requests bring their own keys, parameters, limits, stop rules and processors' settings.
+    Nothing recompiles, unless a list of EOS ids or words outgrows the room that the batch has.
+    Under your own `jit`, donate `state` to update it in place.
+
+    Args:
+        state: A batch of any size.
+        rows: A row of `state` for each row of `fresh`, none twice. A traced row that is out of
+            range is skipped.
+        fresh: From `init`, with the model, drafter, kinds of processor, records, `capacity` and
+            `prompt_capacity` that `state` was made with.
+    """
+    for name, value in (("state", state), ("fresh", fresh)):
+        if not isinstance(value, DecodingState):
+            raise TypeError(f"{name} must be a DecodingState; got {type(value).__name__}")
+    batch_size, count = len(state.keys), len(fresh.keys)
+    rows = setting("rows", rows, int)
+    if np.size(rows) != count or np.ndim(rows) > 1:
+        raise ValueError(f"rows must have shape ({count},), as fresh has; got {np.shape(rows)}")
+    require("rows", rows, lambda r: (r >= 0) & (r < batch_size), f"from 0 to {batch_size - 1}")
+    known = concrete(rows)
+    if known is not None and len(np.unique(known)) < count:
+        raise ValueError(f"rows must all differ; got {known.tolist()}")
+    return _put_in_copy(state, rows, fresh)
+
+
+def _put(state: DecodingState, rows: Any, fresh: DecodingState) -> DecodingState:
+    if jax.tree.structure(state) != jax.tree.structure(fresh):
+        raise ValueError(
+            "fresh must be made with the same model, drafter, kinds of processor and records as "
+            f"state; got a difference in {_paths(state) ^ _paths(fresh) or 'their settings'}"
+        )
+    rows = jnp.atleast_1d(jnp.where(rows < 0, len(state.keys), rows))
+
+    def put_leaf(path: Any, old: Any, new: Any) -> Any:
+        if old.shape[1:] != new.shape[1:]:
+            raise ValueError(
+                "fresh must be made with the same capacity, prompt_capacity and other sizes as "
+                f"state; got rows of shape {new.shape[1:]}, not {old.shape[1:]}, in "
+                f"fresh{jax.tree_util.keystr(path)}"
+            )
+        return old.at[rows].set(new, mode="drop")
+
+    return jax.tree.map_with_path(put_leaf, _with_room(state, fresh), _with_room(fresh, state))
+
+
+def _with_room(state: DecodingState, other: DecodingState) -> DecodingState:
+    """`state`, with each table of ids at least as large as `other`'s."""
+
+    def is_tables(node: Any) -> bool:
+        return isinstance(node, IdTables)
+
+    def grow(table: Any, other: Any) -> Any:
+        return pad_table(table, list(map(max, table.shape[1:], other.shape[1:])))
+
+    def visit(node: Any, other: Any) -> Any:
+        return jax.tree.map(grow, node, other) if is_tables(node) else node
+
+    return jax.tree.map(visit, state, other, is_leaf=is_tables)
+
+
+def _paths(state: DecodingState) -> set[str]:
+    return {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)}
+
+
+_put_in_copy = jax.jit(_put)
+put_in_place = jax.jit(_put, donate_argnames="state")
+"""`replace_rows`, with its arguments already checked. It consumes the state."""

@@ -1,0 +1,127 @@
+"""Makes the state that the first round starts from."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.keys import Role, draw_keys, request_keys
+from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
+from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import Stop, as_stop
+from jaxspec.decoding.output import Generation, Stats
+from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
+from jaxspec.decoding.records import Records
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
+
+
+def init(
+    key: Any,
+    model: Any,
+    prompts: Any,
+    params: Any = None,
+    *,
+    max_new_tokens: Any,
+    drafter: Any = None,
+    processors: Any = (),
+    stop: Any = None,
+    num_samples: Any = 1,
+    logprobs: bool = False,
+    top_logprobs: Any = 0,
+    entropy: bool = False,
+    kept_tokens: Any = 0,
+    capacity: Any = None,
+    prompt_capacity: Any = None,
+    chunk_size: Any = CHUNK_SIZE,
+) -> DecodingState:
+    """Prefills the prompts, and returns the state that `step` and `decode` advance.
+
+    Settings that differ by row have one entry a prompt, whatever `num_samples` is.
+
+    Args:
+        key: One key, from which each prompt's is derived by its index, or one for each prompt.
+        model: The target.
+        prompts: Lists of ids; an array `[B, T]`; or a tuple of such an array, padded at the end,
+            and lengths `[B]`. The last two may be traced.
+        params: A `SamplingParams`; by default, temperature 1 and no filter.
+        max_new_tokens: A scalar or `[B]`.
+        drafter: A `Drafter`, or None for plain decoding.
+        processors: A list of `Processor`s, run in order before the temperature.
+        stop: A `Stop`; by default, the model's EOS ids.
+        num_samples: Rows for each prompt, next to each other, from one prefill.
+        logprobs: Whether to record the three kinds of log-prob of each token.
+        top_logprobs: How many of the best alternatives to record at each token.
+        entropy: Whether to record the entropy of each draw.
+        kept_tokens: How many ids of each draw's kept set to record.
+        capacity: Room for new tokens, which is static. Defaults to a concrete `max_new_tokens`,
+            rounded up to a bucket.
+        prompt_capacity: Room for a prompt. Defaults to the longest, rounded up likewise.
+        chunk_size: How many tokens of each prompt one pass of prefill takes.
+    """
+    decoder = as_decoder(model, drafter, processors)
+    records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
+    sequences = Sequences.start(
+        prompts,
+        max_new_tokens,
+        logprobs=logprobs or records.top_logprobs > 0,
+        capacity=capacity,
+        prompt_capacity=prompt_capacity,
+        vocab_size=model.vocab_size,
+        context_length=model.context_length,
+    )
+    params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
+    num_samples = static_int("num_samples", num_samples, 1, MAX_ROWS // len(sequences.tokens))
+    chunk_size = static_int("chunk_size", chunk_size, 1, MAX_TOKENS)
+
+    # Apart from prefill, so that settings of a new shape do not compile the model again.
+    state = _blank_state(decoder, key, sequences, params, stop, records)
+    cache, drafter_state = _prefill(model, sequences, drafter, chunk_size)
+    state = replace(state, cache=cache, drafter_state=drafter_state)
+    if num_samples == 1:
+        return state
+    return replace(repeat_rows(state, num_samples), keys=sample_keys(state.keys, num_samples))
+
+
+_prefill = jax.jit(prefill, static_argnames="chunk_size")
+
+
+@functools.partial(jax.jit, static_argnames="records")
+def _blank_state(
+    decoder: Decoder,
+    key: Any,
+    sequences: Sequences,
+    params: SamplingParams,
+    stop: Stop,
+    records: Records,
+) -> DecodingState:
+    batch_size = len(sequences.tokens)
+    by_depth = jnp.zeros((batch_size, decoder.max_depth), jnp.int32)
+    stats = Stats(jnp.zeros(batch_size, jnp.int32), by_depth, by_depth)
+    stop = stop.broadcast(batch_size)
+    return DecodingState(
+        output=Generation(
+            **vars(sequences), stats=stats, **records.buffers(sequences.tokens.shape)
+        ),
+        keys=request_keys(key, batch_size),
+        params=params.broadcast((batch_size,)),
+        stop=stop,
+        cache=None,
+        drafter_state=None,
+        processor_states=decoder.processors.init(sequences, stop, decoder.model.vocab_size),
+    )
+
+
+@functools.partial(jax.jit, static_argnames="count")
+def repeat_rows(state: DecodingState, count: int) -> DecodingState:
+    """Each row `count` times over."""
+    return jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), state)
+
+
+@functools.partial(jax.jit, static_argnames="num_samples")
+def sample_keys(keys: Any, num_samples: int) -> Any:
+    """The keys of several samples of each request, next to each other."""
+    return draw_keys(keys, jnp.arange(num_samples)[None], Role.SAMPLE).reshape(-1)

@@ -1,0 +1,105 @@
+"""What changes as a batch is decoded, and what stays the same."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.protocols import check_protocol
+from jaxspec.core.pytree import pytree
+from jaxspec.core.stop import Stop
+from jaxspec.decoding.output import Generation
+from jaxspec.speculation.verifiers import VERIFIERS
+
+
+@pytree
+@dataclass(frozen=True)
+class DecodingState:
+    """A batch between two rounds. Every leaf has the batch as its first axis.
+
+    Attributes:
+        output: The sequences so far.
+        keys: Each row's request key.
+        params: Each row's sampling parameters.
+        stop: Each row's EOS ids and stop words.
+        cache: The target's cache, which holds all of a row's tokens but the last.
+        drafter_state: None without a drafter.
+        processor_states: One for each processor, after the row's last token.
+    """
+
+    output: Generation
+    keys: Any
+    params: SamplingParams
+    stop: Stop
+    cache: Any
+    drafter_state: Any
+    processor_states: tuple[Any, ...]
+
+
+@pytree
+@dataclass(frozen=True)
+class Decoder:
+    """The parts that all rows share, checked and in the form that `jit` takes.
+
+    Attributes:
+        verifier: A name in `VERIFIERS`, or None if `custom_verifier` is given.
+    """
+
+    model: Any
+    drafter: Any
+    processors: ProcessorChain
+    custom_verifier: Any
+    verifier: str | None = field(metadata={"static": True})
+    backend: str = field(metadata={"static": True})
+
+    @property
+    def max_depth(self) -> int:
+        """The most drafts that a round can accept."""
+        return 0 if self.drafter is None else self.drafter.max_depth
+
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        """The layers whose hidden states the drafter reads."""
+        return tuple(getattr(self.drafter, "target_layers", ()))
+
+
+def as_decoder(
+    model: Any, drafter: Any, processors: Any, verifier: Any = "auto", backend: Any = "auto"
+) -> Decoder:
+    """The arguments of those names, checked."""
+    check_protocol("model", model, Model)
+    if drafter is not None:
+        if isinstance(drafter, Model):
+            raise TypeError("drafter must be a Drafter; got a model. Pass ModelDrafter(model)")
+        check_protocol("drafter", drafter, Drafter)
+    if not isinstance(backend, str):
+        raise TypeError(f"backend must be 'auto', 'xla' or 'pallas'; got {backend!r}")
+    chain = as_processors(processors, model.vocab_size)
+    name = next((name for name, known in VERIFIERS.items() if verifier is known), verifier)
+    if isinstance(name, str) and name in VERIFIERS:
+        return Decoder(model, drafter, chain, None, "match" if drafter is None else name, backend)
+    if not callable(verifier):
+        error = ValueError if isinstance(verifier, str) else TypeError
+        names = ", ".join(map(repr, VERIFIERS))
+        raise error(f"verifier must be a function or one of {names}; got {verifier!r}")
+    if jax.tree_util.all_leaves([verifier]):
+        verifier = jax.tree_util.Partial(verifier)
+    return Decoder(model, drafter, chain, verifier, None, backend)
+
+
+def check_state(state: Any, decoder: Decoder) -> None:
+    """Raises unless `state` was made for a drafter and processors like the decoder's."""
+    if not isinstance(state, DecodingState):
+        raise TypeError(f"state must be a DecodingState, from init; got {type(state).__name__}")
+    made_for, given = len(state.processor_states), len(decoder.processors.processors)
+    if made_for != given:
+        raise ValueError(f"processors must be the {made_for} that init was given; got {given}")
+    depth = state.output.stats.reached_by_depth.shape[-1]
+    if depth != decoder.max_depth:
+        made_for = f"the one that init was given, of max_depth {depth}" if depth else "None"
+        given = "None" if decoder.drafter is None else f"one of max_depth {decoder.max_depth}"
+        raise ValueError(f"drafter must be {made_for}; got {given}")

@@ -1,0 +1,1 @@
+"""Ways to guess the next few tokens, one a file."""

@@ -1,0 +1,135 @@
+"""Drafting with a smaller model."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.limits import MAX_DEPTH
+from jaxspec.core.model import Block, Model, ModelOutput
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.protocols import check_protocol
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+from jaxspec.sampling import sample
+
+
+class _State(NamedTuple):
+    cache: Any
+    # The last draft is never run. When it is accepted, the next round runs it beside the root.
+    behind: Bool[Array, " B"]
+
+
+class _Draft(NamedTuple):
+    token: Int[Array, "..."]
+    ok: Bool[Array, "..."]
+    logits: Float[Array, "..."]
+    params: SamplingParams
+
+
+@pytree
+@dataclass(frozen=True)
+class ModelDrafter:
+    """Samples a chain of drafts from a smaller model, with the target's parameters and processors.
+
+    Attributes:
+        model: Any model whose ids mean the same as the target's. It may have more or fewer, and a
+            shorter context.
+        length: The number of drafts a round, each at the cost of one pass of `model`.
+    """
+
+    model: Any
+    length: Any = field(default=4, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        check_protocol("model", self.model, Model)
+        vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
+
+    @property
+    def max_depth(self) -> int:
+        return self.length
+
+    def init(self, target: Model, sequences: Sequences) -> _State:
+        batch_size, capacity = len(sequences.tokens), sequences.total_capacity
+        capacity = min(capacity, self.model.context_length or capacity)
+        return _State(self.model.init_cache(batch_size, capacity), jnp.zeros(batch_size, bool))
+
+    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+        block = Block(self._known(seen.tokens), seen.positions, seen.mask)
+        pending = self.model.forward(state.cache, block).pending
+        return state._replace(cache=self.model.commit(state.cache, pending, seen.path, seen.count))
+
+    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+        # Slot 0 of the pending nodes is the token before the root; slot d + 1 is depth d.
+        slots = jnp.arange(self.length + 1)
+        in_use = state.behind[:, None] | (slots > 0)
+
+        def extend(carry: Any, depth: Array) -> tuple[Any, _Draft]:
+            token, pending, processor_state = carry
+            seen = jnp.column_stack([in_use & (slots <= depth), jnp.ones_like(state.behind)])
+            positions = context.root_position + depth
+            block = Block(self._known(token[:, None]), positions[:, None], seen[:, None])
+            output = self.model.forward(state.cache, block, pending)
+            pending = jax.tree.map(
+                lambda old, new: old.at[:, depth + 1].set(new[:, 0]), pending, output.pending
+            )
+            processor_state = context.processors.advance(processor_state, token)
+            draft = self._draw(context, processor_state, output, depth + 1)
+            return (draft.token, pending, processor_state), draft
+
+        output = self.model.forward(state.cache, self._opening(state, context))
+        first = self._draw(context, context.processor_state, output, 1)
+        pending = jax.tree.map(lambda leaf: _pad_nodes(leaf, len(slots)), output.pending)
+        carry = (first.token, pending, context.processor_state)
+        (_, pending, _), rest = jax.lax.scan(extend, carry, jnp.arange(1, self.length))
+        drafts = jax.tree.map(
+            lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest
+        )
+        # A draft model that fails ends its chain there, and the target carries on.
+        num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)
+        return DraftTree.chain(
+            context.root,
+            drafts.token,
+            num_drafts,
+            logits=None if context.matched else drafts.logits,
+            params=drafts.params,
+            scratch=pending,
+        )
+
+    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+        moved = seen.count > 0
+        nodes = jnp.minimum(jnp.arange(self.length + 1) + ~state.behind[:, None], self.length)
+        count = jnp.where(moved, state.behind + jnp.minimum(seen.count, self.length), 0)
+        cache = self.model.commit(state.cache, tree.scratch, nodes, count)
+        return _State(cache, jnp.where(moved, seen.count > self.length, state.behind))
+
+    def _opening(self, state: _State, context: DraftContext) -> Block:
+        """The root, after the token before it, which it sees only if the cache lacks that."""
+        positions = context.root_position[:, None] - state.behind[:, None] * jnp.array([1, 0])
+        mask = jnp.eye(2, dtype=bool) | (state.behind[:, None, None] & jnp.tri(2, dtype=bool))
+        return Block(self._known(context.sequences.last(2)), positions, mask)
+
+    def _draw(
+        self, context: DraftContext, processor_state: Any, output: ModelOutput, depth: Any
+    ) -> _Draft:
+        vocab_size = context.target.vocab_size
+        logits = self.model.head(output.hidden[:, -1])[:, : min(vocab_size, self.model.vocab_size)]
+        missing = vocab_size - logits.shape[1]
+        logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
+        logits, params = context.processors.apply(processor_state, logits, context.params)
+        key, position = context.address(node=depth, depth=depth)
+        drawn = sample(key, logits, params, position=position, backend=context.backend)
+        return _Draft(drawn.tokens, drawn.ok, logits, params)
+
+    def _known(self, tokens: Int[Array, "B N"]) -> Int[Array, "B N"]:
+        """Ids that the draft model lacks become 0, which costs only acceptance."""
+        return jnp.where((tokens >= 0) & (tokens < self.model.vocab_size), tokens, 0)
+
+
+def _pad_nodes(leaf: Array, size: int) -> Array:
+    return jnp.zeros((len(leaf), size, *leaf.shape[2:]), leaf.dtype).at[:, :2].set(leaf)

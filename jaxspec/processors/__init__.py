@@ -1,0 +1,1 @@
+"""Changes to the logits, or to the parameters, that depend on a row's history."""

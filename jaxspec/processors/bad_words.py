@@ -1,0 +1,54 @@
+"""Token sequences that must not occur."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import Stop
+from jaxspec.core.words import IdTables, check_ids, ends_with, id_table, table_rows
+from jaxspec.processors.masking import ban
+
+
+@pytree
+@dataclass(frozen=True)
+class _State(IdTables):
+    words: Int[Array, "B W L"]
+    recent: Int[Array, "B L"]
+
+
+@pytree
+@dataclass(frozen=True, eq=False)
+class BadWords:
+    """Bans a word's last token wherever the sequence, prompt included, ends with its others.
+
+    Attributes:
+        words: A list of words, each a list of ids, or one such list a row.
+    """
+
+    words: Any
+
+    def __post_init__(self) -> None:
+        vars(self)["words"] = id_table("words", self.words, 2)
+
+    def check(self, vocab_size: int) -> None:
+        check_ids("BadWords.words", self.words, vocab_size)
+
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+        words = table_rows("BadWords.words", self.words, len(sequences.tokens))
+        return _State(words, sequences.last(words.shape[-1]))
+
+    def advance(self, state: _State, token: Array) -> _State:
+        return replace(state, recent=jnp.column_stack([state.recent, token])[:, 1:])
+
+    def apply(
+        self, state: _State, logits: Array, params: SamplingParams
+    ) -> tuple[Array, SamplingParams]:
+        if not state.words.size:
+            return logits, params
+        begun = ends_with(state.recent[:, 1:], state.words[..., :-1])
+        return ban(logits, state.words[..., -1], begun), params

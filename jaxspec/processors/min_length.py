@@ -1,0 +1,52 @@
+"""A least number of new tokens."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import Stop
+from jaxspec.core.words import IdTables
+from jaxspec.processors.masking import ban, flag_unless
+
+
+@pytree
+@dataclass(frozen=True)
+class _State(IdTables):
+    eos: Int[Array, "B E"]
+    minimum: Int[Array, " B"]
+    length: Int[Array, " B"]
+
+
+@pytree
+@dataclass(frozen=True)
+class MinLength:
+    """Bans a row's EOS ids until it has enough new tokens. Stop words and limits still apply.
+
+    Attributes:
+        min_new_tokens: A scalar or `[B]`. The prompt does not count.
+    """
+
+    min_new_tokens: Any
+
+    def __post_init__(self) -> None:
+        vars(self)["min_new_tokens"] = setting("min_new_tokens", self.min_new_tokens, int)
+        require("min_new_tokens", self.min_new_tokens, lambda n: n >= 0, "at least 0")
+
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+        minimum = per_row("min_new_tokens", self.min_new_tokens, sequences.lengths.shape, jnp.int32)
+        return _State(stop.eos, minimum, jnp.zeros_like(minimum))
+
+    def advance(self, state: _State, token: Array) -> _State:
+        return replace(state, length=state.length + 1)
+
+    def apply(
+        self, state: _State, logits: Array, params: SamplingParams
+    ) -> tuple[Array, SamplingParams]:
+        logits = ban(logits, state.eos, (state.length < state.minimum)[:, None])
+        return flag_unless(state.minimum >= 0, logits), params

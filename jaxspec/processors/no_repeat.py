@@ -1,0 +1,70 @@
+"""No n-gram twice."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import Stop
+from jaxspec.processors.masking import ban, flag_unless
+
+
+class _State(NamedTuple):
+    size: Int[Array, " B"]
+    history: Int[Array, "B T"]
+    length: Int[Array, " B"]
+    # How many of the tokens just before each position equal the sequence's last ones. Keeping
+    # this up to date makes a step's cost the same for every size.
+    matched: Int[Array, "B T"]
+
+
+@pytree
+@dataclass(frozen=True)
+class NoRepeatNgram:
+    """Bans each token that would complete an n-gram already in the prompt or the output.
+
+    Attributes:
+        size: The n; a scalar or `[B]`. Off if 0.
+    """
+
+    size: Any
+
+    def __post_init__(self) -> None:
+        vars(self)["size"] = setting("size", self.size, int)
+        require("size", self.size, lambda n: n >= 0, "at least 0")
+
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+        size = per_row("size", self.size, sequences.lengths.shape, jnp.int32)
+        history, length = sequences.history(), sequences.prompt_lengths
+
+        def read(offset: Any, matched: Array) -> Array:
+            return _extend(matched, history, sequences.at(length[:, None] + offset)[:, 0])
+
+        needed = jnp.minimum(size - 1, length).max()
+        matched = jax.lax.fori_loop(-needed, 0, read, jnp.zeros_like(history))
+        return _State(size, history, length, matched)
+
+    def advance(self, state: _State, token: Array) -> _State:
+        is_next = jnp.arange(state.history.shape[1]) == state.length[:, None]
+        history = jnp.where(is_next, token[:, None], state.history)
+        return _State(state.size, history, state.length + 1, _extend(state.matched, history, token))
+
+    def apply(
+        self, state: _State, logits: Array, params: SamplingParams
+    ) -> tuple[Array, SamplingParams]:
+        size = state.size[:, None]
+        logits = ban(logits, state.history, (size > 0) & (state.matched >= size - 1))
+        return flag_unless(state.size >= 0, logits), params
+
+
+def _extend(
+    matched: Int[Array, "B T"], history: Int[Array, "B T"], token: Int[Array, " B"]
+) -> Int[Array, "B T"]:
+    longer = jnp.where(history == token[:, None], matched + 1, 0)
+    return jnp.pad(longer[:, :-1], ((0, 0), (1, 0)))

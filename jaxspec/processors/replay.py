@@ -1,0 +1,56 @@
+"""Processors outside the loop, where their state is rebuilt from the sequences."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Float
+
+from jaxspec.core.checks import as_logits
+from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import as_stop
+
+
+def process_logits(
+    processors: Any, sequences: Any, logits: Any, params: Any = None, *, stop: Any = None
+) -> tuple[Float[Array, "B V"], SamplingParams]:
+    """The logits and parameters for the token after `sequences`: what to pass to `sample`.
+
+    This keeps no state, so it reads the whole output again. In a long loop, carry each
+    processor's state with its own `init` and `advance`.
+
+    Args:
+        processors: A list of `Processor`s, run in order.
+        sequences: The history.
+        logits: `[B, V]`, without padding.
+        params: A `SamplingParams`.
+        stop: A `Stop`, whose EOS ids `MinLength` bans.
+    """
+    logits = as_logits("logits", logits)
+    if not isinstance(sequences, Sequences):
+        raise TypeError(f"sequences must be a Sequences; got {type(sequences).__name__}")
+    batch_size, vocab_size = len(sequences.tokens), logits.shape[-1]
+    if logits.shape[:-1] != (batch_size,):
+        raise ValueError(f"logits must have shape ({batch_size}, V); got {logits.shape}")
+    chain = as_processors(processors, vocab_size)
+    state = state_after_prompts(chain, sequences, stop, vocab_size)
+    state = chain.advance_through(state, sequences.tokens)
+    return chain.apply(state, logits, as_params("params", params).broadcast((batch_size,)))
+
+
+def state_after_prompts(
+    chain: ProcessorChain, sequences: Sequences, stop: Any, vocab_size: int
+) -> Any:
+    """The state that `chain` had before `sequences` had any output."""
+    zeros = jnp.zeros(len(sequences.tokens), jnp.int32)
+    prompts_only = Sequences(
+        prompts=jnp.asarray(sequences.prompts),
+        prompt_lengths=jnp.asarray(sequences.prompt_lengths),
+        max_new_tokens=jnp.asarray(sequences.max_new_tokens),
+        tokens=jnp.full(sequences.tokens.shape, -1, jnp.int32),
+        lengths=zeros,
+        finish_reason=zeros,
+    )
+    stop = as_stop(stop, vocab_size=vocab_size).broadcast(len(zeros))
+    return chain.init(prompts_only, stop, vocab_size)
