@@ -13,6 +13,8 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
 from jaxspec.core.verifier import Verifier
+from jaxspec.decoding.beam import beam_search
+from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.loop import decode, generate
 from jaxspec.decoding.many import Completion, generate_many
@@ -26,7 +28,11 @@ from jaxspec.decoding.state import DecodingState
 from jaxspec.decoding.stream import stream
 from jaxspec.decoding.text import TextStream
 from jaxspec.drafters.model import ModelDrafter
+from jaxspec.models.attention import tree_attention
+from jaxspec.models.config import TransformerConfig
+from jaxspec.models.cursor_model import CursorModel
 from jaxspec.models.function_model import FunctionModel
+from jaxspec.models.kv_cache import KVCache, LayerCache, PendingKV
 from jaxspec.models.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
 from jaxspec.ops import BackendInfo, backend_info
 from jaxspec.processors.bad_words import BadWords
@@ -57,22 +63,28 @@ from jaxspec.speculation.rejection import verify_rejection
 
 if TYPE_CHECKING:
     from jaxspec.models.loading import load_model
+    from jaxspec.models.saving import save_model
     from jaxspec.models.toy import toy_pair
+    from jaxspec.models.transformer import Transformer
 
 # These need Flax, so they are imported on first use.
 _LAZY = {
+    "Transformer": "jaxspec.models.transformer",
     "load_model": "jaxspec.models.loading",
+    "save_model": "jaxspec.models.saving",
     "toy_pair": "jaxspec.models.toy",
 }
 
 __all__ = [
     "BackendInfo",
     "BadWords",
+    "Beams",
     "Block",
     "ByteTokenizer",
     "Candidates",
     "Chunk",
     "Completion",
+    "CursorModel",
     "DecodingState",
     "DraftContext",
     "DraftTree",
@@ -80,6 +92,8 @@ __all__ = [
     "FinishReason",
     "FunctionModel",
     "Generation",
+    "KVCache",
+    "LayerCache",
     "LogitBias",
     "MinLength",
     "Model",
@@ -87,6 +101,7 @@ __all__ = [
     "ModelOutput",
     "NoRepeatNgram",
     "Penalties",
+    "PendingKV",
     "Processor",
     "Request",
     "Role",
@@ -101,10 +116,13 @@ __all__ = [
     "TokenLogprobs",
     "Tokenizer",
     "TopPDecay",
+    "Transformer",
+    "TransformerConfig",
     "Verdict",
     "Verifier",
     "accept_drafts",
     "backend_info",
+    "beam_search",
     "decode",
     "draw_keys",
     "forward_tokens",
@@ -121,6 +139,7 @@ __all__ = [
     "replace_rows",
     "request_keys",
     "sample",
+    "save_model",
     "softmax",
     "sorted_candidates",
     "step",
@@ -129,6 +148,7 @@ __all__ = [
     "top_k",
     "top_p",
     "toy_pair",
+    "tree_attention",
     "verify_match",
     "verify_rejection",
 ]

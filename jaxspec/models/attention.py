@@ -1,5 +1,6 @@
 """Attention of a block of tree nodes to the cache, to pending nodes and to one another."""
 
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
@@ -9,19 +10,60 @@ from jaxtyping import Array
 from jaxspec.core.model import Block
 from jaxspec.models.kv_cache import LayerCache, PendingKV
 from jaxspec.models.matmul import contract
+from jaxspec.models.window import Window
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
 _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
 
+_Cut = Callable[[Array, int], Array]
+
 
 class _Softmax(NamedTuple):
-    """Attention to some of the keys, in a form that more keys can join. `[B, H, G, N, ...]`."""
+    """Attention to some of the keys, in a form that more keys can join. `[B, H, R, ...]`."""
 
     peak: Array
     total: Array
     weighted: Array
+
+    def join(self, other: "_Softmax") -> "_Softmax":
+        peak = jnp.maximum(self.peak, other.peak)
+        a, b = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        total = a * self.total + b * other.total
+        return _Softmax(peak, total, a * self.weighted + b * other.weighted)
+
+
+class _Queries(NamedTuple):
+    query: Array
+    sink_query: Array | None
+    positions: Array
+    window: Window | None
+    scale: float
+
+    def attend(
+        self, keys: Array, values: Array, visible: Array, positions: Any, sinks: int
+    ) -> _Softmax:
+        """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks."""
+        batch, heads, size, _ = keys.shape
+        window = self.window
+        scores = self._score(self.query, keys)
+        if window:
+            visible &= window.reaches(self.positions[..., None], positions[:, None])
+        if window and window.sinks and self.sink_query is not None:
+            is_sink = positions[:, None, None, :sinks] < window.sinks
+            to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
+            scores = scores.at[..., :sinks].set(jnp.where(is_sink, to_sinks, scores[..., :sinks]))
+        by_node = scores.reshape(batch, heads, -1, self.query.shape[1], size)
+        scores = jnp.where(visible[:, None, None], by_node, -jnp.inf).reshape(scores.shape)
+        peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
+        peak = jax.lax.stop_gradient(peak)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(axis=-1, keepdims=True)
+        return _Softmax(peak, total, contract("bhrk,bhkd->bhrd", weights, values))
+
+    def _score(self, query: Array, keys: Array) -> Array:
+        return contract("bhrd,bhkd->bhrk", _group(query, keys.shape[1]), keys) * self.scale
 
 
 def tree_attention(
@@ -52,75 +94,74 @@ def tree_attention(
         The output, shaped like `query`, and this layer's entry of `ModelOutput.pending`.
     """
     _check_shapes(query, key, value, cache, block, pending)
-    batch, count, _, head_dim = query.shape
     window = cache.window
     own = PendingKV(
         key.astype(cache.keys.dtype),
         value.astype(cache.values.dtype),
         block.positions if window else None,
     )
-    nodes = own
-    if pending is not None:
-        nodes = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
-    keys, values = _quarantine(nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2))
-    scale = head_dim**-0.5 if scale is None else scale
+    scale = query.shape[-1] ** -0.5 if scale is None else scale
+    queries = _Queries(query, sink_query, block.positions, window, scale)
+    chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
 
-    def score(query: Array, keys: Array) -> Array:
-        grouped = query.reshape(batch, count, keys.shape[1], -1, head_dim)
-        return contract("bnhgd,bhkd->bhgnk", grouped, keys) * scale
+    def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
+        lengths = cache.lengths[:, None]
+        filled = (unseen & (slots < lengths))[:, None]
+        positions = window.position(slots, lengths) if window else None
+        sinks = window.sinks if window else 0
+        return queries.attend(cut(cache.keys, 2), cut(cache.values, 2), filled, positions, sinks)
 
-    def attend(keys: Array, values: Array, visible: Array, positions: Any, sinks: int) -> _Softmax:
-        """Attention to keys at `positions`, of which only the first `sinks` can be sinks."""
-        scores = score(query, keys)
-        if window:
-            visible &= window.reaches(block.positions[..., None], positions[:, None])
-        if window and window.sinks and sink_query is not None:
-            is_sink = positions[:, None, None, None, :sinks] < window.sinks
-            leading = jnp.where(is_sink, score(sink_query, keys[:, :, :sinks]), scores[..., :sinks])
-            scores = scores.at[..., :sinks].set(leading)
-        return _softmax(scores, values, visible[:, None, None])
+    def to_nodes(nodes: PendingKV, visible: Array) -> _Softmax:
+        keys, values = _quarantine(nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2))
+        return queries.attend(keys, values, visible, nodes.positions, keys.shape[2])
 
-    size = cache.keys.shape[2]
-    chunk = min(size, _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK)
+    def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
+        nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
+        return to_nodes(nodes, cut(block.mask, 2) & unseen)
 
-    def add_chunk(index: Any, seen: _Softmax) -> _Softmax:
+    num_pending = 0 if pending is None else pending.keys.shape[1]
+    if num_pending > chunk:  # As in beam search, where every new token is pending.
+        seen = to_nodes(own, block.mask[..., num_pending:])
+        in_use = jnp.max(block.mask[..., :num_pending] * jnp.arange(1, num_pending + 1))
+        seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk)
+    elif num_pending:
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
+        seen = to_nodes(joined, block.mask)
+    else:
+        seen = to_nodes(own, block.mask)
+    seen = _join_chunks(seen, to_cache, cache.keys.shape[2], cache.lengths.max(), chunk)
+    output = seen.weighted / jnp.maximum(seen.total, 1)  # Below 1 only if a node sees nothing.
+    return _ungroup(output, query.shape).astype(query.dtype), own
+
+
+def _join_chunks(
+    seen: _Softmax, attend: Callable[..., _Softmax], size: int, in_use: Array, chunk: int
+) -> _Softmax:
+    """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
+    chunk = min(chunk, size)
+
+    def add(index: Any, seen: _Softmax) -> _Softmax:
         start = jnp.minimum(index * chunk, size - chunk)  # The last chunk may overlap.
         slots = start + jnp.arange(chunk)
-        lengths = cache.lengths[:, None]
-        filled = (slots >= index * chunk) & (slots < lengths)
-        positions = window.position(slots, lengths) if window else None
-        keys, values = (
-            jax.lax.dynamic_slice_in_dim(stored, start, chunk, axis=2)
-            for stored in (cache.keys, cache.values)
-        )
-        sinks = window.sinks if window else 0
-        return _join(seen, attend(keys, values, filled[:, None], positions, sinks))
 
-    seen = attend(keys, values, block.mask, nodes.positions, keys.shape[2])
+        def cut(array: Array, axis: int) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, chunk, axis)
+
+        return seen.join(attend(cut, slots, slots >= index * chunk))
+
     if size > chunk:
-        in_use = jnp.minimum(cache.lengths.max(), size)
-        seen = jax.lax.fori_loop(0, -(-in_use // chunk), add_chunk, seen)
-    elif size:
-        seen = add_chunk(0, seen)
-    output = seen.weighted / jnp.maximum(seen.total, 1)  # Below 1 only if a node sees nothing.
-    return output.transpose(0, 3, 1, 2, 4).reshape(query.shape).astype(query.dtype), own
+        return jax.lax.fori_loop(0, -(-jnp.minimum(in_use, size) // chunk), add, seen)
+    return add(0, seen) if size else seen
 
 
-def _softmax(scores: Array, values: Array, visible: Array) -> _Softmax:
-    scores = jnp.where(visible, scores, -jnp.inf)
-    peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
-    peak = jax.lax.stop_gradient(peak)
-    weights = jnp.exp(scores - peak)
-    total = weights.sum(axis=-1, keepdims=True)
-    return _Softmax(peak, total, contract("bhgnk,bhkd->bhgnd", weights, values))
+def _group(query: Array, num_kv_heads: int) -> Array:
+    """`[B, N, heads, D]` as `[B, num_kv_heads, R, D]`, with `R` running over heads, then nodes."""
+    return query.swapaxes(1, 2).reshape(len(query), num_kv_heads, -1, query.shape[-1])
 
 
-def _join(first: _Softmax, second: _Softmax) -> _Softmax:
-    peak = jnp.maximum(first.peak, second.peak)
-    a, b = jnp.exp(first.peak - peak), jnp.exp(second.peak - peak)
-    return _Softmax(
-        peak, a * first.total + b * second.total, a * first.weighted + b * second.weighted
-    )
+def _ungroup(output: Array, shape: tuple[int, ...]) -> Array:
+    batch, count, heads, head_dim = shape
+    return output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
 
 
 def _quarantine(keys: Array, values: Array) -> tuple[Array, Array]:

@@ -146,18 +146,17 @@ def _yarn(
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 
-    first, last = (
-        index_making(rope.get("beta_fast") or 32),
-        index_making(rope.get("beta_slow") or 1),
-    )
+    first = index_making(positive("beta_fast", rope.get("beta_fast") or 32))
+    last = index_making(positive("beta_slow", rope.get("beta_slow") or 1))
     if rope.get("truncate", True):
         first, last = math.floor(first), math.ceil(last)
     first, last = max(first, 0), min(last, head_dim - 1)
     spared = np.interp(np.arange(head_dim // 2), [first, max(last, first + 1e-3)], [1, 0])
-    magnitude = gain(1)
+    magnitude = gain(1.0)
     if rope.get("mscale") and rope.get("mscale_all_dim"):
-        magnitude = gain(rope["mscale"]) / gain(rope["mscale_all_dim"])
-    return spared, rope.get("attention_factor") or magnitude
+        above, below = (gain(positive(key, rope[key])) for key in ("mscale", "mscale_all_dim"))
+        magnitude = above / below
+    return spared, positive("attention_factor", rope.get("attention_factor") or magnitude)
 
 
 def _eos(files: list[dict[str, Any]], vocab_size: int) -> list[int]:

@@ -12,7 +12,7 @@ from jaxspec.core.checks import static_int
 
 @dataclass(frozen=True)
 class Window:
-    """A query sees `size` tokens: the first `sinks` of its sequence, and the latest up to itself."""
+    """A query sees `size` tokens: its sequence's first `sinks`, and the latest up to itself."""
 
     size: int
     sinks: int = 0

@@ -1,0 +1,102 @@
+"""Beam search: its arguments, and the loop around `beam_step`."""
+
+import functools
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.core.checks import require, setting, static_int
+from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.model import Model
+from jaxspec.core.processor import as_processors
+from jaxspec.core.protocols import check_protocol
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import as_stop
+from jaxspec.decoding.beam_results import Beams, first_ranks
+from jaxspec.decoding.beam_step import BeamSearch, advance, start
+from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
+
+MAX_BEAMS = 1024
+
+
+def beam_search(
+    model: Any,
+    prompts: Any,
+    *,
+    num_beams: Any = 4,
+    max_new_tokens: Any,
+    length_penalty: Any = 1.0,
+    diversity: Any = 0.0,
+    early_stopping: Any = False,
+    num_results: Any = None,
+    processors: Any = (),
+    stop: Any = None,
+    capacity: Any = None,
+    prompt_capacity: Any = None,
+    chunk_size: Any = CHUNK_SIZE,
+) -> Beams:
+    """Searches for the likeliest continuations of each prompt, in one jitted loop.
+
+    A prompt's beams share its cache, and reordering them moves indices, never keys and values.
+
+    Args:
+        model: Any `Model`.
+        prompts: As in `generate`.
+        num_beams: How many continuations stay live, and how many finished ones are held. Static.
+        max_new_tokens: A scalar or `[B]`.
+        length_penalty: A scalar or `[B]`. A hypothesis scores its log-prob over its length to this
+            power, so larger values favour longer ones.
+        diversity: A scalar or `[B]`. Candidates are ranked with this much added for each place
+            that their beam stands below the best. It never enters a score.
+        early_stopping: When a row that holds `num_beams` hypotheses stops. `True`: at once.
+            `False`: when no live beam would beat the worst of them at its present length.
+            `"never"`: when none could at any length.
+        num_results: How many hypotheses to return; `num_beams` by default.
+        processors: A list of `Processor`s. They act on log-probs, which are not renormalised.
+        stop: A `Stop`; by default, the model's EOS ids.
+        capacity: As in `generate`.
+        prompt_capacity: As in `generate`.
+        chunk_size: As in `generate`.
+    """
+    check_protocol("model", model, Model)
+    num_beams = static_int("num_beams", num_beams, 1, MAX_BEAMS)
+    num_results = num_beams if num_results is None else num_results
+    num_results = static_int("num_results", num_results, 1, num_beams)
+    if not isinstance(early_stopping, bool | str) or early_stopping not in (True, False, "never"):
+        raise ValueError(f'early_stopping must be True, False or "never"; got {early_stopping!r}')
+    length_penalty = setting("length_penalty", length_penalty, float)
+    require("length_penalty", length_penalty, np.isfinite, "finite")
+    diversity = setting("diversity", diversity, float)
+    require("diversity", diversity, lambda rate: (rate >= 0) & (rate < np.inf), "finite and >= 0")
+    sequences = Sequences.start(
+        prompts,
+        max_new_tokens,
+        capacity=capacity,
+        prompt_capacity=prompt_capacity,
+        vocab_size=model.vocab_size,
+        context_length=model.context_length,
+    )
+    search = BeamSearch(
+        model=model,
+        processors=as_processors(processors, model.vocab_size),
+        sequences=sequences,
+        stop=as_stop(stop, model.eos, model.vocab_size).broadcast(len(sequences.tokens)),
+        length_penalty=length_penalty,
+        diversity=diversity,
+        num_beams=num_beams,
+        early_stopping=early_stopping,
+    )
+    return _run(search, num_results, static_int("chunk_size", chunk_size, 1, MAX_TOKENS))
+
+
+@functools.partial(jax.jit, static_argnames=("num_results", "chunk_size"))
+def _run(search: BeamSearch, num_results: int, chunk_size: int) -> Beams:
+    search = search.by_row()
+    cache, _ = prefill(search.model, search.sequences, None, chunk_size)
+    step = functools.partial(advance, search, cache)
+    found = jax.lax.while_loop(lambda state: state.running.any(), step, start(search, cache)).found
+    found = replace(found, ok=found.ok & (found.scores[:, 0] > -jnp.inf))
+    return first_ranks(found, num_results)

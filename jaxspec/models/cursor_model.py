@@ -1,0 +1,109 @@
+"""A model whose cache has one cursor for the whole batch, adapted to rows of their own lengths."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.model import Block, ModelOutput
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import append, gather
+from jaxspec.models.black_box import BlackBox
+from jaxspec.models.paths import run_as_paths
+
+
+@pytree
+@dataclass(frozen=True)
+class _Rows:
+    """A one-row cache for each row. Leaves are `[B, capacity, ...]`: time is moved to axis 1."""
+
+    entries: Any
+    lengths: Int[Array, " B"]
+
+
+@pytree
+@dataclass(frozen=True)
+class CursorModel(BlackBox):
+    """Wraps a decoder that writes its cache at a single cursor, leaving its attention as it is.
+
+    Each row runs as a batch of one under `jax.vmap`, and so has a cursor of its own. `fn` writes
+    to a copy of the cache, from which only accepted entries are kept. A chain of drafts costs one
+    call, and a tree one call for each of its paths.
+
+    Attributes:
+        fn: `fn(tokens [1, N], cache, cursor) -> (logits [1, N, V], cache)`. It puts the tokens at
+            positions `cursor` onward, attends causally, and takes a cache of any capacity.
+        vocab_size: The number of real ids.
+        weights: If given, a pytree that is traced and passed as `fn`'s first argument.
+        make_cache: `make_cache(capacity)`: an empty cache for a batch of one, without its cursor.
+        time_axis: The axis along which every leaf of that cache has one entry a position.
+        eos: The id or ids that end a sequence.
+        context_length: The most tokens that a sequence may hold, or None for any number.
+    """
+
+    make_cache: Any = field(kw_only=True, metadata={"static": True})
+    time_axis: Any = field(default=1, kw_only=True, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if not callable(self.make_cache):
+            raise TypeError(f"make_cache must be a function; got {type(self.make_cache).__name__}")
+        static_int("time_axis", self.time_axis, -32)
+
+    def init_cache(self, batch_size: int, capacity: int) -> _Rows:
+        """An empty cache with room for `capacity` committed tokens a row."""
+
+        def stack(leaf: Any) -> Array:
+            shape = jnp.shape(leaf)
+            if not -len(shape) <= self.time_axis < len(shape) or shape[self.time_axis] != capacity:
+                raise ValueError(
+                    f"every leaf of make_cache({capacity}) must have that size along "
+                    f"time_axis={self.time_axis}; got shape {shape}"
+                )
+            row = jnp.moveaxis(leaf, self.time_axis, 0)
+            return jnp.broadcast_to(row, (batch_size, *row.shape))
+
+        entries = jax.tree.map(stack, self.make_cache(capacity))
+        return _Rows(entries, jnp.zeros(batch_size, jnp.int32))
+
+    def forward(
+        self, cache: _Rows, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+    ) -> ModelOutput:
+        """Runs `block`; see `Model.forward`."""
+        self._refuse_layers(layers)
+
+        def run_row(path: Array, entries: Any, cursor: Array) -> Any:
+            def widen(leaf: Array) -> Array:
+                # A write that overran the cache would be shifted back, over earlier entries.
+                spare = jnp.zeros((len(path), *leaf.shape[1:]), leaf.dtype)
+                return jnp.moveaxis(jnp.concatenate([leaf, spare]), 0, self.time_axis)
+
+            def written(leaf: Array) -> Array:
+                leaf = jax.lax.dynamic_slice_in_dim(leaf, cursor, len(path), self.time_axis)
+                return jnp.moveaxis(leaf, self.time_axis, 0)
+
+            result = self._call(path[None], jax.tree.map(widen, entries), cursor)
+            if not (isinstance(result, tuple) and len(result) == 2):
+                raise TypeError(f"fn must return (logits, cache); got {type(result).__name__}")
+            return self._checked(result[0], path[None])[0], jax.tree.map(written, result[1])
+
+        def run(path: Array) -> Any:
+            return jax.vmap(run_row)(path, cache.entries, cache.lengths)
+
+        earlier = None if pending is None else pending[0]
+        (logits, entries), nodes = run_as_paths(run, cache.lengths, block, earlier)
+        return ModelOutput(logits, (nodes, entries))
+
+    def commit(
+        self, cache: _Rows, pending: Any, nodes: Int[Array, "B M"], count: Int[Array, " B"]
+    ) -> _Rows:
+        """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
+        entries = jax.tree.map(
+            lambda stored, chosen: append(stored, cache.lengths, chosen, count),
+            cache.entries,
+            gather(pending[1], nodes),
+        )
+        return _Rows(entries, cache.lengths + count.astype(jnp.int32))

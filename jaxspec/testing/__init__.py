@@ -1,0 +1,5 @@
+"""Checks for your own code: that it follows jaxspec's protocols, and is exact."""
+
+from jaxspec.testing.model import check_model
+
+__all__ = ["check_model"]
