@@ -25,7 +25,8 @@ def as_prompts(prompts: Any, capacity: int | None = None) -> tuple[Any, Any]:
     elif isinstance(prompts, list | tuple):
         tokens, lengths = _from_lists(prompts)
     else:
-        got = f"shape {prompts.shape}" if hasattr(prompts, "shape") else type(prompts).__name__
+        shape = getattr(prompts, "shape", None)
+        got = type(prompts).__name__ if shape is None else f"shape {shape}"
         raise TypeError(f"prompts must be {_FORMS}; got {got}")
     width = tokens.shape[1]
     if capacity is None:

@@ -32,7 +32,7 @@ class Stop(IdTables):
 
     def broadcast(self, batch_size: int) -> "Stop":
         """A copy with `eos` of shape `[B, E]` and `words` of shape `[B, W, L]`."""
-        eos = np.zeros((1, 0), np.int32) if self.eos is None else self.eos
+        eos = id_table("eos", (), 1) if self.eos is None else self.eos
         return Stop(table_rows("eos", eos, batch_size), table_rows("words", self.words, batch_size))
 
 

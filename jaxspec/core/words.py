@@ -23,6 +23,8 @@ class IdTables:
 def id_table(name: str, value: Any, rank: int) -> Any:
     """An int32 table with a leading axis of rows, of size 1 if all rows share `value`.
 
+    Its other sizes are rounded up, so that lists of a new length rarely recompile.
+
     Args:
         name: The argument's name, for errors.
         value: A list of ids (`rank` 1) or of words (`rank` 2), or one such list a row. An array
@@ -31,35 +33,37 @@ def id_table(name: str, value: Any, rank: int) -> Any:
     """
     is_array = isinstance(value, np.ndarray | jax.Array)
     depth = value.ndim if is_array else _nesting(value)
-    if depth < rank and isinstance(value, list | tuple) and not value:
-        depth = rank
+    if isinstance(value, list | tuple) and all(map(_is_empty_list, value)):
+        depth = rank + 1 if value else rank
     if depth not in (rank, rank + 1):
         form = "ids" if rank == 1 else "words, each a list of ids"
         raise TypeError(f"{name} must be a list of {form}, or one such list a row; got {value!r}")
     if is_array:
-        table = setting(name, value, int)
+        table = setting(name, value if depth > rank else value[None], int)
         require(name, table, lambda ids: ids >= -1, "token ids, or -1 as padding")
-        table = table[None] if depth == rank else table
         _check_size(name, table.shape)
-        return table
-    return _pad_lists(name, [value] if depth == rank else value, rank)
+    else:
+        table = _pad_lists(name, value if depth > rank else [value], rank)
+    if rank == 2 and not table.size:
+        return table  # No words, so no work.
+    return pad_table(table, [max(_LEAST_ROOM, 1 << (n - 1).bit_length()) for n in table.shape[1:]])
 
 
 def table_rows(name: str, table: Any, batch_size: int) -> Int[Array, "B ..."]:
-    """An `id_table` with one entry for each row, and room to spare so that few shapes occur."""
+    """An `id_table` with one entry for each row."""
     if table.shape[0] not in (1, batch_size):
         raise ValueError(
             f"{name} must be one list for all rows or one a row, {batch_size}; "
             f"got {table.shape[0]} lists"
         )
-    sizes = [max(_LEAST_ROOM, 1 << (n - 1).bit_length()) if n else 0 for n in table.shape[1:]]
-    return jnp.broadcast_to(pad_table(table, sizes), (batch_size, *sizes))
+    return jnp.broadcast_to(table, (batch_size, *table.shape[1:]))
 
 
-def pad_table(table: Any, sizes: Any) -> Int[Array, "..."]:
+def pad_table(table: Any, sizes: Any) -> Any:
     """`table` with -1s in front, so that its axes after the first have these sizes."""
     widths = [(size - n, 0) for size, n in zip(sizes, table.shape[1:], strict=True)]
-    return jnp.pad(table, [(0, 0), *widths], constant_values=-1)
+    pad = np.pad if isinstance(table, np.ndarray) else jnp.pad
+    return pad(table, [(0, 0), *widths], constant_values=-1)
 
 
 def check_ids(name: str, ids: Any, vocab_size: int) -> None:
@@ -72,6 +76,10 @@ def check_ids(name: str, ids: Any, vocab_size: int) -> None:
 def ends_with(recent: Int[Array, "B L"], words: Int[Array, "B W L"]) -> Bool[Array, "B W"]:
     """Whether each row's last tokens end with each of its words. All end with an empty word."""
     return jnp.all((words < 0) | (words == recent[:, None]), axis=-1)
+
+
+def _is_empty_list(value: Any) -> bool:
+    return isinstance(value, list | tuple) and not value
 
 
 def _nesting(value: Any) -> int:

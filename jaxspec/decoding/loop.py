@@ -4,6 +4,7 @@ from typing import Any, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import per_row, require, setting
@@ -78,7 +79,8 @@ def generate(
         stop=stop,
         **options,
     )
-    return run_in_place(decoder, state, True, MAX_TOKENS, False).output
+    every_row = np.ones(len(state.keys), bool)
+    return run_in_place(decoder, state, every_row, MAX_TOKENS, False).output
 
 
 def decode(

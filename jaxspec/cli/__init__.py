@@ -1,0 +1,51 @@
+"""The `jaxspec` command. Each subcommand is a module with `add_arguments` and `run`."""
+
+import argparse
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import NoReturn
+
+import jax
+
+from jaxspec.cli import demo, generate, info, train_toy
+
+_COMMANDS = {"demo": demo, "generate": generate, "info": info, "train-toy": train_toy}
+
+
+class _Parser(argparse.ArgumentParser):
+    def error(self, message: str) -> NoReturn:
+        self.exit(2, f"{self.prog}: error: {message} (see {self.prog} --help)\n")
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    """Runs a command and returns its exit status. Bad input gives one line, not a traceback."""
+    parser = _Parser(prog="jaxspec", description="Exact sampling and speculative decoding for JAX.")
+    commands = parser.add_subparsers(dest="command", required=True, metavar="COMMAND")
+    for name, module in _COMMANDS.items():
+        module.add_arguments(
+            commands.add_parser(name, help=module.__doc__, description=module.__doc__)
+        )
+    args = parser.parse_args(argv)
+    if argv is None:  # Otherwise the process, and its settings, are someone else's.
+        _keep_compilations()
+    try:
+        return _COMMANDS[args.command].run(args)
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except KeyboardInterrupt:
+        print(file=sys.stderr)
+        return 130
+    except (ValueError, TypeError, OSError, ImportError, jax.errors.JaxRuntimeError) as error:
+        if os.environ.get("JAXSPEC_DEBUG"):
+            raise
+        print(f"jaxspec {args.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        return 1
+
+
+def _keep_compilations() -> None:
+    if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
+        caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
+        jax.config.update("jax_compilation_cache_dir", str(Path(caches, "jaxspec")))

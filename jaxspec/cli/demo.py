@@ -1,0 +1,105 @@
+"""Watch speculative decoding on the toy models, offline, and time it beside plain decoding."""
+
+import argparse
+import os
+import sys
+import time
+from collections.abc import Callable, Iterable
+from typing import Any
+
+import jax
+
+from jaxspec.cli import controls, drafters
+from jaxspec.cli.info import describe_backend
+from jaxspec.core.params import SamplingParams
+from jaxspec.decoding.loop import generate
+from jaxspec.decoding.output import Generation
+from jaxspec.decoding.reading import Chunk
+from jaxspec.decoding.stream import stream
+from jaxspec.decoding.text import TextStream
+from jaxspec.models.tokenizer import ByteTokenizer
+
+_GREEN, _BOLD, _RESET = "\033[32m", "\033[1m", "\033[0m"
+_TIMED_RUNS = 3
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("prompt", nargs="?", default="The for statement is used to", help="the text to continue")
+    add("--max-new-tokens", type=int, default=256, metavar="N", help="bytes; default: 256")
+    add("--temperature", type=float, default=0.7, metavar="T", help="0 is greedy; default: 0.7")
+    add("--seed", type=int, default=0, metavar="N", help="default: 0")
+    add("--color", choices=("auto", "always", "never"), default="auto", help="default: auto")
+
+
+def run(args: argparse.Namespace) -> int:
+    from jaxspec.models.toy import toy_pair  # Flax takes a while to import.
+
+    target, draft = toy_pair()
+    prompts = [ByteTokenizer().encode(args.prompt)]
+    call = (controls.key(args.seed), target, prompts, SamplingParams(args.temperature))
+    # Under "match" a key gives the text of plain sampling, so the table can show that it does.
+    options: dict[str, Any] = {"max_new_tokens": args.max_new_tokens, "verifier": "match"}
+    contenders = drafters.for_demo(target, draft)
+    chunks = stream(*call, drafter=next(iter(contenders.values())), **options)
+
+    colour = _wants_colour(args.color)
+    print(f"Device: {jax.devices()[0].device_kind}. Backend: {describe_backend()}.")
+    if colour:
+        print(f"Accepted drafts are {_GREEN}green{_RESET}; the target drew the rest itself.")
+    else:
+        print("On a terminal, or with --color always, accepted drafts are green.")
+    print("Compiling...\n", flush=True)
+    _show_text(args.prompt, chunks, colour)
+
+    print(f"{'':<14}{'tokens/round':>14}{'accepted':>10}{'tokens/s':>10}{'speed':>8}  same text")
+    plain, plain_seconds = _timed(generate, *call, **options)
+    _show_row("plain", plain, plain_seconds, plain, plain_seconds)
+    for name, drafter in contenders.items():
+        _show_row(name, *_timed(generate, *call, drafter=drafter, **options), plain, plain_seconds)
+    print(f"\nSpeeds are the best of {_TIMED_RUNS} runs at batch 1, compilation aside.")
+    return 0
+
+
+def _wants_colour(choice: str) -> bool:
+    if choice == "auto":
+        return sys.stdout.isatty() and not os.environ.get("NO_COLOR")
+    return choice == "always"
+
+
+def _show_text(prompt: str, chunks: Iterable[Chunk], colour: bool) -> None:
+    text = TextStream(ByteTokenizer())
+    print(f"{_BOLD}{prompt}{_RESET}" if colour else prompt, end="", flush=True)
+    for chunk in chunks:
+        pieces = [text.push(token) for token in chunk.tokens]
+        accepted, drawn = (
+            "".join(pieces[: chunk.num_accepted]),
+            "".join(pieces[chunk.num_accepted :]),
+        )
+        print(
+            f"{_GREEN}{accepted}{_RESET}" if colour else accepted, drawn, sep="", end="", flush=True
+        )
+    print(text.flush(), end="\n\n")
+
+
+def _timed(
+    function: Callable[..., Generation], *args: Any, **kwargs: Any
+) -> tuple[Generation, float]:
+    output, seconds = jax.block_until_ready(function(*args, **kwargs)), []
+    for _ in range(_TIMED_RUNS):
+        start = time.perf_counter()
+        jax.block_until_ready(function(*args, **kwargs))
+        seconds.append(time.perf_counter() - start)
+    return output, min(seconds)
+
+
+def _show_row(
+    name: str, output: Generation, seconds: float, plain: Generation, plain_seconds: float
+) -> None:
+    accepted = "-" if output is plain else f"{float(output.stats.acceptance_rate):.0%}"
+    same = "-" if output is plain else "yes" if output.to_lists() == plain.to_lists() else "no"
+    print(
+        f"{name:<14}{float(output.tokens_per_round):>14.2f}{accepted:>10}"
+        f"{int(output.num_drawn.sum()) / seconds:>10.0f}{plain_seconds / seconds:>7.2f}x  {same}",
+        flush=True,
+    )
