@@ -1,0 +1,111 @@
+"""A model and a drafter that are tables: quick to compile, and written with public names only."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+import jaxspec as js
+
+VOCAB = 5
+CHECKSUMS = 7
+
+
+def static(default):
+    return field(default=default, metadata={"static": True})
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class TableModel:
+    """Its logits are `table[checksum, last token]`.
+
+    The checksum covers every token and its position, so a wrong mask, position or commit shows.
+    """
+
+    table: Any
+    vocab_size: int = static(VOCAB)
+    context_length: int | None = static(None)
+    eos: tuple[int, ...] = static(())
+
+    def init_cache(self, batch_size, capacity):
+        return jnp.zeros(batch_size, jnp.int32)
+
+    def forward(self, cache, block, pending=None, *, layers=()):
+        own = (block.positions + 1) * (block.tokens + 1)
+        terms = own if pending is None else jnp.concatenate([pending, own], axis=1)
+        checksum = cache[:, None] + jnp.sum(block.mask * terms[:, None], axis=-1)
+        hidden = self.table[checksum % CHECKSUMS, block.tokens]
+        return js.ModelOutput(hidden, own, tuple(hidden + layer for layer in layers))
+
+    def commit(self, cache, pending, nodes, count):
+        chosen = jnp.take_along_axis(pending, nodes, axis=1)
+        return cache + jnp.sum(chosen * (jnp.arange(nodes.shape[1]) < count[:, None]), axis=1)
+
+    def embed(self, tokens):
+        return jax.nn.one_hot(tokens, self.vocab_size)
+
+    def head(self, hidden):
+        return hidden
+
+    def logits_after(self, tokens):
+        """The same function on the host, in float64."""
+        checksum = sum((index + 1) * (token + 1) for index, token in enumerate(tokens))
+        row = np.asarray(self.table)[checksum % CHECKSUMS, tokens[-1]]
+        return row[: self.vocab_size].astype(np.float64)
+
+
+def table_model(logits, **fields):
+    """A model with constant logits `[V]`, or logits for each last token, `[V, V]`."""
+    width = np.shape(logits)[-1]
+    table = np.broadcast_to(np.asarray(logits, np.float32), (CHECKSUMS, width, width))
+    return TableModel(jnp.asarray(table), **{"vocab_size": width} | fields)
+
+
+def random_model(seed, width=VOCAB, **fields):
+    return table_model(np.random.default_rng(seed).normal(size=(CHECKSUMS, width, width)), **fields)
+
+
+def noisy_copy(model, scale, seed=99):
+    """A draft that often agrees with `model`."""
+    noise = np.random.default_rng(seed).normal(size=model.table.shape)
+    return table_model(np.asarray(model.table) + scale * noise)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class FixedDrafter:
+    """Proposes the same tree in every round."""
+
+    tokens: Any
+    parents: Any
+    num_nodes: Any
+    max_depth: int = static(5)
+
+    @staticmethod
+    def of(drafts, parents=None, size=12):
+        """`parents` are those of the drafts, with the root as 0; by default, a chain."""
+        parents = range(len(drafts)) if parents is None else parents
+        padded = [np.pad([-1, *row], (0, size - 1 - len(row))) for row in (drafts, parents)]
+        return FixedDrafter(*(row.astype(np.int32) for row in padded), np.int32(1 + len(drafts)))
+
+    def init(self, target, sequences):
+        return ()
+
+    def prefill(self, state, target, seen):
+        return state
+
+    def propose(self, state, context):
+        def rows(array):
+            return jnp.broadcast_to(array, context.root.shape + array.shape)
+
+        return js.DraftTree(*map(rows, (self.tokens, self.parents, self.num_nodes)), self.max_depth)
+
+    def update(self, state, target, tree, seen):
+        return state
+
+
+# Every token at depth 1, one of them twice, and a few deeper paths.
+BUSHY = FixedDrafter.of([0, 1, 2, 3, 4, 1, 0, 2, 3, 1, 4], [0, 0, 0, 0, 0, 0, 2, 6, 3, 7, 10])
