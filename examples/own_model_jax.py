@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 
 import jaxspec as js
 from jaxspec.testing import check_model
@@ -15,7 +16,7 @@ VOCAB, WIDTH, HEADS, LAYERS, CONTEXT = 32, 16, 2, 2, 64
 # The model, as it was written with no thought of jaxspec.
 
 
-def init_weights(key: jax.Array) -> dict[str, Any]:
+def init_weights(seed: int) -> dict[str, Any]:
     shapes = {
         "tokens": (VOCAB, WIDTH),
         "positions": (CONTEXT, WIDTH),
@@ -23,8 +24,8 @@ def init_weights(key: jax.Array) -> dict[str, Any]:
         "mix": (LAYERS, HEADS, WIDTH // HEADS, WIDTH),
         "mlp": (LAYERS, 2, WIDTH, WIDTH),
     }
-    keys = dict(zip(shapes, jax.random.split(key, len(shapes)), strict=True))
-    return {name: 0.3 * jax.random.normal(keys[name], shape) for name, shape in shapes.items()}
+    rng = np.random.default_rng(seed)
+    return jax.device_put({name: rng.normal(0, 0.3, shape) for name, shape in shapes.items()})
 
 
 def before_attention(weights: Any, layer: int, x: jax.Array) -> jax.Array:
@@ -89,7 +90,7 @@ class Adapter:
 
 
 def main() -> None:
-    weights = init_weights(jax.random.key(0))
+    weights = init_weights(seed=0)
     model = Adapter(weights)
     errors = check_model(model, lambda tokens: apply(weights, tokens))
     print(f"{len(errors)} checks passed; the largest error is {max(errors.values()):.1e}")

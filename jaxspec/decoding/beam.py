@@ -86,8 +86,9 @@ def beam_search(
         stop=as_stop(stop, model.eos, model.vocab_size).broadcast(len(sequences.tokens)),
         length_penalty=length_penalty,
         diversity=diversity,
+        stops_when_full=early_stopping is True,
+        looks_to_the_limit=early_stopping == "never",
         num_beams=num_beams,
-        early_stopping=early_stopping,
     )
     return _run(search, num_results, static_int("chunk_size", chunk_size, 1, MAX_TOKENS))
 

@@ -1,7 +1,6 @@
 """What beam search returns: the best finished hypotheses of each prompt."""
 
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass
 
 import jax
 import jax.numpy as jnp
@@ -61,10 +60,13 @@ def no_beams(ok: Bool[Array, " B"], ranks: int, capacity: int) -> Beams:
 
 def best_of(held: Beams, new: Beams) -> Beams:
     """The best of both, as many as `held` has ranks. `held` wins ties, empty ranks included."""
-    ranked: Any = [replace(beams, ok=None) for beams in (held, new)]
-    both = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), *ranked)
-    _, best = jax.lax.top_k(both.scores, held.scores.shape[1])
-    return replace(gather(both, best), ok=held.ok & new.ok)
+    _, best = jax.lax.top_k(jnp.hstack([held.scores, new.scores]), held.scores.shape[1])
+
+    def merge(old: Array, fresh: Array) -> Array:
+        is_ok = old.ndim == 1  # The one field without ranks.
+        return old & fresh if is_ok else gather(jnp.hstack([old, fresh]), best)
+
+    return jax.tree.map(merge, held, new)
 
 
 def first_ranks(beams: Beams, count: int) -> Beams:

@@ -35,8 +35,9 @@ class BeamSearch:
     stop: Stop
     length_penalty: Any
     diversity: Any
+    stops_when_full: Any
+    looks_to_the_limit: Any
     num_beams: int = field(metadata={"static": True})
-    early_stopping: bool | str = field(metadata={"static": True})
 
     def by_row(self) -> "BeamSearch":
         """A copy whose settings have shape `[B]`."""
@@ -133,9 +134,8 @@ def _block(search: BeamSearch, live: _Live, step: Any) -> Block:
     """Each live beam's last token, with a mask that shows it its own ancestors."""
     batch_size, count, _ = live.ancestors.shape
     beams = jnp.arange(count)
-    table = jnp.column_stack(
-        [live.ancestors.reshape(batch_size * count, -1), jnp.tile(beams, batch_size)]
-    )
+    itself = jnp.broadcast_to(beams[:, None], (batch_size, count, 1))
+    table = jnp.concatenate([live.ancestors, itself], axis=-1)
     mask = (table[..., None] == beams).reshape(batch_size, count, -1)
     positions = search.sequences.prompt_lengths[:, None] - 1 + step
     return Block(live.recent[..., -1], jnp.broadcast_to(positions, (batch_size, count)), mask)
@@ -211,11 +211,10 @@ def _extend(search: BeamSearch, live: _Live, chosen: _Candidates, step: Array) -
 def _may_improve(search: BeamSearch, live: _Live, found: Beams, length: Array) -> Array:
     """Whether each row goes on. Until its last rank fills, any live beam beats that `-inf`."""
     best, worst = live.logprobs.max(axis=1), found.scores[:, -1]
-    if search.early_stopping is True:
-        return (best > -jnp.inf) & (worst == -jnp.inf)
-    if search.early_stopping == "never":
-        length = jnp.where(search.length_penalty > 0, search.sequences.max_new_tokens, length)
-    return best / _length_factor(search, length) > worst
+    gains_by_growing = search.looks_to_the_limit & (search.length_penalty > 0)
+    length = jnp.where(gains_by_growing, search.sequences.max_new_tokens, length)
+    is_done = search.stops_when_full & (worst > -jnp.inf)
+    return ~is_done & (best / _length_factor(search, length) > worst)
 
 
 def _length_factor(search: BeamSearch, length: Array) -> Array:

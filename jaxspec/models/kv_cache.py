@@ -4,11 +4,13 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
 from jaxspec.models.window import Window, as_windows
 
 
@@ -124,9 +126,11 @@ def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
     return jnp.where(kept, window.slot(positions), nowhere)
 
 
+@jax.jit  # Traced once, not twice a layer.
 def _write(stored: Array, slots: Array, fresh: Array, nodes: Array) -> Array:
-    # Heads are indexed too: were they a slice, XLA would transpose the cache around the scatter.
-    rows = jnp.arange(stored.shape[0])[:, None, None]
-    heads = jnp.arange(stored.shape[1])
-    chosen = fresh[rows[..., 0], nodes].astype(stored.dtype)
-    return stored.at[rows, heads, slots[..., None]].set(chosen, mode="drop")
+    def write_head(head: Array, slots: Array, entries: Array) -> Array:
+        return head.at[slots].set(entries.astype(head.dtype), mode="drop")
+
+    # Mapped over heads: were they a slice, XLA would transpose the cache around the scatter.
+    write_row = jax.vmap(write_head, in_axes=(0, None, 1))
+    return jax.vmap(write_row)(stored, slots, gather(fresh, nodes))

@@ -1,10 +1,15 @@
 """Tensor parallelism: which axis of each weight is cut between the devices of a mesh."""
 
-from typing import Any
+import functools
+from collections.abc import Callable
+from typing import Any, TypeVar, cast
 
+import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxspec.models.config import TransformerConfig
+
+Method = TypeVar("Method", bound=Callable[..., Any])
 
 
 def check_mesh(mesh: Any, axis: Any) -> None:
@@ -34,3 +39,28 @@ def weight_sharding(name: str, config: TransformerConfig, mesh: Mesh, axis: str)
     part = name.split(".", 2)[-1] if name.startswith("layers.") else name
     count, spec = cuts.get(part, (0, PartitionSpec()))
     return NamedSharding(mesh, PartitionSpec() if count % mesh.shape[axis] else spec)
+
+
+def partitioned_by_xla(method: Method) -> Method:
+    """Lets a model's method run on a mesh with explicit axes, by making them automatic inside.
+
+    Its results are split along the batch as its arguments are, and otherwise replicated.
+    """
+
+    @functools.wraps(method)
+    def run(model: Any, *arguments: Any, **options: Any) -> Any:
+        mesh = jax.typeof(model.embedding.get_raw_value()).sharding.mesh
+        if not mesh.explicit_axes:
+            return method(model, *arguments, **options)
+        arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
+        leading = [jax.typeof(array).sharding.spec[0] for array in arrays if array.ndim]
+        rows = PartitionSpec(next(filter(None, leading), None))
+        inner = jax.sharding.auto_axes(
+            functools.partial(method, **options),
+            axes=mesh.explicit_axes,
+            out_sharding=NamedSharding(mesh, rows),
+        )
+        with jax.sharding.use_abstract_mesh(mesh):
+            return jax.jit(inner)(model, *arguments)
+
+    return cast(Method, run)

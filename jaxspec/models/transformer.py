@@ -15,6 +15,7 @@ from jaxspec.models.kv_cache import KVCache
 from jaxspec.models.layers import Layer, Norm, random_matrix
 from jaxspec.models.matmul import project
 from jaxspec.models.rotary import rotation
+from jaxspec.models.sharding import partitioned_by_xla
 from jaxspec.models.window import as_windows
 
 
@@ -108,6 +109,7 @@ class Transformer(nnx.Module):
             sinks=config.sinks,
         )
 
+    @partitioned_by_xla
     def forward(
         self, cache: KVCache, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
     ) -> ModelOutput:
@@ -137,16 +139,19 @@ class Transformer(nnx.Module):
             entries.append(own)
         return ModelOutput(self.norm(hidden), tuple(entries), tuple(states[i] for i in layers))
 
+    @partitioned_by_xla
     def commit(
         self, cache: KVCache, pending: Any, nodes: Int[Array, "B M"], count: Int[Array, " B"]
     ) -> KVCache:
         """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
         return cache.commit(pending, nodes, count)
 
+    @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
         return self.embedding[...].at[tokens].get(mode="clip")
 
+    @partitioned_by_xla
     def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         """Float32 logits from hidden states."""
         weight = self.embedding if self.unembedding is None else self.unembedding

@@ -102,13 +102,15 @@ def test_enough_beams_find_every_sequence_and_leave_the_other_ranks_empty():
 
 
 def test_an_eos_counts_in_the_score_but_not_in_the_length():
-    # Each of 0, 1, 2 and the EOS follows the one before with log-prob -1.5; the rest goes to 3.
+    # 0, 1, 2 and the EOS follow one another at -1.5 each. The rest goes to 3, a second EOS here.
     table = np.full((V, V, V), -np.inf, np.float32)
     for token, following in {3: 0, 0: 1, 1: 2, 2: EOS}.items():
         table[token, :, following], table[token, :, 3] = -1.5, np.log1p(-np.exp(-1.5))
-    beams = search(table, length_penalty=0.5, processors=[js.BadWords([[3]])])
-    assert beams.to_lists()[1] == [[0, 1, 2]]
-    assert (beams.cumulative_logprobs[1, 0], beams.scores[1, 0]) == pytest.approx((-6, -3))
+    beams = search(table, length_penalty=0.5, stop=js.Stop(eos=[3, EOS], words=[[2, 3, 1]]))
+    assert beams.to_lists()[1] == [[], [0], [0, 1]]
+    logprobs = np.log1p(-np.exp(-1.5)) - 1.5 * np.arange(3)
+    np.testing.assert_allclose(beams.cumulative_logprobs[1], logprobs, rtol=1e-5)
+    np.testing.assert_allclose(beams.scores[1], logprobs / np.sqrt([1, 2, 3]), rtol=1e-5)
 
 
 def test_processors_follow_each_beams_own_history():
@@ -117,8 +119,8 @@ def test_processors_follow_each_beams_own_history():
     beams = search(table, processors=processors)
     for row, prompt in enumerate(PROMPTS):
 
-        def processed(history, start=len(prompt)):  # noqa: B008
-            new = history[start:]
+        def processed(history, prompt=prompt):
+            new = history[len(prompt) :]
             logprobs = table_logprobs(table)(history) - 0.5 * np.bincount(new, minlength=V)
             logprobs[[b for a, b in itertools.pairwise(history) if a == history[-1]]] = -np.inf
             logprobs[EOS] -= np.inf if len(new) < 3 else 0

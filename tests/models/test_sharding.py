@@ -1,0 +1,64 @@
+"""Tensor-parallel loading. The devices are simulated, in a process of their own."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import jax
+import numpy as np
+import pytest
+from jax.sharding import AxisType
+
+import jaxspec as js
+from tests.models.tiny import extend, reference_logits, tiny_model
+
+
+def check_on_eight_devices(folder):
+    whole, tokens = js.load_model(folder), np.arange(12).reshape(2, 6)
+    wanted = np.stack([reference_logits(whole, row) for row in tokens])
+
+    def load(shape, kind):
+        mesh = jax.make_mesh(shape, ("data", "model"), axis_types=(kind, kind))
+        return js.load_model(folder, mesh=mesh)
+
+    def pieces(array):
+        return array.size // array.addressable_shards[0].data.size
+
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        model = load((4, 2), kind)
+        assert all(pieces(leaf) == leaf.ndim for leaf in jax.tree.leaves(model))
+        cache = whole.init_cache(2, 8)
+        compiled = extend.lower(model, cache, tokens, 6).compile()
+        cache, logits = compiled(model, cache, tokens, 6)
+        np.testing.assert_allclose(logits, wanted, atol=1e-5)
+
+    # Automatic axes: the cache is cut by heads, and only sums cross between devices.
+    assert pieces(cache.keys[0]) == 2
+    traffic = re.findall(r" (all-[\w-]+|collective-permute)\(", compiled.as_text())
+    assert traffic == ["all-reduce"] * 3
+
+    layer = load((2, 4), AxisType.Auto).layers[0]  # Four devices cannot share two groups of heads.
+    assert (pieces(layer.attention.qkv.weight[...]), pieces(layer.mlp.up.weight[...])) == (1, 4)
+
+
+def test_a_sharded_model_gives_the_same_logits(tmp_path):
+    js.save_model(tiny_model(num_layers=1), tmp_path)
+    subprocess.run(
+        [sys.executable, "-m", "tests.models.test_sharding", tmp_path],
+        cwd=Path(__file__).parents[2],
+        env=os.environ | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "8"},
+        check=True,
+    )
+
+
+def test_bad_mesh(tmp_path):
+    with pytest.raises(TypeError, match="mesh must be a"):
+        js.load_model(tmp_path, mesh=jax.devices())
+    with pytest.raises(ValueError, match=r"mesh_axis must be one of the mesh's, \('x',\)"):
+        js.load_model(tmp_path, mesh=jax.make_mesh((1,), ("x",), axis_types=(AxisType.Auto,)))
+
+
+if __name__ == "__main__":
+    check_on_eight_devices(sys.argv[1])

@@ -1,0 +1,121 @@
+"""The transformer, against a NumPy reference and the protocol's checks."""
+
+import re
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec as js
+from jaxspec.models.rotary import rotation
+from jaxspec.testing import check_model
+from tests.models.tiny import SIZES, extend, full_pass, reference_logits, tiny_model
+
+TOKENS = np.random.default_rng(0).integers(16, size=(2, 12))
+
+
+def reference(model):
+    return lambda tokens: np.stack([reference_logits(model, row) for row in np.asarray(tokens)])
+
+
+def test_cached_ragged_and_tree_passes_equal_the_reference():
+    # One layer sees everything, and the other a window that the sequences wrap several times.
+    model = tiny_model(window=(4, None), sinks=1)
+    assert max(check_model(model, reference(model)).values()) < 1e-4
+
+
+def test_bfloat16_stays_close_and_gives_float32_logits():
+    model = tiny_model(dtype="bfloat16", num_layers=1)
+    cache, logits = extend(model, model.init_cache(2, 12), TOKENS, 12)
+    chex.assert_type([logits, cache.keys[0]], [jnp.float32, jnp.bfloat16])
+    np.testing.assert_allclose(logits, reference(model)(TOKENS), atol=0.15)
+
+
+def test_layers_are_the_residual_stream_after_each():
+    model = tiny_model()
+    block = js.Block(jnp.array([[3]]), jnp.array([[0]]), jnp.array([[[True]]]))
+
+    @jax.jit
+    def run(model):
+        output = model.forward(model.init_cache(1, 0), block, layers=(-1, 0))
+        return output, model.norm(output.layers[0])
+
+    output, last = run(model)
+    np.testing.assert_allclose(last, output.hidden, atol=1e-6)
+    assert np.abs(np.subtract(*output.layers)).max() > 0.1
+    with pytest.raises(ValueError, match="layers must be from -2 to 1; got 2"):
+        model.forward(model.init_cache(1, 0), block, layers=(2,))
+
+
+def test_a_loop_updates_the_cache_in_place():
+    model = tiny_model(num_layers=1)
+    cache = jax.eval_shape(lambda: model.init_cache(2, 2**16))
+
+    def loop(model, cache):
+        return jax.lax.fori_loop(0, 9, lambda _, c: extend(model, c, TOKENS[:, :2], 1)[0], cache)
+
+    memory = jax.jit(loop, donate_argnums=1).lower(model, cache).compile().memory_analysis()
+    assert memory.temp_size_in_bytes < cache.keys[0].size * 4 / 2
+
+
+def test_float32_products_ask_accelerators_for_full_precision():
+    text = full_pass.trace(tiny_model(), TOKENS).lower(lowering_platforms=("cuda",)).as_text()
+    products = re.findall(r"stablehlo\.dot_general.*", text)
+    assert products
+    assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
+
+
+def test_rotary_angles_are_exact_far_into_a_sequence():
+    positions = np.array([[5, 2, 10**9 + 5, 10**9 + 2]])
+    cos, sin = jax.jit(rotation, static_argnums=0)(tiny_model().config, positions)
+    turns = (np.asarray(cos) + 1j * np.asarray(sin))[0, :, 0]
+    np.testing.assert_allclose(turns[0] / turns[1], np.exp([3j, 0.03j]), atol=1e-6)
+    np.testing.assert_allclose(turns[2] / turns[3], np.exp([3j, 0.03j]), atol=1e-6)
+
+
+def test_a_window_shares_the_weights_and_lifts_the_context_limit():
+    model = tiny_model()
+    windowed = model.with_window(8, sinks=2)
+    assert all(a is b for a, b in zip(*map(jax.tree.leaves, (model, windowed)), strict=True))
+    assert (model.config.window, model.context_length, windowed.context_length) == (None, 32, None)
+    for window in (None, 64, (8, None)):
+        assert windowed.with_window(window).context_length == 32
+    assert tiny_model(rope_theta=None).with_window(8).context_length == 32
+    cache = jax.eval_shape(lambda: windowed.init_cache(1, 10**6))
+    chex.assert_shape(cache.keys, (1, 2, 8, 4))
+
+
+@pytest.mark.parametrize(
+    ("changes", "message"),
+    [
+        ({"width": 0}, "width must be at least 1; got 0"),
+        ({"num_kv_heads": 3}, r"num_kv_heads must divide num_heads \(4\); got 3"),
+        ({"head_dim": 5}, "head_dim must be even"),
+        ({"eos": 16}, "eos must be from 0 to 15; got 16"),
+        ({"activation": "tanh"}, "activation must be one of"),
+        ({"tied_head": "false"}, "tied_head must be true or false"),
+        ({"rope_scaling": [1.0]}, "rope_scaling must have head_dim // 2 = 2 factors"),
+        ({"window": (4,)}, "one for each of the 2 layers"),
+        ({"window": 4, "sinks": 4}, "sinks must be fewer than window"),
+        ({"sinks": 1}, "sinks must be fewer than window"),
+        ({"window": 4, "sinks": 1, "rope_theta": None}, "sinks must be 0 with learned positions"),
+    ],
+)
+def test_bad_config(changes, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        js.TransformerConfig(**SIZES | changes)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        (np.zeros(3, int), r"tokens must be integers \[B, T\]"),
+        (np.array([[16]]), "tokens must be from 0 to 15; got 16"),
+        (np.zeros((1, 33), int), "length of tokens must be from 1 to 32; got 33"),
+    ],
+)
+def test_bad_tokens(tokens, message):
+    with pytest.raises(ValueError, match=message):
+        tiny_model()(tokens)

@@ -1,0 +1,131 @@
+"""`check_model` catches each planted fault, and names it."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec as js
+from jaxspec.testing import check_model
+
+V = 11
+TABLE = np.random.default_rng(0).normal(size=(V, V)).astype(np.float32)
+
+
+def reference(tokens):
+    return (TABLE[np.asarray(tokens)] * (1 + np.arange(tokens.shape[1]))[:, None]).cumsum(axis=1)
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Summing:
+    """Logits are a sum over the tokens seen. The fault is traced, so all share one compilation."""
+
+    faults: Any
+
+    vocab_size, context_length, eos = V, None, ()
+
+    def _unless(self, fault, right, wrong):
+        return jnp.where(self.faults[[*FAULTS].index(fault)], wrong, right)
+
+    def init_cache(self, batch_size, capacity):
+        return jnp.zeros((batch_size, V)), jnp.zeros(batch_size, jnp.int32)
+
+    def forward(self, cache, block, pending=None, *, layers=()):
+        (total, lengths), (count, columns) = cache, block.mask.shape[1:]
+        in_order = lengths[:, None] + jnp.arange(count)
+        positions = self._unless("index as position", block.positions, in_order)
+        positions = self._unless("first row's positions", positions, positions[:1])
+        positions = self._unless("positions restart", positions, positions - lengths[:, None])
+        positions = self._unless(
+            "overflow shifts back", positions, positions - (positions[:, -1:] > 19)
+        )
+        own = self.embed(block.tokens) * (1 + positions[..., None])
+        nodes = (
+            own if pending is None else jnp.hstack([self._unless("no pending", pending, 0), own])
+        )
+        mask = self._unless("causal mask", block.mask, jnp.tri(count, columns, columns - count))
+        mask = self._unless("no mask", mask, 1)
+        total = self._unless("one node skips the cache", total, total * (count > 1))
+        return js.ModelOutput(total[:, None] + (mask[..., None] * nodes[:, None]).sum(axis=2), own)
+
+    def commit(self, cache, pending, nodes, count):
+        order = jnp.arange(nodes.shape[1])
+        nodes = self._unless("commits the first nodes", nodes, order)
+        chosen = jnp.take_along_axis(pending, nodes[..., None], axis=1)
+        return cache[0] + (chosen * (order < count[:, None])[..., None]).sum(1), cache[1] + count
+
+    def embed(self, tokens):
+        return jnp.asarray(TABLE)[tokens]
+
+    def head(self, hidden):
+        return self._unless("scaled logits", hidden, 1.01 * hidden)
+
+
+FAULTS = {
+    "no mask": "causality",
+    "scaled logits": "full pass",
+    "positions restart": "cache",
+    "one node skips the cache": "single token",
+    "first row's positions": "ragged rows",
+    "causal mask": "tree mask",
+    "index as position": "tree positions",
+    "no pending": "pending nodes",
+    "commits the first nodes": "compaction",
+    "overflow shifts back": "capacity",
+}
+
+
+def with_fault(fault=None, kind=Summing):
+    return kind(np.array([fault == name for name in FAULTS]))
+
+
+def test_a_right_model_passes_every_check():
+    errors = check_model(with_fault(), reference)
+    assert [*errors] == [*FAULTS.values()]
+    assert max(errors.values()) < 1e-5
+
+
+@pytest.mark.parametrize("fault", FAULTS)
+def test_a_fault_is_named(fault):
+    with pytest.raises(AssertionError, match=f"Summing fails the check of {FAULTS[fault]}: at row"):
+        check_model(with_fault(fault), reference)
+
+
+def test_without_a_reference_the_models_own_full_pass_serves():
+    with pytest.raises(AssertionError, match="check of tree positions"):
+        check_model(with_fault("index as position"))
+
+
+def test_a_nan_never_passes():
+    with pytest.raises(AssertionError, match="off by inf"):
+        check_model(with_fault(), lambda tokens: reference(tokens) * np.nan, tolerance=1e9)
+
+
+@pytest.mark.parametrize(
+    ("method", "spoil", "message"),
+    [
+        ("init_cache", lambda cache: (cache[0], jnp.int32(0)), "must have the batch, 3, as its"),
+        ("forward", lambda output: output.hidden, "forward must return a ModelOutput"),
+        ("forward", lambda out: replace(out, pending=out.pending.mT), r"pending must be \[B, N"),
+        ("head", lambda logits: logits[..., 1:], r"V >= vocab_size \(11\)"),
+        ("commit", lambda cache: (cache[0], 1.0 * cache[1]), "commit must keep the cache's form"),
+    ],
+)
+def test_a_broken_structure_is_named(method, spoil, message):
+    def spoiled(self, *arguments, **options):
+        return spoil(getattr(Summing, method)(self, *arguments, **options))
+
+    broken = jax.tree_util.register_dataclass(type("Broken", (Summing,), {method: spoiled}))
+    with pytest.raises(AssertionError, match=message):
+        check_model(with_fault(kind=broken))
+
+
+def test_what_is_no_model_is_named():
+    with pytest.raises(AssertionError, match="lacks vocab_size"):
+        check_model(reference)
+    with pytest.raises(AssertionError, match="must be a pytree"):
+        check_model(with_fault(kind=type("Unregistered", (Summing,), {})))
