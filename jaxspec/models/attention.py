@@ -100,8 +100,8 @@ def tree_attention(
         value.astype(cache.values.dtype),
         block.positions if window else None,
     )
-    scale = query.shape[-1] ** -0.5 if scale is None else scale
-    queries = _Queries(query, sink_query, block.positions, window, scale)
+    factor = float(query.shape[-1] ** -0.5 if scale is None else scale)
+    queries = _Queries(query, sink_query, block.positions, window, factor)
     chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
 
     def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:

@@ -7,6 +7,8 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxspec.models.progress import progress_bar
+
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
@@ -23,7 +25,9 @@ def import_extra(module: str, purpose: str) -> Any:
         ) from error
 
 
-def find_checkpoint(name: Any, revision: str | None, patterns: Sequence[str]) -> Path:
+def find_checkpoint(
+    name: Any, revision: str | None, patterns: Sequence[str], progress: bool | None = False
+) -> Path:
     """The folder `name`, or a folder with the hub model's top-level files that match."""
     if not isinstance(name, str | os.PathLike):
         raise TypeError(f"name must be a folder or a hub name; got {type(name).__name__}")
@@ -38,7 +42,11 @@ def find_checkpoint(name: Any, revision: str | None, patterns: Sequence[str]) ->
     try:
         return Path(
             hub.snapshot_download(
-                name, revision=revision, allow_patterns=list(patterns), ignore_patterns=["*/*"]
+                name,
+                revision=revision,
+                allow_patterns=list(patterns),
+                ignore_patterns=["*/*"],
+                tqdm_class=progress_bar(progress),
             )
         )
     except Exception as error:  # The hub's own errors, and those of whichever HTTP client it uses.

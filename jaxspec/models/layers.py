@@ -113,7 +113,7 @@ class Layer(nnx.Module):
         self.mlp = MLP(config, dtype, rngs)
 
     @jax.jit  # Layers of one shape are then traced once, however many there are.
-    def __call__(self, hidden: Array, *context: Any) -> tuple[Array, PendingKV]:
+    def run(self, hidden: Array, *context: Any) -> tuple[Array, PendingKV]:
         mixed, own = self.attention(self.attention_norm(hidden), *context)
         hidden += mixed
         return hidden + self.mlp(self.mlp_norm(hidden)), own

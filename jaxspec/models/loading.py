@@ -6,7 +6,6 @@ from typing import Any
 
 import jax
 from flax import nnx
-from tqdm.auto import tqdm
 
 from jaxspec.models import hf_weights
 from jaxspec.models.checkpoint import (
@@ -19,6 +18,7 @@ from jaxspec.models.checkpoint import (
 )
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.hf_config import from_transformers
+from jaxspec.models.progress import progress_bar
 from jaxspec.models.saving import MODEL_TYPE, as_dtype, cast, from_saved, named_weights
 from jaxspec.models.sharding import check_mesh, weight_sharding
 from jaxspec.models.tensors import Tensors, shard_index
@@ -53,7 +53,7 @@ def load_model(
     folder = find_checkpoint(name, revision, (CONFIG_FILE, GENERATION_FILE, INDEX_FILE))
     config, native = _read_config(folder, str(name))
     shards = set(shard_index(folder).values()) if (folder / INDEX_FILE).is_file() else set()
-    folder = find_checkpoint(name, revision, sorted(shards or {WEIGHTS_FILE}))
+    folder = find_checkpoint(name, revision, sorted(shards or {WEIGHTS_FILE}), progress)
     tensors = Tensors(folder, str(name))
 
     skeleton = jax.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
@@ -70,13 +70,11 @@ def load_model(
         sharding = weight_sharding(key, config, mesh, mesh_axis)
         return jax.make_array_from_callback(shape, sharding, lambda index: host[index])
 
-    with tqdm(
+    with progress_bar(progress)(
         desc=f"Loading {Path(name).name}",
         total=sum(weight.size for weight in weights.values()) * dtype.itemsize,
         unit="B",
         unit_scale=True,
-        leave=False,
-        disable=None if progress is None else not progress,
     ) as bar:
         # Largest first, and one at a time: its temporary copies come while little else is held.
         for key in sorted(weights, key=lambda key: -weights[key].size):

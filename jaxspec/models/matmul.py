@@ -1,14 +1,17 @@
 """Matrix products that are exact to their dtype on every device, and fast for a few rows."""
 
+from typing import Any
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
-# Up to this many rows, a product on the CPU is bound by reading the weights.
-_FEW_ROWS = 32
+# Up to this many rows, the way a CPU reads the weights decides a product's speed.
+_FEW_ROWS = 64
+_VECTOR = 8
 
 
-def contract(subscripts: str, left: Array, right: Array, dtype: object = jnp.float32) -> Array:
+def contract(subscripts: str, left: Array, right: Array, dtype: Any = jnp.float32) -> Array:
     """`einsum` into `dtype`. Accelerators would round float32 operands unless told not to."""
     precision = "highest" if right.dtype == jnp.float32 else None
     return jnp.einsum(
@@ -16,21 +19,32 @@ def contract(subscripts: str, left: Array, right: Array, dtype: object = jnp.flo
         left.astype(right.dtype),
         right,
         precision=precision,
-        preferred_element_type=dtype,  # pyright: ignore[reportArgumentType]
+        preferred_element_type=dtype,
     )
 
 
 def project(
-    inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: object
+    inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: Any
 ) -> Float[Array, "*rows O"]:
     """`inputs @ weight.T`, in `dtype`."""
-    rows = inputs.reshape(-1, inputs.shape[-1])
-    if jax.default_backend() != "cpu" or not 1 < len(rows) <= _FEW_ROWS:
+    rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
+    if jax.default_backend() != "cpu" or len(rows) > _FEW_ROWS:
         return contract("...i,oi->...o", inputs, weight, dtype)
-    # XLA's CPU kernels repack the right operand on every call and stream the left, so the weights
-    # go left, and the barrier stops XLA from swapping them back. The kernels work through the rows
-    # in powers of two, reading the weights once for each.
-    padding = (1 << (len(rows) - 1).bit_length()) - len(rows)
-    columns = jnp.pad(rows, ((0, padding), (0, 0))).T.astype(weight.dtype)
-    product = jax.lax.optimization_barrier(contract("oi,in->on", weight, columns, dtype))
-    return product.T[: len(rows)].reshape(*inputs.shape[:-1], -1)
+    product = _float32_on_cpu if weight.dtype == jnp.float32 else _narrow_on_cpu
+    return product(rows, weight)[: len(rows)].reshape(*inputs.shape[:-1], len(weight)).astype(dtype)
+
+
+def _float32_on_cpu(rows: Array, weight: Array) -> Array:
+    if len(rows) == 1:
+        return contract("ni,oi->no", rows, weight)
+    # XLA's kernels repack the right operand on every call and stream the left, so the weights go
+    # left, and the barrier stops XLA from swapping them back. A ragged last vector is slow.
+    padding = -len(rows) % _VECTOR if len(rows) > 2 else 0
+    columns = jnp.pad(rows, ((0, padding), (0, 0))).T
+    return jax.lax.optimization_barrier(contract("oi,in->on", weight, columns)).T
+
+
+def _narrow_on_cpu(rows: Array, weight: Array) -> Array:
+    # For a single row, XLA would first widen the whole matrix to float32, at ten times the cost.
+    rows = jax.lax.optimization_barrier(jnp.pad(rows, ((0, max(0, 2 - len(rows))), (0, 0))))
+    return jax.lax.optimization_barrier(contract("ni,oi->no", rows, weight))

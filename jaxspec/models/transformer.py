@@ -127,7 +127,7 @@ class Transformer(nnx.Module):
                 rotations[window] = rotation(config, jnp.minimum(block.positions, window.size - 1))
         states, entries = [], []
         for index, (layer, window) in enumerate(zip(self.layers, cache.windows, strict=True)):
-            hidden, own = layer(
+            hidden, own = layer.run(
                 hidden,
                 cache.layer(index),
                 block,

@@ -13,10 +13,10 @@ import numpy as np
 import optax
 from flax import nnx
 from jaxtyping import Array
-from tqdm.auto import tqdm
 
 from jaxspec.core.checks import static_int
 from jaxspec.models.config import TransformerConfig
+from jaxspec.models.progress import progress_bar
 from jaxspec.models.saving import check_replaceable, save_model
 from jaxspec.models.transformer import Transformer
 from jaxspec.training.corpus import python_corpus
@@ -94,8 +94,7 @@ def train_toy_pair(
     weights_key, text_key = jax.random.split(jax.random.key(seed, impl="rbg"))
     pair, state = _init(weights_key, steps)
     text = jnp.asarray(corpus.train)
-    hidden = None if progress is None else not progress
-    with tqdm(desc="Training", total=steps, unit="step", disable=hidden) as bar:
+    with progress_bar(progress)(desc="Training", total=steps, unit="step") as bar:
         for start in range(0, steps, _STEPS_A_CALL):
             stop = min(start + _STEPS_A_CALL, steps)
             pair, state, loss = _train(pair, state, text, text_key, start, stop, steps, batch_size)
@@ -140,7 +139,7 @@ def _train(
     """Runs the updates from `start` to `stop`. The draft learns from the target as it trains."""
     dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
-    def objective(pair: _Pair, starts: Array) -> tuple[Array, Array]:
+    def objective(pair: Any, starts: Array) -> tuple[Array, Array]:
         target, draft, following = _predict(optax.tree.cast(pair, dtype), text, starts)
         loss = _cross_entropy(target, following)
         return loss + _cross_entropy(draft, jax.lax.stop_gradient(jnp.exp(target))), loss
