@@ -89,9 +89,13 @@ def request_keys(key: Any, batch_size: int) -> Shaped[PRNGKeyArray, " B"]:
     return _wrap(request_words(key, (batch_size,)))
 
 
+def role_tag(role: Role) -> int:
+    return DRAW_TAG | role << _NODE_BITS
+
+
 def draw_tag(role: Role, node: Any = 0) -> Any:
     """The counter word that names a draw's role and node."""
-    return np.uint32(DRAW_TAG | role << _NODE_BITS) + jnp.asarray(node).astype(jnp.uint32)
+    return np.uint32(role_tag(role)) + jnp.asarray(node).astype(jnp.uint32)
 
 
 def draw_keys(keys: Any, position: Any, role: Role, node: Any = 0) -> Shaped[PRNGKeyArray, "..."]:

@@ -6,7 +6,7 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.core.checks import as_logits, check_per_row, setting, static_int
+from jaxspec.core.checks import as_logits, check_per_row, require, setting, static_int
 from jaxspec.core.keys import key_words
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.ops import Seeds, backend_info
@@ -41,7 +41,9 @@ def row_setting(name: str, value: Any, kind: type, rows: tuple[int, ...]) -> Any
 def checked_seeds(key: Any, position: Any, rows: tuple[int, ...]) -> Seeds:
     """Gives every row an address of its own: by its index, its key or its position."""
     words = key_words(key)
-    position = jnp.asarray(row_setting("position", 0 if position is None else position, int, rows))
+    position = row_setting("position", 0 if position is None else position, int, rows)
+    require("position", position, lambda p: p >= 0, "at least 0")
+    position = jnp.asarray(position, jnp.int32)
     keyed = words.shape[:-1]
     if keyed != rows[: len(keyed)]:
         raise ValueError(f"key must be one key or one a row, shape {rows}; got shape {keyed}")
@@ -51,4 +53,4 @@ def checked_seeds(key: Any, position: Any, rows: tuple[int, ...]) -> Seeds:
             f"rows that share a key need a position each: with keys of shape {keyed}, position "
             f"must have shape {rows}; got shape {position.shape}"
         )
-    return Seeds(words, position.astype(jnp.int32), by_index=not keyed and bool(rows))
+    return Seeds(words, position, by_index=not keyed and bool(rows))

@@ -1,0 +1,132 @@
+"""The kernel that draws a token a row.
+
+Most rows never need their cutoff. A token is proposed from the unfiltered distribution, and the
+summary usually proves that it is kept, or that it is not and another must be proposed. Only where
+it proves neither, or proposals keep failing, is the kept set found. A proposal that turns out to be
+in it stands, and any other is replaced by a draw from it. Each way of ending gives a kept token in
+proportion to its weight, so the mixture does too.
+"""
+
+import math
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.floats import LOG2_E, LOWEST, exponent
+from pallas_kernels.kept import Kept, find_kept
+from pallas_kernels.launch import Place, cluster_size, launch
+from pallas_kernels.noise import Key, Seeds, race, race_speeds, threefry
+from pallas_kernels.row import Filters, Row, load_row
+from pallas_kernels.simt import CHUNK
+from pallas_kernels.summary import summarise
+
+_ATTEMPTS = 3
+_DROPPED, _UNSURE, _KEPT = range(3)
+
+
+class Draws(NamedTuple):
+    """One entry a row; the last four are details."""
+
+    tokens: Any
+    ok: Any
+    logprobs: Any = None
+    tempered_logprobs: Any = None
+    raw_logprobs: Any = None
+    kept: Any = None
+
+
+def draw(
+    logits: Array, filters: Filters, seeds: Seeds, *, tag: int, vocab_size: int, details: bool
+) -> Draws:
+    """A row's key is its request key's hash of `(tag, position)`."""
+    rows = logits.shape[0]
+    summary = summarise(logits, filters.temperature, vocab_size=vocab_size, details=details)
+
+    def body(place: Place, inputs: Any, outputs: Draws) -> None:
+        logits, summary, filters, seeds = inputs
+        request, position = seeds.address(place)
+        row = load_row(place, logits, summary, filters, vocab_size)
+        key = threefry(request, np.uint32(tag), position)
+        token, status = _propose_until_decided(row, key)
+        kept = find_kept(place, row, needed=details | (status != _KEPT))
+        token = lax.cond(
+            status != _KEPT, lambda: _settle(row, kept, key, token, status), lambda: token
+        )
+        results = [token, row.ok]
+        if details:
+            results += _details(row, kept, token, place.read(filters.temperature))
+        place.write(outputs, results)
+
+    dtypes = [jnp.int32, jnp.bool_] + ([jnp.float32] * 3 + [jnp.int32] if details else [])
+    outputs = Draws(*(jax.ShapeDtypeStruct((rows,), dtype) for dtype in dtypes))
+    inputs, blocks = (logits, summary, filters, seeds), cluster_size(rows, vocab_size)
+    return launch(body, inputs, outputs, name="draw", rows=rows, blocks=blocks)
+
+
+def _propose_until_decided(row: Row, key: Key) -> tuple[Array, Array]:
+    greedy = row.top_k == 1
+    by_mass = (row.top_p < 1) & ~greedy
+
+    def entrants(logits: Array, weights: Array) -> Array:
+        return jnp.where(greedy, jnp.where(logits == row.peak, 1.0, 0.0), weights)
+
+    def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
+        attempt = state[0]
+        speeds = [jnp.where(greedy, 1.0, s) for s in race_speeds(key, attempt, row.masses.size)]
+        masses = jnp.where(row.maxima >= row.floor, row.masses, 0.0)
+        chunk = race(entrants(row.maxima, masses), speeds[0])
+        ids, logits = row.logits.chunk(chunk)
+        token = chunk * CHUNK + race(entrants(logits, row.weight(logits)), speeds[1])
+        status = lax.cond(
+            by_mass, lambda: _judge(row, token, ids, logits), lambda: jnp.int32(_KEPT)
+        )
+        return attempt + 1, jnp.where(row.ok, token, 0), status
+
+    # Top-k, and min-p alone, would drop too many proposals for this to pay.
+    worthwhile = greedy | ((row.top_k == 0) & (by_mass | (row.floor == LOWEST)))
+    start = jnp.where(worthwhile, 0, _ATTEMPTS), jnp.int32(0), jnp.int32(_DROPPED)
+    return lax.while_loop(lambda s: (s[0] < _ATTEMPTS) & (s[2] == _DROPPED), propose, start)[1:]
+
+
+def _judge(row: Row, token: Array, ids: Array, logits: Array) -> Array:
+    """Bounds the mass ranked above `token`, given its own chunk. Top-p keeps it if that is short."""
+    logit, chunk, chunks = row.logits.at(token), token >> 7, simt.iota(row.masses.size)
+    ahead = (logits > logit) | ((logits == logit) & (ids < token))
+    rivals = jnp.where(chunks < chunk, row.maxima >= logit, (row.maxima > logit) & (chunks > chunk))
+    room = row.top_p * row.total - jnp.sum(jnp.where(ahead, row.weight(logits), 0.0))
+    most = jnp.sum(jnp.where(rivals, row.masses, 0.0))
+    least = jnp.sum(jnp.where(rivals, row.weight(row.maxima), 0.0))
+    dropped = (least >= room) | (logit < row.floor)
+    return jnp.where(dropped, _DROPPED, jnp.where(most < room, _KEPT, _UNSURE))
+
+
+def _settle(row: Row, kept: Kept, key: Key, token: Array, status: Array) -> Array:
+    def redraw() -> Array:
+        speeds = race_speeds(key, _ATTEMPTS, row.masses.size)
+        chunk = race(kept.masses, speeds[0])
+        ids, logits = row.logits.chunk(chunk)
+        weights = jnp.where(kept.holds(logits, ids), row.weight(logits), 0.0)
+        return chunk * CHUNK + race(weights, speeds[1])
+
+    stands = (status == _UNSURE) & kept.holds(row.logits.at(token), token)
+    return lax.cond(~stands, redraw, lambda: token)
+
+
+def _details(row: Row, kept: Kept, token: Array, temperature: Array) -> list[Array]:
+    logit = row.logits.at(token)
+
+    def logprob(scale: Any, mass: Array) -> Array:
+        log_mass = jnp.where(mass > 1, lax.log(mass), 0.0)
+        value = exponent(logit, row.peak, scale) * math.log(2) - log_mass
+        return jnp.where(row.ok, value, jnp.nan)
+
+    return [
+        logprob(row.scale, jnp.sum(kept.masses)),
+        logprob(row.scale, jnp.where(temperature == 0, 1.0, row.total)),
+        logprob(LOG2_E, row.raw_total()),
+        jnp.where(row.ok, jnp.sum(kept.counts), 0),
+    ]

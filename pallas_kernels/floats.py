@@ -1,0 +1,46 @@
+"""Arithmetic on logits: their weights, and their order as integers."""
+
+import math
+from typing import Any
+
+import jax.numpy as jnp
+import numpy as np
+from jax import Array, lax
+
+LOWEST = float(np.finfo(np.float32).min)
+LOG2_E = math.log2(math.e)
+_SIGN_BIT = np.iinfo(np.int32).min
+
+
+def scale_of(temperature: Array) -> Array:
+    """What turns a difference of logits into a power of two; a temperature of 0 counts as 1."""
+    # The bounds keep the result finite and above 0, so that neither 0 nor -inf gives NaN.
+    return LOG2_E / jnp.where(temperature > 0, jnp.clip(temperature, 2.0**-120, 2.0**120), 1.0)
+
+
+def exponent(logits: Array, peak: Array, scale: Any) -> Array:
+    """The base-2 log of the weight. It is 0 at the peak, even at an infinite one."""
+    below = logits - peak
+    return jnp.where(below < 0, below, 0.0) * scale
+
+
+def weight(logits: Array, peak: Array, scale: Any) -> Array:
+    return lax.exp2(exponent(logits, peak, scale))
+
+
+def to_key(values: Array) -> Array:
+    """An int32 with the order of the floats, in which both zeros are 0."""
+    return _flip_negatives(lax.bitcast_convert_type(values, jnp.int32))
+
+
+def from_key(keys: Array) -> Array:
+    return lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
+
+
+def key_grain(dtype: Any) -> int:
+    """How many low bits are zero in the key of every value of `dtype`."""
+    return np.finfo(np.float32).nmant - jnp.finfo(dtype).nmant
+
+
+def _flip_negatives(bits: Array) -> Array:
+    return jnp.where(bits < 0, _SIGN_BIT - bits, bits)

@@ -1,0 +1,82 @@
+"""Launches a kernel with a cluster of blocks for each row."""
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels.simt import CHUNK, TILE, Ref, scatter
+from pallas_kernels.support import interpreting
+
+_MULTIPROCESSORS = 132
+_LARGEST_CLUSTER = 8
+
+
+class Place(NamedTuple):
+    """Where a block stands: which of the rows it works on, and its rank among that row's blocks."""
+
+    row: Array
+    rows: int
+    rank: Array
+    blocks: int
+
+    def read(self, ref: Ref, *index: int) -> Array:
+        """This row's entry of an operand whose entries each serve an equal run of rows."""
+        return ref[lax.div(self.row, jnp.int32(self.rows // ref.shape[0])), *index]
+
+    def write(self, refs: Sequence[Ref], values: Sequence[Array]) -> None:
+        """Stores this row's results, from the first of its blocks. Spare refs are left alone."""
+        for ref, value in zip(refs, values, strict=False):
+            scatter(ref, self.row, value, self.rank == 0)
+
+
+def count_tiles(vocab_size: int) -> int:
+    return -(-vocab_size // (TILE * CHUNK))
+
+
+def cluster_size(rows: int, vocab_size: int) -> int:
+    """Spreads few rows over the whole GPU. No result depends on this number."""
+    if interpreting.value:
+        return 1
+    most = min(_LARGEST_CLUSTER, _MULTIPROCESSORS // rows, count_tiles(vocab_size))
+    return 1 << (max(most, 1).bit_length() - 1)
+
+
+def launch(
+    body: Callable[[Place, Any, Any], None],
+    inputs: Any,
+    outputs: Any,
+    *,
+    name: str,
+    rows: int,
+    blocks: int = 1,
+) -> Any:
+    """Runs `body(place, input_refs, output_refs)`. Both are pytrees, the second of shapes."""
+    operands, input_tree = jax.tree.flatten(inputs)
+    shapes, output_tree = jax.tree.flatten(outputs)
+
+    def kernel(*refs: Ref) -> None:
+        rank = lax.axis_index("block") if blocks > 1 else jnp.int32(0)
+        place = Place(lax.axis_index("row"), rows, rank, blocks)
+        input_refs, output_refs = refs[: len(operands)], refs[len(operands) :]
+        body(place, input_tree.unflatten(input_refs), output_tree.unflatten(output_refs))
+
+    call = plgpu.kernel(
+        kernel,
+        out_type=shapes,
+        grid=(rows,),
+        grid_names=("row",),
+        cluster=(blocks,) if blocks > 1 else (),
+        cluster_names=("block",) if blocks > 1 else (),
+        kernel_name=f"jaxspec_{name}",
+        # Every layout here is explicit, so lane semantics spare the time of inferring them.
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams() if interpreting.value else None,
+    )
+    with jax.enable_x64(False):
+        return output_tree.unflatten(call(*operands))

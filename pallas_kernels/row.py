@@ -1,0 +1,99 @@
+"""One row as a block sees it: its logits, its filters and the summary of its chunks."""
+
+import math
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels import simt
+from pallas_kernels.floats import LOG2_E, LOWEST, from_key, scale_of, to_key, weight
+from pallas_kernels.launch import Place
+from pallas_kernels.simt import CHUNK, Ref
+from pallas_kernels.summary import Summary
+
+# Rounding must not undo a boundary that is met exactly, such as top_p = 0.75 on
+# (0.5, 0.25, ...), so a mass or a ratio this close to its threshold counts as reaching it.
+SLACK = 2.0**-22
+
+
+class Filters(NamedTuple):
+    """Vectors whose length divides the number of rows; each entry serves a run of rows."""
+
+    temperature: Any
+    top_k: Any
+    top_p: Any
+    min_p: Any
+
+
+class Logits(NamedTuple):
+    """A row in global memory, of which the first `size` entries are real."""
+
+    ref: Ref
+    size: int
+
+    def at(self, ids: Array) -> Array:
+        return simt.gather(self.ref, ids, ids < self.size, -jnp.inf).astype(jnp.float32)
+
+    def chunk(self, index: Array) -> tuple[Array, Array]:
+        """A chunk's ids and logits, one to a thread."""
+        ids = index * CHUNK + simt.iota(CHUNK)
+        return ids, self.at(ids)
+
+
+class Row(NamedTuple):
+    """Vectors have an entry a chunk. Masses are sums of weights, and the peak weighs 1."""
+
+    logits: Logits
+    summary: Summary
+    maxima: Array
+    masses: Array
+    peak: Array
+    total: Array
+    scale: Array
+    ok: Array
+    top_k: Array  # 0 if off, and 1 for every kind of greedy row.
+    top_p: Array  # Less its slack; 1 if off.
+    floor: Array  # The lowest logit that min-p keeps; LOWEST if off.
+
+    def weight(self, logits: Array) -> Array:
+        return weight(logits, self.peak, self.scale)
+
+    def raw_total(self) -> Array:
+        return jnp.sum(load_chunks(self.summary.raw_sums) * weight(self.maxima, self.peak, LOG2_E))
+
+
+def load_chunks(ref: Ref, fill: float = 0.0) -> Array:
+    """One row of a summary, as a vector."""
+    chunks = simt.iota(simt.padded(ref.shape[0]))
+    return simt.gather(ref, chunks, chunks < ref.shape[0], fill)
+
+
+def load_row(place: Place, logits: Ref, summary: Summary, filters: Filters, size: int) -> Row:
+    """An invalid row is made greedy, so that all later work on it is short and in bounds."""
+    summary = Summary(*(None if ref is None else ref.at[place.row] for ref in summary))
+    temperature, top_k, top_p, min_p = map(place.read, filters)
+    maxima, sums = load_chunks(summary.maxima, -jnp.inf), load_chunks(summary.sums)
+    peak, scale = jnp.max(maxima), scale_of(temperature)
+    masses = sums * weight(maxima, peak, scale)
+    total = jnp.sum(masses)
+
+    ok = (peak > -jnp.inf) & (temperature >= 0) & (temperature < jnp.inf)
+    ok &= (top_p >= 0) & (top_p <= 1) & (min_p >= 0) & (min_p <= 1)
+    top_p = jnp.where(top_p < 1, top_p * (1 - SLACK), 1.0)
+    peak_suffices = (top_p < 1) & (top_p * total <= 1)
+    top_k = jnp.where((top_k > 0) & (top_k < size), top_k, 0)
+    top_k = jnp.where(~ok | (temperature == 0) | peak_suffices, 1, top_k)
+    floor = _min_p_floor(peak, scale, min_p)
+    return Row(
+        Logits(logits.at[place.row], size),
+        *(summary, maxima, masses, peak, total, scale, ok, top_k, top_p, floor),
+    )
+
+
+def _min_p_floor(peak: Array, scale: Array, min_p: Array) -> Array:
+    # The hardware's log is good to 2**-22 absolutely, not relatively, hence the second slack.
+    reach = jnp.where(min_p < 1, (lax.log(min_p) / math.log(2) * (1 + SLACK) - SLACK) / scale, 0.0)
+    floor = peak + reach
+    floor = from_key(to_key(floor) + jnp.where(floor - peak < reach, 1, 0))
+    return jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))

@@ -1,0 +1,95 @@
+"""The way down from Pallas arrays to registers and PTX."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jax.experimental.mosaic import gpu as mgpu
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, vector
+
+from pallas_kernels.simt.layouts import laid_out, layout_of
+
+Ref = Any
+Register = Any
+
+
+def inline(
+    emit: Callable[..., Sequence[Sequence[Register]] | None],
+    refs: Sequence[Ref],
+    arrays: Sequence[Any],
+    results: Sequence[jax.ShapeDtypeStruct] = (),
+) -> Any:
+    """Calls `emit(*memrefs, *elements)`, with each array as the list of one thread's elements.
+
+    `emit` returns such a list for each result.
+    """
+    arrays = [laid_out(jnp.asarray(array)) for array in arrays]
+
+    def body(_: Any, *operands: Any) -> Any:
+        outputs = emit(*operands[: len(refs)], *map(_elements, operands[len(refs) :]))
+        return tuple(map(_fragments, outputs or (), results))
+
+    return plgpu.inline_mgpu(
+        arg_types=[plgpu.RefType() for _ in refs] + [layout_of(a.shape) for a in arrays],
+        return_type=tuple(
+            plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout_of(r.shape)) for r in results
+        ),
+    )(body)(*refs, *arrays)
+
+
+def ptx(code: str, constraints: str, *operands: Register, out: Any = None) -> Register:
+    """One statement of inline PTX, which stays in order with other accesses to memory."""
+    result = ir.Type.parse("!llvm.void") if out is None else out
+    return llvm.inline_asm(
+        result,
+        list(operands),
+        code,
+        f"{constraints},~{{memory}}".lstrip(","),
+        has_side_effects=True,
+    )
+
+
+def integer(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def constant(value: int, like: Register) -> Register:
+    return arith.constant(like.type, value)
+
+
+def address(memref: Any, index: Register, itemsize: int) -> Register:
+    """Of an element: 32 bits wide in shared memory, and 64 in global memory."""
+    if mgpu.utils.is_smem_ref(memref):
+        base = llvm.ptrtoint(integer(32), mgpu.utils.memref_ptr(memref))
+    else:
+        base = llvm.ptrtoint(integer(64), mgpu.utils.memref_ptr(memref))
+        index = arith.extsi(integer(64), index)
+    return arith.addi(base, arith.muli(index, constant(itemsize, index)))
+
+
+def _elements(fragments: Any) -> list[Register]:
+    elements = []
+    for register in fragments.registers.flat:
+        if isinstance(register.type, ir.VectorType):
+            elements += [vector.extract(register, [], [i]) for i in range(register.type.shape[0])]
+        else:
+            elements.append(register)
+    return elements
+
+
+def _fragments(elements: Sequence[Register], result: jax.ShapeDtypeStruct) -> Any:
+    layout = layout_of(result.shape).to_mgpu()
+    dtype = mgpu.utils.dtype_to_ir_type(result.dtype)
+    elements = [e if e.type == dtype else arith.bitcast(dtype, e) for e in elements]
+    registers = np.empty(layout.registers_shape(result.shape), dtype=object)
+    register_type, run = layout.registers_element_type(dtype), len(elements) // registers.size
+    for i in range(registers.size):
+        group = elements[i * run : (i + 1) * run]
+        is_vector = isinstance(register_type, ir.VectorType)
+        registers.flat[i] = vector.from_elements(register_type, group) if is_vector else group[0]
+    signed = mgpu.utils.is_signed(result.dtype)
+    return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=signed)

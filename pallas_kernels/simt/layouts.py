@@ -1,0 +1,48 @@
+"""Which thread holds which element. An array's shape decides its layout."""
+
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+THREADS = 128
+CHUNK = 128  # Tokens that share a summary.
+TILE = 32  # Chunks that a block reads at once, four threads to each.
+
+
+def layout_of(shape: tuple[int, ...]) -> Any:
+    """Scalars are held by all threads, vectors dealt out in turn, and each row of a matrix is
+    split among four threads."""
+    if not shape:
+        return plgpu.Layout.WG_SPLAT(())
+    if shape == (TILE,):
+        return layout_of((TILE, CHUNK)).reduce(1)
+    if len(shape) == 1:
+        return plgpu.Layout.WG_STRIDED(shape, vec_size=1)
+    run = min(8, shape[1] // 4)
+    tiling = plgpu.Tiling(((TILE, 4 * run), (8, 4 * run), (run,)))
+    return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
+
+
+def laid_out(values: Any) -> Array:
+    return plgpu.layout_cast(values, layout_of(values.shape)) if values.shape else values
+
+
+def padded(size: int) -> int:
+    """The length of the shortest vector with room for `size` elements."""
+    return size + -size % THREADS
+
+
+def iota(shape: int | tuple[int, ...], axis: int = 0) -> Array:
+    shape = (shape,) if isinstance(shape, int) else shape
+    return laid_out(lax.broadcasted_iota(jnp.int32, shape, axis))
+
+
+def full(shape: tuple[int, ...], value: Any, dtype: Any = None) -> Array:
+    return laid_out(jnp.full(shape, value, dtype))
+
+
+def across(values: Array) -> Array:
+    """Spreads one value a chunk across that chunk's tokens."""
+    return laid_out(lax.broadcast_in_dim(values, (TILE, CHUNK), (0,)))

@@ -1,0 +1,103 @@
+"""Loads and stores at a different address in each thread.
+
+Indices are into the flattened ref. None of these waits for other threads: `sync` does.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels.simt.inline import Ref, Register, address, inline, integer, ptx
+from pallas_kernels.support import interpreting
+
+_REGISTER_CLASS = {16: "h", 32: "r", 64: "l"}
+
+
+def gather(ref: Ref, index: Array, where: Any = True, fill: Any = 0, block: Any = None) -> Array:
+    """`ref[index]`, or `fill`. With `block`, from the shared memory of that block of the cluster."""
+    where, fill = _like(index, where), _like(index, jnp.asarray(fill, ref.dtype))
+    if interpreting.value:
+        # Out of bounds gives NaN or a huge integer, which a test will notice.
+        return jnp.where(where, jnp.take(ref[...].reshape(-1), index), fill)
+    bits = 8 * ref.dtype.itemsize
+
+    def load(memref: Any, index: Register, where: Register, fill: Register, *peer: Any) -> Register:
+        source, space = address(memref, index, bits // 8), _space(memref)
+        if peer:
+            code = "mapa.shared::cluster.u32 $0, $1, $2;"
+            source, space = ptx(code, "=r,r,r", source, *peer, out=source.type), "shared::cluster"
+        code = f"mov.b{bits} $0, $3; @$1 ld.{space}.b{bits} $0, [$2];"
+        value, fill = _REGISTER_CLASS[bits], _as_bits(fill, bits)
+        constraints = f"=&{value},b,{_REGISTER_CLASS[source.type.width]},{value}"
+        return ptx(code, constraints, where, source, fill, out=integer(bits))
+
+    def emit(memref: Any, *arrays: list[Register]) -> list[list[Register]]:
+        return [[load(memref, *elements) for elements in zip(*arrays, strict=True)]]
+
+    arrays = [index, where, fill] + ([] if block is None else [_like(index, block)])
+    return inline(emit, [ref], arrays, [jax.ShapeDtypeStruct(index.shape, ref.dtype)])[0]
+
+
+def scatter(ref: Ref, index: Array, values: Any, where: Any = True, *, add: bool = False) -> None:
+    """`ref[index] = values`; or, for integers, an atomic `+=`."""
+    where, values = _like(index, where), _like(index, jnp.asarray(values, ref.dtype))
+    if interpreting.value:
+        flat = ref[...].reshape(-1)
+        slots = flat.at[jnp.where(where, index, flat.size)]
+        ref[...] = (slots.add if add else slots.set)(values, mode="drop").reshape(ref.shape)
+        return
+    size = ref.dtype.itemsize
+
+    def emit(memref: Any, *arrays: list[Register]) -> None:
+        operation = f"red.{_space(memref)}.add.s32" if add else f"st.{_space(memref)}.b{8 * size}"
+        for index, value, where in zip(*arrays, strict=True):
+            target = address(memref, index, size)
+            constraints = f"b,{_REGISTER_CLASS[target.type.width]},r"
+            ptx(f"@$0 {operation} [$1], $2;", constraints, where, target, _as_bits(value, 32))
+
+    inline(emit, [ref], [index, values.astype(jnp.int32) if size == 1 else values, where])
+
+
+def reserve(counter: Ref, where: Array) -> Array:
+    """Gives each true element a number of its own, counting on from shared `counter[0]`."""
+    if interpreting.value:
+        first = counter[0]
+        counter[0] = first + jnp.sum(where, dtype=jnp.int32)
+        return first + jnp.cumsum(where, dtype=jnp.int32).reshape(where.shape) - 1
+
+    def emit(memref: Any, wanted: list[Register]) -> list[list[Register]]:
+        target = address(memref, arith.constant(integer(32), 0), 4)
+        code = "mov.b32 $0, 0; @$1 atom.shared.add.s32 $0, [$2], 1;"
+        return [[ptx(code, "=&r,b,r", where, target, out=integer(32)) for where in wanted]]
+
+    return inline(emit, [counter], [where], [jax.ShapeDtypeStruct(where.shape, jnp.int32)])[0]
+
+
+def sync(blocks: int = 1) -> None:
+    """Waits for all threads of a cluster of `blocks`, whose stores are then visible."""
+    if interpreting.value:
+        return
+
+    def emit() -> None:
+        if blocks == 1:
+            mgpu.warpgroup_barrier()
+        else:
+            ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", "")
+
+    inline(emit, [], [])
+
+
+def _like(index: Array, values: Any) -> Array:
+    return jnp.broadcast_to(values, index.shape)
+
+
+def _space(memref: Any) -> str:
+    return "shared" if mgpu.utils.is_smem_ref(memref) else "global"
+
+
+def _as_bits(value: Register, bits: int) -> Register:
+    return value if value.type == integer(bits) else arith.bitcast(integer(bits), value)

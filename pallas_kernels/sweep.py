@@ -1,0 +1,77 @@
+"""Reads chosen chunks of a row again, dealing their tiles out to the blocks of the cluster."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+
+from pallas_kernels import simt
+from pallas_kernels.launch import Place
+from pallas_kernels.row import Logits
+from pallas_kernels.simt import CHUNK, TILE, Ref
+from pallas_kernels.support import MAX_VOCAB_SIZE
+
+_NO_CHUNK = MAX_VOCAB_SIZE // CHUNK + 1  # Past the end of every row, so it reads as -inf.
+
+
+def sweep(place: Place, rows: Sequence[Logits], chosen: Array, visit: Callable[..., None]) -> Array:
+    """Calls `visit(chunks, *tiles)`, with a tile of each row, on this block's share of `chosen`.
+
+    Returns:
+        For each chosen chunk, the rank of the block that visited it.
+    """
+    seen, count = simt.cumsum(jnp.where(chosen, 1, 0))
+    stride, first = TILE * place.blocks, TILE * place.rank
+
+    def run(queue: Ref) -> None:
+        simt.scatter(queue, seen - 1, simt.iota(chosen.size), chosen)
+        simt.sync()
+
+        def fetch(start: Array) -> tuple[Array, list[Array]]:
+            slots = start + simt.iota(TILE)
+            chunks = simt.gather(queue, slots, slots < count, _NO_CHUNK)
+            return chunks, [simt.load_tile(row.ref, chunks, row.size) for row in rows]
+
+        def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+            start, (chunks, stored) = carry
+            ahead = fetch(start + stride)
+            pairs = zip(stored, rows, strict=True)
+            visit(
+                chunks, *(simt.as_float32(tile, row.ref, chunks, row.size) for tile, row in pairs)
+            )
+            return start + stride, ahead
+
+        lax.while_loop(lambda carry: carry[0] < count, step, (first, fetch(first)))
+
+    pl.run_scoped(run, plgpu.SMEM(chosen.shape, jnp.int32))
+    return lax.div(seen - 1, jnp.int32(TILE)) & (place.blocks - 1)
+
+
+def sum_chunks(
+    place: Place,
+    rows: Sequence[Logits],
+    chosen: Array,
+    terms: Callable[..., Sequence[Array]],
+    dtypes: Sequence[Any],
+) -> list[Array]:
+    """Sums each of `terms(chunks, *tiles)` by chunk, in every block; 0 for chunks not chosen.
+
+    A chunk is always added up in the same order, whichever block and threads it falls to.
+    """
+
+    def run(*results: Ref) -> list[Array]:
+        def visit(chunks: Array, *tiles: Array) -> None:
+            for result, term in zip(results, terms(chunks, *tiles), strict=True):
+                simt.scatter(result, chunks, jnp.sum(term, axis=1), chunks != _NO_CHUNK)
+
+        owners = sweep(place, rows, chosen, visit)
+        simt.sync(place.blocks)
+        ids, block = simt.iota(chosen.size), owners if place.blocks > 1 else None
+        sums = [simt.gather(result, ids, chosen, block=block) for result in results]
+        simt.sync(place.blocks)  # No block may reuse its memory, or exit, while another reads it.
+        return sums
+
+    return pl.run_scoped(run, *(plgpu.SMEM(chosen.shape, dtype) for dtype in dtypes))

@@ -1,0 +1,17 @@
+import jax
+import numpy as np
+
+import jaxspec as js
+
+
+def test_scalar_parameters_are_hashable_values():
+    assert len({js.SamplingParams(1, np.int64(5)), js.SamplingParams(1.0, 5, top_p=1)}) == 1
+
+
+def test_without_filters_keeps_the_temperature():
+    assert js.SamplingParams(0.5, 3, 0.9, 0.1).without_filters() == js.SamplingParams(0.5)
+
+
+def test_placeholders_are_not_checked():
+    shapes = jax.eval_shape(lambda params: params, js.SamplingParams([0.5, 1.0]))
+    assert shapes.temperature.shape == (2,)

@@ -1,0 +1,42 @@
+import jax
+import numpy as np
+import pytest
+
+import jaxspec as js
+
+LOGITS = np.zeros((2, 5), np.float32)
+
+
+def test_auto_says_what_it_runs():
+    info = js.backend_info()
+    program = jax.jit(js.sample).lower(jax.random.key(0), LOGITS).as_text()
+    assert ("mosaic_gpu" in program) == (info.name == "pallas")
+    assert info.reason
+
+
+def test_pallas_runs_or_raises_with_the_reason():
+    too_wide = np.zeros(2**20 + 1, np.float32)
+    info = js.backend_info(vocab_size=too_wide.size)
+    assert info.name == "xla"
+    with pytest.raises(ValueError, match="backend='pallas' cannot run") as raised:
+        js.top_k(too_wide, 1, backend="pallas")
+    assert info.reason in str(raised.value)
+
+
+@pytest.mark.gpu
+def test_auto_follows_arrays_that_live_on_the_cpu():
+    logits = jax.device_put(np.float32([[0, 9, 1]]), jax.devices("cpu")[0])
+    assert js.backend_info().name == "pallas"
+    assert js.top_k(logits, 1).tolist() == [[-np.inf, 9, -np.inf]]
+
+
+def test_the_twins_do_not_sort():
+    def steps(logits):
+        params, key = js.SamplingParams(top_k=3, top_p=0.5), jax.random.key(0)
+        verdict = js.accept_drafts(key, logits, [1], logits[:1], params, backend="xla")
+        return verdict, js.sample(key, logits, params, backend="xla")
+
+    program = jax.jit(steps).lower(LOGITS).as_text()
+    assert "stablehlo.while" in program
+    assert "stablehlo.sort" not in program
+    assert "chlo.top_k" not in program

@@ -1,0 +1,34 @@
+"""The kernels lower for CUDA, in the forms that the interpreter does not see."""
+
+import jax
+import jax.numpy as jnp
+import pytest
+
+from jaxspec.core.params import SamplingParams
+from jaxspec.ops import Drafts, Seeds
+
+pytestmark = pytest.mark.kernels
+
+
+@pytest.mark.parametrize(
+    ("batch", "size", "dtype"),
+    [(1, 151_936, "bfloat16"), (256, 50_257, "float16"), (20, 32_001, "float32")],
+)
+def test_every_kernel_lowers(batch, size, dtype):
+    from jaxspec.ops import pallas
+
+    def run(logits, draft_logits, tokens):
+        params, options = SamplingParams(), {"vocab_size": size, "details": batch == 1}
+        seeds = Seeds(jnp.zeros(2, jnp.uint32), jnp.int32(0), by_index=True)
+        drafts = Drafts(tokens, jnp.int32(2), draft_logits, None)
+        return (
+            pallas.draw(logits, params, seeds, **options),
+            pallas.select_sorted(logits, params, vocab_size=size, limit=200),
+            pallas.verify(logits, params, drafts, params, seeds, draft_vocab_size=size, **options),
+        )
+
+    shapes = [jax.ShapeDtypeStruct((batch, slots, size), dtype) for slots in (3, 2)]
+    traced = jax.jit(run).trace(*shapes, jax.ShapeDtypeStruct((batch, 2), "int32"))
+    program = traced.lower(lowering_platforms=("cuda",)).as_text()
+    for kernel in ("summarise", "draw", "candidates", "cutoff", "verify"):
+        assert f"jaxspec_{kernel}" in program
