@@ -130,7 +130,7 @@ def tree_attention(
     else:
         seen = to_nodes(own, block.mask)
     seen = _join_chunks(seen, to_cache, cache.keys.shape[2], cache.lengths.max(), chunk)
-    output = seen.weighted / jnp.maximum(seen.total, 1)  # Below 1 only if a node sees nothing.
+    output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
     return _ungroup(output, query.shape).astype(query.dtype), own
 
 

@@ -29,10 +29,11 @@ TARGET = TransformerConfig(
     num_heads=6,
     num_kv_heads=2,
     mlp_width=448,
+    qk_norm=True,
 )
 # Two layers are the fewest that can copy from earlier in the text.
 DRAFT = replace(TARGET, width=64, num_layers=2, num_heads=2, num_kv_heads=1, mlp_width=256)
-STEPS = 4000
+STEPS = 2500
 BATCH_SIZE = 32
 _STEPS_A_CALL = 50
 _HELD_OUT_BATCHES = 8
@@ -112,7 +113,7 @@ def train_toy_pair(
 
 
 def _optimizer(steps: int) -> optax.GradientTransformation:
-    schedule = optax.warmup_cosine_decay_schedule(3e-4, 4e-3, steps // 20, steps, 4e-5)
+    schedule = optax.warmup_cosine_decay_schedule(3e-4, 2e-3, steps // 20, steps, 4e-5)
     matrices = partial(jax.tree.map, lambda weight: weight.ndim == 2)
     adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.1, mask=matrices)
     return optax.chain(optax.clip_by_global_norm(1.0), adamw)
@@ -137,10 +138,9 @@ def _train(
     batch_size: int,
 ) -> tuple[_Pair, Any, Array]:
     """Runs the updates from `start` to `stop`. The draft learns from the target as it trains."""
-    dtype = jnp.float32 if jax.default_backend() == "cpu" else jnp.bfloat16
 
     def objective(pair: Any, starts: Array) -> tuple[Array, Array]:
-        target, draft, following = _predict(optax.tree.cast(pair, dtype), text, starts)
+        target, draft, following = _predict(pair, text, starts)
         loss = _cross_entropy(target, following)
         return loss + _cross_entropy(draft, jax.lax.stop_gradient(jnp.exp(target))), loss
 

@@ -119,3 +119,17 @@ def test_bad_config(changes, message):
 def test_bad_tokens(tokens, message):
     with pytest.raises(ValueError, match=message):
         tiny_model()(tokens)
+
+
+def test_gradients_equal_the_references_finite_differences():
+    # The first token attends to itself alone, as a saturated head does: its scores have no effect.
+    model, tokens = tiny_model(num_layers=1), TOKENS[:1, :3]
+    gradient = jax.jit(jax.grad(lambda model: model(tokens)[..., 0].sum()))(model)
+    direction = tiny_model(seed=1, num_layers=1)
+
+    def along(step):
+        moved = jax.tree.map(lambda w, d: np.float64(w) + step * np.float64(d), model, direction)
+        return reference_logits(moved, tokens[0])[:, 0].sum()
+
+    slope = sum(map(np.vdot, jax.tree.leaves(gradient), jax.tree.leaves(direction)))
+    assert slope == pytest.approx((along(1e-6) - along(-1e-6)) / 2e-6, rel=1e-4)
