@@ -21,6 +21,7 @@ from jaxspec.decoding.many import Completion, generate_many
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
+from jaxspec.decoding.rescore import rescore
 from jaxspec.decoding.round import Round, step
 from jaxspec.decoding.slots import replace_rows
 from jaxspec.decoding.start import init
@@ -138,6 +139,7 @@ __all__ = [
     "process_logits",
     "replace_rows",
     "request_keys",
+    "rescore",
     "sample",
     "save_model",
     "softmax",

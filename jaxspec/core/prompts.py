@@ -60,7 +60,8 @@ def _from_arrays(tokens: Any, lengths: Any) -> tuple[Any, Any]:
     if np.shape(lengths) != (batch_size,):
         raise ValueError(f"prompt lengths must have shape ({batch_size},); got {np.shape(lengths)}")
     require("prompt lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
-    return tokens, lengths
+    # Padding would hide a traced length that is too great. As 0 it still flags its row.
+    return tokens, lengths * (lengths <= width)
 
 
 def _from_lists(prompts: Any) -> tuple[Any, Any]:

@@ -134,10 +134,16 @@ class Sequences:
         """Each row's last `count` tokens, padded in front with -1."""
         return self.at(self.total_lengths[:, None] + jnp.arange(-count, 0))
 
-    def history(self) -> Int[Array, "B T"]:
-        """Each prompt followed by its output, padded at the end with -1."""
+    def history(self, pad: int = -1) -> Int[Array, "B T"]:
+        """Each prompt followed by its output, then `pad`: `[B, total_capacity]`."""
         shape = (len(self.tokens), self.total_capacity)
-        return self.at(jax.lax.broadcasted_iota(jnp.int32, shape, 1))
+        tokens = self.at(jax.lax.broadcasted_iota(jnp.int32, shape, 1))
+        return jnp.where(tokens < 0, pad, tokens)
+
+    def align(self, values: Any) -> Any:
+        """Of a causal pass over `history`, `[B, T, ...]`, the entries that predict `tokens`."""
+        offsets = jnp.arange(self.tokens.shape[1])
+        return gather(values, self.prompt_lengths[:, None] - 1 + offsets)
 
     def to_lists(self, *, include_eos: bool = False) -> list[list[int]]:
         """The new tokens of each row."""
@@ -190,7 +196,7 @@ def _start(
     limits = per_row("max_new_tokens", limits, (batch_size,), jnp.int32)
     inside = jnp.arange(width) < lengths[:, None]
     known = (tokens >= 0) if vocab_size is None else (tokens >= 0) & (tokens < vocab_size)
-    ok = jnp.all(known | ~inside, axis=1) & (lengths >= 1) & (lengths <= width)
+    ok = jnp.all(known | ~inside, axis=1) & (lengths >= 1)
     ok &= (limits >= 0) & (limits <= capacity)
     if context_length is not None:
         ok &= lengths + limits <= context_length
@@ -198,7 +204,7 @@ def _start(
     scores = jnp.zeros((batch_size, capacity), jnp.float32) if logprobs else None
     return Sequences(
         prompts=jnp.where(inside, jnp.where(known, tokens, 0), -1),
-        prompt_lengths=jnp.clip(lengths, 1, width),
+        prompt_lengths=jnp.maximum(lengths, 1),
         max_new_tokens=limits,
         tokens=jnp.full((batch_size, capacity), -1, jnp.int32),
         lengths=jnp.zeros(batch_size, jnp.int32),

@@ -26,7 +26,7 @@ class Stop(IdTables):
 
     def __post_init__(self) -> None:
         if self.eos is not None:
-            is_one_id = not isinstance(self.eos, list | tuple) and np.ndim(self.eos) == 0
+            is_one_id = not isinstance(self.eos, list | tuple | range) and np.ndim(self.eos) == 0
             vars(self)["eos"] = id_table("eos", [self.eos] if is_one_id else self.eos, 1)
         vars(self)["words"] = id_table("words", () if self.words is None else self.words, 2)
 

@@ -12,6 +12,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.keys import key_words, request_words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
 from jaxspec.core.sequences import FinishReason
+from jaxspec.core.stop import as_stop
 from jaxspec.decoding.loop import Options, run_in_place
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.prefill import CHUNK_SIZE
@@ -20,7 +21,7 @@ from jaxspec.decoding.requests import Request, as_requests, checked
 from jaxspec.decoding.slots import put_in_place
 from jaxspec.decoding.start import init, repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
-from jaxspec.decoding.text import TextStream
+from jaxspec.decoding.text import TextStream, as_stop_strings
 
 
 @dataclass(frozen=True)
@@ -101,6 +102,8 @@ def generate_many(
     num_samples = static_int("num_samples", options.pop("num_samples", 1), 1, MAX_ROWS)
     if on_invalid not in ("raise", "flag"):
         raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
+    stop = as_stop(stop, model.eos, model.vocab_size)
+    stop_strings = as_stop_strings(stop_strings, tokenizer)
     shared = Request(None, params, max_new_tokens, stop, stop_strings, decoder.processors)
     given = as_requests(prompts, shared)
     keys = np.asarray(request_words(key, (len(given),)))
@@ -128,6 +131,8 @@ def _prefilled(
     decoder: Decoder, requests: dict[int, Request], num_samples: int, options: Any
 ) -> Iterator[_Job]:
     """Prefills each request when its first sample is asked for."""
+    if not requests:
+        return
     longest = {
         "capacity": max(request.max_new_tokens for request in requests.values()),
         "prompt_capacity": max(len(request.prompt) for request in requests.values()),

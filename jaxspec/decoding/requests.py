@@ -57,6 +57,7 @@ def as_requests(prompts: Any, shared: Request) -> list[Request]:
         "stop": shared.stop,
     }
     by_row = jax.device_get(by_row)
+    output_capacity(by_row["max_new_tokens"], None)
     for path, leaf in jax.tree.leaves_with_path(by_row):
         if np.ndim(leaf) and len(leaf) not in (1, len(requests)):
             raise ValueError(

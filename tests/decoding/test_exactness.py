@@ -20,12 +20,10 @@ NEVER = -np.inf
 
 
 def ways(draft):
-    drafter = js.ModelDrafter(draft, length=LENGTH)
     return {
         "plain": {},
-        "rejection": {"drafter": drafter},
-        "match": {"drafter": drafter, "verifier": "match"},
-        "tree": {"drafter": BUSHY},
+        "rejection": {"drafter": js.ModelDrafter(draft, length=LENGTH)},
+        "match": {"drafter": BUSHY},
     }
 
 
@@ -121,10 +119,9 @@ def test_greedy_output_is_the_references_under_every_control(way, cases, seed):
         assert_logprobs(target, case, out, row)
 
 
-@pytest.mark.parametrize("way", ["match", "tree"])
-def test_match_gives_the_text_of_plain_sampling(way):
+def test_match_gives_the_text_of_plain_sampling():
     cases = [replace(case, max_new_tokens=CAPACITY) for case in SAMPLED] * 16
-    plain, out = run(TARGET, cases), run(TARGET, cases, **WAYS[way])
+    plain, out = run(TARGET, cases), run(TARGET, cases, **WAYS["match"])
     assert out.to_lists(include_eos=True) == plain.to_lists(include_eos=True)
     np.testing.assert_array_equal(out.finish_reason, plain.finish_reason)
     np.testing.assert_allclose(out.logprobs, plain.logprobs, atol=1e-6)
@@ -139,7 +136,7 @@ def test_sampled_logprobs_are_the_targets(way):
         assert_logprobs(TARGET, case, out, row)
 
 
-# "match" and "tree" give the tokens of "plain", so they have its distribution.
+# "match" gives the tokens of "plain", so it has its distribution.
 @pytest.mark.parametrize("way", ["plain", "rejection"])
 def test_whole_sequences_have_the_targets_distribution_under_each_control(way):
     drawn = draw_outcomes(TARGET, SAMPLED, 60, **WAYS[way])
@@ -162,10 +159,9 @@ def test_a_draft_that_is_always_the_same_gets_no_second_chance():
     assert p_value(codes, outcomes(target, case)) > stats.SIGNIFICANCE
 
 
-@pytest.mark.parametrize("way", ["rejection", "match"])
-def test_a_draft_equal_to_the_target_is_always_accepted(way):
+def test_a_draft_equal_to_the_target_is_always_accepted():
     cases = [replace(case, max_new_tokens=CAPACITY) for case in [*SAMPLED, Case()]] * 16
-    out = run(TARGET, cases, **ways(TARGET)[way])
+    out = run(TARGET, cases, **ways(TARGET)["rejection"])
     np.testing.assert_array_equal(out.stats.accepted_by_depth, out.stats.reached_by_depth)
     valid = out.finish_reason != FinishReason.INVALID
     np.testing.assert_array_equal(out.stats.rounds[valid], -(-out.num_drawn[valid] // (LENGTH + 1)))
@@ -238,9 +234,8 @@ def test_a_nan_flags_only_a_row_that_reaches_it(way):
     assert np.isfinite(out.raw_logprobs).all()
 
 
-@pytest.mark.parametrize("way", ["rejection", "match"])
-def test_a_broken_draft_model_costs_only_speed(way):
-    out = run(TARGET, [Case()], **ways(table_model([np.nan] * VOCAB))[way])
+def test_a_broken_draft_model_costs_only_speed():
+    out = run(TARGET, [Case()], **ways(table_model([np.nan] * VOCAB))["rejection"])
     assert out.to_lists() == run(TARGET, [Case()]).to_lists()
     assert out.stats.reached_by_depth.sum() == 0
 

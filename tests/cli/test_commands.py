@@ -1,0 +1,164 @@
+"""The commands, with tables that recite the alphabet in place of the toy pair."""
+
+import json
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+
+import jaxspec as js
+from jaxspec import cli
+from jaxspec.cli import controls, generate
+from tests.tables import table_model
+
+
+@pytest.fixture(autouse=True)
+def alphabet(monkeypatch):
+    successor = 40.0 * np.roll(np.eye(256), 1, axis=1)
+    forgets_e = successor.copy()
+    forgets_e[ord("d")] = successor[0]
+    pair = table_model(successor, context_length=64), table_model(forgets_e)
+    monkeypatch.setattr("jaxspec.models.toy.toy_pair", lambda: pair)
+
+
+@pytest.fixture
+def run(capsys):
+    def run(line, *more):
+        try:
+            status = cli.main([*line.split(), *more])
+        except SystemExit as exit:
+            status = exit.code
+        return status, *capsys.readouterr()
+
+    return run
+
+
+def test_demo_colours_the_accepted_drafts_and_compares_speeds(run):
+    status, out, _ = run("demo a --max-new-tokens 9 --color always")
+    assert status == 0
+    assert "\033[32mbcd\033[0me\033[32mfghi\033[0mj" in out
+    assert re.search(r"plain +1\.00 +- +\d+ +1\.00x", out)
+    assert re.search(r"draft model +4\.50 +88% +\d+ +[\d.]+x  yes", out)
+    assert "\033" not in run("demo a --max-new-tokens 9")[1]
+
+
+def test_generate_streams_text_and_sums_up_apart(run):
+    line = "generate a --model toy --draft toy --verifier match --max-new-tokens 16 --stop gh"
+    status, out, err = run(line)
+    assert (status, out) == (0, "bcdefgh\n")
+    assert err.startswith("[7 tokens, ended by STOP_WORD, 3.50 tokens a round, 86% of drafts")
+
+
+def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
+    records = [
+        {"id": "first", "prompt": "a", "max_new_tokens": 2, "answer": "bc"},
+        {"prompt": "x" * 70},
+        {"prompt": "m", "stop": ["op"], "temperature": 0},
+        {"prompt": "p"},
+    ]
+    (tmp_path / "in.jsonl").write_text("\n".join(map(json.dumps, records)))
+    line = "generate --model toy --max-new-tokens 5 --eos 116 --top-k 1 --top-logprobs 2 --prompts"
+    status, out, err = run(line, str(tmp_path / "in.jsonl"))
+    results = sorted(map(json.loads, out.splitlines()), key=lambda result: result["index"])
+    assert [result["input"] for result in results] == records
+    assert [result["text"] for result in results] == ["bc", None, "nop", "qrs"]
+    assert [result["finish_reason"] for result in results] == [
+        "length",
+        "invalid",
+        "stop_word",
+        "eos",
+    ]
+    assert results[0]["top_logprobs"] == [[0, None]] * 2
+    assert status == 1
+    assert "['answer']" in err
+    assert "1 failed; the first, line 2: a prompt and its max_new_tokens must fit" in err
+
+
+@pytest.mark.parametrize(
+    ("line", "message"),
+    [
+        ("", "arguments are required: COMMAND"),
+        ("generate --model toy", "one of the arguments prompt --prompts is required"),
+        ("generate a --model toy --top-k many", "--top-k: invalid int value: 'many'"),
+        ("generate a --model toy --logit-bias 13", "must be ID=BIAS"),
+        ("generate a --model toy --top-p 1.5", "top_p must be from 0 to 1; got 1.5"),
+        ("generate a --model toy --seed 4294967301", "--seed must be from 0 to 4294967295"),
+        ("generate a --model toy", r"context of 64 tokens; got 1 \+ 256"),
+        ("generate a --model toy --system hello", "has no chat template"),
+        ("generate a --model toy --sinks 2", "--sinks needs --window"),
+        ("generate a --model toy --top-p-floor 0.2", "need --top-p-decay"),
+        ("generate a --model toy --draft toy --draft-length 0", "length must be from 1 to 256"),
+        ("generate --model toy --prompts ./missing.txt", "No such file .*missing.txt"),
+        ("generate a --model ./missing", "missing"),
+        ("train-toy out --steps 0", "steps must be"),
+    ],
+)
+def test_an_error_is_one_line_and_a_failure(run, line, message, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    status, out, err = run(line)
+    assert status in (1, 2)
+    assert out == ""
+    assert re.fullmatch(f"jaxspec.*: error: .*{message}.*\n", err)
+
+
+class Chatty(js.ByteTokenizer):
+    """Opens every text with id 1, and has a template."""
+
+    has_chat_template = True
+
+    def encode(self, text):
+        return [1, *text.encode()]
+
+    def encode_chat(self, messages):
+        return self.encode("".join(f"<{m['role']}>{m['content']}" for m in messages))
+
+
+@pytest.fixture
+def call_of(run, monkeypatch):
+    """The arguments that a command line would stream with."""
+    calls = []
+    monkeypatch.setattr(generate, "load_tokenizer", lambda name: Chatty())
+    monkeypatch.setattr(generate, "_load", lambda name, args: name)
+    monkeypatch.setattr(generate, "stream", lambda *args, **options: calls.append((args, options)))
+    monkeypatch.setattr(generate, "_print_text", lambda chunks: 0)
+
+    def call_of(flags):
+        assert run(f"generate hi --model name {flags}")[0] == 0
+        return calls.pop()
+
+    return call_of
+
+
+@pytest.mark.parametrize(
+    ("flags", "text"), [("", "<user>hi"), ("--system be", "<system>be<user>hi"), ("--raw", "hi")]
+)
+def test_the_chat_template_applies_unless_raw(call_of, flags, text):
+    assert call_of(flags)[0][2] == [Chatty().encode(text)]
+
+
+def test_each_flag_reaches_its_control(call_of):
+    assert call_of("")[1]["processors"] == []
+    (key, _, _, params), options = call_of(
+        "--seed 3 --temperature 0.5 --top-k 4 --top-p 0.9 --min-p 0.1 --repetition-penalty 1.2 "
+        "--presence-penalty 0.3 --frequency-penalty 0.4 --min-new-tokens 5 --no-repeat-ngram 6 "
+        "--bad-word no --logit-bias 7=-2 --top-p-decay 0.8 --top-p-floor 0.2 --top-p-reset 9 "
+        "--ignore-eos"
+    )
+    assert key == controls.key(3)
+    assert params == js.SamplingParams(0.5, 4, 0.9, 0.1)
+    bias, penalties, min_length, bad_words, *rest = options["processors"]
+    assert bias.bias.sum() == -2
+    assert (penalties, min_length) == (js.Penalties(1.2, 0.3, 0.4), js.MinLength(5))
+    np.testing.assert_array_equal(bad_words.words, js.BadWords([list(b"no"), list(b" no")]).words)
+    assert rest == [js.NoRepeatNgram(6), js.TopPDecay(0.8, 0.2, 9)]
+    assert (options["stop"].eos == -1).all()
+
+
+def test_info_as_a_module():
+    command = [sys.executable, "-m", "jaxspec", "info"]
+    out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    chosen = js.backend_info()
+    assert f"{chosen.name} ({chosen.reason})" in out
+    assert re.search(r"^jax +\d+\.\d+", out, re.MULTILINE)

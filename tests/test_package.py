@@ -1,0 +1,29 @@
+import subprocess
+import sys
+
+import pytest
+
+import jaxspec as js
+
+IMPORT = """
+import sys, jax
+settings = dict(jax.config.values)
+import jaxspec, jaxspec.cli
+from jax._src import xla_bridge
+loaded = {"flax", "optax", "huggingface_hub", "transformers", "torch"} & set(sys.modules)
+assert not loaded, loaded
+assert not xla_bridge.backends_are_initialized()
+assert settings.items() <= jax.config.values.items()
+"""
+
+
+def test_importing_loads_no_model_library_touches_no_device_and_changes_no_setting():
+    result = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+
+
+def test_every_public_name_exists_and_is_documented():
+    assert [name for name in js.__all__ if not getattr(js, name).__doc__] == []
+    assert dir(js) == sorted(js.__all__)
+    with pytest.raises(AttributeError, match="has no attribute 'generat'"):
+        js.generat  # noqa: B018
