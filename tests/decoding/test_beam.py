@@ -200,6 +200,7 @@ def test_matches_transformers_on_gpt2():
     import torch
     import transformers
 
+    torch.set_num_threads(1)  # Its idle threads spin, against XLA's.
     name = "openai-community/gpt2"
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     model, tokenizer = js.load_model(name), js.load_tokenizer(name)
@@ -210,7 +211,7 @@ def test_matches_transformers_on_gpt2():
     for options, their_controls, our_controls in [
         ({"length_penalty": 1.0}, {}, []),
         ({"length_penalty": 0.0}, {}, []),
-        ({"length_penalty": 2.0, "early_stopping": True}, controls, processors),
+        ({"length_penalty": 0.5, "early_stopping": True}, controls, processors),
     ]:
         options |= {"num_beams": 4, "max_new_tokens": 14}
         beams = js.beam_search(

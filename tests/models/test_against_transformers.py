@@ -47,6 +47,7 @@ ARCHITECTURES = {
 def torch():
     import torch
 
+    torch.set_num_threads(1)  # Its idle threads spin, against XLA's.
     with torch.no_grad():
         yield torch
 
@@ -56,6 +57,10 @@ def transformers():
     import transformers
 
     return transformers
+
+
+def look_up(bigrams, tokens):
+    return jax.nn.one_hot(bigrams[tokens], len(bigrams))
 
 
 def greedy(theirs, torch, prompt, count):
@@ -105,10 +110,12 @@ def test_real_checkpoint(name, torch, transformers):
     logits = theirs(torch.tensor(tokens)).logits.numpy()
     np.testing.assert_allclose(full_pass(model, tokens), logits, atol=1e-3)
 
-    # SmolLM2 has no smaller sibling. Seen through a short window, it is a draft that often errs.
-    draft = (
-        js.load_model("distilbert/distilgpt2") if name == GPT2 else model.with_window(4, sinks=1)
-    )
+    # SmolLM2 has no smaller sibling; a table of the wanted text's bigrams is right only at times.
+    bigrams = np.zeros(model.vocab_size, np.int32)
+    bigrams[tokens[0, :-1]] = tokens[0, 1:]
+    draft = js.FunctionModel(look_up, model.vocab_size, weights=bigrams)
+    if name == GPT2:
+        draft = js.load_model("distilbert/distilgpt2")
     for drafter in (None, js.ModelDrafter(draft, length=3)):
         ours = js.generate(KEY, model, prompts, GREEDY, max_new_tokens=16, drafter=drafter)
         assert ours.to_lists(include_eos=True) == wanted
