@@ -19,9 +19,8 @@ _DEFAULTS: dict[str, dict[str, Any]] = {
     "qwen2": _QWEN,
     "qwen3": _QWEN | {"head_dim": 128},
 }
-_ACTIVATIONS = {"swish": "silu"} | dict.fromkeys(
-    ("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh"
-)
+_ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu", "gelu": "gelu"}
+_ACTIVATIONS |= dict.fromkeys(("gelu_new", "gelu_fast", "gelu_pytorch_tanh"), "gelu_tanh")
 # Settings that would change the logits, and the one value of each that is implemented.
 _FIXED = {
     "scale_attn_weights": True,
@@ -60,7 +59,7 @@ def _gpt2(settings: dict[str, Any]) -> dict[str, Any]:
         "mlp_width": _size(settings, "n_inner", 4 * width),
         "norm": "layer",
         "norm_eps": settings["layer_norm_epsilon"],
-        "activation": _activation(settings["activation_function"]),
+        "activation": _activation(settings, "activation_function"),
         "gated_mlp": False,
         "qkv_bias": True,
         "attention_output_bias": True,
@@ -85,7 +84,7 @@ def _llama_family(settings: dict[str, Any]) -> dict[str, Any]:
         "head_dim": head_dim,
         "mlp_width": _size(settings, "intermediate_size"),
         "norm_eps": settings["rms_norm_eps"],
-        "activation": _activation(settings["hidden_act"]),
+        "activation": _activation(settings, "hidden_act"),
         "qkv_bias": kind == "qwen2" or attention_bias,
         "attention_output_bias": attention_bias,
         "mlp_bias": kind == "llama" and settings.get("mlp_bias", False),
@@ -172,11 +171,17 @@ def _size(settings: dict[str, Any], key: str, default: int | None = None) -> int
     value = default if settings.get(key) is None else settings[key]
     if value is None:
         raise ValueError(f"{key} is missing")
-    return static_int(key, value, 1)
+    if type(value) is not int or value < 1:
+        raise ValueError(
+            f"{key} must be a positive integer, without quotes or a point; got {value!r}"
+        )
+    return value
 
 
-def _activation(name: Any) -> Any:
-    return _ACTIVATIONS.get(str(name), name)
+def _activation(settings: dict[str, Any], key: str) -> str:
+    if str(settings[key]) not in _ACTIVATIONS:
+        raise ValueError(f"{key} must be one of {', '.join(_ACTIVATIONS)}; got {settings[key]!r}")
+    return _ACTIVATIONS[settings[key]]
 
 
 def _check_fixed(settings: dict[str, Any]) -> None:

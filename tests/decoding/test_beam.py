@@ -10,6 +10,7 @@ import pytest
 from scipy.special import log_softmax
 
 import jaxspec as js
+from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.models.tiny import reference_logits, tiny_model
 
 V, EOS = 5, 4

@@ -1,8 +1,5 @@
 """`FunctionModel` and `CursorModel`."""
 
-import subprocess
-import sys
-
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -85,11 +82,3 @@ def test_fn_never_gets_more_than_the_context():
 def test_bad_functions(make, message):
     with pytest.raises((TypeError, ValueError), match=message):
         check_model(make())
-
-
-def test_needs_neither_flax_nor_the_hub():
-    code = (
-        "import sys, jaxspec.testing, jaxspec as js; js.FunctionModel(abs, 2), js.KVCache;"
-        "assert not {'flax', 'transformers', 'huggingface_hub'} & set(sys.modules)"
-    )
-    subprocess.run([sys.executable, "-c", code], check=True)

@@ -8,6 +8,7 @@ import pytest
 import jaxspec as js
 from jaxspec.training import toy
 from jaxspec.training.corpus import python_corpus
+from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.models.tiny import reference_logits
 
 
