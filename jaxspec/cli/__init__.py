@@ -1,6 +1,7 @@
 """The `jaxspec` command. Each subcommand is a module with `add_arguments` and `run`."""
 
 import argparse
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -29,7 +30,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         )
     args = parser.parse_args(argv)
     if argv is None:  # Otherwise the process, and its settings, are someone else's.
-        _keep_compilations()
+        _set_up_process()
     try:
         return _COMMANDS[args.command].run(args)
     except BrokenPipeError:
@@ -45,7 +46,9 @@ def main(argv: Sequence[str] | None = None) -> int:
         return 1
 
 
-def _keep_compilations() -> None:
+def _set_up_process() -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
+        sys.stdout.reconfigure(errors="backslashreplace")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", str(Path(caches, "jaxspec")))

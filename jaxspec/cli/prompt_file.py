@@ -59,7 +59,7 @@ def _decoded(name: str, data: bytes) -> str:
 
 def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
     """Each value with its line. One may span lines, and an array stands for its items."""
-    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
+    decoder, line, start, end = json.JSONDecoder(parse_float=_number), 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
         try:
@@ -72,13 +72,28 @@ def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
             yield line, item
 
 
+def _number(text: str) -> float | int:
+    """Data frames write a column of integers as 12.0 if it has gaps."""
+    return int(text[:-2]) if text.endswith(".0") else float(text)
+
+
 def _entry(name: str, line: int, value: Any) -> Entry:
     fields = {"prompt": value} if isinstance(value, str) else value
     if isinstance(fields, dict):
         prompt, messages = fields.get("prompt"), fields.get("messages")
         if (type(prompt), type(messages)) in ((str, type(None)), (type(None), list)):
+            _check_roles(name, line, messages or [])
             return Entry(line, fields)
     raise ValueError(
         f'{name}, line {line}: must be an object with either "prompt", a string, or "messages", '
         f"a list; got {json.dumps(value):.80}"
     )
+
+
+def _check_roles(name: str, line: int, messages: Any) -> None:
+    """Most chat templates would take "User" for a new speaker, and say nothing."""
+    for role in (each["role"] for each in messages if isinstance(each, dict) and "role" in each):
+        if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
+            raise ValueError(
+                f'{name}, line {line}: a role must be a lower-case word, like "user"; got {role!r}'
+            )

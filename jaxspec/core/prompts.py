@@ -21,7 +21,7 @@ def as_prompts(prompts: Any, capacity: int | None = None) -> tuple[Any, Any]:
     if isinstance(prompts, tuple) and len(prompts) == 2 and _is_matrix(prompts[0]):
         tokens, lengths = _from_arrays(*prompts)
     elif _is_matrix(prompts):
-        tokens, lengths = _from_arrays(prompts, np.full(len(prompts), prompts.shape[1]))
+        tokens, lengths = _from_arrays(prompts, None)
     elif isinstance(prompts, list | tuple):
         tokens, lengths = _from_lists(prompts)
     else:
@@ -55,8 +55,9 @@ def _is_matrix(value: Any) -> bool:
 
 def _from_arrays(tokens: Any, lengths: Any) -> tuple[Any, Any]:
     _check_size(*tokens.shape)
-    tokens, lengths = setting("prompts", tokens, int), setting("prompt lengths", lengths, int)
     batch_size, width = tokens.shape
+    lengths = np.full(batch_size, width) if lengths is None else lengths
+    tokens, lengths = setting("prompts", tokens, int), setting("prompt lengths", lengths, int)
     if np.shape(lengths) != (batch_size,):
         raise ValueError(f"prompt lengths must have shape ({batch_size},); got {np.shape(lengths)}")
     require("prompt lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")

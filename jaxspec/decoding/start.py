@@ -54,7 +54,8 @@ def init(
         stop: A `Stop`; by default, the model's EOS ids.
         num_samples: Rows for each prompt, next to each other, from one prefill.
         logprobs: Whether to record the three kinds of log-prob of each token.
-        top_logprobs: How many of the best alternatives to record at each token.
+        top_logprobs: How many of the best alternatives to record at each token, with the
+            log-probs.
         entropy: Whether to record the entropy of each draw.
         kept_tokens: How many ids of each draw's kept set to record.
         capacity: Room for new tokens, which is static. Defaults to a concrete `max_new_tokens`,

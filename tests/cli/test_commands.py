@@ -2,8 +2,7 @@
 
 import json
 import re
-import subprocess
-import sys
+import runpy
 
 import numpy as np
 import pytest
@@ -156,9 +155,13 @@ def test_each_flag_reaches_its_control(call_of):
     assert (options["stop"].eos == -1).all()
 
 
-def test_info_as_a_module():
-    command = [sys.executable, "-m", "jaxspec", "info"]
-    out = subprocess.run(command, capture_output=True, text=True, check=True).stdout
-    chosen = js.backend_info()
+def test_info_as_a_module(monkeypatch, capsys, tmp_path):
+    monkeypatch.setattr("sys.argv", ["jaxspec", "info"])
+    monkeypatch.setenv(
+        "JAX_COMPILATION_CACHE_DIR", str(tmp_path)
+    )  # So JAX's setting is left alone.
+    with pytest.raises(SystemExit, match="0"):
+        runpy.run_module("jaxspec")
+    out, chosen = capsys.readouterr().out, js.backend_info()
     assert f"{chosen.name} ({chosen.reason})" in out
     assert re.search(r"^jax +\d+\.\d+", out, re.MULTILINE)

@@ -28,6 +28,11 @@ def test_lines_are_counted_as_an_editor_counts_them(tmp_path):
         assert [entry.line for entry in read(tmp_path, data)] == [1, 3]
 
 
+def test_a_whole_number_may_have_a_point(tmp_path):
+    (entry,) = read(tmp_path, b'{"prompt": "a", "top_k": 12.0, "top_p": 0.5}')
+    assert repr(entry.fields) == "{'prompt': 'a', 'top_k': 12, 'top_p': 0.5}"
+
+
 def test_the_format_can_be_stated(tmp_path):
     assert read(tmp_path, b'{"a": 1}', file_format="text")[0].fields == {"prompt": '{"a": 1}'}
     assert read(tmp_path, b'"a"', file_format="jsonl")[0].fields == {"prompt": "a"}
@@ -40,6 +45,7 @@ def test_the_format_can_be_stated(tmp_path):
         (b"fine\ncaf\xe9", "line 2: not valid utf-8; save it as UTF-8"),
         ("text".encode("utf-16-le"), "UTF-16 with no byte order mark"),
         (b'{"prompt": "a"}\n{"prompt": "b', "line 2: not valid JSON"),
+        (b'{"messages": [{"role": "User"}]}', "line 1: a role must be a lower-case word"),
         (b'{"text": "a"}', 'line 1: must be an object with either "prompt"'),
         (b'{"prompt": 3}', 'line 1: must be an object with either "prompt"'),
         (b'{"prompt": "a", "messages": []}', 'line 1: must be an object with either "prompt"'),

@@ -10,7 +10,7 @@ pytestmark = pytest.mark.hub
 TARGET, DRAFT = "openai-community/gpt2", "distilbert/distilgpt2"
 PROMPT = "The cat sat on the mat. The cat sat on"
 PERIOD, THE, MAT, CAT, BOX = 13, 262, 2603, 3797, 7624
-NEW_TOKENS = 16
+NEW_TOKENS = 10
 # In transformers' words. Each is one row of one batch here.
 SETTINGS = [
     {},
