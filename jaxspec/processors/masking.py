@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 
 def ban(
-    logits: Float[Array, "B V"], tokens: Int[Array, "B M"], where: Bool[Array, "B #M"]
+    logits: Float[Array, "B V"], tokens: Int[Array, "B M"], where: Bool[Array, "B _"]
 ) -> Float[Array, "B V"]:
     """Sets the logits of the chosen `tokens` to `-inf`. Ids out of range are ignored."""
     index = jnp.where(where & (tokens >= 0), tokens, logits.shape[1])
