@@ -33,7 +33,7 @@ TARGET = TransformerConfig(
 )
 # Two layers are the fewest that can copy from earlier in the text.
 DRAFT = replace(TARGET, width=64, num_layers=2, num_heads=2, num_kv_heads=1, mlp_width=256)
-STEPS = 2500
+STEPS = 1500
 BATCH_SIZE = 32
 _STEPS_A_CALL = 50
 _HELD_OUT_BATCHES = 8
