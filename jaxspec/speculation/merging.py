@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Int
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
+from jaxspec.speculation.inputs import check_tree
 
 
 class MergedTree(NamedTuple):
@@ -35,8 +36,7 @@ def merge_prefixes(tree: Any, *, keep: Any = None, depth_first: bool = False) ->
         depth_first: Whether to list each node's descendants right after it. By default, nodes
             stay in the order of their first appearance; siblings do so either way.
     """
-    if not isinstance(tree, DraftTree):
-        raise TypeError(f"tree must be a DraftTree; got {type(tree).__name__}")
+    check_tree(tree)
     keep = per_row("keep", setting("keep", True if keep is None else keep, bool), tree.tokens.shape)
     bare = DraftTree(tree.tokens, tree.parents, tree.num_nodes, tree.max_depth)
     return _merge(bare, keep, bool(depth_first))

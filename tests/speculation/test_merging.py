@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.speculation.merging import merge_paths, merge_prefixes
 
 
 def ids(text):
@@ -15,7 +14,7 @@ def spell(tree, row=0):
 
 
 def test_paths_are_numbered_path_by_path():
-    tree, indices = merge_paths([[ids("rab"), ids("rac"), ids("rdb")]])
+    tree, indices = js.merge_paths([[ids("rab"), ids("rac"), ids("rdb")]])
     assert spell(tree) == "rabcdb"
     assert indices.tolist() == [[[0, 1, 2], [0, 1, 3], [0, 4, 5]]]
     assert tree.depths[0, :6].tolist() == [0, 1, 2, 2, 1, 2]
@@ -23,7 +22,7 @@ def test_paths_are_numbered_path_by_path():
 
 
 def test_paths_may_be_ragged():
-    tree, indices = merge_paths([[ids("rab"), ids("rac"), ids("rdb")]], [[2, 0, 3]])
+    tree, indices = js.merge_paths([[ids("rab"), ids("rac"), ids("rdb")]], [[2, 0, 3]])
     assert spell(tree) == "radb"
     assert indices.tolist() == [[[0, 1, -1], [-1, -1, -1], [0, 2, 3]]]
 
@@ -31,7 +30,7 @@ def test_paths_may_be_ragged():
 def test_depth_first_order():
     parents = jnp.array([[-1, 0, 0, 2, 0, 4, 0, 6]])
     draft = js.DraftTree(jnp.array([ids("rbcdmebf")]), parents, jnp.array([8]), 2)
-    tree, indices = merge_prefixes(draft, depth_first=True)
+    tree, indices = js.merge_prefixes(draft, depth_first=True)
     assert spell(tree) == "rbfcdme"
     assert (indices[0, 1:] - 1).tolist() == [0, 2, 3, 4, 5, 0, 1]
     assert tree.parents[0, :7].tolist() == [-1, 0, 1, 0, 3, 0, 5]
@@ -47,7 +46,7 @@ def test_random_trees_keep_each_spelling_once():
     parents = np.floor(rng.random((rows, size)) * np.arange(size)).astype(int)
     parents[:, 0], counts = -1, rng.integers(0, size + 1, rows)
     draft = js.DraftTree(*map(jnp.asarray, (tokens, parents, counts)), size - 1)
-    tree, indices = merge_prefixes(draft, keep=keep)
+    tree, indices = js.merge_prefixes(draft, keep=keep)
     new_tokens, new_parents = np.asarray(tree.tokens), np.asarray(tree.parents)
     for row, count in enumerate(tree.num_nodes.tolist()):
         numbers, expected = {}, [-1] * size
@@ -70,4 +69,4 @@ def test_random_trees_keep_each_spelling_once():
 )
 def test_bad_paths(arguments, message):
     with pytest.raises(ValueError, match=message):
-        merge_paths(*arguments)
+        js.merge_paths(*arguments)
