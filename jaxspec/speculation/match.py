@@ -5,13 +5,11 @@ from typing import Any
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.checks import per_row
-from jaxspec.core.keys import request_keys
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
 from jaxspec.sampling import sample
-from jaxspec.speculation.inputs import node_logits
+from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
 
 
 def verify_match(
@@ -36,37 +34,38 @@ def verify_match(
         position: The index in the output of the first token to emit; a scalar or `[B]`.
         backend: As in `sample`.
     """
-    logits = node_logits(tree, logits)
-    batch_size, _, vocab_size = logits.shape
-    positions = per_row("position", position, (batch_size,), jnp.int32)[:, None] + tree.depths
-    drawn = sample(
-        request_keys(key, batch_size), logits, params, position=positions, backend=backend
-    )
+    keys, tree, logits, params, position = verifier_arguments(key, tree, logits, params, position)
+    drawn = sample(keys, logits, params, position=position[:, None] + tree.depths, backend=backend)
     agrees = (tree.tokens == gather(drawn.tokens, tree.parents)) & gather(drawn.ok, tree.parents)
-    return follow(tree, agrees, drawn.tokens, drawn.ok & ~_has_unknown_child(tree, vocab_size))
+    return follow(tree, agrees, drawn.tokens, drawn.ok & ~has_unknown_child(tree, logits.shape[-1]))
 
 
 def follow(
     tree: DraftTree, accepted: Bool[Array, "B N"], draws: Int[Array, "B N"], ok: Bool[Array, "B N"]
 ) -> Verdict:
     """The verdict of the longest path of `accepted` nodes, ended by its last node's draw."""
+    last = jnp.argmax(jnp.where(reached_nodes(tree, accepted), tree.depths, -1), axis=1)
+    return verdict_at(tree, last, gather(draws, last), gather(ok, last))
+
+
+def reached_nodes(tree: DraftTree, accepted: Bool[Array, "B N"]) -> Bool[Array, "B N"]:
+    """The root, and the nodes whose whole path from it is `accepted`."""
     lineages = tree.lineages
     passes = jnp.all(gather(accepted, lineages[..., 1:]) | (lineages[..., 1:] < 0), axis=-1)
-    reached = passes & tree.in_use & (lineages[..., 0] == 0)
-    last = jnp.argmax(jnp.where(reached, tree.depths, -1), axis=1)
+    return passes & tree.in_use & (lineages[..., 0] == 0)
+
+
+def verdict_at(
+    tree: DraftTree, last: Int[Array, " B"], draw: Int[Array, " B"], ok: Bool[Array, " B"]
+) -> Verdict:
+    """Emits the drafts down to the node `last`, then `draw`."""
     active = tree.num_nodes > 0
-    path = jnp.where(active[:, None], gather(lineages, last), -1)
+    path = jnp.where(active[:, None], gather(tree.lineages, last), -1)
     drafts = gather(tree.tokens, jnp.roll(path, -1, axis=1))
-    tokens = jnp.where(path == last[:, None], gather(draws, last)[:, None], drafts)
+    tokens = jnp.where(path == last[:, None], draw[:, None], drafts)
     return Verdict(
         tokens=jnp.where(path >= 0, tokens, -1),
         num_accepted=gather(tree.depths, last),
-        ok=gather(ok, last) | ~active,
+        ok=ok | ~active,
         path=path,
     )
-
-
-def _has_unknown_child(tree: DraftTree, vocab_size: int) -> Bool[Array, "B N"]:
-    unknown = tree.in_use & ((tree.tokens < 0) | (tree.tokens >= vocab_size))
-    nodes = jnp.arange(tree.tokens.shape[1])
-    return jnp.any((tree.parents[:, None] == nodes[:, None]) & unknown[:, None], axis=-1)

@@ -1,4 +1,4 @@
-"""Rejection sampling along a chain of drafts, as a verifier."""
+"""Rejection sampling as a verifier."""
 
 from typing import Any
 
@@ -6,7 +6,8 @@ import jax.numpy as jnp
 
 from jaxspec.core.verdict import Verdict
 from jaxspec.speculation.accept import accept_drafts
-from jaxspec.speculation.inputs import node_logits
+from jaxspec.speculation.inputs import node_logits, verifier_arguments
+from jaxspec.speculation.siblings import reject_siblings
 
 
 def verify_rejection(
@@ -18,13 +19,19 @@ def verify_rejection(
     position: Any = 0,
     backend: Any = "auto",
 ) -> Verdict:
-    """`accept_drafts` on a `DraftTree.chain`. The arguments are those of `verify_match`."""
+    """Rejection sampling: `accept_drafts` on a `DraftTree.chain`, and its extension to trees.
+
+    In a tree, each node's children must have been drawn without replacement from its
+    `tree.logits`, and be listed in the order drawn. The arguments are those of `verify_match`.
+    """
     logits = node_logits(tree, logits)
     if not tree.is_chain:
-        raise ValueError(
-            "verifier='rejection' is exact only for a chain of drafts, made by DraftTree.chain; "
-            "got a tree. Use verifier='match'"
-        )
+        if tree.logits is None:
+            raise ValueError(
+                "verifier='rejection' is exact only for a chain of drafts, or a tree that was "
+                "sampled; got a tree without logits. Use verifier='match'"
+            )
+        return reject_siblings(*verifier_arguments(key, tree, logits, params, position), backend)
     return accept_drafts(
         key,
         logits,

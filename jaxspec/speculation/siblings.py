@@ -1,0 +1,72 @@
+"""Rejection sampling on a tree whose siblings were drawn without replacement."""
+
+import functools
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.core.keys import Role, draw_keys, uniform
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.rows import gather, select
+from jaxspec.core.tree import DraftTree
+from jaxspec.core.verdict import Verdict
+from jaxspec.speculation.distributions import draw_last, node_probs, prob_of, residual
+from jaxspec.speculation.match import verdict_at
+
+
+class _Walk(NamedTuple):
+    node: Int[Array, " B"]
+    # Children come after their parent and siblings in order, so this only grows.
+    last_tested: Int[Array, " B"]
+    # What the rejected children of `node` have left of each distribution, not normalised.
+    p: Float[Array, "B W"]
+    q: Float[Array, "B W"]
+    ok: Bool[Array, " B"]
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def reject_siblings(
+    keys: Any,
+    tree: DraftTree,
+    logits: Float[Array, "B N V"],
+    params: SamplingParams,
+    position: Int[Array, " B"],
+    backend: str,
+) -> Verdict:
+    """Tests a node's children in turn, each against what the ones before it left over."""
+    vocab_size, nodes = logits.shape[-1], jnp.arange(logits.shape[1], dtype=jnp.int32)
+    target, draft = node_probs(tree, logits, params, backend)
+    bars = uniform(draw_keys(keys, position, Role.ACCEPT, nodes[None]))
+    testable = tree.in_use & (tree.lineages[..., 0] == 0)
+
+    def arrive(node: Array) -> _Walk:
+        p, q = gather((target, draft), node)
+        return _Walk(node, node, p, q, ~jnp.isnan(p[:, 0]))
+
+    def untested(walk: _Walk) -> Bool[Array, "B N"]:
+        is_child = testable & (tree.parents == walk.node[:, None])
+        return is_child & (nodes > walk.last_tested[:, None]) & walk.ok[:, None]
+
+    def test_next(walk: _Walk) -> _Walk:
+        waiting = untested(walk)
+        child = jnp.argmax(waiting, axis=1).astype(jnp.int32)
+        token = gather(tree.tokens, child)
+        is_token = jnp.arange(target.shape[-1]) == token[:, None]
+        # Once `q` is used up, a sibling counts as chosen outright, which is exact for any choice.
+        q = _normalised(jnp.where(jnp.any(walk.q > 0, axis=-1, keepdims=True), walk.q, is_token))
+        p = _normalised(walk.p)
+        ok = (token >= 0) & (token < vocab_size) & ~jnp.isnan(walk.q[:, 0])
+        passes = ok & (gather(bars, child) * prob_of(q, token) < prob_of(p, token))
+        rejected = _Walk(walk.node, child, residual(p, q), jnp.where(is_token, 0, walk.q), ok)
+        return select(waiting.any(axis=1), select(passes, arrive(child), rejected), walk)
+
+    start = arrive(jnp.zeros(len(logits), jnp.int32))
+    walk = jax.lax.while_loop(lambda walk: untested(walk).any(), test_next, start)
+    drawn = draw_last(keys, position, walk.node, walk.p[:, :vocab_size], backend)
+    return verdict_at(tree, walk.node, drawn.tokens, walk.ok & drawn.ok)
+
+
+def _normalised(weights: Float[Array, "B W"]) -> Float[Array, "B W"]:
+    return weights / jnp.sum(weights, axis=-1, keepdims=True)

@@ -1,0 +1,76 @@
+"""Typical acceptance, which changes the output's distribution."""
+
+import functools
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.rows import gather
+from jaxspec.core.tree import DraftTree
+from jaxspec.core.verdict import Verdict
+from jaxspec.sampling import probs, sample
+from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
+from jaxspec.speculation.match import reached_nodes, verdict_at
+
+
+def verify_typical(
+    key: Any,
+    tree: Any,
+    logits: Any,
+    params: Any = None,
+    *,
+    epsilon: Any = 0.09,
+    alpha: Any = 0.3,
+    position: Any = 0,
+    backend: Any = "auto",
+) -> Verdict:
+    """**Changes the output's distribution**: every plausible draft passes, as in Medusa.
+
+    A draft `x` passes if `p(x) > min(epsilon, alpha * exp(-H))`, where `H` is the entropy of `p`.
+    The longest path wins, then the likeliest. Greedy rows are still exact.
+
+    Args:
+        epsilon: From 0 to 1; a scalar or `[B]`.
+        alpha: At least 0; a scalar or `[B]`. The other arguments are those of `verify_match`.
+    """
+    arguments = verifier_arguments(key, tree, logits, params, position)
+    epsilon, alpha = setting("epsilon", epsilon, float), setting("alpha", alpha, float)
+    require("epsilon", epsilon, lambda e: (e >= 0) & (e <= 1), "from 0 to 1")
+    require("alpha", alpha, lambda a: a >= 0, "at least 0")
+    rows = tree.num_nodes.shape
+    limits = per_row("epsilon", epsilon, rows), per_row("alpha", alpha, rows)
+    return _verify_typical(*arguments, *limits, backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _verify_typical(
+    keys: Any,
+    tree: DraftTree,
+    logits: Float[Array, "B N V"],
+    params: SamplingParams,
+    position: Int[Array, " B"],
+    epsilon: Float[Array, " B"],
+    alpha: Float[Array, " B"],
+    backend: str,
+) -> Verdict:
+    p, vocab_size = probs(logits, params, backend=backend), logits.shape[-1]
+    entropy = jnp.sum(jax.scipy.special.entr(p), axis=-1)
+    bars = jnp.minimum(epsilon[:, None], alpha[:, None] * jnp.exp(-entropy))
+    chances = p[jnp.arange(len(p))[:, None], tree.parents, tree.tokens]
+    known = (tree.tokens >= 0) & (tree.tokens < vocab_size)
+    reached = reached_nodes(tree, known & (chances > gather(bars, tree.parents)))
+
+    depths = jnp.where(reached, tree.depths, -1)
+    drafts = tree.lineages[..., 1:]
+    likelihoods = jnp.sum(jnp.where(drafts >= 0, jnp.log(gather(chances, drafts)), 0), axis=-1)
+    deepest = depths == depths.max(axis=1, keepdims=True)
+    last = jnp.argmax(jnp.where(deepest & reached, likelihoods, -jnp.inf), axis=1)
+
+    at_last = gather((logits, params.broadcast(tree.tokens.shape)), last)
+    drawn = sample(keys, *at_last, position=position + gather(tree.depths, last), backend=backend)
+    ok = drawn.ok & ~gather(has_unknown_child(tree, vocab_size), last)
+    return verdict_at(tree, last, drawn.tokens, ok & (epsilon >= 0) & (epsilon <= 1) & (alpha >= 0))
