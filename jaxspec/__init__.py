@@ -28,7 +28,13 @@ from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState
 from jaxspec.decoding.stream import stream
 from jaxspec.decoding.text import TextStream
+from jaxspec.drafters.lookahead import LookaheadDrafter
+from jaxspec.drafters.medusa import MedusaDrafter
+from jaxspec.drafters.medusa_tree import best_medusa_tree
 from jaxspec.drafters.model import ModelDrafter
+from jaxspec.drafters.ngram import NgramDrafter
+from jaxspec.drafters.recurrent import RecurrentDrafter
+from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.models.attention import tree_attention
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.cursor_model import CursorModel
@@ -59,21 +65,46 @@ from jaxspec.sampling import (
     top_p,
 )
 from jaxspec.speculation.accept import accept_drafts
+from jaxspec.speculation.block import verify_block
+from jaxspec.speculation.explicit import ExplicitDrafts
+from jaxspec.speculation.masks import (
+    mask_from_positions,
+    pack_mask,
+    parents_from_positions,
+    unpack_mask,
+)
 from jaxspec.speculation.match import verify_match
+from jaxspec.speculation.merging import MergedTree, merge_paths, merge_prefixes
+from jaxspec.speculation.paths import compact_cache, leaf_paths
+from jaxspec.speculation.picture import format_tree
 from jaxspec.speculation.rejection import verify_rejection
+from jaxspec.speculation.typical import verify_typical
+from jaxspec.training.config import TrainingConfig
+from jaxspec.training.report import TrainingReport
 
 if TYPE_CHECKING:
+    from jaxspec.models.head_files import load_heads, save_heads
+    from jaxspec.models.heads import MedusaHeads, RecurrentHead
     from jaxspec.models.loading import load_model
     from jaxspec.models.saving import save_model
-    from jaxspec.models.toy import toy_pair
+    from jaxspec.models.toy import toy_heads, toy_pair
     from jaxspec.models.transformer import Transformer
+    from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
 
 # These need Flax, so they are imported on first use.
 _LAZY = {
+    "MedusaHeads": "jaxspec.models.heads",
+    "RecurrentHead": "jaxspec.models.heads",
     "Transformer": "jaxspec.models.transformer",
+    "load_heads": "jaxspec.models.head_files",
     "load_model": "jaxspec.models.loading",
+    "save_heads": "jaxspec.models.head_files",
     "save_model": "jaxspec.models.saving",
+    "toy_heads": "jaxspec.models.toy",
     "toy_pair": "jaxspec.models.toy",
+    "train_draft": "jaxspec.training.distil",
+    "train_medusa": "jaxspec.training.distil",
+    "train_recurrent": "jaxspec.training.distil",
 }
 
 __all__ = [
@@ -90,20 +121,29 @@ __all__ = [
     "DraftContext",
     "DraftTree",
     "Drafter",
+    "ExplicitDrafts",
     "FinishReason",
     "FunctionModel",
     "Generation",
     "KVCache",
     "LayerCache",
     "LogitBias",
+    "LookaheadDrafter",
+    "MedusaDrafter",
+    "MedusaHeads",
+    "MergedTree",
     "MinLength",
     "Model",
     "ModelDrafter",
     "ModelOutput",
+    "NgramDrafter",
     "NoRepeatNgram",
     "Penalties",
     "PendingKV",
     "Processor",
+    "RecurrentDrafter",
+    "RecurrentHead",
+    "RecyclingDrafter",
     "Request",
     "Role",
     "Round",
@@ -117,6 +157,8 @@ __all__ = [
     "TokenLogprobs",
     "Tokenizer",
     "TopPDecay",
+    "TrainingConfig",
+    "TrainingReport",
     "Transformer",
     "TransformerConfig",
     "Verdict",
@@ -124,23 +166,34 @@ __all__ = [
     "accept_drafts",
     "backend_info",
     "beam_search",
+    "best_medusa_tree",
+    "compact_cache",
     "decode",
     "draw_keys",
+    "format_tree",
     "forward_tokens",
     "generate",
     "generate_many",
     "init",
     "keep_tokens",
+    "leaf_paths",
+    "load_heads",
     "load_model",
     "load_tokenizer",
+    "mask_from_positions",
     "mask_logits",
+    "merge_paths",
+    "merge_prefixes",
     "min_p",
+    "pack_mask",
+    "parents_from_positions",
     "probs",
     "process_logits",
     "replace_rows",
     "request_keys",
     "rescore",
     "sample",
+    "save_heads",
     "save_model",
     "softmax",
     "sorted_candidates",
@@ -149,10 +202,17 @@ __all__ = [
     "token_logprobs",
     "top_k",
     "top_p",
+    "toy_heads",
     "toy_pair",
+    "train_draft",
+    "train_medusa",
+    "train_recurrent",
     "tree_attention",
+    "unpack_mask",
+    "verify_block",
     "verify_match",
     "verify_rejection",
+    "verify_typical",
 ]
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.

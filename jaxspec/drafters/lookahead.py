@@ -1,0 +1,187 @@
+"""Lookahead decoding (Fu et al., arXiv 2402.02057): the target drafts for itself."""
+
+from dataclasses import KW_ONLY, dataclass, field, replace
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Int
+
+from jaxspec.core.checks import concrete, per_row, require, setting, static_int
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.model import Model
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+from jaxspec.drafters.ngram_pool import NgramPool
+from jaxspec.speculation.masks import nearest_smaller
+from jaxspec.speculation.merging import merge_prefixes
+
+# The largest values make a tree just under `MAX_NODES`.
+_RANGES = {"window": (1, 64), "ngram": (1, 32), "guesses": (0, 64)}
+
+
+class _State(NamedTuple):
+    # Each row's own W, N and G.
+    lanes: Int[Array, " B"]
+    ngram: Int[Array, " B"]
+    guesses: Int[Array, " B"]
+    # Each lane of the window holds `filled` tokens: one at first, and N - 1 in the end.
+    window: Int[Array, "B W C"]
+    filled: Int[Array, " B"]
+    # Until then, these keep the lanes at the distance from the root that they will have.
+    fillers: Int[Array, "B F"]
+    tail: Int[Array, "B C"]
+    pool: NgramPool
+
+
+@pytree
+@dataclass(frozen=True)
+class LookaheadDrafter:
+    """Runs a window of Jacobi iterations beside the drafts, and drafts the n-grams that it yields.
+
+    The first three settings are scalars or `[B]`. A round runs up to
+    `(window + guesses) * (ngram - 1)` nodes, at their maxima.
+
+    Attributes:
+        window: How many n-grams are being worked out at once.
+        ngram: Their length. 1 drafts nothing.
+        guesses: How many continuations of the root to take from the pool, the newest first.
+        max_window: A static bound on `window`; by default its largest value, if it is concrete.
+        max_ngram: Likewise for `ngram`.
+        max_guesses: Likewise for `guesses`.
+    """
+
+    window: Any = 4
+    ngram: Any = 3
+    guesses: Any = 4
+    _: KW_ONLY
+    max_window: Any = field(default=None, metadata={"static": True})
+    max_ngram: Any = field(default=None, metadata={"static": True})
+    max_guesses: Any = field(default=None, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        for name, (low, high) in _RANGES.items():
+            value = setting(name, getattr(self, name), int)
+            bound = _static_bound(name, value, getattr(self, f"max_{name}"), low, high)
+            vars(self).update({name: value, f"max_{name}": bound})
+
+    @property
+    def max_depth(self) -> int:
+        return 0 if self.max_ngram == 1 else self.max_ngram - 1 + max(self.max_window - 2, 0)
+
+    def init(self, target: Model, sequences: Sequences) -> _State:
+        batch_size, capacity = sequences.tokens.shape
+        lanes, ngram, guesses = (self._per_row(name, batch_size) for name in _RANGES)
+        columns = max(self.max_ngram - 1, 1)
+        # Any tokens will do to start from. These are spread evenly over the prompt.
+        lengths, slots = sequences.prompt_lengths[:, None], jnp.arange(self.max_window)
+        starts = gather(sequences.prompts, slots * lengths // lanes[:, None] % lengths)
+        # A round emits a token at least, and inserts an n-gram for each token and each lane.
+        room = sequences.total_capacity + capacity * self.max_window
+        state = _State(
+            lanes,
+            ngram,
+            guesses,
+            window=jnp.repeat(jnp.maximum(starts, 0)[..., None], columns, axis=-1),
+            filled=jnp.minimum(ngram - 1, 1),
+            fillers=jnp.maximum(gather(sequences.prompts, jnp.arange(columns - 1) % lengths), 0),
+            tail=jnp.full((batch_size, columns), -1, jnp.int32),
+            pool=NgramPool.empty(batch_size, room, columns + 1),
+        )
+        return _accept(state, sequences.prompts, sequences.prompt_lengths)
+
+    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+        return state
+
+    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+        guesses = state.pool.continuations(context.root, self.max_guesses)
+        root = _Branch(context.root, jnp.zeros_like(context.root), jnp.ones_like(state.lanes, bool))
+        branches = (root, _fillers(state), _window(state), _guesses(state, guesses))
+        tokens, depths, present = (
+            jnp.column_stack([part.reshape(len(part), -1) for part in parts])
+            for parts in zip(*branches, strict=True)
+        )
+        size = tokens.shape[1]
+        parents = nearest_smaller(jnp.where(present, depths, size))
+        listed = DraftTree(tokens, parents, jnp.full_like(state.lanes, size), self.max_depth)
+        tree, indices = merge_prefixes(listed, keep=present)
+
+        first = 1 + state.fillers.shape[1]
+        window = indices[:, first : first + state.window[0].size].reshape(state.window.shape)
+        # A lane that ends in no node ends in the root, which takes the place of its first token.
+        lane_ends = jnp.maximum(gather(window.swapaxes(1, 2), state.filled - 1), 0)
+        width = max((self.max_window + self.max_guesses) * (self.max_ngram - 1), 1)
+        return replace(
+            tree, tokens=tree.tokens[:, :width], parents=tree.parents[:, :width], scratch=lane_ends
+        )
+
+    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+        predictions = jnp.argmax(gather(seen.logits, tree.scratch), axis=-1).astype(jnp.int32)
+        moved, full = seen.count > 0, state.filled == state.ngram - 1
+        columns, filled = jnp.arange(state.window.shape[2] + 1), state.filled[:, None, None]
+        grown = jnp.pad(state.window, ((0, 0), (0, 0), (0, 1)))
+        grown = jnp.where(columns == filled, predictions[..., None], grown)
+        # A full lane and its prediction make an n-gram, whose first token then leaves the window.
+        ngrams = jnp.where(columns <= filled, grown, -1)
+        window = jnp.where(full[:, None, None], grown[..., 1:], grown[..., :-1])
+        state = state._replace(
+            window=jnp.where(moved[:, None, None], window, state.window),
+            filled=state.filled + (moved & ~full),
+            pool=state.pool.insert(ngrams, jnp.where(moved & full, state.lanes, 0)),
+        )
+        return _accept(state, seen.next_tokens, seen.count)
+
+    def _per_row(self, name: str, batch_size: int) -> Int[Array, " B"]:
+        """A traced value out of range is clipped, which costs only acceptance."""
+        values = per_row(name, getattr(self, name), (batch_size,), jnp.int32)
+        return jnp.clip(values, _RANGES[name][0], getattr(self, f"max_{name}"))
+
+
+class _Branch(NamedTuple):
+    """Nodes listed depth first, so that their depths give their parents."""
+
+    tokens: Int[Array, "B ..."]
+    depths: Int[Array, "B ..."]
+    present: Bool[Array, "B ..."]
+
+
+def _fillers(state: _State) -> _Branch:
+    slots = jnp.arange(state.fillers.shape[1])
+    depths = slots - state.filled[:, None] + 1
+    return _Branch(state.fillers, depths, (depths > 0) & (slots < state.ngram[:, None] - 2))
+
+
+def _window(state: _State) -> _Branch:
+    lanes, columns = jnp.indices(state.window.shape[1:])
+    depths = (state.ngram - 1 - state.filled)[:, None, None] + lanes + columns
+    present = (lanes < state.lanes[:, None, None]) & (columns < state.filled[:, None, None])
+    return _Branch(state.window, depths, present & (depths > 0))
+
+
+def _guesses(state: _State, guesses: Int[Array, "B G C"]) -> _Branch:
+    slots, columns = jnp.indices(guesses.shape[1:])
+    wanted = slots >= guesses.shape[1] - state.guesses[:, None, None]
+    return _Branch(guesses, jnp.broadcast_to(columns + 1, guesses.shape), wanted & (guesses >= 0))
+
+
+def _accept(state: _State, tokens: Int[Array, "B M"], count: Int[Array, " B"]) -> _State:
+    """Inserts the n-gram that ends in each of the first `count` tokens."""
+    text, before = jnp.column_stack([state.tail, tokens]), state.tail.shape[1]
+    offsets, ngram = jnp.arange(before + 1), state.ngram[:, None, None]
+    ends = before + jnp.arange(tokens.shape[1])[:, None]
+    ngrams = jnp.where(offsets < ngram, gather(text, ends - (ngram - 1) + offsets), -1)
+    tail = gather(text, count[:, None] + offsets[:-1])
+    return state._replace(pool=state.pool.insert(ngrams, count), tail=tail)
+
+
+def _static_bound(name: str, value: Any, bound: Any, low: int, high: int) -> int:
+    if bound is not None:
+        high = static_int(f"max_{name}", bound, low, high)
+    require(name, value, lambda n: (n >= low) & (n <= high), f"from {low} to {high}")
+    if bound is not None:
+        return high
+    known = concrete(value)
+    if known is None:
+        raise ValueError(f"max_{name} must be given when {name} is traced; got None")
+    return int(known.max(initial=low))

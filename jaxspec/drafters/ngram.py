@@ -1,0 +1,76 @@
+"""Drafting by copying from the text so far, also known as prompt lookup."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.limits import MAX_DEPTH
+from jaxspec.core.model import Model
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+
+_LONGEST_NGRAM = 64
+
+
+@pytree
+@dataclass(frozen=True)
+class NgramDrafter:
+    """Finds the last few tokens earlier in the prompt or output, and drafts what followed there.
+
+    The longest match wins, then the most recent. A row without a match drafts nothing.
+
+    Attributes:
+        length: The number of drafts a round.
+        max_ngram: The longest match to look for.
+        min_ngram: The shortest match to draft from.
+    """
+
+    length: Any = field(default=4, metadata={"static": True})
+    max_ngram: Any = field(default=4, metadata={"static": True})
+    min_ngram: Any = field(default=1, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
+        vars(self)["max_ngram"] = static_int("max_ngram", self.max_ngram, 1, _LONGEST_NGRAM)
+        vars(self)["min_ngram"] = static_int("min_ngram", self.min_ngram, 1, self.max_ngram)
+
+    @property
+    def max_depth(self) -> int:
+        return self.length
+
+    def init(self, target: Model, sequences: Sequences) -> Any:
+        return ()
+
+    def prefill(self, state: Any, target: Model, seen: TargetPass) -> Any:
+        return state
+
+    def propose(self, state: Any, context: DraftContext) -> DraftTree:
+        history, end = context.sequences.history(), context.root_position[:, None]
+        positions = jnp.arange(history.shape[1])
+        matched = self._match_lengths(history, context.sequences.last(self.max_ngram))
+        matched = jnp.where(positions < end, matched, 0)
+        longest = matched.max(axis=1, keepdims=True)
+        found = jnp.max(jnp.where(matched == longest, positions, 0), axis=1, keepdims=True)
+        # A copy that catches up with the root goes round again, so a short loop drafts in full.
+        sources = found + 1 + jnp.arange(self.length) % jnp.maximum(end - found, 1)
+        num_drafts = jnp.where(longest[:, 0] >= self.min_ngram, self.length, 0)
+        return DraftTree.chain(context.root, jnp.maximum(gather(history, sources), 0), num_drafts)
+
+    def update(self, state: Any, target: Model, tree: DraftTree, seen: TargetPass) -> Any:
+        return state
+
+    def _match_lengths(
+        self, history: Int[Array, "B T"], suffix: Int[Array, "B M"]
+    ) -> Int[Array, "B T"]:
+        """How many of the last tokens of `suffix` are also the last up to each position."""
+        lengths = jnp.zeros_like(history)
+        for token in suffix.T[..., None]:
+            before = jnp.pad(lengths[:, :-1], ((0, 0), (1, 0)))
+            lengths = jnp.where(history == token, before + 1, 0)
+        return lengths
