@@ -1,0 +1,93 @@
+"""Drafting with Medusa heads: a fixed tree of each head's best guesses."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.checks import concrete, per_row, require, setting, static_int
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.model import Model
+from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
+from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
+
+
+class _State(NamedTuple):
+    hidden: Float[Array, "B D"]
+    num_nodes: Int[Array, " B"]
+
+
+@pytree
+@dataclass(frozen=True)
+class MedusaDrafter:
+    """Fills a tree with the best guesses of `MedusaHeads`, all in one pass.
+
+    Attributes:
+        heads: Made for the target.
+        tree: Rank tuples, in any order: `(1, 0)` is head 0's second guess, then head 1's first.
+            Or a node count, root included, for the best tree by the heads' measured accuracy.
+        num_nodes: A scalar or `[B]`: how many nodes a request uses, root included, counted by
+            depth and then by ranks. By default all; with 1, a request drafts nothing.
+    """
+
+    heads: Any
+    tree: Any = field(default=16, metadata={"static": True})
+    num_nodes: Any = None
+
+    def __post_init__(self) -> None:
+        from jaxspec.models.heads import MedusaHeads  # Late: `import jaxspec` loads no Flax.
+
+        if not isinstance(self.heads, MedusaHeads):
+            raise TypeError(f"heads must be MedusaHeads; got {type(self.heads).__name__}")
+        is_count = isinstance(self.tree, int | np.integer)
+        vars(self)["tree"] = as_rank_tuples(self._best_tree() if is_count else self.tree)
+        if self.max_depth > self.heads.num_heads:
+            raise ValueError(
+                f"tree must be no deeper than the {self.heads.num_heads} heads; got {self.tree[-1]}"
+            )
+        highest = max(path[-1] for path in self.tree)
+        static_int("each rank in tree", highest, 0, self.heads.profile.vocab_size - 1)
+        size = len(self.tree) + 1
+        count = setting("num_nodes", size if self.num_nodes is None else self.num_nodes, int)
+        require("num_nodes", count, lambda n: (n >= 1) & (n <= size), f"from 1 to {size}")
+        vars(self)["num_nodes"] = count
+
+    @property
+    def max_depth(self) -> int:
+        return len(self.tree[-1])
+
+    def init(self, target: Model, sequences: Sequences) -> _State:
+        self.heads.profile.check_sizes("heads", target)
+        count = per_row("num_nodes", self.num_nodes, sequences.lengths.shape, jnp.int32)
+        return _State(blank_hidden(target, sequences), jnp.clip(count, 1, len(self.tree) + 1))
+
+    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+        return state._replace(hidden=last_hidden(state.hidden, seen))
+
+    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+        target, layout = context.target, TreeLayout.of(self.tree)
+        guesses = self.heads(state.hidden, target.embed(context.root))[:, : self.max_depth]
+        logits = target.head(guesses)[..., : target.vocab_size]
+        _, best = jax.lax.top_k(logits, int(layout.ranks.max()) + 1)
+        tokens = jnp.column_stack([context.root, best[:, layout.heads, layout.ranks]])
+        parents = jnp.broadcast_to(layout.parents, tokens.shape)
+        return DraftTree(tokens, parents, state.num_nodes, self.max_depth)
+
+    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+        return self.prefill(state, target, seen)
+
+    def _best_tree(self) -> list[tuple[int, ...]]:
+        accuracy = concrete(self.heads.accuracy[...])
+        if accuracy is None or not accuracy.any():
+            raise ValueError(
+                "tree must be rank tuples if the heads are traced or have no measured accuracy; "
+                f"got {self.tree}"
+            )
+        size = static_int("tree", self.tree, 2)
+        return best_medusa_tree(accuracy[:, : self.heads.profile.vocab_size], size)

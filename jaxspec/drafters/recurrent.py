@@ -1,0 +1,86 @@
+"""Drafting with a recurrent head: a beam search over it, merged into a tree."""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
+from jaxspec.core.model import Model
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
+from jaxspec.speculation.merging import merge_paths
+
+
+class _Beams(NamedTuple):
+    tokens: Int[Array, "B K M"]
+    states: Float[Array, "B K D"]
+    scores: Float[Array, "B K"]
+
+
+@pytree
+@dataclass(frozen=True)
+class RecurrentDrafter:
+    """Drafts the likeliest paths of a `RecurrentHead`. Shared prefixes are verified once.
+
+    Attributes:
+        head: Made for the target.
+        paths: The width of the beam search.
+        length: The drafts in each path. The target runs `1 + paths * length` nodes a round.
+    """
+
+    head: Any
+    paths: Any = field(default=4, metadata={"static": True})
+    length: Any = field(default=4, metadata={"static": True})
+
+    def __post_init__(self) -> None:
+        from jaxspec.models.heads import RecurrentHead  # Late: `import jaxspec` loads no Flax.
+
+        if not isinstance(self.head, RecurrentHead):
+            raise TypeError(f"head must be a RecurrentHead; got {type(self.head).__name__}")
+        vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
+        vars(self)["paths"] = static_int("paths", self.paths, 1, (MAX_NODES - 1) // self.length)
+
+    @property
+    def max_depth(self) -> int:
+        return self.length
+
+    def init(self, target: Model, sequences: Sequences) -> Array:
+        self.head.profile.check_sizes("head", target)
+        return blank_hidden(target, sequences)
+
+    def prefill(self, state: Array, target: Model, seen: TargetPass) -> Array:
+        return last_hidden(state, seen)
+
+    def propose(self, state: Array, context: DraftContext) -> DraftTree:
+        shape = (len(state), self.paths)
+        # All beams start alike, so only the first may have children.
+        beams = _Beams(
+            tokens=jnp.broadcast_to(context.root[:, None, None], (*shape, self.length + 1)),
+            states=jnp.repeat(state[:, None], self.paths, axis=1),
+            scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
+        )
+        beams = jax.lax.fori_loop(
+            0, self.length, lambda depth, beams: self._extend(beams, depth, context.target), beams
+        )
+        return merge_paths(beams.tokens).tree
+
+    def update(self, state: Array, target: Model, tree: DraftTree, seen: TargetPass) -> Array:
+        return last_hidden(state, seen)
+
+    def _extend(self, beams: _Beams, depth: Any, target: Any) -> _Beams:
+        """The best continuations of the paths that end at `depth`."""
+        states = self.head(beams.states, target.embed(beams.tokens[..., depth]))
+        logits = target.head(states)[..., : target.vocab_size].astype(jnp.float32)
+        totals = beams.scores[..., None] + jax.nn.log_softmax(logits)
+        scores, best = jax.lax.top_k(totals.reshape(len(totals), -1), self.paths)
+        origins, drafts = jnp.divmod(best, target.vocab_size)
+        tokens, states = gather((beams.tokens, states), origins)
+        return _Beams(tokens.at[..., depth + 1].set(drafts), states, scores)
