@@ -1,0 +1,120 @@
+"""Distil a model into Medusa heads, a recurrent head or a draft model, on your own text."""
+
+import argparse
+import tempfile
+import time
+from dataclasses import fields
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from jaxspec.models.tokenizer import ByteTokenizer, load_tokenizer
+from jaxspec.training.config import TrainingConfig
+from jaxspec.training.corpus import python_corpus
+
+_TOY = "toy"
+_DTYPES = ("float32", "bfloat16", "float16")
+# The flags that shape each kind, and the arguments that they become.
+_SHAPES = {
+    "medusa": {"depth": "num_heads", "width": "inner_width"},
+    "recurrent": {"depth": "length", "width": "inner_width", "layers": "num_layers"},
+    "draft": {"width": "width", "layers": "num_layers"},
+}
+_SETTINGS = {
+    "steps": "updates",
+    "learning_rate": "at its peak",
+    "batch_tokens": "positions an update",
+    "passage_length": "tokens that the target reads together",
+    "max_tokens": "how much of the text to use",
+    "seed": "for the first weights and the order of the text",
+}
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("kind", choices=_SHAPES, help="what to train")
+    add("output", help="the folder to write it in")
+    add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{_TOY}`")
+    add("--dtype", choices=_DTYPES, default="float32", help="of that model; default: float32")
+    add("--text", nargs="+", metavar="FILE", help="UTF-8; default: Python's manual and library")
+    add("--save-dtype", choices=_DTYPES, default="float32", help="default: float32")
+
+    add = parser.add_argument_group("shape").add_argument
+    add("--depth", type=int, metavar="N", help="drafts in a row, for heads; default: 4")
+    add("--width", type=int, metavar="N", help="of the heads' MLPs, or of the draft model")
+    add("--layers", type=int, metavar="N", help="of the recurrent head or the draft; default: 2")
+
+    add = parser.add_argument_group("training").add_argument
+    for field in fields(TrainingConfig):
+        flag, about = f"--{field.name.replace('_', '-')}", _SETTINGS[field.name]
+        kind, default = type(field.default), field.default
+        add(flag, type=kind, default=default, metavar="N", help=f"{about}; default: {default}")
+
+
+def run(args: argparse.Namespace) -> int:
+    # Flax and Optax take a while to import.
+    from jaxspec.models.head_files import replaceable_weights, save_heads
+    from jaxspec.models.saving import check_replaceable, save_model
+    from jaxspec.training import distil
+
+    # Whatever can be refused is refused before the training.
+    start, output = time.perf_counter(), Path(args.output).expanduser()
+    config, shape = (
+        TrainingConfig(**{name: getattr(args, name) for name in _SETTINGS}),
+        _shape(args),
+    )
+    if Path(args.model).expanduser().resolve() == output.resolve():
+        raise ValueError(f"output must not be the folder of --model; got {args.output}")
+    (check_replaceable if args.kind == "draft" else replaceable_weights)(output)
+    tokens, held_out = _read_text(args)
+    target = _load_target(args)
+    output.mkdir(parents=True, exist_ok=True)
+    tempfile.TemporaryFile(dir=output).close()
+
+    if args.kind == "draft":
+        draft = distil.small_draft(target, **shape)
+        draft, report = distil.train_draft(target, tokens, config, draft=draft, held_out=held_out)
+        save_model(draft, output, dtype=args.save_dtype)
+    else:
+        train = distil.train_medusa if args.kind == "medusa" else distil.train_recurrent
+        heads, report = train(target, tokens, config, held_out=held_out, **shape)
+        save_heads(heads, output, dtype=args.save_dtype)
+    print(f"{report}\nWrote {output} after {time.perf_counter() - start:.0f} s.")
+    return 0
+
+
+def _shape(args: argparse.Namespace) -> dict[str, Any]:
+    given = {flag: getattr(args, flag) for flag in ("depth", "width", "layers")}
+    given = {flag: value for flag, value in given.items() if value is not None}
+    if unused := given.keys() - _SHAPES[args.kind].keys():
+        raise ValueError(f"--{unused.pop()} does not apply to {args.kind}")
+    return {_SHAPES[args.kind][flag]: value for flag, value in given.items()}
+
+
+def _read_text(args: argparse.Namespace) -> tuple[Any, Any]:
+    """The ids to train on, and those to measure on if the text comes with its own."""
+    documents = [_read_file(Path(name)) for name in args.text or ()]
+    tokenizer = ByteTokenizer() if args.model == _TOY else load_tokenizer(args.model)
+    if documents:
+        return np.concatenate([np.array(tokenizer.encode(text), int) for text in documents]), None
+    train, held_out = (part.tobytes().decode(errors="replace") for part in python_corpus())
+    return tokenizer.encode(train), tokenizer.encode(held_out)
+
+
+def _read_file(path: Path) -> str:
+    try:
+        return path.expanduser().read_text(encoding="utf-8-sig")
+    except UnicodeDecodeError as error:
+        raise ValueError(f"--text must be UTF-8; {path} is not, at byte {error.start}") from error
+
+
+def _load_target(args: argparse.Namespace) -> Any:
+    from jaxspec.models.loading import load_model
+    from jaxspec.models.toy import toy_pair
+
+    if args.model != _TOY:
+        return load_model(args.model, dtype=args.dtype)
+    if args.dtype != "float32":
+        raise ValueError(f"--dtype must be float32 for the toy model; got {args.dtype}")
+    return toy_pair()[0]

@@ -1,0 +1,37 @@
+"""The settings that all distillation shares."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from jaxspec.core.checks import static_int
+from jaxspec.models.config import positive
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingConfig:
+    """How long to train, and on how much.
+
+    Attributes:
+        steps: The number of AdamW updates.
+        learning_rate: The peak, between a linear warm-up and a cosine decay.
+        batch_tokens: About how many positions an update learns from.
+        passage_length: The text is cut into passages this long, or as long as a model's context
+            if that is shorter. The target reads each on its own.
+        max_tokens: The most training tokens that the target reads. Their hidden states stay in
+            the host's memory. Of a longer text, passages are chosen at random.
+        seed: Decides the first weights, the passages and their order.
+    """
+
+    steps: Any = 1000
+    learning_rate: Any = 3e-3
+    batch_tokens: Any = 1024
+    passage_length: Any = 256
+    max_tokens: Any = 2**18
+    seed: Any = 0
+
+    def __post_init__(self) -> None:
+        fields = vars(self)
+        for name in ("steps", "batch_tokens", "passage_length", "max_tokens"):
+            fields[name] = static_int(name, fields[name], 1, 2**31 - 1)
+        fields["learning_rate"] = positive("learning_rate", self.learning_rate)
+        fields["seed"] = static_int("seed", self.seed, 0, 2**32 - 1)

@@ -1,0 +1,160 @@
+"""Distils a frozen target into Medusa heads, a recurrent head or a draft model."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jaxtyping import Array
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.limits import MAX_DEPTH
+from jaxspec.core.model import Model
+from jaxspec.core.protocols import check_protocol
+from jaxspec.models.config import TransformerConfig
+from jaxspec.models.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.transformer import Transformer
+from jaxspec.training.config import TrainingConfig
+from jaxspec.training.fit import Task, evaluate, fit
+from jaxspec.training.passages import Passages, read_passages
+from jaxspec.training.report import TrainingReport
+
+
+def train_medusa(
+    target: Any,
+    tokens: Any,
+    config: Any = None,
+    *,
+    num_heads: Any = 4,
+    inner_width: Any = None,
+    held_out: Any = None,
+    progress: bool | None = None,
+) -> tuple[MedusaHeads, TrainingReport]:
+    """Heads for `MedusaDrafter`, which carry their held-out accuracy.
+
+    Args:
+        target: Any model whose `head` is differentiable. It stays as it is.
+        tokens: A text, as one sequence of ids. The closer to what the target writes, the better.
+        config: A `TrainingConfig`, or None for the defaults.
+        num_heads: As in `MedusaHeads`.
+        inner_width: As in `MedusaHeads`.
+        held_out: The ids to measure on; by default, the last tenth of `tokens`.
+        progress: Whether to show progress bars; if None, only on a terminal or in a notebook.
+    """
+    config = _as_config(config)
+    heads = MedusaHeads(target, num_heads, inner_width, rngs=nnx.Rngs(config.seed))
+    task = Task(_medusa_logits, heads.num_heads)
+    heads, report = _distil(heads, target, task, tokens, held_out, config, progress)
+    heads.accuracy = nnx.Variable(jnp.asarray(report.accuracy, jnp.float32))
+    return heads, report
+
+
+def train_recurrent(
+    target: Any,
+    tokens: Any,
+    config: Any = None,
+    *,
+    length: Any = 4,
+    num_layers: Any = 2,
+    inner_width: Any = None,
+    held_out: Any = None,
+    progress: bool | None = None,
+) -> tuple[RecurrentHead, TrainingReport]:
+    """A head for `RecurrentDrafter`. The other arguments are those of `train_medusa`.
+
+    Args:
+        length: How many drafts in a row it practises. It can draft any number.
+        num_layers: As in `RecurrentHead`.
+    """
+    config = _as_config(config)
+    task = Task(_recurrent_logits, static_int("length", length, 1, MAX_DEPTH))
+    head = RecurrentHead(target, num_layers, inner_width, rngs=nnx.Rngs(config.seed))
+    return _distil(head, target, task, tokens, held_out, config, progress)
+
+
+def train_draft(
+    target: Any,
+    tokens: Any,
+    config: Any = None,
+    *,
+    draft: Any = None,
+    held_out: Any = None,
+    progress: bool | None = None,
+) -> tuple[Transformer, TrainingReport]:
+    """A float32 model for `ModelDrafter`. The other arguments are those of `train_medusa`.
+
+    Args:
+        draft: A `Transformer` to start from, which stays as it is, or the `TransformerConfig` of
+            a new one, with the target's `vocab_size`. By default, two new layers of width 128.
+    """
+    config = _as_config(config)
+    check_protocol("target", target, Model)
+    if draft is None:
+        draft = small_draft(target)
+    if not isinstance(draft, Transformer | TransformerConfig):
+        raise TypeError(
+            f"draft must be a Transformer or a TransformerConfig; got {type(draft).__name__}"
+        )
+    if draft.vocab_size != target.vocab_size:
+        raise ValueError(
+            f"draft must have the target's vocab_size, {target.vocab_size}; got {draft.vocab_size}"
+        )
+    if isinstance(draft, TransformerConfig):
+        draft = Transformer(draft, rngs=nnx.Rngs(config.seed))
+    draft = jax.tree.map(lambda weight: weight.astype(jnp.float32), draft)
+    return _distil(draft, target, Task(_draft_logits, 0), tokens, held_out, config, progress)
+
+
+def small_draft(target: Any, width: int = 128, num_layers: int = 2) -> TransformerConfig:
+    """A narrow, shallow architecture with the target's ids and context."""
+    num_heads = max(1, width // 32)
+    return TransformerConfig(
+        vocab_size=target.vocab_size,
+        context_length=target.context_length or 8192,
+        width=width,
+        num_layers=num_layers,
+        num_heads=num_heads,
+        head_dim=32,
+        mlp_width=3 * width,
+        eos=target.eos,
+        qk_norm=True,
+    )
+
+
+def _distil(
+    student: Any,
+    target: Any,
+    task: Task,
+    tokens: Any,
+    held_out: Any,
+    config: TrainingConfig,
+    progress: bool | None,
+) -> tuple[Any, TrainingReport]:
+    contexts = (getattr(model, "context_length", None) for model in (target, student))
+    length = min([config.passage_length, *filter(None, contexts)])
+    static_int("passage_length", length, task.lookahead + 1)
+    train, held_out = read_passages(target, tokens, held_out, length, config, progress)
+    student = fit(student, target, task, train, config, progress)
+    return student, evaluate(student, target, task, held_out, train.tokens.size)
+
+
+def _as_config(config: Any) -> TrainingConfig:
+    if not isinstance(config, TrainingConfig | None):
+        raise TypeError(f"config must be a TrainingConfig or None; got {type(config).__name__}")
+    return config or TrainingConfig()
+
+
+def _medusa_logits(heads: MedusaHeads, target: Any, batch: Passages, depth: int) -> Array:
+    roots = batch.tokens[:, 1 : batch.tokens.shape[1] - depth + 1]
+    return target.head(heads(batch.hidden[:, :-depth], target.embed(roots)))
+
+
+def _recurrent_logits(head: RecurrentHead, target: Any, batch: Passages, depth: int) -> Array:
+    embeddings, states = target.embed(batch.tokens), [batch.hidden[:, :-depth]]
+    for offset in range(1, depth + 1):
+        states.append(head(states[-1], embeddings[:, offset : offset + states[0].shape[1]]))
+    return target.head(jnp.stack(states[1:], axis=2))
+
+
+def _draft_logits(draft: Transformer, target: Any, batch: Passages, depth: int) -> Array:
+    return draft(batch.tokens)[:, :, None]

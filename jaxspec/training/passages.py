@@ -1,0 +1,82 @@
+"""Cuts a text into passages, and runs the frozen target over each of them once."""
+
+from dataclasses import replace
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.core.checks import require, setting
+from jaxspec.core.model import Block
+from jaxspec.models.progress import progress_bar
+from jaxspec.models.target_profile import causal_inputs
+from jaxspec.training.config import TrainingConfig
+
+_HELD_OUT_SHARE = 10
+_TOKENS_A_PASS = 1024
+
+
+class Passages(NamedTuple):
+    """Tokens `[P, T]`, and the target's hidden states `[P, T, D]` after each."""
+
+    tokens: Any
+    hidden: Any
+
+    def windows(self, rows: np.ndarray, starts: np.ndarray, length: int) -> "Passages":
+        """`length` tokens of each of `rows`, from `starts` on."""
+        index = rows[:, None], starts[:, None] + np.arange(length)
+        return Passages(self.tokens[index], self.hidden[index])
+
+
+def read_passages(
+    target: Any, tokens: Any, held_out: Any, length: int, config: TrainingConfig, progress: Any
+) -> tuple[Passages, Passages]:
+    """Passages to train on, and others to measure on: by default, from the text's last tenth."""
+    if held_out is None:
+        passages = _cut("tokens", tokens, length, target.vocab_size, at_least=2)
+        parts = np.split(passages, [-max(1, len(passages) // _HELD_OUT_SHARE)])
+    else:
+        texts = {"tokens": tokens, "held_out": held_out}
+        parts = [_cut(name, ids, length, target.vocab_size) for name, ids in texts.items()]
+    random = np.random.default_rng(config.seed)
+    wanted = min(config.max_tokens, config.steps * config.batch_tokens) // length
+    train = random.permutation(parts[0])[: max(1, wanted)]
+    rest = random.permutation(parts[1])[: max(1, wanted // _HELD_OUT_SHARE)]
+    hidden = _hidden_states(target, np.concatenate([train, rest]), progress)
+    return Passages(train, hidden[: len(train)]), Passages(rest, hidden[len(train) :])
+
+
+def _cut(name: str, tokens: Any, length: int, vocab_size: int, at_least: int = 1) -> np.ndarray:
+    if isinstance(tokens, str | bytes):
+        raise TypeError(f"{name} must be token ids; got text, which a tokenizer must encode")
+    ids = np.asarray(setting(name, tokens, int))
+    if ids.ndim != 1:
+        raise ValueError(f"{name} must be one sequence of ids; got shape {ids.shape}")
+    require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), f"from 0 to {vocab_size - 1}")
+    if len(ids) < at_least * length:
+        raise ValueError(
+            f"{name} must hold at least {at_least * length} ids with passages of {length}; "
+            f"got {len(ids)}. Give more text, or a smaller passage_length"
+        )
+    return ids[: len(ids) - len(ids) % length].reshape(-1, length)
+
+
+def _hidden_states(target: Any, passages: np.ndarray, progress: Any) -> np.ndarray:
+    size = min(len(passages), max(1, _TOKENS_A_PASS // passages.shape[1]))
+    # Made outside `jit`, or XLA would spend seconds folding attention over a constant cache.
+    cache, block = causal_inputs(target, jnp.asarray(passages[:size]))
+    shape = jax.eval_shape(_run, target, cache, block)
+    hidden = np.empty((len(passages), *shape.shape[1:]), shape.dtype)
+    with progress_bar(progress)(desc="Reading", total=len(passages), unit="passage") as bar:
+        for first in range(0, len(passages), size):
+            start = min(first, len(passages) - size)  # The last batch overlaps, to keep its shape.
+            rows = slice(start, start + size)
+            hidden[rows] = _run(target, cache, replace(block, tokens=jnp.asarray(passages[rows])))
+            bar.update(rows.stop - first)
+    return hidden
+
+
+@jax.jit
+def _run(target: Any, cache: Any, block: Block) -> Any:
+    return target.forward(cache, block).hidden
