@@ -1,11 +1,14 @@
-"""The byte-level target and draft that ship with the package."""
+"""The byte-level target, draft and heads that ship with the package."""
 
 from pathlib import Path
 
+from jaxspec.models.head_files import load_heads
+from jaxspec.models.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.loading import load_model
 from jaxspec.models.transformer import Transformer
 
 _WEIGHTS = Path(__file__).parent / "toy_weights"
+_HEADS = Path(__file__).parent / "toy_heads"
 
 
 def toy_pair() -> tuple[Transformer, Transformer]:
@@ -16,3 +19,9 @@ def toy_pair() -> tuple[Transformer, Transformer]:
     """
     target, draft = (load_model(_WEIGHTS / name, progress=False) for name in ("target", "draft"))
     return target, draft
+
+
+def toy_heads() -> tuple[MedusaHeads, RecurrentHead]:
+    """Four Medusa heads and a recurrent head, distilled from the target of `toy_pair`."""
+    target = load_model(_WEIGHTS / "target", progress=False)
+    return load_heads(_HEADS / "medusa", target), load_heads(_HEADS / "recurrent", target)
