@@ -12,8 +12,9 @@ from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
 from pallas_kernels.kept import Kept, everything, find_kept
 from pallas_kernels.launch import Place, cluster_size, launch
-from pallas_kernels.row import Filters, Row, load_row
+from pallas_kernels.row import Row, load_row
 from pallas_kernels.simt import Ref
+from pallas_kernels.sources import Source
 from pallas_kernels.summary import summarise
 from pallas_kernels.sweep import sweep
 
@@ -28,9 +29,9 @@ class Candidates(NamedTuple):
     ok: Any
 
 
-def select_sorted(logits: Array, filters: Filters, *, vocab_size: int, limit: int) -> Candidates:
-    rows = logits.shape[0]
-    summary = summarise(logits, filters.temperature, vocab_size=vocab_size, details=True)
+def select_sorted(source: Source, *, vocab_size: int, limit: int) -> Candidates:
+    rows = source.logits.shape[0]
+    summary = summarise([source], vocab_size=vocab_size, details=True)
 
     def body(place: Place, inputs: Any, outputs: Candidates) -> None:
         row = load_row(place, *inputs, vocab_size)
@@ -40,7 +41,7 @@ def select_sorted(logits: Array, filters: Filters, *, vocab_size: int, limit: in
         @pl.when(place.rank == 0)
         def _() -> None:
             listed = jnp.minimum(count, limit)
-            logits, ids, ranks = _sort(place._replace(blocks=1), row, best, listed, limit)
+            logits, ids, ranks = _sort(place.alone(), row, best, listed, limit)
             slots = simt.iota(ids.size)
             ranks, real = jnp.where(slots < listed, ranks, slots), slots < listed
             probs = jnp.where(real, row.weight(logits) / mass, 0.0)
@@ -55,7 +56,7 @@ def select_sorted(logits: Array, filters: Filters, *, vocab_size: int, limit: in
         kept=jax.ShapeDtypeStruct((rows,), jnp.int32),
         ok=jax.ShapeDtypeStruct((rows,), jnp.bool_),
     )
-    inputs, blocks = (logits, summary, filters), cluster_size(rows, vocab_size)
+    inputs, blocks = ([source], summary), cluster_size(rows, vocab_size)
     return launch(body, inputs, outputs, name="candidates", rows=rows, blocks=blocks)
 
 
@@ -100,7 +101,6 @@ def _sort(place: Place, row: Row, best: Kept, count: Array, limit: int) -> tuple
             simt.scatter(tokens, slots, ids, wanted)
 
         sweep(place, [row.logits], (best.counts > 0) & row.ok, visit)
-        simt.sync()
         logits, ids = simt.gather(values, slots), simt.gather(tokens, slots)
 
         def count_rivals(step: Array, ranks: Array) -> Array:
@@ -113,4 +113,4 @@ def _sort(place: Place, row: Row, best: Kept, count: Array, limit: int) -> tuple
         return logits, ids, lax.fori_loop(0, steps, count_rivals, simt.full((size,), 0, jnp.int32))
 
     buffers = plgpu.SMEM((size,), jnp.float32), plgpu.SMEM((size,), jnp.int32)
-    return pl.run_scoped(run, *buffers, plgpu.SMEM((4,), jnp.int32))
+    return simt.with_shared(run, *buffers, plgpu.SMEM((4,), jnp.int32))

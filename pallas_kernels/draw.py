@@ -1,9 +1,9 @@
 """The kernel that draws a token a row.
 
-Most rows never need their cutoff. A token is proposed from the unfiltered distribution, and the
-summary usually proves that it is kept, or that it is not and another must be proposed. Only where
-it proves neither, or proposals keep failing, is the kept set found. A proposal that turns out to be
-in it stands, and any other is replaced by a draw from it. Each way of ending gives a kept token in
+Most rows never need their cutoff. A token is proposed with min-p alone applied, and the summary
+usually proves that top-p keeps it, or drops it, so that another must be proposed. Only where it
+proves neither, or proposals keep failing, is the kept set found. A proposal that turns out to be in
+it stands, and any other is replaced by a draw from it. Each way of ending gives a kept token in
 proportion to its weight, so the mixture does too.
 """
 
@@ -16,13 +16,15 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.floats import LOG2_E, LOWEST, exponent
+from pallas_kernels.floats import LOG2_E, LOWEST, exponent, from_key, to_key
 from pallas_kernels.kept import Kept, find_kept
 from pallas_kernels.launch import Place, cluster_size, launch
 from pallas_kernels.noise import Key, Seeds, race, race_speeds, threefry
-from pallas_kernels.row import Filters, Row, load_row
+from pallas_kernels.row import Row, load_row
 from pallas_kernels.simt import CHUNK
+from pallas_kernels.sources import Source
 from pallas_kernels.summary import summarise
+from pallas_kernels.sweep import sum_chunks
 
 _ATTEMPTS = 3
 _DROPPED, _UNSURE, _KEPT = range(3)
@@ -39,35 +41,33 @@ class Draws(NamedTuple):
     kept: Any = None
 
 
-def draw(
-    logits: Array, filters: Filters, seeds: Seeds, *, tag: int, vocab_size: int, details: bool
-) -> Draws:
+def draw(source: Source, seeds: Seeds, *, tag: int, vocab_size: int, details: bool) -> Draws:
     """A row's key is its request key's hash of `(tag, position)`."""
-    rows = logits.shape[0]
-    summary = summarise(logits, filters.temperature, vocab_size=vocab_size, details=details)
+    rows = source.logits.shape[0]
+    summary = summarise([source], vocab_size=vocab_size, details=details)
 
     def body(place: Place, inputs: Any, outputs: Draws) -> None:
-        logits, summary, filters, seeds = inputs
+        sources, summary, seeds = inputs
         request, position = seeds.address(place)
-        row = load_row(place, logits, summary, filters, vocab_size)
+        row = load_row(place, sources, summary, vocab_size)
         key = threefry(request, np.uint32(tag), position)
-        token, status = _propose_until_decided(row, key)
+        token, status = _propose_until_decided(place, row, key)
         kept = find_kept(place, row, needed=details | (status != _KEPT))
-        token = lax.cond(
+        token = simt.cond(
             status != _KEPT, lambda: _settle(row, kept, key, token, status), lambda: token
         )
         results = [token, row.ok]
         if details:
-            results += _details(row, kept, token, place.read(filters.temperature))
+            results += _details(row, kept, token)
         place.write(outputs, results)
 
     dtypes = [jnp.int32, jnp.bool_] + ([jnp.float32] * 3 + [jnp.int32] if details else [])
     outputs = Draws(*(jax.ShapeDtypeStruct((rows,), dtype) for dtype in dtypes))
-    inputs, blocks = (logits, summary, filters, seeds), cluster_size(rows, vocab_size)
+    inputs, blocks = ([source], summary, seeds), cluster_size(rows, vocab_size)
     return launch(body, inputs, outputs, name="draw", rows=rows, blocks=blocks)
 
 
-def _propose_until_decided(row: Row, key: Key) -> tuple[Array, Array]:
+def _propose_until_decided(place: Place, row: Row, key: Key) -> tuple[Array, Array]:
     greedy = row.top_k == 1
     by_mass = (row.top_p < 1) & ~greedy
 
@@ -77,31 +77,57 @@ def _propose_until_decided(row: Row, key: Key) -> tuple[Array, Array]:
     def propose(state: tuple[Array, Array, Array]) -> tuple[Array, Array, Array]:
         attempt = state[0]
         speeds = [jnp.where(greedy, 1.0, s) for s in race_speeds(key, attempt, row.masses.size)]
-        masses = jnp.where(row.maxima >= row.floor, row.masses, 0.0)
+        masses = simt.cond(
+            (row.floor > LOWEST) & ~greedy,
+            lambda: _min_p_masses(place, row, speeds[0]),
+            lambda: row.masses,
+        )
         chunk = race(entrants(row.maxima, masses), speeds[0])
         ids, logits = row.logits.chunk(chunk)
-        token = chunk * CHUNK + race(entrants(logits, row.weight(logits)), speeds[1])
-        status = lax.cond(
+        weights = jnp.where(logits >= row.floor, row.weight(logits), 0.0)
+        token = chunk * CHUNK + race(entrants(logits, weights), speeds[1])
+        status = simt.cond(
             by_mass, lambda: _judge(row, token, ids, logits), lambda: jnp.int32(_KEPT)
         )
         return attempt + 1, jnp.where(row.ok, token, 0), status
 
-    # Top-k, and min-p alone, would drop too many proposals for this to pay.
-    worthwhile = greedy | ((row.top_k == 0) & (by_mass | (row.floor == LOWEST)))
-    start = jnp.where(worthwhile, 0, _ATTEMPTS), jnp.int32(0), jnp.int32(_DROPPED)
+    # Top-k would drop too many proposals for this to pay. Blocks after the first take part only
+    # to learn whether they must help to find the kept set.
+    skip = row.top_k > 1
+    idle = (place.rank > 0) & ~by_mass & ~skip
+    start = jnp.where(skip, _ATTEMPTS, 0), jnp.int32(0), jnp.where(idle, _KEPT, _DROPPED)
     return lax.while_loop(lambda s: (s[0] < _ATTEMPTS) & (s[2] == _DROPPED), propose, start)[1:]
 
 
+def _min_p_masses(place: Place, row: Row, speeds: Array) -> Array:
+    """Masses that give the same winner as the ones that min-p leaves.
+
+    What it leaves of a chunk lies between the weight of the chunk's best token and its whole mass,
+    so only the few chunks that could win the race need reading.
+    """
+    likely = row.maxima >= row.floor
+    assured = from_key(jnp.max(to_key(jnp.where(likely, row.weight(row.maxima) * speeds, 0.0))))
+    could_win = likely & (row.masses * speeds >= assured)
+
+    def terms(_: Array, tile: Array) -> list[Array]:
+        return [row.weight(tile) * (1 - simt.greater(row.floor, tile))]
+
+    return simt.cond(
+        jnp.sum(jnp.where(could_win, 1, 0)) > 1,
+        lambda: sum_chunks(place.alone(), [row.logits], could_win, terms)[0],
+        lambda: jnp.where(could_win, 1.0, 0.0),
+    )
+
+
 def _judge(row: Row, token: Array, ids: Array, logits: Array) -> Array:
-    """Bounds the mass ranked above `token`, given its own chunk. Top-p keeps it if that is short."""
+    """Bounds the mass ranked above `token`, given its own chunk, and compares it with top-p."""
     logit, chunk, chunks = row.logits.at(token), token >> 7, simt.iota(row.masses.size)
     ahead = (logits > logit) | ((logits == logit) & (ids < token))
     rivals = jnp.where(chunks < chunk, row.maxima >= logit, (row.maxima > logit) & (chunks > chunk))
     room = row.top_p * row.total - jnp.sum(jnp.where(ahead, row.weight(logits), 0.0))
     most = jnp.sum(jnp.where(rivals, row.masses, 0.0))
     least = jnp.sum(jnp.where(rivals, row.weight(row.maxima), 0.0))
-    dropped = (least >= room) | (logit < row.floor)
-    return jnp.where(dropped, _DROPPED, jnp.where(most < room, _KEPT, _UNSURE))
+    return jnp.where(least >= room, _DROPPED, jnp.where(most < room, _KEPT, _UNSURE))
 
 
 def _settle(row: Row, kept: Kept, key: Key, token: Array, status: Array) -> Array:
@@ -113,10 +139,10 @@ def _settle(row: Row, kept: Kept, key: Key, token: Array, status: Array) -> Arra
         return chunk * CHUNK + race(weights, speeds[1])
 
     stands = (status == _UNSURE) & kept.holds(row.logits.at(token), token)
-    return lax.cond(~stands, redraw, lambda: token)
+    return simt.cond(~stands, redraw, lambda: token)
 
 
-def _details(row: Row, kept: Kept, token: Array, temperature: Array) -> list[Array]:
+def _details(row: Row, kept: Kept, token: Array) -> list[Array]:
     logit = row.logits.at(token)
 
     def logprob(scale: Any, mass: Array) -> Array:
@@ -126,7 +152,7 @@ def _details(row: Row, kept: Kept, token: Array, temperature: Array) -> list[Arr
 
     return [
         logprob(row.scale, jnp.sum(kept.masses)),
-        logprob(row.scale, jnp.where(temperature == 0, 1.0, row.total)),
+        logprob(row.scale, jnp.where(row.temperature == 0, 1.0, row.total)),
         logprob(LOG2_E, row.raw_total()),
         jnp.where(row.ok, jnp.sum(kept.counts), 0),
     ]

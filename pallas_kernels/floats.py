@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels import simt
+
 LOWEST = float(np.finfo(np.float32).min)
 LOG2_E = math.log2(math.e)
-_SIGN_BIT = np.iinfo(np.int32).min
 
 
 def scale_of(temperature: Array) -> Array:
@@ -20,8 +21,7 @@ def scale_of(temperature: Array) -> Array:
 
 def exponent(logits: Array, peak: Array, scale: Any) -> Array:
     """The base-2 log of the weight. It is 0 at the peak, even at an infinite one."""
-    below = logits - peak
-    return jnp.where(below < 0, below, 0.0) * scale
+    return simt.fmin(logits - peak, 0.0) * scale
 
 
 def weight(logits: Array, peak: Array, scale: Any) -> Array:
@@ -43,4 +43,5 @@ def key_grain(dtype: Any) -> int:
 
 
 def _flip_negatives(bits: Array) -> Array:
-    return jnp.where(bits < 0, _SIGN_BIT - bits, bits)
+    sign = bits >> 31
+    return ((bits & 0x7FFFFFFF) ^ sign) - sign

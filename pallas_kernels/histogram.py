@@ -8,7 +8,6 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
@@ -40,7 +39,7 @@ def weigh_bins(place: Place, row: Row, bins: Bins) -> Array:
     """Weights are in fixed point, in two limbs; all that is rounded off is under 2**-20 of the
     row's mass at the largest vocabulary, and 2**-26 of it at 131,072 tokens."""
     unit = 2.0**30 / row.total
-    fine = float(2**31 >> (row.logits.size - 1).bit_length() >> 1)
+    fine = 2.0 ** min(30 - (row.logits.size - 1).bit_length(), 16)  # So that no sum overflows.
 
     def limbs(tile: Array) -> list[Array]:
         units = lax.exp2((tile - row.peak) * row.scale) * unit
@@ -55,28 +54,30 @@ def _accumulate(
     place: Place, row: Row, bins: Bins, amounts: Callable[[Array], Sequence], limbs: int
 ) -> list[Array]:
     shape = (BINS, _COPIES)
-    # Differs among the 16 threads that hold four neighbouring chunks.
-    copy = (simt.iota((TILE, CHUNK), 0) & 3) * 4 + ((simt.iota((TILE, CHUNK), 1) >> 3) & 3)
+    lane = (simt.iota((TILE, CHUNK), 0) & 7) * 4 + ((simt.iota((TILE, CHUNK), 1) >> 3) & 3)
 
     def run(tables: list[Ref], folded: list[Ref]) -> list[Array]:
         def visit(_: Array, tile: Array) -> None:
             depth = (bins.top - to_key(tile)).astype(jnp.uint32)
-            slots = (depth >> bins.shift).astype(jnp.int32) * _COPIES + copy
+            slots = (depth >> bins.shift).astype(jnp.int32) * _COPIES + (lane & (_COPIES - 1))
+            # Other tokens go to spare slots, since an atomic under a condition costs a branch.
+            slots = jnp.where(depth <= bins.span, slots, BINS * _COPIES + lane)
             for table, amount in zip(tables, amounts(tile), strict=True):
-                simt.scatter(table, slots, amount, depth <= bins.span, add=True)
+                simt.scatter(table, slots, amount, add=True)
 
         for table in tables:
-            table[...] = jnp.zeros(shape, jnp.int32)
+            table[:BINS] = jnp.zeros(shape, jnp.int32)
         lowest = from_key(bins.top - bins.span.astype(jnp.int32))
         sweep(place, [row.logits], row.maxima >= lowest, visit)
-        simt.sync()
         for table, sums in zip(tables, folded, strict=True):
-            copies = plgpu.load(table, layout=simt.layout_of(shape), optimized=False)
+            copies = plgpu.load(table.at[:BINS], layout=simt.layout_of(shape), optimized=False)
             sums[...] = jnp.sum(copies, axis=1)
         return _cluster_sum(place, folded)
 
-    return pl.run_scoped(
-        run, [plgpu.SMEM(shape, jnp.int32)] * limbs, [plgpu.SMEM((BINS,), jnp.int32)] * limbs
+    return simt.with_shared(
+        run,
+        [plgpu.SMEM((BINS + 2, _COPIES), jnp.int32)] * limbs,
+        [plgpu.SMEM((BINS,), jnp.int32)] * limbs,
     )
 
 

@@ -3,7 +3,7 @@
 from typing import Any, NamedTuple
 
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
@@ -12,11 +12,7 @@ from pallas_kernels.row import Row, load_chunks
 from pallas_kernels.selection import Last, select_last
 from pallas_kernels.sweep import sum_chunks
 
-_TIE_BITS = 8  # A chunk's count of ties, up to 128, shares an integer with its count above them.
-
-
-def is_kept(logits: Array, ids: Array, value: Any, index: Any) -> Array:
-    return (logits > value) | ((logits == value) & (ids <= index))
+_TIE_BITS = 8  # A chunk's count of ties, up to 128, shares a number with its count above them.
 
 
 class Kept(NamedTuple):
@@ -29,7 +25,7 @@ class Kept(NamedTuple):
     counts: Array
 
     def holds(self, logits: Array, ids: Array) -> Array:
-        return is_kept(logits, ids, self.value, self.index)
+        return (logits > self.value) | ((logits == self.value) & (ids <= self.index))
 
 
 def is_filtered(row: Row) -> Array:
@@ -45,21 +41,29 @@ def everything(row: Row) -> Kept:
 
 def find_kept(place: Place, row: Row, needed: Any = True) -> Kept:
     """Every block of the cluster must call this, and each gets the whole result."""
-    return lax.cond(
-        needed & row.ok & is_filtered(row),
-        lambda: _tally(place, row, select_last(place, row)),
-        lambda: everything(row),
+    needed, greedy = needed & row.ok & is_filtered(row), row.top_k == 1
+    kept = simt.cond(needed & greedy, lambda: _best_alone(row), lambda: everything(row))
+    return simt.cond(
+        needed & ~greedy, lambda: _tally(place, row, select_last(place, row)), lambda: kept
     )
+
+
+def _best_alone(row: Row) -> Kept:
+    chunks = simt.iota(row.maxima.size)
+    chunk = jnp.min(jnp.where(row.maxima == row.peak, chunks, chunks.size))
+    ids, logits = row.logits.chunk(chunk)
+    counts = (chunks == chunk).astype(jnp.int32)
+    best = jnp.min(jnp.where(logits == row.peak, ids, row.logits.size))
+    return Kept(row.peak, best, counts.astype(jnp.float32), counts)
 
 
 def _tally(place: Place, row: Row, last: Last) -> Kept:
     def terms(_: Array, tile: Array) -> tuple[Array, Array]:
-        above = tile > last.value
-        weights = jnp.where(above, lax.exp2((tile - row.peak) * row.scale), 0.0)
-        return weights, jnp.where(above, 1 << _TIE_BITS, jnp.where(tile == last.value, 1, 0))
+        above = simt.greater(tile, last.value)
+        return above * row.weight(tile), above * (1 << _TIE_BITS) + simt.equal(tile, last.value)
 
-    chosen = row.maxima >= last.value
-    masses, counts = sum_chunks(place, [row.logits], chosen, terms, (jnp.float32, jnp.int32))
+    masses, counts = sum_chunks(place, [row.logits], row.maxima >= last.value, terms, count=2)
+    counts = counts.astype(jnp.int32)
     ties = counts & ((1 << _TIE_BITS) - 1)
 
     def drop_surplus() -> tuple[Array, Array]:
@@ -74,7 +78,7 @@ def _tally(place: Place, row: Row, last: Last) -> Kept:
         wanted = tied & (seen <= (packed & ((1 << _TIE_BITS) - 1)))
         return kept_ties, jnp.max(jnp.where(wanted, ids, 0))
 
-    ties, index = lax.cond(
+    ties, index = simt.cond(
         jnp.sum(ties) > last.ties, drop_surplus, lambda: (ties, jnp.int32(row.logits.size - 1))
     )
     masses += ties.astype(jnp.float32) * row.weight(last.value)

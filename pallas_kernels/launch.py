@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.simt import CHUNK, TILE, Ref, scatter
 from pallas_kernels.support import interpreting
 
-_MULTIPROCESSORS = 132
+_MULTIPROCESSORS = 132  # Clusters that fill each one twice do not all start at once.
 _LARGEST_CLUSTER = 8
 
 
@@ -24,13 +24,21 @@ class Place(NamedTuple):
     blocks: int
 
     def read(self, ref: Ref, *index: int) -> Array:
-        """This row's entry of an operand whose entries each serve an equal run of rows."""
-        return ref[lax.div(self.row, jnp.int32(self.rows // ref.shape[0])), *index]
+        return read_run(ref, self.row, self.rows, *index)
+
+    def alone(self) -> "Place":
+        """For work that this block does without the rest of its cluster."""
+        return self._replace(rank=jnp.int32(0), blocks=1)
 
     def write(self, refs: Sequence[Ref], values: Sequence[Array]) -> None:
         """Stores this row's results, from the first of its blocks. Spare refs are left alone."""
         for ref, value in zip(refs, values, strict=False):
             scatter(ref, self.row, value, self.rank == 0)
+
+
+def read_run(ref: Ref, row: Array, rows: int, *index: int) -> Array:
+    """A row's entry of an operand whose entries each serve an equal run of rows."""
+    return ref[lax.div(row, jnp.int32(rows // ref.shape[0])), *index]
 
 
 def count_tiles(vocab_size: int) -> int:

@@ -54,7 +54,7 @@ def threefry(key: Key, high: Any, low: Any) -> Key:
 
 
 def race_speeds(key: Key, attempt: Any, chunks: int) -> list[Array]:
-    """Reciprocals of exponential variates: one for each chunk, and one for each token of a chunk."""
+    """Reciprocals of exponential variates: one a chunk, and one for each token of a chunk."""
     counters = simt.iota(simt.padded((chunks + CHUNK) // 2))
     return [
         _speed(bits) for bits in simt.regroup(threefry(key, attempt, counters), (chunks, CHUNK))
@@ -62,7 +62,7 @@ def race_speeds(key: Key, attempt: Any, chunks: int) -> list[Array]:
 
 
 def race(weights: Array, speeds: Any) -> Array:
-    """An index in proportion to `weights`: the first with the highest score, or 0 if none has any."""
+    """An index in proportion to `weights`: the first with the best score, or 0 if all are 0."""
     # Floats of one sign order as their bits do, and a warp reduces integers in one instruction.
     scores = jnp.where(weights > 0, lax.bitcast_convert_type(weights * speeds, jnp.int32), -1)
     return jnp.min(jnp.where(scores == jnp.max(scores), simt.iota(weights.size), weights.size))

@@ -1,7 +1,8 @@
 """One row as a block sees it: its logits, its filters and the summary of its chunks."""
 
 import math
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -9,36 +10,13 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E, LOWEST, from_key, scale_of, to_key, weight
 from pallas_kernels.launch import Place
-from pallas_kernels.simt import CHUNK, Ref
+from pallas_kernels.simt import Ref
+from pallas_kernels.sources import Logits, Source, locate
 from pallas_kernels.summary import Summary
 
 # Rounding must not undo a boundary that is met exactly, such as top_p = 0.75 on
 # (0.5, 0.25, ...), so a mass or a ratio this close to its threshold counts as reaching it.
 SLACK = 2.0**-22
-
-
-class Filters(NamedTuple):
-    """Vectors whose length divides the number of rows; each entry serves a run of rows."""
-
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    min_p: Any
-
-
-class Logits(NamedTuple):
-    """A row in global memory, of which the first `size` entries are real."""
-
-    ref: Ref
-    size: int
-
-    def at(self, ids: Array) -> Array:
-        return simt.gather(self.ref, ids, ids < self.size, -jnp.inf).astype(jnp.float32)
-
-    def chunk(self, index: Array) -> tuple[Array, Array]:
-        """A chunk's ids and logits, one to a thread."""
-        ids = index * CHUNK + simt.iota(CHUNK)
-        return ids, self.at(ids)
 
 
 class Row(NamedTuple):
@@ -50,6 +28,7 @@ class Row(NamedTuple):
     masses: Array
     peak: Array
     total: Array
+    temperature: Array
     scale: Array
     ok: Array
     top_k: Array  # 0 if off, and 1 for every kind of greedy row.
@@ -69,10 +48,10 @@ def load_chunks(ref: Ref, fill: float = 0.0) -> Array:
     return simt.gather(ref, chunks, chunks < ref.shape[0], fill)
 
 
-def load_row(place: Place, logits: Ref, summary: Summary, filters: Filters, size: int) -> Row:
+def load_row(place: Place, sources: Sequence[Source], summary: Summary, size: int) -> Row:
     """An invalid row is made greedy, so that all later work on it is short and in bounds."""
     summary = Summary(*(None if ref is None else ref.at[place.row] for ref in summary))
-    temperature, top_k, top_p, min_p = map(place.read, filters)
+    logits, (temperature, top_k, top_p, min_p) = locate(sources, place.row, size)
     maxima, sums = load_chunks(summary.maxima, -jnp.inf), load_chunks(summary.sums)
     peak, scale = jnp.max(maxima), scale_of(temperature)
     masses = sums * weight(maxima, peak, scale)
@@ -86,8 +65,7 @@ def load_row(place: Place, logits: Ref, summary: Summary, filters: Filters, size
     top_k = jnp.where(~ok | (temperature == 0) | peak_suffices, 1, top_k)
     floor = _min_p_floor(peak, scale, min_p)
     return Row(
-        Logits(logits.at[place.row], size),
-        *(summary, maxima, masses, peak, total, scale, ok, top_k, top_p, floor),
+        logits, summary, maxima, masses, peak, total, temperature, scale, ok, top_k, top_p, floor
     )
 
 

@@ -27,18 +27,16 @@ class Last(NamedTuple):
 def select_last(place: Place, row: Row) -> Last:
     """Applies the row's filters in their order. Top-k and top-p share one copy of the code."""
     everything = jnp.int32(row.logits.size)
-    greedy = row.top_k == 1
-    infinite = row.peak == jnp.inf
-    last = Last(jnp.where(greedy | infinite, row.peak, LOWEST), jnp.where(greedy, 1, everything))
+    last = Last(jnp.where(row.peak == jnp.inf, row.peak, LOWEST), everything)
 
     def apply(stage: Array, last: Last) -> Last:
         found = _select(place, row, last, by_mass=stage == 1)
         same = found.value == last.value
         return Last(found.value, jnp.where(same, jnp.minimum(found.ties, last.ties), found.ties))
 
-    first = jnp.where(row.top_k > 1, 0, 1)
-    last = lax.fori_loop(first, jnp.where((row.top_p < 1) & ~greedy, 2, 1), apply, last)
-    by_min_p = (row.floor > last.value) & ~greedy
+    first = jnp.where(row.top_k > 0, 0, 1)
+    last = lax.fori_loop(first, jnp.where(row.top_p < 1, 2, 1), apply, last)
+    by_min_p = row.floor > last.value
     return Last(
         jnp.where(by_min_p, row.floor, last.value), jnp.where(by_min_p, everything, last.ties)
     )
@@ -53,7 +51,7 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
     # left out of the histogram and put back as `rim`. The first pass tells the mass that it kept.
     after_top_k = by_mass & (last.ties < row.logits.size)
     rim = jnp.minimum(last.ties.astype(jnp.float32) * row.weight(last.value), row.total)
-    floor = lax.cond(~after_top_k, lambda: _floor(row, by_mass), lambda: last.value)
+    floor = simt.cond(~after_top_k, lambda: _floor(row, by_mass), lambda: last.value)
     floor = jnp.where(floor > last.value, floor, last.value)
     mass = jnp.where(after_top_k, rim, row.total)
     target = jnp.where(by_mass, row.top_p * mass, row.top_k.astype(jnp.float32))
@@ -72,12 +70,12 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
 
         # Where a bin holds a single value, its count gives its mass.
         weigh = by_mass & (shift > grain)
-        amounts = lax.cond(
+        amounts = simt.cond(
             weigh,
             lambda: weigh_bins(place, row, bins),
             lambda: simt.full((BINS,), 0.0, jnp.float32),
         )
-        amounts = lax.cond(~weigh, counted, lambda: amounts)
+        amounts = simt.cond(~weigh, counted, lambda: amounts)
         amounts += jnp.where(has_rim & (ids == (span >> shift).astype(jnp.int32)), rim, 0.0)
 
         reached, total = simt.cumsum(amounts)

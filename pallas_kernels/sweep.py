@@ -10,8 +10,8 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place
-from pallas_kernels.row import Logits
 from pallas_kernels.simt import CHUNK, TILE, Ref
+from pallas_kernels.sources import Logits
 from pallas_kernels.support import MAX_VOCAB_SIZE
 
 _NO_CHUNK = MAX_VOCAB_SIZE // CHUNK + 1  # Past the end of every row, so it reads as -inf.
@@ -37,16 +37,23 @@ def sweep(place: Place, rows: Sequence[Logits], chosen: Array, visit: Callable[.
 
         def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
             start, (chunks, stored) = carry
-            ahead = fetch(start + stride)
-            pairs = zip(stored, rows, strict=True)
-            visit(
-                chunks, *(simt.as_float32(tile, row.ref, chunks, row.size) for tile, row in pairs)
-            )
+            # Each half has a branch of its own, or the assembler would put the loads last.
+            ahead = simt.cond(start < count, lambda: fetch(start), lambda: carry[1])
+
+            @pl.when(start > first)
+            def _() -> None:
+                pairs = zip(stored, rows, strict=True)
+                visit(chunks, *(simt.as_float32(x, row.ref, chunks, row.size) for x, row in pairs))
+
             return start + stride, ahead
 
-        lax.while_loop(lambda carry: carry[0] < count, step, (first, fetch(first)))
+        blank = [simt.full((TILE, CHUNK), 0, row.ref.dtype) for row in rows]
+        end = jnp.where(first < count, count + stride, 0)
+        lax.while_loop(
+            lambda c: c[0] < end, step, (first, (simt.full((TILE,), 0, jnp.int32), blank))
+        )
 
-    pl.run_scoped(run, plgpu.SMEM(chosen.shape, jnp.int32))
+    simt.with_shared(run, plgpu.SMEM(chosen.shape, jnp.int32))
     return lax.div(seen - 1, jnp.int32(TILE)) & (place.blocks - 1)
 
 
@@ -55,9 +62,9 @@ def sum_chunks(
     rows: Sequence[Logits],
     chosen: Array,
     terms: Callable[..., Sequence[Array]],
-    dtypes: Sequence[Any],
+    count: int = 1,
 ) -> list[Array]:
-    """Sums each of `terms(chunks, *tiles)` by chunk, in every block; 0 for chunks not chosen.
+    """Sums the `count` arrays of `terms(chunks, *tiles)` by chunk, in every block; 0 if not chosen.
 
     A chunk is always added up in the same order, whichever block and threads it falls to.
     """
@@ -74,4 +81,4 @@ def sum_chunks(
         simt.sync(place.blocks)  # No block may reuse its memory, or exit, while another reads it.
         return sums
 
-    return pl.run_scoped(run, *(plgpu.SMEM(chosen.shape, dtype) for dtype in dtypes))
+    return simt.with_shared(run, *[plgpu.SMEM(chosen.shape, jnp.float32)] * count)

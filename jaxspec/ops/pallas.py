@@ -16,14 +16,14 @@ from jaxspec.ops.xla.candidates import best_kept
 from pallas_kernels import candidates, cutoff, noise, summary
 from pallas_kernels import draw as drawing
 from pallas_kernels import verify as verifying
-from pallas_kernels.row import Filters
+from pallas_kernels.sources import Filters, Source
 
 
 def find_cutoff(
     logits: Float[Array, "*R V"], params: SamplingParams, *, vocab_size: int, details: bool
 ) -> Cutoff:
-    side, _ = _side(logits, params, vocab_size, details)
-    return Cutoff(*_unflatten(side.cutoffs, logits.shape[:-1]))
+    found, _ = _cutoffs([_source(logits, params)], vocab_size, details)
+    return _as_cutoff(found, logits.shape[:-1])
 
 
 def draw(
@@ -36,8 +36,7 @@ def draw(
 ) -> Sample:
     rows = logits.shape[:-1]
     drawn = drawing.draw(
-        _flatten(logits, rows),
-        _filters(params, rows),
+        _source(logits, params),
         _seeds(seeds, rows),
         tag=role_tag(Role.TOKEN),
         vocab_size=vocab_size,
@@ -53,9 +52,7 @@ def select_sorted(
     if limit > candidates.MAX_LIMIT:
         found = find_cutoff(logits, params, vocab_size=vocab_size, details=True)
         return best_kept(logits[..., :vocab_size], found, params.temperature, limit)
-    best = candidates.select_sorted(
-        _flatten(logits, rows), _filters(params, rows), vocab_size=vocab_size, limit=limit
-    )
+    best = candidates.select_sorted(_source(logits, params), vocab_size=vocab_size, limit=limit)
     return Candidates(*_unflatten(best, rows))
 
 
@@ -71,42 +68,47 @@ def verify(
     details: bool,
 ) -> tuple[Verdict, Cutoff]:
     rows = logits.shape[:-2]
-    target, maxima = _side(logits, params, vocab_size, details)
-    draft, _ = _side(drafts.logits, draft_params, draft_vocab_size, details=False)
+    target, draft = _source(logits, params), _source(drafts.logits, draft_params)
+    alike = logits.shape[-1] == drafts.logits.shape[-1] and logits.dtype == drafts.logits.dtype
+    together = alike and vocab_size == draft_vocab_size  # This halves the launches.
+    found, maxima = _cutoffs([target, draft] if together else [target], vocab_size, details)
+    draft_found = found if together else _cutoffs([draft], draft_vocab_size, details=False)[0]
+    draft_first = len(target.logits) if together else 0
     threshold = None if drafts.threshold is None else _compact(drafts.threshold, rows, jnp.float32)
     verdicts = verifying.verify(
-        target._replace(logits=_flatten(logits, rows)),
+        verifying.Side(_flatten(logits, rows), found, vocab_size, 0),
         maxima,
-        draft._replace(logits=_flatten(drafts.logits, rows)),
+        verifying.Side(_flatten(drafts.logits, rows), draft_found, draft_vocab_size, draft_first),
         verifying.Chain(
             _flatten(drafts.tokens, rows), _compact(drafts.count, rows, jnp.int32), threshold
         ),
         _seeds(seeds, rows),
         tags=(role_tag(Role.ACCEPT), role_tag(Role.RESIDUAL)),
-        vocab_sizes=(vocab_size, draft_vocab_size),
     )
     verdict = Verdict(**_unflatten(verdicts, rows)._asdict())
-    return verdict, Cutoff(*_unflatten(target.cutoffs, logits.shape[:-1]))
+    return verdict, _as_cutoff(found, logits.shape[:-1])
 
 
-def _side(
-    logits: Array, params: SamplingParams, vocab_size: int, details: bool
-) -> tuple[verifying.Side, Array]:
-    """The flat rows with their cutoffs, and the maxima of their chunks."""
+def _cutoffs(sources: list[Source], vocab_size: int, details: bool) -> tuple[cutoff.Cutoffs, Array]:
+    """The rows' cutoffs, and the maxima of their chunks."""
+    chunks = summary.summarise(sources, vocab_size=vocab_size, details=details)
+    return cutoff.find_cutoffs(sources, chunks, vocab_size=vocab_size), chunks.maxima
+
+
+def _as_cutoff(found: cutoff.Cutoffs, rows: tuple[int, ...]) -> Cutoff:
+    fields = {name: value for name, value in found._asdict().items() if name != "scale"}
+    return Cutoff(**jax.tree.map(lambda array: array[: math.prod(rows)].reshape(rows), fields))
+
+
+def _source(logits: Array, params: SamplingParams) -> Source:
     rows = logits.shape[:-1]
-    logits, filters = _flatten(logits, rows), _filters(params, rows)
-    chunks = summary.summarise(logits, filters.temperature, vocab_size=vocab_size, details=details)
-    cutoffs = cutoff.find_cutoffs(logits, chunks, filters, vocab_size=vocab_size)
-    return verifying.Side(logits, filters.temperature, cutoffs), chunks.maxima
-
-
-def _filters(params: SamplingParams, rows: tuple[int, ...]) -> Filters:
-    return Filters(
+    filters = Filters(
         temperature=_compact(params.temperature, rows, jnp.float32),
         top_k=_compact(params.top_k, rows, jnp.int32),
         top_p=_compact(params.top_p, rows, jnp.float32),
         min_p=_compact(params.min_p, rows, jnp.float32),
     )
+    return Source(_flatten(logits, rows), filters)
 
 
 def _seeds(seeds: Seeds, rows: tuple[int, ...]) -> noise.Seeds:

@@ -2,11 +2,25 @@
 
 Each instruction is inline PTX on a GPU and plain `jax.numpy` under the interpreter, so the
 kernels built on them are ordinary Pallas. A block is one warpgroup of 128 threads.
+
+One trap: Mosaic treats `jnp.where(vector, scalar_integer, ...)` as unsigned. Keep such results
+at 0 or above, and out of the results of a loop or branch.
 """
 
-from pallas_kernels.simt.inline import Ref
-from pallas_kernels.simt.layouts import CHUNK, THREADS, TILE, across, full, iota, layout_of, padded
-from pallas_kernels.simt.memory import gather, reserve, scatter, sync
+from pallas_kernels.simt.branchless import equal, fmin, greater
+from pallas_kernels.simt.layouts import (
+    CHUNK,
+    THREADS,
+    TILE,
+    across,
+    cond,
+    full,
+    iota,
+    layout_of,
+    padded,
+)
+from pallas_kernels.simt.memory import gather, reserve, scatter, sync, with_shared
+from pallas_kernels.simt.pointers import Either, Ref
 from pallas_kernels.simt.registers import regroup
 from pallas_kernels.simt.scan import cumsum
 from pallas_kernels.simt.tiles import as_float32, load_tile, token_ids
@@ -15,12 +29,17 @@ __all__ = [
     "CHUNK",
     "THREADS",
     "TILE",
+    "Either",
     "Ref",
     "across",
     "as_float32",
+    "cond",
     "cumsum",
+    "equal",
+    "fmin",
     "full",
     "gather",
+    "greater",
     "iota",
     "layout_of",
     "load_tile",
@@ -30,4 +49,5 @@ __all__ = [
     "scatter",
     "sync",
     "token_ids",
+    "with_shared",
 ]

@@ -12,26 +12,32 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.simt.layouts import laid_out, layout_of
-
-Ref = Any
-Register = Any
+from pallas_kernels.simt.pointers import Either, Pointer, Ref, Register
 
 
 def inline(
     emit: Callable[..., Sequence[Sequence[Register]] | None],
-    refs: Sequence[Ref],
+    ref: Ref | None,
     arrays: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct] = (),
 ) -> Any:
-    """Calls `emit(*memrefs, *elements)`, with each array as the list of one thread's elements.
+    """Calls `emit` with a pointer to `ref`, if any, and each array as one thread's elements.
 
-    `emit` returns such a list for each result.
+    `emit` returns such a list of elements for each result.
     """
+    refs = [] if ref is None else [ref]
+    if isinstance(ref, Either):
+        refs, arrays = [ref.first, ref.second], [*arrays, ref.use_first]
     arrays = [laid_out(jnp.asarray(array)) for array in arrays]
+    itemsize = refs[0].dtype.itemsize if refs else 0
 
     def body(_: Any, *operands: Any) -> Any:
-        outputs = emit(*operands[: len(refs)], *map(_elements, operands[len(refs) :]))
-        return tuple(map(_fragments, outputs or (), results))
+        pointers = [Pointer.to(memref, itemsize) for memref in operands[: len(refs)]]
+        elements = [_elements(array) for array in operands[len(refs) :]]
+        if len(pointers) == 2:
+            start = arith.select(*elements.pop(), pointers[0].start, pointers[1].start)
+            pointers = [pointers[0]._replace(start=start)]
+        return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
 
     return plgpu.inline_mgpu(
         arg_types=[plgpu.RefType() for _ in refs] + [layout_of(a.shape) for a in arrays],
@@ -51,24 +57,6 @@ def ptx(code: str, constraints: str, *operands: Register, out: Any = None) -> Re
         f"{constraints},~{{memory}}".lstrip(","),
         has_side_effects=True,
     )
-
-
-def integer(bits: int) -> Any:
-    return ir.IntegerType.get_signless(bits)
-
-
-def constant(value: int, like: Register) -> Register:
-    return arith.constant(like.type, value)
-
-
-def address(memref: Any, index: Register, itemsize: int) -> Register:
-    """Of an element: 32 bits wide in shared memory, and 64 in global memory."""
-    if mgpu.utils.is_smem_ref(memref):
-        base = llvm.ptrtoint(integer(32), mgpu.utils.memref_ptr(memref))
-    else:
-        base = llvm.ptrtoint(integer(64), mgpu.utils.memref_ptr(memref))
-        index = arith.extsi(integer(64), index)
-    return arith.addi(base, arith.muli(index, constant(itemsize, index)))
 
 
 def _elements(fragments: Any) -> list[Register]:

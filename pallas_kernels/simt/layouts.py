@@ -1,7 +1,9 @@
 """Which thread holds which element. An array's shape decides its layout."""
 
+from collections.abc import Callable
 from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
@@ -46,3 +48,12 @@ def full(shape: tuple[int, ...], value: Any, dtype: Any = None) -> Array:
 def across(values: Array) -> Array:
     """Spreads one value a chunk across that chunk's tokens."""
     return laid_out(lax.broadcast_in_dim(values, (TILE, CHUNK), (0,)))
+
+
+def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+    """`lax.cond`, with results in one layout. Mosaic lowers `if_false` twice: keep it short."""
+    return lax.cond(
+        condition,
+        lambda: jax.tree.map(laid_out, if_true()),
+        lambda: jax.tree.map(laid_out, if_false()),
+    )

@@ -3,30 +3,42 @@
 Indices are into the flattened ref. None of these waits for other threads: `sync` does.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir.dialects import arith
 
-from pallas_kernels.simt.inline import Ref, Register, address, inline, integer, ptx
+from pallas_kernels.simt.inline import inline, ptx
+from pallas_kernels.simt.pointers import Pointer, Ref, Register, integer
 from pallas_kernels.support import interpreting
 
 _REGISTER_CLASS = {16: "h", 32: "r", 64: "l"}
+# The barrier's default fences order global memory too, at about a microsecond each time.
+_CLUSTER_BARRIER = """
+    fence.acq_rel.cta;
+    fence.release.sync_restrict::shared::cta.cluster;
+    barrier.cluster.arrive.relaxed.aligned;
+    barrier.cluster.wait.aligned;
+"""
 
 
 def gather(ref: Ref, index: Array, where: Any = True, fill: Any = 0, block: Any = None) -> Array:
-    """`ref[index]`, or `fill`. With `block`, from the shared memory of that block of the cluster."""
+    """`ref[index]`, or `fill`. With `block`, from that block of the cluster."""
     where, fill = _like(index, where), _like(index, jnp.asarray(fill, ref.dtype))
     if interpreting.value:
         # Out of bounds gives NaN or a huge integer, which a test will notice.
         return jnp.where(where, jnp.take(ref[...].reshape(-1), index), fill)
     bits = 8 * ref.dtype.itemsize
 
-    def load(memref: Any, index: Register, where: Register, fill: Register, *peer: Any) -> Register:
-        source, space = address(memref, index, bits // 8), _space(memref)
+    def load(
+        pointer: Pointer, index: Register, where: Register, fill: Register, *peer: Any
+    ) -> Register:
+        source, space = pointer.address(index), pointer.space
         if peer:
             code = "mapa.shared::cluster.u32 $0, $1, $2;"
             source, space = ptx(code, "=r,r,r", source, *peer, out=source.type), "shared::cluster"
@@ -35,11 +47,11 @@ def gather(ref: Ref, index: Array, where: Any = True, fill: Any = 0, block: Any 
         constraints = f"=&{value},b,{_REGISTER_CLASS[source.type.width]},{value}"
         return ptx(code, constraints, where, source, fill, out=integer(bits))
 
-    def emit(memref: Any, *arrays: list[Register]) -> list[list[Register]]:
-        return [[load(memref, *elements) for elements in zip(*arrays, strict=True)]]
+    def emit(pointer: Pointer, *arrays: list[Register]) -> list[list[Register]]:
+        return [[load(pointer, *elements) for elements in zip(*arrays, strict=True)]]
 
     arrays = [index, where, fill] + ([] if block is None else [_like(index, block)])
-    return inline(emit, [ref], arrays, [jax.ShapeDtypeStruct(index.shape, ref.dtype)])[0]
+    return inline(emit, ref, arrays, [jax.ShapeDtypeStruct(index.shape, ref.dtype)])[0]
 
 
 def scatter(ref: Ref, index: Array, values: Any, where: Any = True, *, add: bool = False) -> None:
@@ -52,14 +64,14 @@ def scatter(ref: Ref, index: Array, values: Any, where: Any = True, *, add: bool
         return
     size = ref.dtype.itemsize
 
-    def emit(memref: Any, *arrays: list[Register]) -> None:
-        operation = f"red.{_space(memref)}.add.s32" if add else f"st.{_space(memref)}.b{8 * size}"
+    def emit(pointer: Pointer, *arrays: list[Register]) -> None:
+        operation = f"red.{pointer.space}.add.s32" if add else f"st.{pointer.space}.b{8 * size}"
         for index, value, where in zip(*arrays, strict=True):
-            target = address(memref, index, size)
+            target = pointer.address(index)
             constraints = f"b,{_REGISTER_CLASS[target.type.width]},r"
             ptx(f"@$0 {operation} [$1], $2;", constraints, where, target, _as_bits(value, 32))
 
-    inline(emit, [ref], [index, values.astype(jnp.int32) if size == 1 else values, where])
+    inline(emit, ref, [index, values.astype(jnp.int32) if size == 1 else values, where])
 
 
 def reserve(counter: Ref, where: Array) -> Array:
@@ -69,16 +81,16 @@ def reserve(counter: Ref, where: Array) -> Array:
         counter[0] = first + jnp.sum(where, dtype=jnp.int32)
         return first + jnp.cumsum(where, dtype=jnp.int32).reshape(where.shape) - 1
 
-    def emit(memref: Any, wanted: list[Register]) -> list[list[Register]]:
-        target = address(memref, arith.constant(integer(32), 0), 4)
+    def emit(pointer: Pointer, wanted: list[Register]) -> list[list[Register]]:
+        target = pointer.start
         code = "mov.b32 $0, 0; @$1 atom.shared.add.s32 $0, [$2], 1;"
         return [[ptx(code, "=&r,b,r", where, target, out=integer(32)) for where in wanted]]
 
-    return inline(emit, [counter], [where], [jax.ShapeDtypeStruct(where.shape, jnp.int32)])[0]
+    return inline(emit, counter, [where], [jax.ShapeDtypeStruct(where.shape, jnp.int32)])[0]
 
 
 def sync(blocks: int = 1) -> None:
-    """Waits for all threads of a cluster of `blocks`, whose stores are then visible."""
+    """Waits for all threads of a cluster of `blocks`, whose shared stores are then visible."""
     if interpreting.value:
         return
 
@@ -86,17 +98,24 @@ def sync(blocks: int = 1) -> None:
         if blocks == 1:
             mgpu.warpgroup_barrier()
         else:
-            ptx("barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;", "")
+            ptx(_CLUSTER_BARRIER, "")
 
-    inline(emit, [], [])
+    inline(emit, None, [])
+
+
+def with_shared(body: Callable[..., Any], *buffers: Any) -> Any:
+    """Calls `body` with shared memory, which is free for other uses once all threads are done."""
+
+    def run(*refs: Any) -> Any:
+        result = body(*refs)
+        sync()
+        return result
+
+    return pl.run_scoped(run, *buffers)
 
 
 def _like(index: Array, values: Any) -> Array:
     return jnp.broadcast_to(values, index.shape)
-
-
-def _space(memref: Any) -> str:
-    return "shared" if mgpu.utils.is_smem_ref(memref) else "global"
 
 
 def _as_bits(value: Register, bits: int) -> Register:

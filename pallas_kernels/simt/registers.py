@@ -7,8 +7,9 @@ import jax
 import jax.numpy as jnp
 from jax import Array
 
-from pallas_kernels.simt.inline import Register, inline
+from pallas_kernels.simt.inline import inline
 from pallas_kernels.simt.layouts import THREADS
+from pallas_kernels.simt.pointers import Register
 from pallas_kernels.support import interpreting
 
 
@@ -23,4 +24,4 @@ def regroup(vectors: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
         return [joined[start // THREADS : end // THREADS] for start, end in spans]
 
     results = [jax.ShapeDtypeStruct((size,), vectors[0].dtype) for size in sizes]
-    return list(inline(emit, [], vectors, results))
+    return list(inline(emit, None, vectors, results))

@@ -3,12 +3,12 @@
 import jax
 import jax.numpy as jnp
 from jax import Array
-from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
-from pallas_kernels.simt.inline import Ref, Register, inline, ptx
+from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.layouts import iota, padded
-from pallas_kernels.simt.memory import gather, scatter, sync
+from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
+from pallas_kernels.simt.pointers import Ref, Register
 from pallas_kernels.support import interpreting
 
 WARP = 32
@@ -28,7 +28,7 @@ def cumsum(values: Array) -> tuple[Array, Array]:
         sync()
         return within + gather(totals, (ids >> 5) - 1, ids >= WARP), totals[warps - 1]
 
-    return pl.run_scoped(join_warps, plgpu.SMEM(slots.shape, values.dtype))
+    return with_shared(join_warps, plgpu.SMEM(slots.shape, values.dtype))
 
 
 def _warp_cumsum(values: Array) -> Array:
@@ -44,4 +44,4 @@ def _warp_cumsum(values: Array) -> Array:
     def emit(elements: list[Register]) -> list[list[Register]]:
         return [[ptx(code, f"={register},{register}", e, out=e.type) for e in elements]]
 
-    return inline(emit, [], [values], [jax.ShapeDtypeStruct(values.shape, values.dtype)])[0]
+    return inline(emit, None, [values], [jax.ShapeDtypeStruct(values.shape, values.dtype)])[0]

@@ -2,17 +2,18 @@
 
 import math
 from itertools import pairwise
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
-from pallas_kernels.simt.inline import Ref, Register, address, constant, inline, integer, ptx
+from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.layouts import CHUNK, TILE, across, iota
+from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant, integer
 from pallas_kernels.support import interpreting
 
 _RUN = 8  # A thread holds runs of this many neighbouring tokens.
@@ -28,11 +29,11 @@ def load_tile(row: Ref, chunks: Array, size: int) -> Array:
     ids = token_ids(chunks)
     if interpreting.value:
         return jnp.take(row[...][:size], ids, fill_value=-jnp.inf)
-    itemsize, alignment = row.dtype.itemsize, _alignment(row)
+    dtype, itemsize, alignment = row.dtype, row.dtype.itemsize, _alignment(row)
     fill = int(np.full(4 // itemsize, -np.inf, row.dtype).view(np.int32)[0])
 
-    def load_run(memref: Any, first: Register) -> list[Register]:
-        start, loads = address(memref, first, itemsize), _RUN * itemsize // _LOAD_BYTES
+    def load_run(pointer: Pointer, first: Register) -> list[Register]:
+        start, loads = pointer.address(first), _RUN * itemsize // _LOAD_BYTES
         skew = arith.constant(integer(32), 0)
         if alignment < _LOAD_BYTES:
             skew = arith.andi(arith.trunci(integer(32), start), constant(_LOAD_BYTES - 1, skew))
@@ -46,13 +47,13 @@ def load_tile(row: Ref, chunks: Array, size: int) -> Array:
             )
         words = _shift_down(words, skew, alignment)[: _RUN * itemsize // 4]
         packed = vector.from_elements(ir.VectorType.get([len(words)], integer(32)), words)
-        run = vector.bitcast(ir.VectorType.get([_RUN], memref.type.element_type), packed)
+        run = vector.bitcast(ir.VectorType.get([_RUN], mgpu.utils.dtype_to_ir_type(dtype)), packed)
         return [vector.extract(run, [], [i]) for i in range(_RUN)]
 
-    def emit(memref: Any, ids: list[Register]) -> list[list[Register]]:
-        return [[element for first in ids[::_RUN] for element in load_run(memref, first)]]
+    def emit(pointer: Pointer, ids: list[Register]) -> list[list[Register]]:
+        return [[element for first in ids[::_RUN] for element in load_run(pointer, first)]]
 
-    return inline(emit, [row], [ids], [jax.ShapeDtypeStruct(ids.shape, row.dtype)])[0]
+    return inline(emit, row, [ids], [jax.ShapeDtypeStruct(ids.shape, row.dtype)])[0]
 
 
 def as_float32(tile: Array, row: Ref, chunks: Array, size: int) -> Array:

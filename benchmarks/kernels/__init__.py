@@ -1,0 +1,1 @@
+"""Times the steps against FlashInfer, plain XLA and one read of the logits."""

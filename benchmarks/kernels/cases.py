@@ -1,0 +1,97 @@
+"""What is measured."""
+
+from dataclasses import dataclass, replace
+
+VOCAB_SIZE = 131_072
+BATCHES = (1, 8, 64, 256, 1024)
+DRAFT_LENGTH = 4
+LIMIT = 64
+
+
+@dataclass(frozen=True)
+class Case:
+    """One step, with one setting of its filters, on one kind of row."""
+
+    name: str
+    step: str = "sample"  # Or "logprobs", "mask", "candidates" or "accept".
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    rows: str = "real"
+    batch: int = 1
+    vocab_size: int = VOCAB_SIZE
+    dtype: str = "bfloat16"
+    rivals: bool = True  # Whether FlashInfer and the XLA recipes are timed too.
+
+    @property
+    def setting(self) -> tuple[float, int, float, float]:
+        return self.temperature, self.top_k, self.top_p, self.min_p
+
+
+TOP_P = Case("top-p", top_p=0.9)
+TOP_K_TOP_P = Case("top-k + top-p", top_k=50, top_p=0.9)
+NO_FILTER = Case("no filter")
+OPERATIONS = (
+    TOP_P,
+    TOP_K_TOP_P,
+    Case("accept_drafts", "accept"),
+    Case("accept_drafts, top-p", "accept", top_p=0.9),
+    Case("mask_logits, top-k", "mask", top_k=50),
+    Case("sorted_candidates", "candidates", top_k=50),
+    NO_FILTER,
+    Case("greedy", temperature=0.0),
+    Case("min-p", min_p=0.05),
+)
+_KINDS = ("real", "hot", "flat")
+
+
+def main(batches: tuple[int, ...]) -> list[Case]:
+    return [
+        replace(case, rows=rows, batch=batch)
+        for batch in batches
+        for rows in _KINDS
+        for case in OPERATIONS
+        if case.step != "accept" or batch <= 256
+    ]
+
+
+def cliffs(batches: tuple[int, ...]) -> list[Case]:
+    """Each against its operation's usual setting on real rows."""
+    odd_rows = ("equal", "sorted", "sparse")
+    cases = [replace(case, rows=rows) for case in (TOP_P, TOP_K_TOP_P) for rows in odd_rows]
+    for rows in ("real", "flat"):
+        cases += [replace(TOP_P, top_p=p, rows=rows) for p in (0.1, 0.999)]
+        cases += [replace(TOP_K_TOP_P, top_k=k, rows=rows) for k in (1000, 50_000)]
+    cases += [TOP_P, TOP_K_TOP_P]
+    return [replace(case, batch=batch, rivals=False) for batch in batches for case in cases]
+
+
+def logprobs(batches: tuple[int, ...]) -> list[Case]:
+    return [
+        replace(case, step=step, rows=rows, batch=batch, rivals=False)
+        for batch in batches
+        for rows in _KINDS
+        for case in (TOP_P, TOP_K_TOP_P, NO_FILTER)
+        for step in ("sample", "logprobs")
+    ]
+
+
+def shapes(_: tuple[int, ...]) -> list[Case]:
+    """Other shapes at batch 256; and each size's bytes at the usual size, for comparison."""
+    changes = [{"dtype": "float32"}]
+    sizes = (32_000, 50_257, 151_936, 262_144)
+    changes += [{"vocab_size": size} for size in sizes]
+    cases = [replace(case, batch=256, **change) for change in changes for case in OPERATIONS]
+    return cases + [
+        replace(case, batch=equal_batch(size), rivals=False)
+        for size in sizes
+        for case in OPERATIONS
+    ]
+
+
+def equal_batch(vocab_size: int) -> int:
+    return round(256 * vocab_size / VOCAB_SIZE)
+
+
+PARTS = {"main": main, "cliffs": cliffs, "logprobs": logprobs, "shapes": shapes}

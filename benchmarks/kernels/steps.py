@@ -1,0 +1,96 @@
+"""The JAX contenders: jaxspec, the usual XLA recipes, and one read of the logits."""
+
+from collections.abc import Callable
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array, lax
+
+import jaxspec as js
+from benchmarks.kernels.cases import LIMIT, NO_FILTER, TOP_K_TOP_P, TOP_P, Case
+from benchmarks.kernels.inputs import Inputs
+
+Step = Callable[[Inputs, js.SamplingParams], Any]
+
+JAXSPEC: dict[str, Step] = {
+    "sample": lambda x, params: js.sample(x.key, x.logits, params),
+    "logprobs": lambda x, params: js.sample(x.key, x.logits, params, logprobs=True),
+    "mask": lambda x, params: js.mask_logits(x.logits, params),
+    "candidates": lambda x, params: js.sorted_candidates(x.logits, params, LIMIT),
+    "accept": lambda x, params: js.accept_drafts(
+        x.key, x.logits, x.draft_tokens, x.draft_logits, params
+    ),
+}
+
+
+def recipes(case: Case) -> dict[str, Step]:
+    if case.step == "candidates":
+        return {"lax.top_k": top_k}
+    return {
+        TOP_P.name: {"sort": top_p_by_sorting, "bisection": top_p_by_bisection},
+        TOP_K_TOP_P.name: {"lax.top_k": top_k_top_p},
+        NO_FILTER.name: {"categorical": categorical},
+    }.get(case.name, {})
+
+
+def reads(case: Case) -> dict[str, Step]:
+    """The faster of these two stands for one read."""
+    return {} if case.step == "accept" else {"XLA max": read_by_xla, "Mosaic GPU": read_by_kernel}
+
+
+def read_by_xla(x: Inputs, _: js.SamplingParams) -> Array:
+    return jnp.max(x.logits, axis=-1)
+
+
+def read_by_kernel(x: Inputs, params: js.SamplingParams) -> Any:
+    from pallas_kernels.sources import Filters, Source
+    from pallas_kernels.summary import summarise
+
+    source = Source(x.logits, Filters(**vars(params)))
+    return summarise([source], vocab_size=x.logits.shape[-1], details=False)
+
+
+def categorical(x: Inputs, params: js.SamplingParams) -> Array:
+    return jax.random.categorical(x.key, _tempered(x.logits, params))
+
+
+def top_k(x: Inputs, _: js.SamplingParams) -> Any:
+    return lax.top_k(x.logits, LIMIT)
+
+
+def top_p_by_sorting(x: Inputs, params: js.SamplingParams) -> Array:
+    logits = _tempered(x.logits, params)
+    ranked = _tempered(-jnp.sort(-x.logits), params)
+    least = jnp.min(jnp.where(_nucleus(ranked, params), ranked, jnp.inf), -1, keepdims=True)
+    return jax.random.categorical(x.key, jnp.where(logits >= least, logits, -jnp.inf))
+
+
+def top_p_by_bisection(x: Inputs, params: js.SamplingParams) -> Array:
+    logits = _tempered(x.logits, params)
+    probs = jax.nn.softmax(logits)
+
+    def halve(_: int, bounds: tuple[Array, Array]) -> tuple[Array, Array]:
+        low, high = bounds
+        middle = (low + high) / 2
+        enough = jnp.sum(jnp.where(probs >= middle[:, None], probs, 0), -1) >= params.top_p
+        return jnp.where(enough, middle, low), jnp.where(enough, high, middle)
+
+    least, _ = lax.fori_loop(0, 30, halve, (jnp.zeros(len(probs)), probs.max(-1)))
+    return jax.random.categorical(x.key, jnp.where(probs >= least[:, None], logits, -jnp.inf))
+
+
+def top_k_top_p(x: Inputs, params: js.SamplingParams) -> Array:
+    ranked, ids = lax.top_k(x.logits, TOP_K_TOP_P.top_k)
+    ranked = _tempered(ranked, params)
+    rank = jax.random.categorical(x.key, jnp.where(_nucleus(ranked, params), ranked, -jnp.inf))
+    return jnp.take_along_axis(ids, rank[:, None], axis=-1)
+
+
+def _tempered(logits: Array, params: js.SamplingParams) -> Array:
+    return logits.astype(jnp.float32) / params.temperature[:, None]
+
+
+def _nucleus(ranked: Array, params: js.SamplingParams) -> Array:
+    probs = jax.nn.softmax(ranked)
+    return jnp.cumsum(probs, -1) - probs < params.top_p[:, None]

@@ -1,0 +1,42 @@
+"""Float32 comparisons that use no predicate register.
+
+A thread has only seven of those, so a tile's worth of `jnp.where` runs one element after another.
+"""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+from jaxlib.mlir.dialects import llvm
+
+from pallas_kernels.simt.inline import inline
+from pallas_kernels.simt.pointers import Register
+from pallas_kernels.support import interpreting
+
+
+def greater(left: Any, right: Any) -> Array:
+    """1.0 or 0.0."""
+    return _apply("set.gt.f32.f32", jnp.greater, left, right)
+
+
+def equal(left: Any, right: Any) -> Array:
+    """1.0 or 0.0."""
+    return _apply("set.eq.f32.f32", jnp.equal, left, right)
+
+
+def fmin(left: Any, right: Any) -> Array:
+    """The minimum, which ignores a NaN."""
+    return _apply("min.f32", jnp.fmin, left, right)
+
+
+def _apply(instruction: str, twin: Any, *operands: Any) -> Array:
+    arrays = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in operands))
+    if interpreting.value:
+        return twin(*arrays).astype(jnp.float32)
+
+    def emit(left: list[Register], right: list[Register]) -> list[list[Register]]:
+        code, pairs = f"{instruction} $0, $1, $2;", zip(left, right, strict=True)
+        return [[llvm.inline_asm(a.type, [a, b], code, "=f,f,f") for a, b in pairs]]
+
+    return inline(emit, None, arrays, [jax.ShapeDtypeStruct(arrays[0].shape, jnp.float32)])[0]

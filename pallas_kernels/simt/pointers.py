@@ -1,0 +1,64 @@
+"""Refs as addresses, and a ref that is chosen at run time."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental.mosaic import gpu as mgpu
+from jaxlib.mlir import ir
+from jaxlib.mlir.dialects import arith, llvm, memref
+
+Ref = Any
+Register = Any
+
+
+@dataclass(frozen=True)
+class Either:
+    """One of two refs of one shape and dtype, to load from. One copy of the code serves both."""
+
+    use_first: Array
+    first: Ref
+    second: Ref
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.first.shape
+
+    @property
+    def dtype(self) -> Any:
+        return self.first.dtype
+
+    def __getitem__(self, index: Any) -> Array:
+        return jnp.where(self.use_first, self.first[index], self.second[index])
+
+
+class Pointer(NamedTuple):
+    """The start of a ref: 32 bits wide in shared memory, and 64 in global memory."""
+
+    start: Register
+    space: str
+    itemsize: int
+
+    @classmethod
+    def to(cls, ref: Any, itemsize: int) -> "Pointer":
+        if mgpu.utils.is_smem_ref(ref):
+            return cls(llvm.ptrtoint(integer(32), mgpu.utils.memref_ptr(ref)), "shared", itemsize)
+        # Not `memref_ptr`, which counts a boolean as one bit where XLA gives it a byte.
+        base = arith.index_cast(integer(64), memref.extract_aligned_pointer_as_index(ref))
+        offset = arith.index_cast(integer(64), memref.extract_strided_metadata(ref)[1])
+        return cls(
+            arith.addi(base, arith.muli(offset, constant(itemsize, offset))), "global", itemsize
+        )
+
+    def address(self, index: Register) -> Register:
+        index = index if self.space == "shared" else arith.extsi(integer(64), index)
+        return arith.addi(self.start, arith.muli(index, constant(self.itemsize, index)))
+
+
+def integer(bits: int) -> Any:
+    return ir.IntegerType.get_signless(bits)
+
+
+def constant(value: int, like: Register) -> Register:
+    return arith.constant(like.type, value)
