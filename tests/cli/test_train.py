@@ -1,0 +1,50 @@
+import pytest
+
+import jaxspec as js
+from jaxspec.cli import main
+from tests.models.conftest import _quick_compilation  # noqa: F401
+from tests.models.tiny import tiny_model
+
+MODEL = {"vocab_size": 256, "num_layers": 1}
+
+
+@pytest.fixture
+def train(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    js.save_model(tiny_model(**MODEL), "model")
+    (tmp_path / "text.txt").write_text("Ça va, ça vient. " * 8, encoding="utf-8")
+    (tmp_path / "latin.txt").write_text("Ça va", encoding="latin-1")
+    (tmp_path / "empty.txt").touch()
+    common = "--model model --text text.txt --steps 2 --batch-tokens 32"
+    return lambda flags: main(["train", *flags.split()[:2], *common.split(), *flags.split()[2:]])
+
+
+def test_it_writes_heads_that_load(train, capsys):
+    assert train("medusa out --depth 1 --width 8 --save-dtype float16") == 0
+    heads = js.load_heads("out", tiny_model(**MODEL))
+    assert (heads.num_heads, heads.inner_width) == (1, 8)
+    assert "Trained on 64 tokens. Acceptance on 31 others" in capsys.readouterr().out
+
+
+def test_it_writes_a_draft_that_loads(train):
+    assert train("draft out --layers 1 --width 8") == 0
+    config = js.load_model("out").config
+    assert (config.num_layers, config.width, config.vocab_size) == (1, 8, 256)
+
+
+@pytest.mark.parametrize(
+    ("flags", "message"),
+    [
+        ("draft model", "output must not be the folder of --model"),
+        ("medusa out --layers 2", "--layers does not apply to medusa"),
+        ("recurrent out --layers 0", "num_layers must be from 1"),
+        ("medusa out --text latin.txt", "latin.txt is not, at byte 0"),
+        ("medusa out --text missing.txt", "missing.txt"),
+        ("medusa out --text empty.txt", "Give more text"),
+        ("medusa text.txt", "text.txt"),
+    ],
+)
+def test_bad_requests_get_one_line(train, capsys, flags, message):
+    assert train(flags) == 1
+    (line,) = capsys.readouterr().err.splitlines()
+    assert message in line

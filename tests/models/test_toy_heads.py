@@ -1,0 +1,22 @@
+import jax
+import numpy as np
+
+import jaxspec as js
+from jaxspec.models.target_profile import causal_inputs
+
+TEXT = b"    def __init__(self, name):\n        self.name = name\n        return self.name"
+
+
+@jax.jit
+def first_drafts_and_truth(target, medusa, recurrent, tokens):
+    hidden = target.forward(*causal_inputs(target, tokens[None])).hidden[0]
+    inputs = hidden[:-1], target.embed(tokens[1:])
+    states = medusa(*inputs)[:, 0], recurrent(*inputs), hidden[1:]
+    return [target.head(state).argmax(axis=-1) for state in states]
+
+
+def test_the_shipped_heads_fit_the_shipped_target():
+    tokens = np.array(list(TEXT), np.int32)
+    *drafts, truth = first_drafts_and_truth(js.toy_pair()[0], *js.toy_heads(), tokens)
+    for guesses in drafts:
+        assert np.mean(np.asarray(guesses) == np.asarray(truth)) > 0.6
