@@ -1,5 +1,6 @@
 """The checks that tree verifiers and tree tools share."""
 
+from dataclasses import replace
 from typing import Any
 
 import jax.numpy as jnp
@@ -37,7 +38,8 @@ def verifier_arguments(
     logits, params = node_logits(tree, logits), as_params("params", params)
     params.check_rows(logits.shape[:-1])
     position = per_row("position", setting("position", position, int), (len(logits),), jnp.int32)
-    return request_keys(key, len(logits)), tree, logits, params, position
+    # The drafter's scratch may be anything, and is not for `jit`.
+    return request_keys(key, len(logits)), replace(tree, scratch=None), logits, params, position
 
 
 def has_unknown_child(tree: DraftTree, vocab_size: int) -> Bool[Array, "B N"]:

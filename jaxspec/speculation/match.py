@@ -1,10 +1,13 @@
 """Sample-and-match: exact for any tree, however its drafts were chosen."""
 
+import functools
 from typing import Any
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
@@ -34,7 +37,18 @@ def verify_match(
         position: The index in the output of the first token to emit; a scalar or `[B]`.
         backend: As in `sample`.
     """
-    keys, tree, logits, params, position = verifier_arguments(key, tree, logits, params, position)
+    return _verify_match(*verifier_arguments(key, tree, logits, params, position), backend)
+
+
+@functools.partial(jax.jit, static_argnames="backend")
+def _verify_match(
+    keys: Any,
+    tree: DraftTree,
+    logits: Float[Array, "B N V"],
+    params: SamplingParams,
+    position: Int[Array, " B"],
+    backend: str,
+) -> Verdict:
     drawn = sample(keys, logits, params, position=position[:, None] + tree.depths, backend=backend)
     agrees = (tree.tokens == gather(drawn.tokens, tree.parents)) & gather(drawn.ok, tree.parents)
     return follow(tree, agrees, drawn.tokens, drawn.ok & ~has_unknown_child(tree, logits.shape[-1]))

@@ -21,8 +21,9 @@ def verify_rejection(
 ) -> Verdict:
     """Rejection sampling: `accept_drafts` on a `DraftTree.chain`, and its extension to trees.
 
-    In a tree, each node's children must have been drawn without replacement from its
-    `tree.logits`, and be listed in the order drawn. The arguments are those of `verify_match`.
+    In a tree, each node's children must have been drawn from its `tree.logits` and be listed in
+    the order drawn. Draw them without replacement: a repeat is wasted. The arguments are those of
+    `verify_match`.
     """
     logits = node_logits(tree, logits)
     if not tree.is_chain:

@@ -54,8 +54,8 @@ def reject_siblings(
         child = jnp.argmax(waiting, axis=1).astype(jnp.int32)
         token = gather(tree.tokens, child)
         is_token = jnp.arange(target.shape[-1]) == token[:, None]
-        # Once `q` is used up, a sibling counts as chosen outright, which is exact for any choice.
-        q = _normalised(jnp.where(jnp.any(walk.q > 0, axis=-1, keepdims=True), walk.q, is_token))
+        # A token that `q` has no mass left for, such as a repeat, counts as chosen outright.
+        q = _normalised(jnp.where(prob_of(walk.q, token)[:, None] > 0, walk.q, is_token))
         p = _normalised(walk.p)
         ok = (token >= 0) & (token < vocab_size) & ~jnp.isnan(walk.q[:, 0])
         passes = ok & (gather(bars, child) * prob_of(q, token) < prob_of(p, token))

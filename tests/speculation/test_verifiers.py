@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.stats import assert_distribution
 
 ROWS = 100_000
@@ -14,7 +15,7 @@ P, Q = np.array([0.1, 0.5, 0.4]), np.array([0.6, 0.35, 0.05])
 
 
 def rows_of(values, *shape):
-    return jnp.broadcast_to(jnp.asarray(values), (*shape, np.shape(values)[-1]))
+    return jax.device_put(np.tile(values, (*shape, 1)))
 
 
 def logits_of(probs, *shape):
@@ -24,7 +25,7 @@ def logits_of(probs, *shape):
 
 def tree_of(tokens, parents, logits=None):
     tokens = jnp.asarray(tokens)
-    count = jnp.full(len(tokens), len(parents))
+    count = jax.device_put(np.full(len(tokens), len(parents)))
     return js.DraftTree(tokens, rows_of(parents, len(tokens)), count, 2, logits)
 
 
@@ -37,24 +38,30 @@ def completed(verdict, p, length):
 
 def test_match_follows_the_samples():
     a, b, c, d, z = range(5)
-    samples = jnp.array([[b, d, c, a, a, z]])
+    samples = np.array([[b, d, c, a, a, z]])
     tree = tree_of([[0, a, b, c, d, c]], [-1, 0, 0, 1, 1, 2])
-    verdict = js.verify_match(KEY, tree, jnp.log(jax.nn.one_hot(samples, 5)))
+    verdict = js.verify_match(KEY, tree, 99.0 * np.eye(5)[samples])
     assert verdict.tokens.tolist() == [[b, c, z]]
     assert (verdict.path[:, 1:] - 1).tolist() == [[1, 4]]
 
 
-def sampled_tree(q):
-    """Two children of the root and of its first child, drawn without replacement from `q`."""
+def sampled_tree(q, replace=False):
+    """Two children of the root and of its first child, drawn from `q`."""
     with np.errstate(divide="ignore"):
         scores = np.log(q) + np.random.default_rng(0).gumbel(size=(ROWS, 2, len(q)))
     drafts = np.argsort(-scores, axis=-1)[..., :2].reshape(ROWS, 4)
+    if replace:
+        drafts = np.random.default_rng(0).choice(len(q), drafts.shape, p=q)
     return tree_of(np.pad(drafts, ((0, 0), (1, 0))), [-1, 0, 0, 1, 1], logits_of(q, ROWS, 2))
 
 
-@pytest.mark.parametrize("q", [Q, P, np.array([1.0, 0, 0])], ids=["opposed", "equal", "used up"])
-def test_rejection_over_siblings_is_exact(q):
-    verdict = js.verify_rejection(KEY, sampled_tree(q), logits_of(P, ROWS, 5))
+@pytest.mark.parametrize(
+    ("q", "replace"),
+    [(Q, False), (P, False), (np.array([1.0, 0, 0]), False), (Q, True)],
+    ids=["opposed", "equal", "used up", "repeats"],
+)
+def test_rejection_over_siblings_is_exact(q, replace):
+    verdict = js.verify_rejection(KEY, sampled_tree(q, replace), logits_of(P, ROWS, 5))
     assert verdict.ok.all()
     assert_distribution(completed(verdict, P, 3), np.einsum("i,j,k", P, P, P))
 

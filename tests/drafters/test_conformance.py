@@ -1,0 +1,219 @@
+"""What every drafter must do. To cover a new one, add it to `DRAFTERS`.
+
+All runs of a drafter share one set of shapes, so that it compiles once for each verifier.
+"""
+
+import functools
+import operator
+from dataclasses import dataclass
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxspec as js
+from examples.eagle_drafter import EagleDrafter
+from tests.decoding.cases import Case, outcomes
+from tests.models.conftest import _quick_compilation  # noqa: F401
+from tests.stats import SIGNIFICANCE, p_value
+from tests.tables import VOCAB, noisy_copy, random_model
+
+BATCH, LARGE_BATCH, CAPACITY, PROMPT_CAPACITY = 80, 2048, 16, 8
+TARGET = random_model(3)
+DRAFT = noisy_copy(TARGET, 1.0)
+
+# Some prompts are shorter than any n-gram, and some take several chunks of prefill.
+PROMPTS = [(1,), (4, 0), (2, 2, 2), (0, 1, 2, 0, 1), (3, 1, 4, 1, 0, 2, 3, 1)]
+CONTROLS = [{}, {"frequency": 0.4, "repetition": 1.3}, {"eos": (3,)}, {"max_new_tokens": 2}]
+GREEDY = [
+    Case(**{"prompt": prompt, "max_new_tokens": CAPACITY} | controls)
+    for prompt in PROMPTS
+    for controls in CONTROLS
+]
+SAMPLED = [Case(**vars(case) | {"temperature": 0.8, "top_p": 0.9}) for case in GREEDY]
+MIXED = GREEDY + SAMPLED
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class SiblingDrafter:
+    """Draws two children of the root without replacement, and the same again under the first."""
+
+    logits: Any
+    max_depth = 2
+
+    def init(self, target, sequences):
+        return ()
+
+    def prefill(self, state, target, seen):
+        return state
+
+    def propose(self, state, context):
+        def two_after(parent, node):
+            keys, _ = context.address(node, depth=1)
+            noise = jax.vmap(lambda key: jax.random.gumbel(key, (VOCAB,)))(keys)
+            return jax.lax.top_k(self.logits[parent] + noise, 2)[1]
+
+        first = two_after(context.root, 1)
+        tokens = jnp.column_stack([context.root, first, two_after(first[:, 0], 3)])
+        parents = jnp.broadcast_to(jnp.array([-1, 0, 0, 1, 1]), tokens.shape)
+        drawn_from = self.logits[tokens[:, :2]], js.SamplingParams()
+        return js.DraftTree(tokens, parents, jnp.full(len(tokens), 5), 2, *drawn_from)
+
+    def update(self, state, target, tree, seen):
+        return state
+
+
+def by_row(*values):
+    return np.resize(values, BATCH)
+
+
+def fresh(heads):
+    return heads(TARGET, rngs=nnx.Rngs(0))
+
+
+DRAFTERS = {
+    "model": lambda: js.ModelDrafter(DRAFT, length=3),
+    "ngram": lambda: js.NgramDrafter(length=3),
+    "lookahead": lambda: js.LookaheadDrafter(by_row(3, 1, 2), by_row(3, 2, 1, 3, 3), 2),
+    "recycling": lambda: js.RecyclingDrafter(tree=8),
+    "medusa": lambda: js.MedusaDrafter(
+        fresh(js.MedusaHeads), [(0,), (1,), (0, 0), (0, 1), (1, 0)], by_row(6, 3, 1)
+    ),
+    "recurrent": lambda: js.RecurrentDrafter(fresh(js.RecurrentHead), paths=3, length=2),
+    "eagle": lambda: jax.jit(EagleDrafter.create)(jax.random.key(0), TARGET),
+}
+OTHERS = {"plain": lambda: None, "siblings": lambda: SiblingDrafter(DRAFT.table[0])}
+
+every_drafter = pytest.mark.parametrize("name", DRAFTERS)
+
+
+@functools.cache
+def drafter(name):
+    return (DRAFTERS | OTHERS)[name]()
+
+
+def start(name, cases, seed=0, chunk_size=3, size=BATCH):
+    """A batch that repeats `cases` over and over, prefilled."""
+
+    def column(read):
+        return np.array([read(case) for case in cases])[np.arange(size) % len(cases)]
+
+    def field(name):
+        return column(operator.attrgetter(name))
+
+    prompts = column(lambda case: np.resize(case.prompt, PROMPT_CAPACITY))
+    return js.init(
+        jax.random.key(seed),
+        TARGET,
+        (prompts, column(lambda case: len(case.prompt))),
+        js.SamplingParams(field("temperature"), top_p=field("top_p")),
+        max_new_tokens=field("max_new_tokens"),
+        drafter=drafter(name),
+        processors=[js.Penalties(field("repetition"), frequency=field("frequency"))],
+        stop=js.Stop(eos=column(lambda case: case.eos or (-1,))),
+        capacity=CAPACITY,
+        prompt_capacity=PROMPT_CAPACITY,
+        chunk_size=chunk_size,
+    )
+
+
+def finish(name, state, verifier="match", active=True, max_rounds=None):
+    active = np.broadcast_to(active, state.keys.shape)
+    options = {"verifier": verifier, "active": active, "max_rounds": max_rounds}
+    return js.decode(state, TARGET, drafter=drafter(name), processors=[js.Penalties()], **options)
+
+
+@functools.cache
+def mixed_run(name):
+    return finish(name, start(name, MIXED))
+
+
+def assert_same(got, expected, rows=slice(None)):
+    for a, b in zip(jax.tree.leaves(got), jax.tree.leaves(expected), strict=True):
+        np.testing.assert_array_equal(np.asarray(a)[rows], b)
+
+
+def assert_greedy_rows_are_right(output):
+    endings = zip(output.to_lists(include_eos=True), output.finish_reason.tolist(), strict=True)
+    for case, (tokens, reason) in zip(GREEDY, endings, strict=False):
+        assert {(tuple(tokens), reason): 1.0} == outcomes(TARGET, case)
+    assert np.asarray(output.stats.accepted_by_depth)[: len(GREEDY)].any()
+
+
+@every_drafter
+def test_greedy_output_is_plain_greedy_output(name):
+    assert_greedy_rows_are_right(mixed_run(name).output)
+
+
+@every_drafter
+def test_a_key_gives_the_text_of_plain_sampling(name):
+    output = mixed_run(name).output
+    assert_same(output.tokens, mixed_run("plain").output.tokens)
+    assert np.asarray(output.stats.accepted_by_depth)[len(GREEDY) : len(MIXED), :2].any(0).all()
+
+
+@every_drafter
+def test_a_second_call_does_not_depend_on_the_first(name):
+    first = mixed_run(name)
+    finish(name, start(name, SAMPLED[::-1], seed=1))
+    assert_same(finish(name, start(name, MIXED)).output, first.output)
+
+
+@every_drafter
+def test_a_request_runs_alike_in_any_slot_after_any_other(name):
+    busy = finish(name, start(name, SAMPLED[::-1], seed=1), max_rounds=3)
+    rows = np.roll(np.arange(BATCH), 7)
+    output = finish(name, js.replace_rows(busy, rows, start(name, MIXED))).output
+    assert_same(output, mixed_run(name).output, rows)
+
+
+@every_drafter
+def test_a_row_that_waits_loses_nothing(name):
+    state = finish(name, start(name, MIXED), max_rounds=1)
+    state = finish(name, state, active=np.arange(BATCH) % 7 < 3)
+    assert_same(finish(name, state).output, mixed_run(name).output)
+
+
+@every_drafter
+def test_the_size_of_a_prefill_chunk_changes_nothing(name):
+    whole = finish(name, start(name, MIXED, chunk_size=PROMPT_CAPACITY))
+    assert_same(whole.output, mixed_run(name).output)
+
+
+def whole_sequence_p_value(name, verifier, num_batches):
+    """Of sampled rows that share their batches with greedy ones, which must be right too."""
+    controls = {"temperature": 1.3, "top_p": 0.9, "frequency": 0.4, "eos": (3,)}
+    case = Case((0, 1, 2, 0, 1), max_new_tokens=4, **controls)
+    expected = {tokens: chance for (tokens, _), chance in outcomes(TARGET, case).items()}
+    bins, seen = {tokens: index for index, tokens in enumerate(expected)}, []
+    for seed in range(num_batches):
+        # One long row would keep a whole batch running, so only the first has any.
+        greedy = [] if seed else GREEDY
+        cases = greedy + [case] * (LARGE_BATCH - len(greedy)) if greedy else [case]
+        output = finish(name, start(name, cases, seed, size=LARGE_BATCH), verifier).output
+        if greedy:
+            assert_greedy_rows_are_right(output)
+        rows = output.to_lists(include_eos=True)[len(greedy) :]
+        seen += [bins.get(tuple(tokens), -1) for tokens in rows]
+    return p_value(seen, list(expected.values()))
+
+
+@pytest.mark.parametrize(
+    ("name", "verifier", "num_batches"),
+    [
+        ("ngram", "match", 16),
+        ("siblings", "auto", 32),
+        ("model", "block", 32),
+        ("eagle", "rejection", 4),
+    ],
+)
+def test_whole_sequences_have_the_targets_distribution(name, verifier, num_batches):
+    assert whole_sequence_p_value(name, verifier, num_batches) > SIGNIFICANCE
+
+
+def test_typical_acceptance_keeps_greedy_output_but_not_the_distribution():
+    assert whole_sequence_p_value("ngram", "typical", 1) < SIGNIFICANCE
