@@ -43,14 +43,21 @@ OPERATIONS = (
     Case("greedy", temperature=0.0),
     Case("min-p", min_p=0.05),
 )
-_KINDS = ("real", "hot", "flat")
+KINDS = ("real", "hot", "flat")
+OTHER_SIZES = (32_000, 50_257, 151_936, 262_144)
+CPU_CASES = [
+    replace(TOP_P, name="CPU", rows=rows, dtype=dtype, batch=batch)
+    for dtype in ("bfloat16", "float32")
+    for rows in ("real", "flat")
+    for batch in (1, 32)
+]
 
 
 def main(batches: tuple[int, ...]) -> list[Case]:
     return [
         replace(case, rows=rows, batch=batch)
         for batch in batches
-        for rows in _KINDS
+        for rows in KINDS
         for case in OPERATIONS
         if case.step != "accept" or batch <= 256
     ]
@@ -71,7 +78,7 @@ def logprobs(batches: tuple[int, ...]) -> list[Case]:
     return [
         replace(case, step=step, rows=rows, batch=batch, rivals=False)
         for batch in batches
-        for rows in _KINDS
+        for rows in KINDS
         for case in (TOP_P, TOP_K_TOP_P, NO_FILTER)
         for step in ("sample", "logprobs")
     ]
@@ -80,12 +87,11 @@ def logprobs(batches: tuple[int, ...]) -> list[Case]:
 def shapes(_: tuple[int, ...]) -> list[Case]:
     """Other shapes at batch 256; and each size's bytes at the usual size, for comparison."""
     changes = [{"dtype": "float32"}]
-    sizes = (32_000, 50_257, 151_936, 262_144)
-    changes += [{"vocab_size": size} for size in sizes]
+    changes += [{"vocab_size": size} for size in OTHER_SIZES]
     cases = [replace(case, batch=256, **change) for change in changes for case in OPERATIONS]
     return cases + [
         replace(case, batch=equal_batch(size), rivals=False)
-        for size in sizes
+        for size in OTHER_SIZES
         for case in OPERATIONS
     ]
 
@@ -95,3 +101,10 @@ def equal_batch(vocab_size: int) -> int:
 
 
 PARTS = {"main": main, "cliffs": cliffs, "logprobs": logprobs, "shapes": shapes}
+
+
+def distinct(cases: list[Case]) -> list[Case]:
+    """Each measurement once, in an order that lets neighbours share their inputs."""
+    found = set(cases)
+    once = [c for c in dict.fromkeys(cases) if c.rivals or replace(c, rivals=True) not in found]
+    return sorted(once, key=lambda c: (c.vocab_size, c.dtype, c.batch, c.rows, c.step == "accept"))
