@@ -149,9 +149,9 @@ def test_a_sweep_over_weights_settings_and_lengths_compiles_once():
             max_new_tokens=16 - step,
             processors=[
                 js.Penalties(1 + step / 10, frequency=step),
-                js.BadWords([[step] * (1 + step // 2)]),
+                js.BadWords([[4], [step] * (1 + step // 2)]),
             ],
-            stop=js.Stop(eos=[4] * step, words=[[3] * (4 - step // 2)]),
+            stop=js.Stop(eos=[4] * step, words=[[4] * (4 - step // 2)]),
         )
         texts.add(str(out.to_lists()))
         counts.append(len(traces))

@@ -165,11 +165,11 @@ def test_stream_yields_what_generate_returns():
 
 @pytest.mark.parametrize("end", range(2, 9))
 def test_a_stop_string_ends_a_row_exactly_as_its_stop_word_would(end):
-    word = generate().to_lists()[1][end - 2 : end]
-    if [PROMPTS[1][-1], generate().to_lists()[1][0]] == word:
-        word = generate().to_lists()[1][max(end - 3, 0) : end]  # A word may begin in the prompt.
-    expected = row(generate(stop=js.Stop(words=[word])), 1)
-    options = {"tokenizer": Letters(), "stop_strings": ["never", Letters().decode(word)]}
+    # Unlike a string, a word may begin in the prompt; so the prompt's token is kept out of the text.
+    options = {"processors": [js.BadWords([PROMPTS[1], [1, 1]])]}
+    word = generate(**options).to_lists()[1][end - 2 : end]
+    expected = row(generate(stop=js.Stop(words=[word]), **options), 1)
+    options |= {"tokenizer": Letters(), "stop_strings": ["never", Letters().decode(word)]}
     chunks = [chunk for chunk in stream(**options) if chunk.row == 1]
     completion = by_index(many(**options))[1]
     assert completion.finish_reason == chunks[-1].finish_reason == FinishReason.STOP_WORD

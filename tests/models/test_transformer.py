@@ -51,7 +51,8 @@ def test_layers_are_the_residual_stream_after_each():
 
 def test_a_loop_updates_the_cache_in_place():
     model = tiny_model(num_layers=1)
-    cache = jax.eval_shape(lambda: model.init_cache(2, 2**16))
+    # Large enough to dwarf the 32 MiB that matrix products reserve on a GPU.
+    cache = jax.eval_shape(lambda: model.init_cache(2, 2**21))
 
     def loop(model, cache):
         return jax.lax.fori_loop(0, 9, lambda _, c: extend(model, c, TOKENS[:, :2], 1)[0], cache)
