@@ -15,6 +15,8 @@ from jaxspec.training.corpus import python_corpus
 
 _TOY = "toy"
 _DTYPES = ("float32", "bfloat16", "float16")
+# A tokenizer needs about 200 bytes for each character that it is given at once.
+_CHARACTERS_A_CALL = 2**20
 # The flags that shape each kind, and the arguments that they become.
 _SHAPES = {
     "medusa": {"depth": "num_heads", "width": "inner_width"},
@@ -97,9 +99,18 @@ def _read_text(args: argparse.Namespace) -> tuple[Any, Any]:
     documents = [_read_file(Path(name)) for name in args.text or ()]
     tokenizer = ByteTokenizer() if args.model == _TOY else load_tokenizer(args.model)
     if documents:
-        return np.concatenate([np.array(tokenizer.encode(text), int) for text in documents]), None
+        return _encode(documents, tokenizer), None
     train, held_out = (part.tobytes().decode(errors="replace") for part in python_corpus())
-    return tokenizer.encode(train), tokenizer.encode(held_out)
+    return _encode([train], tokenizer), _encode([held_out], tokenizer)
+
+
+def _encode(documents: list[str], tokenizer: Any) -> np.ndarray:
+    pieces = (
+        text[start : start + _CHARACTERS_A_CALL]
+        for text in documents
+        for start in range(0, len(text) or 1, _CHARACTERS_A_CALL)
+    )
+    return np.concatenate([np.array(tokenizer.encode(piece), np.int32) for piece in pieces])
 
 
 def _read_file(path: Path) -> str:

@@ -19,7 +19,8 @@ def train(tmp_path, monkeypatch):
     return lambda flags: main(["train", *flags.split()[:2], *common.split(), *flags.split()[2:]])
 
 
-def test_it_writes_heads_that_load(train, capsys):
+def test_it_writes_heads_that_load(train, capsys, monkeypatch):
+    monkeypatch.setattr("jaxspec.cli.train._CHARACTERS_A_CALL", 50)
     assert train("medusa out --depth 1 --width 8 --save-dtype float16") == 0
     heads = js.load_heads("out", tiny_model(**MODEL))
     assert (heads.num_heads, heads.inner_width) == (1, 8)
