@@ -8,6 +8,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples
+from jaxspec.models.target_profile import TargetProfile
 from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.tables import random_model, table_model
 
@@ -15,12 +16,13 @@ CHOICES = [(0,), (1,), (0, 0), (0, 1), (1, 0)]
 ROOT, A, B, C, D, Z = range(6)
 # The target writes b, c, z after the root.
 TARGET = table_model(9.0 * np.eye(6)[[B, A, C, Z, D, ROOT]])
+PROFILE = TargetProfile.of(TARGET)
 
 
 def constant_heads(logits):
     """Heads whose logits are `logits[h]` whatever they read, as a table model's head is no map."""
-    heads = js.MedusaHeads(TARGET, len(logits), rngs=nnx.Rngs(0))
-    heads = jax.tree.map(np.zeros_like, heads)
+    heads = jax.eval_shape(lambda: js.MedusaHeads(PROFILE, len(logits), rngs=nnx.Rngs(0)))
+    heads = jax.tree.map(lambda leaf: np.zeros(leaf.shape, leaf.dtype), heads)
     for head, row in zip(heads.heads, logits, strict=True):
         head.down.bias = nnx.Param(jnp.asarray(row, jnp.float32))
     return heads

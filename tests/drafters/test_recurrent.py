@@ -5,6 +5,7 @@ from flax import nnx
 from scipy.special import log_softmax
 
 import jaxspec as js
+from jaxspec.models.target_profile import TargetProfile
 from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.tables import VOCAB, random_model
 
@@ -15,7 +16,8 @@ TARGET = random_model(0)
 def head():
     """Its weights are large, so that every draft moves the state."""
     random = np.random.default_rng(0)
-    head = js.RecurrentHead(TARGET, rngs=nnx.Rngs(0))
+    profile = TargetProfile.of(TARGET)
+    head = jax.eval_shape(lambda: js.RecurrentHead(profile, rngs=nnx.Rngs(0)))
     return jax.device_put(jax.tree.map(lambda leaf: random.normal(0, 0.5, leaf.shape), head))
 
 

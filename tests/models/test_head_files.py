@@ -1,3 +1,4 @@
+import functools
 import json
 import os
 
@@ -7,12 +8,15 @@ import pytest
 from flax import nnx
 
 import jaxspec as js
+from jaxspec.models.target_profile import TargetProfile
 from tests.models.tiny import tiny_model
 
 
+@functools.cache
 def random_heads(cls=js.MedusaHeads, seed=0):
     random = np.random.default_rng(seed)
-    heads = cls(tiny_model(), 3, 8, rngs=nnx.Rngs(0))
+    profile = TargetProfile.of(tiny_model())
+    heads = jax.eval_shape(lambda: cls(profile, 3, 8, rngs=nnx.Rngs(0)))
     return jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), heads)
 
 
