@@ -13,6 +13,7 @@ from pallas_kernels.support import interpreting
 
 _MULTIPROCESSORS = 132  # Clusters that fill each one twice do not all start at once.
 _LARGEST_CLUSTER = 8
+_MOST_PAIRS = 96  # Pairs of blocks pack well enough to share some multiprocessors.
 
 
 class Place(NamedTuple):
@@ -49,8 +50,9 @@ def cluster_size(rows: int, vocab_size: int) -> int:
     """Spreads few rows over the whole GPU. No result depends on this number."""
     if interpreting.value:
         return 1
-    most = min(_LARGEST_CLUSTER, _MULTIPROCESSORS // rows, count_tiles(vocab_size))
-    return 1 << (max(most, 1).bit_length() - 1)
+    room = max(_MULTIPROCESSORS // rows, 2 if rows <= _MOST_PAIRS else 1)
+    most = min(_LARGEST_CLUSTER, room, count_tiles(vocab_size))
+    return 1 << (most.bit_length() - 1)
 
 
 def launch(
