@@ -10,9 +10,15 @@ from typing import NoReturn
 
 import jax
 
-from jaxspec.cli import demo, generate, info, train_toy
+from jaxspec.cli import demo, generate, info, train, train_toy
 
-_COMMANDS = {"demo": demo, "generate": generate, "info": info, "train-toy": train_toy}
+_COMMANDS = {
+    "demo": demo,
+    "generate": generate,
+    "info": info,
+    "train": train,
+    "train-toy": train_toy,
+}
 
 
 class _Parser(argparse.ArgumentParser):

@@ -4,24 +4,75 @@ import argparse
 from collections.abc import Callable
 from typing import Any
 
+from jaxspec.drafters.lookahead import LookaheadDrafter
+from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.model import ModelDrafter
+from jaxspec.drafters.ngram import NgramDrafter
+from jaxspec.drafters.recurrent import RecurrentDrafter
+from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.speculation.verifiers import VERIFIERS
+
+_UNTRAINED: dict[str, Callable[[argparse.Namespace], Any]] = {
+    "ngram": lambda args: NgramDrafter(args.draft_length),
+    "lookahead": lambda args: LookaheadDrafter(ngram=args.draft_length + 1),
+    "recycling": lambda args: RecyclingDrafter(args.draft_nodes),
+}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("speculation")
-    group.add_argument("--draft", metavar="NAME", help="a smaller model with the same tokenizer")
-    group.add_argument("--draft-length", type=int, default=4, metavar="K", help="default: 4")
-    group.add_argument("--verifier", choices=VERIFIERS, default="auto", help="default: auto")
+    add = group.add_mutually_exclusive_group().add_argument
+    add("--draft", metavar="NAME", help="a smaller model with the same tokenizer")
+    add("--heads", metavar="FOLDER", help="Medusa heads or a recurrent head, from `jaxspec train`")
+    add("--drafter", choices=_UNTRAINED, help="a method that needs no weights")
+    add = group.add_argument
+    add("--draft-length", type=int, default=4, metavar="K", help="drafts in a path; default: 4")
+    add(
+        "--draft-nodes",
+        type=int,
+        default=16,
+        metavar="N",
+        help="the size of a Medusa or recycling tree; default: 16",
+    )
+    add(
+        "--verifier",
+        choices=VERIFIERS,
+        default="auto",
+        help="typical changes the output's distribution; default: auto",
+    )
 
 
-def from_arguments(args: argparse.Namespace, load_draft: Callable[[str], Any]) -> Any:
+def from_arguments(args: argparse.Namespace, target: Any, load_draft: Callable[[str], Any]) -> Any:
     """The drafter that the flags ask for, or None."""
-    if args.draft is None:
-        return None
-    return ModelDrafter(load_draft(args.draft), length=args.draft_length)
+    if args.draft is not None:
+        return ModelDrafter(load_draft(args.draft), length=args.draft_length)
+    if args.heads is not None:
+        return _from_heads(args, target)
+    return None if args.drafter is None else _UNTRAINED[args.drafter](args)
 
 
-def for_demo(target: Any, draft: Any) -> dict[str, Any]:
+def for_demo(draft: Any, *, every: bool) -> dict[str, Any]:
     """The drafters that the demo compares on the toy pair. It shows the first one's text."""
-    return {"draft model": ModelDrafter(draft, length=4)}
+    from jaxspec.models.toy import toy_heads  # Flax takes a while to import.
+
+    drafters: dict[str, Any] = {"draft model": ModelDrafter(draft, length=4)}
+    if not every:
+        return drafters
+    medusa, recurrent = toy_heads()
+    return drafters | {
+        "n-gram": NgramDrafter(),
+        "lookahead": LookaheadDrafter(),
+        "recycling": RecyclingDrafter(tree=16),
+        "Medusa": MedusaDrafter(medusa, tree=16),
+        "recurrent": RecurrentDrafter(recurrent, paths=4, length=4),
+    }
+
+
+def _from_heads(args: argparse.Namespace, target: Any) -> Any:
+    from jaxspec.models.head_files import load_heads  # Flax takes a while to import.
+    from jaxspec.models.heads import MedusaHeads
+
+    heads = load_heads(args.heads, target)
+    if isinstance(heads, MedusaHeads):
+        return MedusaDrafter(heads, tree=args.draft_nodes)
+    return RecurrentDrafter(heads, length=args.draft_length)

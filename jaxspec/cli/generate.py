@@ -68,10 +68,10 @@ def run(args: argparse.Namespace) -> int:
         "tokenizer": tokenizer,
         "stop_strings": args.stop,
     }
-    options["drafter"] = drafters.from_arguments(
-        args, lambda name: _load(name, args, is_draft=True)
-    )
     model = _load(args.model, args)
+    options["drafter"] = drafters.from_arguments(
+        args, model, lambda name: _load(name, args, is_draft=True)
+    )
 
     wants_details = args.logprobs or args.top_logprobs or args.num_samples != 1
     if args.prompts is None and not (args.json or wants_details):

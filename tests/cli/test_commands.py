@@ -1,5 +1,6 @@
 """The commands, with tables that recite the alphabet in place of the toy pair."""
 
+import argparse
 import json
 import re
 import runpy
@@ -9,7 +10,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec import cli
-from jaxspec.cli import controls, generate
+from jaxspec.cli import controls, drafters, generate
 from tests.tables import table_model
 
 
@@ -48,6 +49,20 @@ def test_generate_streams_text_and_sums_up_apart(run):
     status, out, err = run(line)
     assert (status, out) == (0, "bcdefgh\n")
     assert err.startswith("[7 tokens, ended by STOP_WORD, 3.50 tokens a round, 86% of drafts")
+
+
+def test_generate_builds_the_drafter_that_the_flags_name():
+    def built(line):
+        parser = argparse.ArgumentParser()
+        drafters.add_arguments(parser)
+        return drafters.from_arguments(parser.parse_args(line.split()), None, js.load_model)
+
+    assert built("") is None
+    assert built("--drafter ngram --draft-length 6") == js.NgramDrafter(6)
+    assert built("--drafter lookahead --draft-length 2") == js.LookaheadDrafter(ngram=3)
+    assert built("--drafter recycling --draft-nodes 9") == js.RecyclingDrafter(9)
+    with pytest.raises(SystemExit):
+        built("--drafter ngram --draft toy")
 
 
 def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
