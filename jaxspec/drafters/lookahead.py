@@ -117,6 +117,7 @@ class LookaheadDrafter:
         )
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+        assert seen.logits is not None
         predictions = jnp.argmax(gather(seen.logits, tree.scratch), axis=-1).astype(jnp.int32)
         moved, full = seen.count > 0, state.filled == state.ngram - 1
         columns, filled = jnp.arange(state.window.shape[2] + 1), state.filled[:, None, None]
