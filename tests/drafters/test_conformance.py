@@ -17,7 +17,6 @@ from flax import nnx
 import jaxspec as js
 from examples.eagle_drafter import EagleDrafter
 from tests.decoding.cases import Case, outcomes
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.stats import SIGNIFICANCE, p_value
 from tests.tables import VOCAB, noisy_copy, random_model
 

@@ -8,7 +8,6 @@ import pytest
 import jaxspec as js
 from jaxspec.core.processor import as_processors
 from jaxspec.drafters.ngram_pool import NgramPool
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.tables import random_model, table_model
 
 LETTERS = table_model(np.zeros(26))

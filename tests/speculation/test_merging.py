@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from tests.models.conftest import _quick_compilation  # noqa: F401
 
 
 def ids(text):

@@ -4,7 +4,6 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from tests.models.conftest import _quick_compilation  # noqa: F401
 
 
 def tree_of(parents, tokens=None, num_nodes=None):

@@ -6,7 +6,6 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.stats import assert_distribution
 
 ROWS = 100_000
