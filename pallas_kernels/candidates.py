@@ -34,7 +34,8 @@ def select_sorted(source: Source, *, vocab_size: int, limit: int) -> Candidates:
     summary = summarise([source], vocab_size=vocab_size, details=True)
 
     def body(place: Place, inputs: Any, outputs: Candidates) -> None:
-        row = load_row(place, *inputs, vocab_size)
+        sources, summary = inputs
+        row = load_row(place, sources, summary, vocab_size)
         best, count, mass = _best_kept(place, row, limit)
         place.write(outputs[2:], [count, row.ok])
 

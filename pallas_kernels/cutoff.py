@@ -33,10 +33,11 @@ def find_cutoffs(sources: Sequence[Source], summary: Summary, *, vocab_size: int
     rows, details = count_rows(sources), summary.counts is not None
 
     def body(place: Place, inputs: Any, outputs: Cutoffs) -> None:
-        row = load_row(place, *inputs, vocab_size)
+        sources, summary = inputs
+        row = load_row(place, sources, summary, vocab_size)
         kept = find_kept(place, row)
         mass = jnp.where(row.ok, jnp.sum(kept.masses), 0.0)
-        results = [kept.value, kept.index, row.peak, mass, row.scale, row.ok]
+        results = [kept.value, kept.last_id, row.peak, mass, row.scale, row.ok]
         if details:
             results += [jnp.where(row.ok, jnp.sum(kept.counts), 0), row.total, row.raw_total()]
         place.write(outputs, results)

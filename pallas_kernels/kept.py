@@ -16,16 +16,16 @@ _TIE_BITS = 8  # A chunk's count of ties, up to 128, shares a number with its co
 
 
 class Kept(NamedTuple):
-    """The tokens above `value`, and those equal to it up to the id `index`; and, for each chunk,
+    """The tokens above `value`, and those equal to it up to `last_id`; and, for each chunk,
     their mass and number. In an unfiltered row, the number needs a summary with details."""
 
     value: Array
-    index: Array
+    last_id: Array
     masses: Array
     counts: Array
 
     def holds(self, logits: Array, ids: Array) -> Array:
-        return (logits > self.value) | ((logits == self.value) & (ids <= self.index))
+        return (logits > self.value) | ((logits == self.value) & (ids <= self.last_id))
 
 
 def is_filtered(row: Row) -> Array:

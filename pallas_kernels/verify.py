@@ -53,14 +53,14 @@ class _Nodes(NamedTuple):
     """The distributions at some nodes of one row: scalars, or one node to a thread."""
 
     value: Array
-    index: Array
+    last_id: Array
     peak: Array
     share: Array
     scale: Array
     ok: Array
 
     def probs(self, logits: Array, ids: Array) -> Array:
-        early = simt.greater(self.index + 1, ids)
+        early = simt.greater(self.last_id + 1, ids)
         kept = simt.greater(logits, self.value) + simt.equal(logits, self.value) * early
         return weight(logits, self.peak, self.scale) * (self.share * kept)
 

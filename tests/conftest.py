@@ -39,3 +39,12 @@ def backend(request):
 def compiled_backend(request):
     """Both backends, for tests too large to interpret."""
     return request.param
+
+
+@pytest.fixture
+def quick_compilation():
+    """For tests that compile many programs and run each briefly, where optimising does not pay."""
+    before = jax.config.read("jax_disable_most_optimizations")
+    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
+    yield
+    jax.config.update("jax_disable_most_optimizations", before)

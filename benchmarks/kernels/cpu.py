@@ -23,7 +23,7 @@ def measure_cpu() -> list[Record]:
     for case in CPU_CASES:
         inputs, params = make_inputs(case)[:4], make_params(case)
         programs = {"jaxspec": steps.JAXSPEC["sample"], "sorting": steps.top_p_by_sorting}
-        calls = {
+        calls: dict[str, list[Any]] = {
             family: [functools.partial(jax.jit(step), call, params) for call in inputs]
             for family, step in programs.items()
         }

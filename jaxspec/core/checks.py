@@ -6,6 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.core import Tracer
 from jaxtyping import Array
 
 # What each kind of setting may be given as, and what it is stored as.
@@ -19,7 +20,7 @@ _LOGIT_DTYPES = ("float32", "bfloat16", "float16")
 
 def concrete(value: Any) -> np.ndarray | None:
     """The value on the host, or None if it is traced or partly held by another process."""
-    if any(isinstance(leaf, jax.core.Tracer) for leaf in jax.tree.leaves(value)):
+    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
         return None
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return None
@@ -91,7 +92,7 @@ def as_logits(name: str, value: Any) -> Array:
 def static_int(name: str, value: Any, low: int, high: int | None = None) -> int:
     """A Python integer in `[low, high]`: an argument that decides a shape."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
-        got = "a traced value" if isinstance(value, jax.core.Tracer) else repr(value)
+        got = "a traced value" if isinstance(value, Tracer) else repr(value)
         raise TypeError(f"{name} must be a Python integer, static under jit; got {got}")
     if value < low or (high is not None and value > high):
         allowed = f"at least {low}" if high is None else f"from {low} to {high}"

@@ -19,7 +19,8 @@ def run(operation: str, *arrays: Any, backend: str, **static: Any) -> Any:
     twin = functools.partial(getattr(xla, operation), **static)
     widest = max(static["vocab_size"], static.get("draft_vocab_size", 1))
     chosen = backend_info(backend, vocab_size=widest).name
-    if chosen == "xla" or any(leaf.size == 0 for leaf in jax.tree.leaves(arrays)):
+    empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arrays))
+    if chosen == "xla" or empty or (backend == "auto" and _partitioned(arrays[0])):
         return twin(*arrays)
 
     from jaxspec.ops import pallas  # Mosaic GPU is slow to import, and absent from older JAX.
@@ -29,3 +30,9 @@ def run(operation: str, *arrays: Any, backend: str, **static: Any) -> Any:
         return kernel(*arrays)
     # A machine with a GPU may still hold these arrays on its CPU.
     return lax.platform_dependent(*arrays, cuda=kernel, default=twin)
+
+
+def _partitioned(logits: Any) -> bool:
+    """Whether the compiler may spread the logits over devices, which it cannot do to a kernel."""
+    mesh = jax.typeof(logits).sharding.mesh
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())

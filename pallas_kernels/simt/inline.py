@@ -35,7 +35,7 @@ def inline(
         pointers = [Pointer.to(memref, itemsize) for memref in operands[: len(refs)]]
         elements = [_elements(array) for array in operands[len(refs) :]]
         if len(pointers) == 2:
-            start = arith.select(*elements.pop(), pointers[0].start, pointers[1].start)
+            start = arith.select(elements.pop()[0], pointers[0].start, pointers[1].start)
             pointers = [pointers[0]._replace(start=start)]
         return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
 

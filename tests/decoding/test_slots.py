@@ -165,7 +165,7 @@ def test_stream_yields_what_generate_returns():
 
 @pytest.mark.parametrize("end", range(2, 9))
 def test_a_stop_string_ends_a_row_exactly_as_its_stop_word_would(end):
-    # Unlike a string, a word may begin in the prompt; so the prompt's token is kept out of the text.
+    # Unlike a string, a word may begin in the prompt, so the prompt's token is banned.
     options = {"processors": [js.BadWords([PROMPTS[1], [1, 1]])]}
     word = generate(**options).to_lists()[1][end - 2 : end]
     expected = row(generate(stop=js.Stop(words=[word]), **options), 1)

@@ -21,3 +21,5 @@ def test_the_pair_is_small_and_the_draft_is_accepted_more_often_than_not():
     assert [(model.vocab_size, model.context_length) for model in pair] == [(256, 512)] * 2
     target, draft = (softmax(full_pass(model, np.array([list(TEXT)])), axis=-1) for model in pair)
     assert np.minimum(target, draft).sum(axis=-1).mean() > 0.5
+    # An untrained pair can agree too, so the target must also predict the text.
+    assert -np.log(target[0, np.arange(len(TEXT) - 1), list(TEXT[1:])]).mean() < 1.3

@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from pallas_kernels.support import interpreting
 
 LOGITS = np.zeros((2, 5), np.float32)
 
@@ -40,3 +41,15 @@ def test_the_twins_do_not_sort():
     assert "stablehlo.while" in program
     assert "stablehlo.sort" not in program
     assert "chlo.top_k" not in program
+
+
+@pytest.mark.kernels
+def test_auto_leaves_logits_on_a_mesh_to_the_twins():
+    def uses_kernels(sharding):
+        logits = jax.ShapeDtypeStruct((2, 5), "float32", sharding=sharding)
+        with interpreting(True):
+            return "jaxspec_cutoff" in str(jax.jit(js.mask_logits).trace(logits).jaxpr)
+
+    mesh = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
+    assert uses_kernels(None)
+    assert not uses_kernels(jax.NamedSharding(mesh, jax.P("batch")))
