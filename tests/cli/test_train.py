@@ -2,8 +2,9 @@ import pytest
 
 import jaxspec as js
 from jaxspec.cli import main
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.models.tiny import tiny_model
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 MODEL = {"vocab_size": 256, "num_layers": 1}
 

@@ -3,11 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxspec as js
 from examples.eagle_drafter import EagleDrafter, chain, empty_cache
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.tables import random_model
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @jax.jit

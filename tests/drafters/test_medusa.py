@@ -9,8 +9,9 @@ from flax import nnx
 import jaxspec as js
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples
 from jaxspec.models.target_profile import TargetProfile
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.tables import random_model, table_model
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 CHOICES = [(0,), (1,), (0, 0), (0, 1), (1, 0)]
 ROOT, A, B, C, D, Z = range(6)
@@ -35,7 +36,7 @@ def test_nodes_are_numbered_by_depth_and_then_by_ranks():
     assert (2 * layout.heads + layout.ranks).tolist() == [0, 1, 2, 3, 2]
 
 
-def test_the_upstream_example_and_a_node_count_for_each_request():
+def test_a_worked_example_and_a_node_count_for_each_request():
     heads = constant_heads([[0, 2, 1, 0, 0, 0], [0, 0, 0, 2, 1, 0]])
     drafter = js.MedusaDrafter(heads, CHOICES, num_nodes=[6, 5, 1])
     greedy = js.SamplingParams(0)

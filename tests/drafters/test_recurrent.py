@@ -6,8 +6,9 @@ from scipy.special import log_softmax
 
 import jaxspec as js
 from jaxspec.models.target_profile import TargetProfile
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.tables import VOCAB, random_model
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TARGET = random_model(0)
 

@@ -3,10 +3,11 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from tests.models.conftest import _quick_compilation  # noqa: F401
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 R, A, B, C, D = range(5)
-UPSTREAM = [[R, A, B], [R, A, C], [R, D, B]]
+PATHS = [[R, A, B], [R, A, C], [R, D, B]]
 
 
 @jax.jit
@@ -16,8 +17,8 @@ def run(paths, positions, lengths, logits):
     return drafts.indices, drafts.block, drafts.packed(), verdict.tokens, drafts.best_path(verdict)
 
 
-def test_the_upstream_example_beside_shorter_and_inactive_rows():
-    paths = np.array([UPSTREAM, [[R, A, B]] * 3, UPSTREAM, UPSTREAM])
+def test_a_worked_example_beside_shorter_and_inactive_rows():
+    paths = np.array([PATHS, [[R, A, B]] * 3, PATHS, PATHS])
     wanted = np.zeros((4, 7), int)  # The target's choice at each node.
     wanted[0, [0, 1, 3]], wanted[1, :2], wanted[3, [0, 2]] = (A, C, D), (A, D), (D, B)
     lengths, logits = np.array([3, 3, 0, 2]), np.eye(5, dtype=np.float32)[wanted]
@@ -38,6 +39,6 @@ def test_the_upstream_example_beside_shorter_and_inactive_rows():
 
 def test_bad_arguments():
     with pytest.raises(ValueError, match="root_position must be at least 0; got -1"):
-        js.ExplicitDrafts.from_paths([UPSTREAM], -1)
+        js.ExplicitDrafts.from_paths([PATHS], -1)
     with pytest.raises(TypeError, match="verdict must be a Verdict; got NoneType"):
-        jax.eval_shape(lambda: js.ExplicitDrafts.from_paths([UPSTREAM], 0).best_path(None))
+        jax.eval_shape(lambda: js.ExplicitDrafts.from_paths([PATHS], 0).best_path(None))

@@ -8,9 +8,10 @@ import pytest
 
 import jaxspec as js
 from jaxspec.training.passages import read_passages
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.models.tiny import SIZES
 from tests.tables import VOCAB, random_model, table_model
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 TARGET = table_model(5.0 * np.roll(np.eye(VOCAB), 1, axis=1))
 TEXT = np.arange(640) % VOCAB

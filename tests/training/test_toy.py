@@ -8,8 +8,9 @@ import pytest
 import jaxspec as js
 from jaxspec.training import toy
 from jaxspec.training.corpus import python_corpus
-from tests.models.conftest import _quick_compilation  # noqa: F401
 from tests.models.tiny import reference_logits
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def test_training_learns_and_writes_models_that_load(tmp_path, monkeypatch):
