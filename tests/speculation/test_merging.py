@@ -4,6 +4,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.usefixtures("quick_compilation")
+
 
 def ids(text):
     return list(text.encode())
