@@ -53,7 +53,7 @@ def load_row(place: Place, sources: Sequence[Source], summary: Summary, size: in
     summary = Summary(*(None if ref is None else ref.at[place.row] for ref in summary))
     logits, (temperature, top_k, top_p, min_p) = locate(sources, place.row, size)
     maxima, sums = load_chunks(summary.maxima, -jnp.inf), load_chunks(summary.sums)
-    peak, scale = jnp.max(maxima), scale_of(temperature)
+    peak, scale = simt.max_or_nan(maxima), scale_of(temperature)
     masses = sums * weight(maxima, peak, scale)
     total = jnp.sum(masses)
 

@@ -34,7 +34,7 @@ def summarise(sources: Sequence[Source], *, vocab_size: int, details: bool) -> S
         stored = simt.load_tile(logits.ref, chunks, vocab_size)
         tile = simt.as_float32(stored, logits.ref, chunks, vocab_size)
         scale = scale_of(filters.temperature)
-        maxima = jnp.max(tile, axis=1)
+        maxima = simt.max_or_nan(tile)
 
         def sums_at(scale: Any) -> Array:
             return jnp.sum(weight(tile, simt.across(maxima), scale), axis=1)

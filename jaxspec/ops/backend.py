@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from pallas_kernels.support import obstacle
+from pallas_kernels.support import interpreting, obstacle
 
 BACKENDS = ("auto", "xla", "pallas")
 
@@ -26,6 +26,8 @@ def backend_info(backend: Any = "auto", *, vocab_size: int = 1) -> BackendInfo:
         raise ValueError(f"backend must be 'auto', 'xla' or 'pallas'; got {backend!r}")
     if backend == "xla":
         return BackendInfo("xla", "it was asked for")
+    if backend == "auto" and interpreting.value:
+        return BackendInfo("xla", "the kernels' interpreter runs only when asked for")
     reason = obstacle(vocab_size)
     if reason is None:
         return BackendInfo("pallas", "the kernels support this device")

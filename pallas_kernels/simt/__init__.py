@@ -7,7 +7,7 @@ One trap: Mosaic treats `jnp.where(vector, scalar_integer, ...)` as unsigned. Ke
 at 0 or above, and out of the results of a loop or branch.
 """
 
-from pallas_kernels.simt.branchless import equal, fmin, greater
+from pallas_kernels.simt.branchless import equal, fmin, greater, max_or_nan
 from pallas_kernels.simt.layouts import (
     CHUNK,
     THREADS,
@@ -43,6 +43,7 @@ __all__ = [
     "iota",
     "layout_of",
     "load_tile",
+    "max_or_nan",
     "padded",
     "regroup",
     "reserve",

@@ -30,6 +30,12 @@ def fmin(left: Any, right: Any) -> Array:
     return _apply("min.f32", jnp.fmin, left, right)
 
 
+def max_or_nan(values: Array) -> Array:
+    """Along the last axis. A GPU's maximum keeps a NaN, but the interpreter's may drop it."""
+    most = jnp.max(values, axis=-1)
+    return jnp.where(jnp.isnan(values).any(axis=-1), jnp.nan, most) if interpreting.value else most
+
+
 def _apply(instruction: str, twin: Any, *operands: Any) -> Array:
     arrays = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in operands))
     if interpreting.value:

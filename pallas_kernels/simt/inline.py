@@ -20,6 +20,8 @@ def inline(
     ref: Ref | None,
     arrays: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct] = (),
+    *,
+    writes: bool = False,
 ) -> Any:
     """Calls `emit` with a pointer to `ref`, if any, and each array as one thread's elements.
 
@@ -40,7 +42,7 @@ def inline(
         return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
 
     return plgpu.inline_mgpu(
-        arg_types=[plgpu.RefType() for _ in refs] + [layout_of(a.shape) for a in arrays],
+        arg_types=[_ref_type(writes) for _ in refs] + [layout_of(a.shape) for a in arrays],
         return_type=tuple(
             plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout_of(r.shape)) for r in results
         ),
@@ -57,6 +59,12 @@ def ptx(code: str, constraints: str, *operands: Register, out: Any = None) -> Re
         f"{constraints},~{{memory}}".lstrip(","),
         has_side_effects=True,
     )
+
+
+def _ref_type(writes: bool) -> Any:
+    # Newer JAX refuses code that may write to an input, and lets it say that it does not.
+    access: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
+    return plgpu.RefType(**access)
 
 
 def _elements(fragments: Any) -> list[Register]:

@@ -71,7 +71,9 @@ def scatter(ref: Ref, index: Array, values: Any, where: Any = True, *, add: bool
             constraints = f"b,{_REGISTER_CLASS[target.type.width]},r"
             ptx(f"@$0 {operation} [$1], $2;", constraints, where, target, _as_bits(value, 32))
 
-    inline(emit, ref, [index, values.astype(jnp.int32) if size == 1 else values, where])
+    inline(
+        emit, ref, [index, values.astype(jnp.int32) if size == 1 else values, where], writes=True
+    )
 
 
 def reserve(counter: Ref, where: Array) -> Array:
@@ -86,7 +88,9 @@ def reserve(counter: Ref, where: Array) -> Array:
         code = "mov.b32 $0, 0; @$1 atom.shared.add.s32 $0, [$2], 1;"
         return [[ptx(code, "=&r,b,r", where, target, out=integer(32)) for where in wanted]]
 
-    return inline(emit, counter, [where], [jax.ShapeDtypeStruct(where.shape, jnp.int32)])[0]
+    return inline(
+        emit, counter, [where], [jax.ShapeDtypeStruct(where.shape, jnp.int32)], writes=True
+    )[0]
 
 
 def sync(blocks: int = 1) -> None:

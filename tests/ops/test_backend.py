@@ -3,7 +3,6 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from pallas_kernels.support import interpreting
 
 LOGITS = np.zeros((2, 5), np.float32)
 
@@ -44,12 +43,12 @@ def test_the_twins_do_not_sort():
 
 
 @pytest.mark.kernels
-def test_auto_leaves_logits_on_a_mesh_to_the_twins():
+def test_auto_leaves_logits_on_a_mesh_to_the_twins(monkeypatch):
     def uses_kernels(sharding):
-        logits = jax.ShapeDtypeStruct((2, 5), "float32", sharding=sharding)
-        with interpreting(True):
-            return "jaxspec_cutoff" in str(jax.jit(js.mask_logits).trace(logits).jaxpr)
+        logits = jax.ShapeDtypeStruct((2, 77), "float32", sharding=sharding)
+        return "jaxspec_cutoff" in str(jax.jit(js.mask_logits).trace(logits).jaxpr)
 
+    monkeypatch.setattr("jaxspec.ops.backend.obstacle", lambda _: None)
     mesh = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
     assert uses_kernels(None)
     assert not uses_kernels(jax.NamedSharding(mesh, jax.P("batch")))
