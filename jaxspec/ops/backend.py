@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 from typing import Any
 
+import jax
+
 from pallas_kernels.support import interpreting, obstacle
 
 BACKENDS = ("auto", "xla", "pallas")
@@ -34,3 +36,9 @@ def backend_info(backend: Any = "auto", *, vocab_size: int = 1) -> BackendInfo:
     if backend == "pallas":
         raise ValueError(f"backend='pallas' cannot run: {reason}. Use 'auto' or 'xla'.")
     return BackendInfo("xla", reason)
+
+
+def is_partitioned(logits: Any) -> bool:
+    """Whether the compiler may spread the logits over devices. It cannot split a kernel."""
+    mesh = jax.typeof(logits).sharding.mesh
+    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())

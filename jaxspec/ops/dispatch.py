@@ -7,7 +7,7 @@ import jax
 from jax import lax
 
 from jaxspec.ops import xla
-from jaxspec.ops.backend import backend_info
+from jaxspec.ops.backend import backend_info, is_partitioned
 
 
 def run(operation: str, *arrays: Any, backend: str, **static: Any) -> Any:
@@ -20,7 +20,7 @@ def run(operation: str, *arrays: Any, backend: str, **static: Any) -> Any:
     widest = max(static["vocab_size"], static.get("draft_vocab_size", 1))
     chosen = backend_info(backend, vocab_size=widest).name
     empty = any(leaf.size == 0 for leaf in jax.tree.leaves(arrays))
-    if chosen == "xla" or empty or (backend == "auto" and _partitioned(arrays[0])):
+    if chosen == "xla" or empty or (backend == "auto" and is_partitioned(arrays[0])):
         return twin(*arrays)
 
     from jaxspec.ops import pallas  # Mosaic GPU is slow to import, and absent from older JAX.
@@ -30,9 +30,3 @@ def run(operation: str, *arrays: Any, backend: str, **static: Any) -> Any:
         return kernel(*arrays)
     # A machine with a GPU may still hold these arrays on its CPU.
     return lax.platform_dependent(*arrays, cuda=kernel, default=twin)
-
-
-def _partitioned(logits: Any) -> bool:
-    """Whether the compiler may spread the logits over devices, which it cannot do to a kernel."""
-    mesh = jax.typeof(logits).sharding.mesh
-    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())

@@ -79,6 +79,16 @@ def test_sorted_candidates_are_the_head_of_the_ranking(backend, case):
         )
 
 
+def test_long_rows_with_any_leading_shape(compiled_backend):
+    """On a CPU, the twins take these one at a time."""
+    logits, params, settings = rows.cases(20_000, jnp.bfloat16, stride=13)
+    grid = jax.tree.map(lambda x: x.reshape(3, 5, *x.shape[1:]), (logits, params))
+    probs = np.reshape(js.probs(*grid, backend=compiled_backend), logits.shape)
+    kept = np.sum(js.mask_logits(*grid, backend=compiled_backend) > -jnp.inf, axis=-1).ravel()
+    wanted = list(map(rows.expected_probs, logits, settings, np.asarray(kept)))
+    np.testing.assert_allclose(probs, wanted, rtol=2e-5, atol=1e-30)
+
+
 @pytest.mark.parametrize("limit", [1, 1024, 1025, 3000])
 def test_sorted_candidates_take_any_limit(compiled_backend, limit):
     logits = np.stack(list(rows.kinds_of_row(2500).values())[:4]).astype(jnp.bfloat16)

@@ -2,11 +2,13 @@
 
 from collections.abc import Callable
 
+import jax
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.params import SamplingParams
+from jaxspec.ops.backend import is_partitioned
 from jaxspec.ops.types import Cutoff
 from jaxspec.ops.weights import log_weights, valid_params
 from jaxspec.ops.xla.chunks import nth_true
@@ -14,10 +16,24 @@ from jaxspec.ops.xla.chunks import nth_true
 # Rounding must not undo a boundary that is met exactly, such as top_p = 0.75 on
 # (0.5, 0.25, ...), so a mass or a ratio this close to its threshold counts as reaching it.
 SLACK = 2.0**-22
+_LONG_ROW = 2**14
 
 
 def find_cutoff(
     logits: Float[Array, "*R V"], params: SamplingParams, *, vocab_size: int, details: bool
+) -> Cutoff:
+    rows = logits.shape[:-1]
+    long_rows = vocab_size >= _LONG_ROW and logits.size > logits.shape[-1]
+    if not long_rows or jax.default_backend() != "cpu" or is_partitioned(logits):
+        return _find_cutoff(logits, params, vocab_size, details)
+    # One at a time, a row stays in the CPU's cache for all the passes of its bisection.
+    flat = logits.reshape(-1, logits.shape[-1]), jax.tree.map(jnp.ravel, params.broadcast(rows))
+    found = lax.map(lambda row: _find_cutoff(row[0], row[1], vocab_size, details), flat)
+    return jax.tree.map(lambda field: field.reshape(rows), found)
+
+
+def _find_cutoff(
+    logits: Float[Array, "*R V"], params: SamplingParams, vocab_size: int, details: bool
 ) -> Cutoff:
     """Each filter names a last logit and how many of its ties to keep; the strictest wins."""
     dtype = logits.dtype
