@@ -81,6 +81,8 @@ from jaxspec.speculation.rejection import verify_rejection
 from jaxspec.speculation.typical import verify_typical
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.report import TrainingReport
+from jaxspec.tuning.report import TuningReport
+from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
     from jaxspec.models.head_files import load_heads, save_heads
@@ -161,6 +163,7 @@ __all__ = [
     "TrainingReport",
     "Transformer",
     "TransformerConfig",
+    "TuningReport",
     "Verdict",
     "Verifier",
     "accept_drafts",
@@ -208,6 +211,7 @@ __all__ = [
     "train_medusa",
     "train_recurrent",
     "tree_attention",
+    "tune",
     "unpack_mask",
     "verify_block",
     "verify_match",

@@ -10,7 +10,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxspec.cli import demo, generate, info, train, train_toy
+from jaxspec.cli import demo, generate, info, train, train_toy, tune
 
 _COMMANDS = {
     "demo": demo,
@@ -18,6 +18,7 @@ _COMMANDS = {
     "info": info,
     "train": train,
     "train-toy": train_toy,
+    "tune": tune,
 }
 
 

@@ -16,7 +16,7 @@ from jaxspec.processors.penalties import Penalties
 from jaxspec.processors.top_p_decay import TopPDecay
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
+def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True) -> None:
     add = parser.add_argument_group("sampling").add_argument
     add("--temperature", type=float, default=0.7, metavar="T", help="0 is greedy; default: 0.7")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
@@ -39,7 +39,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("stopping")
     add = group.add_argument
     add("--max-new-tokens", type=int, default=256, metavar="N", help="default: 256")
-    add("--stop", action="append", default=[], metavar="TEXT", help="end after this; repeatable")
+    if stop_strings:
+        add("--stop", action="append", default=[], metavar="TEXT", help="end after it; repeatable")
     add = group.add_mutually_exclusive_group().add_argument
     add(
         "--eos", action="append", type=int, metavar="ID", help="in place of the model's; repeatable"

@@ -1,6 +1,8 @@
 """The drafters that the command line offers."""
 
 import argparse
+import functools
+import shlex
 from collections.abc import Callable
 from typing import Any
 
@@ -19,9 +21,14 @@ _UNTRAINED: dict[str, Callable[[argparse.Namespace], Any]] = {
 }
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    group = parser.add_argument_group("speculation")
-    add = group.add_mutually_exclusive_group().add_argument
+def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
+    """With `several`, the flags that name a drafter may be mixed and repeated."""
+    about = "Name any number of drafters; by default, the three that need no weights."
+    group = parser.add_argument_group("speculation", about if several else None)
+    if several:
+        add = functools.partial(group.add_argument, action="append", default=[])
+    else:
+        add = group.add_mutually_exclusive_group().add_argument
     add("--draft", metavar="NAME", help="a smaller model with the same tokenizer")
     add("--heads", metavar="FOLDER", help="Medusa heads or a recurrent head, from `jaxspec train`")
     add("--drafter", choices=_UNTRAINED, help="a method that needs no weights")
@@ -47,8 +54,29 @@ def from_arguments(args: argparse.Namespace, target: Any, load_draft: Callable[[
     if args.draft is not None:
         return ModelDrafter(load_draft(args.draft), length=args.draft_length)
     if args.heads is not None:
-        return _from_heads(args, target)
+        return _from_heads(args.heads, args, target)
     return None if args.drafter is None else _UNTRAINED[args.drafter](args)
+
+
+def candidates(
+    args: argparse.Namespace, target: Any, load_draft: Callable[[str], Any]
+) -> dict[str, Any]:
+    """Each of `several` drafters, under the flag that names it."""
+    found = {}
+    for name in args.draft:
+        found["--draft", name] = ModelDrafter(load_draft(name), length=args.draft_length)
+    for folder in args.heads:
+        found["--heads", folder] = _from_heads(folder, args, target)
+    for name in args.drafter if args.drafter or found else _UNTRAINED:
+        found["--drafter", name] = _UNTRAINED[name](args)
+    return {shlex.join(flag): drafter for flag, drafter in found.items()}
+
+
+def size_flag(drafter: Any, args: argparse.Namespace) -> str:
+    """The flag that gives one of the `candidates` its size, which tuning may have changed."""
+    if isinstance(drafter, MedusaDrafter | RecyclingDrafter):
+        return f"--draft-nodes {args.draft_nodes}"
+    return f"--draft-length {getattr(drafter, 'length', args.draft_length)}"
 
 
 def for_demo(draft: Any, *, every: bool) -> dict[str, Any]:
@@ -68,11 +96,11 @@ def for_demo(draft: Any, *, every: bool) -> dict[str, Any]:
     }
 
 
-def _from_heads(args: argparse.Namespace, target: Any) -> Any:
+def _from_heads(folder: str, args: argparse.Namespace, target: Any) -> Any:
     from jaxspec.models.head_files import load_heads  # Flax takes a while to import.
     from jaxspec.models.heads import MedusaHeads
 
-    heads = load_heads(args.heads, target)
+    heads = load_heads(folder, target)
     if isinstance(heads, MedusaHeads):
         return MedusaDrafter(heads, tree=args.draft_nodes)
     return RecurrentDrafter(heads, length=args.draft_length)

@@ -5,18 +5,14 @@ import sys
 import time
 from typing import Any
 
-from jaxspec.cli import controls, drafters, json_lines
-from jaxspec.cli.prompt_file import FORMATS, Entry, read_prompts
+from jaxspec.cli import controls, drafters, json_lines, models, prompts
+from jaxspec.cli.prompt_file import Entry, read_prompts
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.many import generate_many
 from jaxspec.decoding.requests import Request
 from jaxspec.decoding.stream import stream
-from jaxspec.models.tokenizer import ByteTokenizer, load_tokenizer
-from jaxspec.ops import backend_info
 
-_TOY = "toy"
-_SAMPLING_FIELDS = ("temperature", "top_k", "top_p", "min_p")
-_FIELDS = ("id", "prompt", "messages", "max_new_tokens", "stop", *_SAMPLING_FIELDS)
+_FIELDS = ("id", "prompt", "messages", *prompts.SETTINGS)
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,19 +20,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("prompt", nargs="?", help="the text to answer or continue")
     add("--prompts", metavar="FILE", help="text, one prompt a line, or JSON Lines; - for stdin")
 
-    add = parser.add_argument_group("model").add_argument
-    add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{_TOY}`")
-    add("--dtype", choices=("float32", "bfloat16", "float16"), default="float32")
-    add("--window", type=int, metavar="N", help="attend to N tokens only, which changes the output")
-    add("--sinks", type=int, default=0, metavar="N", help="of them, N from the very start")
-    add("--backend", choices=("auto", "xla", "pallas"), default="auto")
-
+    models.add_arguments(parser)
     group = parser.add_argument_group("input and output")
-    add = group.add_mutually_exclusive_group().add_argument
-    add("--system", metavar="TEXT", help="a system message before each prompt")
-    add("--raw", action="store_true", help="do not apply the model's chat template")
+    prompts.add_arguments(group)
     add = group.add_argument
-    add("--format", choices=FORMATS, default="auto", help="of the --prompts file")
     add("--json", action="store_true", help="write JSON Lines; --prompts and the next three do too")
     add("--num-samples", type=int, default=1, metavar="N", help="results for each prompt")
     add("--logprobs", action="store_true", help="give each token's log-prob")
@@ -53,11 +40,9 @@ def run(args: argparse.Namespace) -> int:
         entries = [Entry(1, {"prompt": args.prompt})]
     else:
         entries = read_prompts(args.prompts, args.format)
-    if args.sinks and args.window is None:
-        raise ValueError("--sinks needs --window")
-    backend_info(args.backend)
+    models.check(args)
     key, params = controls.key(args.seed), controls.params(args)
-    tokenizer = ByteTokenizer() if args.model == _TOY else load_tokenizer(args.model)
+    tokenizer = models.tokenizer(args)
     requests = [_request(entry, args, tokenizer) for entry in entries]
     options = {
         "max_new_tokens": args.max_new_tokens,
@@ -68,9 +53,9 @@ def run(args: argparse.Namespace) -> int:
         "tokenizer": tokenizer,
         "stop_strings": args.stop,
     }
-    model = _load(args.model, args)
+    model = models.load(args.model, args)
     options["drafter"] = drafters.from_arguments(
-        args, model, lambda name: _load(name, args, is_draft=True)
+        args, model, lambda name: models.load(name, args, is_draft=True)
     )
 
     wants_details = args.logprobs or args.top_logprobs or args.num_samples != 1
@@ -94,38 +79,16 @@ def run(args: argparse.Namespace) -> int:
     return json_lines.write(completions, entries)
 
 
-def _load(name: str, args: argparse.Namespace, is_draft: bool = False) -> Any:
-    from jaxspec.models.loading import load_model  # Flax takes a while to import.
-    from jaxspec.models.toy import toy_pair
-
-    if name == _TOY and args.dtype != "float32":
-        raise ValueError(f"--dtype must be float32 for the toy models; got {args.dtype}")
-    model = toy_pair()[is_draft] if name == _TOY else load_model(name, dtype=args.dtype)
-    return model if args.window is None else model.with_window(args.window, sinks=args.sinks)
-
-
 def _request(entry: Entry, args: argparse.Namespace, tokenizer: Any) -> Request:
     fields = {name: value for name, value in entry.fields.items() if value is not None}
-    try:
-        changes = {name: fields[name] for name in _SAMPLING_FIELDS if name in fields}
+    with prompts.blaming(entry, args):
+        changes = {name: fields[name] for name in prompts.SAMPLING if name in fields}
         return Request(
-            _encode(fields, args, tokenizer),
+            prompts.encode(entry, args, tokenizer),
             params=controls.params(args).replace(**changes) if changes else None,
             max_new_tokens=fields.get("max_new_tokens"),
             stop_strings=fields.get("stop"),
         )
-    except (ValueError, TypeError) as error:
-        where = "" if args.prompts is None else f"{args.prompts}, line {entry.line}: "
-        raise ValueError(f"{where}{error}") from error
-
-
-def _encode(fields: dict[str, Any], args: argparse.Namespace, tokenizer: Any) -> list[int]:
-    system = [] if args.system is None else [{"role": "system", "content": args.system}]
-    if "messages" in fields:
-        return tokenizer.encode_chat(system + fields["messages"])
-    if system or (tokenizer.has_chat_template and not args.raw):
-        return tokenizer.encode_chat([*system, {"role": "user", "content": fields["prompt"]}])
-    return tokenizer.encode(fields["prompt"])
 
 
 def _print_text(chunks: Any) -> int:

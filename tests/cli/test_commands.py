@@ -10,7 +10,8 @@ import pytest
 
 import jaxspec as js
 from jaxspec import cli
-from jaxspec.cli import controls, drafters, generate
+from jaxspec.cli import controls, drafters, generate, models
+from jaxspec.tuning.report import Trial
 from tests.tables import table_model
 
 
@@ -65,6 +66,34 @@ def test_generate_builds_the_drafter_that_the_flags_name():
         built("--drafter ngram --draft toy")
 
 
+@pytest.mark.parametrize(
+    ("flags", "names", "advice"),
+    [
+        ("", ["--drafter ngram", "--drafter lookahead", "--drafter recycling"], None),
+        ("--draft toy", ["--draft toy"], "--draft toy --draft-length 4"),
+        (
+            "--drafter recycling --draft toy --draft-nodes 9 --verifier match",
+            ["--draft toy", "--drafter recycling"],
+            "--drafter recycling --draft-nodes 9 --verifier match",
+        ),
+    ],
+)
+def test_tune_gives_the_flags_of_the_fastest(run, monkeypatch, tmp_path, flags, names, advice):
+    def tune_in_favour_of_the_last(key, model, prompts, params, *, drafters, **options):
+        assert (prompts, params.top_k, options["batch_size"]) == ([[97], [98, 99]], 3, 2)
+        assert list(drafters) == names
+        last = Trial(names[-1], drafters[names[-1]], 2.0 if advice else 1.0, (), 1.0, 0.0, 0.0)
+        return js.TuningReport((Trial("plain", None, 1.0, (), 1.0, 0.0, 0.0), last))
+
+    monkeypatch.setattr("jaxspec.cli.tune.tune", tune_in_favour_of_the_last)
+    (tmp_path / "in.jsonl").write_text('{"prompt": "a", "top_p": 0.5}\n"bc"')
+    line = f"tune --model toy --top-k 3 --batch-size 2 {flags} --prompts"
+    status, out, err = run(line, str(tmp_path / "in.jsonl"))
+    assert status == 0
+    assert out.endswith(f": {advice} --batch-size 2\n") if advice else "Use no drafter" in out
+    assert "['top_p']" in err
+
+
 def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
     records = [
         {"id": "first", "prompt": "a", "max_new_tokens": 2, "answer": "bc"},
@@ -106,6 +135,7 @@ def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
         ("generate a --model toy --draft toy --draft-length 0", "length must be from 1 to 256"),
         ("generate --model toy --prompts ./missing.txt", "No such file .*missing.txt"),
         ("generate a --model ./missing", "missing"),
+        ("tune --model toy", "arguments are required: --prompts"),
         ("train-toy out --steps 0", "steps must be"),
     ],
 )
@@ -133,8 +163,8 @@ class Chatty(js.ByteTokenizer):
 def call_of(run, monkeypatch):
     """The arguments that a command line would stream with."""
     calls = []
-    monkeypatch.setattr(generate, "load_tokenizer", lambda name: Chatty())
-    monkeypatch.setattr(generate, "_load", lambda name, args: name)
+    monkeypatch.setattr(models, "load_tokenizer", lambda name: Chatty())
+    monkeypatch.setattr(models, "load", lambda name, args: name)
     monkeypatch.setattr(generate, "stream", lambda *args, **options: calls.append((args, options)))
     monkeypatch.setattr(generate, "_print_text", lambda chunks: 0)
 
@@ -180,3 +210,18 @@ def test_info_as_a_module(monkeypatch, capsys, tmp_path):
     out, chosen = capsys.readouterr().out, js.backend_info()
     assert f"{chosen.name} ({chosen.reason})" in out
     assert re.search(r"^jax +\d+\.\d+", out, re.MULTILINE)
+
+
+@pytest.mark.parametrize("moved", [False, True])
+def test_the_program_keeps_a_compilation_cache_but_a_call_does_not(monkeypatch, tmp_path, moved):
+    settings = {}
+    monkeypatch.setattr("jax.config.update", settings.__setitem__)
+    monkeypatch.setattr("sys.argv", ["jaxspec", "info"])
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path))
+    monkeypatch.delenv("JAX_COMPILATION_CACHE_DIR", raising=False)
+    if moved:
+        monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", "elsewhere")
+    cli.main(["info"])
+    assert settings == {}
+    cli.main()
+    assert settings == ({} if moved else {"jax_compilation_cache_dir": str(tmp_path / "jaxspec")})

@@ -1,0 +1,1 @@
+"""Chooses a drafter and a draft length by measuring them."""

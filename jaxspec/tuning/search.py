@@ -1,0 +1,106 @@
+"""Measures each drafter as it is given, then the few other lengths that look best."""
+
+from collections.abc import Mapping
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.keys import request_words
+from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
+from jaxspec.core.prompts import as_prompts, check_prompt_ids
+from jaxspec.core.sequences import check_context
+from jaxspec.decoding.start import init
+from jaxspec.decoding.state import DecodingState, as_decoder
+from jaxspec.models.progress import progress_bar
+from jaxspec.tuning.forecast import next_length
+from jaxspec.tuning.measure import measure
+from jaxspec.tuning.report import Trial, TuningReport
+
+_PLAIN = "plain"
+_MORE_LENGTHS = 3
+
+
+def tune(
+    key: Any,
+    model: Any,
+    prompts: Any,
+    params: Any = None,
+    *,
+    max_new_tokens: Any,
+    drafters: Any,
+    batch_size: Any = 1,
+    processors: Any = (),
+    stop: Any = None,
+    verifier: Any = "auto",
+    backend: Any = "auto",
+    progress: bool | None = None,
+) -> TuningReport:
+    """Times plain decoding and each drafter on your prompts, and recommends the fastest.
+
+    A drafter's `length`, if it has one, is only where the search starts. Up to three other lengths
+    are measured in all, and each compiles anew. The arguments not described here are those of
+    `generate`, but every prompt shares the settings.
+
+    Args:
+        max_new_tokens: One limit for all prompts.
+        drafters: The candidates: a list, or a dict that names them.
+        batch_size: The rows that you will run at once. Prompts repeat to fill the last batch.
+        progress: Whether to show a progress bar; by default, on a terminal.
+    """
+    candidates = {_PLAIN: None} | _named(drafters)
+    decoders = {
+        name: as_decoder(model, drafter, processors, verifier, backend)
+        for name, drafter in candidates.items()
+    }
+    batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
+    max_new_tokens = static_int("max_new_tokens", max_new_tokens, 1, MAX_TOKENS)
+    # Padded together, all batches have one shape. A bad prompt is refused before any compiles.
+    tokens, lengths = map(np.asarray, as_prompts(prompts))
+    check_prompt_ids(tokens, lengths, model.vocab_size)
+    check_context(lengths, max_new_tokens, model.context_length)
+    keys = np.asarray(request_words(key, lengths.shape))
+    batches = list(np.resize(np.arange(len(keys)), (-(-len(keys) // batch_size), batch_size)))
+
+    def prefill(drafter: Any, rows: np.ndarray) -> DecodingState:
+        return init(
+            keys[rows],
+            model,
+            (tokens[rows], lengths[rows]),
+            params,
+            max_new_tokens=max_new_tokens,
+            drafter=drafter,
+            processors=decoders[_PLAIN].processors,
+            stop=stop,
+            prompt_capacity=tokens.shape[1],
+        )
+
+    trials: list[Trial] = []
+    most = len(decoders) + _MORE_LENGTHS
+    with progress_bar(progress)(desc="Tuning", total=most, unit="trial") as bar:
+        for name, decoder in decoders.items():
+            trials.append(measure(name, decoder, prefill, batches))
+            bar.update()
+        while len(trials) < most and (choice := next_length(trials)):
+            like, length = choice
+            decoder = replace(decoders[like.name], drafter=replace(like.drafter, length=length))
+            trials.append(measure(like.name, decoder, prefill, batches))
+            bar.update()
+    return TuningReport(tuple(trials))
+
+
+def _named(drafters: Any) -> dict[str, Any]:
+    if isinstance(drafters, list | tuple):
+        kinds = [type(drafter).__name__ for drafter in drafters]
+        drafters = {
+            kind if kinds.count(kind) == 1 else f"{kind} [{index}]": drafters[index]
+            for index, kind in enumerate(kinds)
+        }
+    if not isinstance(drafters, Mapping):
+        raise TypeError(f"drafters must be a list or a dict; got {type(drafters).__name__}")
+    if not drafters:
+        raise ValueError("drafters must hold at least one drafter; got none")
+    if _PLAIN in drafters or any(drafter is None for drafter in drafters.values()):
+        raise ValueError(f"drafters must leave out None and the name {_PLAIN!r}, which always runs")
+    return {str(name): drafter for name, drafter in drafters.items()}
