@@ -66,7 +66,8 @@ def check_model(
     rng = np.random.default_rng(static_int("seed", seed, 0))
     check_structure(model, _LONGEST)
     probe = Probe(model, reference, _LONGEST)
-    allowed = _default_tolerance(model) if tolerance is None else tolerance
+    default = 0.1 if has_coarse_weights(model) else 1e-3
+    allowed = default if tolerance is None else tolerance
     errors: dict[str, float] = {}
 
     def draw(count: int = BLOCK) -> np.ndarray:
@@ -124,7 +125,7 @@ def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
     return np.where(np.isnan(gaps), np.inf, gaps).max(axis=-1) / (spread or 1.0)
 
 
-def _default_tolerance(model: Model) -> float:
+def has_coarse_weights(model: Model) -> bool:
+    """Whether any floating-point weight has 16 bits or fewer."""
     dtypes = map(jnp.result_type, jax.tree.leaves(model))
-    coarse = any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
-    return 0.1 if coarse else 1e-3
+    return any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)

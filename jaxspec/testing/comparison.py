@@ -1,0 +1,68 @@
+"""Compares drawn outputs with the enumerated groups, and puts a difference into words."""
+
+import functools
+from collections import defaultdict
+
+import numpy as np
+
+from jaxspec.testing.chi_square import rejects
+from jaxspec.testing.enumeration import Group
+
+_CHOICES_SHOWN = 6
+
+
+def difference(outputs: np.ndarray, groups: list[Group], false_alarm: float) -> str | None:
+    """What shows that the rows of `outputs` were not drawn as `groups` say, if anything does."""
+    membership = _membership(outputs, groups)
+    if (membership < 0).any():
+        return _impossible(outputs[membership < 0][0].tolist(), groups)
+    counts = np.bincount(membership, minlength=len(groups))
+    if rejects(counts, np.array([group.probability for group in groups]), false_alarm):
+        return _clearest_bias(counts, groups)
+    return None
+
+
+def _membership(outputs: np.ndarray, groups: list[Group]) -> np.ndarray:
+    """The index of each output's group, or -1."""
+
+    @functools.cache
+    def starting_with(prefix: tuple[int, ...]) -> np.ndarray:
+        if not prefix:
+            return np.arange(len(outputs))
+        rows = starting_with(prefix[:-1])
+        return rows[outputs[rows, len(prefix) - 1] == prefix[-1]]
+
+    membership = np.full(len(outputs), -1)
+    for index, (_, prefix, choices) in enumerate(groups):
+        rows = starting_with(prefix)
+        if choices is not None:
+            rows = rows[np.isin(outputs[rows, len(prefix)], choices)]
+        membership[rows] = index
+    return membership
+
+
+def _impossible(output: list[int], groups: list[Group]) -> str:
+    starts = {group.prefix[:end] for group in groups for end in range(len(group.prefix) + 1)}
+    end = next(end for end in range(len(output)) if tuple(output[: end + 1]) not in starts)
+    if output[end] < 0:
+        return f"a row was flagged as invalid after the new tokens {output[:end]}"
+    return f"an output starts with {output[: end + 1]}, whose last token the target never draws"
+
+
+def _clearest_bias(counts: np.ndarray, groups: list[Group]) -> str:
+    """Of the groups and all their prefixes, the one whose share is most surely wrong."""
+    shares = defaultdict(lambda: np.zeros(2))
+    for count, (probability, prefix, choices) in zip(counts, groups, strict=True):
+        starts = [str([*prefix[: end + 1]]) for end in range(len(prefix))]
+        if choices is not None:
+            listed = np.array2string(choices, separator=", ", threshold=_CHOICES_SHOWN)
+            starts.append(f"{[*prefix]} and then one of {listed}")
+        for start in starts:
+            shares[start] += count / counts.sum(), probability
+    start = max(shares, key=lambda start: _surprise(*shares[start]))
+    seen, wanted = shares[start]
+    return f"{seen:.2%} of {counts.sum()} outputs start with {start}, and {wanted:.2%} should"
+
+
+def _surprise(seen: float, wanted: float) -> float:
+    return (seen - wanted) ** 2 / max(wanted * (1 - wanted), 1e-9)

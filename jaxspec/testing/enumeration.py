@@ -1,0 +1,123 @@
+"""Enumerates what a model can write, in NumPy and float64, without the library's sampling."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxspec.core.limits import bucket
+from jaxspec.core.rows import gather
+from jaxspec.models.target_profile import causal_inputs
+
+# Logits or shares this close could come out in either order in float32.
+_ROUNDING = 2e-4
+_ROWS_A_PASS = 32
+
+
+class Case(NamedTuple):
+    """A request: `length` tokens after `prompt`, under these parameters and frequency penalty."""
+
+    prompt: tuple[int, ...]
+    length: int
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    frequency: float = 0.0
+
+
+class Group(NamedTuple):
+    """The outputs that start with `prefix`, and go on with one of `choices` if there are any."""
+
+    probability: float
+    prefix: tuple[int, ...] = ()
+    choices: np.ndarray | None = None
+
+
+def enumerate_groups(
+    model: Any, cases: Sequence[Case], floor: float = 0.5
+) -> dict[Case, list[Group]]:
+    """Splits each case's possible outputs as finely as groups of probability `floor` allow.
+
+    A likely output is followed to its end. A group stays whole where rounding could move the
+    next token's cutoff, so that no correct implementation is blamed for it.
+    """
+    width = bucket(max(len(case.prompt) + case.length for case in cases))
+    width = min(width, model.context_length or width)
+    groups: dict[Case, list[Group]] = {case: [] for case in cases}
+    frontier = [(case, Group(1.0)) for case in groups]
+    while frontier:
+        batch, frontier = frontier[:_ROWS_A_PASS], frontier[_ROWS_A_PASS:]
+        texts = [case.prompt + group.prefix for case, group in batch]
+        for (case, group), logits in zip(batch, _next_logits(model, texts, width), strict=True):
+            kept = _kept(logits, case, group.prefix)
+            if kept is None:
+                groups[case].append(group)
+                continue
+            for part in _split(group, *kept, floor):
+                unfinished = part.choices is None and len(part.prefix) < case.length
+                if unfinished and part.probability >= 2 * floor:
+                    frontier.append((case, part))
+                else:
+                    groups[case].append(part)
+    return groups
+
+
+def _split(group: Group, tokens: np.ndarray, probs: np.ndarray, floor: float) -> Iterator[Group]:
+    """`group` by its next token. Rare tokens are pooled with their neighbours in rank."""
+    mass, start = np.append(0, np.cumsum(group.probability * probs)), 0
+    while start < len(tokens):
+        end = int(np.searchsorted(mass, mass[start] + floor))
+        if end > len(tokens) or mass[-1] - mass[end] < floor:
+            end = len(tokens)
+        probability = float(mass[end] - mass[start])
+        if end == start + 1:
+            yield Group(probability, (*group.prefix, int(tokens[start])))
+        else:
+            yield Group(probability, group.prefix, tokens[start:end])
+        start = end
+
+
+def _kept(
+    logits: np.ndarray, case: Case, output: tuple[int, ...]
+) -> tuple[np.ndarray, np.ndarray] | None:
+    """The tokens that can follow `output`, best first, and their probabilities; None if unsure."""
+    if not np.isfinite(logits.max()):
+        raise ValueError(
+            f"target must give finite logits; got {logits.max()} after {[*case.prompt, *output]}"
+        )
+    logits = logits - case.frequency * np.bincount(np.array(output, int), minlength=len(logits))
+    tokens = np.argsort(-logits, kind="stable")[: np.isfinite(logits).sum()]
+    ranked = logits[tokens]
+    weights = np.exp((ranked - ranked[0]) / (case.temperature or 1))
+    count, most = (_num_kept(weights, case, slack) for slack in (1 - _ROUNDING, 1 + _ROUNDING))
+    if count != most or (count < len(ranked) and ranked[count - 1] - ranked[count] < _ROUNDING):
+        return None
+    return tokens[:count], weights[:count] / weights[:count].sum()
+
+
+def _num_kept(weights: np.ndarray, case: Case, slack: float) -> int:
+    if case.temperature == 0:
+        return 1
+    weights = weights[: case.top_k or None]
+    if case.top_p < 1:
+        mass = np.cumsum(weights)
+        weights = weights[: np.searchsorted(mass, slack * case.top_p * mass[-1]) + 1]
+    return int(np.sum(slack * weights >= case.min_p))
+
+
+def _next_logits(model: Any, texts: list[tuple[int, ...]], width: int) -> np.ndarray:
+    """The logits after each text, from a full pass with an empty cache."""
+    tokens, last = np.zeros((_ROWS_A_PASS, width), np.int32), np.zeros(_ROWS_A_PASS, np.int32)
+    for row, text in enumerate(texts):
+        tokens[row, : len(text)], last[row] = text, len(text) - 1
+    return np.asarray(_full_pass(model, tokens, last), np.float64)[: len(texts)]
+
+
+@jax.jit
+def _full_pass(model: Any, tokens: Array, last: Array) -> Array:
+    hidden = model.forward(*causal_inputs(model, tokens)).hidden
+    return model.head(gather(hidden, last))[:, : model.vocab_size].astype(jnp.float32)

@@ -1,0 +1,162 @@
+"""Checks that a drafter and a verifier leave the target's distribution as it is."""
+
+from typing import Any
+
+import jax
+import numpy as np
+
+from jaxspec.core.checks import require, setting, static_int
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.limits import MAX_ROWS
+from jaxspec.core.model import Model
+from jaxspec.core.protocols import check_protocol
+from jaxspec.drafters.model import ModelDrafter
+from jaxspec.testing.chi_square import SMALLEST_MEAN, visible_distance
+from jaxspec.testing.comparison import difference
+from jaxspec.testing.drawing import CAPACITY, Sampler
+from jaxspec.testing.enumeration import Case, Group, enumerate_groups
+from jaxspec.testing.model import has_coarse_weights
+from jaxspec.testing.tiny_models import tiny_pair
+
+_FILTERS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "min_p": 0.05}
+_GREEDY = {"greedy": {}, "greedy with penalties": {"frequency": 1.0}}
+_SAMPLED = {"sampling": {}, "filters": _FILTERS, "penalties": _FILTERS | {"frequency": 1.0}}
+_BIASES = (
+    "two draws share a key, as a draft and its redraw may (address each with context.address or "
+    "draw_keys); tree.logits is not what the drafts were sampled from; or drafts are compared by "
+    "id with a draw from the target, and a mismatch is drawn again"
+)
+_CAUSES = {
+    "greedy": "a draft passes that is not the target's argmax; the verdict's path is not the "
+    "nodes of its tokens; or tree.parents or tree.max_depth does not describe the tree",
+    "greedy with penalties": "stale penalty counts; each node must be judged by its own row of "
+    "logits, which counts the drafts above it",
+    "sampling": _BIASES,
+    "filters": "drafts are drawn with another temperature or other filters than they are judged "
+    f"with (give the drafter's own in tree.params); the verifier ignores params; {_BIASES}",
+    "penalties": "stale penalty counts, in the verifier or in only one of the drafter's draws "
+    f"and tree.logits; {_BIASES}",
+}
+
+_FALSE_ALARM, _MISS = 1e-6 / len(_SAMPLED), 0.01
+# More groups would follow outputs further, but blunt the test.
+_MOST_GROUPS = 1024
+_FEWEST_SAMPLES = 8 * SMALLEST_MEAN
+_PROMPT_LENGTH, _GREEDY_PROMPTS, _SAMPLED_LENGTH = 16, 16, 8
+
+
+def check_exactness(
+    drafter: Any = None,
+    verifier: Any = "auto",
+    *,
+    target: Any = None,
+    prompt: Any = None,
+    samples: Any = 2**15,
+    batch_size: Any = 1024,
+    seed: Any = 0,
+) -> dict[str, float]:
+    """Generates with a drafter and a verifier, and compares the outputs with the target's own.
+
+    Greedy outputs must be equal. Sampled ones, of up to 8 tokens, must pass a chi-square test
+    against probabilities enumerated in float64: plain, with filters, and with a penalty too.
+    Exact code fails less than once in a million calls.
+
+    Args:
+        drafter: A `Drafter`, or a function that makes one for the target that it is given.
+            By default, a chain of three drafts sampled from a tiny model.
+        verifier: A name or a `Verifier`.
+        target: A float32 model. By default a tiny one, with 8 ids and hidden states of width 16.
+        prompt: The ids to continue; by default, 16 random ones.
+        samples: How many outputs each sampled check draws.
+        batch_size: How many rows run at once.
+        seed: Decides the draws.
+
+    Returns:
+        For each sampled check, the effect that it could have seen: a total variation distance,
+        over its groups of outputs, at which it fails at least 99 times in 100.
+
+    Raises:
+        AssertionError: At the first check that fails, with what differs and the likely causes.
+    """
+    target, drafter = _target_and_drafter(target, drafter)
+    prompt = _as_prompt(prompt, target)
+    samples = static_int("samples", samples, _FEWEST_SAMPLES)
+    batch_size = static_int("batch_size", batch_size, _GREEDY_PROMPTS, MAX_ROWS)
+    key = jax.random.key(static_int("seed", seed, 0, 2**32 - 1))
+    sampler = Sampler(target, drafter, verifier, key)
+    subject = f"{type(drafter).__name__} with verifier {_name(verifier)}"
+
+    def compare(check: str, case: Case, outputs: np.ndarray, groups: list[Group]) -> None:
+        if found := difference(outputs, groups, _FALSE_ALARM):
+            raise AssertionError(
+                f"{subject} fails the check of {check}: after the prompt {[*case.prompt]}, "
+                f"{found}. Likely causes: {_CAUSES[check]}."
+            )
+
+    def check_greedy(check: str, settings: dict[str, Any]) -> None:
+        ends = np.linspace(len(prompt), 1, _GREEDY_PROMPTS).round().astype(int)
+        cases = [Case(prompt[:end], CAPACITY, temperature=0.0, **settings) for end in ends]
+        outputs = sampler.draw([cases[row % len(cases)] for row in range(batch_size)])[0]
+        groups = enumerate_groups(target, cases)
+        for row, case in enumerate(cases):
+            compare(check, case, outputs[row :: len(cases)], groups[case])
+
+    def check_sampled(check: str, settings: dict[str, Any]) -> float:
+        case = Case(prompt, _SAMPLED_LENGTH, **settings)
+        # The first row differs, which exposes code that reads one row's settings for all.
+        rows = [Case(prompt[:1], 2, temperature=0.5)] + [case] * (batch_size - 1)
+        outputs = sampler.draw(rows, repeats=-(-samples // (batch_size - 1)))[:, 1:]
+        floor = max(SMALLEST_MEAN / samples, 1 / _MOST_GROUPS)
+        groups = enumerate_groups(target, [case], floor)[case]
+        compare(check, case, outputs.reshape(-1, CAPACITY)[:samples], groups)
+        return visible_distance(len(groups), samples, _FALSE_ALARM, _MISS)
+
+    with jax.default_matmul_precision("highest"):  # A GPU would otherwise round to TF32.
+        for check, settings in _GREEDY.items():
+            check_greedy(check, settings)
+        effects = {check: check_sampled(check, settings) for check, settings in _SAMPLED.items()}
+    if not sampler.num_accepted:
+        raise AssertionError(
+            f"{subject} never had a draft accepted, so the checks show nothing. Give a target and "
+            "a prompt that the drafter can guess."
+        )
+    return effects
+
+
+def _target_and_drafter(target: Any, drafter: Any) -> tuple[Any, Any]:
+    if target is None:
+        target, draft = tiny_pair()
+        drafter = ModelDrafter(draft, length=3) if drafter is None else drafter
+    check_protocol("target", target, Model)
+    if has_coarse_weights(target):
+        raise ValueError(
+            "target must have float32 weights, or its own rounding would count as a fault; "
+            "got some of 16 bits or fewer"
+        )
+    if callable(drafter) and not isinstance(drafter, Drafter | Model):
+        drafter = drafter(target)
+    if drafter is None:
+        raise ValueError("drafter must be given with a target of your own; got None")
+    return target, drafter
+
+
+def _as_prompt(prompt: Any, target: Any) -> tuple[int, ...]:
+    size = target.vocab_size
+    if prompt is None:
+        prompt = np.random.default_rng(0).integers(size, size=_PROMPT_LENGTH)
+    ids = np.asarray(setting("prompt", prompt, int))
+    if ids.ndim != 1 or not ids.size:
+        raise ValueError(f"prompt must be one sequence of ids, not empty; got shape {ids.shape}")
+    require("prompt", ids, lambda ids: (ids >= 0) & (ids < size), f"ids from 0 to {size - 1}")
+    if len(ids) + CAPACITY > (target.context_length or np.inf):
+        raise ValueError(
+            f"prompt must leave room for {CAPACITY} tokens in the target's context of "
+            f"{target.context_length}; got {len(ids)} ids"
+        )
+    return tuple(ids.tolist())
+
+
+def _name(verifier: Any) -> str:
+    if isinstance(verifier, str):
+        return repr(verifier)
+    return getattr(verifier, "__name__", type(verifier).__name__)
