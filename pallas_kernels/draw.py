@@ -1,10 +1,9 @@
 """The kernel that draws a token a row.
 
-Most rows never need their cutoff. A token is proposed with min-p alone applied, and the summary
-usually proves that top-p keeps it, or drops it, so that another must be proposed. Only where it
-proves neither, or proposals keep failing, is the kept set found. A proposal that turns out to be in
-it stands, and any other is replaced by a draw from it. Each way of ending gives a kept token in
-proportion to its weight, so the mixture does too.
+Most rows never need their cutoff. A token is proposed with min-p alone applied, and top-p keeps it
+if the mass ranked above it is small enough. The summary usually bounds that mass well enough to
+tell, and otherwise one pass weighs it. Only where proposals keep failing is the kept set found, and
+drawn from. Each way of ending gives a kept token in proportion to its weight, so the mixture does.
 """
 
 import math
@@ -27,7 +26,7 @@ from pallas_kernels.summary import summarise
 from pallas_kernels.sweep import sum_chunks
 
 _ATTEMPTS = 3
-_DROPPED, _UNSURE, _KEPT = range(3)
+_LIKELY = 0.75  # Under this top-p, a second proposal is not worth a second pass.
 
 
 class Draws(NamedTuple):
@@ -51,11 +50,10 @@ def draw(source: Source, seeds: Seeds, *, tag: int, vocab_size: int, details: bo
         request, position = seeds.address(place)
         row = load_row(place, sources, summary, vocab_size)
         key = threefry(request, np.uint32(tag), position)
-        token, status = _propose_until_decided(place, row, key)
-        kept = find_kept(place, row, needed=details | (status != _KEPT))
-        token = simt.cond(
-            status != _KEPT, lambda: _settle(row, kept, key, token, status), lambda: token
-        )
+        known = find_kept(place, row) if details else None
+        token, stands = _propose(place, row, key, known)
+        kept = known or find_kept(place, row, needed=~stands)
+        token = simt.cond(~stands, lambda: _draw_from(kept, row, key), lambda: token)
         results = [token, row.ok]
         if details:
             results += _details(row, kept, token)
@@ -67,7 +65,8 @@ def draw(source: Source, seeds: Seeds, *, tag: int, vocab_size: int, details: bo
     return launch(body, inputs, outputs, name="draw", rows=rows, blocks=blocks)
 
 
-def _propose_until_decided(place: Place, row: Row, key: Key) -> tuple[Array, Array]:
+def _propose(place: Place, row: Row, key: Key, kept: Kept | None) -> tuple[Array, Array]:
+    """The last proposal, and whether it stands."""
     greedy = row.top_k == 1
     by_mass = (row.top_p < 1) & ~greedy
 
@@ -86,17 +85,20 @@ def _propose_until_decided(place: Place, row: Row, key: Key) -> tuple[Array, Arr
         ids, logits = row.logits.chunk(chunk)
         weights = jnp.where(logits >= row.floor, row.weight(logits), 0.0)
         token = chunk * CHUNK + race(entrants(logits, weights), speeds[1])
-        status = simt.cond(
-            by_mass, lambda: _judge(row, token, ids, logits), lambda: jnp.int32(_KEPT)
+        stands, unsure = simt.cond(
+            by_mass,
+            lambda: _judge(place, row, kept, token, ids, logits),
+            lambda: (jnp.bool_(True), jnp.bool_(False)),
         )
-        return attempt + 1, jnp.where(row.ok, token, 0), status
+        attempt = jnp.where(unsure & (row.top_p < _LIKELY), _ATTEMPTS, attempt + 1)
+        return attempt, jnp.where(row.ok, token, 0), stands
 
     # Top-k would drop too many proposals for this to pay. Blocks after the first take part only
-    # to learn whether they must help to find the kept set.
+    # where they may have to help with a pass.
     skip = row.top_k > 1
     idle = (place.rank > 0) & ~by_mass & ~skip
-    start = jnp.where(skip, _ATTEMPTS, 0), jnp.int32(0), jnp.where(idle, _KEPT, _DROPPED)
-    return lax.while_loop(lambda s: (s[0] < _ATTEMPTS) & (s[2] == _DROPPED), propose, start)[1:]
+    start = jnp.where(skip, _ATTEMPTS, 0), jnp.int32(0), idle
+    return lax.while_loop(lambda s: (s[0] < _ATTEMPTS) & ~s[2], propose, start)[1:]
 
 
 def _min_p_masses(place: Place, row: Row, speeds: Array) -> Array:
@@ -119,27 +121,36 @@ def _min_p_masses(place: Place, row: Row, speeds: Array) -> Array:
     )
 
 
-def _judge(row: Row, token: Array, ids: Array, logits: Array) -> Array:
-    """Bounds the mass ranked above `token`, given its own chunk, and compares it with top-p."""
+def _judge(
+    place: Place, row: Row, kept: Kept | None, token: Array, ids: Array, logits: Array
+) -> tuple[Array, Array]:
+    """Whether top-p keeps `token`, given its own chunk; and whether the summary left that open."""
     logit, chunk, chunks = row.logits.at(token), token >> 7, simt.iota(row.masses.size)
     ahead = (logits > logit) | ((logits == logit) & (ids < token))
     rivals = jnp.where(chunks < chunk, row.maxima >= logit, (row.maxima > logit) & (chunks > chunk))
     room = row.top_p * row.total - jnp.sum(jnp.where(ahead, row.weight(logits), 0.0))
     most = jnp.sum(jnp.where(rivals, row.masses, 0.0))
     least = jnp.sum(jnp.where(rivals, row.weight(row.maxima), 0.0))
-    return jnp.where(least >= room, _DROPPED, jnp.where(most < room, _KEPT, _UNSURE))
+    unsure = (least < room) & (most >= room)
+
+    def weights_ahead(chunks: Array, tile: Array) -> list[Array]:
+        ties = simt.equal(tile, logit) * simt.across(jnp.where(chunks < chunk, 1.0, 0.0))
+        return [row.weight(tile) * (simt.greater(tile, logit) + ties)]
+
+    def look_closer() -> Array:
+        if kept is not None:
+            return kept.holds(logit, token)
+        return jnp.sum(sum_chunks(place, [row.logits], rivals, weights_ahead)[0]) < room
+
+    return simt.cond(unsure, look_closer, lambda: most < room), unsure
 
 
-def _settle(row: Row, kept: Kept, key: Key, token: Array, status: Array) -> Array:
-    def redraw() -> Array:
-        speeds = race_speeds(key, _ATTEMPTS, row.masses.size)
-        chunk = race(kept.masses, speeds[0])
-        ids, logits = row.logits.chunk(chunk)
-        weights = jnp.where(kept.holds(logits, ids), row.weight(logits), 0.0)
-        return chunk * CHUNK + race(weights, speeds[1])
-
-    stands = (status == _UNSURE) & kept.holds(row.logits.at(token), token)
-    return simt.cond(~stands, redraw, lambda: token)
+def _draw_from(kept: Kept, row: Row, key: Key) -> Array:
+    speeds = race_speeds(key, _ATTEMPTS, row.masses.size)
+    chunk = race(kept.masses, speeds[0])
+    ids, logits = row.logits.chunk(chunk)
+    weights = jnp.where(kept.holds(logits, ids), row.weight(logits), 0.0)
+    return chunk * CHUNK + race(weights, speeds[1])
 
 
 def _details(row: Row, kept: Kept, token: Array) -> list[Array]:
