@@ -11,7 +11,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.simt import CHUNK, TILE, Ref, scatter
 from pallas_kernels.support import interpreting
 
-_MULTIPROCESSORS = 132  # Clusters that fill each one twice do not all start at once.
+MULTIPROCESSORS = 132
 _LARGEST_CLUSTER = 8
 _MOST_PAIRS = 96  # Pairs of blocks pack well enough to share some multiprocessors.
 
@@ -50,7 +50,8 @@ def cluster_size(rows: int, vocab_size: int) -> int:
     """Spreads few rows over the whole GPU. No result depends on this number."""
     if interpreting.value:
         return 1
-    room = max(_MULTIPROCESSORS // rows, 2 if rows <= _MOST_PAIRS else 1)
+    # Clusters that fill each multiprocessor twice do not all start at once.
+    room = max(MULTIPROCESSORS // rows, 2 if rows <= _MOST_PAIRS else 1)
     most = min(_LARGEST_CLUSTER, room, count_tiles(vocab_size))
     return 1 << (most.bit_length() - 1)
 
@@ -81,12 +82,19 @@ def launch(
         grid_names=("row",),
         cluster=(blocks,) if blocks > 1 else (),
         cluster_names=("block",) if blocks > 1 else (),
-        kernel_name=f"jaxspec_{name}",
-        # Every layout here is explicit, so lane semantics spare the time of inferring them.
-        compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
-        interpret=plgpu.InterpretGPUParams() if interpreting.value else None,
+        **kernel_options(name),
     )
     with jax.enable_x64(False):
         return output_tree.unflatten(call(*operands))
+
+
+def kernel_options(name: str) -> dict[str, Any]:
+    """The arguments of `plgpu.kernel` that all kernels share."""
+    return {
+        "kernel_name": f"jaxspec_{name}",
+        # Every layout here is explicit, so lane semantics spare the time of inferring them.
+        "compiler_params": plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        "interpret": plgpu.InterpretGPUParams() if interpreting.value else None,
+    }

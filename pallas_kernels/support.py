@@ -4,6 +4,7 @@ import jax
 
 OLDEST_JAX = (0, 11, 2)
 MAX_VOCAB_SIZE = 2**20  # A block holds the summary of a row in its registers.
+ATTENTION_TILE = 64  # Attention reads this many slots of a cache at a time.
 
 # `with interpreting(True):` runs the kernels on the CPU, slowly, for tests.
 interpreting = jax.make_user_context(default_value=False)

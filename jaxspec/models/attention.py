@@ -1,5 +1,6 @@
 """Attention of a block of tree nodes to the cache, to pending nodes and to one another."""
 
+import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
@@ -11,6 +12,7 @@ from jaxspec.core.model import Block
 from jaxspec.models.kv_cache import LayerCache, PendingKV
 from jaxspec.models.matmul import contract
 from jaxspec.models.window import Window
+from jaxspec.ops.attention import attend, takes_kernel, with_twin
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
@@ -66,6 +68,21 @@ class _Queries(NamedTuple):
         return contract("bhrd,bhkd->bhrk", _group(query, keys.shape[1]), keys) * self.scale
 
 
+class _Operands(NamedTuple):
+    query: Array
+    sink_query: Array | None
+    own: PendingKV
+    pending: PendingKV | None
+    cache: LayerCache
+    block: Block
+
+    def nodes(self) -> PendingKV:
+        """The pending nodes, then the block's own."""
+        if self.pending is None:
+            return self.own
+        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), self.pending, self.own)
+
+
 def tree_attention(
     query: Array,
     key: Array,
@@ -76,6 +93,7 @@ def tree_attention(
     *,
     scale: float | None = None,
     sink_query: Array | None = None,
+    backend: Any = "auto",
 ) -> tuple[Array, PendingKV]:
     """One layer's attention. It reads the cache and writes nothing.
 
@@ -89,6 +107,8 @@ def tree_attention(
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
         sink_query: Stands in for `query` against sink tokens. A rotary model passes the query
             rotated to `minimum(position, window - 1)`, which closes the gap after the sinks.
+        backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes a 16-bit cache without a window,
+            with a `head_dim` of 64 or 128, on one device.
 
     Returns:
         The output, shaped like `query`, and this layer's entry of `ModelOutput.pending`.
@@ -101,7 +121,30 @@ def tree_attention(
         block.positions if window else None,
     )
     factor = float(query.shape[-1] ** -0.5 if scale is None else scale)
-    queries = _Queries(query, sink_query, block.positions, window, factor)
+    run = functools.partial(_attend_in_xla, scale=factor)
+    if takes_kernel(backend, query, cache.keys, window is not None):
+        run = with_twin(functools.partial(_attend_by_kernel, scale=factor), run, backend)
+    return run(_Operands(query, sink_query, own, pending, cache, block)), own
+
+
+def _attend_by_kernel(operands: _Operands, scale: float) -> Array:
+    query, cache, nodes = operands.query, operands.cache, operands.nodes()
+    heads = cache.keys.shape[1]
+    output = attend(
+        _group(query, heads).astype(cache.keys.dtype),
+        _by_head(nodes),
+        jnp.tile(operands.block.mask, (1, query.shape[2] // heads, 1)),
+        (cache.keys, cache.values),
+        cache.lengths,
+        scale,
+    )
+    return _ungroup(output, query.shape).astype(query.dtype)
+
+
+def _attend_in_xla(operands: _Operands, scale: float) -> Array:
+    query, sink_query, own, pending, cache, block = operands
+    window = cache.window
+    queries = _Queries(query, sink_query, block.positions, window, scale)
     chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
 
     def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
@@ -112,7 +155,7 @@ def tree_attention(
         return queries.attend(cut(cache.keys, 2), cut(cache.values, 2), filled, positions, sinks)
 
     def to_nodes(nodes: PendingKV, visible: Array) -> _Softmax:
-        keys, values = _quarantine(nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2))
+        keys, values = _by_head(nodes)
         return queries.attend(keys, values, visible, nodes.positions, keys.shape[2])
 
     def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
@@ -124,14 +167,11 @@ def tree_attention(
         seen = to_nodes(own, block.mask[..., num_pending:])
         in_use = jnp.max(block.mask[..., :num_pending] * jnp.arange(1, num_pending + 1))
         seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk)
-    elif num_pending:
-        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
-        seen = to_nodes(joined, block.mask)
     else:
-        seen = to_nodes(own, block.mask)
+        seen = to_nodes(operands.nodes(), block.mask)
     seen = _join_chunks(seen, to_cache, cache.keys.shape[2], cache.lengths.max(), chunk)
     output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
-    return _ungroup(output, query.shape).astype(query.dtype), own
+    return _ungroup(output, query.shape).astype(query.dtype)
 
 
 def _join_chunks(
@@ -164,8 +204,10 @@ def _ungroup(output: Array, shape: tuple[int, ...]) -> Array:
     return output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
 
 
-def _quarantine(keys: Array, values: Array) -> tuple[Array, Array]:
-    """Moves a non-finite value's damage to its key, where the mask can stop it: 0 * NaN is NaN."""
+def _by_head(nodes: PendingKV) -> tuple[Array, Array]:
+    """Keys and values `[B, H, N, D]`."""
+    keys, values = nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2)
+    # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
     finite = jnp.isfinite(values)
     return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 

@@ -12,6 +12,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.models.window import Window, as_windows
+from jaxspec.ops.attention import cache_slots
 
 
 @pytree
@@ -71,7 +72,7 @@ class KVCache:
         window: Any = None,
         sinks: Any = 0,
     ) -> "KVCache":
-        """A cache with room for `capacity` tokens a row.
+        """A cache with room for at least `capacity` tokens a row.
 
         Args:
             window: How many tokens a query sees, itself and the sinks included: one number, or
@@ -83,7 +84,8 @@ class KVCache:
         heads = static_int("num_kv_heads", num_kv_heads, 1)
         head_dim = static_int("head_dim", head_dim, 1)
         windows = as_windows(window, sinks, static_int("num_layers", num_layers, 1))
-        sizes = [min(capacity, window.size) if window else capacity for window in windows]
+        slots = cache_slots(capacity, head_dim, dtype)
+        sizes = [min(capacity, window.size) if window else slots for window in windows]
 
         def zeros() -> tuple[Array, ...]:
             return tuple(jnp.zeros((rows, heads, size, head_dim), dtype) for size in sizes)

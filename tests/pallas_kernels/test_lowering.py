@@ -32,3 +32,19 @@ def test_every_kernel_lowers(batch, size, dtype):
     program = traced.lower(lowering_platforms=("cuda",)).as_text()
     for kernel in ("summarise", "draw", "candidates", "cutoff", "verify"):
         assert f"jaxspec_{kernel}" in program
+
+
+@pytest.mark.parametrize(
+    ("batch", "rows", "nodes", "head_dim"), [(1, 4, 1, 128), (64, 768, 256, 64)]
+)
+def test_attention_lowers(batch, rows, nodes, head_dim):
+    from jaxspec.ops.attention import attend
+
+    def heads(size):
+        return jax.ShapeDtypeStruct((batch, 8, size, head_dim), "bfloat16")
+
+    visible = jax.ShapeDtypeStruct((batch, rows, nodes), "bool")
+    lengths = jax.ShapeDtypeStruct((batch,), "int32")
+    arguments = heads(rows), (heads(nodes),) * 2, visible, (heads(2048),) * 2, lengths, 0.1
+    traced = jax.jit(attend, static_argnums=5).trace(*arguments)
+    assert "jaxspec_attend" in traced.lower(lowering_platforms=("cuda",)).as_text()

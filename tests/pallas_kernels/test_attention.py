@@ -1,0 +1,126 @@
+"""Tree attention in 16 bits, on both backends, against NumPy in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec as js
+
+
+def make_case(lengths, capacity, nodes, *, pending=0, heads=1, group=2, head_dim=64, dtype=None):
+    rng, batch, dtype = np.random.default_rng(0), len(lengths), dtype or jnp.bfloat16
+
+    def normal(*shape):
+        return rng.standard_normal((batch, *shape, head_dim), np.float32).astype(dtype)
+
+    mask = rng.random((batch, nodes, pending + nodes)) < 0.5
+    mask |= np.eye(nodes, pending + nodes, pending, dtype=bool)
+    ids = jnp.zeros((batch, nodes), jnp.int32)
+    stored = [jnp.asarray(normal(heads, capacity)) for _ in range(2)]
+    earlier = [jnp.asarray(normal(pending, heads)) for _ in range(2)]
+    return {
+        "query": 2 * normal(nodes, heads * group),
+        "key": normal(nodes, heads),
+        "value": normal(nodes, heads),
+        "cache": js.LayerCache(*stored, jnp.array(lengths)),
+        "block": js.Block(ids, ids, jnp.asarray(mask)),
+        "pending": js.PendingKV(*earlier) if pending else None,
+    }
+
+
+def attend(case, backend):
+    return jax.jit(functools.partial(js.tree_attention, backend=backend))(**case)[0]
+
+
+def reference(case):
+    query, key, value, cache, block, pending = jax.tree.map(np.asarray, tuple(case.values()))
+    if pending is not None:
+        key, value = np.hstack([pending.keys, key]), np.hstack([pending.values, value])
+    output, group = np.zeros(query.shape), query.shape[2] // key.shape[2]
+    for row, head in np.ndindex(len(query), query.shape[2]):
+        length = cache.lengths[row]
+        keys, values = (
+            np.vstack([stored[row, head // group, :length], own[row, :, head // group]])
+            for stored, own in ((cache.keys, key), (cache.values, value))
+        )
+        scores = query[row, :, head].astype(float) @ keys.astype(float).T / query.shape[-1] ** 0.5
+        seen = np.pad(block.mask[row], ((0, 0), (length, 0)), constant_values=True)
+        weights = np.exp(scores) * seen
+        output[row, :, head] = weights @ values.astype(float) / weights.sum(axis=1, keepdims=True)
+    return output
+
+
+def assert_close(output, wanted):
+    """Each head's output on its own, within a few roundings to bfloat16."""
+    error = np.linalg.norm(np.asarray(output, float) - wanted, axis=-1)
+    assert np.all(error < 2**-7 * np.linalg.norm(wanted, axis=-1))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        make_case([0, 65], 128, nodes=3, pending=2),
+        make_case([64], 64, nodes=70, group=1, dtype=jnp.float16),
+    ],
+    ids=["ragged rows", "several tiles of nodes"],
+)
+def test_attention_matches_the_reference(backend, case):
+    assert_close(attend(case, backend), reference(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("lengths", "capacity", "nodes", "options"),
+    [
+        ([9000], 16_384, 1, {"heads": 8, "group": 4, "head_dim": 128}),
+        ([1, 63, 64, 1024] * 10, 1024, 5, {"heads": 8, "group": 4, "head_dim": 128}),
+        ([0, 700], 768, 256, {"heads": 5, "group": 3}),
+        ([300] * 300, 320, 1, {"pending": 100, "group": 1}),
+    ],
+)
+def test_the_kernel_matches_at_full_sizes(lengths, capacity, nodes, options):
+    case = make_case(lengths, capacity, nodes, **options)
+    output = attend(case, "pallas")
+    assert_close(output, reference(case))
+    np.testing.assert_array_equal(attend(case, "pallas"), output)
+
+
+def test_a_hidden_nan_does_no_harm_and_a_node_that_sees_nothing_gives_zero(backend):
+    case = make_case([0], 64, nodes=3, group=1)
+    mask = jnp.array([[[1, 0, 0], [1, 1, 0], [0, 0, 0]]], bool)
+    case["block"] = js.Block(case["block"].tokens, case["block"].positions, mask)
+    case["value"][0, 1] = np.nan
+    output = np.asarray(attend(case, backend), float)[0, :, 0]
+    np.testing.assert_array_equal(output[0], case["value"][0, 0, 0].astype(float))
+    assert np.isnan(output[1]).all()
+    assert not output[2].any()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+def test_the_kernel_has_its_twins_gradient(backend):
+    case = make_case([5], 64, nodes=2)
+
+    def gradient(backend):
+        total = lambda query: attend(case | {"query": query}, backend).astype(float).sum()  # noqa: E731
+        return jax.grad(total)(case["query"])
+
+    wanted = gradient("xla")
+    assert np.any(wanted)
+    np.testing.assert_array_equal(gradient(backend), wanted)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+def test_the_kernel_names_what_it_lacks(backend):
+    with pytest.raises(ValueError, match="float16 cache and a head_dim of 64 or 128"):
+        attend(make_case([5], 64, nodes=2, head_dim=32, dtype=np.float32), backend)
+
+
+def test_a_cache_that_suits_the_kernel_holds_whole_tiles():
+    sizes = {"num_layers": 1, "num_kv_heads": 1, "head_dim": 64}
+    assert js.KVCache.empty(1, 100, dtype=jnp.bfloat16, **sizes).keys[0].shape[2] == 128
+    assert js.KVCache.empty(1, 100, dtype=jnp.float32, **sizes).keys[0].shape[2] == 100
