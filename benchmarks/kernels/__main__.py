@@ -11,7 +11,7 @@ import jaxspec as js
 from benchmarks.kernels import cases
 from benchmarks.kernels.cpu import measure_cpu
 from benchmarks.kernels.inputs import CAPTURED
-from benchmarks.kernels.measure import Record, measure, measure_resources
+from benchmarks.kernels.measure import Record, measure, measure_import, measure_resources
 from benchmarks.kernels.plot import plot
 from benchmarks.kernels.tables import Results, tables
 
@@ -21,6 +21,7 @@ GPU_PARTS = (*cases.PARTS, "resources")
 def run(parts: list[str], batches: tuple[int, ...]) -> list[Record]:
     records = measure_cpu() if "cpu" in parts else []
     if "resources" in parts:
+        records.append(measure_import())
         one_a_step = {case.step: case for case in cases.OPERATIONS}.values()
         records += [measure_resources(dataclasses.replace(case, batch=256)) for case in one_a_step]
     chosen = [case for part in parts if part in cases.PARTS for case in cases.PARTS[part](batches)]

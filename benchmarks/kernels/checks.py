@@ -1,45 +1,98 @@
-"""Holds the timed results to the tests' float64 oracle."""
+"""Holds every row of every timed result to the tests' float64 oracle."""
 
-from typing import Any
+import functools
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
+from jax import Array
 
 from benchmarks.kernels.cases import LIMIT, Case
-from benchmarks.kernels.inputs import Inputs
+from benchmarks.kernels.inputs import Inputs, picks, pool
 from tests import oracle
 
 
-def last_row(inputs: Inputs, result: Any) -> tuple[Any, Any]:
-    return jax.tree.map(lambda x: np.asarray(x[-1]), (inputs._replace(key=None), result))
+class _Ranked(NamedTuple):
+    """The rows of a pool."""
+
+    logits: np.ndarray
+    ranks: np.ndarray  # Of each id.
+    masses: np.ndarray  # Of the best token, the best two and so on, at temperature 1.
 
 
-def check(case: Case, inputs: Any, result: Any) -> None:
-    """Raises AssertionError unless one row's result agrees with the oracle."""
-    if case.step == "accept":
-        accepted = int(result.num_accepted)
-        assert result.tokens[:accepted].tolist() == inputs.draft_tokens[:accepted].tolist(), case
-        assert np.all(result.tokens[accepted + 1 :] == -1), case
-        assert result.tokens[accepted] in _kept(case, inputs.logits[accepted])[1], case
-        return
-    least, most = _kept(case, inputs.logits)
+def prepare_oracle(cases: list[Case]) -> None:
+    """All rows come from small pools, so the oracle sorts each only once."""
+    pools = {(case.rows, case.vocab_size, case.dtype) for case in cases}
+    settings = {(case.rows, case.vocab_size, case.dtype, case.setting) for case in cases}
+    with ThreadPoolExecutor() as threads:
+        list(threads.map(lambda key: _ranked(*key), pools))
+        list(threads.map(lambda key: _kept_range(*key), settings))
+
+
+def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
+    """Raises AssertionError unless the results agree with the oracle."""
+    ranked = _ranked(case.rows, case.vocab_size, case.dtype)
+    least, most = _kept_range(case.rows, case.vocab_size, case.dtype, case.setting)
+    nodes = picks(len(inputs), case.batch, case.step == "accept", len(least))
+    rows = nodes[..., 0]
     if case.step == "mask":
-        assert set(least) <= set(np.flatnonzero(result > -np.inf)) <= set(most), case
-    elif case.step == "candidates":
-        assert least.size <= result.kept <= most.size, case
-        assert result.tokens[: result.kept].tolist() == most[: min(result.kept, LIMIT)].tolist(), (
-            case
-        )
+        bounds = jnp.asarray(ranked.ranks), least, most
+        for call, result, its_rows in zip(inputs, results, rows, strict=True):
+            assert _is_masked(call.logits, result, its_rows, *bounds), case
+        return
+
+    result = jax.tree.map(lambda *parts: np.stack(parts), *jax.device_get(results))
+    assert result.ok.all(), case
+    tokens = result.tokens.reshape(*rows.shape, -1)
+    ranks, slots = ranked.ranks[nodes, tokens], np.arange(tokens.shape[-1])
+    assert np.all((tokens == -1) | (ranks < most[nodes])), case
+    if case.step == "accept":
+        accepted, drafts = result.num_accepted[..., None], [call.draft_tokens for call in inputs]
+        assert np.all((tokens >= 0) == (slots <= accepted)), case
+        assert np.all((tokens[..., :-1] == np.stack(drafts)) | (slots[:-1] >= accepted)), case
+        return
+    assert np.all(tokens[..., 0] >= 0), case
+    if result.kept is None:
+        return
+    assert np.all((least[rows] <= result.kept) & (result.kept <= most[rows])), case
+    mass = ranked.masses[rows, result.kept - 1][..., None]
+    wanted = np.exp(ranked.logits[nodes, tokens]) / mass
+    if case.step == "candidates":
+        listed = slots < np.minimum(result.kept, LIMIT)[..., None]
+        assert np.all(np.where(listed, ranks == slots, tokens == -1)), case
+        np.testing.assert_allclose(result.probs, wanted * listed, rtol=1e-4, err_msg=str(case))
     else:
-        assert result.ok, case
-        assert result.tokens in most, case
-    if case.step == "logprobs":
-        assert least.size <= result.kept <= most.size, case
-        wanted = oracle.probs(inputs.logits, case.temperature, int(result.kept))[result.tokens]
-        assert abs(result.logprobs - np.log(wanted)) < 1e-4, case
+        np.testing.assert_allclose(
+            result.logprobs, np.log(wanted[..., 0]), 0, 1e-4, True, str(case)
+        )
 
 
-def _kept(case: Case, row: np.ndarray) -> list[np.ndarray]:
-    """The ids that must be kept, and those that may be."""
-    ranking = oracle.ranking(row)
-    return [ranking[:count] for count in oracle.kept_range(row, *case.setting)]
+@jax.jit
+def _is_masked(
+    logits: Array, masked: Array, rows: Any, ranks: Array, least: Any, most: Any
+) -> Array:
+    kept = (masked == logits) & (ranks[rows] < most[rows, None])
+    dropped = (masked == -jnp.inf) & (ranks[rows] >= least[rows, None])
+    return jnp.all(kept | dropped)
+
+
+@functools.cache
+def _ranked(kind: str, size: int, dtype: str) -> _Ranked:
+    logits = np.asarray(pool(kind, size, dtype)[0], np.float64)
+    logits -= logits.max(axis=1, keepdims=True)
+    order, ranks = (
+        np.stack([oracle.ranking(row) for row in logits]),
+        np.empty(logits.shape, "int32"),
+    )
+    np.put_along_axis(ranks, order, np.arange(size), axis=1)
+    return _Ranked(logits, ranks, np.exp(np.take_along_axis(logits, order, axis=1)).cumsum(axis=1))
+
+
+@functools.cache
+def _kept_range(kind: str, size: int, dtype: str, setting: tuple[Any, ...]) -> np.ndarray:
+    """How many tokens of each row must be kept, and how many may be."""
+    return np.array(
+        [oracle.kept_range(row, *setting) for row in _ranked(kind, size, dtype).logits]
+    ).T

@@ -12,7 +12,7 @@ import numpy as np
 
 from benchmarks.kernels import steps
 from benchmarks.kernels.cases import CPU_CASES, Case
-from benchmarks.kernels.checks import check, last_row
+from benchmarks.kernels.checks import check
 from benchmarks.kernels.inputs import Inputs, make_inputs, make_params
 from benchmarks.kernels.measure import Record
 from benchmarks.kernels.timing import wall_time
@@ -27,7 +27,7 @@ def measure_cpu() -> list[Record]:
             family: [functools.partial(jax.jit(step), call, params) for call in inputs]
             for family, step in programs.items()
         }
-        check(case, *last_row(inputs[0], calls["jaxspec"][0]()))
+        check(case, inputs, [call() for call in calls["jaxspec"]])
         if all(map(importlib.util.find_spec, ("torch", "transformers"))):
             calls["transformers"] = [_transformers_top_p(case, call) for call in inputs]
         for family, each in calls.items():

@@ -55,6 +55,12 @@ def make_params(case: Case) -> js.SamplingParams:
     )
 
 
+def picks(calls: int, batch: int, chain: bool, pool_size: int) -> np.ndarray:
+    """Which row of the pool each call, request and node takes."""
+    nodes = DRAFT_LENGTH + 1 if chain else 1
+    return np.arange(calls * batch * nodes).reshape(calls, batch, nodes) * 37 % pool_size
+
+
 @jax.jit
 def _draft(call: Inputs, params: js.SamplingParams) -> Array:
     return js.sample(call.key, call.draft_logits, params, backend="xla").tokens
@@ -62,19 +68,17 @@ def _draft(call: Inputs, params: js.SamplingParams) -> Array:
 
 @functools.lru_cache(maxsize=2)
 def _buffers(kind: str, batch: int, size: int, dtype: str, chain: bool, calls: int) -> list[Inputs]:
-    target, draft = _pool(kind, size, dtype)
-    nodes = DRAFT_LENGTH + 1 if chain else 1
-    picks = np.arange(calls * batch * nodes).reshape(calls, batch, nodes) * 37 % len(target)
+    target, draft = pool(kind, size, dtype)
     return [
         Inputs(jax.random.key(call), target[pick], draft[pick[:, :-1]])
         if chain
         else Inputs(jax.random.key(call), target[pick[:, 0]])
-        for call, pick in enumerate(picks)
+        for call, pick in enumerate(picks(calls, batch, chain, len(target)))
     ]
 
 
 @functools.cache
-def _pool(kind: str, size: int, dtype: str) -> tuple[Array, Array]:
+def pool(kind: str, size: int, dtype: str) -> tuple[Array, Array]:
     """Aligned rows of a target and of a draft."""
     rng = np.random.default_rng(0)
     rows = _real(size)

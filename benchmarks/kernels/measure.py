@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import importlib
 import time
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
@@ -13,7 +14,7 @@ from jax import lax
 import jaxspec as js
 from benchmarks.kernels import steps
 from benchmarks.kernels.cases import Case
-from benchmarks.kernels.checks import check, last_row
+from benchmarks.kernels.checks import check, prepare_oracle
 from benchmarks.kernels.inputs import Inputs, abstract_inputs, make_inputs, make_params
 from benchmarks.kernels.peers import flashinfer_routes
 from benchmarks.kernels.timing import kernel_times, wall_time
@@ -24,20 +25,18 @@ _LAPS = 8
 
 def measure(cases: list[Case]) -> list[Record]:
     """One record a case and contender. Wall times come first, since CUPTI slows launches."""
-    programs = _compile(cases)
+    with ThreadPoolExecutor(1) as background:
+        background.submit(prepare_oracle, cases)
+        programs = _compile(cases)
     runs = [(case, *contender) for case in cases for contender in _contenders(case)]
     records = []
-    with ThreadPoolExecutor() as pool:
-        checks = []
-        for case, family, route, step in runs:
-            inputs, program = make_inputs(case), programs[_signature(case, step)]
-            call = functools.partial(program, inputs, make_params(case))
-            record = dataclasses.asdict(case) | {"family": family, "route": route}
-            records.append(record | {"wall": wall_time(call) / (_LAPS * len(inputs))})
-            if family == "jaxspec":
-                checks.append(pool.submit(check, case, *last_row(inputs[-1], call()[-1])))
-        for outcome in checks:
-            outcome.result()
+    for case, family, route, step in runs:
+        inputs, program = make_inputs(case), programs[_signature(case, step)]
+        call = functools.partial(program, inputs, make_params(case))
+        record = dataclasses.asdict(case) | {"family": family, "route": route}
+        records.append(record | {"wall": wall_time(call) / (_LAPS * len(inputs))})
+        if family == "jaxspec":
+            check(case, inputs, call())
 
     for record, (case, _, _, step) in zip(list(records), runs, strict=True):
         inputs, program = make_inputs(case), programs[_signature(case, step)]
@@ -50,6 +49,14 @@ def measure(cases: list[Case]) -> list[Record]:
                 rival = dataclasses.asdict(case) | {"family": "FlashInfer", "route": route}
                 records.append(rival | _kernel_record(run, len(inputs)))
     return records
+
+
+def measure_import() -> Record:
+    """The time to load Mosaic GPU, which a process's first kernel adds to its own."""
+    start = time.perf_counter()
+    importlib.import_module("jaxspec.ops.pallas")
+    case = Case("import", step="importing Mosaic GPU", batch=256)
+    return dataclasses.asdict(case) | {"compile_seconds": time.perf_counter() - start, "scratch": 0}
 
 
 def measure_resources(case: Case) -> Record:
