@@ -1,0 +1,114 @@
+"""`python -m benchmarks.generation.byte_level`: trains a 24-layer target, then times drafters."""
+
+import argparse
+import functools
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import jax
+import numpy as np
+
+import jaxspec as js
+from benchmarks.generation.timing import median_seconds, print_table, side_by_side, timed
+from jaxspec.training.corpus import Corpus, python_corpus
+from jaxspec.training.pair import Recipe, train_pair
+
+TARGET = js.TransformerConfig(
+    vocab_size=256,
+    context_length=512,
+    width=1024,
+    num_layers=24,
+    num_heads=8,
+    num_kv_heads=4,
+    mlp_width=2816,
+    qk_norm=True,
+)
+DRAFT = replace(TARGET, width=256, num_layers=2, num_heads=4, num_kv_heads=2, mlp_width=768)
+RECIPE = Recipe(TARGET, DRAFT, steps=1200, batch_size=16, learning_rate=5e-4, dtype="bfloat16")
+HEAD_TRAINING = js.TrainingConfig(steps=1000, batch_tokens=4096, max_tokens=2**20)
+DEPTH = 6
+PROMPT_LENGTH = NEW_TOKENS = 256
+BATCHES = (1, 8, 32, 64)
+TEMPERATURES = (0.0, 1.0)
+LEAST_PROMPTS = 8
+
+
+def train(corpus: Corpus, folder: Path) -> None:
+    ((target, draft), report), seconds = timed(lambda: train_pair(RECIPE, corpus))
+    print(f"The target and its draft took {seconds:.0f} s. {report}")
+    text, options = (target, corpus.train, HEAD_TRAINING), {"held_out": corpus.held_out}
+    trainers = {
+        "medusa": lambda: js.train_medusa(*text, num_heads=DEPTH, **options),
+        "recurrent": lambda: js.train_recurrent(*text, length=DEPTH, **options),
+    }
+    results, seconds = timed(lambda: side_by_side(trainers.values()))
+    print(f"The heads took {seconds:.0f} s.")
+    for name, model in {"target": target, "draft": draft}.items():
+        js.save_model(model, folder / name)
+    for name, (heads, _) in zip(trainers, results, strict=True):
+        js.save_heads(heads, folder / name)
+
+
+def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
+    target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
+    medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
+    return target, {
+        "plain": None,
+        "n-gram": js.NgramDrafter(length=8),
+        "recycling": js.RecyclingDrafter(32),
+        "draft model": js.ModelDrafter(draft, length=4),
+        "Medusa": js.MedusaDrafter(medusa, tree=32),
+        "recurrent": js.RecurrentDrafter(recurrent, paths=4, length=DEPTH),
+    }
+
+
+def measure(corpus: Corpus, target: js.Transformer, drafters: dict[str, Any]) -> None:
+    starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, max(BATCHES), dtype=int)
+    prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
+    prompts = np.random.default_rng(0).permutation(prompts)
+
+    def run(name: str, batch: int, temperature: float) -> list[js.Generation]:
+        params, options = js.SamplingParams(temperature), {"drafter": drafters[name]}
+        return [
+            js.generate(
+                jax.random.key(n), target, part, params, max_new_tokens=NEW_TOKENS, **options
+            )
+            for n, part in enumerate(
+                prompts[: max(batch, LEAST_PROMPTS)].reshape(-1, batch, PROMPT_LENGTH)
+            )
+        ]
+
+    calls = [functools.partial(run, name, batch, 0.0) for name in drafters for batch in BATCHES]
+    _, seconds = timed(lambda: side_by_side(calls))
+    print(f"Compiling {len(calls)} loops side by side took {seconds:.0f} s.")
+    for temperature in TEMPERATURES:
+        rows, plain = [], {}
+        for name in drafters:
+            rounds = sum(
+                int(out.stats.rounds.sum()) for out in run(name, max(BATCHES), temperature)
+            )
+            rows.append([name, f"{max(BATCHES) * NEW_TOKENS / rounds:.2f}"])
+            for batch in BATCHES:
+                seconds = median_seconds(functools.partial(run, name, batch, temperature))
+                rate = max(batch, LEAST_PROMPTS) * NEW_TOKENS / seconds
+                speed = rate / plain.setdefault(batch, rate)
+                rows[-1].append(f"{rate:,.0f} tokens/s" if name == "plain" else f"{speed:.2f}x")
+        header = ["Drafter", "Tokens a round", *(f"Batch {batch}" for batch in BATCHES)]
+        print_table(f"Temperature {temperature:g}", header, rows)
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    default = Path(__file__).parents[1] / "data" / "byte_level"
+    parser.add_argument("--folder", type=Path, default=default, help="keeps the trained weights")
+    parser.add_argument("--train-only", action="store_true")
+    args, corpus = parser.parse_args(), python_corpus()
+    if not (args.folder / "recurrent").exists():
+        train(corpus, args.folder)
+    if not args.train_only:
+        measure(corpus, *load(args.folder))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,145 @@
+"""`python -m benchmarks.generation.large_model`: random weights in the shape of Llama-3.1-8B."""
+
+import functools
+import importlib.util
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxspec as js
+from benchmarks.generation.stand_ins import FreeDrafter, Recording
+from benchmarks.generation.timing import (
+    median_seconds,
+    print_table,
+    seconds_a_round,
+    side_by_side,
+    timed,
+)
+
+CONFIG = js.TransformerConfig(
+    vocab_size=128_256,
+    context_length=131_072,
+    width=4096,
+    num_layers=32,
+    num_heads=32,
+    num_kv_heads=8,
+    mlp_width=14_336,
+    tied_head=False,
+    rope_theta=500_000.0,
+)
+CONTEXT, NEW_TOKENS, DRAFTS = 1024, 128, 4
+PARAMS = js.SamplingParams(temperature=0.8, top_p=0.9)
+DATASHEET_BANDWIDTH = 3.35e12  # Of an H100 SXM, in bytes a second.
+
+
+class Case(NamedTuple):
+    batch: int
+    drafts: int
+    capacity: int = 256
+
+    @property
+    def drafter(self) -> Any:
+        return FreeDrafter(self.drafts) if self.drafts else None
+
+
+CASES = [Case(1, 0), Case(1, DRAFTS), Case(1, 0, 31_744), Case(64, 0), Case(64, DRAFTS)]
+
+
+def make_prompts(batch: int) -> np.ndarray:
+    return np.random.default_rng(0).integers(CONFIG.vocab_size, size=(batch, CONTEXT))
+
+
+def prepare(model: js.Transformer, case: Case) -> tuple[js.DecodingState, Recording]:
+    """The state after prefill, and a stand-in for the model. Compiles a round of each."""
+    prompts = make_prompts(case.batch)
+    state = js.init(
+        jax.random.key(0),
+        model,
+        prompts,
+        PARAMS,
+        max_new_tokens=case.capacity,
+        drafter=case.drafter,
+    )
+    recording = Recording.of(model, state.cache, prompts[:, : 1 + case.drafts])
+    for each in (model, recording):
+        jax.block_until_ready(js.decode(state, each, drafter=case.drafter, max_rounds=1))
+    return state, recording
+
+
+def report_rounds(model: js.Transformer) -> float:
+    """Returns the seconds of a plain step at batch 1."""
+    rows, plain = [], {}
+    for batch in (1, 64):  # One at a time, since the caches of the second take much memory.
+        cases = [case for case in CASES if case.batch == batch]
+        prepared = side_by_side(functools.partial(prepare, model, case) for case in cases)
+        for case, (state, recording) in zip(cases, prepared, strict=True):
+            whole, rest = (seconds_a_round(state, m, case.drafter) for m in (model, recording))
+            ratio = whole / plain.setdefault(batch, whole)
+            figures = f"{1e3 * whole:.2f}", f"{ratio:.2f}", f"{rest / whole:.1%}"
+            rows.append([batch, case.drafts, f"{CONTEXT + case.capacity:,}", *figures])
+    header = ["Batch", "Drafts", "Cache slots", "ms a round", "Plain steps", "Outside the model"]
+    print_table("Rounds", header, rows)
+    return plain[1]
+
+
+def report_limit(model: js.Transformer, step: float) -> None:
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) - model.embedding[...].nbytes
+    bytes_a_read = 2**33
+    block, read = jnp.ones(bytes_a_read // 4, jnp.float32), jax.jit(jnp.max)
+    bandwidths = {
+        "the datasheet": DATASHEET_BANDWIDTH,
+        "a maximum over 8 GiB": bytes_a_read / median_seconds(lambda: read(block), repeats=9),
+    }
+    rows = [
+        [name, f"{rate / 1e12:.2f}", f"{1e3 * size / rate:.2f}", f"{size / rate / step:.1%}"]
+        for name, rate in bandwidths.items()
+    ]
+    header = ["Bandwidth from", "TB/s", "ms to read the weights", "A plain step reaches"]
+    print_table(f"The limit, for {size / 1e9:.1f} GB of weights", header, rows)
+
+
+def report_generate(model: js.Transformer) -> None:
+    prompt = make_prompts(1)[0].tolist()
+    calls: dict[str, Any] = {
+        "jaxspec": lambda: js.generate(
+            jax.random.key(0), model, [prompt], PARAMS, max_new_tokens=NEW_TOKENS, capacity=256
+        )
+    }
+    firsts = {"jaxspec": timed(calls["jaxspec"])[1]}
+    if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+        from benchmarks.generation import peer
+
+        llama = peer.as_llama(model)
+        ours = jax.jit(lambda model, ids: model(ids)[0, -1])(model, np.array([prompt[:64]]))
+        agreement = np.corrcoef(ours, peer.last_logits(llama, prompt[:64]))[0, 1]
+        assert agreement > 0.99, f"the two models' logits correlate by only {agreement}"
+        options = {"temperature": PARAMS.temperature, "top_p": PARAMS.top_p, "top_k": 0}
+        calls["transformers"] = lambda: peer.generate(
+            llama, prompt, NEW_TOKENS, do_sample=True, **options
+        )
+        firsts["transformers"] = timed(calls["transformers"])[1]
+    seconds = {name: median_seconds(call) for name, call in calls.items()}
+    rows = [
+        [
+            name,
+            f"{NEW_TOKENS / t:.1f}",
+            f"{max(seconds.values()) / t:.2f}",
+            f"{firsts[name] - t:.1f}",
+        ]
+        for name, t in seconds.items()
+    ]
+    header = ["generate", "Tokens/s", "Speed", "Extra seconds of the first call"]
+    print_table(f"{NEW_TOKENS} tokens at batch 1, prefill included", header, rows)
+
+
+def main() -> None:
+    model = js.Transformer(CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
+    report_generate(model)
+    report_limit(model, report_rounds(model))
+
+
+if __name__ == "__main__":
+    main()
