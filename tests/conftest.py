@@ -17,6 +17,12 @@ def pytest_addoption(parser):
     )
 
 
+def pytest_configure(config):
+    if config.getoption("markexpr").startswith("sharding"):
+        jax.config.update("jax_platforms", "cpu")
+        jax.config.update("jax_num_cpu_devices", 8)
+
+
 def pytest_collection_modifyitems(config, items):
     no_gpu, wanted = obstacle(1), config.getoption("--kernels")
     if wanted and jax.__version_info__ < OLDEST_JAX:

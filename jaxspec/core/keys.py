@@ -16,6 +16,7 @@ from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.mesh import axis_names, varying_axes
 
 REQUEST_TAG = 0x9E3779B9
 DRAW_TAG = 0xC2000000  # The low 24 bits are left for the role and the node.
@@ -65,6 +66,27 @@ def check_key_shape(words: UInt32[Array, "... 2"], rows: tuple[int, ...]) -> Non
         )
 
 
+def check_key_in_shards(
+    words: UInt32[Array, "... 2"], rows: tuple[int, ...], vocab_axis: Any = None
+) -> None:
+    """Inside `shard_map`, raises unless rows have their own noise, and a row's shards share it."""
+    varying, vocab = varying_axes(words), axis_names(vocab_axis)
+    if varying & vocab:
+        raise ValueError(
+            f"key must be the same all along vocab_axis={vocab_axis!r}; got one that varies"
+        )
+    mesh = jax.sharding.get_abstract_mesh()
+    shared = [
+        name for name in mesh.manual_axes if mesh.shape[name] > 1 and name not in varying | vocab
+    ]
+    if shared and rows and words.ndim == 1:
+        raise ValueError(
+            f"key must be one a row inside shard_map; got one key, which would give every device "
+            f"along {shared} the same noise. Call request_keys(key, batch_size) outside, and split "
+            "the result like the batch"
+        )
+
+
 def derive(words: UInt32[Array, "... 2"], tag: Any, counter: Any) -> UInt32[Array, "... 2"]:
     """One step of derivation; the arguments broadcast together."""
     high, low = (jnp.asarray(word).astype(jnp.uint32) for word in (tag, counter))
@@ -86,6 +108,7 @@ def request_keys(key: Any, batch_size: int) -> Shaped[PRNGKeyArray, " B"]:
 
     Passing the result to a step or to `generate` gives the same tokens as passing `key`.
     """
+    check_key_in_shards(key_words(key), (batch_size,))
     return _wrap(request_words(key, (batch_size,)))
 
 

@@ -6,9 +6,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.core.mesh import jit_on_mesh
+
 T = TypeVar("T")
 
 
+@jit_on_mesh(["tree", "index"], inline=True)
 def gather(tree: T, index: Int[Array, "B ..."]) -> T:
     """`leaf[b, index[b]]` of every leaf. Indices out of range read the nearest entry."""
 

@@ -1,7 +1,6 @@
 """A batch of sequences as they grow."""
 
 import enum
-import functools
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import concrete, per_row, require, setting, static_int
 from jaxspec.core.limits import MAX_TOKENS, bucket
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
@@ -182,7 +182,7 @@ def check_context(lengths: Any, limits: Any, context_length: int | None) -> None
         )
 
 
-@functools.partial(jax.jit, static_argnums=(3, 4, 5, 6))
+@jit_on_mesh(["tokens", "lengths"], static_argnums=(3, 4, 5, 6))
 def _start(
     tokens: Array,
     lengths: Array,

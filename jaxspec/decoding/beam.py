@@ -10,6 +10,7 @@ import numpy as np
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.model import Model
 from jaxspec.core.processor import as_processors
 from jaxspec.core.protocols import check_protocol
@@ -93,11 +94,12 @@ def beam_search(
     return _run(search, num_results, static_int("chunk_size", chunk_size, 1, MAX_TOKENS))
 
 
-@functools.partial(jax.jit, static_argnames=("num_results", "chunk_size"))
+@jit_on_mesh(["search.sequences"], static_argnames=("num_results", "chunk_size"))
 def _run(search: BeamSearch, num_results: int, chunk_size: int) -> Beams:
     search = search.by_row()
     cache, _ = prefill(search.model, search.sequences, None, chunk_size)
     step = functools.partial(advance, search, cache)
-    found = jax.lax.while_loop(lambda state: state.running.any(), step, start(search, cache)).found
+    first = vary(start(search, cache), varying_axes(search.sequences))
+    found = jax.lax.while_loop(lambda state: state.running.any(), step, first).found
     found = replace(found, ok=found.ok & (found.scores[:, 0] > -jnp.inf))
     return first_ranks(found, num_results)

@@ -8,9 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.rows import append, gather
 from jaxspec.core.sequences import FinishReason, Sequences
-from jaxspec.core.stop import as_stop
+from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.verdict import Verdict
 from jaxspec.core.words import ends_with
 from jaxspec.sampling import Sample
@@ -34,8 +35,14 @@ def forward_tokens(sequences: S, verdict: Any, stop: Any = None) -> S:
     """
     if not isinstance(sequences, Sequences):
         raise TypeError(f"sequences must be a Sequences; got {type(sequences).__name__}")
-    tokens = _as_block(sequences, verdict)
-    stop = as_stop(stop).broadcast(len(tokens))
+    _check_verdict(verdict, len(sequences.tokens))
+    return _forward_tokens(sequences, verdict, as_stop(stop))
+
+
+@jit_on_mesh(["sequences", "verdict"], inline=True)
+def _forward_tokens(sequences: Any, verdict: Any, stop: Stop) -> Any:
+    tokens = verdict.tokens.reshape(len(sequences.tokens), -1)
+    stop = stop.broadcast(len(tokens))
     offsets = jnp.arange(tokens.shape[1])
     num_emitted = jnp.where(sequences.running, jnp.sum(tokens >= 0, axis=1), 0)
 
@@ -64,16 +71,14 @@ def forward_tokens(sequences: S, verdict: Any, stop: Any = None) -> S:
     )
 
 
-def _as_block(sequences: Sequences, verdict: Any) -> Int[Array, "B K1"]:
+def _check_verdict(verdict: Any, batch_size: int) -> None:
     if not isinstance(verdict, Verdict | Sample):
         raise TypeError(f"verdict must be a Verdict or a Sample; got {type(verdict).__name__}")
-    batch_size = len(sequences.tokens)
     if verdict.ok.shape != (batch_size,):
         raise ValueError(
             f"verdict must have one row for each sequence, shape ({batch_size},); "
             f"got shape {verdict.ok.shape}"
         )
-    return verdict.tokens.reshape(batch_size, -1)
 
 
 def _ends_a_word(

@@ -12,7 +12,7 @@ from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.start import init
-from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
 
 # On a GPU, each test of a loop's condition waits about 20 µs for the host. That is much of a
 # small model's round, whereas a large model loses more by running idle rounds at the end.
@@ -137,6 +137,6 @@ def _tests_are_costly(decoder: Decoder) -> bool:
     return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
 
 
-_run_on_copy = jax.jit(_run)
-run_in_place = jax.jit(_run, donate_argnames="state")
+_run_on_copy = jit_with_state(_run)
+run_in_place = jit_with_state(_run, donate_argnames="state")
 """`decode`, with its arguments already checked. It consumes the state."""

@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.drafter import TargetPass
+from jaxspec.core.mesh import vary, varying_axes
 from jaxspec.core.model import Block
 from jaxspec.core.rows import check_batch_first
 from jaxspec.core.sequences import Sequences
@@ -56,7 +57,8 @@ def prefill(
     drafter_state = None if drafter is None else drafter.init(model, sequences)
     check_batch_first("the model's cache", cache, batch_size)
     check_batch_first("the drafter's state", drafter_state, batch_size)
-    return jax.lax.fori_loop(0, -(-lengths.max() // size), run_chunk, (cache, drafter_state))
+    empty = vary((cache, drafter_state), varying_axes(sequences))
+    return jax.lax.fori_loop(0, -(-lengths.max() // size), run_chunk, empty)
 
 
 def _tokens_at(sequences: Sequences, positions: Array) -> Array:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 import jax
 import numpy as np
 
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.text import TextStream
@@ -98,7 +99,7 @@ def _decode(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[str, 
     return "".join(pieces) + (stream.flush() if is_last else ""), len(pieces)
 
 
-@jax.jit
+@jit_on_mesh()
 def _take_row(output: Generation, row: Any) -> Generation:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, row, 1), output)
 

@@ -1,6 +1,5 @@
 """Scores recorded tokens again, differentiably, as a policy gradient needs."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,6 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import as_logits, static_int
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import ProcessorChain, as_processors
 from jaxspec.core.stop import Stop, as_stop
@@ -54,20 +54,21 @@ def rescore(
     width = logits.shape[-1]
     size = width if vocab_size is None else static_int("vocab_size", vocab_size, 1, width)
     chain, stop = as_processors(processors, size), as_stop(stop, vocab_size=size)
-    return _rescore(logits[..., :size], output, as_params("params", params), chain, stop, backend)
+    return _rescore(logits, output, as_params("params", params), chain, stop, size, backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@jit_on_mesh(["output"], static_argnames=("vocab_size", "backend"))
 def _rescore(
     raw: Array,
     output: Generation,
     params: SamplingParams,
     chain: ProcessorChain,
     stop: Stop,
+    vocab_size: int,
     backend: str,
 ) -> TokenLogprobs:
     tokens, drawn = output.tokens, output.mask
-    raw = jnp.where(drawn[..., None], raw.astype(jnp.float32), 0)
+    raw = jnp.where(drawn[..., None], raw[..., :vocab_size].astype(jnp.float32), 0)
     logits, params = _processed(raw, output, params, chain, stop)
     kept = _kept(jax.lax.stop_gradient(logits), output, params, backend)
 

@@ -3,7 +3,6 @@
 from dataclasses import replace
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
@@ -16,7 +15,7 @@ from jaxspec.core.verdict import Verdict
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.output import Stats
 from jaxspec.decoding.records import Draws
-from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
 from jaxspec.speculation.verifiers import VERIFIERS
 
 
@@ -81,7 +80,7 @@ def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
     safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
     target = model.forward(state.cache, block, layers=decoder.target_layers)
-    raw_logits = model.head(target.hidden)[..., : model.vocab_size]
+    raw_logits = _logits(model, target.hidden)
     logits, params = processors.apply_to_tree(
         state.processor_states, safe_tree, raw_logits, state.params
     )
@@ -121,7 +120,7 @@ def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
     return Round(state, replace(tree, scratch=None), verdict)
 
 
-_compiled_round = jax.jit(run_round)
+_compiled_round = jit_with_state(run_round)
 
 
 def _propose(
@@ -145,6 +144,16 @@ def _propose(
         tokens=tree.tokens.astype(jnp.int32).at[:, 0].set(context.root),
         num_nodes=jnp.where(active, jnp.maximum(tree.num_nodes, 1), 0),
     )
+
+
+def _logits(model: Any, hidden: Array) -> Array:
+    logits = model.head(hidden)
+    if logits.shape[-1] < model.vocab_size:
+        raise ValueError(
+            f"model.head must return a logit for each of {model.vocab_size} ids; got "
+            f"{logits.shape[-1]}. Inside shard_map, leave the vocabulary's axis automatic"
+        )
+    return logits[..., : model.vocab_size]
 
 
 def _verify(

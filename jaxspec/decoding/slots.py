@@ -8,7 +8,7 @@ import numpy as np
 
 from jaxspec.core.checks import concrete, require, setting
 from jaxspec.core.words import IdTables, pad_table
-from jaxspec.decoding.state import DecodingState
+from jaxspec.decoding.state import DecodingState, jit_with_state
 
 
 def replace_rows(state: Any, rows: Any, fresh: Any) -> DecodingState:
@@ -78,6 +78,6 @@ def _paths(state: DecodingState) -> set[str]:
     return {jax.tree_util.keystr(path) for path, _ in jax.tree.leaves_with_path(state)}
 
 
-_put_in_copy = jax.jit(_put)
-put_in_place = jax.jit(_put, donate_argnames="state")
+_put_in_copy = jit_with_state(_put)
+put_in_place = jit_with_state(_put, donate_argnames="state")
 """`replace_rows`, with its arguments already checked. It consumes the state."""

@@ -10,13 +10,14 @@ import jax.numpy as jnp
 from jaxspec.core.checks import static_int
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
+from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.records import Records
-from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
+from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
 
 
 def init(
@@ -81,16 +82,16 @@ def init(
     # Apart from prefill, so that settings of a new shape do not compile the model again.
     state = _blank_state(decoder, key, sequences, params, stop, records)
     cache, drafter_state = _prefill(model, sequences, drafter, chunk_size)
-    state = replace(state, cache=cache, drafter_state=drafter_state)
+    state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
     if num_samples == 1:
         return state
     return replace(repeat_rows(state, num_samples), keys=sample_keys(state.keys, num_samples))
 
 
-_prefill = jax.jit(prefill, static_argnames="chunk_size")
+_prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
 
 
-@functools.partial(jax.jit, static_argnames="records")
+@functools.partial(jit_with_state, like="sequences", static_argnames="records")
 def _blank_state(
     decoder: Decoder,
     key: Any,
@@ -116,13 +117,13 @@ def _blank_state(
     )
 
 
-@functools.partial(jax.jit, static_argnames="count")
+@functools.partial(jit_with_state, static_argnames="count")
 def repeat_rows(state: DecodingState, count: int) -> DecodingState:
     """Each row `count` times over."""
     return jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), state)
 
 
-@functools.partial(jax.jit, static_argnames="num_samples")
+@jit_on_mesh(["keys"], static_argnames="num_samples")
 def sample_keys(keys: Any, num_samples: int) -> Any:
     """The keys of several samples of each request, next to each other."""
     return draw_keys(keys, jnp.arange(num_samples)[None], Role.SAMPLE).reshape(-1)

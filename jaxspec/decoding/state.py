@@ -1,11 +1,13 @@
 """What changes as a batch is decoded, and what stays the same."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 
 from jaxspec.core.drafter import Drafter
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain, as_processors
@@ -14,6 +16,8 @@ from jaxspec.core.pytree import pytree
 from jaxspec.core.stop import Stop
 from jaxspec.decoding.output import Generation
 from jaxspec.speculation.verifiers import VERIFIERS
+
+T = TypeVar("T")
 
 
 @pytree
@@ -65,6 +69,15 @@ class Decoder:
     def target_layers(self) -> tuple[int, ...]:
         """The layers whose hidden states the drafter reads."""
         return tuple(getattr(self.drafter, "target_layers", ()))
+
+
+def jit_with_state(
+    function: Callable[..., T], like: str = "state", **options: Any
+) -> Callable[..., T]:
+    """`jax.jit`, for a function that returns a state, which is split as the argument `like` is."""
+    # Explicit axes would need a layout for these, and any but XLA's own would move them each call.
+    wide = ("cache", "drafter_state", "processor_states", "logits")
+    return jit_on_mesh([like], opaque=wide, **options)(function)
 
 
 def as_decoder(

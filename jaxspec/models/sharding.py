@@ -7,6 +7,7 @@ from typing import Any, TypeVar, cast
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
+from jaxspec.core.mesh import call_on_automatic_axes, spec_of
 from jaxspec.models.config import TransformerConfig
 
 Method = TypeVar("Method", bound=Callable[..., Any])
@@ -44,22 +45,29 @@ def weight_sharding(name: str, config: TransformerConfig, mesh: Mesh, axis: str)
 def partitioned_by_xla(method: Method) -> Method:
     """Lets a model's method run on a mesh with explicit axes, by making them automatic inside.
 
-    Its results are split along the batch as its arguments are, and otherwise replicated.
+    Its results are split along the batch as its arguments are, and logits by ids as the head is.
     """
 
     @functools.wraps(method)
     def run(model: Any, *arguments: Any, **options: Any) -> Any:
-        mesh = jax.typeof(model.embedding.get_raw_value()).sharding.mesh
+        embedding = model.embedding.get_raw_value()
+        mesh = jax.typeof(embedding).sharding.mesh
         if not mesh.explicit_axes:
             return method(model, *arguments, **options)
         arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
-        leading = [jax.typeof(array).sharding.spec[0] for array in arrays if array.ndim]
-        rows = PartitionSpec(next(filter(None, leading), None))
-        inner = jax.sharding.auto_axes(
-            functools.partial(method, **options),
-            axes=mesh.explicit_axes,
-            out_sharding=NamedSharding(mesh, rows),
-        )
+        rows = next(filter(None, (spec_of(array)[0] for array in arrays if array.ndim)), None)
+        ids = spec_of(embedding)[0] if method.__name__ == "head" else None
+
+        def lay_out(result: Any) -> Any:
+            spec = [rows, *[None] * (result.ndim - 1)]
+            if ids not in spec:
+                spec[-1] = ids
+            return jax.reshard(result, PartitionSpec(*spec))
+
+        def inner(*arrays: Any) -> Any:
+            results = call_on_automatic_axes(mesh, functools.partial(method, **options), *arrays)
+            return jax.tree.map(lay_out, results)
+
         with jax.sharding.use_abstract_mesh(mesh):
             return jax.jit(inner)(model, *arguments)
 

@@ -7,6 +7,7 @@ leading shape, with which parameters and seeds line up from the left.
 from jaxspec.ops.backend import BackendInfo, backend_info
 from jaxspec.ops.dispatch import run
 from jaxspec.ops.types import Candidates, Cutoff, Drafts, Sample, Seeds
+from jaxspec.ops.vocabulary import Vocabulary
 
 __all__ = [
     "BackendInfo",
@@ -15,6 +16,7 @@ __all__ = [
     "Drafts",
     "Sample",
     "Seeds",
+    "Vocabulary",
     "backend_info",
     "run",
 ]

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-import jax
-
+from jaxspec.core.mesh import compiler_devices
 from pallas_kernels.support import interpreting, obstacle
 
 BACKENDS = ("auto", "xla", "pallas")
@@ -40,5 +39,4 @@ def backend_info(backend: Any = "auto", *, vocab_size: int = 1) -> BackendInfo:
 
 def is_partitioned(logits: Any) -> bool:
     """Whether the compiler may spread the logits over devices. It cannot split a kernel."""
-    mesh = jax.typeof(logits).sharding.mesh
-    return any(size > 1 and name not in mesh.manual_axes for name, size in mesh.shape.items())
+    return compiler_devices(logits) > 1

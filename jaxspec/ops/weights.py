@@ -6,6 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops.types import Cutoff
+from jaxspec.ops.vocabulary import WHOLE, Vocabulary
 
 
 def valid_params(params: SamplingParams) -> Bool[Array, "..."]:
@@ -41,12 +42,16 @@ def kept_weights(
 
 
 def drawn_logprobs(
-    logits: Float[Array, "*R V"], tokens: Int[Array, "*R"], cutoff: Cutoff, temperature: object
+    logits: Float[Array, "*R V"],
+    tokens: Int[Array, "*R"],
+    cutoff: Cutoff,
+    temperature: object,
+    vocab: Vocabulary = WHOLE,
 ) -> dict[str, Float[Array, "*R"]]:
     """The three log-probs of tokens known to be kept, from a cutoff with its details."""
     assert cutoff.total is not None
     assert cutoff.raw_total is not None
-    chosen = jnp.take_along_axis(logits, jnp.maximum(tokens, 0)[..., None], axis=-1)
+    chosen = vocab.take(logits, jnp.maximum(tokens, 0)[..., None], jnp.nan)
     tempered = log_weights(chosen, cutoff.peak, temperature)[..., 0]
     greedy = per_row("temperature", temperature, tokens.shape) == 0
     values = {

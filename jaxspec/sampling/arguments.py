@@ -4,29 +4,53 @@ import math
 from typing import Any
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array
 
 from jaxspec.core.checks import as_logits, check_per_row, require, setting, static_int
-from jaxspec.core.keys import key_words
+from jaxspec.core.keys import check_key_in_shards, key_words
+from jaxspec.core.mesh import axis_names, varying_axes
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.ops import Seeds, backend_info
+from jaxspec.ops import Seeds, Vocabulary, backend_info
 
 
 def checked_rows(
-    logits: Any, params: Any, vocab_size: Any, backend: Any, prefix: str = ""
+    logits: Any, params: Any, vocab_size: Any, backend: Any, vocab_axis: Any, prefix: str = ""
 ) -> tuple[Array, SamplingParams, int]:
     """The logits, parameters and vocabulary size of a step, checked against each other."""
     logits = as_logits(f"{prefix}logits", logits)
     params = as_params("params", params)
     params.check_rows(logits.shape[:-1])
-    size = checked_vocab_size(vocab_size, logits)
+    size = checked_vocab_size(vocab_size, logits, vocab_axis)
     backend_info(backend, vocab_size=size)
     return logits, params, size
 
 
-def checked_vocab_size(vocab_size: Any, logits: Array) -> int:
-    width = logits.shape[-1]
+def checked_vocab_size(vocab_size: Any, logits: Array, vocab_axis: Any = None) -> int:
+    check_vocab_axis(vocab_axis, logits)
+    width = Vocabulary(vocab_axis).width(logits)
     return width if vocab_size is None else static_int("vocab_size", vocab_size, 1, width)
+
+
+def check_vocab_axis(vocab_axis: Any, logits: Array) -> None:
+    """Raises unless `vocab_axis` is None, or names mapped axes that may split `logits`."""
+    if vocab_axis is None:
+        return
+    names = vocab_axis if isinstance(vocab_axis, tuple) else (vocab_axis,)
+    if not names or not all(isinstance(name, str) for name in names):
+        raise TypeError(f"vocab_axis must be a name, a tuple of names or None; got {vocab_axis!r}")
+    try:
+        checked = varying_axes(lax.axis_index(vocab_axis))
+    except NameError:
+        raise ValueError(
+            f"vocab_axis must be a manual axis of an enclosing shard_map; got {vocab_axis!r}. "
+            "Under jit alone, leave it out"
+        ) from None
+    if whole := sorted(checked & axis_names(vocab_axis) - varying_axes(logits)):
+        raise ValueError(
+            f"vocab_axis must be an axis that the logits are split along; got {whole[0]!r}, along "
+            "which they are all the same"
+        )
 
 
 def row_setting(name: str, value: Any, kind: type, rows: tuple[int, ...]) -> Any:
@@ -38,9 +62,10 @@ def row_setting(name: str, value: Any, kind: type, rows: tuple[int, ...]) -> Any
     return value
 
 
-def checked_seeds(key: Any, position: Any, rows: tuple[int, ...]) -> Seeds:
+def checked_seeds(key: Any, position: Any, rows: tuple[int, ...], vocab_axis: Any) -> Seeds:
     """Gives every row an address of its own: by its index, its key or its position."""
     words = key_words(key)
+    check_key_in_shards(words, rows, vocab_axis)
     position = row_setting("position", 0 if position is None else position, int, rows)
     require("position", position, lambda p: p >= 0, "at least 0")
     position = jnp.asarray(position, jnp.int32)

@@ -1,21 +1,25 @@
 """Masks the tokens that the filters drop."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops.weights import valid_params
 from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
 
 
 def mask_logits(
-    logits: Any, params: Any = None, *, vocab_size: Any = None, backend: str = "auto"
+    logits: Any,
+    params: Any = None,
+    *,
+    vocab_size: Any = None,
+    vocab_axis: Any = None,
+    backend: str = "auto",
 ) -> Float[Array, "... V"]:
     """The logits with dropped tokens and padding at -inf, and the others unchanged.
 
@@ -23,29 +27,47 @@ def mask_logits(
     the result with `params.without_filters()`. A row with a NaN logit comes back unmasked, and
     one with an invalid traced parameter as NaN, so that the next step flags it.
     """
-    logits, params, size = checked_rows(logits, params, vocab_size, backend)
-    return _mask_logits(logits, params, size, backend)
+    logits, params, size = checked_rows(logits, params, vocab_size, backend, vocab_axis)
+    return _mask_logits(logits, params, size, vocab_axis, backend)
 
 
 def top_k(
-    logits: Any, k: Any, *, vocab_size: Any = None, backend: str = "auto"
+    logits: Any, k: Any, *, vocab_size: Any = None, vocab_axis: Any = None, backend: str = "auto"
 ) -> Float[Array, "... V"]:
     """Masks all but the `k` best tokens of each row, preferring the lower id on a tie."""
-    return mask_logits(logits, SamplingParams(top_k=k), vocab_size=vocab_size, backend=backend)
+    return mask_logits(
+        logits,
+        SamplingParams(top_k=k),
+        vocab_size=vocab_size,
+        vocab_axis=vocab_axis,
+        backend=backend,
+    )
 
 
 def top_p(
-    logits: Any, p: Any, *, vocab_size: Any = None, backend: str = "auto"
+    logits: Any, p: Any, *, vocab_size: Any = None, vocab_axis: Any = None, backend: str = "auto"
 ) -> Float[Array, "... V"]:
     """Masks all but the fewest best tokens whose probability reaches `p`."""
-    return mask_logits(logits, SamplingParams(top_p=p), vocab_size=vocab_size, backend=backend)
+    return mask_logits(
+        logits,
+        SamplingParams(top_p=p),
+        vocab_size=vocab_size,
+        vocab_axis=vocab_axis,
+        backend=backend,
+    )
 
 
 def min_p(
-    logits: Any, p: Any, *, vocab_size: Any = None, backend: str = "auto"
+    logits: Any, p: Any, *, vocab_size: Any = None, vocab_axis: Any = None, backend: str = "auto"
 ) -> Float[Array, "... V"]:
     """Masks the tokens less than `p` times as likely as the best one."""
-    return mask_logits(logits, SamplingParams(min_p=p), vocab_size=vocab_size, backend=backend)
+    return mask_logits(
+        logits,
+        SamplingParams(min_p=p),
+        vocab_size=vocab_size,
+        vocab_axis=vocab_axis,
+        backend=backend,
+    )
 
 
 def keep_tokens(
@@ -73,18 +95,19 @@ def keep_tokens(
     return _keep_tokens(logits, tokens, count, size)
 
 
-@functools.partial(jax.jit, static_argnames=("vocab_size", "backend"))
-def _mask_logits(logits: Array, params: SamplingParams, vocab_size: int, backend: str) -> Array:
-    cutoff = ops.run(
-        "find_cutoff", logits, params, vocab_size=vocab_size, details=False, backend=backend
-    )
-    ids = jnp.arange(logits.shape[-1])
+@jit_on_mesh(["logits"], static_argnames=("vocab_size", "vocab_axis", "backend"))
+def _mask_logits(
+    logits: Array, params: SamplingParams, vocab_size: int, vocab_axis: Any, backend: str
+) -> Array:
+    options = {"vocab_size": vocab_size, "vocab_axis": vocab_axis, "backend": backend}
+    cutoff = ops.run("find_cutoff", logits, params, details=False, **options)
+    ids = ops.Vocabulary(vocab_axis).ids(logits)
     kept = (cutoff.keeps(logits, ids) | ~cutoff.ok[..., None]) & (ids < vocab_size)
     valid = valid_params(params.broadcast(logits.shape[:-1]))
     return jnp.where(valid[..., None], jnp.where(kept, logits, -jnp.inf), jnp.nan)
 
 
-@functools.partial(jax.jit, static_argnames="vocab_size")
+@jit_on_mesh(["logits"], static_argnames="vocab_size")
 def _keep_tokens(logits: Array, tokens: Array, count: Array | None, vocab_size: int) -> Array:
     rows, width = logits.shape[:-1], logits.shape[-1]
     tokens = jnp.broadcast_to(tokens, (*rows, tokens.shape[-1]))

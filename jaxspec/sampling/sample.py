@@ -1,7 +1,6 @@
 """Draws one token a row."""
 
 import dataclasses
-import functools
 from typing import Any
 
 import jax
@@ -10,6 +9,7 @@ from jaxtyping import Array
 
 from jaxspec import ops
 from jaxspec.core.checks import per_row
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops import Sample, Seeds
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
@@ -24,6 +24,7 @@ def sample(
     active: Any = None,
     logprobs: bool = False,
     vocab_size: Any = None,
+    vocab_axis: Any = None,
     backend: str = "auto",
 ) -> Sample:
     """Draws a token from each row's tempered and filtered distribution.
@@ -37,27 +38,29 @@ def sample(
         active: `[B]` booleans. An inactive row gives -1 and stays `ok`.
         logprobs: Whether to fill in the result's log-probs and `kept`. The tokens are the same.
         vocab_size: The number of real ids, if the logits are padded.
+        vocab_axis: Inside `shard_map`, the mesh axis that the vocabulary is split along.
         backend: "auto", "xla" or "pallas"; see `backend_info`.
     """
-    logits, params, size = checked_rows(logits, params, vocab_size, backend)
-    seeds = checked_seeds(key, position, logits.shape[:-1])
+    logits, params, size = checked_rows(logits, params, vocab_size, backend, vocab_axis)
+    seeds = checked_seeds(key, position, logits.shape[:-1], vocab_axis)
     active = row_setting("active", active, bool, logits.shape[:-1])
-    return _sample(logits, params, seeds, active, size, bool(logprobs), backend)
-
-
-@functools.partial(jax.jit, static_argnames=("vocab_size", "details", "backend"))
-def _sample(
-    logits: Array,
-    params: SamplingParams,
-    seeds: Seeds,
-    active: Array | None,
-    vocab_size: int,
-    details: bool,
-    backend: str,
-) -> Sample:
-    drawn = ops.run(
-        "draw", logits, params, seeds, vocab_size=vocab_size, details=details, backend=backend
+    return _sample(
+        logits,
+        params,
+        seeds,
+        active,
+        vocab_size=size,
+        vocab_axis=vocab_axis,
+        details=bool(logprobs),
+        backend=backend,
     )
+
+
+@jit_on_mesh(["logits"], static_argnames=("vocab_size", "vocab_axis", "details", "backend"))
+def _sample(
+    logits: Array, params: SamplingParams, seeds: Seeds, active: Array | None, **options: Any
+) -> Sample:
+    drawn = ops.run("draw", logits, params, seeds, **options)
     if active is None:
         return drawn
     active = per_row("active", active, drawn.tokens.shape)

@@ -11,12 +11,14 @@ from jaxtyping import Array
 from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.keys import request_words
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.verdict import Verdict
-from jaxspec.ops import Drafts, Seeds
+from jaxspec.ops import Drafts, Seeds, Vocabulary
+from jaxspec.ops.chain import chain_verdict, walk_chain
 from jaxspec.ops.weights import drawn_logprobs
-from jaxspec.ops.xla.verify import chain_verdict, walk_chain
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
+from jaxspec.speculation.inputs import draft_width
 
 _LOGPROBS = ("logprobs", "tempered_logprobs", "raw_logprobs")
 
@@ -36,6 +38,7 @@ def accept_drafts(
     active: Any = None,
     logprobs: bool = False,
     vocab_size: Any = None,
+    vocab_axis: Any = None,
     backend: str = "auto",
 ) -> Verdict:
     """Accepts a prefix of each row's drafts and draws one more token, exactly as the target would.
@@ -61,9 +64,12 @@ def accept_drafts(
         active: `[B]` booleans. An inactive row emits only -1 and stays `ok`.
         logprobs: Whether to fill in the verdict's log-probs.
         vocab_size: The number of real ids, if the logits are padded.
+        vocab_axis: Inside `shard_map`, the mesh axis that the vocabulary is split along.
         backend: "auto", "xla" or "pallas"; see `backend_info`.
     """
-    logits, params, size = checked_rows(target_logits, params, vocab_size, backend, "target_")
+    logits, params, size = checked_rows(
+        target_logits, params, vocab_size, backend, vocab_axis, "target_"
+    )
     if logits.ndim < 2 or logits.shape[-2] == 0:
         raise ValueError(f"target_logits must have shape [B, K + 1, V]; got {logits.shape}")
     rows, length = logits.shape[:-2], logits.shape[-2] - 1
@@ -80,7 +86,7 @@ def accept_drafts(
     if draft_logits is not None:
         draft_logits = as_logits("draft_logits", draft_logits)
         _check_chain_shape("draft_logits", draft_logits.shape[:-1], logits)
-        width = draft_logits.shape[-1]
+        width = draft_width("draft_logits", draft_logits, logits, vocab_axis)
         draft_size = width if vocab_size is None else min(width, size)
     if draft_params is not None:
         as_params("draft_params", draft_params).check_rows((*rows, length))
@@ -90,11 +96,12 @@ def accept_drafts(
         params,
         (tokens, count, draft_logits, threshold),
         draft_params,
-        checked_seeds(key, position, rows),
+        checked_seeds(key, position, rows, vocab_axis),
         row_setting("by_id", by_id, bool, rows),
         row_setting("active", active, bool, rows),
         draft_vocab_size=draft_size,
         vocab_size=size,
+        vocab_axis=vocab_axis,
         details=bool(logprobs),
         backend=backend,
     )
@@ -109,8 +116,9 @@ def _check_chain_shape(name: str, shape: tuple[int, ...], logits: Array) -> None
         )
 
 
-@functools.partial(
-    jax.jit, static_argnames=("draft_vocab_size", "vocab_size", "details", "backend")
+@jit_on_mesh(
+    ["logits"],
+    static_argnames=("draft_vocab_size", "vocab_size", "vocab_axis", "details", "backend"),
 )
 def _accept_drafts(
     logits: Array,
@@ -122,17 +130,15 @@ def _accept_drafts(
     active: Array | None,
     *,
     draft_vocab_size: int,
-    vocab_size: int,
-    details: bool,
-    backend: str,
+    **options: Any,
 ) -> Verdict:
     tokens, count, draft_logits, threshold = chain
     rows, length = tokens.shape[:-1], tokens.shape[-1]
-    options = {"vocab_size": vocab_size, "details": details, "backend": backend}
+    vocab = Vocabulary(options["vocab_axis"])
     match = functools.partial(_match, logits, params, tokens, count, seeds, **options)
 
     if draft_logits is None and threshold is not None:
-        draft_logits = jnp.log(jax.nn.one_hot(tokens, vocab_size, dtype=logits.dtype))
+        draft_logits = jnp.log((vocab.ids(logits) == tokens[..., None]).astype(logits.dtype))
         draft_params = SamplingParams()
     if draft_logits is None or length == 0:
         verdict = match()
@@ -148,9 +154,9 @@ def _accept_drafts(
             draft_vocab_size=draft_vocab_size,
             **options,
         )
-        if details:
+        if options["details"]:
             logits = jax.lax.stop_gradient(logits)
-            scores = drawn_logprobs(logits, verdict.tokens, cutoff, params.temperature)
+            scores = drawn_logprobs(logits, verdict.tokens, cutoff, params.temperature, vocab)
             verdict = _with_logprobs(verdict, scores)
         if by_id is not None:
             verdict = _choose(by_id, match(), verdict)

@@ -1,16 +1,16 @@
 """Sample-and-match: exact for any tree, however its drafts were chosen."""
 
-import functools
 from typing import Any
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
+from jaxspec.ops import Vocabulary
 from jaxspec.sampling import sample
 from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
 
@@ -22,6 +22,7 @@ def verify_match(
     params: Any = None,
     *,
     position: Any = 0,
+    vocab_axis: Any = None,
     backend: Any = "auto",
 ) -> Verdict:
     """Draws from the target at each node, and follows the drafts that agree with the draws.
@@ -35,23 +36,28 @@ def verify_match(
         logits: The target's at each node, `[B, N, V]`.
         params: Scalars, `[B]` or `[B, N]`.
         position: The index in the output of the first token to emit; a scalar or `[B]`.
-        backend: As in `sample`.
+        vocab_axis: As in `sample`.
+        backend: Likewise.
     """
-    return _verify_match(*verifier_arguments(key, tree, logits, params, position), backend)
+    arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis)
+    return _verify_match(*arguments, vocab_axis, backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@jit_on_mesh(["logits"], static_argnames=("vocab_axis", "backend"))
 def _verify_match(
     keys: Any,
     tree: DraftTree,
     logits: Float[Array, "B N V"],
     params: SamplingParams,
     position: Int[Array, " B"],
+    vocab_axis: Any,
     backend: str,
 ) -> Verdict:
-    drawn = sample(keys, logits, params, position=position[:, None] + tree.depths, backend=backend)
+    positions = position[:, None] + tree.depths
+    drawn = sample(keys, logits, params, position=positions, vocab_axis=vocab_axis, backend=backend)
     agrees = (tree.tokens == gather(drawn.tokens, tree.parents)) & gather(drawn.ok, tree.parents)
-    return follow(tree, agrees, drawn.tokens, drawn.ok & ~has_unknown_child(tree, logits.shape[-1]))
+    unknown = has_unknown_child(tree, Vocabulary(vocab_axis).width(logits))
+    return follow(tree, agrees, drawn.tokens, drawn.ok & ~unknown)
 
 
 def follow(

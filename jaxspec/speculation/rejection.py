@@ -17,6 +17,7 @@ def verify_rejection(
     params: Any = None,
     *,
     position: Any = 0,
+    vocab_axis: Any = None,
     backend: Any = "auto",
 ) -> Verdict:
     """Rejection sampling: `accept_drafts` on a `DraftTree.chain`, and its extension to trees.
@@ -32,7 +33,8 @@ def verify_rejection(
                 "verifier='rejection' is exact only for a chain of drafts, or a tree that was "
                 "sampled; got a tree without logits. Use verifier='match'"
             )
-        return reject_siblings(*verifier_arguments(key, tree, logits, params, position), backend)
+        arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis)
+        return reject_siblings(*arguments, vocab_axis, backend)
     return accept_drafts(
         key,
         logits,
@@ -43,5 +45,6 @@ def verify_rejection(
         num_drafts=jnp.maximum(tree.num_nodes - 1, 0),
         position=position,
         active=tree.num_nodes > 0,
+        vocab_axis=vocab_axis,
         backend=backend,
     )

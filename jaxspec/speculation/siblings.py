@@ -1,6 +1,5 @@
 """Rejection sampling on a tree whose siblings were drawn without replacement."""
 
-import functools
 from typing import Any, NamedTuple
 
 import jax
@@ -8,11 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.keys import Role, draw_keys, uniform
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import gather, select
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
-from jaxspec.speculation.distributions import draw_last, node_probs, prob_of, residual
+from jaxspec.ops import Vocabulary
+from jaxspec.speculation.distributions import draw_last, is_valid, node_probs, prob_of, residual
 from jaxspec.speculation.match import verdict_at
 
 
@@ -26,24 +27,26 @@ class _Walk(NamedTuple):
     ok: Bool[Array, " B"]
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@jit_on_mesh(["logits"], static_argnames=("vocab_axis", "backend"))
 def reject_siblings(
     keys: Any,
     tree: DraftTree,
     logits: Float[Array, "B N V"],
     params: SamplingParams,
     position: Int[Array, " B"],
+    vocab_axis: Any,
     backend: str,
 ) -> Verdict:
     """Tests a node's children in turn, each against what the ones before it left over."""
-    vocab_size, nodes = logits.shape[-1], jnp.arange(logits.shape[1], dtype=jnp.int32)
-    target, draft = node_probs(tree, logits, params, backend)
+    vocab = Vocabulary(vocab_axis)
+    vocab_size, nodes = vocab.width(logits), jnp.arange(logits.shape[1], dtype=jnp.int32)
+    target, draft = node_probs(tree, logits, params, vocab, backend)
     bars = uniform(draw_keys(keys, position, Role.ACCEPT, nodes[None]))
     testable = tree.in_use & (tree.lineages[..., 0] == 0)
 
     def arrive(node: Array) -> _Walk:
         p, q = gather((target, draft), node)
-        return _Walk(node, node, p, q, ~jnp.isnan(p[:, 0]))
+        return _Walk(node, node, p, q, is_valid(p, vocab))
 
     def untested(walk: _Walk) -> Bool[Array, "B N"]:
         is_child = testable & (tree.parents == walk.node[:, None])
@@ -53,20 +56,18 @@ def reject_siblings(
         waiting = untested(walk)
         child = jnp.argmax(waiting, axis=1).astype(jnp.int32)
         token = gather(tree.tokens, child)
-        is_token = jnp.arange(target.shape[-1]) == token[:, None]
+        is_token = vocab.ids(target) == token[:, None]
         # A token that `q` has no mass left for, such as a repeat, counts as chosen outright.
-        q = _normalised(jnp.where(prob_of(walk.q, token)[:, None] > 0, walk.q, is_token))
-        p = _normalised(walk.p)
-        ok = (token >= 0) & (token < vocab_size) & ~jnp.isnan(walk.q[:, 0])
-        passes = ok & (gather(bars, child) * prob_of(q, token) < prob_of(p, token))
-        rejected = _Walk(walk.node, child, residual(p, q), jnp.where(is_token, 0, walk.q), ok)
+        q = jnp.where(prob_of(walk.q, token, vocab)[:, None] > 0, walk.q, is_token)
+        p, q = (weights / vocab.sum(weights)[:, None] for weights in (walk.p, q))
+        ok = (token >= 0) & (token < vocab_size) & is_valid(walk.q, vocab)
+        passes = ok & (gather(bars, child) * prob_of(q, token, vocab) < prob_of(p, token, vocab))
+        rejected = _Walk(
+            walk.node, child, residual(p, q, vocab), jnp.where(is_token, 0, walk.q), ok
+        )
         return select(waiting.any(axis=1), select(passes, arrive(child), rejected), walk)
 
-    start = arrive(jnp.zeros(len(logits), jnp.int32))
+    start = arrive(jnp.zeros_like(position))
     walk = jax.lax.while_loop(lambda walk: untested(walk).any(), test_next, start)
-    drawn = draw_last(keys, position, walk.node, walk.p[:, :vocab_size], backend)
+    drawn = draw_last(keys, position, walk.node, vocab.fit(walk.p, vocab_size, 0), vocab, backend)
     return verdict_at(tree, walk.node, drawn.tokens, walk.ok & drawn.ok)
-
-
-def _normalised(weights: Float[Array, "B W"]) -> Float[Array, "B W"]:
-    return weights / jnp.sum(weights, axis=-1, keepdims=True)

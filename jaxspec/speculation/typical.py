@@ -1,6 +1,5 @@
 """Typical acceptance, which changes the output's distribution."""
 
-import functools
 from typing import Any
 
 import jax
@@ -8,10 +7,12 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
+from jaxspec.ops import Vocabulary
 from jaxspec.sampling import probs, sample
 from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
 from jaxspec.speculation.match import reached_nodes, verdict_at
@@ -26,6 +27,7 @@ def verify_typical(
     epsilon: Any = 0.09,
     alpha: Any = 0.3,
     position: Any = 0,
+    vocab_axis: Any = None,
     backend: Any = "auto",
 ) -> Verdict:
     """**Changes the output's distribution**: every plausible draft passes, as in Medusa.
@@ -37,16 +39,16 @@ def verify_typical(
         epsilon: From 0 to 1; a scalar or `[B]`.
         alpha: At least 0; a scalar or `[B]`. The other arguments are those of `verify_match`.
     """
-    arguments = verifier_arguments(key, tree, logits, params, position)
+    arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis)
     epsilon, alpha = setting("epsilon", epsilon, float), setting("alpha", alpha, float)
     require("epsilon", epsilon, lambda e: (e >= 0) & (e <= 1), "from 0 to 1")
     require("alpha", alpha, lambda a: a >= 0, "at least 0")
     rows = tree.num_nodes.shape
     limits = per_row("epsilon", epsilon, rows), per_row("alpha", alpha, rows)
-    return _verify_typical(*arguments, *limits, backend)
+    return _verify_typical(*arguments, *limits, vocab_axis, backend)
 
 
-@functools.partial(jax.jit, static_argnames="backend")
+@jit_on_mesh(["logits"], static_argnames=("vocab_axis", "backend"))
 def _verify_typical(
     keys: Any,
     tree: DraftTree,
@@ -55,12 +57,14 @@ def _verify_typical(
     position: Int[Array, " B"],
     epsilon: Float[Array, " B"],
     alpha: Float[Array, " B"],
+    vocab_axis: Any,
     backend: str,
 ) -> Verdict:
-    p, vocab_size = probs(logits, params, backend=backend), logits.shape[-1]
-    entropy = jnp.sum(jax.scipy.special.entr(p), axis=-1)
+    vocab, options = Vocabulary(vocab_axis), {"vocab_axis": vocab_axis, "backend": backend}
+    p, vocab_size = probs(logits, params, **options), vocab.width(logits)
+    entropy = vocab.sum(jax.scipy.special.entr(p))
     bars = jnp.minimum(epsilon[:, None], alpha[:, None] * jnp.exp(-entropy))
-    chances = p[jnp.arange(len(p))[:, None], tree.parents, tree.tokens]
+    chances = _under_parents(p, tree, vocab)
     known = (tree.tokens >= 0) & (tree.tokens < vocab_size)
     reached = reached_nodes(tree, known & (chances > gather(bars, tree.parents)))
 
@@ -71,6 +75,16 @@ def _verify_typical(
     last = jnp.argmax(jnp.where(deepest & reached, likelihoods, -jnp.inf), axis=1)
 
     at_last = gather((logits, params.broadcast(tree.tokens.shape)), last)
-    drawn = sample(keys, *at_last, position=position + gather(tree.depths, last), backend=backend)
+    drawn = sample(keys, *at_last, position=position + gather(tree.depths, last), **options)
     ok = drawn.ok & ~gather(has_unknown_child(tree, vocab_size), last)
     return verdict_at(tree, last, drawn.tokens, ok & (epsilon >= 0) & (epsilon <= 1) & (alpha >= 0))
+
+
+def _under_parents(
+    p: Float[Array, "B N V"], tree: DraftTree, vocab: Vocabulary
+) -> Float[Array, "B N"]:
+    """The probability of each node's token at its parent."""
+    at_every_node = vocab.take(
+        p, jnp.broadcast_to(tree.tokens[:, None], p.shape[:2] + p.shape[1:2]), 0
+    )
+    return jnp.take_along_axis(at_every_node, tree.parents[:, None], axis=1)[:, 0]

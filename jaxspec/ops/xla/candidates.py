@@ -2,29 +2,43 @@
 
 import jax.numpy as jnp
 from jax import lax
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxspec.core.params import SamplingParams
+from jaxspec.ops.backend import is_partitioned
 from jaxspec.ops.types import Candidates, Cutoff
+from jaxspec.ops.vocabulary import WHOLE, Vocabulary
 from jaxspec.ops.weights import kept_weights
 from jaxspec.ops.xla.cutoff import find_cutoff
 
 
 def select_sorted(
-    logits: Float[Array, "*R V"], params: SamplingParams, *, vocab_size: int, limit: int
+    logits: Float[Array, "*R V"],
+    params: SamplingParams,
+    *,
+    vocab_size: int,
+    limit: int,
+    vocab: Vocabulary = WHOLE,
 ) -> Candidates:
-    cutoff = find_cutoff(logits, params, vocab_size=vocab_size, details=True)
-    return best_kept(logits[..., :vocab_size], cutoff, params.temperature, limit)
+    cutoff = find_cutoff(logits, params, vocab_size=vocab_size, details=True, vocab=vocab)
+    logits = vocab.fit(logits, vocab_size, -jnp.inf)
+    return best_kept(logits, cutoff, params.temperature, limit, vocab)
 
 
 def best_kept(
-    logits: Float[Array, "*R V"], cutoff: Cutoff, temperature: object, limit: int
+    logits: Float[Array, "*R V"],
+    cutoff: Cutoff,
+    temperature: object,
+    limit: int,
+    vocab: Vocabulary = WHOLE,
 ) -> Candidates:
     """The first `limit` tokens of the prefix that `cutoff` keeps."""
     assert cutoff.kept is not None
     # top_k puts the lower id first on a tie, but ranks -0.0 below 0.0.
     logits = jnp.where(logits == 0, 0, logits).astype(jnp.float32)
-    values, ids = lax.top_k(logits, min(limit, logits.shape[-1]))
+    values, ids = (
+        _best(logits, limit) if vocab.axis is None else _best_of_shards(logits, limit, vocab)
+    )
     probs = kept_weights(values, ids, cutoff, temperature) / cutoff.mass[..., None]
     padding = [(0, 0)] * (ids.ndim - 1) + [(0, limit - ids.shape[-1])]
     kept = jnp.arange(limit) < cutoff.kept[..., None]
@@ -34,3 +48,26 @@ def best_kept(
         kept=cutoff.kept,
         ok=cutoff.ok,
     )
+
+
+def _best(values: Float[Array, "*R V"], limit: int) -> tuple[Array, Int[Array, "*R n"]]:
+    limit = min(limit, values.shape[-1])
+    if not is_partitioned(values):
+        values, index = lax.top_k(values, limit)
+        return values, index
+    # For top_k, XLA gathers every row on every device. A sort stays where its rows are.
+    index = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
+    negated, index = lax.sort_key_val(-values, index)
+    return -negated[..., :limit], index[..., :limit]
+
+
+def _best_of_shards(
+    logits: Float[Array, "*R V"], limit: int, vocab: Vocabulary
+) -> tuple[Array, Int[Array, "*R n"]]:
+    """The best of each shard's best. Shards stand in order of id, so ties still go to the lower."""
+    values, index = _best(logits, limit)
+    own = values, vocab.start(logits) + index
+    values, ids = lax.all_gather(own, vocab.axis, axis=logits.ndim - 1, tiled=True)
+    values, places = _best(values, limit)
+    # The shards agree already, but only a reduction tells `shard_map` so.
+    return lax.pmax((values, jnp.take_along_axis(ids, places, axis=-1)), vocab.axis)

@@ -1,7 +1,10 @@
 """Two-level views of a row, which keep scans and noise far shorter than the vocabulary."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
+
+from jaxspec.ops.vocabulary import Vocabulary
 
 CHUNK = 128
 
@@ -19,8 +22,21 @@ def take_chunk(
     return jnp.take_along_axis(chunks, index[..., None, None], axis=-2, mode="clip")[..., 0, :]
 
 
-def nth_true(flags: Bool[Array, "*R V"], n: Int[Array, "*R"]) -> Int[Array, "*R"]:
-    """The index of each row's `n`-th true flag, counting from 1."""
+def nth_true(
+    flags: Bool[Array, "*R V"], n: Int[Array, "*R"], vocab: Vocabulary
+) -> Int[Array, "*R"]:
+    """The id of each row's `n`-th true flag, counting from 1; past the last id if there is none."""
+    if vocab.axis is None:
+        return _nth_true(flags, n)
+    count = flags.sum(-1, dtype=jnp.int32)
+    counts = lax.all_gather(count, vocab.axis, axis=count.ndim)
+    earlier = jnp.arange(counts.shape[-1]) < lax.axis_index(vocab.axis)
+    left = n - jnp.where(earlier, counts, 0).sum(-1, dtype=jnp.int32)
+    found = vocab.start(flags) + _nth_true(flags, left)
+    return lax.pmin(jnp.where(left <= count, found, vocab.width(flags)), vocab.axis)
+
+
+def _nth_true(flags: Bool[Array, "*R V"], n: Int[Array, "*R"]) -> Int[Array, "*R"]:
     chunks = chunked(flags)
     counts = chunks.sum(-1, dtype=jnp.int32)
     passed = jnp.cumsum(counts, -1) < n[..., None]

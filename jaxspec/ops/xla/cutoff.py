@@ -8,8 +8,8 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.params import SamplingParams
-from jaxspec.ops.backend import is_partitioned
 from jaxspec.ops.types import Cutoff
+from jaxspec.ops.vocabulary import WHOLE, Vocabulary
 from jaxspec.ops.weights import log_weights, valid_params
 from jaxspec.ops.xla.chunks import nth_true
 
@@ -20,33 +20,42 @@ _LONG_ROW = 2**14
 
 
 def find_cutoff(
-    logits: Float[Array, "*R V"], params: SamplingParams, *, vocab_size: int, details: bool
+    logits: Float[Array, "*R V"],
+    params: SamplingParams,
+    *,
+    vocab_size: int,
+    details: bool,
+    vocab: Vocabulary = WHOLE,
 ) -> Cutoff:
     rows = logits.shape[:-1]
     long_rows = vocab_size >= _LONG_ROW and logits.size > logits.shape[-1]
-    if not long_rows or jax.default_backend() != "cpu" or is_partitioned(logits):
-        return _find_cutoff(logits, params, vocab_size, details)
+    if not long_rows or jax.default_backend() != "cpu" or vocab != WHOLE:
+        return _find_cutoff(logits, params, vocab, vocab_size, details)
     # One at a time, a row stays in the CPU's cache for all the passes of its bisection.
     flat = logits.reshape(-1, logits.shape[-1]), jax.tree.map(jnp.ravel, params.broadcast(rows))
-    found = lax.map(lambda row: _find_cutoff(row[0], row[1], vocab_size, details), flat)
+    found = lax.map(lambda row: _find_cutoff(row[0], row[1], vocab, vocab_size, details), flat)
     return jax.tree.map(lambda field: field.reshape(rows), found)
 
 
 def _find_cutoff(
-    logits: Float[Array, "*R V"], params: SamplingParams, vocab_size: int, details: bool
+    logits: Float[Array, "*R V"],
+    params: SamplingParams,
+    vocab: Vocabulary,
+    vocab_size: int,
+    details: bool,
 ) -> Cutoff:
     """Each filter names a last logit and how many of its ties to keep; the strictest wins."""
     dtype = logits.dtype
-    logits = logits[..., :vocab_size].astype(jnp.float32)
+    logits = vocab.fit(logits, vocab_size, -jnp.inf).astype(jnp.float32)
     params = params.broadcast(logits.shape[:-1])
-    peak = jnp.max(logits, axis=-1)
+    peak = vocab.max(logits)
     # Some CPU reductions drop NaNs, so the maximum cannot be trusted to carry them.
-    ok = valid_params(params) & (peak > -jnp.inf) & ~jnp.any(jnp.isnan(logits), axis=-1)
+    ok = valid_params(params) & (peak > -jnp.inf) & ~vocab.any(jnp.isnan(logits))
     exponents = log_weights(logits, peak, params.temperature)
     weights = jnp.exp(exponents)
 
     def total(amounts: Array | int, where: Array) -> Float[Array, "..."]:
-        return jnp.sum(jnp.where(where, amounts, 0), axis=-1, dtype=jnp.float32)
+        return vocab.sum(jnp.where(where, amounts, 0), jnp.float32)
 
     def select(amounts: Array | int, target: Array, rows: Array) -> tuple[Array, Array]:
         """The logit at which `amounts`, summed in rank order, reach `target`; and its ties."""
@@ -54,7 +63,7 @@ def _find_cutoff(
         def search() -> tuple[Array, Array]:
             value = _highest(lambda v: total(amounts, logits >= v[..., None]) >= target, dtype, ok)
             tied = logits == value[..., None]
-            each = jnp.max(jnp.where(tied, amounts, 0), axis=-1)
+            each = vocab.max(jnp.where(tied, amounts, 0))
             ties = jnp.ceil((target - total(amounts, logits > value[..., None])) / each)
             return value, jnp.clip(ties, 1, total(1, tied))
 
@@ -86,19 +95,19 @@ def _find_cutoff(
     last = stricter(last, select(weights, target, by_mass), by_mass)
 
     likely = exponents >= (jnp.log(params.min_p) * (1 + SLACK))[..., None]
-    least_likely = jnp.min(jnp.where(likely, logits, jnp.inf), axis=-1)
+    least_likely = vocab.min(jnp.where(likely, logits, jnp.inf))
     last = stricter(last, (jnp.minimum(least_likely, peak), all_ties), params.min_p > 0)
 
     value, ties = last
-    index = nth_true(logits == value[..., None], ties.astype(jnp.int32))
+    index = nth_true(logits == value[..., None], ties.astype(jnp.int32), vocab)
     found = value, jnp.minimum(index, vocab_size - 1), peak, kept_mass(last), ok
     if not details:
         return Cutoff(*found)
     return Cutoff(
         *found,
         kept=jnp.where(ok, kept_total(1, 1, last), 0).astype(jnp.int32),
-        total=jnp.sum(weights, axis=-1),
-        raw_total=jnp.sum(jnp.exp(log_weights(logits, peak, 1.0)), axis=-1),
+        total=vocab.sum(weights),
+        raw_total=vocab.sum(jnp.exp(log_weights(logits, peak, 1.0))),
     )
 
 

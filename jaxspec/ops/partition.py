@@ -1,0 +1,129 @@
+"""Runs the operations on automatic axes, where only the compiler knows how logits are split.
+
+Every function here takes an operation whose arguments are the logits, then other pytrees.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+from jax.experimental.custom_partitioning import custom_partitioning
+from jax.sharding import Mesh, NamedSharding, PartitionSpec
+
+from jaxspec.core.checks import per_row
+from jaxspec.core.keys import request_words
+from jaxspec.core.mesh import compiler_devices
+from jaxspec.ops.types import Seeds
+from jaxspec.ops.vocabulary import WHOLE, Vocabulary
+
+Operation = Callable[..., Any]
+
+_PIECES = "jaxspec_pieces"
+
+
+def in_pieces(twin: Operation, *arrays: Any) -> Any:
+    """Runs a twin on a vocabulary cut into a piece for each device, under `vmap`.
+
+    However the compiler splits the vocabulary, a device then holds whole pieces. All that is left
+    for it to send are the twin's collectives, which `vmap` turns into sums over the pieces.
+    """
+    count = compiler_devices(arrays)
+    arrays = _at_one_width(arrays, multiple_of=count)
+    pieces = _map(arrays, lambda x: x.reshape(*x.shape[:-1], count, -1), lambda x: x)
+    axes = _map(arrays, lambda x: x.ndim - 1, lambda _: None)
+
+    def run(*piece: Any) -> Any:
+        return twin(*piece, vocab=Vocabulary(_PIECES))
+
+    return jax.vmap(run, axes, None, axis_name=_PIECES)(*pieces)
+
+
+def by_rows(kernel: Operation, fallback: Operation, rank: int, *arrays: Any) -> Any:
+    """Runs a kernel on each device's rows, which are the first `rank` axes of the logits.
+
+    If the compiler splits the vocabulary too, `fallback` runs instead, with a `vocab`.
+    """
+    arrays = _at_one_width(_one_a_row(arrays, arrays[0].shape[:rank]), multiple_of=1)
+
+    @jax.custom_batching.custom_vmap
+    def run(*arrays: Any) -> Any:
+        return _partitioned(kernel, fallback, rank, arrays)
+
+    @run.def_vmap
+    def _(size: int, mapped: Any, *arrays: Any) -> tuple[Any, Any]:
+        def with_axis(array: Any, has_it: bool) -> Any:
+            return array if has_it else jnp.broadcast_to(array, (size, *array.shape))
+
+        results = by_rows(kernel, fallback, rank + 1, *jax.tree.map(with_axis, arrays, (*mapped,)))
+        return results, jax.tree.map(lambda _: True, results)
+
+    return run(*arrays)
+
+
+def _partitioned(kernel: Operation, fallback: Operation, rank: int, arrays: Any) -> Any:
+    """Tells the compiler that rows are independent, and what to run on each device."""
+
+    def partition(mesh: Mesh, operands: Any, results: Any) -> tuple[Any, ...]:
+        spec = operands[0].sharding.spec
+        rows, ids = spec[:rank], spec[-1]
+
+        def of_logits(array: Any) -> NamedSharding:
+            return NamedSharding(mesh, PartitionSpec(*rows, *[None] * (array.ndim - rank - 1), ids))
+
+        def of_rows(_: Any) -> NamedSharding:
+            return NamedSharding(mesh, PartitionSpec(*rows))
+
+        def run(*shard: Any) -> Any:
+            return kernel(*shard) if ids is None else fallback(*shard, vocab=Vocabulary(ids))
+
+        return mesh, run, jax.tree.map(of_rows, results), _map(operands, of_logits, of_rows)
+
+    def rule(mesh: Mesh, operands: Any, results: Any) -> tuple[str, dict[str, Any]]:
+        is_logits = jax.tree.leaves(_map(arrays, lambda _: True, lambda _: False))
+        names = [
+            [f"row{axis}" if axis < rank else f"whole{index}_{axis}" for axis in range(array.rank)]
+            for index, array in enumerate([*operands, *results])
+        ]
+        for own, wide in zip(names, is_logits, strict=False):
+            if wide:
+                own[-1] = "ids"
+        terms = [" ".join(own) for own in names]
+        whole = tuple(name for own in names for name in own if name.startswith("whole"))
+        notation = f"{', '.join(terms[: len(operands)])} -> {', '.join(terms[len(operands) :])}"
+        return notation, {"need_replication_factors": whole}
+
+    call = custom_partitioning(lambda *whole: kernel(*whole))
+    call.def_partition(partition, sharding_rule=rule)
+    return call(*arrays)
+
+
+def _one_a_row(arrays: Any, rows: tuple[int, ...]) -> Any:
+    """Gives every array an entry for each row, so that a device's rows need nothing else."""
+
+    def spread(array: Any) -> Any:
+        return per_row("an argument", array, rows + jnp.shape(array)[len(rows) :])
+
+    def visit(node: Any) -> Any:
+        if not isinstance(node, Seeds):
+            return spread(node)
+        words = request_words(node.words, rows) if node.by_index else node.words
+        words = jnp.stack([spread(words[..., half]) for half in (0, 1)], axis=-1)
+        return replace(node, words=words, position=spread(node.position), by_index=False)
+
+    return jax.tree.map(visit, arrays, is_leaf=lambda node: isinstance(node, Seeds))
+
+
+def _at_one_width(arrays: Any, multiple_of: int) -> Any:
+    """Pads the target's and the draft's logits alike, so that their shards hold the same ids."""
+    widest = max(jax.tree.leaves(_map(arrays, lambda x: x.shape[-1], lambda _: 0)))
+    return _map(arrays, lambda x: WHOLE.fit(x, widest + -widest % multiple_of, 0), lambda x: x)
+
+
+def _map(arrays: Any, on_logits: Callable[[Any], Any], on_others: Callable[[Any], Any]) -> Any:
+    def visit(path: Any, leaf: Any) -> Any:
+        is_logits = path[0].idx == 0 or getattr(path[-1], "name", None) == "logits"
+        return on_logits(leaf) if is_logits else on_others(leaf)
+
+    return jax.tree.map_with_path(visit, tuple(arrays))
