@@ -16,7 +16,7 @@ from jax.extend.random import threefry2x32_p
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
 
 from jaxspec.core.checks import per_row
-from jaxspec.core.mesh import axis_names, varying_axes
+from jaxspec.core.mesh import axis_names, jit_on_mesh, varying_axes
 
 REQUEST_TAG = 0x9E3779B9
 DRAW_TAG = 0xC2000000  # The low 24 bits are left for the role and the node.
@@ -87,11 +87,14 @@ def check_key_in_shards(
         )
 
 
+@jit_on_mesh(["words"], inline=True)
 def derive(words: UInt32[Array, "... 2"], tag: Any, counter: Any) -> UInt32[Array, "... 2"]:
     """One step of derivation; the arguments broadcast together."""
     high, low = (jnp.asarray(word).astype(jnp.uint32) for word in (tag, counter))
-    operands = jnp.broadcast_arrays(words[..., 0], words[..., 1], high, low)
-    return jnp.stack(threefry2x32_p.bind(*operands), axis=-1)
+    operands = words[..., 0], words[..., 1], high, low
+    # The primitive needs its operands alike in shape, and also in what maps over them.
+    zeros = sum(operands) * 0
+    return jnp.stack(threefry2x32_p.bind(*(zeros + operand for operand in operands)), axis=-1)
 
 
 def request_words(key: Any, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:
