@@ -1,0 +1,56 @@
+"""The manual's stored files agree with the code and with each other."""
+
+import json
+import re
+import runpy
+from pathlib import Path
+
+import pytest
+
+import jaxspec as js
+
+ROOT = Path(__file__).parents[2]
+NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
+PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def text_of(path):
+    text = path.read_text(encoding="utf-8")
+    if path.suffix == ".ipynb":
+        return "\n".join("".join(cell["source"]) for cell in json.loads(text)["cells"])
+    return text
+
+
+def anchors(path):
+    headings = re.findall(r"^#+ (.*)", text_of(path), re.MULTILINE)
+    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+
+
+@pytest.mark.manual
+def test_the_api_reference_is_current():
+    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
+    assert text_of(ROOT / "docs/api.md") == written, "run python docs/make_api.py"
+
+
+@pytest.mark.manual
+@pytest.mark.parametrize("path", PAGES + NOTEBOOKS, ids=lambda path: path.name)
+def test_links_lead_somewhere_and_names_exist(path):
+    text = text_of(path)
+    prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
+    for file, anchor in re.findall(r"\]\((?!https?:)([^)#\s]*)#?([^)\s]*)\)", prose):
+        target = path.parent / file if file else path
+        assert target.exists(), file
+        assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+    assert set(re.findall(r"\bjs\.(\w+)", text)) <= {*js.__all__, "testing"}
+
+
+@pytest.mark.parametrize("path", NOTEBOOKS, ids=lambda path: path.name)
+def test_a_notebook_is_stored_with_its_plots_and_nothing_stray(path):
+    stored = path.read_text(encoding="utf-8")
+    code = [cell for cell in json.loads(stored)["cells"] if cell["cell_type"] == "code"]
+    assert [cell["execution_count"] for cell in code] == list(range(1, len(code) + 1))
+    for cell in code:
+        plots = [output for output in cell["outputs"] if "image/png" in output.get("data", {})]
+        assert len(plots) == "".join(cell["source"]).count("plt.show()")
+        assert not any("traceback" in out or out.get("name") == "stderr" for out in cell["outputs"])
+    assert len(stored) < 250_000
