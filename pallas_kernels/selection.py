@@ -18,7 +18,7 @@ _TOP_K_REACH = 32.0  # How far under the peak a bound for top-k is looked for.
 
 
 class Last(NamedTuple):
-    """The lowest logit kept, and how many of the tokens that have it are kept, at most."""
+    """All logits above `value` are kept, and at most `ties` of those equal to it."""
 
     value: Array
     ties: Array
@@ -80,10 +80,17 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
 
         reached, total = simt.cumsum(amounts)
         target = jnp.where(after_top_k & first_pass, row.top_p * total, target)
-        index, left = _crossing(amounts, reached, target)
+        bin_span = (jnp.uint32(1) << shift) - step
+        depths = jnp.minimum((ids.astype(jnp.uint32) << shift) + bin_span, span)
+        lightest = jnp.where(by_mass, row.weight(from_key(top - depths.astype(jnp.int32))), 1.0)
+        # A bin that cannot spare a token is kept whole, which ends the search. Top-p after top-k
+        # needs the true last logit, though.
+        whole = (reached - target < lightest) & (by_mass | (row.top_p >= 1))
+        index, left = _crossing(amounts, reached, target, whole)
         skipped = jnp.minimum(index.astype(jnp.uint32) << shift, span)
-        span = jnp.minimum((jnp.uint32(1) << shift) - step, span - skipped)
-        return top - skipped.astype(jnp.int32), span, left, jnp.bool_(False)
+        rest = jnp.minimum(bin_span, span - skipped)
+        passed = jnp.where(left == jnp.inf, rest, jnp.uint32(0))
+        return top - (skipped + passed).astype(jnp.int32), rest - passed, left, jnp.bool_(False)
 
     top = to_key(row.peak)
     span = (top - to_key(floor)).astype(jnp.uint32) & ~(step - 1)
@@ -96,14 +103,14 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
     return Last(value, whole + jnp.where(whole.astype(jnp.float32) < ties, 1, 0))
 
 
-def _crossing(amounts: Array, reached: Array, target: Array) -> tuple[Array, Array]:
+def _crossing(amounts: Array, reached: Array, target: Array, whole: Array) -> tuple[Array, Array]:
     """The first bin that reaches `target`, or the last that holds anything; and how much of it
-    is needed."""
+    is needed, which is infinite if it is among those kept `whole`."""
     ids = simt.iota(BINS)
     preference = jnp.where(reached >= target, 2 * BINS - 1 - ids, ids)
     best = jnp.max(jnp.where(amounts > 0, preference, 0))
     index = jnp.where(best >= BINS, 2 * BINS - 1 - best, best)
-    needed = jnp.minimum(target - (reached - amounts), amounts)
+    needed = jnp.where(whole, jnp.inf, jnp.minimum(target - (reached - amounts), amounts))
     return index, from_key(jnp.max(jnp.where(ids == index, to_key(needed), 0)))
 
 
