@@ -58,4 +58,5 @@ def locate(sources: Sequence[Source], row: Array, size: int) -> tuple[Logits, Fi
     values = Filters(
         *(jnp.where(row < split, *pair) for pair in zip(its_filters, other_filters, strict=True))
     )
-    return Logits(simt.Either(row < split, first.ref, second.ref), size), values
+    ref = simt.OneOf(jnp.where(row < split, 0, 1), [first.ref, second.ref])
+    return Logits(ref, size), values

@@ -12,7 +12,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.models.window import Window, as_windows
-from jaxspec.ops.attention import cache_slots
+from jaxspec.ops.attention import append, cache_slots, takes_kernel, with_twin
 
 
 @pytree
@@ -110,11 +110,16 @@ class KVCache:
         positions = self.lengths[:, None] + jnp.arange(nodes.shape[1])
         lengths = self.lengths + count.astype(jnp.int32)
         slots = {window: _slots(window, positions, lengths) for window in set(self.windows)}
-        keys, values = [], []
-        for index, (fresh, window) in enumerate(zip(pending, self.windows, strict=True)):
-            keys.append(_write(self.keys[index], slots[window], fresh.keys, nodes))
-            values.append(_write(self.values[index], slots[window], fresh.values, nodes))
-        return KVCache(tuple(keys), tuple(values), lengths, self.windows)
+        stored = [*self.keys, *self.values]
+        fresh = [each.keys for each in pending] + [each.values for each in pending]
+        alike = len({(array.shape, array.dtype) for array in stored}) == 1
+        if alike and takes_kernel("auto", nodes, stored[0], any(self.windows)):
+            stored = with_twin(append, _write_all, "auto")(stored, fresh, nodes, slots[None])
+        else:
+            arrays = zip(stored, fresh, 2 * self.windows, strict=True)
+            stored = [_write(old, new, nodes, slots[window]) for old, new, window in arrays]
+        layers = len(pending)
+        return KVCache(tuple(stored[:layers]), tuple(stored[layers:]), lengths, self.windows)
 
 
 def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
@@ -128,8 +133,12 @@ def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
     return jnp.where(kept, window.slot(positions), nowhere)
 
 
+def _write_all(stored: list[Array], fresh: list[Array], nodes: Array, slots: Array) -> list[Array]:
+    return [_write(old, new, nodes, slots) for old, new in zip(stored, fresh, strict=True)]
+
+
 @jax.jit  # Traced once, not twice a layer.
-def _write(stored: Array, slots: Array, fresh: Array, nodes: Array) -> Array:
+def _write(stored: Array, fresh: Array, nodes: Array, slots: Array) -> Array:
     def write_head(head: Array, slots: Array, entries: Array) -> Array:
         return head.at[slots].set(entries.astype(head.dtype), mode="drop")
 

@@ -1,6 +1,6 @@
-"""When the attention kernel runs. Its twin, which takes every case, is in `models/attention.py`."""
+"""The kernels that read and write a cache. Their twins, which take every case, are in `models`."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
 import jax
@@ -17,13 +17,13 @@ _HEAD_DIMS = (64, 128)
 
 
 def cache_slots(capacity: int, head_dim: int, dtype: Any) -> int:
-    """`capacity`, rounded up to whole tiles if the kernel could read such a cache."""
+    """`capacity`, rounded up to whole tiles if the kernels could read such a cache."""
     suits = jnp.dtype(dtype) in _DTYPES and head_dim in _HEAD_DIMS
     return capacity + -capacity % ATTENTION_TILE if suits else capacity
 
 
-def takes_kernel(backend: Any, query: Array, stored: Array, windowed: bool) -> bool:
-    """Whether attention to the cached keys `stored`, `[B, H, slots, D]`, runs on the kernel."""
+def takes_kernel(backend: Any, nodes: Array, stored: Array, windowed: bool) -> bool:
+    """Whether the kernels serve some array of `nodes`, and cached keys `[B, H, slots, D]`."""
     if backend_info(backend).name == "xla":
         return False
     *_, slots, head_dim = stored.shape
@@ -32,8 +32,8 @@ def takes_kernel(backend: Any, query: Array, stored: Array, windowed: bool) -> b
         "a head_dim of 64 or 128": head_dim in _HEAD_DIMS,
         f"a positive multiple of {ATTENTION_TILE} slots": slots and slots % ATTENTION_TILE == 0,
         "a layer without a window": not windowed,
-        "at least one query": query.size,
-        "arrays that are not on a mesh": all(_is_local(array) for array in (query, stored)),
+        "at least one node": nodes.size,
+        "arrays that are not on a mesh": all(_is_local(array) for array in (nodes, stored)),
     }
     lacks = [need for need, met in needs.items() if not met]
     if lacks and backend == "pallas":
@@ -56,19 +56,35 @@ def attend(
     return attention.attend(query, nodes, visible, cache, lengths, scale=scale)
 
 
-def with_twin(
-    kernel: Callable[[T], Array], twin: Callable[[T], Array], backend: str
-) -> Callable[[T], Array]:
-    """`kernel`, with `twin` for its derivatives and for arrays that lie on the CPU."""
+def append(
+    stored: Sequence[Array], fresh: Sequence[Array], nodes: Array, slots: Array
+) -> list[Array]:
+    """Writes `fresh[i][b, nodes[b, m]]` to `stored[i][b, :, slots[b, m]]`, if that slot exists."""
+    from pallas_kernels import append
 
-    @jax.custom_jvp
-    def run(operands: T) -> Array:
+    nodes = jnp.clip(nodes, 0, fresh[0].shape[1] - 1).astype(jnp.int32)
+    fresh = [array.astype(stored[0].dtype) for array in fresh]
+    return append.append(stored, fresh, nodes, slots.astype(jnp.int32))
+
+
+def with_twin(kernel: Callable[..., T], twin: Callable[..., T], backend: str) -> Callable[..., T]:
+    """`kernel`, with `twin` for derivatives, for `vmap` and for arrays that lie on the CPU."""
+
+    @jax.custom_batching.custom_vmap
+    def run(*operands: Any) -> T:
         if backend == "pallas":
-            return kernel(operands)
-        return lax.platform_dependent(operands, cuda=kernel, default=twin)
+            return kernel(*operands)
+        return lax.platform_dependent(*operands, cuda=kernel, default=twin)
 
-    run.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
-    return run
+    @run.def_vmap
+    def _(_: int, mapped: Any, *operands: Any) -> tuple[T, Any]:
+        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
+        results = jax.vmap(twin, axes)(*operands)
+        return results, jax.tree.map(lambda _: True, results)
+
+    differentiable = jax.custom_jvp(lambda *operands: run(*operands))
+    differentiable.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
+    return differentiable
 
 
 def _is_local(array: Array) -> bool:

@@ -20,7 +20,7 @@ from pallas_kernels.simt.layouts import (
     padded,
 )
 from pallas_kernels.simt.memory import gather, reserve, scatter, sync, with_shared
-from pallas_kernels.simt.pointers import Either, Ref
+from pallas_kernels.simt.pointers import OneOf, Ref
 from pallas_kernels.simt.registers import regroup
 from pallas_kernels.simt.scan import cumsum
 from pallas_kernels.simt.tiles import as_float32, load_tile, token_ids
@@ -29,7 +29,7 @@ __all__ = [
     "CHUNK",
     "THREADS",
     "TILE",
-    "Either",
+    "OneOf",
     "Ref",
     "across",
     "as_float32",

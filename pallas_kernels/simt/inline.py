@@ -12,7 +12,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.simt.layouts import laid_out, layout_of
-from pallas_kernels.simt.pointers import Either, Pointer, Ref, Register
+from pallas_kernels.simt.pointers import OneOf, Pointer, Ref, Register, constant
 
 
 def inline(
@@ -28,17 +28,16 @@ def inline(
     `emit` returns such a list of elements for each result.
     """
     refs = [] if ref is None else [ref]
-    if isinstance(ref, Either):
-        refs, arrays = [ref.first, ref.second], [*arrays, ref.use_first]
+    if isinstance(ref, OneOf):
+        refs, arrays = ref.refs, [*arrays, ref.index]
     arrays = [laid_out(jnp.asarray(array)) for array in arrays]
     itemsize = refs[0].dtype.itemsize if refs else 0
 
     def body(_: Any, *operands: Any) -> Any:
         pointers = [Pointer.to(memref, itemsize) for memref in operands[: len(refs)]]
         elements = [_elements(array) for array in operands[len(refs) :]]
-        if len(pointers) == 2:
-            start = arith.select(elements.pop()[0], pointers[0].start, pointers[1].start)
-            pointers = [pointers[0]._replace(start=start)]
+        if isinstance(ref, OneOf):
+            pointers = [_choose(elements.pop()[0], pointers)]
         return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
 
     return plgpu.inline_mgpu(
@@ -59,6 +58,14 @@ def ptx(code: str, constraints: str, *operands: Register, out: Any = None) -> Re
         f"{constraints},~{{memory}}".lstrip(","),
         has_side_effects=True,
     )
+
+
+def _choose(index: Register, pointers: Sequence[Pointer]) -> Pointer:
+    start = pointers[0].start
+    for number, pointer in enumerate(pointers[1:], 1):
+        chosen = arith.cmpi(arith.CmpIPredicate.eq, index, constant(number, index))
+        start = arith.select(chosen, pointer.start, start)
+    return pointers[0]._replace(start=start)
 
 
 def _ref_type(writes: bool) -> Any:

@@ -63,13 +63,14 @@ def scatter(ref: Ref, index: Array, values: Any, where: Any = True, *, add: bool
         ref[...] = (slots.add if add else slots.set)(values, mode="drop").reshape(ref.shape)
         return
     size = ref.dtype.itemsize
+    bits = 16 if size == 2 else 32  # A byte is stored from a whole register.
 
     def emit(pointer: Pointer, *arrays: list[Register]) -> None:
         operation = f"red.{pointer.space}.add.s32" if add else f"st.{pointer.space}.b{8 * size}"
         for index, value, where in zip(*arrays, strict=True):
             target = pointer.address(index)
-            constraints = f"b,{_REGISTER_CLASS[target.type.width]},r"
-            ptx(f"@$0 {operation} [$1], $2;", constraints, where, target, _as_bits(value, 32))
+            constraints = f"b,{_REGISTER_CLASS[target.type.width]},{_REGISTER_CLASS[bits]}"
+            ptx(f"@$0 {operation} [$1], $2;", constraints, where, target, _as_bits(value, bits))
 
     inline(
         emit, ref, [index, values.astype(jnp.int32) if size == 1 else values, where], writes=True

@@ -1,5 +1,6 @@
 """Refs as addresses, and a ref that is chosen at run time."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -14,23 +15,26 @@ Register = Any
 
 
 @dataclass(frozen=True)
-class Either:
-    """One of two refs of one shape and dtype, to load from. One copy of the code serves both."""
+class OneOf:
+    """`refs[index]`, among refs of one shape and dtype. One copy of the code serves them all."""
 
-    use_first: Array
-    first: Ref
-    second: Ref
+    index: Array
+    refs: Sequence[Ref]
 
     @property
     def shape(self) -> tuple[int, ...]:
-        return self.first.shape
+        return self.refs[0].shape
 
     @property
     def dtype(self) -> Any:
-        return self.first.dtype
+        return self.refs[0].dtype
 
-    def __getitem__(self, index: Any) -> Array:
-        return jnp.where(self.use_first, self.first[index], self.second[index])
+    def __getitem__(self, where: Any) -> Array:
+        return jnp.stack([ref[where] for ref in self.refs])[self.index]
+
+    def __setitem__(self, where: Any, values: Array) -> None:
+        for index, ref in enumerate(self.refs):
+            ref[where] = jnp.where(self.index == index, values, ref[where])
 
 
 class Pointer(NamedTuple):

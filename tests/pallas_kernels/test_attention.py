@@ -124,3 +124,13 @@ def test_a_cache_that_suits_the_kernel_holds_whole_tiles():
     sizes = {"num_layers": 1, "num_kv_heads": 1, "head_dim": 64}
     assert js.KVCache.empty(1, 100, dtype=jnp.bfloat16, **sizes).keys[0].shape[2] == 128
     assert js.KVCache.empty(1, 100, dtype=jnp.float32, **sizes).keys[0].shape[2] == 100
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+def test_vmap_gives_each_case_its_own_result(backend):
+    case = make_case([5], 64, nodes=2)
+    queries = np.stack([case["query"], -case["query"]])
+    outputs = jax.vmap(lambda query: attend(case | {"query": query}, backend))(queries)
+    for query, output in zip(queries, outputs, strict=True):
+        assert_close(output, reference(case | {"query": query}))

@@ -3,7 +3,9 @@
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
+import jaxspec as js
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops import Drafts, Seeds
 
@@ -48,3 +50,16 @@ def test_attention_lowers(batch, rows, nodes, head_dim):
     arguments = heads(rows), (heads(nodes),) * 2, visible, (heads(2048),) * 2, lengths, 0.1
     traced = jax.jit(attend, static_argnums=5).trace(*arguments)
     assert "jaxspec_attend" in traced.lower(lowering_platforms=("cuda",)).as_text()
+
+
+def test_a_16_bit_model_decodes_on_both_cache_kernels(monkeypatch):
+    monkeypatch.setattr(
+        "jaxspec.ops.attention.backend_info", lambda _: js.BackendInfo("pallas", "")
+    )
+    sizes = {"width": 64, "num_layers": 2, "num_heads": 1, "mlp_width": 8}
+    config = js.TransformerConfig(vocab_size=9, context_length=64, **sizes)
+    model = jax.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
+    run = jax.jit(lambda key, model: js.generate(key, model, [[1, 2]], max_new_tokens=4).tokens)
+    program = run.trace(jax.random.key(0), model).lower(lowering_platforms=("cuda",)).as_text()
+    assert "jaxspec_attend" in program
+    assert "jaxspec_append" in program
