@@ -40,7 +40,8 @@ class Generation(Sequences):
 
     Attributes:
         stats: Rounds and acceptance.
-        top_tokens: With `top_logprobs=N`, the `N` best tokens by processed logit, best first.
+        top_tokens: With `top_logprobs=N`, the `N` best tokens by processed logit, best first;
+            then -1, if fewer have a logit above `-inf`.
         top_logprobs: Theirs, as in `logprobs`: `-inf` for a token that a filter dropped.
         top_raw_logprobs: Theirs, as in `raw_logprobs`.
         entropy: With `entropy=True`, of the distribution that was drawn from, in nats.

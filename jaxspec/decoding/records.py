@@ -89,11 +89,13 @@ class Draws:
         return replace(output, **buffers)
 
     def _alternatives(self, count: int) -> dict[str, Array]:
-        tokens = jax.lax.top_k(self.logits, count)[1]
+        unfiltered = replace(self, params=SamplingParams())
+        tokens = unfiltered._candidates(count).tokens
+        raw = jax.vmap(self._raw_logprobs, 2, 2)(tokens)
         return {
             "top_tokens": tokens,
             "top_logprobs": jnp.log(self._candidates(count).probs),
-            "top_raw_logprobs": jax.vmap(self._raw_logprobs, 2, 2)(tokens),
+            "top_raw_logprobs": jnp.where(tokens < 0, -jnp.inf, raw),
         }
 
     def _raw_logprobs(self, tokens: Int[Array, "B K1"]) -> Float[Array, "B K1"]:
