@@ -25,7 +25,7 @@ TARGET = js.TransformerConfig(
     qk_norm=True,
 )
 DRAFT = replace(TARGET, width=256, num_layers=2, num_heads=4, num_kv_heads=2, mlp_width=768)
-RECIPE = Recipe(TARGET, DRAFT, steps=1200, batch_size=16, learning_rate=5e-4, dtype="bfloat16")
+RECIPE = Recipe(TARGET, DRAFT, steps=1000, batch_size=16, learning_rate=5e-4, dtype="bfloat16")
 HEAD_TRAINING = js.TrainingConfig(steps=1000, batch_tokens=4096, max_tokens=2**20)
 DEPTH = 6
 PROMPT_LENGTH = NEW_TOKENS = 256

@@ -21,6 +21,7 @@ FULL_SIZE = [
         (32_002, "float16"),
         (151_936, "float16"),
         (262_144, "float32"),
+        (2**20, "bfloat16"),
         (100, "bfloat16"),
     ]
 ]
@@ -35,7 +36,9 @@ def case(request):
 
 
 def load(case):
-    return rows.cases(*case, stride=7 if interpreting.value else 1 if case[0] < 140_000 else 2)
+    size = case[0]
+    sparse = interpreting.value or size == 2**20
+    return rows.cases(*case, stride=7 if sparse else 1 if size < 140_000 else 2)
 
 
 def test_mask_keeps_a_prefix_of_the_ranking(backend, case):
