@@ -29,7 +29,7 @@ FAULTS = {
 
 def with_fault(fault=None):
     """The arguments `drafter` and `verifier`."""
-    switches = {name: np.bool_(name == fault) for name in FAULTS}
+    switches = {name: np.bool_(name == fault) for name in [*FAULTS, "no draft is used"]}
 
     def bigrams(target):
         return Bigrams(target.head(target.embed(jnp.arange(target.vocab_size))), switches)
@@ -95,14 +95,14 @@ class Rule:
         params = jax.tree.map(lambda leaf: leaf[source], params)
         p = js.probs(logits + self.on["stale penalty counts"] * tree.scratch, params)
         q = js.probs(tree.logits, jax.tree.map(lambda leaf: leaf[:, 0], params))
-        q = jnp.pad(q, ((0, 0), (0, 1), (0, 0)))
+        q = jnp.pad(q, ((0, 0), (0, 1), (0, 0))) * ~self.on["no draft is used"]
 
         keys = js.draw_keys(key, position, js.Role.ACCEPT, nodes[None])
         chance = (p / q)[rows[:, None], nodes, drafts]
         passes = jax.vmap(jax.vmap(jax.random.uniform))(keys) < chance
         by_id = jax.vmap(race)(keys, p) == drafts
         passes = jnp.where(self.on["a redraw after a mismatch by id"], by_id, passes)
-        last = jnp.cumprod(passes[:, :-1], axis=1).sum(axis=1)
+        last = jnp.cumprod(passes[:, :-1] & ~self.on["no draft is used"], axis=1).sum(axis=1)
 
         shared = self.on["noise shared between draft and redraw"]
         own_keys = js.draw_keys(key, position, js.Role.RESIDUAL, last)

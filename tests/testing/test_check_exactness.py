@@ -16,7 +16,7 @@ from jaxspec.testing.chi_square import rejects
 from jaxspec.testing.enumeration import Case, Group, enumerate_groups
 from jaxspec.testing.tiny_models import tiny_pair
 from tests.decoding import cases
-from tests.tables import FixedDrafter, TableModel, random_model, table_model
+from tests.tables import TableModel, random_model, table_model
 from tests.testing.faults import FAULTS, with_fault
 
 SAMPLES, PROMPT = 2**15, (6, 5, 4, 2, 2, 0, 0, 0, 1, 6, 5, 7, 4, 4, 7, 5)
@@ -68,6 +68,11 @@ def test_a_failure_says_what_differs_and_why():
     assert "flagged as invalid after the new tokens [" in message("rows flagged for no reason")
 
 
+def test_a_pass_without_an_accepted_draft_does_not_count():
+    with pytest.raises(AssertionError, match="never had a draft accepted"):
+        check_exactness(*with_fault("no draft is used"), samples=256)
+
+
 def test_the_reported_effect_is_seen_and_half_of_it_is_not():
     # The hardest bias to see scales half of the mass up, and the other half down.
     probabilities, effect = group_probabilities(), honest_effects()["sampling"]
@@ -99,11 +104,6 @@ class TestOtherSubjects:
         heads = js.MedusaHeads(target, 2, rngs=nnx.Rngs(0))
         drafter = js.MedusaDrafter(heads, [(0,), (1,), (0, 0)])
         assert check_exactness(drafter, target=target, prompt=[3], **BRIEFLY)["filters"] < 0.2
-
-    def test_a_drafter_that_is_never_right_shows_nothing(self):
-        target = table_model([0, 1, -np.inf])
-        with pytest.raises(AssertionError, match="never had a draft accepted"):
-            check_exactness(FixedDrafter.of([2], size=2), target=target, samples=256, batch_size=16)
 
 
 def test_groups_hold_the_probabilities_of_a_separate_enumeration():
