@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float, Int
@@ -16,6 +15,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
+from jaxspec.drafters.ranking import best_tokens
 
 
 class _State(NamedTuple):
@@ -74,7 +74,7 @@ class MedusaDrafter:
         target, layout = context.target, TreeLayout.of(self.tree)
         guesses = self.heads(state.hidden, target.embed(context.root))[:, : self.max_depth]
         logits = target.head(guesses)[..., : target.vocab_size]
-        _, best = jax.lax.top_k(logits, int(layout.ranks.max()) + 1)
+        best = jnp.maximum(best_tokens(logits, int(layout.ranks.max()) + 1, context.backend), 0)
         tokens = jnp.column_stack([context.root, best[:, layout.heads, layout.ranks]])
         parents = jnp.broadcast_to(layout.parents, tokens.shape)
         return DraftTree(tokens, parents, state.num_nodes, self.max_depth)

@@ -16,6 +16,7 @@ from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
+from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_paths
 
 
@@ -68,19 +69,25 @@ class RecurrentDrafter:
             scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
         )
         beams = jax.lax.fori_loop(
-            0, self.length, lambda depth, beams: self._extend(beams, depth, context.target), beams
+            0, self.length, lambda depth, beams: self._extend(beams, depth, context), beams
         )
         return merge_paths(beams.tokens).tree
 
     def update(self, state: Array, target: Model, tree: DraftTree, seen: TargetPass) -> Array:
         return last_hidden(state, seen)
 
-    def _extend(self, beams: _Beams, depth: Any, target: Any) -> _Beams:
+    def _extend(self, beams: _Beams, depth: Any, context: DraftContext) -> _Beams:
         """The best continuations of the paths that end at `depth`."""
+        target, rows = context.target, len(beams.tokens)
         states = self.head(beams.states, target.embed(beams.tokens[..., depth]))
         logits = target.head(states)[..., : target.vocab_size].astype(jnp.float32)
-        totals = beams.scores[..., None] + jax.nn.log_softmax(logits)
-        scores, best = jax.lax.top_k(totals.reshape(len(totals), -1), self.paths)
-        origins, drafts = jnp.divmod(best, target.vocab_size)
-        tokens, states = gather((beams.tokens, states), origins)
+        # No beam can give more than `paths` of the winners.
+        guesses = best_tokens(logits, self.paths, context.backend)
+        possible, guesses = guesses >= 0, jnp.maximum(guesses, 0)
+        normaliser = jax.nn.logsumexp(logits, axis=-1, keepdims=True)
+        logprobs = jnp.take_along_axis(logits, guesses, axis=-1) - normaliser
+        totals = jnp.where(possible, beams.scores[..., None] + logprobs, -jnp.inf)
+        scores, best = jax.lax.top_k(totals.reshape(rows, -1), self.paths)
+        tokens, states = gather((beams.tokens, states), best // self.paths)
+        drafts = gather(guesses.reshape(rows, -1), best)
         return _Beams(tokens.at[..., depth + 1].set(drafts), states, scores)

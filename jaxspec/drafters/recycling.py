@@ -6,7 +6,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
@@ -17,6 +17,7 @@ from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
+from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_prefixes
 
 # A rough guess at how often each rank is right, which shapes the trees that are given by size.
@@ -107,7 +108,7 @@ class RecyclingDrafter:
             logits = target.head(hidden)[..., : target.vocab_size]
             # Answers copy from their prompts, so what really followed goes first.
             followed = jnp.arange(target.vocab_size) == next_tokens[:, None]
-            return _best(jnp.where(followed, jnp.inf, logits), state.shape[-1])
+            return best_tokens(jnp.where(followed, jnp.inf, logits), state.shape[-1], "xla")
 
         columns = (seen.hidden.swapaxes(0, 1), seen.next_tokens.T)
         best = jax.lax.map(successors, columns, batch_size=_POSITIONS_AT_ONCE).swapaxes(0, 1)
@@ -133,18 +134,12 @@ class RecyclingDrafter:
         # A token that really came speaks for itself; failing that, its likeliest node does.
         priority = jnp.where(on_path, nodes, -nodes)
         fresh = tree.in_use & (seen.count > 0)[:, None]
-        return _store(state, seen.tokens, _best(seen.logits, state.shape[-1]), fresh, priority)
+        best = best_tokens(seen.logits, state.shape[-1], "xla")
+        return _store(state, seen.tokens, best, fresh, priority)
 
     @property
     def _ranks(self) -> int:
         return 1 + max(path[-1] for path in self.tree)
-
-
-def _best(logits: Float[Array, "... V"], count: int) -> Int[Array, "... R"]:
-    """The `count` best tokens; -1 where no more are possible."""
-    values, tokens = jax.lax.top_k(logits.astype(jnp.float32), min(count, logits.shape[-1]))
-    padding = [(0, 0)] * (tokens.ndim - 1) + [(0, count - tokens.shape[-1])]
-    return jnp.pad(jnp.where(values > -jnp.inf, tokens, -1), padding, constant_values=-1)
 
 
 def _store(
