@@ -4,8 +4,9 @@ All runs of a drafter share one set of shapes, so that it compiles once for each
 """
 
 import functools
+import itertools
 import operator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import jax
@@ -87,6 +88,7 @@ DRAFTERS = {
     "recurrent": lambda: js.RecurrentDrafter(fresh(js.RecurrentHead), paths=3, length=2),
     "eagle": lambda: jax.jit(EagleDrafter.create)(jax.random.key(0), TARGET),
 }
+CHAINS = ["model", "ngram", "eagle"]
 OTHERS = {"plain": lambda: None, "siblings": lambda: SiblingDrafter(DRAFT.table[0])}
 
 every_drafter = pytest.mark.parametrize("name", DRAFTERS)
@@ -185,17 +187,23 @@ def test_the_size_of_a_prefill_chunk_changes_nothing(name):
     assert_same(whole.output, mixed_run(name).output)
 
 
-def whole_sequence_p_value(name, verifier, num_batches):
+@functools.partial(jax.jit, static_argnames="size")
+def split_keys(seed, size):
+    return js.request_keys(jax.random.key(seed), size)
+
+
+def whole_sequence_p_value(name, verifier, num_batches, size=LARGE_BATCH):
     """Of sampled rows that share their batches with greedy ones, which must be right too."""
     controls = {"temperature": 1.3, "top_p": 0.9, "frequency": 0.4, "eos": (3,)}
     case = Case((0, 1, 2, 0, 1), max_new_tokens=4, **controls)
     expected = {tokens: chance for (tokens, _), chance in outcomes(TARGET, case).items()}
     bins, seen = {tokens: index for index, tokens in enumerate(expected)}, []
+    # One long row would keep a whole batch running, so only the first has any.
+    first = start(name, GREEDY + [case] * (size - len(GREEDY)), size=size)
+    later = start(name, [case], size=size)
     for seed in range(num_batches):
-        # One long row would keep a whole batch running, so only the first has any.
-        greedy = [] if seed else GREEDY
-        cases = greedy + [case] * (LARGE_BATCH - len(greedy)) if greedy else [case]
-        output = finish(name, start(name, cases, seed, size=LARGE_BATCH), verifier).output
+        greedy, keys = [] if seed else GREEDY, split_keys(seed, size)
+        output = finish(name, replace(later, keys=keys) if seed else first, verifier).output
         if greedy:
             assert_greedy_rows_are_right(output)
         rows = output.to_lists(include_eos=True)[len(greedy) :]
@@ -203,17 +211,32 @@ def whole_sequence_p_value(name, verifier, num_batches):
     return p_value(seen, list(expected.values()))
 
 
-@pytest.mark.parametrize(
-    ("name", "verifier", "num_batches"),
-    [
-        ("ngram", "match", 16),
-        ("siblings", "auto", 32),
-        ("model", "block", 32),
-        ("eagle", "rejection", 4),
-    ],
-)
-def test_whole_sequences_have_the_targets_distribution(name, verifier, num_batches):
-    assert whole_sequence_p_value(name, verifier, num_batches) > SIGNIFICANCE
+# Each verifier gets one large sample. The rest reuse the shapes that have already compiled.
+LARGE_SAMPLES = {
+    ("ngram", "match"): 16,
+    ("siblings", "auto"): 32,
+    ("model", "block"): 32,
+    ("eagle", "rejection"): 4,
+}
+PAIRS = [
+    *itertools.product(DRAFTERS, ["match"]),
+    *itertools.product(CHAINS, ["rejection", "block"]),
+    ("siblings", "auto"),
+]
+
+
+@pytest.mark.parametrize(("name", "verifier"), PAIRS)
+def test_whole_sequences_have_the_targets_distribution(name, verifier):
+    large = LARGE_SAMPLES.get((name, verifier))
+    batches = (large, LARGE_BATCH) if large else (50, BATCH)
+    assert whole_sequence_p_value(name, verifier, *batches) > SIGNIFICANCE
+
+
+@pytest.mark.parametrize("verifier", ["rejection", "block"])
+@pytest.mark.parametrize("name", [name for name in DRAFTERS if name not in CHAINS])
+def test_a_verifier_refuses_the_drafters_that_it_is_not_exact_for(name, verifier):
+    with pytest.raises(ValueError, match=f"'{verifier}' is exact only for a chain"):
+        finish(name, mixed_run(name), verifier)
 
 
 def test_typical_acceptance_keeps_greedy_output_but_not_the_distribution():

@@ -99,6 +99,20 @@ def test_lookahead_round_with_a_full_window():
     assert [letters(ngram) for ngram in inserted] == ["abg", "cdh", "frm", "rme", "mek"]
 
 
+def test_a_lookahead_draft_from_its_positions_to_the_accepted_offsets():
+    @jax.jit
+    def verify(tokens, positions, table):
+        listed = js.DraftTree(tokens, js.parents_from_positions(positions), jnp.array([8]), 2)
+        tree = js.merge_prefixes(listed, depth_first=True).tree
+        logits = jax.nn.one_hot(table[tree.tokens], 26)
+        return js.verify_match(jax.random.key(0), tree, logits, js.SamplingParams(0))
+
+    positions = np.array([[9, 10, 10, 11, 10, 11, 10, 11]])
+    verdict = verify(np.array([ids("rbcdmebf")]), positions, successors("rm me ek bg dh"))
+    assert letters(verdict.tokens) == "mek"
+    assert (np.asarray(verdict.path)[0, 1:] - 1).tolist() == [4, 5]
+
+
 def test_lookahead_fills_its_window_by_each_rows_own_settings():
     drafter = js.LookaheadDrafter([2, 1, 1, 2], [4, 2, 1, 2], [0, 2, 0, 1])
     text = sequences("abcd", "axaya", "aa", "axaya")
