@@ -78,6 +78,7 @@ class TargetPass:
         path: The committed nodes, in order; in prefill, 0, 1, 2 and so on.
         next_tokens: The token that follows each node of `path` in the sequence.
         count: How many entries of `path` and `next_tokens` hold. The others are in range.
+        backend: The `backend=` of the call. Prefill takes none, and gives `"xla"`.
     """
 
     tokens: Int[Array, "B N"]
@@ -89,6 +90,7 @@ class TargetPass:
     path: Int[Array, "B M"]
     next_tokens: Int[Array, "B M"]
     count: Int[Array, " B"]
+    backend: str = field(default="xla", metadata={"static": True})
 
 
 @runtime_checkable

@@ -107,6 +107,7 @@ def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
             path=path,
             next_tokens=jnp.maximum(verdict.tokens, 0),
             count=count,
+            backend=decoder.backend,
         )
         drafter_state = drafter.update(state.drafter_state, model, tree, seen)
     emitted = jnp.where(kept, verdict.tokens, -1)

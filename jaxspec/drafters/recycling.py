@@ -106,7 +106,8 @@ class RecyclingDrafter:
         def successors(column: tuple[Array, Array]) -> Array:
             hidden, next_tokens = column
             logits = target.head(hidden)[..., : target.vocab_size]
-            # Answers copy from their prompts, so what really followed goes first.
+            # Answers copy from their prompts, so what really followed goes first. The kernel
+            # would list an infinite logit alone.
             followed = jnp.arange(target.vocab_size) == next_tokens[:, None]
             return best_tokens(jnp.where(followed, jnp.inf, logits), state.shape[-1], "xla")
 
@@ -134,7 +135,7 @@ class RecyclingDrafter:
         # A token that really came speaks for itself; failing that, its likeliest node does.
         priority = jnp.where(on_path, nodes, -nodes)
         fresh = tree.in_use & (seen.count > 0)[:, None]
-        best = best_tokens(seen.logits, state.shape[-1], "xla")
+        best = best_tokens(seen.logits, state.shape[-1], seen.backend)
         return _store(state, seen.tokens, best, fresh, priority)
 
     @property
