@@ -7,6 +7,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.mesh import axis_names
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops.types import Cutoff
 from jaxspec.ops.vocabulary import WHOLE, Vocabulary
@@ -53,6 +54,7 @@ def _find_cutoff(
     ok = valid_params(params) & (peak > -jnp.inf) & ~vocab.any(jnp.isnan(logits))
     exponents = log_weights(logits, peak, params.temperature)
     weights = jnp.exp(exponents)
+    unrolled = _needs_straight_code(vocab)
 
     def total(amounts: Array | int, where: Array) -> Float[Array, "..."]:
         return vocab.sum(jnp.where(where, amounts, 0), jnp.float32)
@@ -61,12 +63,16 @@ def _find_cutoff(
         """The logit at which `amounts`, summed in rank order, reach `target`; and its ties."""
 
         def search() -> tuple[Array, Array]:
-            value = _highest(lambda v: total(amounts, logits >= v[..., None]) >= target, dtype, ok)
+            value = _highest(
+                lambda v: total(amounts, logits >= v[..., None]) >= target, dtype, ok, unrolled
+            )
             tied = logits == value[..., None]
             each = vocab.max(jnp.where(tied, amounts, 0))
             ties = jnp.ceil((target - total(amounts, logits > value[..., None])) / each)
             return value, jnp.clip(ties, 1, total(1, tied))
 
+        if unrolled:
+            return search()
         return lax.cond(jnp.any(rows & ok), search, lambda: (peak, jnp.ones_like(peak)))
 
     def stricter(old: tuple[Array, Array], new: tuple[Array, Array], rows: Array) -> tuple:
@@ -111,8 +117,18 @@ def _find_cutoff(
     )
 
 
+def _needs_straight_code(vocab: Vocabulary) -> bool:
+    """Whether to keep collectives out of loops and branches.
+
+    XLA's CPU runtime lets other collectives overtake those, and cannot tell `shard_map`'s apart,
+    so devices would exchange the wrong buffers.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return jax.default_backend() == "cpu" and not axis_names(vocab.axis).isdisjoint(manual)
+
+
 def _highest(
-    holds: Callable[[Array], Array], dtype: jnp.dtype, like: Bool[Array, "*R"]
+    holds: Callable[[Array], Array], dtype: jnp.dtype, like: Bool[Array, "*R"], unrolled: bool
 ) -> Float[Array, "*R"]:
     """The highest value of `dtype` at which `holds`, or -inf. It must hold at all lower ones."""
     bits = jnp.finfo(dtype).bits
@@ -130,4 +146,4 @@ def _highest(
         return jnp.where(holds(value_of(higher)), higher, rank)
 
     lowest = jnp.full_like(like, jnp.iinfo(integer).min, dtype=jnp.int32)
-    return value_of(lax.fori_loop(0, bits, try_bit, lowest))
+    return value_of(lax.fori_loop(0, bits, try_bit, lowest, unroll=unrolled))
