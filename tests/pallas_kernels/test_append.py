@@ -52,7 +52,7 @@ def test_commit_leaves_the_cache_that_it_was_given(commit, layers):
 @pytest.mark.gpu
 def test_a_model_on_the_kernels_agrees_with_its_full_pass():
     sizes = {"width": 256, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "mlp_width": 64}
-    config = js.TransformerConfig(vocab_size=50, context_length=512, qk_norm=True, **sizes)
+    config = js.TransformerConfig(vocab_size=50, context_length=1024, qk_norm=True, **sizes)
     model = js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
     prompts = [list(range(50)) * 6, [3]]
     options = {"max_new_tokens": 100, "logprobs": True, "drafter": js.RecyclingDrafter(8)}
