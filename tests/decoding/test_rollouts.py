@@ -1,5 +1,6 @@
 """What is recorded about each token, and rescoring it."""
 
+import functools
 from dataclasses import replace
 
 import jax
@@ -10,7 +11,9 @@ import pytest
 import jaxspec as js
 from tests import oracle
 from tests.decoding.cases import Case, next_probs, processed
-from tests.tables import BUSHY, CHECKSUMS, random_model
+from tests.tables import BUSHY, CHECKSUMS, noisy_copy, random_model
+
+pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 MODEL = random_model(2)
 SHARED = {"prompt": (1, 2), "frequency": 0.5, "min_length": 5, "eos": (0,), "max_new_tokens": 12}
@@ -29,14 +32,19 @@ CONTROLS = {
 }
 KINDS = ("logprobs", "tempered_logprobs", "raw_logprobs")
 LIMIT = 3
+DRAFTERS = {"match": BUSHY, "rejection": js.ModelDrafter(noisy_copy(MODEL, 0.3), 2), "plain": None}
 
 
-@pytest.fixture(scope="module")
+@functools.cache
+def rollouts(way):
+    options = {"top_logprobs": LIMIT, "entropy": True, "kept_tokens": LIMIT}
+    call = (jax.random.key(1), MODEL, [[1, 2]] * 4)
+    return js.generate(*call, max_new_tokens=12, drafter=DRAFTERS[way], **CONTROLS, **options)
+
+
+@pytest.fixture
 def out():
-    options = {"top_logprobs": LIMIT, "entropy": True, "kept_tokens": LIMIT, "drafter": BUSHY}
-    return js.generate(
-        jax.random.key(1), MODEL, [[1, 2]] * 4, max_new_tokens=12, **CONTROLS, **options
-    )
+    return rollouts("match")
 
 
 def full_pass(table, tokens):
@@ -60,9 +68,10 @@ def entropy(probs):
     return -np.sum(probs[probs > 0] * np.log(probs[probs > 0]))
 
 
-def test_records_under_speculation_are_the_references(out):
-    out = jax.tree.map(np.asarray, out)
-    assert out.tokens_per_round > 1.5
+@pytest.mark.parametrize("way", DRAFTERS)
+def test_records_are_the_references(way):
+    out = jax.tree.map(np.asarray, rollouts(way))
+    assert out.tokens_per_round > 1.5 or way == "plain"
     for row, (case, tokens) in enumerate(zip(CASES, out.to_lists(include_eos=True), strict=True)):
         for index in range(len(tokens)):
             at, before = (row, index), tokens[:index]
@@ -76,7 +85,8 @@ def test_records_under_speculation_are_the_references(out):
             assert out.tempered_entropy[at] == pytest.approx(entropy(tempered), abs=1e-5)
             assert out.num_kept[at] == np.count_nonzero(filtered)
             np.testing.assert_array_equal(out.kept_tokens[at], np.where(filtered[best], best, -1))
-    assert out.kept_overflow.any(axis=1).tolist() == [False, True, True, False]
+            assert out.kept_overflow[at] == (np.count_nonzero(filtered) > LIMIT)
+    assert out.kept_overflow.any(axis=1)[[0, 2, 3]].tolist() == [False, True, False]
     assert (out.top_tokens[~out.mask] == -1).all()
     assert not out.entropy[~out.mask].any()
 
