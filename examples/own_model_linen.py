@@ -55,6 +55,8 @@ class Adapter:
     def forward(
         self, cache: js.KVCache, block: js.Block, pending: Any = None, *, layers: Any = ()
     ) -> js.ModelOutput:
+        if layers:
+            raise ValueError(f"layers must be empty, as this adapter shows none; got {layers}")
         entries = []
 
         def attend(query: jax.Array, key: jax.Array, value: jax.Array) -> jax.Array:
