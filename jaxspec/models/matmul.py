@@ -6,6 +6,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
+from jaxspec.core.mesh import compiler_devices
+
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64
 _VECTOR = 8
@@ -28,7 +30,8 @@ def project(
 ) -> Float[Array, "*rows O"]:
     """`inputs @ weight.T`, in `dtype`."""
     rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
-    if jax.default_backend() != "cpu" or len(rows) > _FEW_ROWS:
+    # On a mesh, padding the rows would move the results between devices.
+    if jax.default_backend() != "cpu" or len(rows) > _FEW_ROWS or compiler_devices(weight) > 1:
         return contract("...i,oi->...o", inputs, weight, dtype)
     product = _float32_on_cpu if weight.dtype == jnp.float32 else _narrow_on_cpu
     return product(rows, weight)[: len(rows)].reshape(*inputs.shape[:-1], len(weight)).astype(dtype)
