@@ -9,6 +9,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.limits import bucket
+from jaxspec.core.model import Block
 from jaxspec.core.rows import gather
 from jaxspec.models.target_profile import causal_inputs
 
@@ -114,10 +115,12 @@ def _next_logits(model: Any, texts: list[tuple[int, ...]], width: int) -> np.nda
     tokens, last = np.zeros((_ROWS_A_PASS, width), np.int32), np.zeros(_ROWS_A_PASS, np.int32)
     for row, text in enumerate(texts):
         tokens[row, : len(text)], last[row] = text, len(text) - 1
-    return np.asarray(_full_pass(model, tokens, last), np.float64)[: len(texts)]
+    # Made outside `jit`, or XLA would spend seconds folding attention over a constant cache.
+    cache, block = causal_inputs(model, jnp.asarray(tokens))
+    return np.asarray(_full_pass(model, cache, block, last), np.float64)[: len(texts)]
 
 
 @jax.jit
-def _full_pass(model: Any, tokens: Array, last: Array) -> Array:
-    hidden = model.forward(*causal_inputs(model, tokens)).hidden
+def _full_pass(model: Any, cache: Any, block: Block, last: Array) -> Array:
+    hidden = model.forward(cache, block).hidden
     return model.head(gather(hidden, last))[:, : model.vocab_size].astype(jnp.float32)
