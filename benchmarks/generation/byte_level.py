@@ -2,6 +2,7 @@
 
 import argparse
 import functools
+from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -82,20 +83,22 @@ def measure(corpus: Corpus, target: js.Transformer, drafters: dict[str, Any]) ->
     calls = [functools.partial(run, name, batch, 0.0) for name in drafters for batch in BATCHES]
     _, seconds = timed(lambda: side_by_side(calls))
     print(f"Compiling {len(calls)} loops side by side took {seconds:.0f} s.")
-    for temperature in TEMPERATURES:
-        rows, plain = [], {}
+
+    def rows(temperature: float) -> Iterator[list[str]]:
+        plain: dict[int, float] = {}
         for name in drafters:
-            rounds = sum(
-                int(out.stats.rounds.sum()) for out in run(name, max(BATCHES), temperature)
-            )
-            rows.append([name, f"{max(BATCHES) * NEW_TOKENS / rounds:.2f}"])
+            rounds = int(run(name, max(BATCHES), temperature)[0].stats.rounds.sum())
+            cells = [name, f"{max(BATCHES) * NEW_TOKENS / rounds:.2f}"]
             for batch in BATCHES:
                 seconds = median_seconds(functools.partial(run, name, batch, temperature))
                 rate = max(batch, LEAST_PROMPTS) * NEW_TOKENS / seconds
                 speed = rate / plain.setdefault(batch, rate)
-                rows[-1].append(f"{rate:,.0f} tokens/s" if name == "plain" else f"{speed:.2f}x")
-        header = ["Drafter", "Tokens a round", *(f"Batch {batch}" for batch in BATCHES)]
-        print_table(f"Temperature {temperature:g}", header, rows)
+                cells.append(f"{rate:,.0f} tokens/s" if name == "plain" else f"{speed:.2f}x")
+            yield cells
+
+    header = ["Drafter", "Tokens a round", *(f"Batch {batch}" for batch in BATCHES)]
+    for temperature in TEMPERATURES:
+        print_table(f"Temperature {temperature:g}", header, rows(temperature))
 
 
 def main() -> None:

@@ -33,6 +33,7 @@ CONFIG = js.TransformerConfig(
 CONTEXT, NEW_TOKENS, DRAFTS = 1024, 128, 4
 PARAMS = js.SamplingParams(temperature=0.8, top_p=0.9)
 DATASHEET_BANDWIDTH = 3.35e12  # Of an H100 SXM, in bytes a second.
+HAS_PEER = all(map(importlib.util.find_spec, ("torch", "transformers")))
 
 
 class Case(NamedTuple):
@@ -69,29 +70,29 @@ def prepare(model: js.Transformer, case: Case) -> tuple[js.DecodingState, Record
     return state, recording
 
 
-def report_rounds(model: js.Transformer) -> float:
-    """Returns the seconds of a plain step at batch 1."""
-    rows, plain = [], {}
-    for batch in (1, 64):  # One at a time, since the caches of the second take much memory.
-        cases = [case for case in CASES if case.batch == batch]
-        prepared = side_by_side(functools.partial(prepare, model, case) for case in cases)
-        for case, (state, recording) in zip(cases, prepared, strict=True):
-            whole, rest = (seconds_a_round(state, m, case.drafter) for m in (model, recording))
-            ratio = whole / plain.setdefault(batch, whole)
-            figures = f"{1e3 * whole:.2f}", f"{ratio:.2f}", f"{rest / whole:.1%}"
-            rows.append([batch, case.drafts, f"{CONTEXT + case.capacity:,}", *figures])
-    header = ["Batch", "Drafts", "Cache slots", "ms a round", "Plain steps", "Outside the model"]
-    print_table("Rounds", header, rows)
-    return plain[1]
+def report_rounds(model: js.Transformer, batch: int) -> float:
+    """Returns the seconds of a plain step."""
+    cases = [case for case in CASES if case.batch == batch]
+    prepared = side_by_side(functools.partial(prepare, model, case) for case in cases)
+    rows, wholes = [], []
+    for case, (state, recording) in zip(cases, prepared, strict=True):
+        whole, rest = (seconds_a_round(state, each, case.drafter) for each in (model, recording))
+        wholes.append(whole)
+        figures = f"{1e3 * whole:.2f}", f"{whole / wholes[0]:.2f}", f"{rest / whole:.1%}"
+        rows.append([case.drafts, f"{CONTEXT + case.capacity:,}", *figures])
+    header = ["Drafts", "Cache slots", "ms a round", "Plain steps", "Outside the forward pass"]
+    print_table(f"Rounds at batch {batch}", header, rows)
+    return wholes[0]
 
 
 def report_limit(model: js.Transformer, step: float) -> None:
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) - model.embedding[...].nbytes
-    bytes_a_read = 2**33
-    block, read = jnp.ones(bytes_a_read // 4, jnp.float32), jax.jit(jnp.max)
+    bytes_a_read = 2**32
+    block, read = jax.random.bits(jax.random.key(0), (bytes_a_read // 4,)), jax.jit(jnp.max)
+    seconds = median_seconds(lambda: [read(block) for _ in range(20)]) / 20
     bandwidths = {
         "the datasheet": DATASHEET_BANDWIDTH,
-        "a maximum over 8 GiB": bytes_a_read / median_seconds(lambda: read(block), repeats=9),
+        "a maximum over 4 GiB": bytes_a_read / seconds,
     }
     rows = [
         [name, f"{rate / 1e12:.2f}", f"{1e3 * size / rate:.2f}", f"{size / rate / step:.1%}"]
@@ -109,7 +110,7 @@ def report_generate(model: js.Transformer) -> None:
         )
     }
     firsts = {"jaxspec": timed(calls["jaxspec"])[1]}
-    if importlib.util.find_spec("torch") and importlib.util.find_spec("transformers"):
+    if HAS_PEER:
         from benchmarks.generation import peer
 
         llama = peer.as_llama(model)
@@ -138,7 +139,10 @@ def report_generate(model: js.Transformer) -> None:
 def main() -> None:
     model = js.Transformer(CONFIG, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
     report_generate(model)
-    report_limit(model, report_rounds(model))
+    if HAS_PEER:
+        importlib.import_module("torch").cuda.empty_cache()  # Batch 64 needs the room.
+    report_limit(model, report_rounds(model, batch=1))
+    report_rounds(model, batch=64)
 
 
 if __name__ == "__main__":

@@ -1,5 +1,6 @@
 """Clocks for whole calls and for single rounds."""
 
+import itertools
 import statistics
 import time
 from collections.abc import Callable, Iterable
@@ -44,6 +45,7 @@ def side_by_side(calls: Iterable[Callable[[], T]]) -> list[T]:
 
 
 def print_table(title: str, header: list[str], rows: Iterable[Iterable[Any]]) -> None:
+    """Prints each row as it comes."""
     print(f"\n{title} ({jax.devices()[0].device_kind}, JAX {jax.__version__})\n")
-    for cells in [header, ["---"] * len(header), *rows]:
+    for cells in itertools.chain([header, ["---"] * len(header)], rows):
         print("|", " | ".join(map(str, cells)), "|", flush=True)
