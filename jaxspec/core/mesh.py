@@ -13,6 +13,7 @@ from types import SimpleNamespace
 from typing import Any, TypeVar
 
 import jax
+import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
 T = TypeVar("T")
@@ -49,6 +50,8 @@ def jit_on_mesh(
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> T:
             mesh = mesh_of((args, kwargs))
+            if mesh.manual_axes:
+                args, kwargs = jax.tree.map(_remade_if_empty, (args, kwargs))
             if not mesh.explicit_axes:
                 return function(*args, **kwargs)
             results = call_on_automatic_axes(mesh, function, *args, **kwargs)
@@ -111,6 +114,11 @@ def vary(tree: T, axes: frozenset[Any]) -> T:
 def vary_alike(tree: T, apart_from: Any = None) -> T:
     """`tree`, with every array varying along each manual axis that any of them does."""
     return vary(tree, varying_axes(tree) - axis_names(apart_from))
+
+
+def _remade_if_empty(leaf: Any) -> Any:
+    """XLA crashes if `shard_map` closes over an empty array, such as no stop words, and uses it."""
+    return jnp.zeros_like(leaf) if isinstance(leaf, jax.Array) and not leaf.size else leaf
 
 
 def _spec_like(guide: Any, shape: tuple[int, ...]) -> PartitionSpec:

@@ -10,6 +10,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
+from jaxspec.core.mesh import vary_alike
 from jaxspec.core.model import Model
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
@@ -69,7 +70,10 @@ class RecurrentDrafter:
             scores=jnp.full(shape, -jnp.inf, jnp.float32).at[:, 0].set(0),
         )
         beams = jax.lax.fori_loop(
-            0, self.length, lambda depth, beams: self._extend(beams, depth, context), beams
+            0,
+            self.length,
+            lambda depth, beams: self._extend(beams, depth, context),
+            vary_alike(beams),
         )
         return merge_paths(beams.tokens).tree
 

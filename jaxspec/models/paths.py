@@ -8,6 +8,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.core.mesh import vary, varying_axes
 from jaxspec.core.model import Block
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
@@ -62,4 +63,5 @@ def run_as_paths(
     if depths.shape[1] == 1:
         return run_deepest(waiting)[0], own
     blank = jax.tree.map(jnp.zeros_like, jax.eval_shape(run_deepest, waiting)[0])
-    return jax.lax.while_loop(lambda state: state[1].any(), serve, (blank, waiting))[0], own
+    start = vary((blank, waiting), varying_axes((nodes, block)))
+    return jax.lax.while_loop(lambda state: state[1].any(), serve, start)[0], own

@@ -3,6 +3,7 @@
 Every function here takes an operation whose arguments are the logits, then other pytrees.
 """
 
+import functools
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -14,7 +15,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.keys import request_words
-from jaxspec.core.mesh import compiler_devices
+from jaxspec.core.mesh import compiler_devices, mesh_of, vary, varying_axes
 from jaxspec.ops.types import Seeds
 from jaxspec.ops.vocabulary import WHOLE, Vocabulary
 
@@ -31,6 +32,8 @@ def in_pieces(twin: Operation, *arrays: Any) -> Any:
     """
     count = compiler_devices(arrays)
     arrays = _at_one_width(arrays, multiple_of=count)
+    if mesh_of(arrays).manual_axes:
+        return _in_shards(twin, arrays)
     pieces = _map(arrays, lambda x: x.reshape(*x.shape[:-1], count, -1), lambda x: x)
     axes = _map(arrays, lambda x: x.ndim - 1, lambda _: None)
 
@@ -38,6 +41,22 @@ def in_pieces(twin: Operation, *arrays: Any) -> Any:
         return twin(*piece, vocab=Vocabulary(_PIECES))
 
     return jax.vmap(run, axes, None, axis_name=_PIECES)(*pieces)
+
+
+def _in_shards(twin: Operation, arrays: Any) -> Any:
+    """`shard_map` refuses `vmap`'s collectives, so there the other axes split the vocabulary."""
+    axes = mesh_of(arrays).auto_axes
+    specs = _map(
+        arrays, lambda x: PartitionSpec(*[None] * (x.ndim - 1), axes), lambda _: PartitionSpec()
+    )
+    mapped = jax.shard_map(
+        functools.partial(twin, vocab=Vocabulary(axes)),
+        in_specs=specs,
+        out_specs=PartitionSpec(),
+        axis_names=set(axes),
+        check_vma=False,
+    )
+    return vary(mapped(*arrays), varying_axes(arrays))
 
 
 def by_rows(kernel: Operation, fallback: Operation, rank: int, *arrays: Any) -> Any:

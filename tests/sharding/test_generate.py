@@ -1,0 +1,143 @@
+"""Whole generations on a mesh, with a tensor-parallel model."""
+
+import functools
+
+import jax
+import numpy as np
+import pytest
+from jax import P
+
+import jaxspec as js
+from tests.models.tiny import tiny_model
+from tests.sharding.layouts import Layout, traffic
+
+pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
+
+KEY = jax.random.key(4)
+PROMPTS = np.random.default_rng(0).integers(200, size=(4, 3), dtype=np.int32)
+PARAMS = js.SamplingParams(top_p=0.9)
+CALL = {"params": PARAMS, "max_new_tokens": 4, "num_samples": 2, "logprobs": True}
+AUTO, EXPLICIT = Layout("auto", 2, 4), Layout("explicit", 2, 4)
+
+
+def whole_model():
+    return tiny_model(num_layers=1, num_kv_heads=4, vocab_size=2**15)
+
+
+@pytest.fixture(scope="module")
+def load(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("model")
+    js.save_model(whole_model(), folder)
+    return lambda layout: js.load_model(folder, mesh=layout.mesh)
+
+
+def plain(key, model, prompts):
+    return js.generate(key, model, prompts, **CALL)
+
+
+def speculate(key, model, prompts):
+    """The model drafts for itself within a short window, so some drafts pass and some fail."""
+    return js.generate(
+        *(key, model, prompts, PARAMS),
+        max_new_tokens=6,
+        drafter=js.ModelDrafter(model.with_window(3), length=1),
+        processors=[js.Penalties(repetition=1.3), js.BadWords([[7]]), js.LogitBias({3: 1.0})],
+    )
+
+
+@functools.cache
+def on_one_device(function):
+    return jax.device_get(function(KEY, whole_model(), PROMPTS))
+
+
+def assert_same(output, wanted):
+    for got, expected in zip(*map(jax.tree.leaves, (output, wanted)), strict=True):
+        np.testing.assert_allclose(got, expected, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("layout", "function"), [(AUTO, plain), (EXPLICIT, speculate)], ids=["auto", "explicit"]
+)
+def test_generate_gives_the_same_text_and_moves_no_logits(load, layout, function):
+    arguments = KEY, load(layout), layout.place(PROMPTS)
+    compiled = jax.jit(function).lower(*arguments).compile()
+    output = compiled(*arguments)
+    assert_same(output, on_one_device(function))
+    # A device has four rows or nodes, each of 256 chunks: even a number a chunk would not fit.
+    assert traffic(compiled)[-1] <= 4 * 128
+    assert output.tokens.sharding.spec[0] == "data"
+    assert function is plain or 0 < output.stats.acceptance_rate < 1
+
+
+@pytest.mark.parametrize(
+    ("manual", "function"),
+    [({"data", "model"}, speculate), ({"data"}, plain)],
+    ids=["wholly", "in part"],
+)
+def test_generate_under_shard_map(load, manual, function):
+    mapped = jax.shard_map(
+        function,
+        mesh=AUTO.mesh,
+        in_specs=(P("data"), P(), P("data")),
+        out_specs=P("data"),
+        axis_names=manual,
+    )
+    keys, prompts = AUTO.place((js.request_keys(KEY, 4), PROMPTS))
+    assert_same(jax.jit(mapped)(keys, load(AUTO), prompts), on_one_device(function))
+
+
+@pytest.mark.parametrize(
+    "drafter",
+    [js.NgramDrafter(), js.LookaheadDrafter(), js.RecyclingDrafter()],
+    ids=lambda drafter: type(drafter).__name__,
+)
+def test_every_loop_is_typed_for_shard_map(drafter):
+    def generate(keys, prompts):
+        model = js.FunctionModel(lambda tokens: jax.nn.one_hot(tokens, 200), vocab_size=200)
+        options = {"drafter": drafter, "processors": [js.NoRepeatNgram(2), js.MinLength(1)]}
+        return js.generate(keys, model, prompts, max_new_tokens=2, **options).tokens
+
+    mapped = jax.shard_map(generate, mesh=AUTO.mesh, in_specs=P("data"), out_specs=P("data"))
+    assert jax.eval_shape(mapped, js.request_keys(KEY, 4), PROMPTS).shape == (4, 16)
+
+
+def test_init_step_and_stream_on_explicit_axes(load):
+    model, prompts, wanted = load(EXPLICIT), EXPLICIT.place(PROMPTS), on_one_device(plain)
+    state = js.init(KEY, model, prompts, **CALL)
+    for _ in range(4):
+        state = js.step(state, model).state
+    assert_same(state.output, wanted)
+    assert state.cache.keys[0].sharding.spec[:2] == ("data", "model")
+
+    chunks = js.stream(KEY, model, prompts, **CALL)
+    assert {c.row: c.output.to_lists()[0] for c in chunks if c.output} == dict(
+        enumerate(wanted.to_lists())
+    )
+
+    logits = state.output.align(model(state.output.history(pad=0)))
+    assert jax.typeof(logits).sharding.spec == P("data", None, "model")
+
+    def total(logits, output):
+        scores = js.rescore(logits, output, PARAMS).logprobs
+        return scores.sum(), scores
+
+    gradient, scores = jax.jit(jax.grad(total, has_aux=True))(logits, state.output)
+    np.testing.assert_allclose(scores, wanted.logprobs, atol=1e-4)
+    assert np.abs(gradient).max() > 0.1
+
+
+def test_a_function_written_for_explicit_axes():
+    table = np.random.default_rng(0).normal(size=(200, 200)).astype(np.float32)
+    specs = P(None, "model"), P("data")
+
+    @jax.sharding.explicit_axes(in_sharding=specs)
+    def bigram(table, tokens):
+        return table.at[tokens].get(out_sharding=P("data", None, "model"))
+
+    def generate(function, table, prompts):
+        model = js.FunctionModel(function, vocab_size=200, weights=table)
+        return js.generate(KEY, model, prompts, PARAMS, max_new_tokens=4).to_lists()
+
+    wanted = generate(lambda table, tokens: table[tokens], table, PROMPTS)
+    with jax.set_mesh(EXPLICIT.mesh):
+        assert generate(bigram, *jax.device_put((table, PROMPTS), specs)) == wanted
