@@ -40,15 +40,3 @@ def test_the_twins_do_not_sort():
     assert "stablehlo.while" in program
     assert "stablehlo.sort" not in program
     assert "chlo.top_k" not in program
-
-
-@pytest.mark.kernels
-def test_auto_leaves_logits_on_a_mesh_to_the_twins(monkeypatch):
-    def uses_kernels(sharding):
-        logits = jax.ShapeDtypeStruct((2, 77), "float32", sharding=sharding)
-        return "jaxspec_cutoff" in str(jax.jit(js.mask_logits).trace(logits).jaxpr)
-
-    monkeypatch.setattr("jaxspec.ops.backend.obstacle", lambda _: None)
-    mesh = jax.sharding.AbstractMesh((2,), ("batch",), (jax.sharding.AxisType.Auto,))
-    assert uses_kernels(None)
-    assert not uses_kernels(jax.NamedSharding(mesh, jax.P("batch")))

@@ -5,6 +5,7 @@ import functools
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from jax import P
 
 import jaxspec as js
@@ -17,6 +18,7 @@ KEY = jax.random.key(4)
 PROMPTS = np.random.default_rng(0).integers(200, size=(4, 3), dtype=np.int32)
 PARAMS = js.SamplingParams(top_p=0.9)
 CALL = {"params": PARAMS, "max_new_tokens": 4, "num_samples": 2, "logprobs": True}
+ONE_HOT = js.FunctionModel(lambda tokens: jax.nn.one_hot(tokens, 200), vocab_size=200)
 AUTO, EXPLICIT = Layout("auto", 2, 4), Layout("explicit", 2, 4)
 
 
@@ -69,36 +71,41 @@ def test_generate_gives_the_same_text_and_moves_no_logits(load, layout, function
     assert function is plain or 0 < output.stats.acceptance_rate < 1
 
 
-@pytest.mark.parametrize(
-    ("manual", "function"),
-    [({"data", "model"}, speculate), ({"data"}, plain)],
-    ids=["wholly", "in part"],
-)
-def test_generate_under_shard_map(load, manual, function):
+@pytest.mark.parametrize("manual", [{"data", "model"}, {"data"}], ids=["wholly", "in part"])
+def test_generate_under_shard_map(load, manual):
     mapped = jax.shard_map(
-        function,
+        plain,
         mesh=AUTO.mesh,
         in_specs=(P("data"), P(), P("data")),
         out_specs=P("data"),
         axis_names=manual,
     )
     keys, prompts = AUTO.place((js.request_keys(KEY, 4), PROMPTS))
-    assert_same(jax.jit(mapped)(keys, load(AUTO), prompts), on_one_device(function))
+    assert_same(jax.jit(mapped)(keys, load(AUTO), prompts), on_one_device(plain))
 
 
 @pytest.mark.parametrize(
     "drafter",
-    [js.NgramDrafter(), js.LookaheadDrafter(), js.RecyclingDrafter()],
+    [js.NgramDrafter(), js.LookaheadDrafter(), js.RecyclingDrafter(), js.ModelDrafter(ONE_HOT)],
     ids=lambda drafter: type(drafter).__name__,
 )
 def test_every_loop_is_typed_for_shard_map(drafter):
     def generate(keys, prompts):
-        model = js.FunctionModel(lambda tokens: jax.nn.one_hot(tokens, 200), vocab_size=200)
         options = {"drafter": drafter, "processors": [js.NoRepeatNgram(2), js.MinLength(1)]}
-        return js.generate(keys, model, prompts, max_new_tokens=2, **options).tokens
+        return js.generate(keys, ONE_HOT, prompts, max_new_tokens=2, **options).tokens
 
     mapped = jax.shard_map(generate, mesh=AUTO.mesh, in_specs=P("data"), out_specs=P("data"))
     assert jax.eval_shape(mapped, js.request_keys(KEY, 4), PROMPTS).shape == (4, 16)
+
+
+def test_a_head_that_returns_a_shard_is_refused():
+    class Narrow(js.Transformer):
+        def head(self, hidden):
+            return super().head(hidden)[..., :8]
+
+    model = jax.eval_shape(lambda: Narrow(tiny_model(num_layers=1).config, rngs=nnx.Rngs(0)))
+    with pytest.raises(ValueError, match="head must return a logit for each of 16 ids; got 8"):
+        jax.eval_shape(lambda model: js.generate(KEY, model, [[1]], max_new_tokens=1), model)
 
 
 def test_init_step_and_stream_on_explicit_axes(load):

@@ -65,8 +65,13 @@ def test_each_device_launches_on_its_own_rows(launches):
         "find_cutoff": (2, 2),
     }
     assert traffic(compiled) == []
-    wanted = jax.jit(functools.partial(every_operation, backend="xla"))(*arguments)
-    chex.assert_trees_all_close(*jax.device_get((compiled(*layout.place(arguments)), wanted)))
+    (drawn, best, _, masked), _ = jax.device_get(compiled(*layout.place(arguments)))
+    wanted = js.sample(KEY, LOGITS[:, 0], PARAMS, position=3, backend="xla")
+    np.testing.assert_array_equal(drawn.tokens, wanted.tokens)
+    ranking = np.argsort(-LOGITS)
+    np.testing.assert_array_equal(best.tokens, ranking[..., :4])
+    np.testing.assert_array_equal(np.argsort(-masked)[..., :3], ranking[..., :3])
+    assert np.isfinite(masked).sum() == 16 * 2 * 3
 
 
 @pytest.mark.sharding

@@ -26,19 +26,23 @@ def nth_true(
     flags: Bool[Array, "*R V"], n: Int[Array, "*R"], vocab: Vocabulary
 ) -> Int[Array, "*R"]:
     """The id of each row's `n`-th true flag, counting from 1; past the last id if there is none."""
+    chunks = chunked(flags)
+    counts = chunks.sum(-1, dtype=jnp.int32)
     if vocab.axis is None:
-        return _nth_true(flags, n)
-    count = flags.sum(-1, dtype=jnp.int32)
-    counts = lax.all_gather(count, vocab.axis, axis=count.ndim)
-    earlier = jnp.arange(counts.shape[-1]) < lax.axis_index(vocab.axis)
-    left = n - jnp.where(earlier, counts, 0).sum(-1, dtype=jnp.int32)
-    found = vocab.start(flags) + _nth_true(flags, left)
+        return _nth_true(chunks, counts, n)
+    # For some short shards, XLA's GPU compiler fails as it fuses this sum with the scan below.
+    counts = lax.optimization_barrier(counts)
+    count = counts.sum(-1, dtype=jnp.int32)
+    by_shard = lax.all_gather(count, vocab.axis, axis=count.ndim)
+    earlier = jnp.arange(by_shard.shape[-1]) < lax.axis_index(vocab.axis)
+    left = n - jnp.where(earlier, by_shard, 0).sum(-1, dtype=jnp.int32)
+    found = vocab.start(flags) + _nth_true(chunks, counts, left)
     return lax.pmin(jnp.where(left <= count, found, vocab.width(flags)), vocab.axis)
 
 
-def _nth_true(flags: Bool[Array, "*R V"], n: Int[Array, "*R"]) -> Int[Array, "*R"]:
-    chunks = chunked(flags)
-    counts = chunks.sum(-1, dtype=jnp.int32)
+def _nth_true(
+    chunks: Bool[Array, "*R chunks width"], counts: Int[Array, "*R chunks"], n: Int[Array, "*R"]
+) -> Int[Array, "*R"]:
     passed = jnp.cumsum(counts, -1) < n[..., None]
     chunk = passed.sum(-1, dtype=jnp.int32)
     left = n - jnp.where(passed, counts, 0).sum(-1, dtype=jnp.int32)
