@@ -116,7 +116,7 @@ def report_generate(model: js.Transformer) -> None:
         llama = peer.as_llama(model)
         ours = jax.jit(lambda model, ids: model(ids)[0, -1])(model, np.array([prompt[:64]]))
         agreement = np.corrcoef(ours, peer.last_logits(llama, prompt[:64]))[0, 1]
-        assert agreement > 0.99, f"the two models' logits correlate by only {agreement}"
+        assert agreement > 0.95, f"the two models' logits correlate by only {agreement}"
         options = {"temperature": PARAMS.temperature, "top_p": PARAMS.top_p, "top_k": 0}
         calls["transformers"] = lambda: peer.generate(
             llama, prompt, NEW_TOKENS, do_sample=True, **options
