@@ -155,7 +155,7 @@ def test_vmap_and_grad(layout):
     ids=["two axes for the vocabulary", "an automatic axis for it"],
 )
 def test_other_shard_maps(ids, manual):
-    logits, batch = inputs(301, 304, "float32")[0][1][:32], None if ids else "data"
+    logits, batch = inputs(301, 304, "bfloat16")[0][1][:32], None if ids else "data"
     keys, params = js.request_keys(KEY, 32), js.SamplingParams(top_p=0.9)
     step = functools.partial(js.sample, params=params, vocab_size=301)
     mapped = jax.shard_map(

@@ -4,6 +4,7 @@ import functools
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -31,6 +32,7 @@ def inputs(width=2400):
     tokens[3, 1] = width
     params = js.SamplingParams(np.resize([1.0, 0.7, 0.0], BATCH), top_p=np.resize([0.9, 1], BATCH))
     by_id, count = np.arange(BATCH) % 5 == 4, 3 - np.arange(BATCH, dtype=np.int32) // 4 % 4
+    target, draft = target.astype(jnp.bfloat16), draft.astype(jnp.bfloat16)
     return js.request_keys(KEY, BATCH), target, draft, tokens, params, by_id, count
 
 
