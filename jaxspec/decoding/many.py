@@ -104,7 +104,9 @@ def generate_many(
         raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
     stop = as_stop(stop, model.eos, model.vocab_size)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
-    shared = Request(None, params, max_new_tokens, stop, stop_strings, decoder.processors)
+    shared = Request(
+        None, params, max_new_tokens, stop, stop_strings, decoder.processors, None, drafter
+    )
     given = as_requests(prompts, shared)
     keys = np.asarray(request_words(key, (len(given),)))
 
@@ -112,7 +114,7 @@ def generate_many(
     sizes = options.get("capacity"), options.get("prompt_capacity")
     for index, request in enumerate(given):
         try:
-            request = checked(request, model, decoder.processors.processors, tokenizer, *sizes)
+            request = checked(request, decoder, tokenizer, *sizes)
         except (TypeError, ValueError) as error:
             if on_invalid == "raise":
                 raise type(error)(f"request {index}: {error}") from error
@@ -146,7 +148,7 @@ def _prefilled(
             [request.prompt],
             request.params,
             max_new_tokens=request.max_new_tokens,
-            drafter=decoder.drafter,
+            drafter=request.drafter,
             processors=request.processors,
             stop=request.stop,
             **options | sizes | {"chunk_size": chunk_size},

@@ -15,6 +15,7 @@ from jaxspec.core.processor import as_processors
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.sequences import check_context, output_capacity
 from jaxspec.core.stop import as_stop
+from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.text import as_stop_strings
 
 
@@ -30,6 +31,8 @@ class Request:
         stop_strings: A string or a list of them.
         processors: Of the same kinds, and in the same order, as the call's.
         key: One key, in place of that derived from the request's index.
+        drafter: The call's, with other values of the settings that may differ by row, such as a
+            `LookaheadDrafter`'s `window` under the same maxima.
     """
 
     prompt: Any
@@ -39,6 +42,7 @@ class Request:
     stop_strings: Any = None
     processors: Any = None
     key: Any = None
+    drafter: Any = None
 
 
 def as_requests(prompts: Any, shared: Request) -> list[Request]:
@@ -72,13 +76,13 @@ def as_requests(prompts: Any, shared: Request) -> list[Request]:
 
 def checked(
     request: Request,
-    model: Any,
-    processors: tuple[Any, ...],
+    decoder: Decoder,
     tokenizer: Any,
     capacity: int | None,
     prompt_capacity: int | None,
 ) -> Request:
     """`request` in one form, or the ValueError or TypeError that running it would raise."""
+    model, processors = decoder.model, decoder.processors.processors
     tokens, lengths = as_prompts([request.prompt])
     check_prompt_ids(tokens, lengths, model.vocab_size)
     static_int("the prompt's length", lengths[0], 1, prompt_capacity)
@@ -98,6 +102,12 @@ def checked(
         raise ValueError("params and stop must be those of one request; got entries for several")
     if request.key is not None:
         check_key_shape(key_words(request.key), ())
+    if request.drafter is not decoder.drafter and _form(request.drafter) != _form(decoder.drafter):
+        wanted, got = (type(drafter).__name__ for drafter in (decoder.drafter, request.drafter))
+        raise ValueError(
+            f"drafter must have the class, static settings and shapes of the call's {wanted}; "
+            f"got a {got} that does not"
+        )
     return Request(
         prompt=tokens[0, : lengths[0]].copy(),
         params=params,
@@ -106,7 +116,13 @@ def checked(
         stop_strings=as_stop_strings(request.stop_strings, tokenizer),
         processors=own,
         key=request.key,
+        drafter=request.drafter,
     )
+
+
+def _form(drafter: Any) -> tuple[Any, list[tuple[int, ...]]]:
+    leaves, structure = jax.tree.flatten(drafter)
+    return structure, [np.shape(leaf) for leaf in leaves]
 
 
 def _entry(by_row: Any, index: int) -> Any:

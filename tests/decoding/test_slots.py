@@ -208,6 +208,15 @@ def test_a_request_may_bring_its_own_settings():
     assert [each.tokens for each in completions] == expected
 
 
+def test_a_request_may_bring_its_own_drafter_settings():
+    maxima = {"window": 1, "guesses": 1, "max_ngram": 2}
+    on, off = (js.LookaheadDrafter(ngram=ngram, **maxima) for ngram in (2, 1))
+    requests = [PROMPTS[0], js.Request(PROMPTS[0], drafter=off), PROMPTS[0]]
+    done = by_index(many(requests, js.SamplingParams(0.0), drafter=on, stop=js.Stop(eos=[])))
+    assert done[0].tokens == done[1].tokens
+    assert [int(each.output.stats.rounds[0]) < 16 for each in done] == [True, False, True]
+
+
 @pytest.mark.parametrize(
     ("bad", "message"),
     [
@@ -219,6 +228,7 @@ def test_a_request_may_bring_its_own_settings():
         (js.Request([1], max_new_tokens=[1, 2]), "max_new_tokens must be a Python integer"),
         (js.Request([1], params=js.SamplingParams([1, 1])), "those of one request"),
         (js.Request([1], processors=[]), r"processors must be of the call's kinds, \['BadWords'\]"),
+        (js.Request([1], drafter=js.NgramDrafter()), "static settings .* call's ModelDrafter"),
         (js.Request([1], stop_strings="x"), "tokenizer must be given"),
     ],
 )
