@@ -30,7 +30,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--max-new-tokens", type=int, default=256, metavar="N", help="bytes; default: 256")
     add("--temperature", type=float, default=0.7, metavar="T", help="0 is greedy; default: 0.7")
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
-    add("--quick", action="store_true", help="try the draft model alone, which compiles sooner")
+    add("--all", action="store_true", help="compare every drafter, each of which must compile")
     add("--color", choices=("auto", "always", "never"), default="auto", help="default: auto")
 
 
@@ -42,7 +42,7 @@ def run(args: argparse.Namespace) -> int:
     call = (controls.key(args.seed), target, prompts, SamplingParams(args.temperature))
     # Under "match" a key gives the text of plain sampling, so the table can show that it does.
     options: dict[str, Any] = {"max_new_tokens": args.max_new_tokens, "verifier": "match"}
-    contenders = drafters.for_demo(draft, every=not args.quick)
+    contenders = drafters.for_demo(draft, every=args.all)
     chunks = stream(*call, drafter=next(iter(contenders.values())), **options)
 
     colour = _wants_colour(args.color)
@@ -64,6 +64,8 @@ def run(args: argparse.Namespace) -> int:
     for name, drafter in contenders.items():
         _show_row(name, *_timed(generate, *call, drafter=drafter, **options), plain, plain_seconds)
     print(f"\nSpeeds are the best of {_TIMED_RUNS} runs at batch 1, compilation aside.")
+    if not args.all:
+        print("--all adds the n-gram, lookahead, recycling, Medusa and recurrent drafters.")
     return 0
 
 

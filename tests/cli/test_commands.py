@@ -37,12 +37,12 @@ def run(capsys):
 
 
 def test_demo_colours_the_accepted_drafts_and_compares_speeds(run):
-    status, out, _ = run("demo a --quick --max-new-tokens 9 --color always")
+    status, out, _ = run("demo a --max-new-tokens 9 --color always")
     assert status == 0
     assert "\033[32mbcd\033[0me\033[32mfghi\033[0mj" in out
     assert re.search(r"plain +1\.00 +- +\d+ +1\.00x", out)
     assert re.search(r"draft model +4\.50 +88% +\d+ +[\d.]+x  yes", out)
-    assert "\033" not in run("demo a --quick --max-new-tokens 9")[1]
+    assert "\033" not in run("demo a --max-new-tokens 9")[1]
 
 
 def test_generate_streams_text_and_sums_up_apart(run):
