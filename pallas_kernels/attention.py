@@ -21,7 +21,7 @@ from pallas_kernels.support import interpreting
 
 _STAGES = 3  # Tiles in flight. With three, two blocks fit a multiprocessor.
 _MOST_SPLITS = 16
-_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)
+_SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # pyright: ignore
 
 
 class KeysAndValues(NamedTuple):
@@ -208,7 +208,7 @@ def _product(left: Any, right: Any, columns: int) -> Array:
         plgpu.wgmma(result, left, right)
         return result[...]
 
-    return pl.run_scoped(multiply, plgpu.ACC((TILE, columns), jnp.float32))
+    return pl.run_scoped(multiply, plgpu.WGMMAAccumulatorRef((TILE, columns), jnp.float32))
 
 
 def _full(shape: tuple[int, ...], value: float) -> Array:

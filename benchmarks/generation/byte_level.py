@@ -38,10 +38,10 @@ LEAST_PROMPTS = 8
 def train(corpus: Corpus, folder: Path) -> None:
     ((target, draft), report), seconds = timed(lambda: train_pair(RECIPE, corpus))
     print(f"The target and its draft took {seconds:.0f} s. {report}")
-    text, options = (target, corpus.train, HEAD_TRAINING), {"held_out": corpus.held_out}
+    text = target, corpus.train, HEAD_TRAINING
     trainers = {
-        "medusa": lambda: js.train_medusa(*text, num_heads=DEPTH, **options),
-        "recurrent": lambda: js.train_recurrent(*text, length=DEPTH, **options),
+        "medusa": lambda: js.train_medusa(*text, num_heads=DEPTH, held_out=corpus.held_out),
+        "recurrent": lambda: js.train_recurrent(*text, length=DEPTH, held_out=corpus.held_out),
     }
     results, seconds = timed(lambda: side_by_side(trainers.values()))
     print(f"The heads took {seconds:.0f} s.")

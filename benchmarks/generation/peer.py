@@ -22,7 +22,7 @@ def as_llama(model: js.Transformer) -> Any:
             num_key_value_heads=config.num_kv_heads,
             max_position_embeddings=config.context_length,
             rms_norm_eps=config.norm_eps,
-            rope_theta=config.rope_theta,
+            rope_parameters={"rope_type": "default", "rope_theta": config.rope_theta},
             eos_token_id=None,
         )
         llama: Any = transformers.LlamaForCausalLM(theirs)

@@ -51,7 +51,7 @@ def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
     if case.step == "accept":
         accepted, drafts = result.num_accepted[..., None], [call.draft_tokens for call in inputs]
         assert np.all((tokens >= 0) == (slots <= accepted)), case
-        assert np.all((tokens[..., :-1] == np.stack(drafts)) | (slots[:-1] >= accepted)), case
+        assert np.all((tokens[..., :-1] == np.array(drafts)) | (slots[:-1] >= accepted)), case
         return
     assert np.all(tokens[..., 0] >= 0), case
     if result.kept is None:

@@ -59,7 +59,8 @@ class Draws:
     def along(
         path: Int[Array, "B K1"], raw: Array, logits: Array, params: SamplingParams, backend: str
     ) -> "Draws":
-        return Draws(*gather((raw, logits, params), path), backend)
+        raw, logits, params = gather((raw, logits, params), path)
+        return Draws(raw, logits, params, backend)
 
     def with_logprobs(self, verdict: Verdict) -> Verdict:
         """`verdict` with the three kinds of log-prob."""
