@@ -14,7 +14,8 @@ from benchmarks.generation import peer
 from benchmarks.generation.timing import print_table, timed
 
 TOPICS = ("chat", "code", "editing")
-PROMPT_CAPACITY = 256
+# One shape serves all prompts, and small chunks keep their padding cheap.
+PROMPT_CAPACITY, CHUNK_SIZE = 256, 32
 
 Contender = Callable[[list[int], int], list[int]]
 
@@ -33,6 +34,7 @@ def line_up(args: argparse.Namespace) -> dict[str, Contender]:
             drafter=drafter,
             capacity=args.max_new_tokens,
             prompt_capacity=PROMPT_CAPACITY,
+            chunk_size=CHUNK_SIZE,
         ).to_lists(include_eos=True)[0]
 
     greedy = functools.partial(peer.generate, theirs, do_sample=False)
@@ -50,7 +52,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-1.7B-Instruct")
     parser.add_argument("--draft", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--max-new-tokens", type=int, default=64)
+    parser.add_argument("--max-new-tokens", type=int, default=48)
     args = parser.parse_args()
     contenders, tokenizer = line_up(args), js.load_tokenizer(args.model)
     texts = json.loads(PROMPTS.read_text())["chat_model"]
