@@ -105,7 +105,7 @@ def generate_many(
     stop = as_stop(stop, model.eos, model.vocab_size)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
     shared = Request(
-        None, params, max_new_tokens, stop, stop_strings, decoder.processors, None, drafter
+        None, params, max_new_tokens, stop, stop_strings, decoder.processors, drafter=drafter
     )
     given = as_requests(prompts, shared)
     keys = np.asarray(request_words(key, (len(given),)))
