@@ -34,7 +34,7 @@ def line_up(args: argparse.Namespace) -> dict[str, Contender]:
             drafter=drafter,
             capacity=args.max_new_tokens,
             prompt_capacity=PROMPT_CAPACITY,
-            chunk_size=CHUNK_SIZE,
+            prefill_chunk_size=CHUNK_SIZE,
         ).to_lists(include_eos=True)[0]
 
     greedy = functools.partial(peer.generate, theirs, do_sample=False)

@@ -19,8 +19,8 @@ _DTYPES = ("float32", "bfloat16", "float16")
 _CHARACTERS_A_CALL = 2**20
 # The flags that shape each kind, and the arguments that they become.
 _SHAPES = {
-    "medusa": {"depth": "num_heads", "width": "inner_width"},
-    "recurrent": {"depth": "length", "width": "inner_width", "layers": "num_layers"},
+    "medusa": {"depth": "num_heads", "width": "mlp_width"},
+    "recurrent": {"depth": "length", "width": "mlp_width", "layers": "num_layers"},
     "draft": {"width": "width", "layers": "num_layers"},
 }
 _SETTINGS = {

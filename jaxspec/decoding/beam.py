@@ -37,7 +37,7 @@ def beam_search(
     stop: Any = None,
     capacity: Any = None,
     prompt_capacity: Any = None,
-    chunk_size: Any = CHUNK_SIZE,
+    prefill_chunk_size: Any = CHUNK_SIZE,
 ) -> Beams:
     """Searches for the likeliest continuations of each prompt, in one jitted loop.
 
@@ -60,7 +60,7 @@ def beam_search(
         stop: A `Stop`; by default, the model's EOS ids.
         capacity: As in `generate`.
         prompt_capacity: As in `generate`.
-        chunk_size: As in `generate`.
+        prefill_chunk_size: As in `generate`.
     """
     check_protocol("model", model, Model)
     num_beams = static_int("num_beams", num_beams, 1, MAX_BEAMS)
@@ -91,7 +91,8 @@ def beam_search(
         looks_to_the_limit=early_stopping == "never",
         num_beams=num_beams,
     )
-    return _run(search, num_results, static_int("chunk_size", chunk_size, 1, MAX_TOKENS))
+    chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
+    return _run(search, num_results, chunk_size)
 
 
 @jit_on_mesh(["search.sequences"], static_argnames=("num_results", "chunk_size"))

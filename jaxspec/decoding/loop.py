@@ -30,7 +30,7 @@ class Options(TypedDict, total=False):
     kept_tokens: int
     capacity: int | None
     prompt_capacity: int | None
-    chunk_size: int
+    prefill_chunk_size: int
 
 
 def generate(

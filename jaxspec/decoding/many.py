@@ -140,8 +140,9 @@ def _prefilled(
         "prompt_capacity": max(len(request.prompt) for request in requests.values()),
     }
     sizes = {name: options.get(name) or bucket(length) for name, length in longest.items()}
+    chunk_size = options.get("prefill_chunk_size", CHUNK_SIZE)
     for index, request in requests.items():
-        chunk_size = min(options.get("chunk_size", CHUNK_SIZE), bucket(len(request.prompt)))
+        sizes["prefill_chunk_size"] = min(chunk_size, bucket(len(request.prompt)))
         state = init(
             request.key,
             decoder.model,
@@ -151,7 +152,7 @@ def _prefilled(
             drafter=request.drafter,
             processors=request.processors,
             stop=request.stop,
-            **options | sizes | {"chunk_size": chunk_size},
+            **options | sizes,
         )
         keys = sample_keys(state.keys, num_samples)
         for sample in range(num_samples):

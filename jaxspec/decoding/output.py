@@ -47,7 +47,7 @@ class Generation(Sequences):
         entropy: With `entropy=True`, of the distribution that was drawn from, in nats.
         tempered_entropy: The same without the filters.
         kept_tokens: With `kept_tokens=L`, the tokens that the filters kept, best first, then -1.
-        num_kept: How many they kept. If more than `L`, `kept_tokens` lists only the best.
+        kept: How many they kept. If more than `L`, `kept_tokens` lists only the best.
     """
 
     stats: Stats
@@ -57,7 +57,7 @@ class Generation(Sequences):
     entropy: Float[Array, "B C"] | None = None
     tempered_entropy: Float[Array, "B C"] | None = None
     kept_tokens: Int[Array, "B C L"] | None = None
-    num_kept: Int[Array, "B C"] | None = None
+    kept: Int[Array, "B C"] | None = None
 
     @property
     def tokens_per_round(self) -> Float[Array, ""]:
@@ -67,6 +67,6 @@ class Generation(Sequences):
     @property
     def kept_overflow(self) -> Any:
         """`[B, capacity]`: where the filters kept more tokens than `kept_tokens` has room for."""
-        if self.kept_tokens is None or self.num_kept is None:
+        if self.kept_tokens is None or self.kept is None:
             raise ValueError("kept_overflow needs kept_tokens=")
-        return self.num_kept > self.kept_tokens.shape[-1]
+        return self.kept > self.kept_tokens.shape[-1]

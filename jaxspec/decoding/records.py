@@ -42,7 +42,7 @@ class Records:
             buffers["entropy"] = buffers["tempered_entropy"] = jnp.zeros(shape, jnp.float32)
         if count := self.kept_tokens:
             buffers["kept_tokens"] = jnp.full((*shape, count), -1, jnp.int32)
-            buffers["num_kept"] = jnp.zeros(shape, jnp.int32)
+            buffers["kept"] = jnp.zeros(shape, jnp.int32)
         return buffers
 
 
@@ -81,8 +81,8 @@ class Draws:
             blocks["entropy"] = self._entropy(self.params)
             blocks["tempered_entropy"] = self._entropy(self.params.without_filters())
         if output.kept_tokens is not None:
-            kept = self._candidates(output.kept_tokens.shape[-1])
-            blocks |= {"kept_tokens": kept.tokens, "num_kept": kept.kept}
+            listed = self._candidates(output.kept_tokens.shape[-1])
+            blocks |= {"kept_tokens": listed.tokens, "kept": listed.kept}
         buffers = {
             name: append(getattr(output, name), start, block, count)
             for name, block in blocks.items()

@@ -30,8 +30,8 @@ def rescore(
 
     With unchanged weights they equal those recorded, within rounding. With changed weights
     `logprobs` stays finite, because it is normalised over the recorded `kept_tokens`. Where those
-    overflowed, it takes the `num_kept` best tokens under `logits`; if none were recorded, those
-    that the filters keep now. Either way the drawn token is among them.
+    overflowed, it takes the `output.kept` best tokens under `logits`; if none were recorded,
+    those that the filters keep now. Either way the drawn token is among them.
 
     Args:
         logits: Those that predict each new token, `[B, capacity, V]`; for instance
@@ -104,7 +104,7 @@ def _kept(
     if output.kept_tokens is None:
         masked = mask_logits(logits, params, backend=backend)
     else:
-        best = mask_logits(logits, SamplingParams(top_k=output.num_kept), backend=backend)
+        best = mask_logits(logits, SamplingParams(top_k=output.kept), backend=backend)
         listed = keep_tokens(logits, output.kept_tokens)
         masked = jnp.where(output.kept_overflow[..., None], best, listed)
     return (masked > -jnp.inf) | (jnp.arange(logits.shape[-1]) == output.tokens[..., None])

@@ -37,7 +37,7 @@ def init(
     kept_tokens: Any = 0,
     capacity: Any = None,
     prompt_capacity: Any = None,
-    chunk_size: Any = CHUNK_SIZE,
+    prefill_chunk_size: Any = CHUNK_SIZE,
 ) -> DecodingState:
     """Prefills the prompts, and returns the state that `step` and `decode` advance.
 
@@ -62,7 +62,7 @@ def init(
         capacity: Room for new tokens, which is static. Defaults to a concrete `max_new_tokens`,
             rounded up to a bucket.
         prompt_capacity: Room for a prompt. Defaults to the longest, rounded up likewise.
-        chunk_size: How many tokens of each prompt one pass of prefill takes.
+        prefill_chunk_size: How many tokens of each prompt one pass of prefill takes.
     """
     decoder = as_decoder(model, drafter, processors)
     records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
@@ -77,7 +77,7 @@ def init(
     )
     params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
     num_samples = static_int("num_samples", num_samples, 1, MAX_ROWS // len(sequences.tokens))
-    chunk_size = static_int("chunk_size", chunk_size, 1, MAX_TOKENS)
+    chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
 
     # Apart from prefill, so that settings of a new shape do not compile the model again.
     state = _blank_state(decoder, key, sequences, params, stop, records)

@@ -29,8 +29,8 @@ from jaxspec.models.target_profile import TargetProfile
 FORMAT_VERSION = 1
 # Each `model_type`, its class, and the arguments that give it its shape.
 _KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
-    "jaxspec-medusa": (MedusaHeads, ("num_heads", "inner_width")),
-    "jaxspec-recurrent": (RecurrentHead, ("num_layers", "inner_width")),
+    "jaxspec-medusa": (MedusaHeads, ("num_heads", "mlp_width")),
+    "jaxspec-recurrent": (RecurrentHead, ("num_layers", "mlp_width")),
 }
 
 

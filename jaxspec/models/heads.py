@@ -23,12 +23,12 @@ _WIDEST_DEFAULT = 1024
 class _Residual(nnx.Module):
     """Moves a hidden state by an MLP of itself and a token's embedding, in float32."""
 
-    def __init__(self, profile: TargetProfile, inner_width: int, rngs: nnx.Rngs) -> None:
+    def __init__(self, profile: TargetProfile, mlp_width: int, rngs: nnx.Rngs) -> None:
         width, inputs = profile.hidden_width, profile.hidden_width + profile.embedding_width
         # A hidden state points at the token just drawn, so most of it is in the way.
         self.skip = nnx.Param(jnp.full(width, 0.25, jnp.float32))
-        self.up = Linear(inputs, inner_width, True, jnp.float32, rngs)
-        self.down = Linear(inner_width, width, True, jnp.float32, rngs)
+        self.up = Linear(inputs, mlp_width, True, jnp.float32, rngs)
+        self.down = Linear(mlp_width, width, True, jnp.float32, rngs)
 
     def __call__(self, hidden: Array, embedding: Array) -> Array:
         inputs = jnp.concatenate([_normalised(hidden), _normalised(embedding)], axis=-1)
@@ -41,7 +41,7 @@ class MedusaHeads(nnx.Module):
     Args:
         target: The model to draft for. Its weights are not copied.
         num_heads: The depth of the deepest tree.
-        inner_width: Of each head's MLP; by default that of the hidden states, up to 1024.
+        mlp_width: Of each head's MLP; by default that of the hidden states, up to 1024.
         rngs: For the random weights, as in `nnx.Rngs(0)`.
 
     Attributes:
@@ -50,11 +50,11 @@ class MedusaHeads(nnx.Module):
     """
 
     def __init__(
-        self, target: Any, num_heads: Any = 4, inner_width: Any = None, *, rngs: nnx.Rngs
+        self, target: Any, num_heads: Any = 4, mlp_width: Any = None, *, rngs: nnx.Rngs
     ) -> None:
-        self.profile, self.inner_width = _profile_and_width(target, inner_width)
+        self.profile, self.mlp_width = _profile_and_width(target, mlp_width)
         self.num_heads = static_int("num_heads", num_heads, 1, MAX_DEPTH)
-        self.heads = _residuals(self.num_heads, self.profile, self.inner_width, rngs)
+        self.heads = _residuals(self.num_heads, self.profile, self.mlp_width, rngs)
         self.accuracy = nnx.Variable(jnp.zeros((self.num_heads, NUM_RANKS), jnp.float32))
 
     def __call__(
@@ -71,16 +71,16 @@ class RecurrentHead(nnx.Module):
     Args:
         target: The model to draft for. Its weights are not copied.
         num_layers: The number of MLPs that each draft passes through.
-        inner_width: Of each MLP; by default that of the hidden states, up to 1024.
+        mlp_width: Of each MLP; by default that of the hidden states, up to 1024.
         rngs: For the random weights, as in `nnx.Rngs(0)`.
     """
 
     def __init__(
-        self, target: Any, num_layers: Any = 2, inner_width: Any = None, *, rngs: nnx.Rngs
+        self, target: Any, num_layers: Any = 2, mlp_width: Any = None, *, rngs: nnx.Rngs
     ) -> None:
-        self.profile, self.inner_width = _profile_and_width(target, inner_width)
+        self.profile, self.mlp_width = _profile_and_width(target, mlp_width)
         self.num_layers = static_int("num_layers", num_layers, 1, 64)
-        self.layers = _residuals(self.num_layers, self.profile, self.inner_width, rngs)
+        self.layers = _residuals(self.num_layers, self.profile, self.mlp_width, rngs)
 
     def __call__(
         self, hidden: Float[Array, "*B D"], embedding: Float[Array, "*B E"]
@@ -92,15 +92,15 @@ class RecurrentHead(nnx.Module):
         return state.astype(hidden.dtype)
 
 
-def _profile_and_width(target: Any, inner_width: Any) -> tuple[TargetProfile, int]:
+def _profile_and_width(target: Any, mlp_width: Any) -> tuple[TargetProfile, int]:
     profile = target if isinstance(target, TargetProfile) else TargetProfile.of(target)
-    if inner_width is None:
+    if mlp_width is None:
         return profile, min(profile.hidden_width, _WIDEST_DEFAULT)
-    return profile, static_int("inner_width", inner_width, 1)
+    return profile, static_int("mlp_width", mlp_width, 1)
 
 
-def _residuals(count: int, profile: TargetProfile, inner_width: int, rngs: nnx.Rngs) -> Any:
-    return nnx.List([_Residual(profile, inner_width, rngs) for _ in range(count)])
+def _residuals(count: int, profile: TargetProfile, mlp_width: int, rngs: nnx.Rngs) -> Any:
+    return nnx.List([_Residual(profile, mlp_width, rngs) for _ in range(count)])
 
 
 def _normalised(vectors: Array) -> Array:

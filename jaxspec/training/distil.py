@@ -26,7 +26,7 @@ def train_medusa(
     config: Any = None,
     *,
     num_heads: Any = 4,
-    inner_width: Any = None,
+    mlp_width: Any = None,
     held_out: Any = None,
     progress: bool | None = None,
 ) -> tuple[MedusaHeads, TrainingReport]:
@@ -37,12 +37,12 @@ def train_medusa(
         tokens: A text, as one sequence of ids. The closer to what the target writes, the better.
         config: A `TrainingConfig`, or None for the defaults.
         num_heads: As in `MedusaHeads`.
-        inner_width: As in `MedusaHeads`.
+        mlp_width: As in `MedusaHeads`.
         held_out: The ids to measure on; by default, the last tenth of `tokens`.
         progress: Whether to show progress bars; if None, only on a terminal or in a notebook.
     """
     config = _as_config(config)
-    heads = MedusaHeads(target, num_heads, inner_width, rngs=nnx.Rngs(config.seed))
+    heads = MedusaHeads(target, num_heads, mlp_width, rngs=nnx.Rngs(config.seed))
     task = Task(_medusa_logits, heads.num_heads)
     heads, report = _distil(heads, target, task, tokens, held_out, config, progress)
     heads.accuracy = nnx.Variable(jnp.asarray(report.accuracy, jnp.float32))
@@ -56,7 +56,7 @@ def train_recurrent(
     *,
     length: Any = 4,
     num_layers: Any = 2,
-    inner_width: Any = None,
+    mlp_width: Any = None,
     held_out: Any = None,
     progress: bool | None = None,
 ) -> tuple[RecurrentHead, TrainingReport]:
@@ -68,7 +68,7 @@ def train_recurrent(
     """
     config = _as_config(config)
     task = Task(_recurrent_logits, static_int("length", length, 1, MAX_DEPTH))
-    head = RecurrentHead(target, num_layers, inner_width, rngs=nnx.Rngs(config.seed))
+    head = RecurrentHead(target, num_layers, mlp_width, rngs=nnx.Rngs(config.seed))
     return _distil(head, target, task, tokens, held_out, config, progress)
 
 

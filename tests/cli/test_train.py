@@ -24,7 +24,7 @@ def test_it_writes_heads_that_load(train, capsys, monkeypatch):
     monkeypatch.setattr("jaxspec.cli.train._CHARACTERS_A_CALL", 50)
     assert train("medusa out --depth 1 --width 8 --save-dtype float16") == 0
     heads = js.load_heads("out", tiny_model(**MODEL))
-    assert (heads.num_heads, heads.inner_width) == (1, 8)
+    assert (heads.num_heads, heads.mlp_width) == (1, 8)
     assert "Trained on 64 tokens. Acceptance on 31 others" in capsys.readouterr().out
 
 

@@ -99,7 +99,7 @@ def arguments(cases):
         "logprobs": True,
         "capacity": CAPACITY,
         "prompt_capacity": PROMPT_CAPACITY,
-        "chunk_size": 2,
+        "prefill_chunk_size": 2,
     }
 
 

@@ -88,7 +88,7 @@ class NotAPytree:
         ({"stop": js.Stop([[1]] * 3)}, ValueError, "eos must be one list .* a row, 2; got 3"),
         ({"num_samples": 0}, ValueError, "num_samples must be from 1 to 8388608; got 0"),
         ({"top_logprobs": 6}, ValueError, "top_logprobs must be from 0 to 5; got 6"),
-        ({"chunk_size": 0}, ValueError, "chunk_size must be from 1 to"),
+        ({"prefill_chunk_size": 0}, ValueError, "prefill_chunk_size must be from 1 to"),
         ({"temperature": 1}, TypeError, "unexpected keyword argument 'temperature'"),
     ],
 )
@@ -134,7 +134,7 @@ def test_constructors(make, error, message):
         ({"max_new_tokens": -1, "on_invalid": "flag"}, ValueError, "max_new_tokens must be from 0"),
         ({"stop": js.Stop(5), "on_invalid": "flag"}, ValueError, "stop.eos must hold ids"),
         ({"stop_strings": "x", "on_invalid": "flag"}, ValueError, "tokenizer must be given"),
-        ({"chunk_size": 0}, ValueError, "chunk_size must be from 1 to"),
+        ({"prefill_chunk_size": 0}, ValueError, "prefill_chunk_size must be from 1 to"),
         ({"temperature": 1}, TypeError, "unexpected keyword argument 'temperature'"),
     ],
 )

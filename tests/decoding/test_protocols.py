@@ -63,7 +63,13 @@ def test_a_drafter_sees_each_committed_token_once_under_a_users_verifier():
     prompts, limits = [[1], [2, 3, 4, 1, 1, 2, 3, 3], [4, 4, 2]], [9, 3, 6]
     drafter, no_eos = Recorder(**vars(BUSHY)), js.Stop([])
     state = js.init(
-        KEY, MODEL, prompts, max_new_tokens=limits, drafter=drafter, stop=no_eos, chunk_size=3
+        KEY,
+        MODEL,
+        prompts,
+        max_new_tokens=limits,
+        drafter=drafter,
+        stop=no_eos,
+        prefill_chunk_size=3,
     )
     while np.any(state.output.running):
         running = np.asarray(state.output.running)

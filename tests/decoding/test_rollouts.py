@@ -83,7 +83,7 @@ def test_records_are_the_references(way):
             np.testing.assert_allclose(np.exp(out.top_raw_logprobs[at]), raw[best], atol=1e-6)
             assert out.entropy[at] == pytest.approx(entropy(filtered), abs=1e-5)
             assert out.tempered_entropy[at] == pytest.approx(entropy(tempered), abs=1e-5)
-            assert out.num_kept[at] == np.count_nonzero(filtered)
+            assert out.kept[at] == np.count_nonzero(filtered)
             np.testing.assert_array_equal(out.kept_tokens[at], np.where(filtered[best], best, -1))
             assert out.kept_overflow[at] == (np.count_nonzero(filtered) > LIMIT)
     assert out.kept_overflow.any(axis=1)[[0, 2, 3]].tolist() == [False, True, False]
@@ -94,7 +94,7 @@ def test_records_are_the_references(way):
 @pytest.mark.parametrize("recorded", [True, False])
 def test_the_importance_ratio_is_one_and_then_never_nan(out, recorded):
     if not recorded:
-        out = replace(out, kept_tokens=None, num_kept=None)
+        out = replace(out, kept_tokens=None, kept=None)
     scores, _ = rescored(MODEL.table, out)
     for kind in KINDS:
         np.testing.assert_allclose(getattr(scores, kind), getattr(out, kind), atol=1e-5)

@@ -99,7 +99,7 @@ def drafter(name):
     return (DRAFTERS | OTHERS)[name]()
 
 
-def start(name, cases, seed=0, chunk_size=3, size=BATCH):
+def start(name, cases, seed=0, prefill_chunk_size=3, size=BATCH):
     """A batch that repeats `cases` over and over, prefilled."""
 
     def column(read):
@@ -120,7 +120,7 @@ def start(name, cases, seed=0, chunk_size=3, size=BATCH):
         stop=js.Stop(eos=column(lambda case: case.eos or (-1,))),
         capacity=CAPACITY,
         prompt_capacity=PROMPT_CAPACITY,
-        chunk_size=chunk_size,
+        prefill_chunk_size=prefill_chunk_size,
     )
 
 
@@ -183,7 +183,7 @@ def test_a_row_that_waits_loses_nothing(name):
 
 @every_drafter
 def test_the_size_of_a_prefill_chunk_changes_nothing(name):
-    whole = finish(name, start(name, MIXED, chunk_size=PROMPT_CAPACITY))
+    whole = finish(name, start(name, MIXED, prefill_chunk_size=PROMPT_CAPACITY))
     assert_same(whole.output, mixed_run(name).output)
 
 

@@ -25,7 +25,7 @@ def test_chunks_and_rounds_give_the_guess_of_one_pass():
     drafter = jax.device_put(jax.tree.map(lambda leaf: random.normal(0, 0.4, leaf.shape), shapes))
     call = (jax.random.key(0), target, prompts)
     with jax.default_matmul_precision("highest"):
-        state = js.init(*call, max_new_tokens=[4, 10], drafter=drafter, chunk_size=3)
+        state = js.init(*call, max_new_tokens=[4, 10], drafter=drafter, prefill_chunk_size=3)
         state = js.decode(state, target, drafter=drafter, verifier="match")
         assert state.output.stats.accepted_by_depth.sum() > 0
         for row, new in enumerate(state.output.to_lists()):

@@ -16,7 +16,7 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 TARGET = table_model(5.0 * np.roll(np.eye(VOCAB), 1, axis=1))
 TEXT = np.arange(640) % VOCAB
 CONFIG = js.TrainingConfig(steps=150, learning_rate=0.03, batch_tokens=32, passage_length=16)
-SHAPE = {"inner_width": 16}
+SHAPE = {"mlp_width": 16}
 
 
 def rounds_for_12_tokens(drafter):
