@@ -50,11 +50,6 @@ class SamplingParams:
         """The temperature alone: what to sample with after `mask_logits`."""
         return SamplingParams(self.temperature)
 
-    def check_rows(self, rows: tuple[int, ...]) -> None:
-        """Raises ValueError unless every field is a scalar or has one value a row."""
-        for field in fields(self):
-            check_per_row(field.name, getattr(self, field.name), rows)
-
     def broadcast(self, rows: tuple[int, ...]) -> "SamplingParams":
         """A copy whose fields all have shape `rows`; `[B]` values serve `[B, N]` rows."""
         dtypes = (jnp.float32, jnp.int32, jnp.float32, jnp.float32)
@@ -72,3 +67,9 @@ def as_params(name: str, value: Any) -> SamplingParams:
     if not isinstance(value, SamplingParams):
         raise TypeError(f"{name} must be a SamplingParams or None; got {type(value).__name__}")
     return value
+
+
+def check_params(params: SamplingParams, rows: tuple[int, ...]) -> None:
+    """Raises ValueError unless every field is a scalar or has one value a row."""
+    for field in fields(params):
+        check_per_row(field.name, getattr(params, field.name), rows)

@@ -92,11 +92,6 @@ class DraftTree:
         nodes = jnp.take_along_axis(self._upwards(), jnp.maximum(steps_up, 0), axis=-1)
         return jnp.where(steps_up >= 0, nodes, -1)
 
-    def has_children(self, nodes: Int[Array, "B M"]) -> Bool[Array, "B M"]:
-        """Whether a draft follows each of `nodes`."""
-        is_child = (self.parents[:, None] == nodes[..., None]) & self.in_use[:, None]
-        return jnp.any(is_child, axis=-1) & (nodes >= 0)
-
     def _upwards(self) -> Int[Array, "B N K1"]:
         """Each node, its parent, its grandparent and so on, then -1."""
         nodes = jax.lax.broadcasted_iota(jnp.int32, self.tokens.shape, 1)
@@ -108,3 +103,9 @@ class DraftTree:
             below = generations[-1]
             generations.append(jnp.where(below >= 0, gather(parents, below), -1))
         return jnp.stack(generations, axis=-1)
+
+
+def has_children(tree: DraftTree, nodes: Int[Array, "B M"]) -> Bool[Array, "B M"]:
+    """Whether a draft follows each of `nodes`."""
+    is_child = (tree.parents[:, None] == nodes[..., None]) & tree.in_use[:, None]
+    return jnp.any(is_child, axis=-1) & (nodes >= 0)

@@ -10,7 +10,7 @@ from jaxspec.core.checks import per_row, setting
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.tree import DraftTree
+from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.core.verdict import Verdict
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.output import Stats
@@ -181,7 +181,7 @@ def _verify(
 
 def _tally(stats: Stats, tree: DraftTree, verdict: Verdict, kept: Bool[Array, "B K1"]) -> Stats:
     depth, kept = tree.max_depth, kept[:, :-1]
-    reached = kept & tree.has_children(verdict.path[:, :-1])
+    reached = kept & has_children(tree, verdict.path[:, :-1])
     accepted = kept & (jnp.arange(depth) < verdict.num_accepted[:, None])
 
     def add(counts: Int[Array, "B K"], events: Array) -> Int[Array, "B K"]:

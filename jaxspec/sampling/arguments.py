@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxspec.core.checks import as_logits, check_per_row, require, setting, static_int
 from jaxspec.core.keys import check_key_in_shards, key_words
 from jaxspec.core.mesh import axis_names, varying_axes
-from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.ops import Seeds, Vocabulary, backend_info
 
 
@@ -20,7 +20,7 @@ def checked_rows(
     """The logits, parameters and vocabulary size of a step, checked against each other."""
     logits = as_logits(f"{prefix}logits", logits)
     params = as_params("params", params)
-    params.check_rows(logits.shape[:-1])
+    check_params(params, logits.shape[:-1])
     size = checked_vocab_size(vocab_size, logits, vocab_axis)
     backend_info(backend, vocab_size=size)
     return logits, params, size

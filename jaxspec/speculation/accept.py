@@ -12,7 +12,7 @@ from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.keys import request_words
 from jaxspec.core.mesh import jit_on_mesh
-from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops import Drafts, Seeds, Vocabulary
 from jaxspec.ops.chain import chain_verdict, walk_chain
@@ -89,7 +89,7 @@ def accept_drafts(
         width = draft_width("draft_logits", draft_logits, logits, vocab_axis)
         draft_size = width if vocab_size is None else min(width, size)
     if draft_params is not None:
-        as_params("draft_params", draft_params).check_rows((*rows, length))
+        check_params(as_params("draft_params", draft_params), (*rows, length))
 
     return _accept_drafts(
         logits,

@@ -9,7 +9,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.keys import check_key_in_shards, key_words, request_words
 from jaxspec.core.mesh import vary_alike
-from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.tree import DraftTree
 from jaxspec.ops import Vocabulary
 from jaxspec.sampling.arguments import check_vocab_axis
@@ -39,7 +39,7 @@ def verifier_arguments(
 ) -> tuple[Any, DraftTree, Float[Array, "B N V"], SamplingParams, Int[Array, " B"]]:
     """A verifier's arguments, checked, with a key and a position for each row."""
     logits, params = node_logits(tree, logits), as_params("params", params)
-    params.check_rows(logits.shape[:-1])
+    check_params(params, logits.shape[:-1])
     check_vocab_axis(vocab_axis, logits)
     rows, words, position = (len(logits),), key_words(key), setting("position", position, int)
     require("position", position, lambda p: p >= 0, "at least 0")

@@ -8,7 +8,7 @@ from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting, static_int
 from jaxspec.core.rows import append, check_batch_first, gather
-from jaxspec.core.tree import DraftTree
+from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.speculation.inputs import check_tree
 
 T = TypeVar("T")
@@ -23,7 +23,7 @@ def leaf_paths(tree: Any) -> Int[Array, "B N K1"]:
 @jax.jit
 def _leaf_paths(tree: DraftTree) -> Int[Array, "B N K1"]:
     nodes = jax.lax.broadcasted_iota(jnp.int32, tree.tokens.shape, 1)
-    is_leaf = tree.in_use & ~tree.has_children(nodes)
+    is_leaf = tree.in_use & ~has_children(tree, nodes)
     paths = jnp.where(is_leaf[..., None], tree.lineages, -1)
     return gather(paths, jnp.lexsort([*jnp.moveaxis(paths, -1, 0)[::-1], ~is_leaf]))
 
