@@ -10,7 +10,7 @@ import sys, jax
 settings = dict(jax.config.values)
 import jaxspec, jaxspec.cli
 from jax._src import xla_bridge
-loaded = {"flax", "optax", "huggingface_hub", "transformers", "torch"} & set(sys.modules)
+loaded = {"flax", "optax", "huggingface_hub", "transformers", "torch", "tqdm"} & set(sys.modules)
 assert not loaded, loaded
 assert not xla_bridge.backends_are_initialized()
 assert settings.items() <= jax.config.values.items()

@@ -6,9 +6,8 @@ import sys
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from tqdm.auto import tqdm
-
 from jaxspec.cli.prompt_file import Entry
+from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.many import Completion
 
@@ -21,7 +20,7 @@ def write(completions: Iterable[Completion], entries: Sequence[Entry]) -> int:
     for completion in completions:
         entry = entries[completion.index]
         record = _record(completion, entry)
-        with tqdm.external_write_mode():
+        with progress_bar(None).external_write_mode():
             print(json.dumps(record), flush=True)
         if "error" in record:
             failed.append(f"line {entry.line}: {record['error']}")

@@ -6,11 +6,11 @@ from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Unpack
 
 import numpy as np
-from tqdm.auto import tqdm
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.keys import key_words, request_words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
+from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import as_stop
 from jaxspec.decoding.loop import Options, run_in_place
@@ -206,6 +206,4 @@ def _slot(row: int, job: _Job, tokenizer: Any) -> _Slot:
 def _with_progress(
     completions: Iterable[Completion], total: int, show: bool | None
 ) -> Iterator[Completion]:
-    yield from tqdm(
-        completions, total=total, unit="seq", disable=None if show is None else not show
-    )
+    yield from progress_bar(show)(completions, total=total, unit="seq")

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from jaxspec.models.progress import progress_bar
+from jaxspec.core.progress import progress_bar
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"

@@ -7,6 +7,7 @@ from typing import Any
 import jax
 from flax import nnx
 
+from jaxspec.core.progress import progress_bar
 from jaxspec.models import hf_weights
 from jaxspec.models.checkpoint import (
     CONFIG_FILE,
@@ -18,7 +19,6 @@ from jaxspec.models.checkpoint import (
 )
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.hf_config import from_transformers
-from jaxspec.models.progress import progress_bar
 from jaxspec.models.saving import MODEL_TYPE, as_dtype, cast, from_saved, named_weights
 from jaxspec.models.sharding import check_mesh, weight_sharding
 from jaxspec.models.tensors import Tensors, shard_index

@@ -11,8 +11,8 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
+from jaxspec.core.progress import progress_bar
 from jaxspec.models.heads import NUM_RANKS
-from jaxspec.models.progress import progress_bar
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.passages import Passages
 from jaxspec.training.report import TrainingReport

@@ -11,8 +11,8 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
+from jaxspec.core.progress import progress_bar
 from jaxspec.models.config import TransformerConfig
-from jaxspec.models.progress import progress_bar
 from jaxspec.models.transformer import Transformer
 from jaxspec.training.corpus import Corpus
 

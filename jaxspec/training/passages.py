@@ -9,7 +9,7 @@ import numpy as np
 
 from jaxspec.core.checks import require, setting
 from jaxspec.core.model import Block
-from jaxspec.models.progress import progress_bar
+from jaxspec.core.progress import progress_bar
 from jaxspec.models.target_profile import causal_inputs
 from jaxspec.training.config import TrainingConfig
 

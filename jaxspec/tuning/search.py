@@ -9,11 +9,11 @@ import numpy as np
 from jaxspec.core.checks import static_int
 from jaxspec.core.keys import request_words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
+from jaxspec.core.progress import progress_bar
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.sequences import check_context
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState, as_decoder
-from jaxspec.models.progress import progress_bar
 from jaxspec.tuning.forecast import next_length
 from jaxspec.tuning.measure import measure
 from jaxspec.tuning.report import Trial, TuningReport
