@@ -15,7 +15,8 @@ _KINDS: dict[type, tuple[tuple[Any, ...], Any, str]] = {
     int: ((jnp.integer,), np.int32, "integers"),
     bool: ((jnp.bool_,), np.bool_, "booleans"),
 }
-_LOGIT_DTYPES = ("float32", "bfloat16", "float16")
+FLOAT_DTYPES = ("float32", "bfloat16", "float16")
+"""Those that logits and weights may have."""
 
 
 def concrete(value: Any) -> np.ndarray | None:
@@ -82,7 +83,7 @@ def as_logits(name: str, value: Any) -> Array:
         logits = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array; got {type(value).__name__}") from error
-    if logits.dtype.name not in _LOGIT_DTYPES:
+    if logits.dtype.name not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16 or float16; got {logits.dtype}")
     if logits.ndim == 0 or logits.shape[-1] == 0:
         raise ValueError(f"{name} must have shape [..., V] with V >= 1; got {logits.shape}")
@@ -98,3 +99,12 @@ def static_int(name: str, value: Any, low: int, high: int | None = None) -> int:
         allowed = f"at least {low}" if high is None else f"from {low} to {high}"
         raise ValueError(f"{name} must be {allowed}; got {value}")
     return int(value)
+
+
+def positive(name: str, value: Any) -> float:
+    """`value` as a finite float above 0."""
+    if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
+        raise TypeError(f"{name} must be a number; got {value!r}")
+    if not 0 < value < np.inf:
+        raise ValueError(f"{name} must be finite and above 0; got {value}")
+    return float(value)

@@ -7,12 +7,15 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
+from jaxspec.core.checks import static_int
 from jaxspec.core.progress import progress_bar
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
 WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
+MODEL_TYPE = "jaxspec"
+"""The `model_type` of the checkpoints that `save_model` writes."""
 
 
 def import_extra(module: str, purpose: str) -> Any:
@@ -67,6 +70,15 @@ def read_json(path: Path) -> dict[str, Any]:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object; got {type(content).__name__}")
     return content
+
+
+def check_format_version(version: Any, newest: int) -> None:
+    """Raises if a config comes from a later release, whose format this one cannot know."""
+    if static_int("format_version", version, 1) > newest:
+        raise ValueError(
+            f"format_version is {version}, and this release reads up to {newest}; "
+            "upgrade jaxspec-decoding"
+        )
 
 
 def _may_be_hub_name(name: Any) -> bool:

@@ -1,13 +1,12 @@
 """The shape and the architectural choices of a `Transformer`."""
 
-import math
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
 from typing import Any
 
 import jax
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import positive, static_int
 from jaxspec.models.eos import as_eos
 from jaxspec.models.window import as_windows
 
@@ -121,12 +120,3 @@ class TransformerConfig:
                     f"rope_scaling must have head_dim // 2 = {self.head_dim // 2} factors; "
                     f"got {len(self.rope_scaling)}"
                 )
-
-
-def positive(name: str, value: Any) -> float:
-    """`value` as a finite float above 0."""
-    if isinstance(value, bool) or not isinstance(value, int | float):
-        raise TypeError(f"{name} must be a number; got {value!r}")
-    if not 0 < value < math.inf:
-        raise ValueError(f"{name} must be finite and above 0; got {value}")
-    return float(value)

@@ -18,13 +18,12 @@ import numpy as np
 import safetensors.numpy
 from flax import nnx
 
-from jaxspec.core.checks import static_int
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
-from jaxspec.models.checkpoint import CONFIG_FILE, find_checkpoint, read_json
+from jaxspec.models.checkpoint import CONFIG_FILE, check_format_version, find_checkpoint, read_json
 from jaxspec.models.heads import MedusaHeads, RecurrentHead
-from jaxspec.models.saving import as_dtype, cast, named_weights
 from jaxspec.models.target_profile import TargetProfile
+from jaxspec.models.weights import as_dtype, cast, named_weights
 
 FORMAT_VERSION = 1
 # Each `model_type`, its class, and the arguments that give it its shape.
@@ -114,12 +113,7 @@ def _skeleton(config: dict[str, Any]) -> Any:
     kind = config["model_type"]
     if kind not in _KINDS:
         raise ValueError(f"model_type must be one of {', '.join(_KINDS)}; got {kind!r}")
-    version = static_int("format_version", config["format_version"], 1)
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"format_version is {version}, and this release reads up to {FORMAT_VERSION}; "
-            "upgrade jaxspec-decoding"
-        )
+    check_format_version(config["format_version"], FORMAT_VERSION)
     cls, sizes = _KINDS[kind]
     profile, arguments = TargetProfile(**config["target"]), {name: config[name] for name in sizes}
     return jax.eval_shape(lambda: cls(profile, **arguments, rngs=nnx.Rngs(0)))

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from jaxspec.core.checks import static_int
-from jaxspec.models.config import TransformerConfig, positive
+from jaxspec.core.checks import positive, static_int
+from jaxspec.models.config import TransformerConfig
 from jaxspec.models.rotary import frequencies
 
 # What transformers assumes where a file is silent.

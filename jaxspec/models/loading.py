@@ -13,16 +13,18 @@ from jaxspec.models.checkpoint import (
     CONFIG_FILE,
     GENERATION_FILE,
     INDEX_FILE,
+    MODEL_TYPE,
     WEIGHTS_FILE,
     find_checkpoint,
     read_json,
 )
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.hf_config import from_transformers
-from jaxspec.models.saving import MODEL_TYPE, as_dtype, cast, from_saved, named_weights
+from jaxspec.models.saving import from_saved
 from jaxspec.models.sharding import check_mesh, weight_sharding
 from jaxspec.models.tensors import Tensors, shard_index
 from jaxspec.models.transformer import Transformer
+from jaxspec.models.weights import as_dtype, cast, named_weights
 
 
 def load_model(

@@ -8,19 +8,21 @@ import tempfile
 from pathlib import Path
 from typing import Any
 
-import jax
-import jax.numpy as jnp
-import numpy as np
 from safetensors.numpy import save_file
 
-from jaxspec.core.checks import static_int
-from jaxspec.models.checkpoint import CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE, read_json
+from jaxspec.models.checkpoint import (
+    CONFIG_FILE,
+    INDEX_FILE,
+    MODEL_TYPE,
+    WEIGHTS_FILE,
+    check_format_version,
+    read_json,
+)
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.transformer import Transformer
+from jaxspec.models.weights import as_dtype, cast, named_weights
 
-MODEL_TYPE = "jaxspec"
 FORMAT_VERSION = 1
-_DTYPES = ("float32", "bfloat16", "float16")
 
 
 def save_model(model: Any, folder: str | os.PathLike[str], *, dtype: Any = None) -> None:
@@ -66,39 +68,5 @@ def check_replaceable(folder: Path) -> None:
 def from_saved(stated: dict[str, Any]) -> TransformerConfig:
     """The config in a `config.json` that `save_model` wrote."""
     fields = {key: value for key, value in stated.items() if key != "model_type"}
-    version = static_int("format_version", fields.pop("format_version", None), 1)
-    if version > FORMAT_VERSION:
-        raise ValueError(
-            f"format_version is {version}, and this release reads up to {FORMAT_VERSION}; "
-            "upgrade jaxspec-decoding"
-        )
+    check_format_version(fields.pop("format_version", None), FORMAT_VERSION)
     return TransformerConfig(**fields)
-
-
-def named_weights(model: Any) -> dict[str, Any]:
-    """The leaves of an NNX module, in order, by names such as `layers.0.mlp.up.weight`."""
-    return {
-        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): weight
-        for path, weight in jax.tree.leaves_with_path(model)
-    }
-
-
-def as_dtype(dtype: Any) -> np.dtype:
-    """One of the dtypes that weights may have."""
-    try:
-        name = jnp.dtype(dtype).name
-    except TypeError:
-        name = None
-    if dtype is None or name not in _DTYPES:
-        raise ValueError(f"dtype must be one of {', '.join(_DTYPES)}; got {dtype!r}")
-    return jnp.dtype(dtype)
-
-
-def cast(name: str, weight: Any, dtype: np.dtype) -> np.ndarray:
-    """A weight as a contiguous host array of `dtype`, unless it would overflow."""
-    source = np.asarray(weight)
-    with np.errstate(over="ignore"):
-        result = source.astype(dtype, order="C", copy=False)
-    if dtype == np.float16 and (np.isinf(result) & ~np.isinf(source)).any():
-        raise ValueError(f"dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
-    return result

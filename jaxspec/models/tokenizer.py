@@ -5,7 +5,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
-from jaxspec.models.checkpoint import CONFIG_FILE, find_checkpoint, import_extra, read_json
+from jaxspec.models.checkpoint import (
+    CONFIG_FILE,
+    MODEL_TYPE,
+    find_checkpoint,
+    import_extra,
+    read_json,
+)
 
 _TOKENIZER_FILES = ("*.json", "merges.txt", "tokenizer.model", "chat_template.jinja")
 _VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
@@ -97,7 +103,7 @@ def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None)
     folder = find_checkpoint(name, revision, _TOKENIZER_FILES)
     if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
         config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
-        if config.get("model_type") == "jaxspec" and config.get("vocab_size") == 256:
+        if config.get("model_type") == MODEL_TYPE and config.get("vocab_size") == 256:
             return ByteTokenizer()
         raise FileNotFoundError(
             f"{name} has no tokenizer: expected one of {', '.join(_VOCABULARY_FILES)}"

@@ -3,8 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from jaxspec.core.checks import static_int
-from jaxspec.models.config import positive
+from jaxspec.core.checks import positive, static_int
 
 
 @dataclass(frozen=True, kw_only=True)

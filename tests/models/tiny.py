@@ -9,8 +9,8 @@ from flax import nnx
 
 from jaxspec.core.model import Block
 from jaxspec.models.config import TransformerConfig
-from jaxspec.models.saving import named_weights
 from jaxspec.models.transformer import Transformer
+from jaxspec.models.weights import named_weights
 
 SIZES = {
     "vocab_size": 16,

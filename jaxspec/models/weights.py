@@ -1,0 +1,38 @@
+"""The names and dtypes that weights have in files."""
+
+from typing import Any
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.core.checks import FLOAT_DTYPES
+
+
+def named_weights(model: Any) -> dict[str, Any]:
+    """The leaves of an NNX module, in order, by names such as `layers.0.mlp.up.weight`."""
+    return {
+        jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): weight
+        for path, weight in jax.tree.leaves_with_path(model)
+    }
+
+
+def as_dtype(dtype: Any) -> np.dtype:
+    """One of the dtypes that weights may have."""
+    try:
+        name = jnp.dtype(dtype).name
+    except TypeError:
+        name = None
+    if dtype is None or name not in FLOAT_DTYPES:
+        raise ValueError(f"dtype must be one of {', '.join(FLOAT_DTYPES)}; got {dtype!r}")
+    return jnp.dtype(dtype)
+
+
+def cast(name: str, weight: Any, dtype: np.dtype) -> np.ndarray:
+    """A weight as a contiguous host array of `dtype`, unless it would overflow."""
+    source = np.asarray(weight)
+    with np.errstate(over="ignore"):
+        result = source.astype(dtype, order="C", copy=False)
+    if dtype == np.float16 and (np.isinf(result) & ~np.isinf(source)).any():
+        raise ValueError(f"dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
+    return result
