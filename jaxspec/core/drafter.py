@@ -124,3 +124,8 @@ class Drafter(Protocol):
     def update(self, state: Any, target: Model, tree: DraftTree, seen: TargetPass) -> Any:
         """The state after the target has verified `tree`."""
         ...
+
+
+def target_layers(drafter: Any) -> tuple[int, ...]:
+    """The layers whose hidden states a drafter reads; none without a drafter."""
+    return tuple(getattr(drafter, "target_layers", ()))

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Protocol, runtime_checkable
 
+import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.pytree import pytree
@@ -94,3 +95,16 @@ class Model(Protocol):
     def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         """Logits from hidden states."""
         ...
+
+
+def causal_block(tokens: Any) -> Block:
+    """The block that runs `[B, T]` tokens from the start of their sequences."""
+    batch_size, length = tokens.shape
+    positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
+    causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch_size, length, length))
+    return Block(tokens, positions, causal)
+
+
+def causal_inputs(model: Any, tokens: Any) -> tuple[Any, Block]:
+    """An empty cache with room for `[B, T]` tokens, and their `causal_block`."""
+    return model.init_cache(*tokens.shape), causal_block(tokens)

@@ -7,6 +7,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.pytree import pytree
 
+LOGPROB_FIELDS = ("logprobs", "tempered_logprobs", "raw_logprobs")
+
 
 @pytree
 @dataclass(frozen=True)

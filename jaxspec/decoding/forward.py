@@ -12,13 +12,11 @@ from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.rows import append, gather
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verdict import LOGPROB_FIELDS, Verdict
 from jaxspec.core.words import ends_with
 from jaxspec.sampling import Sample
 
 S = TypeVar("S")
-
-LOGPROB_FIELDS = ("logprobs", "tempered_logprobs", "raw_logprobs")
 
 
 def forward_tokens(sequences: S, verdict: Any, stop: Any = None) -> S:

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.core.drafter import TargetPass
+from jaxspec.core.drafter import TargetPass, target_layers
 from jaxspec.core.mesh import vary, varying_axes
 from jaxspec.core.model import Block
 from jaxspec.core.rows import check_batch_first
@@ -28,7 +28,6 @@ def prefill(
     lengths = jnp.where(sequences.running, sequences.prompt_lengths - 1, 0)
     nodes = jax.lax.broadcasted_iota(jnp.int32, (batch_size, size), 1)
     causal = nodes[:, :, None] >= nodes[:, None]
-    layers = tuple(getattr(drafter, "target_layers", ()))
 
     def run_chunk(index: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
         cache, drafter_state = carry
@@ -36,7 +35,7 @@ def prefill(
         count = jnp.minimum(size, lengths - start)
         positions = start[:, None] + nodes
         block = Block(_tokens_at(sequences, positions), positions, causal)
-        output = model.forward(cache, block, layers=layers)
+        output = model.forward(cache, block, layers=target_layers(drafter))
         if drafter is not None:
             seen = TargetPass(
                 tokens=block.tokens,

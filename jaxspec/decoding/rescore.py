@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.checks import as_logits, static_int
+from jaxspec.core.checks import as_logits
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import ProcessorChain, as_processors
@@ -14,6 +14,7 @@ from jaxspec.core.stop import Stop, as_stop
 from jaxspec.decoding.output import Generation
 from jaxspec.processors.replay import state_after_prompts
 from jaxspec.sampling import TokenLogprobs, keep_tokens, mask_logits
+from jaxspec.sampling.arguments import checked_vocab_size
 
 
 def rescore(
@@ -51,8 +52,7 @@ def rescore(
             f"logits must have shape ({batch_size}, {capacity}, V), as output.align gives; "
             f"got {logits.shape}"
         )
-    width = logits.shape[-1]
-    size = width if vocab_size is None else static_int("vocab_size", vocab_size, 1, width)
+    size = checked_vocab_size(vocab_size, logits)
     chain, stop = as_processors(processors, size), as_stop(stop, vocab_size=size)
     return _rescore(logits, output, as_params("params", params), chain, stop, size, backend)
 

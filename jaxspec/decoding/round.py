@@ -7,7 +7,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import per_row, setting
-from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.drafter import DraftContext, TargetPass, target_layers
 from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree, has_children
@@ -79,7 +79,7 @@ def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
 
     safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
-    target = model.forward(state.cache, block, layers=decoder.target_layers)
+    target = model.forward(state.cache, block, layers=target_layers(drafter))
     raw_logits = _logits(model, target.hidden)
     logits, params = processors.apply_to_tree(
         state.processor_states, safe_tree, raw_logits, state.params

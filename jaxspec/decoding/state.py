@@ -65,11 +65,6 @@ class Decoder:
         """The most drafts that a round can accept."""
         return 0 if self.drafter is None else self.drafter.max_depth
 
-    @property
-    def target_layers(self) -> tuple[int, ...]:
-        """The layers whose hidden states the drafter reads."""
-        return tuple(getattr(self.drafter, "target_layers", ()))
-
 
 def jit_with_state(
     function: Callable[..., T], like: str = "state", **options: Any

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import static_int
-from jaxspec.core.model import Block, Model
+from jaxspec.core.model import Model, causal_inputs
 from jaxspec.core.protocols import check_protocol
 
 _SIZES = ("vocab_size", "hidden_width", "embedding_width")
@@ -59,14 +59,6 @@ class TargetProfile:
                 f"{name} must be made for this target; got weights for another model, "
                 "with the same sizes but a different embedding"
             )
-
-
-def causal_inputs(model: Any, tokens: Any) -> tuple[Any, Block]:
-    """The cache and block with which `forward` runs `[B, T]` tokens from their start."""
-    batch_size, length = tokens.shape
-    positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
-    causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch_size, length, length))
-    return model.init_cache(batch_size, length), Block(tokens, positions, causal)
 
 
 def hidden_state_shape(target: Any) -> jax.ShapeDtypeStruct:

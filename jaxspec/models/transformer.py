@@ -9,7 +9,7 @@ from flax import nnx
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import require, static_int
-from jaxspec.core.model import Block, ModelOutput
+from jaxspec.core.model import Block, ModelOutput, causal_block
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.kv_cache import KVCache
 from jaxspec.models.layers import Layer, Norm, random_matrix
@@ -90,9 +90,7 @@ class Transformer(nnx.Module):
         static_int("the length of tokens", length, 1, self.context_length)
         last = self.vocab_size - 1
         require("tokens", tokens, lambda ids: (ids >= 0) & (ids <= last), f"from 0 to {last}")
-        positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
-        causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch, length, length))
-        output = self.forward(self.init_cache(batch, 0), Block(tokens, positions, causal))
+        output = self.forward(self.init_cache(batch, 0), causal_block(tokens))
         return self.head(output.hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> KVCache:

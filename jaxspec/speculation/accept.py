@@ -13,14 +13,12 @@ from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.keys import request_words
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params, check_params
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verdict import LOGPROB_FIELDS, Verdict
 from jaxspec.ops import Drafts, Seeds, Vocabulary
 from jaxspec.ops.chain import chain_verdict, walk_chain
 from jaxspec.ops.weights import drawn_logprobs
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
 from jaxspec.speculation.inputs import draft_width
-
-_LOGPROBS = ("logprobs", "tempered_logprobs", "raw_logprobs")
 
 
 def accept_drafts(
@@ -180,7 +178,7 @@ def _match(
     verdict = chain_verdict(tokens, node, last, ok)
     if not options["details"]:
         return verdict
-    return _with_logprobs(verdict, {name: getattr(drawn, name) for name in _LOGPROBS})
+    return _with_logprobs(verdict, {name: getattr(drawn, name) for name in LOGPROB_FIELDS})
 
 
 def _with_logprobs(verdict: Verdict, scores: dict[str, Array]) -> Verdict:

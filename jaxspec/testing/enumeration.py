@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.limits import bucket
-from jaxspec.core.model import Block
+from jaxspec.core.model import Block, causal_inputs
 from jaxspec.core.rows import gather
-from jaxspec.models.target_profile import causal_inputs
 
 # Logits or shares this close could come out in either order in float32.
 _ROUNDING = 2e-4

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxspec.core.model import Block, Model, ModelOutput
+from jaxspec.core.model import Block, Model, ModelOutput, causal_block
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.rows import check_batch_first
 
@@ -73,7 +73,7 @@ class Probe:
 
     def _full_pass(self, tokens: Array) -> Array:
         cache = self._model.init_cache(ROWS, self._capacity)
-        return _forward(self._model, cache, _causal_block(tokens), None)[0]
+        return _forward(self._model, cache, causal_block(tokens), None)[0]
 
 
 def check_structure(model: Any, capacity: int) -> None:
@@ -103,7 +103,7 @@ def _check_shapes(model: Any, rows: int, capacity: int) -> None:
         check_batch_first("the cache", cache, rows)
     except ValueError as error:
         raise AssertionError(f"{type(model).__name__} breaks the protocol: {error}") from None
-    block = _causal_block(jnp.zeros((rows, BLOCK), jnp.int32))
+    block = causal_block(jnp.zeros((rows, BLOCK), jnp.int32))
     output = model.forward(cache, block, None, layers=())
     expect(isinstance(output, ModelOutput), "forward must return a ModelOutput", type(output))
     parts = {"pending": output.pending, "hidden": output.hidden, "embed": model.embed(block.tokens)}
@@ -115,14 +115,6 @@ def _check_shapes(model: Any, rows: int, capacity: int) -> None:
     expect(wide, f"head must give [B, N, V] with V >= vocab_size ({model.vocab_size})", shape)
     after = describe(model.commit(cache, output.pending, block.positions, block.positions[:, -1]))
     expect(after == describe(cache), f"commit must keep the cache's form, {describe(cache)}", after)
-
-
-def _causal_block(tokens: Array) -> Block:
-    rows, count = tokens.shape
-    positions = jnp.broadcast_to(jnp.arange(count), tokens.shape)
-    return Block(
-        tokens, positions, jnp.broadcast_to(jnp.tri(count, dtype=bool), (rows, count, count))
-    )
 
 
 @jax.jit

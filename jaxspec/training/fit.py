@@ -14,6 +14,7 @@ from jaxtyping import Array
 from jaxspec.core.progress import progress_bar
 from jaxspec.models.heads import NUM_RANKS
 from jaxspec.training.config import TrainingConfig
+from jaxspec.training.optimizer import clipped_adamw
 from jaxspec.training.passages import Passages
 from jaxspec.training.report import TrainingReport
 
@@ -22,6 +23,7 @@ _DEPTH_DISCOUNT = 0.8
 # Heads need no context, so short windows from many passages make a more varied batch.
 _HEAD_WINDOW = 16
 _STEPS_A_CHECK = 10
+_WEIGHT_DECAY = 0.05
 
 
 @dataclass(frozen=True)
@@ -85,15 +87,9 @@ def _learning_rates(config: TrainingConfig) -> np.ndarray:
     return config.learning_rate * np.concatenate([rising, falling])
 
 
-def _optimizer(rate: Any) -> optax.GradientTransformation:
-    matrices = partial(jax.tree.map, lambda weight: weight.ndim == 2)
-    adamw = optax.adamw(rate, b2=0.95, weight_decay=0.05, mask=matrices)
-    return optax.chain(optax.clip_by_global_norm(1.0), adamw)
-
-
 @jax.jit
 def _initial_state(student: Any) -> Any:
-    return _optimizer(0.0).init(student)
+    return clipped_adamw(0.0, _WEIGHT_DECAY).init(student)
 
 
 @partial(jax.jit, static_argnames="task", donate_argnames="state")
@@ -108,7 +104,7 @@ def _update(
         return jnp.average(by_depth, weights=weights)
 
     loss, gradients = jax.value_and_grad(cross_entropy)(student)
-    updates, state = _optimizer(rate).update(gradients, state, student)
+    updates, state = clipped_adamw(rate, _WEIGHT_DECAY).update(gradients, state, student)
     return optax.apply_updates(student, updates), state, loss
 
 

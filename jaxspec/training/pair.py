@@ -15,6 +15,7 @@ from jaxspec.core.progress import progress_bar
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.transformer import Transformer
 from jaxspec.training.corpus import Corpus
+from jaxspec.training.optimizer import clipped_adamw
 
 _STEPS_A_CALL = 50
 _HELD_OUT_BATCHES = 8
@@ -43,9 +44,7 @@ class Recipe:
         schedule = optax.warmup_cosine_decay_schedule(
             0.15 * peak, peak, steps // 20, steps, 0.02 * peak
         )
-        matrices = partial(jax.tree.map, lambda weight: weight.ndim == 2)
-        adamw = optax.adamw(schedule, b2=0.95, weight_decay=0.1, mask=matrices)
-        return optax.chain(optax.clip_by_global_norm(1.0), adamw)
+        return clipped_adamw(schedule, weight_decay=0.1)
 
 
 @dataclass(frozen=True)

@@ -8,9 +8,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import require, setting
-from jaxspec.core.model import Block
+from jaxspec.core.model import Block, causal_inputs
 from jaxspec.core.progress import progress_bar
-from jaxspec.models.target_profile import causal_inputs
 from jaxspec.training.config import TrainingConfig
 
 _HELD_OUT_SHARE = 10

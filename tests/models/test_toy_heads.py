@@ -2,7 +2,7 @@ import jax
 import numpy as np
 
 import jaxspec as js
-from jaxspec.models.target_profile import causal_inputs
+from jaxspec.core.model import causal_inputs
 
 TEXT = b"    def __init__(self, name):\n        self.name = name\n        return self.name"
 
