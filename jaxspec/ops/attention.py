@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
+from jaxspec.core.mesh import mesh_of
 from jaxspec.ops.backend import backend_info
 from pallas_kernels.support import ATTENTION_TILE
 
@@ -27,13 +28,14 @@ def takes_kernel(backend: Any, nodes: Array, stored: Array, windowed: bool) -> b
     if backend_info(backend).name == "xla":
         return False
     *_, slots, head_dim = stored.shape
+    mesh = mesh_of((nodes, stored))
     needs = {
         "a bfloat16 or float16 cache": stored.dtype in _DTYPES,
         "a head_dim of 64 or 128": head_dim in _HEAD_DIMS,
         f"a positive multiple of {ATTENTION_TILE} slots": slots and slots % ATTENTION_TILE == 0,
         "a layer without a window": not windowed,
         "at least one node": nodes.size,
-        "arrays that are not on a mesh": all(_is_local(array) for array in (nodes, stored)),
+        "arrays that are not on a mesh": mesh.size <= 1 and not mesh.manual_axes,
     }
     lacks = [need for need, met in needs.items() if not met]
     if lacks and backend == "pallas":
@@ -85,8 +87,3 @@ def with_twin(kernel: Callable[..., T], twin: Callable[..., T], backend: str) ->
     differentiable = jax.custom_jvp(lambda *operands: run(*operands))
     differentiable.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
     return differentiable
-
-
-def _is_local(array: Array) -> bool:
-    mesh = jax.typeof(array).sharding.mesh
-    return not mesh.manual_axes and all(size == 1 for size in mesh.shape.values())

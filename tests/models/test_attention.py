@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.models import attention
+from jaxspec.models.attention import xla
 from tests.models.tiny import extend, reference_logits, tiny_model
 
 
@@ -85,7 +85,7 @@ def test_a_tree_is_compacted_and_its_nodes_see_only_their_ancestors():
 @pytest.mark.parametrize("window", [{}, {"window": 9, "sinks": 5}])
 def test_a_long_cache_and_many_pending_nodes_are_read_in_chunks(window, monkeypatch):
     for name in ("_CPU_CHUNK", "_ACCELERATOR_CHUNK"):
-        monkeypatch.setattr(attention, name, 4)
+        monkeypatch.setattr(xla, name, 4)
     rng = np.random.default_rng(0)
     query, sink_query, keys, values = rng.normal(size=(4, 2, 21, 1, 1)).astype(np.float32)
     lengths, shown = np.array([14, 3]), [1, 4, 5]

@@ -1,0 +1,119 @@
+"""Attention in plain JAX: any device, dtype and window, and differentiable."""
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxspec.models.attention.operands import Operands, by_head, group, ungroup
+from jaxspec.models.kv_cache import PendingKV
+from jaxspec.models.matmul import contract
+from jaxspec.models.window import Window
+
+# A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
+# that loop waits for the host, so there a chunk must be large to be worth it.
+_CPU_CHUNK = 256
+_ACCELERATOR_CHUNK = 4096
+
+_Cut = Callable[[Array, int], Array]
+
+
+class _Softmax(NamedTuple):
+    """Attention to some of the keys, in a form that more keys can join. `[B, H, R, ...]`."""
+
+    peak: Array
+    total: Array
+    weighted: Array
+
+    def join(self, other: "_Softmax") -> "_Softmax":
+        peak = jnp.maximum(self.peak, other.peak)
+        a, b = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        total = a * self.total + b * other.total
+        return _Softmax(peak, total, a * self.weighted + b * other.weighted)
+
+
+class _Queries(NamedTuple):
+    query: Array
+    sink_query: Array | None
+    positions: Array
+    window: Window | None
+    scale: float
+
+    def attend(
+        self, keys: Array, values: Array, visible: Array, positions: Any, sinks: int
+    ) -> _Softmax:
+        """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks."""
+        batch, heads, size, _ = keys.shape
+        window = self.window
+        scores = self._score(self.query, keys)
+        if window:
+            visible &= window.reaches(self.positions[..., None], positions[:, None])
+        if window and window.sinks and self.sink_query is not None:
+            is_sink = positions[:, None, None, :sinks] < window.sinks
+            to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
+            scores = scores.at[..., :sinks].set(jnp.where(is_sink, to_sinks, scores[..., :sinks]))
+        by_node = scores.reshape(batch, heads, -1, self.query.shape[1], size)
+        scores = jnp.where(visible[:, None, None], by_node, -jnp.inf).reshape(scores.shape)
+        peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
+        peak = jax.lax.stop_gradient(peak)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(axis=-1, keepdims=True)
+        return _Softmax(peak, total, contract("bhrk,bhkd->bhrd", weights, values))
+
+    def _score(self, query: Array, keys: Array) -> Array:
+        return contract("bhrd,bhkd->bhrk", group(query, keys.shape[1]), keys) * self.scale
+
+
+def attend_in_xla(operands: Operands, scale: float) -> Array:
+    query, sink_query, own, pending, cache, block = operands
+    window = cache.window
+    queries = _Queries(query, sink_query, block.positions, window, scale)
+    chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+
+    def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
+        lengths = cache.lengths[:, None]
+        filled = (unseen & (slots < lengths))[:, None]
+        positions = window.position(slots, lengths) if window else None
+        sinks = window.sinks if window else 0
+        return queries.attend(cut(cache.keys, 2), cut(cache.values, 2), filled, positions, sinks)
+
+    def to_nodes(nodes: PendingKV, visible: Array) -> _Softmax:
+        keys, values = by_head(nodes)
+        return queries.attend(keys, values, visible, nodes.positions, keys.shape[2])
+
+    def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
+        nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
+        return to_nodes(nodes, cut(block.mask, 2) & unseen)
+
+    num_pending = 0 if pending is None else pending.keys.shape[1]
+    if num_pending > chunk:  # As in beam search, where every new token is pending.
+        seen = to_nodes(own, block.mask[..., num_pending:])
+        in_use = jnp.max(block.mask[..., :num_pending] * jnp.arange(1, num_pending + 1))
+        seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk)
+    else:
+        seen = to_nodes(operands.nodes(), block.mask)
+    seen = _join_chunks(seen, to_cache, cache.keys.shape[2], cache.lengths.max(), chunk)
+    output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
+    return ungroup(output, query.shape).astype(query.dtype)
+
+
+def _join_chunks(
+    seen: _Softmax, attend: Callable[..., _Softmax], size: int, in_use: Array, chunk: int
+) -> _Softmax:
+    """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
+    chunk = min(chunk, size)
+
+    def add(index: Any, seen: _Softmax) -> _Softmax:
+        start = jnp.minimum(index * chunk, size - chunk)  # The last chunk may overlap.
+        slots = start + jnp.arange(chunk)
+
+        def cut(array: Array, axis: int) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, chunk, axis)
+
+        return seen.join(attend(cut, slots, slots >= index * chunk))
+
+    if size > chunk:
+        return jax.lax.fori_loop(0, -(-jnp.minimum(in_use, size) // chunk), add, seen)
+    return add(0, seen) if size else seen
