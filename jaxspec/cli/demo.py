@@ -80,13 +80,9 @@ def _show_text(prompt: str, chunks: Iterable[Chunk], colour: bool) -> None:
     print(f"{_BOLD}{prompt}{_RESET}" if colour else prompt, end="", flush=True)
     for chunk in chunks:
         pieces = [text.push(token) for token in chunk.tokens]
-        accepted, drawn = (
-            "".join(pieces[: chunk.num_accepted]),
-            "".join(pieces[chunk.num_accepted :]),
-        )
-        print(
-            f"{_GREEN}{accepted}{_RESET}" if colour else accepted, drawn, sep="", end="", flush=True
-        )
+        accepted = "".join(pieces[: chunk.num_accepted])
+        print(f"{_GREEN}{accepted}{_RESET}" if colour else accepted, end="")
+        print("".join(pieces[chunk.num_accepted :]), end="", flush=True)
     print(text.flush(), end="\n\n")
 
 

@@ -9,12 +9,11 @@ from typing import Any
 
 import numpy as np
 
-from jaxspec.models.tokenizer import ByteTokenizer, load_tokenizer
+from jaxspec.cli import models
+from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.corpus import python_corpus
 
-_TOY = "toy"
-_DTYPES = ("float32", "bfloat16", "float16")
 # A tokenizer needs about 200 bytes for each character that it is given at once.
 _CHARACTERS_A_CALL = 2**20
 # The flags that shape each kind, and the arguments that they become.
@@ -37,11 +36,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", choices=_SHAPES, help="what to train")
     add("output", help="the folder to write it in")
-    add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{_TOY}`")
-    add("--dtype", choices=_DTYPES, default="float32", help="of that model; default: float32")
     add("--text", nargs="+", metavar="FILE", help="UTF-8; default: Python's manual and library")
-    add("--save-dtype", choices=_DTYPES, default="float32", help="default: float32")
+    add("--save-dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
 
+    models.add_target_arguments(parser)
     add = parser.add_argument_group("shape").add_argument
     add("--depth", type=int, metavar="N", help="drafts in a row, for heads; default: 4")
     add("--width", type=int, metavar="N", help="of the heads' MLPs, or of the draft model")
@@ -62,15 +60,13 @@ def run(args: argparse.Namespace) -> int:
 
     # Whatever can be refused is refused before the training.
     start, output = time.perf_counter(), Path(args.output).expanduser()
-    config, shape = (
-        TrainingConfig(**{name: getattr(args, name) for name in _SETTINGS}),
-        _shape(args),
-    )
+    config = TrainingConfig(**{name: getattr(args, name) for name in _SETTINGS})
+    shape = _shape(args)
     if Path(args.model).expanduser().resolve() == output.resolve():
         raise ValueError(f"output must not be the folder of --model; got {args.output}")
     (check_replaceable if args.kind == "draft" else replaceable_weights)(output)
     tokens, held_out = _read_text(args)
-    target = _load_target(args)
+    target = models.read(args.model, args)
     output.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=output).close()
 
@@ -97,7 +93,7 @@ def _shape(args: argparse.Namespace) -> dict[str, Any]:
 def _read_text(args: argparse.Namespace) -> tuple[Any, Any]:
     """The ids to train on, and those to measure on if the text comes with its own."""
     documents = [_read_file(Path(name)) for name in args.text or ()]
-    tokenizer = ByteTokenizer() if args.model == _TOY else load_tokenizer(args.model)
+    tokenizer = models.tokenizer(args)
     if documents:
         return _encode(documents, tokenizer), None
     train, held_out = (part.tobytes().decode(errors="replace") for part in python_corpus())
@@ -118,14 +114,3 @@ def _read_file(path: Path) -> str:
         return path.expanduser().read_text(encoding="utf-8-sig")
     except UnicodeDecodeError as error:
         raise ValueError(f"--text must be UTF-8; {path} is not, at byte {error.start}") from error
-
-
-def _load_target(args: argparse.Namespace) -> Any:
-    from jaxspec.models.loading import load_model
-    from jaxspec.models.toy import toy_pair
-
-    if args.model != _TOY:
-        return load_model(args.model, dtype=args.dtype)
-    if args.dtype != "float32":
-        raise ValueError(f"--dtype must be float32 for the toy model; got {args.dtype}")
-    return toy_pair()[0]

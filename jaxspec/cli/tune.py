@@ -1,6 +1,7 @@
 """Time drafters on your prompts, and recommend one and its length, or none."""
 
 import argparse
+import functools
 import sys
 
 from jaxspec.cli import controls, drafters, models, prompts
@@ -31,13 +32,14 @@ def run(args: argparse.Namespace) -> int:
         print(f"Every prompt runs under the flags, so these are ignored: {own}", file=sys.stderr)
 
     model = models.load(args.model, args)
+    load_draft = functools.partial(models.load, args=args, is_draft=True)
     report = tune(
         key,
         model,
         ids,
         params,
         max_new_tokens=args.max_new_tokens,
-        drafters=drafters.candidates(args, model, lambda name: models.load(name, args, True)),
+        drafters=drafters.candidates(args, model, load_draft),
         batch_size=args.batch_size,
         processors=processors,
         stop=stop,
