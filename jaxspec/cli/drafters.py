@@ -17,7 +17,7 @@ from jaxspec.speculation.verifiers import VERIFIERS
 _UNTRAINED: dict[str, Callable[[argparse.Namespace], Any]] = {
     "ngram": lambda args: NgramDrafter(args.draft_length),
     "lookahead": lambda args: LookaheadDrafter(ngram=args.draft_length + 1),
-    "recycling": lambda args: RecyclingDrafter(args.draft_nodes),
+    "recycling": lambda args: RecyclingDrafter(**_tree(args)),
 }
 
 
@@ -37,9 +37,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
     add(
         "--draft-nodes",
         type=int,
-        default=16,
         metavar="N",
-        help="the size of a Medusa or recycling tree; default: 16",
+        help=f"of a Medusa ({MedusaDrafter.tree}) or recycling ({RecyclingDrafter.tree}) tree",
     )
     add(
         "--verifier",
@@ -75,7 +74,7 @@ def candidates(
 def size_flag(drafter: Any, args: argparse.Namespace) -> str:
     """The flag that gives one of the `candidates` its size, which tuning may have changed."""
     if isinstance(drafter, MedusaDrafter | RecyclingDrafter):
-        return f"--draft-nodes {args.draft_nodes}"
+        return f"--draft-nodes {len(drafter.tree) + 1}"
     return f"--draft-length {getattr(drafter, 'length', args.draft_length)}"
 
 
@@ -102,5 +101,9 @@ def _from_heads(folder: str, args: argparse.Namespace, target: Any) -> Any:
 
     heads = load_heads(folder, target)
     if isinstance(heads, MedusaHeads):
-        return MedusaDrafter(heads, tree=args.draft_nodes)
+        return MedusaDrafter(heads, **_tree(args))
     return RecurrentDrafter(heads, length=args.draft_length)
+
+
+def _tree(args: argparse.Namespace) -> dict[str, int]:
+    return {} if args.draft_nodes is None else {"tree": args.draft_nodes}
