@@ -85,6 +85,7 @@ from jaxspec.tuning.report import TuningReport
 from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
+    from jaxspec import testing as testing
     from jaxspec.models.head_files import load_heads, save_heads
     from jaxspec.models.heads import MedusaHeads, RecurrentHead
     from jaxspec.models.loading import load_model
@@ -222,6 +223,8 @@ __all__ = [
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
 
     def __getattr__(name: str) -> Any:
+        if name == "testing":
+            return importlib.import_module("jaxspec.testing")
         if name not in _LAZY:
             raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
         return getattr(importlib.import_module(_LAZY[name]), name)

@@ -14,6 +14,7 @@ loaded = {"flax", "optax", "huggingface_hub", "transformers", "torch", "tqdm"} &
 assert not loaded, loaded
 assert not xla_bridge.backends_are_initialized()
 assert settings.items() <= jax.config.values.items()
+assert callable(jaxspec.testing.check_model)
 """
 
 
