@@ -52,25 +52,30 @@ def train(corpus: Corpus, folder: Path) -> None:
 
 
 def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
+    """The target, and each contender's arguments to `generate`."""
     target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
     medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
-    return target, {
+    drafters = {
         "plain": None,
         "n-gram": js.NgramDrafter(length=8),
+        "lookahead": js.LookaheadDrafter(window=4, ngram=5, guesses=4),
         "recycling": js.RecyclingDrafter(32),
-        "draft model": js.ModelDrafter(draft, length=4),
         "Medusa": js.MedusaDrafter(medusa, tree=32),
         "recurrent": js.RecurrentDrafter(recurrent, paths=4, length=DEPTH),
+        "draft model": js.ModelDrafter(draft, length=4),
     }
+    contenders = {name: {"drafter": drafter} for name, drafter in drafters.items()}
+    contenders["draft model, block"] = contenders["draft model"] | {"verifier": "block"}
+    return target, contenders
 
 
-def measure(corpus: Corpus, target: js.Transformer, drafters: dict[str, Any]) -> None:
+def measure(corpus: Corpus, target: js.Transformer, contenders: dict[str, Any]) -> None:
     starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, max(BATCHES), dtype=int)
     prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
     prompts = np.random.default_rng(0).permutation(prompts)
 
     def run(name: str, batch: int, temperature: float) -> list[js.Generation]:
-        params, options = js.SamplingParams(temperature), {"drafter": drafters[name]}
+        params, options = js.SamplingParams(temperature), contenders[name]
         return [
             js.generate(
                 jax.random.key(n), target, part, params, max_new_tokens=NEW_TOKENS, **options
@@ -80,13 +85,13 @@ def measure(corpus: Corpus, target: js.Transformer, drafters: dict[str, Any]) ->
             )
         ]
 
-    calls = [functools.partial(run, name, batch, 0.0) for name in drafters for batch in BATCHES]
+    calls = [functools.partial(run, name, batch, 0.0) for name in contenders for batch in BATCHES]
     _, seconds = timed(lambda: side_by_side(calls))
     print(f"Compiling {len(calls)} loops side by side took {seconds:.0f} s.")
 
     def rows(temperature: float) -> Iterator[list[str]]:
         plain: dict[int, float] = {}
-        for name in drafters:
+        for name in contenders:
             rounds = int(run(name, max(BATCHES), temperature)[0].stats.rounds.sum())
             cells = [name, f"{max(BATCHES) * NEW_TOKENS / rounds:.2f}"]
             for batch in BATCHES:
