@@ -74,9 +74,22 @@ def noisy_copy(model, scale, seed=99):
     return table_model(np.asarray(model.table) + scale * noise)
 
 
+class StatelessDrafter:
+    """The part of the protocol that a drafter with no memory leaves empty."""
+
+    def init(self, target, sequences):
+        return ()
+
+    def prefill(self, state, target, seen):
+        return state
+
+    def update(self, state, target, tree, seen):
+        return state
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class FixedDrafter:
+class FixedDrafter(StatelessDrafter):
     """Proposes the same tree in every round."""
 
     tokens: Any
@@ -91,20 +104,11 @@ class FixedDrafter:
         padded = [np.pad([-1, *row], (0, size - 1 - len(row))) for row in (drafts, parents)]
         return FixedDrafter(*(row.astype(np.int32) for row in padded), np.int32(1 + len(drafts)))
 
-    def init(self, target, sequences):
-        return ()
-
-    def prefill(self, state, target, seen):
-        return state
-
     def propose(self, state, context):
         def rows(array):
             return jnp.broadcast_to(array, context.root.shape + array.shape)
 
         return js.DraftTree(*map(rows, (self.tokens, self.parents, self.num_nodes)), self.max_depth)
-
-    def update(self, state, target, tree, seen):
-        return state
 
 
 # Every token at depth 1, one of them twice, and a few deeper paths.

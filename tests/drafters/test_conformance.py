@@ -19,7 +19,7 @@ import jaxspec as js
 from examples.eagle_drafter import EagleDrafter
 from tests.decoding.cases import Case, outcomes
 from tests.stats import SIGNIFICANCE, p_value
-from tests.tables import VOCAB, noisy_copy, random_model
+from tests.tables import VOCAB, StatelessDrafter, noisy_copy, random_model
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")
 
@@ -41,17 +41,11 @@ MIXED = GREEDY + SAMPLED
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class SiblingDrafter:
+class SiblingDrafter(StatelessDrafter):
     """Draws two children of the root without replacement, and the same again under the first."""
 
     logits: Any
     max_depth = 2
-
-    def init(self, target, sequences):
-        return ()
-
-    def prefill(self, state, target, seen):
-        return state
 
     def propose(self, state, context):
         def two_after(parent, node):
@@ -64,9 +58,6 @@ class SiblingDrafter:
         parents = jnp.broadcast_to(jnp.array([-1, 0, 0, 1, 1]), tokens.shape)
         drawn_from = self.logits[tokens[:, :2]], js.SamplingParams()
         return js.DraftTree(tokens, parents, jnp.full(len(tokens), 5), 2, *drawn_from)
-
-    def update(self, state, target, tree, seen):
-        return state
 
 
 def by_row(*values):

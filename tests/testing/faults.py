@@ -11,6 +11,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxspec as js
+from tests.tables import StatelessDrafter
 
 LENGTH = 2
 # Each fault, and the first check that it should fail.
@@ -44,20 +45,11 @@ def race(keys, probs):
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Bigrams:
+class Bigrams(StatelessDrafter):
     logits: Any
     on: Any
 
     max_depth = LENGTH
-
-    def init(self, target, sequences):
-        return ()
-
-    def prefill(self, state, target, seen):
-        return state
-
-    def update(self, state, target, tree, seen):
-        return state
 
     def propose(self, state, context):
         def penalty(counts):
