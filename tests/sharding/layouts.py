@@ -53,7 +53,7 @@ class Layout(NamedTuple):
         return self.compile(function, *arguments)(*self.place(arguments))
 
 
-EVERY_KIND = [Layout(kind, 2, 4) for kind in ("auto", "explicit", "manual")]
+AUTO, EXPLICIT, MANUAL = (Layout(kind, 2, 4) for kind in ("auto", "explicit", "manual"))
 
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-[\w-]+|collective-[\w-]+|reduce-scatter|send|recv)\((.*?)\)"

@@ -80,8 +80,8 @@ def test_shards_of_draft_logits_must_hold_the_targets_ids():
         trace(accept)
 
 
-def test_the_kernels_refuse_a_split_vocabulary(monkeypatch):
-    monkeypatch.setattr("jaxspec.ops.backend.obstacle", lambda _: None)
+@pytest.mark.usefixtures("kernels_supported")
+def test_the_kernels_refuse_a_split_vocabulary():
     with pytest.raises(ValueError, match=r"backend='pallas' cannot run: .* split along 'model'"):
         trace(functools.partial(js.probs, vocab_axis="model", backend="pallas"))
 

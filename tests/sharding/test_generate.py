@@ -10,7 +10,7 @@ from jax import P
 
 import jaxspec as js
 from tests.models.tiny import tiny_model
-from tests.sharding.layouts import Layout, traffic
+from tests.sharding.layouts import AUTO, EXPLICIT, traffic
 
 pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
 
@@ -19,7 +19,6 @@ PROMPTS = np.random.default_rng(0).integers(200, size=(4, 3), dtype=np.int32)
 PARAMS = js.SamplingParams(top_p=0.9)
 CALL = {"params": PARAMS, "max_new_tokens": 4, "num_samples": 2, "logprobs": True}
 ONE_HOT = js.FunctionModel(lambda tokens: jax.nn.one_hot(tokens, 200), vocab_size=200)
-AUTO, EXPLICIT = Layout("auto", 2, 4), Layout("explicit", 2, 4)
 
 
 def whole_model():

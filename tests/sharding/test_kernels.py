@@ -34,7 +34,7 @@ def every_operation(key, logits, drafts, params, vocab_axis=None, backend="palla
 
 
 @pytest.fixture
-def launches(monkeypatch):
+def launches(monkeypatch, kernels_supported):
     """Puts the twins in the kernels' place, and lists the rows that each was last traced for.
 
     The interpreter needs callbacks, which code made during partitioning cannot have.
@@ -49,7 +49,6 @@ def launches(monkeypatch):
     monkeypatch.setitem(sys.modules, "jaxspec.ops.pallas", fake)
     monkeypatch.setattr(ops, "pallas", fake, raising=False)
     with interpreting(True):
-        monkeypatch.setattr("jaxspec.ops.backend.obstacle", lambda _: None)
         yield rows
     jax.clear_caches()
 
@@ -94,8 +93,8 @@ def test_a_vocabulary_that_the_compiler_splits_goes_to_the_twins(launches, monke
 
 @pytest.mark.sharding
 @pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="the kernels need a newer JAX")
-def test_under_shard_map_the_kernels_lower_for_cuda(monkeypatch):
-    monkeypatch.setattr("jaxspec.ops.backend.obstacle", lambda _: None)
+@pytest.mark.usefixtures("kernels_supported")
+def test_under_shard_map_the_kernels_lower_for_cuda():
     rows = jax.P("data")
     mapped = jax.shard_map(
         js.sample, mesh=Layout("manual", 8, 1).mesh, in_specs=rows, out_specs=rows

@@ -11,14 +11,13 @@ from jax import P
 
 import jaxspec as js
 from tests import oracle, rows
-from tests.sharding.layouts import EVERY_KIND, Layout, traffic
+from tests.sharding.layouts import AUTO, EXPLICIT, MANUAL, Layout, traffic
 from tests.stats import assert_distribution
 
 pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
 
 KEY = jax.random.key(1)
 BATCH, LIMIT = 192, 40
-AUTO, EXPLICIT, MANUAL = EVERY_KIND
 
 
 def every_step(keys, logits, params, *, size, vocab_axis=None):

@@ -10,14 +10,13 @@ import pytest
 
 import jaxspec as js
 from tests import oracle
-from tests.sharding.layouts import EVERY_KIND, traffic
+from tests.sharding.layouts import AUTO, EXPLICIT, MANUAL, traffic
 from tests.stats import assert_distribution
 
 pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
 
 KEY = jax.random.key(2)
 BATCH = 64
-AUTO, EXPLICIT, MANUAL = EVERY_KIND
 
 
 def inputs(width=2400):
