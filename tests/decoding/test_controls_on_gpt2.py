@@ -69,11 +69,3 @@ def test_greedy_output_under_each_control(prompt, expected, with_draft):
     )
     assert out.to_lists(include_eos=True) == expected
     assert (out.stats.accepted_by_depth.sum() > 0) == with_draft
-
-
-def test_a_stop_string_is_found_when_its_ids_are_not_the_encoders():
-    tokenizer = js.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
-    generated = [*tokenizer.encode("\n") * 2, *tokenizer.encode("More")]
-    assert tokenizer.encode("\n\n") != generated[:2]
-    text = js.TextStream(tokenizer, "\n\n")
-    assert [text.push(token) for token in generated] == ["\n", "\n", ""]

@@ -84,8 +84,3 @@ def test_shards_of_draft_logits_must_hold_the_targets_ids():
 def test_the_kernels_refuse_a_split_vocabulary():
     with pytest.raises(ValueError, match=r"backend='pallas' cannot run: .* split along 'model'"):
         trace(functools.partial(js.probs, vocab_axis="model", backend="pallas"))
-
-
-def test_a_verifier_refuses_a_negative_position():
-    with pytest.raises(ValueError, match="position must be at least 0; got -1"):
-        js.verify_match(KEY, chain(), LOGITS[:2], position=-1)

@@ -46,6 +46,17 @@ def test_match_follows_the_samples():
     assert (verdict.path[:, 1:] - 1).tolist() == [[1, 4]]
 
 
+def test_a_searched_draft_is_accepted_only_as_often_as_the_target_draws_it():
+    # With p = q = (0.6, 0.4) a search always drafts 0, which a test of p / q would always accept.
+    @jax.jit
+    def verify(paths, logits):
+        return js.verify_match(KEY, js.ExplicitDrafts.from_paths(paths, 0).tree, logits)
+
+    verdict = verify(np.zeros((4000, 1, 2), int), np.log(np.tile([0.6, 0.4], (4000, 2, 1))))
+    assert_distribution(np.asarray(verdict.tokens)[:, 0], [0.6, 0.4])
+    assert_distribution(verdict.num_accepted, [0.4, 0.6])
+
+
 def sampled_tree(q, replace=False):
     """Two children of the root and of its first child, drawn from `q`."""
     with np.errstate(divide="ignore"):
@@ -138,6 +149,7 @@ def test_typical_acceptance_takes_the_longest_then_the_likeliest_plausible_path(
 @pytest.mark.parametrize(
     ("verifier", "options", "message"),
     [
+        (js.verify_match, {"position": -1}, "position must be at least 0; got -1"),
         (js.verify_block, {}, "'block' is exact only for a chain"),
         (js.verify_rejection, {}, "got a tree without logits"),
         (js.verify_typical, {"epsilon": 2}, "epsilon must be from 0 to 1; got 2"),
