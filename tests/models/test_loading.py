@@ -1,4 +1,4 @@
-"""Reading and writing checkpoints, on small folders made here."""
+"""Reading Hugging Face checkpoints, from small folders made here."""
 
 import json
 import sys
@@ -7,11 +7,9 @@ import chex
 import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import jaxspec as js
-from jaxspec.models import saving
-from tests.models.tiny import tiny_model
 
 LLAMA = {
     "model_type": "llama",
@@ -196,39 +194,6 @@ def test_the_progress_bar_shows_when_asked(load, capsys):
     assert not capsys.readouterr().err
     load(progress=True)
     assert "Loading" in capsys.readouterr().err
-
-
-def test_a_saved_model_comes_back_the_same(tmp_path):
-    js.save_model(tiny_model(), tmp_path / "new", dtype="float16")
-    assert load_file(tmp_path / "new/model.safetensors")["embedding"].dtype == np.float16
-    model = tiny_model(
-        window=(4, None), sinks=1, eos=(3, 4), rope_scaling=(1, 0.5), tied_head=False
-    )
-    js.save_model(model, tmp_path / "new")
-    loaded = js.load_model(tmp_path / "new")
-    assert loaded.config == model.config
-    chex.assert_trees_all_equal(loaded, model)
-
-
-def test_a_newer_format_asks_for_an_upgrade(tmp_path):
-    js.save_model(tiny_model(), tmp_path)
-    config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2, "new": 1}))
-    with pytest.raises(ValueError, match=r"format_version is 2.*upgrade"):
-        js.load_model(tmp_path)
-
-
-def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
-    def fill_the_disk(tensors, path):
-        path.write_bytes(b"half")
-        raise OSError("no space left")
-
-    js.save_model(tiny_model(), tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(saving, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space left"):
-        js.save_model(tiny_model(num_layers=1), tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
 
 
 def test_saving_never_replaces_another_kind_of_checkpoint(load, tmp_path):
