@@ -66,10 +66,14 @@ def _widen(value):
     return value if isinstance(value, int) else float(value)
 
 
-def expected_probs(row, setting, kept):
-    """The oracle's distribution over the first `kept` tokens, once that count is shown valid."""
+def assert_may_keep(row, setting, kept):
     least, most = oracle.kept_range(row, *setting)
     assert least <= kept <= most, f"{setting} keeps {least} to {most} tokens, not {kept}"
+
+
+def expected_probs(row, setting, kept):
+    """The oracle's distribution over the first `kept` tokens, once that count is shown valid."""
+    assert_may_keep(row, setting, kept)
     return oracle.probs(row, setting[0], int(kept))
 
 

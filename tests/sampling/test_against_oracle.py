@@ -47,7 +47,7 @@ def test_mask_keeps_a_prefix_of_the_ranking(backend, case):
     assert masked.dtype == logits.dtype
     for row, result, setting in zip(logits, masked, settings, strict=True):
         kept = np.sum(result > -np.inf)
-        rows.expected_probs(row, setting, kept)
+        rows.assert_may_keep(row, setting, kept)
         prefix = oracle.ranking(row)[:kept]
         assert np.array_equal(result[prefix], row[prefix]), setting
 

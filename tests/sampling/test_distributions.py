@@ -1,5 +1,7 @@
 """Draws follow the oracle's distribution."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -13,18 +15,19 @@ DRAWS = 200_000
 ROW = np.float32([0.3, 2.0, -1.0, 1.2, 1.2, -np.inf, 0.0, 1.2, -2.5])
 
 
-def draw_many(row, params, backend, batch, steps=1):
-    @jax.jit
-    def run(row, params):
-        logits = jnp.broadcast_to(row, (batch, row.size))
+def draw_many(row, params, backend, batch, steps):
+    """Tokens `[steps, batch]` from copies of `row`, with one key for every position."""
+    return np.asarray(_draw_many(row, params, backend, batch, steps))
 
-        def step(position):
-            key = jax.random.key(7)
-            return js.sample(key, logits, params, position=position, backend=backend).tokens
 
-        return jax.lax.map(step, jnp.arange(steps))
+@functools.partial(jax.jit, static_argnames=("backend", "batch", "steps"))
+def _draw_many(row, params, backend, batch, steps):
+    key, logits = jax.random.key(7), jnp.broadcast_to(row, (batch, row.size))
 
-    return lambda row=row, params=params: np.asarray(run(row, params))
+    def step(position):
+        return js.sample(key, logits, params, position=position, backend=backend).tokens
+
+    return jax.lax.map(step, jnp.arange(steps))
 
 
 def test_each_filter_by_both_routes(compiled_backend):
@@ -47,25 +50,25 @@ def test_rows_of_several_chunks(compiled_backend, kind):
     """Here the kernels' proposals end in every way: accepted, retried, checked and redrawn."""
     row = rows.kinds_of_row(600)[kind].astype(jnp.bfloat16)
     batch, steps = (10_000, 50) if compiled_backend == "pallas" else (4_000, 2)
-    draw = draw_many(row, js.SamplingParams(), compiled_backend, batch, steps)
     for setting in [(1.0, 0, 1, 0), (1.0, 0, 0.8, 0), (1.5, 0, 0.3, 0), (1.2, 0, 0.9, 0.1)]:
-        assert_distribution(draw(params=js.SamplingParams(*setting)), oracle.probs(row, *setting))
+        tokens = draw_many(row, js.SamplingParams(*setting), compiled_backend, batch, steps)
+        assert_distribution(tokens, oracle.probs(row, *setting))
 
 
 def test_noise_is_finer_than_bfloat16(compiled_backend):
     row = jnp.zeros(1001, jnp.bfloat16).at[0].set(8)
-    tokens = draw_many(row, js.SamplingParams(), compiled_backend, 5_000, 4)()
+    tokens = draw_many(row, js.SamplingParams(), compiled_backend, 5_000, 4)
     tail = 1000 / (1000 + np.exp(8))
     assert_distribution((tokens > 0).astype(int), [1 - tail, tail])
 
 
 def test_one_key_serves_every_position(compiled_backend):
-    tokens = draw_many(jnp.zeros(2), js.SamplingParams(), compiled_backend, 1, 10_000)()[:, 0]
+    tokens = draw_many(jnp.zeros(2), js.SamplingParams(), compiled_backend, 1, 10_000)[:, 0]
     assert_distribution((tokens[1:] == tokens[:-1]).astype(int), [0.5, 0.5])
 
 
 def test_neighbouring_rows_and_positions_are_independent(compiled_backend):
-    tokens = draw_many(jnp.zeros(2), js.SamplingParams(), compiled_backend, DRAWS, 2)()
+    tokens = draw_many(jnp.zeros(2), js.SamplingParams(), compiled_backend, DRAWS, 2)
     square = tokens.reshape(2, -1, 2).transpose(1, 0, 2).reshape(-1, 4)
     assert_distribution(square @ [8, 4, 2, 1], np.full(16, 1 / 16))
 
@@ -77,7 +80,7 @@ def test_neighbouring_rows_and_positions_are_independent(compiled_backend):
 )
 def test_the_tail_of_a_full_vocabulary(kind, setting):
     row = rows.kinds_of_row(131_072)[kind].astype(jnp.bfloat16)
-    tokens = draw_many(row, js.SamplingParams(*setting), "pallas", 4096, 2500)().ravel()
+    tokens = draw_many(row, js.SamplingParams(*setting), "pallas", 4096, 2500).ravel()
     wanted = oracle.probs(row, *setting)
     assert tokens.size > 10_000_000
     assert_distribution(tokens, wanted)
