@@ -9,6 +9,7 @@ from tests.tables import random_model
 
 MODEL = random_model(0, context_length=40)
 IDS = np.ones((2, 3), np.int32)
+GOOD = {"key": jax.random.key(0), "model": MODEL, "prompts": [[1, 2], [3]], "max_new_tokens": 4}
 
 
 class NotAPytree:
@@ -93,9 +94,8 @@ class NotAPytree:
     ],
 )
 def test_generate(changes, error, message):
-    good = {"key": jax.random.key(0), "model": MODEL, "prompts": [[1, 2], [3]], "max_new_tokens": 4}
     with pytest.raises(error, match=message):
-        js.generate(**good | changes)
+        js.generate(**GOOD | changes)
 
 
 @pytest.mark.parametrize(
@@ -139,9 +139,8 @@ def test_constructors(make, error, message):
     ],
 )
 def test_generate_many(changes, error, message):
-    good = {"key": jax.random.key(0), "model": MODEL, "prompts": [[1, 2], [3]], "max_new_tokens": 4}
     with pytest.raises(error, match=message):
-        next(js.generate_many(**good | changes))
+        next(js.generate_many(**GOOD | changes))
 
 
 @pytest.mark.parametrize(

@@ -74,14 +74,20 @@ def test_top_p_decays_to_its_floor_and_resets(output, expected):
 
 def test_an_invalid_traced_setting_flags_its_own_row():
     @jax.jit
-    def flagged(a, b, c, d):
-        chain = [js.Penalties(a), js.MinLength(b), js.NoRepeatNgram(c), js.TopPDecay(d)]
+    def flagged(repetition, min_new_tokens, ngram_size, decay):
+        chain = [
+            js.Penalties(repetition),
+            js.MinLength(min_new_tokens),
+            js.NoRepeatNgram(ngram_size),
+            js.TopPDecay(decay),
+        ]
         logits, _ = js.process_logits(
             chain, js.Sequences.start([[1]] * 5, 1), jnp.zeros((5, VOCAB))
         )
         return jnp.isnan(logits).any(axis=1)
 
-    assert flagged(*(1 - 2 * np.eye(4, 5, dtype=np.int32))).tolist() == [True] * 4 + [False]
+    settings = 1 - 2 * np.eye(4, 5, dtype=np.int32)  # Setting i is -1 in row i, and 1 elsewhere.
+    assert flagged(*settings).tolist() == [True] * 4 + [False]
 
 
 @pytest.mark.parametrize(

@@ -85,7 +85,7 @@ def test_a_row_does_not_depend_on_its_neighbours():
 @pytest.mark.gpu
 @pytest.mark.parametrize("batch", [1, 30, 60])  # Clusters of 8, 4 and 2 blocks, against 1.
 @pytest.mark.parametrize(("size", "dtype"), [(131_072, "bfloat16"), (50_257, "float32")])
-def test_on_the_kernels_not_even_by_one_bit(batch, size, dtype):
+def test_on_the_kernels_neighbours_change_no_bit_of_a_row(batch, size, dtype):
     @jax.jit
     def run(keys, logits, params):
         drawn = js.sample(keys, logits, params, logprobs=True, backend="pallas")
