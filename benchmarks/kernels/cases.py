@@ -45,6 +45,22 @@ OPERATIONS = (
 )
 KINDS = ("real", "hot", "flat")
 OTHER_SIZES = (32_000, 50_257, 151_936, 262_144)
+OTHER_SHAPES = ({"dtype": "float32"}, *({"vocab_size": size} for size in OTHER_SIZES))
+HARD_CASES = [
+    replace(case, rows=rows)
+    for case in (TOP_P, TOP_K_TOP_P)
+    for rows in ("equal", "sorted", "sparse")
+] + [
+    replace(case, rows=rows)
+    for rows in ("real", "flat")
+    for case in (
+        *(replace(TOP_P, top_p=p) for p in (0.1, 0.999)),
+        *(replace(TOP_K_TOP_P, top_k=k) for k in (1000, 50_000)),
+    )
+]
+LOGPROB_CASES = [
+    replace(case, rows=rows) for rows in KINDS for case in (TOP_P, TOP_K_TOP_P, NO_FILTER)
+]
 CPU_CASES = [
     replace(TOP_P, name="CPU", rows=rows, dtype=dtype, batch=batch)
     for dtype in ("bfloat16", "float32")
@@ -64,31 +80,23 @@ def main(batches: tuple[int, ...]) -> list[Case]:
 
 
 def cliffs(batches: tuple[int, ...]) -> list[Case]:
-    """Each against its operation's usual setting on real rows."""
-    odd_rows = ("equal", "sorted", "sparse")
-    cases = [replace(case, rows=rows) for case in (TOP_P, TOP_K_TOP_P) for rows in odd_rows]
-    for rows in ("real", "flat"):
-        cases += [replace(TOP_P, top_p=p, rows=rows) for p in (0.1, 0.999)]
-        cases += [replace(TOP_K_TOP_P, top_k=k, rows=rows) for k in (1000, 50_000)]
-    cases += [TOP_P, TOP_K_TOP_P]
+    """The hard cases, and the usual settings on real rows that they are compared with."""
+    cases = [*HARD_CASES, TOP_P, TOP_K_TOP_P]
     return [replace(case, batch=batch, rivals=False) for batch in batches for case in cases]
 
 
 def logprobs(batches: tuple[int, ...]) -> list[Case]:
     return [
-        replace(case, step=step, rows=rows, batch=batch, rivals=False)
+        replace(case, step=step, batch=batch, rivals=False)
         for batch in batches
-        for rows in KINDS
-        for case in (TOP_P, TOP_K_TOP_P, NO_FILTER)
+        for case in LOGPROB_CASES
         for step in ("sample", "logprobs")
     ]
 
 
 def shapes(_: tuple[int, ...]) -> list[Case]:
     """Other shapes at batch 256; and each size's bytes at the usual size, for comparison."""
-    changes = [{"dtype": "float32"}]
-    changes += [{"vocab_size": size} for size in OTHER_SIZES]
-    cases = [replace(case, batch=256, **change) for change in changes for case in OPERATIONS]
+    cases = [replace(case, batch=256, **change) for change in OTHER_SHAPES for case in OPERATIONS]
     return cases + [
         replace(case, batch=equal_batch(size), rivals=False)
         for size in OTHER_SIZES

@@ -65,7 +65,7 @@ def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
         np.testing.assert_allclose(result.probs, wanted * listed, rtol=1e-4, err_msg=str(case))
     else:
         np.testing.assert_allclose(
-            result.logprobs, np.log(wanted[..., 0]), 0, 1e-4, True, str(case)
+            result.logprobs, np.log(wanted[..., 0]), rtol=0, atol=1e-4, err_msg=str(case)
         )
 
 

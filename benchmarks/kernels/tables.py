@@ -141,7 +141,7 @@ def _times(results: Results) -> Iterable[Line]:
 
 
 def _cliffs(results: Results) -> Iterable[Line]:
-    for case in cases.cliffs((1,))[:-2]:
+    for case in cases.HARD_CASES:
         usual = TOP_K_TOP_P if case.top_k else TOP_P
         pairs = zip(_across(results, case), _across(results, usual), strict=True)
         label = (f"k = {case.top_k:,}, " if case.top_k else "") + f"p = {case.top_p}"
@@ -152,7 +152,7 @@ def _cliffs(results: Results) -> Iterable[Line]:
 
 
 def _logprobs(results: Results) -> Iterable[Line]:
-    for case in cases.logprobs((1,))[::2]:
+    for case in cases.LOGPROB_CASES:
         ratios = [
             results.time(replace(c, step="logprobs")) / results.time(c)
             for c in _across(results, case)
@@ -161,11 +161,12 @@ def _logprobs(results: Results) -> Iterable[Line]:
 
 
 def _shapes(results: Results) -> Iterable[Line]:
-    changes = [{"dtype": "float32"}, *({"vocab_size": size} for size in OTHER_SIZES)]
     for case in OPERATIONS:
+        shaped = [replace(case, batch=256, **change) for change in cases.OTHER_SHAPES]
         for family in ("jaxspec", "FlashInfer"):
-            times = [results.time(replace(case, batch=256, **change), family) for change in changes]
-            yield from _line([case.name, family], [_figure(time) for time in times])
+            yield from _line(
+                [case.name, family], [_figure(results.time(c, family)) for c in shaped]
+            )
 
 
 def _sizes(results: Results) -> Iterable[Line]:
