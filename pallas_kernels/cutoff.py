@@ -35,7 +35,7 @@ def find_cutoffs(sources: Sequence[Source], summary: Summary, *, vocab_size: int
     def body(place: Place, inputs: Any, outputs: Cutoffs) -> None:
         sources, summary = inputs
         row = load_row(place, sources, summary, vocab_size)
-        kept = find_kept(place, row)
+        kept = find_kept(place, row, mass_only=not details)
         mass = jnp.where(row.ok, jnp.sum(kept.masses), 0.0)
         results = [kept.value, kept.last_id, row.peak, mass, row.scale, row.ok]
         if details:

@@ -39,13 +39,23 @@ def everything(row: Row) -> Kept:
     return Kept(jnp.float32(LOWEST), last_id, row.masses, counts.astype(jnp.int32))
 
 
-def find_kept(place: Place, row: Row, needed: Any = True) -> Kept:
-    """Every block of the cluster must call this, and each gets the whole result."""
+def find_kept(place: Place, row: Row, needed: Any = True, *, mass_only: bool = False) -> Kept:
+    """Every block of the cluster must call this, and each gets the whole result.
+
+    With `mass_only`, just the sum of the masses holds, which can spare a pass over the row.
+    """
+
+    def search() -> Kept:
+        last = select_last(place, row)
+        if not mass_only:
+            return _tally(place, row, last)
+        masses = jnp.where(simt.iota(row.masses.size) == 0, last.mass, 0.0)
+        untallied = everything(row)._replace(value=last.value, masses=masses)
+        return simt.cond(last.mass == 0, lambda: _tally(place, row, last), lambda: untallied)
+
     needed, greedy = needed & row.ok & is_filtered(row), row.top_k == 1
     kept = simt.cond(needed & greedy, lambda: _best_alone(row), lambda: everything(row))
-    return simt.cond(
-        needed & ~greedy, lambda: _tally(place, row, select_last(place, row)), lambda: kept
-    )
+    return simt.cond(needed & ~greedy, search, lambda: kept)
 
 
 def _best_alone(row: Row) -> Kept:

@@ -3,6 +3,7 @@
 from collections.abc import Callable
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 
@@ -22,24 +23,23 @@ class Last(NamedTuple):
 
     value: Array
     ties: Array
+    mass: Array  # Theirs, if the search has learnt it and every tie is kept; otherwise 0.
 
 
 def select_last(place: Place, row: Row) -> Last:
     """Applies the row's filters in their order. Top-k and top-p share one copy of the code."""
     everything = jnp.int32(row.logits.size)
-    last = Last(jnp.where(row.peak == jnp.inf, row.peak, LOWEST), everything)
+    last = Last(jnp.where(row.peak == jnp.inf, row.peak, LOWEST), everything, jnp.float32(0))
 
     def apply(stage: Array, last: Last) -> Last:
         found = _select(place, row, last, by_mass=stage == 1)
         same = found.value == last.value
-        return Last(found.value, jnp.where(same, jnp.minimum(found.ties, last.ties), found.ties))
+        return found._replace(ties=jnp.where(same, jnp.minimum(found.ties, last.ties), found.ties))
 
     first = jnp.where(row.top_k > 0, 0, 1)
     last = lax.fori_loop(first, jnp.where(row.top_p < 1, 2, 1), apply, last)
-    by_min_p = row.floor > last.value
-    return Last(
-        jnp.where(by_min_p, row.floor, last.value), jnp.where(by_min_p, everything, last.ties)
-    )
+    by_min_p = Last(row.floor, everything, jnp.float32(0))
+    return jax.tree.map(lambda *either: jnp.where(row.floor > last.value, *either), by_min_p, last)
 
 
 def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
@@ -57,7 +57,7 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
     target = jnp.where(by_mass, row.top_p * mass, row.top_k.astype(jnp.float32))
 
     def narrow(state: tuple[Array, ...]) -> tuple[Array, ...]:
-        top, span, target, first_pass = state
+        top, span, target, _, first_pass = state
         width = 32 - lax.clz(span).astype(jnp.int32)
         shift = jnp.maximum(width - BIN_BITS, grain).astype(jnp.uint32)
         has_rim = after_top_k & (top - span.astype(jnp.int32) == to_key(last.value))
@@ -90,17 +90,23 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
         skipped = jnp.minimum(index.astype(jnp.uint32) << shift, span)
         rest = jnp.minimum(bin_span, span - skipped)
         passed = jnp.where(left == jnp.inf, rest, jnp.uint32(0))
-        return top - (skipped + passed).astype(jnp.int32), rest - passed, left, jnp.bool_(False)
+        surplus = jnp.float32(0) if grain else jnp.sum(jnp.where(ids == index, reached - target, 0.0))
+        top -= (skipped + passed).astype(jnp.int32)
+        return top, rest - passed, left, surplus, jnp.bool_(False)
 
     top = to_key(row.peak)
     span = (top - to_key(floor)).astype(jnp.uint32) & ~(step - 1)
-    start = top, span, target, jnp.bool_(True)
-    top, _, left, _ = lax.while_loop(lambda state: state[1] > 0, narrow, start)
+    start = top, span, target, jnp.float32(0), jnp.bool_(True)
+    top, _, left, surplus, _ = lax.while_loop(lambda state: state[1] > 0, narrow, start)
 
     value = from_key(top)
     ties = jnp.clip(left / jnp.where(by_mass, row.weight(value), 1.0), 1.0, row.logits.size)
     whole = ties.astype(jnp.int32)
-    return Last(value, whole + jnp.where(whole.astype(jnp.float32) < ties, 1, 0))
+    ties = whole + jnp.where(whole.astype(jnp.float32) < ties, 1, 0)
+    if grain:  # Sixteen-bit logits tie so often that few searches end on a whole bin.
+        return Last(value, ties, jnp.float32(0))
+    knows_mass = by_mass & ~after_top_k & (left == jnp.inf)
+    return Last(value, ties, jnp.where(knows_mass, target + surplus, 0.0))
 
 
 def _crossing(amounts: Array, reached: Array, target: Array, whole: Array) -> tuple[Array, Array]:

@@ -1,11 +1,14 @@
 """Every kind of row under every kind of filter, on both backends."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec import ops
 from pallas_kernels.support import interpreting
 from tests import oracle, rows
 
@@ -113,3 +116,14 @@ def test_probs_and_token_logprobs(compiled_backend):
     scored = js.token_logprobs(logits, drawn.tokens, params, backend=compiled_backend)
     for name in ("logprobs", "tempered_logprobs", "raw_logprobs"):
         np.testing.assert_allclose(getattr(scored, name), getattr(drawn, name), 1e-5, 1e-5)
+
+
+def test_the_normaliser_is_the_mass_that_the_cutoff_keeps(backend, case):
+    """Verification divides by it, and without details the kernels may not add it up."""
+    logits, params, settings = load(case)
+    find = functools.partial(ops.run, "find_cutoff", vocab_size=case[0], backend=backend)
+    cutoff = jax.jit(functools.partial(find, details=False))(logits, params)
+    kept = np.asarray(cutoff.keeps(logits, np.arange(case[0])))
+    for row, keeps, mass, setting in zip(logits, kept, cutoff.mass.tolist(), settings, strict=True):
+        best = rows.expected_probs(row, setting, keeps.sum()).max()
+        assert mass == pytest.approx(1 / best, rel=1e-5), setting
