@@ -1,4 +1,4 @@
-"""Progress bars that keep out of logs, and vanish when done."""
+"""Progress bars that keep out of logs, and by default vanish when done."""
 
 from typing import Any
 
@@ -10,7 +10,8 @@ def progress_bar(show: bool | None) -> type[Any]:
     class Bar(tqdm):  # A class, as the hub client takes one.
         def __init__(self, *arguments: Any, **options: Any) -> None:
             options.pop("name", None)  # An option of the hub's own subclass.
-            options |= {"leave": False, "disable": None if show is None else not show}
+            options.setdefault("leave", False)
+            options["disable"] = None if show is None else not show
             super().__init__(*arguments, **options)
 
     return Bar

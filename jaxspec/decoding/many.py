@@ -206,4 +206,4 @@ def _slot(row: int, job: _Job, tokenizer: Any) -> _Slot:
 def _with_progress(
     completions: Iterable[Completion], total: int, show: bool | None
 ) -> Iterator[Completion]:
-    yield from progress_bar(show)(completions, total=total, unit="seq")
+    yield from progress_bar(show)(completions, total=total, unit="seq", leave=True)
