@@ -108,3 +108,11 @@ def positive(name: str, value: Any) -> float:
     if not 0 < value < np.inf:
         raise ValueError(f"{name} must be finite and above 0; got {value}")
     return float(value)
+
+
+def flag(name: str, value: Any, hint: str = "") -> bool:
+    """True or False: an argument that decides what is computed, and so is static."""
+    if not isinstance(value, bool | np.bool_):
+        got = "a traced value" if isinstance(value, Tracer) else repr(value)
+        raise TypeError(f"{name} must be True or False; got {got}{hint}")
+    return bool(value)

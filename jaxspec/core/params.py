@@ -35,6 +35,8 @@ class SamplingParams:
     def __post_init__(self) -> None:
         for name, off in {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}.items():
             value = getattr(self, name)
+            if isinstance(value, list | tuple):
+                value = [off if each is None else each for each in value]
             vars(self)[name] = off if value is None else setting(name, value, type(off))
         require(
             "temperature", self.temperature, lambda t: (t >= 0) & (t < np.inf), "finite and >= 0"

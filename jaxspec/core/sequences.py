@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.checks import concrete, per_row, require, setting, static_int
+from jaxspec.core.checks import concrete, flag, per_row, require, setting, static_int
 from jaxspec.core.limits import MAX_TOKENS, bucket
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
@@ -88,6 +88,7 @@ class Sequences:
         limits = setting("max_new_tokens", max_new_tokens, int)
         capacity = output_capacity(limits, capacity)
         check_context(lengths, limits, context_length)
+        logprobs = flag("logprobs", logprobs)
         return _start(tokens, lengths, limits, capacity, logprobs, vocab_size, context_length)
 
     @property

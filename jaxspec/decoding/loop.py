@@ -1,6 +1,6 @@
 """Rounds in a loop that stays on the device."""
 
-from typing import Any, TypedDict, Unpack
+from typing import Any, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +9,7 @@ from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.start import init
@@ -18,19 +19,6 @@ from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_sta
 # small model's round, whereas a large model loses more by running idle rounds at the end.
 _SMALL_MODEL_BYTES = 2**28
 _ROUNDS_PER_TEST = 4
-
-
-class Options(TypedDict, total=False):
-    """The less common arguments of `init`, which documents them."""
-
-    num_samples: int
-    logprobs: bool
-    top_logprobs: int
-    entropy: bool
-    kept_tokens: int
-    capacity: int | None
-    prompt_capacity: int | None
-    prefill_chunk_size: int
 
 
 def generate(
@@ -67,6 +55,7 @@ def generate(
         backend: `"auto"`, `"xla"` or `"pallas"`.
         **options: `num_samples`, `logprobs` and the other arguments of `init`.
     """
+    check_options("generate", options)
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     state = init(
         key,

@@ -13,7 +13,8 @@ from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import as_stop
-from jaxspec.decoding.loop import Options, run_in_place
+from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.prefill import CHUNK_SIZE
 from jaxspec.decoding.reading import RowReader, Snapshot
@@ -97,6 +98,7 @@ def generate_many(
             completion with an `error`, and runs the others.
         progress: Whether to show a progress bar; by default, on a terminal.
     """
+    check_options("generate_many", options)
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
     num_samples = static_int("num_samples", options.pop("num_samples", 1), 1, MAX_ROWS)
@@ -141,6 +143,7 @@ def _prefilled(
     }
     sizes = {name: options.get(name) or bucket(length) for name, length in longest.items()}
     chunk_size = options.get("prefill_chunk_size", CHUNK_SIZE)
+    chunk_size = static_int("prefill_chunk_size", chunk_size, 1, MAX_TOKENS)
     for index, request in requests.items():
         sizes["prefill_chunk_size"] = min(chunk_size, bucket(len(request.prompt)))
         state = init(

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import flag, static_int
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import append, gather
 from jaxspec.core.verdict import Verdict
@@ -27,7 +27,7 @@ class Records:
     def checked(vocab_size: int, top_logprobs: Any, entropy: Any, kept_tokens: Any) -> "Records":
         return Records(
             static_int("top_logprobs", top_logprobs, 0, vocab_size),
-            bool(entropy),
+            flag("entropy", entropy),
             static_int("kept_tokens", kept_tokens, 0, vocab_size),
         )
 

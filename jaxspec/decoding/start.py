@@ -7,7 +7,7 @@ from typing import Any
 import jax
 import jax.numpy as jnp
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import flag, static_int
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
@@ -66,6 +66,7 @@ def init(
     """
     decoder = as_decoder(model, drafter, processors)
     records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
+    logprobs = flag("logprobs", logprobs, ". For the N best alternatives, pass top_logprobs=N")
     sequences = Sequences.start(
         prompts,
         max_new_tokens,

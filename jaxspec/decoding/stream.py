@@ -5,7 +5,8 @@ from typing import Any, Unpack
 
 import numpy as np
 
-from jaxspec.decoding.loop import Options, run_in_place
+from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
@@ -37,6 +38,7 @@ def stream(
         stop_strings: A row ends with the token that completes the first of these in its decoded
             text, and its text ends with that string.
     """
+    check_options("stream", options)
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
     state = init(

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.checks import require, setting, static_int
+from jaxspec.core.checks import flag, require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.model import Model
@@ -56,8 +56,7 @@ class RecyclingDrafter:
         vars(self)["tree"] = as_rank_tuples(tree)
         static_int("the depth of tree", self.max_depth, 1, MAX_DEPTH)
         static_int("each rank in tree", self._ranks - 1, 0, _MOST_RANKS - 1)
-        if not isinstance(self.from_prompt, bool):
-            raise TypeError(f"from_prompt must be True or False; got {self.from_prompt!r}")
+        vars(self)["from_prompt"] = flag("from_prompt", self.from_prompt)
         if self.table is not None:
             table = setting("table", self.table, int)
             if jnp.ndim(table) != 2 or table.shape[1] < self._ranks:

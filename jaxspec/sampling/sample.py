@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec import ops
-from jaxspec.core.checks import per_row
+from jaxspec.core.checks import flag, per_row
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops import Sample, Seeds
@@ -51,7 +51,7 @@ def sample(
         active,
         vocab_size=size,
         vocab_axis=vocab_axis,
-        details=bool(logprobs),
+        details=flag("logprobs", logprobs),
         backend=backend,
     )
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec import ops
-from jaxspec.core.checks import as_logits, per_row, require, setting
+from jaxspec.core.checks import as_logits, flag, per_row, require, setting
 from jaxspec.core.keys import request_words
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params, check_params
@@ -100,7 +100,7 @@ def accept_drafts(
         draft_vocab_size=draft_size,
         vocab_size=size,
         vocab_axis=vocab_axis,
-        details=bool(logprobs),
+        details=flag("logprobs", logprobs),
         backend=backend,
     )
 

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.checks import flag, per_row, require, setting
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.speculation.inputs import check_tree
@@ -39,7 +39,7 @@ def merge_prefixes(tree: Any, *, keep: Any = None, depth_first: bool = False) ->
     check_tree(tree)
     keep = per_row("keep", setting("keep", True if keep is None else keep, bool), tree.tokens.shape)
     bare = DraftTree(tree.tokens, tree.parents, tree.num_nodes, tree.max_depth)
-    return _merge(bare, keep, bool(depth_first))
+    return _merge(bare, keep, flag("depth_first", depth_first))
 
 
 def merge_paths(paths: Any, lengths: Any = None) -> MergedTree:

@@ -12,6 +12,11 @@ def test_without_filters_keeps_the_temperature():
     assert js.SamplingParams(0.5, 3, 0.9, 0.1).without_filters() == js.SamplingParams(0.5)
 
 
+def test_none_turns_a_filter_off_in_its_row():
+    params = js.SamplingParams(top_k=[None, 5], top_p=(0.5, None))
+    assert (params.top_k.tolist(), params.top_p.tolist()) == ([0, 5], [0.5, 1.0])
+
+
 def test_placeholders_are_not_checked():
     shapes = jax.eval_shape(lambda params: params, js.SamplingParams([0.5, 1.0]))
     assert shapes.temperature.shape == (2,)

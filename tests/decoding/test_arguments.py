@@ -90,7 +90,10 @@ class NotAPytree:
         ({"num_samples": 0}, ValueError, "num_samples must be from 1 to 8388608; got 0"),
         ({"top_logprobs": 6}, ValueError, "top_logprobs must be from 0 to 5; got 6"),
         ({"prefill_chunk_size": 0}, ValueError, "prefill_chunk_size must be from 1 to"),
-        ({"temperature": 1}, TypeError, "unexpected keyword argument 'temperature'"),
+        ({"temperature": 1}, TypeError, r"^generate.* 'temperature'; pass SamplingParams"),
+        ({"stop_strings": "."}, TypeError, "stream and generate_many take it"),
+        ({"logprobs": 5}, TypeError, "logprobs must be True or False; got 5. .* top_logprobs=N"),
+        ({"entropy": "no"}, TypeError, "entropy must be True or False; got 'no'"),
     ],
 )
 def test_generate(changes, error, message):
@@ -135,7 +138,8 @@ def test_constructors(make, error, message):
         ({"stop": js.Stop(5), "on_invalid": "flag"}, ValueError, "stop.eos must hold ids"),
         ({"stop_strings": "x", "on_invalid": "flag"}, ValueError, "tokenizer must be given"),
         ({"prefill_chunk_size": 0}, ValueError, "prefill_chunk_size must be from 1 to"),
-        ({"temperature": 1}, TypeError, "unexpected keyword argument 'temperature'"),
+        ({"prefill_chunk_size": None}, TypeError, "prefill_chunk_size must be a Python integer"),
+        ({"temperature": 1}, TypeError, "^generate_many.* keyword argument 'temperature'"),
     ],
 )
 def test_generate_many(changes, error, message):
