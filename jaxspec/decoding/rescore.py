@@ -10,9 +10,9 @@ from jaxspec.core.checks import as_logits
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import ProcessorChain, as_processors
-from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.stop import Stop
 from jaxspec.decoding.output import Generation
-from jaxspec.processors.replay import state_after_prompts
+from jaxspec.processors.replay import state_after_prompts, stop_for
 from jaxspec.sampling import TokenLogprobs, keep_tokens, mask_logits
 from jaxspec.sampling.arguments import checked_vocab_size
 
@@ -20,7 +20,7 @@ from jaxspec.sampling.arguments import checked_vocab_size
 def rescore(
     logits: Any,
     output: Any,
-    params: Any = None,
+    params: Any,
     *,
     processors: Any = (),
     stop: Any = None,
@@ -38,8 +38,8 @@ def rescore(
         logits: Those that predict each new token, `[B, capacity, V]`; for instance
             `output.align(model(output.history(pad=0)))`.
         output: From `generate`.
-        params: As in `generate`, like `processors` and `stop`, but with settings for each row of
-            `output`. Only `MinLength` needs `stop`, which must then name the EOS ids.
+        params: Those that `output` was drawn with, like `processors` and `stop`, but with settings
+            for each of its rows. Only `MinLength` needs `stop`, which must then name the EOS ids.
         vocab_size: The number of real ids, if the logits are padded.
         backend: As in `generate`.
     """
@@ -53,7 +53,8 @@ def rescore(
             f"got {logits.shape}"
         )
     size = checked_vocab_size(vocab_size, logits)
-    chain, stop = as_processors(processors, size), as_stop(stop, vocab_size=size)
+    chain = as_processors(processors, size)
+    stop = stop_for(chain, stop, size)
     return _rescore(logits, output, as_params("params", params), chain, stop, size, backend)
 
 

@@ -9,7 +9,8 @@ from jaxspec.core.checks import as_logits
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import ProcessorChain, as_processors
 from jaxspec.core.sequences import Sequences
-from jaxspec.core.stop import as_stop
+from jaxspec.core.stop import Stop, as_stop
+from jaxspec.processors.min_length import MinLength
 
 
 def process_logits(
@@ -25,7 +26,7 @@ def process_logits(
         sequences: The history.
         logits: `[B, V]`, without padding.
         params: A `SamplingParams`.
-        stop: A `Stop`, whose EOS ids `MinLength` bans.
+        stop: A `Stop`. `MinLength` needs one that names the EOS ids.
     """
     logits = as_logits("logits", logits)
     if not isinstance(sequences, Sequences):
@@ -34,13 +35,22 @@ def process_logits(
     if logits.shape[:-1] != (batch_size,):
         raise ValueError(f"logits must have shape ({batch_size}, V); got {logits.shape}")
     chain = as_processors(processors, vocab_size)
-    state = state_after_prompts(chain, sequences, stop, vocab_size)
+    state = state_after_prompts(chain, sequences, stop_for(chain, stop, vocab_size), vocab_size)
     state = chain.advance_through(state, sequences.tokens)
     return chain.apply(state, logits, as_params("params", params).broadcast((batch_size,)))
 
 
+def stop_for(chain: ProcessorChain, stop: Any, vocab_size: int) -> Stop:
+    """The argument `stop`, checked, where there is no model to supply the EOS ids."""
+    checked = as_stop(stop, vocab_size=vocab_size)
+    needs_eos = any(isinstance(each, MinLength) for each in chain.processors)
+    if needs_eos and (stop is None or stop.eos is None):
+        raise ValueError("stop must name the ids that MinLength bans, as in Stop(eos=model.eos)")
+    return checked
+
+
 def state_after_prompts(
-    chain: ProcessorChain, sequences: Sequences, stop: Any, vocab_size: int
+    chain: ProcessorChain, sequences: Sequences, stop: Stop, vocab_size: int
 ) -> Any:
     """The state that `chain` had before `sequences` had any output."""
     zeros = jnp.zeros(len(sequences.tokens), jnp.int32)
@@ -52,5 +62,4 @@ def state_after_prompts(
         lengths=zeros,
         finish_reason=zeros,
     )
-    stop = as_stop(stop, vocab_size=vocab_size).broadcast(len(zeros))
-    return chain.init(prompts_only, stop, vocab_size)
+    return chain.init(prompts_only, stop.broadcast(len(zeros)), vocab_size)

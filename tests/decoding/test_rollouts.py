@@ -130,4 +130,13 @@ def test_the_gradient_agrees_with_a_difference(out):
 
 def test_unaligned_logits_are_refused(out):
     with pytest.raises(ValueError, match=r"logits must have shape \(4, 16, V\), as output.align"):
-        js.rescore(np.zeros((4, 32, 5), np.float32), out)
+        js.rescore(np.zeros((4, 32, 5), np.float32), out, js.SamplingParams())
+
+
+@pytest.mark.parametrize("stop", [None, js.Stop(words=[[1, 1]])])
+def test_min_length_is_not_replayed_without_its_eos_ids(out, stop):
+    logits, processors = np.zeros((4, 16, 5), np.float32), [js.MinLength(2)]
+    with pytest.raises(ValueError, match="stop must name the ids that MinLength bans"):
+        js.rescore(logits, out, js.SamplingParams(), processors=processors, stop=stop)
+    with pytest.raises(ValueError, match="stop must name the ids that MinLength bans"):
+        js.process_logits(processors, out, logits[:, 0], stop=stop)

@@ -57,5 +57,5 @@ def test_a_model_on_the_kernels_agrees_with_its_full_pass():
     prompts = [list(range(50)) * 6, [3]]
     options = {"max_new_tokens": 100, "logprobs": True, "drafter": js.RecyclingDrafter(8)}
     out = js.generate(jax.random.key(0), model, prompts, **options)
-    scores = js.rescore(out.align(model(out.history(pad=0))), out)
+    scores = js.rescore(out.align(model(out.history(pad=0))), out, js.SamplingParams())
     np.testing.assert_allclose(scores.raw_logprobs, out.raw_logprobs, atol=0.02)

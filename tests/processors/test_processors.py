@@ -82,7 +82,7 @@ def test_an_invalid_traced_setting_flags_its_own_row():
             js.TopPDecay(decay),
         ]
         logits, _ = js.process_logits(
-            chain, js.Sequences.start([[1]] * 5, 1), jnp.zeros((5, VOCAB))
+            chain, js.Sequences.start([[1]] * 5, 1), jnp.zeros((5, VOCAB)), stop=js.Stop(eos=0)
         )
         return jnp.isnan(logits).any(axis=1)
 
