@@ -49,7 +49,7 @@ def step(
         state: From `init`, or from an earlier step.
         model: The target.
         drafter: The one that `init` was given.
-        processors: Those that `init` was given.
+        processors: Those that `init` was given, which alone reads their settings.
         verifier: A name or a `Verifier`.
         active: `[B]`: which rows to advance. The others, and finished rows, stay as they are.
         backend: `"auto"`, `"xla"` or `"pallas"`.

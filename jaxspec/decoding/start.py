@@ -115,6 +115,7 @@ def _blank_state(
         cache=None,
         drafter_state=None,
         processor_states=decoder.processors.init(sequences, stop, decoder.model.vocab_size),
+        _kinds=decoder.kinds,
     )
 
 

@@ -42,6 +42,7 @@ class DecodingState:
     cache: Any
     drafter_state: Any
     processor_states: tuple[Any, ...]
+    _kinds: tuple[str, ...] = field(repr=False, metadata={"static": True})
 
 
 @pytree
@@ -64,6 +65,12 @@ class Decoder:
     def max_depth(self) -> int:
         """The most drafts that a round can accept."""
         return 0 if self.drafter is None else self.drafter.max_depth
+
+    @property
+    def kinds(self) -> tuple[str, ...]:
+        """The class names of the parts that keep a state: any drafter, then the processors."""
+        parts = (self.drafter, *self.processors.processors)
+        return tuple(type(part).__name__ for part in parts if part is not None)
 
 
 def jit_with_state(
@@ -111,3 +118,8 @@ def check_state(state: Any, decoder: Decoder) -> None:
         made_for = f"the one that init was given, of max_depth {depth}" if depth else "None"
         given = "None" if decoder.drafter is None else f"one of max_depth {decoder.max_depth}"
         raise ValueError(f"drafter must be {made_for}; got {given}")
+    if state._kinds != decoder.kinds:
+        raise ValueError(
+            f"drafter and processors must be those that init was given, {[*state._kinds]}; "
+            f"got {[*decoder.kinds]}"
+        )

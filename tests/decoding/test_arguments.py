@@ -153,3 +153,13 @@ def test_generate_many(changes, error, message):
 def test_every_form_of_prompts_means_the_same(prompts):
     padded = js.Sequences.start(prompts, 4).prompts
     assert padded.tolist() == [[1] * 3 + [-1] * 13, [1] + [-1] * 15]
+
+
+@pytest.mark.parametrize("advance", [js.step, js.decode])
+@pytest.mark.parametrize(
+    "other", [{"drafter": js.ModelDrafter(MODEL, 2)}, {"processors": [js.Penalties(1.1)]}]
+)
+def test_a_state_refuses_parts_of_another_kind(advance, other):
+    parts = {"drafter": js.NgramDrafter(2), "processors": [js.BadWords([[1]])]}
+    with pytest.raises(ValueError, match=r"init was given, \['NgramDrafter', 'BadWords'\]; got"):
+        advance(js.init(**GOOD, **parts), MODEL, **parts | other)
