@@ -18,7 +18,7 @@ def as_prompts(prompts: Any, capacity: int | None = None) -> tuple[Any, Any]:
 
     `capacity` defaults to the longest prompt's bucket. What came from the host stays there.
     """
-    if isinstance(prompts, tuple) and len(prompts) == 2 and _is_matrix(prompts[0]):
+    if is_padded(prompts):
         tokens, lengths = _from_arrays(*prompts)
     elif _is_matrix(prompts):
         tokens, lengths = _from_arrays(prompts, None)
@@ -47,6 +47,11 @@ def check_prompt_ids(tokens: Any, lengths: Any, vocab_size: int | None) -> None:
     else:
         allowed = f"ids from 0 to {vocab_size - 1}"
         require("prompts", ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
+
+
+def is_padded(prompts: Any) -> bool:
+    """Whether `prompts` is a pair of tokens `[B, T]` and their lengths."""
+    return isinstance(prompts, tuple) and len(prompts) == 2 and _is_matrix(prompts[0])
 
 
 def _is_matrix(value: Any) -> bool:

@@ -90,8 +90,9 @@ def generate_many(
     whatever `batch_size` is. The arguments not described here are those of `stream`.
 
     Args:
-        prompts: An iterable of id lists, or of `Request`s with settings of their own. `params`,
-            `max_new_tokens` and `stop` may also have one entry a prompt.
+        prompts: As in `generate`, or any iterable of id lists and of `Request`s, which have
+            settings of their own. `params`, `max_new_tokens` and `stop` may also have one entry
+            a prompt.
         batch_size: The number of slots.
         on_invalid: What a bad request does, such as one too long for the context or for
             `prompt_capacity`. `"raise"` raises before anything is run; `"flag"` yields a
@@ -107,7 +108,13 @@ def generate_many(
     stop = as_stop(stop, model.eos, model.vocab_size)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
     shared = Request(
-        None, params, max_new_tokens, stop, stop_strings, decoder.processors, drafter=drafter
+        None,
+        params,
+        max_new_tokens=max_new_tokens,
+        stop=stop,
+        stop_strings=stop_strings,
+        processors=decoder.processors,
+        drafter=drafter,
     )
     given = as_requests(prompts, shared)
     keys = np.asarray(request_words(key, (len(given),)))

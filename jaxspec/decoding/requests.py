@@ -1,20 +1,21 @@
 """The requests of `generate_many`, each checked on the host before any is run."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import Any
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import setting, static_int
 from jaxspec.core.keys import check_key_shape, key_words
 from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.params import as_params
-from jaxspec.core.processor import as_processors
-from jaxspec.core.prompts import as_prompts, check_prompt_ids
-from jaxspec.core.sequences import check_context, output_capacity
-from jaxspec.core.stop import as_stop
+from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.prompts import as_prompts, check_prompt_ids, is_padded
+from jaxspec.core.sequences import Sequences, check_context, output_capacity
+from jaxspec.core.stop import Stop, as_stop
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.text import as_stop_strings
 
@@ -22,6 +23,8 @@ from jaxspec.decoding.text import as_stop_strings
 @dataclass(frozen=True)
 class Request:
     """A prompt with settings of its own. Those left at None are the call's.
+
+    Each replaces the call's whole: `params` is not merged field by field.
 
     Attributes:
         prompt: A list of ids.
@@ -37,6 +40,7 @@ class Request:
 
     prompt: Any
     params: Any = None
+    _: KW_ONLY
     max_new_tokens: Any = None
     stop: Any = None
     stop_strings: Any = None
@@ -54,6 +58,10 @@ def as_requests(prompts: Any, shared: Request) -> list[Request]:
         raise TypeError(
             f"prompts must be an iterable of id lists or Requests; got {type(prompts).__name__}"
         )
+    if is_padded(prompts):
+        prompts = [
+            row[:length] for row, length in zip(*jax.device_get(as_prompts(prompts)), strict=True)
+        ]
     requests = [each if isinstance(each, Request) else Request(each) for each in prompts]
     by_row = {
         "params": as_params("params", shared.params),
@@ -94,20 +102,18 @@ def checked(
     kinds, wanted = ([type(each).__name__ for each in chain] for chain in (own, processors))
     if kinds != wanted:
         raise ValueError(f"processors must be of the call's kinds, {wanted}; got {kinds}")
-    params, stop = (
-        as_params("params", request.params),
-        as_stop(request.stop, model.eos, model.vocab_size),
-    )
+    params = as_params("params", request.params)
+    stop = as_stop(request.stop, model.eos, model.vocab_size)
     if any(np.shape(leaf)[:1] not in ((), (1,)) for leaf in jax.tree.leaves((params, stop))):
         raise ValueError("params and stop must be those of one request; got entries for several")
     if request.key is not None:
         check_key_shape(key_words(request.key), ())
-    if request.drafter is not decoder.drafter and _form(request.drafter) != _form(decoder.drafter):
-        wanted, got = (type(drafter).__name__ for drafter in (decoder.drafter, request.drafter))
-        raise ValueError(
-            f"drafter must have the class, static settings and shapes of the call's {wanted}; "
-            f"got a {got} that does not"
-        )
+    if request.drafter is not decoder.drafter:
+        _check_same_but_for_settings(request.drafter, decoder.drafter)
+    try:
+        _start_one_row.eval_shape(model, request.drafter, ProcessorChain(own))
+    except ValueError as error:
+        raise ValueError(f"{error}. Settings that differ go in each prompt's Request") from error
     return Request(
         prompt=tokens[0, : lengths[0]].copy(),
         params=params,
@@ -120,9 +126,32 @@ def checked(
     )
 
 
-def _form(drafter: Any) -> tuple[Any, list[tuple[int, ...]]]:
-    leaves, structure = jax.tree.flatten(drafter)
-    return structure, [np.shape(leaf) for leaf in leaves]
+def _check_same_but_for_settings(drafter: Any, shared: Any) -> None:
+    """All slots draft with the call's drafter, so a request's can bring only its state."""
+    if type(drafter) is not type(shared):
+        wanted, got = (
+            "None" if each is None else type(each).__name__ for each in (shared, drafter)
+        )
+        raise ValueError(f"drafter must be of the call's kind, {wanted}; got {got}")
+    (own, structure), (theirs, wanted) = map(jax.tree.flatten, (drafter, shared))
+    if structure != wanted or [*map(np.shape, own)] != [*map(np.shape, theirs)]:
+        raise ValueError(
+            "drafter must have the static settings and shapes of the call's, such as its length "
+            "or max_window; got others"
+        )
+    for leaf, other in zip(own, theirs, strict=True):
+        is_weight = np.size(leaf) > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
+        if is_weight and leaf is not other and not np.array_equal(leaf, other):
+            raise ValueError("drafter must have the weights of the call's; got others")
+
+
+@jax.jit
+def _start_one_row(model: Any, drafter: Any, processors: ProcessorChain) -> None:
+    """Tracing this raises if a setting has entries for several rows."""
+    sequences = Sequences.start([[0]], 1)
+    processors.init(sequences, Stop().broadcast(1), model.vocab_size)
+    if drafter is not None:
+        drafter.init(model, sequences)
 
 
 def _entry(by_row: Any, index: int) -> Any:

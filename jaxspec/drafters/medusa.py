@@ -20,7 +20,7 @@ from jaxspec.drafters.ranking import best_tokens
 
 class _State(NamedTuple):
     hidden: Float[Array, "B D"]
-    num_nodes: Int[Array, " B"]
+    active_nodes: Int[Array, " B"]
 
 
 @pytree
@@ -32,13 +32,13 @@ class MedusaDrafter:
         heads: Made for the target.
         tree: Rank tuples, in any order: `(1, 0)` is head 0's second guess, then head 1's first.
             Or a node count, root included, for the best tree by the heads' measured accuracy.
-        num_nodes: A scalar or `[B]`: how many nodes a request uses, root included, counted by
+        active_nodes: A scalar or `[B]`: how many nodes a request uses, root included, counted by
             depth and then by ranks. By default all; with 1, a request drafts nothing.
     """
 
     heads: Any
     tree: Any = field(default=16, metadata={"static": True})
-    num_nodes: Any = None
+    active_nodes: Any = None
 
     def __post_init__(self) -> None:
         from jaxspec.models.heads import MedusaHeads  # Late: `import jaxspec` loads no Flax.
@@ -54,9 +54,11 @@ class MedusaDrafter:
         highest = max(path[-1] for path in self.tree)
         static_int("each rank in tree", highest, 0, self.heads.profile.vocab_size - 1)
         size = len(self.tree) + 1
-        count = setting("num_nodes", size if self.num_nodes is None else self.num_nodes, int)
-        require("num_nodes", count, lambda n: (n >= 1) & (n <= size), f"from 1 to {size}")
-        vars(self)["num_nodes"] = count
+        count = setting(
+            "active_nodes", size if self.active_nodes is None else self.active_nodes, int
+        )
+        require("active_nodes", count, lambda n: (n >= 1) & (n <= size), f"from 1 to {size}")
+        vars(self)["active_nodes"] = count
 
     @property
     def max_depth(self) -> int:
@@ -64,7 +66,7 @@ class MedusaDrafter:
 
     def init(self, target: Model, sequences: Sequences) -> _State:
         self.heads.profile.check_sizes("heads", target)
-        count = per_row("num_nodes", self.num_nodes, sequences.lengths.shape, jnp.int32)
+        count = per_row("active_nodes", self.active_nodes, sequences.lengths.shape, jnp.int32)
         return _State(blank_hidden(target, sequences), jnp.clip(count, 1, len(self.tree) + 1))
 
     def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
@@ -77,7 +79,7 @@ class MedusaDrafter:
         best = jnp.maximum(best_tokens(logits, int(layout.ranks.max()) + 1, context.backend), 0)
         tokens = jnp.column_stack([context.root, best[:, layout.heads, layout.ranks]])
         parents = jnp.broadcast_to(layout.parents, tokens.shape)
-        return DraftTree(tokens, parents, state.num_nodes, self.max_depth)
+        return DraftTree(tokens, parents, state.active_nodes, self.max_depth)
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
         return self.prefill(state, target, seen)

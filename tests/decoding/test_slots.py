@@ -228,7 +228,10 @@ def test_a_request_may_bring_its_own_drafter_settings():
         (js.Request([1], max_new_tokens=[1, 2]), "max_new_tokens must be a Python integer"),
         (js.Request([1], params=js.SamplingParams([1, 1])), "those of one request"),
         (js.Request([1], processors=[]), r"processors must be of the call's kinds, \['BadWords'\]"),
-        (js.Request([1], drafter=js.NgramDrafter()), "static settings .* call's ModelDrafter"),
+        (js.Request([1], drafter=js.NgramDrafter()), "the call's kind, ModelDrafter; got Ngram"),
+        (js.Request([1], drafter=js.ModelDrafter(DRAFTING["drafter"].model, 3)), "static settings"),
+        (js.Request([1], drafter=js.ModelDrafter(noisy_copy(MODEL, 1.0), 2)), "the weights of"),
+        (js.Request([1], processors=[js.BadWords([[[1]], [[2]]])]), "each prompt's Request"),
         (js.Request([1], stop_strings="x"), "tokenizer must be given"),
     ],
 )
@@ -239,6 +242,12 @@ def test_a_bad_request_raises_at_once_or_is_flagged_alone(bad, message):
     assert [each.tokens for each in good] == generate().to_lists()
     assert (flagged.index, flagged.finish_reason, flagged.tokens) == (3, FinishReason.INVALID, [])
     assert flagged.error
+
+
+def test_padded_prompts_are_not_taken_for_two_requests():
+    tokens = np.array([prompt + [0] * (5 - len(prompt)) for prompt in PROMPTS])
+    completions = by_index(many((tokens, np.array([3, 1, 5]))))
+    assert [each.tokens for each in completions] == generate().to_lists()
 
 
 def test_nothing_to_run():

@@ -38,7 +38,7 @@ def test_nodes_are_numbered_by_depth_and_then_by_ranks():
 
 def test_a_worked_example_and_a_node_count_for_each_request():
     heads = constant_heads([[0, 2, 1, 0, 0, 0], [0, 0, 0, 2, 1, 0]])
-    drafter = js.MedusaDrafter(heads, CHOICES, num_nodes=[6, 5, 1])
+    drafter = js.MedusaDrafter(heads, CHOICES, active_nodes=[6, 5, 1])
     greedy = js.SamplingParams(0)
     state = js.init(
         jax.random.key(0), TARGET, [[ROOT]] * 3, greedy, max_new_tokens=8, drafter=drafter
@@ -85,7 +85,7 @@ def test_the_best_tree_beats_every_other(num_nodes):
         (([(6,)],), ValueError, "each rank in tree must be from 0 to 5; got 6"),
         (([(0,), (0, 0), (0, 0, 0)],), ValueError, "no deeper than the 2 heads"),
         ((8,), ValueError, "no measured accuracy"),
-        ((CHOICES, [2, 7]), ValueError, "num_nodes must be from 1 to 6; got 7"),
+        ((CHOICES, [2, 7]), ValueError, "active_nodes must be from 1 to 6; got 7"),
     ],
 )
 def test_bad_trees(arguments, error, message):
