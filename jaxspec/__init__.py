@@ -94,6 +94,8 @@ if TYPE_CHECKING:
     from jaxspec.models.transformer import Transformer
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
 
+__version__ = "0.1.0"
+
 # These need Flax, so they are imported on first use.
 _LAZY = {
     "MedusaHeads": "jaxspec.models.heads",

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 
+from jaxspec.cli.counts import count
 from jaxspec.core.checks import static_int
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.stop import Stop
@@ -18,7 +19,7 @@ from jaxspec.processors.top_p_decay import TopPDecay
 
 def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, default=0.7, metavar="T", help="0 is greedy; default: 0.7")
+    add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default: 1")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="keep the fewest tokens whose mass reaches P")
     add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
@@ -28,8 +29,8 @@ def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True)
     add("--repetition-penalty", type=float, default=1.0, metavar="R", help="off at 1")
     add("--presence-penalty", type=float, default=0.0, metavar="A", help="off at 0")
     add("--frequency-penalty", type=float, default=0.0, metavar="A", help="off at 0")
-    add("--no-repeat-ngram", type=int, metavar="N", help="never repeat N tokens in a row")
-    add("--min-new-tokens", type=int, metavar="N", help="no EOS before N tokens")
+    add("--no-repeat-ngram", type=count(0), metavar="N", help="no run of N tokens occurs twice")
+    add("--min-new-tokens", type=count(0), metavar="N", help="no EOS before N tokens")
     add("--bad-word", action="append", metavar="TEXT", help="ban its tokens; repeatable")
     add("--logit-bias", action="append", type=_bias, metavar="ID=BIAS", help="repeatable")
     add("--top-p-decay", type=float, metavar="D", help="multiply top-p by D after each token")

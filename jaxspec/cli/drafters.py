@@ -6,7 +6,10 @@ import shlex
 from collections.abc import Callable
 from typing import Any
 
-from jaxspec.drafters.lookahead import LookaheadDrafter
+from jaxspec.cli.counts import count
+from jaxspec.core.checks import static_int
+from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
+from jaxspec.drafters.lookahead import MAX_NGRAM, LookaheadDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.ngram import NgramDrafter
@@ -14,11 +17,13 @@ from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.speculation.verifiers import VERIFIERS
 
+_LENGTH = 4
 _UNTRAINED: dict[str, Callable[[argparse.Namespace], Any]] = {
-    "ngram": lambda args: NgramDrafter(args.draft_length),
-    "lookahead": lambda args: LookaheadDrafter(ngram=args.draft_length + 1),
+    "ngram": lambda args: NgramDrafter(_length(args)),
+    "lookahead": lambda args: LookaheadDrafter(ngram=_length(args, MAX_NGRAM - 1) + 1),
     "recycling": lambda args: RecyclingDrafter(**_tree(args)),
 }
+_SIZED_BY_NODES = MedusaDrafter | RecyclingDrafter
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
@@ -33,10 +38,15 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
     add("--heads", metavar="FOLDER", help="Medusa heads or a recurrent head, from `jaxspec train`")
     add("--drafter", choices=_UNTRAINED, help="a method that needs no weights")
     add = group.add_argument
-    add("--draft-length", type=int, default=4, metavar="K", help="drafts in a path; default: 4")
+    add(
+        "--draft-length",
+        type=count(1, MAX_DEPTH),
+        metavar="K",
+        help=f"drafts in a path; default: {_LENGTH}",
+    )
     add(
         "--draft-nodes",
-        type=int,
+        type=count(2, MAX_NODES),
         metavar="N",
         help=f"of a Medusa ({MedusaDrafter.tree}) or recycling ({RecyclingDrafter.tree}) tree",
     )
@@ -50,11 +60,17 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
 
 def from_arguments(args: argparse.Namespace, target: Any, load_draft: Callable[[str], Any]) -> Any:
     """The drafter that the flags ask for, or None."""
+    drafter = None
     if args.draft is not None:
-        return ModelDrafter(load_draft(args.draft), length=args.draft_length)
-    if args.heads is not None:
-        return _from_heads(args.heads, args, target)
-    return None if args.drafter is None else _UNTRAINED[args.drafter](args)
+        drafter = ModelDrafter(load_draft(args.draft), length=_length(args))
+    elif args.heads is not None:
+        drafter = _from_heads(args.heads, args, target)
+    elif args.drafter is not None:
+        drafter = _UNTRAINED[args.drafter](args)
+    elif args.verifier != "auto":
+        raise ValueError("--verifier needs --draft, --heads or --drafter")
+    _check_sizes_apply(args, [] if drafter is None else [drafter])
+    return drafter
 
 
 def candidates(
@@ -63,19 +79,20 @@ def candidates(
     """Each of `several` drafters, under the flag that names it."""
     found = {}
     for name in args.draft:
-        found["--draft", name] = ModelDrafter(load_draft(name), length=args.draft_length)
+        found["--draft", name] = ModelDrafter(load_draft(name), length=_length(args))
     for folder in args.heads:
         found["--heads", folder] = _from_heads(folder, args, target)
     for name in args.drafter if args.drafter or found else _UNTRAINED:
         found["--drafter", name] = _UNTRAINED[name](args)
+    _check_sizes_apply(args, [*found.values()])
     return {shlex.join(flag): drafter for flag, drafter in found.items()}
 
 
 def size_flag(drafter: Any, args: argparse.Namespace) -> str:
     """The flag that gives one of the `candidates` its size, which tuning may have changed."""
-    if isinstance(drafter, MedusaDrafter | RecyclingDrafter):
+    if isinstance(drafter, _SIZED_BY_NODES):
         return f"--draft-nodes {len(drafter.tree) + 1}"
-    return f"--draft-length {getattr(drafter, 'length', args.draft_length)}"
+    return f"--draft-length {getattr(drafter, 'length', _length(args))}"
 
 
 def for_demo(draft: Any, *, every: bool) -> dict[str, Any]:
@@ -102,8 +119,20 @@ def _from_heads(folder: str, args: argparse.Namespace, target: Any) -> Any:
     heads = load_heads(folder, target)
     if isinstance(heads, MedusaHeads):
         return MedusaDrafter(heads, **_tree(args))
-    return RecurrentDrafter(heads, length=args.draft_length)
+    return RecurrentDrafter(heads, length=_length(args))
 
 
 def _tree(args: argparse.Namespace) -> dict[str, int]:
     return {} if args.draft_nodes is None else {"tree": args.draft_nodes}
+
+
+def _length(args: argparse.Namespace, most: int = MAX_DEPTH) -> int:
+    return static_int("--draft-length", args.draft_length or _LENGTH, 1, most)
+
+
+def _check_sizes_apply(args: argparse.Namespace, drafters: list[Any]) -> None:
+    by_nodes = [isinstance(drafter, _SIZED_BY_NODES) for drafter in drafters]
+    if args.draft_nodes is not None and not any(by_nodes):
+        raise ValueError("--draft-nodes needs Medusa heads or --drafter recycling")
+    if args.draft_length is not None and all(by_nodes):
+        raise ValueError("--draft-length needs a drafter other than Medusa and recycling")

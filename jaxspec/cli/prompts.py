@@ -22,6 +22,8 @@ def add_arguments(group: Any) -> None:
 def encode(entry: Entry, args: argparse.Namespace, tokenizer: Any) -> list[int]:
     prompt, messages = entry.fields.get("prompt"), entry.fields.get("messages")
     system = [] if args.system is None else [{"role": "system", "content": args.system}]
+    if (system or messages is not None) and not tokenizer.has_chat_template:
+        raise ValueError(f"{args.model} has no chat template, which --system and messages need")
     if messages is not None:
         return tokenizer.encode_chat(system + messages)
     if system or (tokenizer.has_chat_template and not args.raw):

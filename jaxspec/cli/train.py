@@ -10,7 +10,9 @@ from typing import Any
 import numpy as np
 
 from jaxspec.cli import models
+from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
+from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.corpus import python_corpus
 
@@ -35,15 +37,25 @@ _SETTINGS = {
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("kind", choices=_SHAPES, help="what to train")
-    add("output", help="the folder to write it in")
+    add("output", metavar="FOLDER", help="the folder to write it in")
     add("--text", nargs="+", metavar="FILE", help="UTF-8; default: Python's manual and library")
     add("--save-dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
 
     models.add_target_arguments(parser)
     add = parser.add_argument_group("shape").add_argument
-    add("--depth", type=int, metavar="N", help="drafts in a row, for heads; default: 4")
-    add("--width", type=int, metavar="N", help="of the heads' MLPs, or of the draft model")
-    add("--layers", type=int, metavar="N", help="of the recurrent head or the draft; default: 2")
+    add(
+        "--depth",
+        type=count(1, MAX_DEPTH),
+        metavar="N",
+        help="drafts in a row, for heads; default: 4",
+    )
+    add("--width", type=count(1), metavar="N", help="of the heads' MLPs, or of the draft model")
+    add(
+        "--layers",
+        type=count(1),
+        metavar="N",
+        help="of the recurrent head or the draft; default: 2",
+    )
 
     add = parser.add_argument_group("training").add_argument
     for field in fields(TrainingConfig):
@@ -63,7 +75,7 @@ def run(args: argparse.Namespace) -> int:
     config = TrainingConfig(**{name: getattr(args, name) for name in _SETTINGS})
     shape = _shape(args)
     if Path(args.model).expanduser().resolve() == output.resolve():
-        raise ValueError(f"output must not be the folder of --model; got {args.output}")
+        raise ValueError(f"the output must not be the folder of --model; got {args.output}")
     (check_replaceable if args.kind == "draft" else replaceable_weights)(output)
     tokens, held_out = _read_text(args)
     target = models.read(args.model, args)

@@ -4,7 +4,9 @@ import argparse
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("output", help="the folder that gets `target` and `draft`")
+    parser.add_argument(
+        "output", metavar="FOLDER", help="the folder that gets `target` and `draft`"
+    )
     parser.add_argument("--steps", type=int, help="updates; the default is meant for a GPU")
     parser.add_argument("--batch-size", type=int, help="passages an update")
     parser.add_argument("--seed", type=int, help="for the first weights and the order of the text")

@@ -17,8 +17,9 @@ from jaxspec.drafters.ngram_pool import NgramPool
 from jaxspec.speculation.masks import nearest_smaller
 from jaxspec.speculation.merging import merge_prefixes
 
+MAX_NGRAM = 32
 # The largest values make a tree just under `MAX_NODES`.
-_RANGES = {"window": (1, 64), "ngram": (1, 32), "guesses": (0, 64)}
+_RANGES = {"window": (1, 64), "ngram": (1, MAX_NGRAM), "guesses": (0, 64)}
 
 
 class _State(NamedTuple):

@@ -120,32 +120,45 @@ def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
     assert "1 failed; the first, line 2: a prompt and its max_new_tokens must fit" in err
 
 
-@pytest.mark.parametrize(
-    ("line", "message"),
-    [
-        ("", "arguments are required: COMMAND"),
-        ("generate --model toy", "one of the arguments prompt --prompts is required"),
-        ("generate a --model toy --top-k many", "--top-k: invalid int value: 'many'"),
-        ("generate a --model toy --logit-bias 13", "must be ID=BIAS"),
-        ("generate a --model toy --top-p 1.5", "top_p must be from 0 to 1; got 1.5"),
-        ("generate a --model toy --seed 4294967301", "--seed must be from 0 to 4294967295"),
-        ("generate a --model toy", r"context of 64 tokens; got 1 \+ 256"),
-        ("generate a --model toy --system hello", "has no chat template"),
-        ("generate a --model toy --sinks 2", "--sinks needs --window"),
-        ("generate a --model toy --top-p-floor 0.2", "need --top-p-decay"),
-        ("generate a --model toy --draft toy --draft-length 0", "length must be from 1 to 256"),
-        ("generate --model toy --prompts ./missing.txt", "No such file .*missing.txt"),
-        ("generate a --model ./missing", "missing"),
-        ("tune --model toy", "arguments are required: --prompts"),
-        ("train-toy out --steps 0", "steps must be"),
-    ],
-)
+BAD_USAGE = {
+    "": "arguments are required: COMMAND",
+    "generate --model toy": "one of the arguments prompt --prompts is required",
+    "generate a --model toy --top-k many": "--top-k: invalid int value: 'many'",
+    "generate a --model toy --logit-bias 13": "must be ID=BIAS",
+    "generate a --model toy --temp 0": "unrecognized arguments: --temp",
+    "generate a --model toy --no-repeat-ngram -1": "--no-repeat-ngram: must be at least 0",
+    "generate a --model toy --draft toy --draft-length 0": "--draft-length: must be from 1 to 256",
+    "train recurrent out --model toy --layers 0": "--layers: must be at least 1",
+    "tune --model toy": "arguments are required: --prompts",
+}
+FAILURES = {
+    "generate a --model toy --top-p 1.5": "top_p must be from 0 to 1; got 1.5",
+    "generate a --model toy --seed 4294967301": "--seed must be from 0 to 4294967295",
+    "generate a --model toy": r"context of 64 tokens; got 1 \+ 256",
+    "generate a --model toy --system hello": "toy has no chat template, which --system",
+    "generate a --model toy --sinks 2": "--sinks needs --window",
+    "generate a --model toy --top-p-floor 0.2": "need --top-p-decay",
+    "generate a --model toy --verifier block": "--verifier needs --draft",
+    "generate a --model toy --draft-length 2": "--draft-length needs a drafter",
+    "generate a --model toy --drafter recycling --draft-length 2": "--draft-length needs a drafter",
+    "generate a --model toy --drafter ngram --draft-nodes 8": "--draft-nodes needs Medusa",
+    "generate a --model toy --drafter lookahead --draft-length 32": "length must be from 1 to 31",
+    "generate --model toy --prompts ./missing.txt": "No such file .*missing.txt",
+    "generate a --model ./missing": "missing",
+    "train-toy out --steps 0": "steps must be",
+}
+
+
+@pytest.mark.parametrize(("line", "message"), (BAD_USAGE | FAILURES).items())
 def test_an_error_is_one_line_and_a_failure(run, line, message, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     status, out, err = run(line)
-    assert status in (1, 2)
-    assert out == ""
+    assert (status, out) == (2 if line in BAD_USAGE else 1, "")
     assert re.fullmatch(f"jaxspec.*: error: .*{message}.*\n", err)
+
+
+def test_version(run):
+    assert run("--version") == (0, f"{js.__version__}\n", "")
 
 
 class Chatty(js.ByteTokenizer):
@@ -184,7 +197,8 @@ def test_the_chat_template_applies_unless_raw(call_of, flags, text):
 
 
 def test_each_flag_reaches_its_control(call_of):
-    assert call_of("")[1]["processors"] == []
+    (*_, params), options = call_of("")
+    assert (params, options["processors"]) == (js.SamplingParams(), [])
     (key, _, _, params), options = call_of(
         "--seed 3 --temperature 0.5 --top-k 4 --top-p 0.9 --min-p 0.1 --repetition-penalty 1.2 "
         "--presence-penalty 0.3 --frequency-penalty 0.4 --min-new-tokens 5 --no-repeat-ngram 6 "
@@ -203,9 +217,7 @@ def test_each_flag_reaches_its_control(call_of):
 
 def test_info_as_a_module(monkeypatch, capsys, tmp_path):
     monkeypatch.setattr("sys.argv", ["jaxspec", "info"])
-    monkeypatch.setenv(
-        "JAX_COMPILATION_CACHE_DIR", str(tmp_path)
-    )  # So JAX's setting is left alone.
+    monkeypatch.setenv("JAX_COMPILATION_CACHE_DIR", str(tmp_path))  # Leaves JAX's setting alone.
     with pytest.raises(SystemExit, match="0"):
         runpy.run_module("jaxspec")
     out, chosen = capsys.readouterr().out, js.backend_info()

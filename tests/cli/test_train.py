@@ -17,7 +17,12 @@ def train(tmp_path, monkeypatch):
     (tmp_path / "latin.txt").write_text("Ça va", encoding="latin-1")
     (tmp_path / "empty.txt").touch()
     common = "--model model --text text.txt --steps 2 --batch-tokens 32"
-    return lambda flags: main(["train", *flags.split()[:2], *common.split(), *flags.split()[2:]])
+
+    def train(line):
+        kind, output, *overrides = line.split()
+        return main(["train", kind, output, *common.split(), *overrides])
+
+    return train
 
 
 def test_it_writes_heads_that_load(train, capsys, monkeypatch):
@@ -39,7 +44,7 @@ def test_it_writes_a_draft_that_loads(train):
     [
         ("draft model", "output must not be the folder of --model"),
         ("medusa out --layers 2", "--layers does not apply to medusa"),
-        ("recurrent out --layers 0", "num_layers must be from 1"),
+        ("recurrent out --layers 65", "num_layers must be from 1 to 64"),
         ("medusa out --text latin.txt", "latin.txt is not, at byte 0"),
         ("medusa out --text missing.txt", "missing.txt"),
         ("medusa out --text empty.txt", "Give more text"),
