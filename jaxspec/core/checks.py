@@ -51,7 +51,7 @@ def setting(name: str, value: Any, kind: type) -> Any:
         traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
         array = jnp.asarray(value) if traced else np.asarray(value)
     except (TypeError, ValueError) as error:
-        raise TypeError(f"{name} must be a scalar or an array; got {value!r}") from error
+        raise TypeError(f"{name} must be a scalar or an array; got {value!r:.80}") from error
     if array.size and not any(jnp.issubdtype(array.dtype, base) for base in accepted):
         got = f"an array of {array.dtype}" if array.ndim or traced else repr(value)
         raise TypeError(f"{name} must hold {description}; got {got}")

@@ -93,6 +93,8 @@ def load_model(
 def _read_config(folder: Path, name: str) -> tuple[TransformerConfig, bool]:
     """The config, and whether the checkpoint is in jaxspec's own format."""
     stated = read_json(folder / CONFIG_FILE)
+    if str(stated.get("model_type")).startswith(f"{MODEL_TYPE}-"):
+        raise ValueError(f"{name} holds draft heads, not a model: use load_heads, or --heads")
     native = stated.get("model_type") == MODEL_TYPE
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
     try:

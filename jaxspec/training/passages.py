@@ -49,6 +49,8 @@ def read_passages(
 def _cut(name: str, tokens: Any, length: int, vocab_size: int, at_least: int = 1) -> np.ndarray:
     if isinstance(tokens, str | bytes):
         raise TypeError(f"{name} must be token ids; got text, which a tokenizer must encode")
+    if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]):
+        raise ValueError(f"{name} must be one sequence of ids; got several. Join them end to end")
     ids = np.asarray(setting(name, tokens, int))
     if ids.ndim != 1:
         raise ValueError(f"{name} must be one sequence of ids; got shape {ids.shape}")

@@ -1,5 +1,6 @@
 import jax
 import numpy as np
+import pytest
 
 import jaxspec as js
 from jaxspec.core.model import causal_inputs
@@ -20,3 +21,9 @@ def test_the_shipped_heads_fit_the_shipped_target():
     *drafts, truth = first_drafts_and_truth(js.toy_pair()[0], *js.toy_heads(), tokens)
     for guesses in drafts:
         assert np.mean(np.asarray(guesses) == np.asarray(truth)) > 0.6
+
+
+def test_heads_are_not_taken_for_a_model(tmp_path):
+    js.save_heads(js.toy_heads()[0], tmp_path)
+    with pytest.raises(ValueError, match="holds draft heads, not a model: use load_heads"):
+        js.load_model(tmp_path)
