@@ -1,4 +1,5 @@
 import os
+import re
 
 # Parallel workers share one GPU.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
@@ -18,7 +19,7 @@ def pytest_addoption(parser):
 
 
 def pytest_configure(config):
-    if config.getoption("markexpr").startswith("sharding"):
+    if re.search(r"(?<!not )\bsharding", config.getoption("markexpr")):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
 

@@ -42,7 +42,8 @@ class Results:
 
     def batches(self) -> list[int]:
         """Those at which the usual rows were measured, against rivals or for cliffs."""
-        return [b for b in cases.BATCHES if not math.isnan(self.time(replace(TOP_P, batch=b)))]
+        tried = {record["batch"] for record in self.records if record.get("rows") == "flat"}
+        return [b for b in sorted(tried) if not math.isnan(self.time(replace(TOP_P, batch=b)))]
 
 
 def tables(results: Results) -> str:
