@@ -8,7 +8,10 @@ import jaxspec as js
 IMPORT = """
 import sys, jax
 settings = dict(jax.config.values)
+sockets = []
+sys.addaudithook(lambda event, _: event.startswith("socket.") and sockets.append(event))
 import jaxspec, jaxspec.cli
+assert not sockets, sockets
 from jax._src import xla_bridge
 loaded = {"flax", "optax", "huggingface_hub", "transformers", "torch", "tqdm"} & set(sys.modules)
 assert not loaded, loaded
@@ -18,7 +21,7 @@ assert callable(jaxspec.testing.check_model)
 """
 
 
-def test_importing_loads_no_model_library_touches_no_device_and_changes_no_setting():
+def test_importing_loads_no_model_library_touches_no_device_or_network_and_changes_no_setting():
     result = subprocess.run([sys.executable, "-c", IMPORT], capture_output=True, text=True)
     assert result.returncode == 0, result.stderr
 

@@ -195,3 +195,15 @@ def test_a_state_without_the_batch_first_is_refused():
 
     with pytest.raises(ValueError, match=r"drafter's state .* got shape \(5, 2\) at \['table'\]"):
         js.init(KEY, MODEL, [[1]], max_new_tokens=4, drafter=Shared(**vars(BUSHY)))
+
+
+@pytest.mark.parametrize("drafter", [None, js.ModelDrafter(MODEL, 2)])
+def test_prefill_computes_no_logits(drafter, monkeypatch):
+    def refuse(model, hidden):
+        raise AssertionError("prefill called the head")
+
+    monkeypatch.setattr(type(MODEL), "head", refuse)
+    # A shape of its own, so that prefill is traced here.
+    state = js.init(KEY, MODEL, [[1, 2, 3]], max_new_tokens=1, prompt_capacity=7, drafter=drafter)
+    with pytest.raises(AssertionError, match="called the head"):
+        js.step(state, MODEL, drafter=drafter)

@@ -1,3 +1,5 @@
+import json
+
 import numpy as np
 import pytest
 
@@ -29,3 +31,17 @@ def test_only_a_byte_level_checkpoint_needs_no_tokenizer_files(tmp_path):
     js.save_model(tiny_model(), tmp_path)
     with pytest.raises(FileNotFoundError, match="has no tokenizer"):
         js.load_tokenizer(tmp_path)
+
+
+@pytest.mark.hub
+def test_a_checkpoints_own_tokenizer_code_is_never_run(tmp_path, monkeypatch):
+    monkeypatch.setattr("builtins.input", lambda prompt: "y")  # transformers asks, if left to.
+    monkeypatch.setattr("transformers.dynamic_module_utils.HF_MODULES_CACHE", str(tmp_path / "hf"))
+    marker, auto_map = tmp_path / "ran", {"AutoTokenizer": ["own.Own", None]}
+    (tmp_path / "own.py").write_text(f"open({str(marker)!r}, 'w').close()\nclass Own: ...")
+    (tmp_path / "vocab.json").write_text("{}")
+    config = {"tokenizer_class": "Own", "auto_map": auto_map}
+    (tmp_path / "tokenizer_config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="cannot load the tokenizer"):
+        js.load_tokenizer(tmp_path)
+    assert not marker.exists()

@@ -67,6 +67,7 @@ def test_passages_are_read_once_and_held_out_ones_are_kept_apart(monkeypatch):
         (TEXT[:20], {}, ValueError, "at least 32 ids with passages of 16; got 20"),
         (TEXT + 1, {}, ValueError, "tokens must be from 0 to 4; got 5"),
         (TEXT.reshape(2, -1), {}, ValueError, "one sequence of ids"),
+        ([[1, 2], [3]], {}, ValueError, "got several. Join them"),
         (TEXT, {"passage_length": 2}, ValueError, "passage_length must be at least 3; got 2"),
         (TEXT, {"steps": 0}, ValueError, "steps must be from 1"),
         (TEXT, {"learning_rate": 1e30}, ValueError, "the loss is nan by step 10: learning_rate"),
