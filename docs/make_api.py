@@ -138,7 +138,8 @@ def returned(function: Any) -> list[Any]:
 
 def undescribed_fields(cls: type) -> list[str]:
     described = re.findall(r"^ *(\w+):", cls.__doc__ or "", re.MULTILINE)
-    return [name for name in inspect.get_annotations(cls) if name not in described]
+    public = (name for name in inspect.get_annotations(cls) if not name.startswith("_"))
+    return [name for name in public if name not in described]
 
 
 def shape(owner: Any, field: str) -> str:
