@@ -63,7 +63,7 @@ class Sequences:
         prompts: Any,
         max_new_tokens: Any,
         *,
-        logprobs: bool = False,
+        logprobs: Any = False,
         capacity: Any = None,
         prompt_capacity: Any = None,
         vocab_size: int | None = None,

@@ -22,7 +22,7 @@ def sample(
     *,
     position: Any = 0,
     active: Any = None,
-    logprobs: bool = False,
+    logprobs: Any = False,
     vocab_size: Any = None,
     vocab_axis: Any = None,
     backend: str = "auto",

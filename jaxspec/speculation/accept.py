@@ -34,7 +34,7 @@ def accept_drafts(
     threshold: Any = None,
     position: Any = 0,
     active: Any = None,
-    logprobs: bool = False,
+    logprobs: Any = False,
     vocab_size: Any = None,
     vocab_axis: Any = None,
     backend: str = "auto",

@@ -25,7 +25,7 @@ class MergedTree(NamedTuple):
     indices: Int[Array, "B ..."]
 
 
-def merge_prefixes(tree: Any, *, keep: Any = None, depth_first: bool = False) -> MergedTree:
+def merge_prefixes(tree: Any, *, keep: Any = None, depth_first: Any = False) -> MergedTree:
     """Merges the nodes that have the same tokens all the way from the root.
 
     The result has no `logits`: merged drafts no longer follow the distribution they came from.

@@ -123,7 +123,7 @@ def test_the_normaliser_is_the_mass_that_the_cutoff_keeps(backend, case):
     logits, params, settings = load(case)
     find = functools.partial(ops.run, "find_cutoff", vocab_size=case[0], backend=backend)
     cutoff = jax.jit(functools.partial(find, details=False))(logits, params)
-    kept = np.asarray(cutoff.keeps(logits, np.arange(case[0])))
+    kept = np.asarray(cutoff.keeps(jnp.asarray(logits), jnp.arange(case[0])))
     for row, keeps, mass, setting in zip(logits, kept, cutoff.mass.tolist(), settings, strict=True):
         best = rows.expected_probs(row, setting, keeps.sum()).max()
         assert mass == pytest.approx(1 / best, rel=1e-5), setting
