@@ -3,8 +3,8 @@
 Times include prefill and leave out compilation. Each row pools the prompts of its set, which are
 in `drafter_prompts.json`.
 
-    python benchmarks/drafters.py
-    python benchmarks/drafters.py --model HuggingFaceTB/SmolLM2-360M-Instruct \
+    python -m benchmarks.drafters
+    python -m benchmarks.drafters --model HuggingFaceTB/SmolLM2-360M-Instruct \
         --draft HuggingFaceTB/SmolLM2-135M-Instruct [--heads FOLDER ...]
 """
 

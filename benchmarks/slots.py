@@ -3,17 +3,16 @@
 Both run the same requests with the same keys. A fixed batch lasts as long as its longest output;
 `generate_many` gives a slot to the next request as soon as one finishes.
 
-    python benchmarks/slots.py [--model NAME] [--requests 96] [--batch-size 8]
+    python -m benchmarks.slots [--model NAME] [--requests 96] [--batch-size 8]
 """
 
 import argparse
-import time
-from collections.abc import Callable
 
 import jax
 import numpy as np
 
 import jaxspec as js
+from benchmarks.clock import timed
 
 LONGEST = 448
 
@@ -57,7 +56,7 @@ def main() -> None:
         return [each.tokens for each in sorted(completions, key=lambda each: each.index)]
 
     same = sum(a == b for a, b in zip(fixed(), refilled(), strict=True))  # This compiles both.
-    times = np.array([[seconds(fixed), seconds(refilled)] for _ in range(args.repeats)])
+    times = np.array([[timed(fixed)[1], timed(refilled)[1]] for _ in range(args.repeats)])
     fixed_time, refilled_time = np.median(times, axis=0)
     ratios = times[:, 0] / times[:, 1]
     occupancy = limits.sum() / sum(args.batch_size * limits[rows].max() for rows in batches)
@@ -70,12 +69,6 @@ def main() -> None:
     print(f"fixed batches {limits.sum() / fixed_time:8.0f} tokens/s, slots {occupancy:.0%} in use")
     print(f"slot refill   {limits.sum() / refilled_time:8.0f} tokens/s")
     print(f"ratio         {np.median(ratios):8.2f} ({ratios.min():.2f} to {ratios.max():.2f})")
-
-
-def seconds(run: Callable[[], object]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
 
 
 if __name__ == "__main__":

@@ -1,17 +1,17 @@
 """Time a token and memory, as a generation runs ten times longer, with and without a window.
 
-python benchmarks/window.py [--model NAME] [--tokens 500] [--window 128] [--sinks 4]
+python -m benchmarks.window [--model NAME] [--tokens 500] [--window 128] [--sinks 4]
 """
 
 import argparse
 import dataclasses
-import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import jax
 
 import jaxspec as js
+from benchmarks.clock import timed
 
 REPEATS = 3
 
@@ -38,12 +38,6 @@ def prepare(model: Any, tokens: int) -> Case:
     return Case(lambda: compiled(model).block_until_ready(), cache_bytes, peak_bytes)
 
 
-def seconds(run: Callable[[], Any]) -> float:
-    start = time.perf_counter()
-    run()
-    return time.perf_counter() - start
-
-
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", help="a folder or hub name; the toy target by default")
@@ -60,7 +54,7 @@ def main() -> None:
     models = {"window": model.with_window(arguments.window, sinks=arguments.sinks), "full": full}
     cases = {(name, n): prepare(models[name], n) for name in models for n in lengths}
     # Interleaved, so that a busy spell on the machine falls on every case alike.
-    rounds = [{key: seconds(case.run) for key, case in cases.items()} for _ in range(REPEATS)]
+    rounds = [{key: timed(case.run)[1] for key, case in cases.items()} for _ in range(REPEATS)]
     each = {(name, n): min(times[name, n] for times in rounds) / n for name, n in cases}
 
     print(f"JAX {jax.__version__} on {jax.devices()[0].device_kind}, best of {REPEATS}\n")

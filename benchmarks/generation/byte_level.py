@@ -11,7 +11,8 @@ import jax
 import numpy as np
 
 import jaxspec as js
-from benchmarks.generation.timing import median_seconds, print_table, side_by_side, timed
+from benchmarks.clock import median_seconds, timed
+from benchmarks.generation.timing import print_table, side_by_side
 from jaxspec.training.corpus import Corpus, python_corpus
 from jaxspec.training.pair import Recipe, train_pair
 

@@ -9,9 +9,10 @@ from collections.abc import Callable
 import jax
 
 import jaxspec as js
+from benchmarks.clock import timed
 from benchmarks.drafters import PROMPTS
 from benchmarks.generation import peer
-from benchmarks.generation.timing import print_table, timed
+from benchmarks.generation.timing import print_table
 
 TOPICS = ("chat", "code", "editing")
 # One shape serves all prompts, and small chunks keep their padding cheap.

@@ -10,14 +10,9 @@ import numpy as np
 from flax import nnx
 
 import jaxspec as js
+from benchmarks.clock import median_seconds, timed
 from benchmarks.generation.stand_ins import FreeDrafter, Recording
-from benchmarks.generation.timing import (
-    median_seconds,
-    print_table,
-    seconds_a_round,
-    side_by_side,
-    timed,
-)
+from benchmarks.generation.timing import print_table, seconds_a_round, side_by_side
 
 CONFIG = js.TransformerConfig(
     vocab_size=128_256,

@@ -1,8 +1,6 @@
-"""Clocks for whole calls and for single rounds."""
+"""Times single rounds, compiles side by side, and prints the results."""
 
 import itertools
-import statistics
-import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
@@ -10,21 +8,11 @@ from typing import Any, TypeVar
 import jax
 
 import jaxspec as js
+from benchmarks.clock import median_seconds
 
 T = TypeVar("T")
 
 _FEW_ROUNDS, _MANY_ROUNDS = 8, 72
-
-
-def timed(call: Callable[[], T]) -> tuple[T, float]:
-    """The result, once it is ready, and the seconds that it took."""
-    start = time.perf_counter()
-    result = jax.block_until_ready(call())
-    return result, time.perf_counter() - start
-
-
-def median_seconds(call: Callable[[], Any], repeats: int = 3) -> float:
-    return statistics.median(timed(call)[1] for _ in range(repeats))
 
 
 def seconds_a_round(state: js.DecodingState, model: Any, drafter: Any) -> float:
