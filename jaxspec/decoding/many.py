@@ -18,7 +18,7 @@ from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.prefill import CHUNK_SIZE
 from jaxspec.decoding.reading import RowReader, Snapshot
-from jaxspec.decoding.requests import Request, as_requests, checked
+from jaxspec.decoding.requests import Request, as_requests, check_one_row, checked
 from jaxspec.decoding.slots import put_in_place
 from jaxspec.decoding.start import init, repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
@@ -107,6 +107,7 @@ def generate_many(
         raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
     stop = as_stop(stop, model.eos, model.vocab_size)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
+    check_one_row(model, drafter, decoder.processors)
     shared = Request(
         None,
         params,

@@ -110,10 +110,8 @@ def checked(
         check_key_shape(key_words(request.key), ())
     if request.drafter is not decoder.drafter:
         _check_same_but_for_settings(request.drafter, decoder.drafter)
-    try:
-        _start_one_row.eval_shape(model, request.drafter, ProcessorChain(own))
-    except ValueError as error:
-        raise ValueError(f"{error}. Settings that differ go in each prompt's Request") from error
+    if request.drafter is not decoder.drafter or request.processors is not decoder.processors:
+        check_one_row(model, request.drafter, ProcessorChain(own))
     return Request(
         prompt=tokens[0, : lengths[0]].copy(),
         params=params,
@@ -126,13 +124,22 @@ def checked(
     )
 
 
+def check_one_row(model: Any, drafter: Any, processors: ProcessorChain) -> None:
+    """Raises if a setting has entries for several rows, since each request starts on its own."""
+    try:
+        _start_one_row.eval_shape(model, drafter, processors)
+    except ValueError as error:
+        error.add_note("In generate_many, settings that differ go in each prompt's Request.")
+        raise
+
+
 def _check_same_but_for_settings(drafter: Any, shared: Any) -> None:
     """All slots draft with the call's drafter, so a request's can bring only its state."""
     if type(drafter) is not type(shared):
-        wanted, got = (
-            "None" if each is None else type(each).__name__ for each in (shared, drafter)
+        kind = None if shared is None else type(shared).__name__
+        raise ValueError(
+            f"drafter must be of the call's kind, {kind}; got {type(drafter).__name__}"
         )
-        raise ValueError(f"drafter must be of the call's kind, {wanted}; got {got}")
     (own, structure), (theirs, wanted) = map(jax.tree.flatten, (drafter, shared))
     if structure != wanted or [*map(np.shape, own)] != [*map(np.shape, theirs)]:
         raise ValueError(
@@ -147,7 +154,6 @@ def _check_same_but_for_settings(drafter: Any, shared: Any) -> None:
 
 @jax.jit
 def _start_one_row(model: Any, drafter: Any, processors: ProcessorChain) -> None:
-    """Tracing this raises if a setting has entries for several rows."""
     sequences = Sequences.start([[0]], 1)
     processors.init(sequences, Stop().broadcast(1), model.vocab_size)
     if drafter is not None:

@@ -54,9 +54,8 @@ class MedusaDrafter:
         highest = max(path[-1] for path in self.tree)
         static_int("each rank in tree", highest, 0, self.heads.profile.vocab_size - 1)
         size = len(self.tree) + 1
-        count = setting(
-            "active_nodes", size if self.active_nodes is None else self.active_nodes, int
-        )
+        count = size if self.active_nodes is None else self.active_nodes
+        count = setting("active_nodes", count, int)
         require("active_nodes", count, lambda n: (n >= 1) & (n <= size), f"from 1 to {size}")
         vars(self)["active_nodes"] = count
 

@@ -231,7 +231,7 @@ def test_a_request_may_bring_its_own_drafter_settings():
         (js.Request([1], drafter=js.NgramDrafter()), "the call's kind, ModelDrafter; got Ngram"),
         (js.Request([1], drafter=js.ModelDrafter(DRAFTING["drafter"].model, 3)), "static settings"),
         (js.Request([1], drafter=js.ModelDrafter(noisy_copy(MODEL, 1.0), 2)), "the weights of"),
-        (js.Request([1], processors=[js.BadWords([[[1]], [[2]]])]), "each prompt's Request"),
+        (js.Request([1], processors=[js.BadWords([[[1]], [[2]]])]), "one a row, 1; got 2 lists"),
         (js.Request([1], stop_strings="x"), "tokenizer must be given"),
     ],
 )
