@@ -90,7 +90,9 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
         skipped = jnp.minimum(index.astype(jnp.uint32) << shift, span)
         rest = jnp.minimum(bin_span, span - skipped)
         passed = jnp.where(left == jnp.inf, rest, jnp.uint32(0))
-        surplus = jnp.float32(0) if grain else jnp.sum(jnp.where(ids == index, reached - target, 0.0))
+        surplus = (
+            jnp.float32(0) if grain else jnp.sum(jnp.where(ids == index, reached - target, 0.0))
+        )
         top -= (skipped + passed).astype(jnp.int32)
         return top, rest - passed, left, surplus, jnp.bool_(False)
 
