@@ -16,11 +16,11 @@ _SCORES = ("logprobs", "raw_logprobs", "top_tokens", "top_logprobs", "top_raw_lo
 
 def write(completions: Iterable[Completion], entries: Sequence[Entry]) -> int:
     """Returns the exit status: 1 if a completion was invalid, though the rest are written."""
-    failed = []
+    failed, bar = [], progress_bar(None)
     for completion in completions:
         entry = entries[completion.index]
         record = _record(completion, entry)
-        with progress_bar(None).external_write_mode():
+        with bar.external_write_mode():
             print(json.dumps(record), flush=True)
         if "error" in record:
             failed.append(f"line {entry.line}: {record['error']}")

@@ -26,7 +26,7 @@ def encode(entry: Entry, args: argparse.Namespace, tokenizer: Any) -> list[int]:
         raise ValueError(f"{args.model} has no chat template, which --system and messages need")
     if messages is not None:
         return tokenizer.encode_chat(system + messages)
-    if system or (tokenizer.has_chat_template and not args.raw):
+    if tokenizer.has_chat_template and not args.raw:
         return tokenizer.encode_chat([*system, {"role": "user", "content": prompt}])
     return tokenizer.encode(prompt)
 
