@@ -10,12 +10,15 @@ import math
 import operator
 from collections.abc import Callable, Collection
 from types import SimpleNamespace
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax.sharding import AbstractMesh, AxisType, PartitionSpec
 
+from jaxspec.core.modes import jit
+
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -36,8 +39,8 @@ def compiler_devices(tree: Any) -> int:
 
 def jit_on_mesh(
     like: Collection[str] = (), *, opaque: Collection[str] = (), **options: Any
-) -> Callable[[Callable[..., T]], Callable[..., T]]:
-    """`jax.jit(**options)`, for a function that says nothing of sharding.
+) -> Callable[[Callable[P, T]], Callable[P, T]]:
+    """`modes.jit(**options)`, for a function that says nothing of sharding.
 
     Args:
         like: Names of arguments, or of their attributes. On explicit axes, the results are split
@@ -46,7 +49,7 @@ def jit_on_mesh(
         opaque: Names of fields of the results that stay on automatic axes in any case.
     """
 
-    def decorate(function: Callable[..., T]) -> Callable[..., T]:
+    def decorate(function: Callable[P, T]) -> Callable[P, T]:
         @functools.wraps(function)
         def run(*args: Any, **kwargs: Any) -> T:
             mesh = mesh_of((args, kwargs))
@@ -67,7 +70,7 @@ def jit_on_mesh(
             with jax.sharding.use_abstract_mesh(mesh):
                 return jax.tree.map_with_path(lay_out, results)
 
-        return jax.jit(run, **options)
+        return jit(run, **options)
 
     return decorate
 

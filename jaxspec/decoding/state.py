@@ -2,7 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any, TypeVar
+from typing import Any, ParamSpec, TypeVar
 
 import jax
 
@@ -17,6 +17,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.decoding.output import Generation
 from jaxspec.speculation.verifiers import VERIFIERS
 
+P = ParamSpec("P")
 T = TypeVar("T")
 
 
@@ -73,9 +74,7 @@ class Decoder:
         return tuple(type(part).__name__ for part in parts if part is not None)
 
 
-def jit_with_state(
-    function: Callable[..., T], like: str = "state", **options: Any
-) -> Callable[..., T]:
+def jit_with_state(function: Callable[P, T], like: str = "state", **options: Any) -> Callable[P, T]:
     """`jax.jit`, for a function that returns a state, which is split as the argument `like` is."""
     # Explicit axes would need a layout for these, and any but XLA's own would move them each call.
     wide = ("cache", "drafter_state", "processor_states", "logits")

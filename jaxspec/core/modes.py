@@ -1,0 +1,69 @@
+"""Keeps the library's code the same under the global switches that users may turn in JAX."""
+
+import functools
+import inspect
+from collections.abc import Callable, Collection
+from typing import ParamSpec, TypeVar
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+
+def standard_promotion(function: Callable[P, T]) -> Callable[P, T]:
+    """`function`, run under JAX's default rules for mixing ranks and dtypes.
+
+    The stricter rules only turn results into errors, so code that meets them gives the same here.
+    """
+
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        with jax.numpy_rank_promotion("allow"), jax.numpy_dtype_promotion("standard"):
+            return function(*args, **kwargs)
+
+    return run
+
+
+def jit(
+    function: Callable[P, T],
+    *,
+    static_argnums: int | Collection[int] = (),
+    static_argnames: str | Collection[str] = (),
+    donate_argnames: str | Collection[str] = (),
+    inline: bool = False,
+) -> Callable[P, T]:
+    """`jax.jit` under standard promotion. With `jax.disable_jit` too, `function` gets arrays."""
+    names = list(inspect.signature(function).parameters)
+    static = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
+    static |= {names[index] for index in np.atleast_1d(np.array(static_argnums, int))}
+
+    def as_arrays(arguments: dict[str, object]) -> dict[str, object]:
+        return {
+            name: value if name in static else jax.tree.map(_as_array, value)
+            for name, value in arguments.items()
+        }
+
+    @standard_promotion
+    @functools.wraps(function)
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        if not jit_is_disabled():
+            return function(*args, **kwargs)
+        by_position = dict(zip(names, args, strict=False))
+        call: Callable[..., T] = function
+        return call(*as_arrays(by_position).values(), **as_arrays(kwargs))
+
+    return jax.jit(
+        run, static_argnames=tuple(static), donate_argnames=donate_argnames or None, inline=inline
+    )
+
+
+def jit_is_disabled() -> bool:
+    """Whether `jax.disable_jit` is in force."""
+    return jax.config.jax_disable_jit  # pyright: ignore[reportAttributeAccessIssue]
+
+
+def _as_array(leaf: object) -> object:
+    return jnp.asarray(leaf) if isinstance(leaf, np.ndarray | np.generic | int | float) else leaf
