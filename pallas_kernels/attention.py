@@ -15,11 +15,12 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.floats import LOG2_E, LOWEST
-from pallas_kernels.launch import MULTIPROCESSORS, kernel_options
+from pallas_kernels.launch import kernel_options
 from pallas_kernels.support import ATTENTION_TILE as TILE
-from pallas_kernels.support import interpreting
+from pallas_kernels.support import interpreting, target
 
-_STAGES = 3  # Tiles in flight. With three, two blocks fit a multiprocessor.
+_MOST_STAGES = 3  # Tiles in flight.
+_SPARE_BYTES = 5 * 1024  # A block's barriers, Mosaic's scratch and the driver's share.
 _MOST_SPLITS = 16
 _SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # pyright: ignore
 
@@ -71,14 +72,16 @@ def attend(
 
     grid = batch, heads, visible.shape[1] // TILE
     most_tiles = (visible.shape[2] + cache.keys.shape[2]) // TILE
-    splits = max(1, min(2 * MULTIPROCESSORS // math.prod(grid), most_tiles, _MOST_SPLITS))
-    tile = plgpu.SMEM((_STAGES, TILE, head_dim), query.dtype, transforms=_SWIZZLED)
+    room = 2 * target().multiprocessors // math.prod(grid)
+    splits = max(1, min(room, most_tiles, _MOST_SPLITS))
+    stages = _count_stages(splits * math.prod(grid), TILE * head_dim * query.dtype.itemsize)
+    tile = plgpu.SMEM((stages, TILE, head_dim), query.dtype, transforms=_SWIZZLED)
     shared = _Shared(
         plgpu.SMEM((TILE, head_dim), query.dtype, transforms=_SWIZZLED),
         KeysAndValues(tile, tile),
         plgpu.SMEM((TILE,), jnp.float32),
         plgpu.Barrier(),
-        plgpu.Barrier(num_arrivals=2, num_barriers=_STAGES),
+        plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     )
 
     def kernel(*refs: Any) -> None:
@@ -98,6 +101,14 @@ def attend(
     with jax.enable_x64(False):
         outputs, log_totals = call(query, *nodes, visible, *cache, lengths.astype(jnp.int32))
     return _merge(outputs[..., :rows, :], log_totals[..., :rows, None])
+
+
+def _count_stages(blocks: int, tile_bytes: int) -> int:
+    """As many as let two blocks share a multiprocessor, if there are blocks enough for that."""
+    gpu = target()
+    share = gpu.shared_memory // (2 if blocks > gpu.multiprocessors else 1) - _SPARE_BYTES
+    # The query takes one tile, and a stage two.
+    return min((share // tile_bytes - 1) // 2, _MOST_STAGES)
 
 
 def _pad_for_copying(array: Array) -> Array:
@@ -133,6 +144,7 @@ def _attend_to_share(
     batch, head, split = map(lax.axis_index, ("batch", "head", "split"))
     first_row, splits = lax.axis_index("rows") * TILE, outputs.shape[0]
     height, node_height = min(query.shape[2], TILE), min(node_keys.shape[2], TILE)
+    depth = shared.tiles.keys.shape[0]
     rows, node_tiles = pl.ds(first_row, height), visible.shape[2] // TILE
     plgpu.copy_gmem_to_smem(
         query.at[batch, head, rows], shared.query.at[:height], shared.query_arrived
@@ -141,7 +153,7 @@ def _attend_to_share(
     steps = pl.cdiv(node_tiles + pl.cdiv(length, TILE) - split, splits)
 
     def fetch(step: Any) -> None:
-        tile, stage = step * splits + split, lax.rem(step, _STAGES)
+        tile, stage = step * splits + split, lax.rem(step, depth)
 
         def copy(sources: tuple[Any, Any], start: Array, size: int) -> None:
             for source, stages in zip(sources, shared.tiles, strict=True):
@@ -168,24 +180,23 @@ def _attend_to_share(
         return lax.cond(tile < node_tiles, of_nodes, of_cache) > 0
 
     def add_tile(step: Array, softmax: _Softmax) -> _Softmax:
-        seen, stage = seen_in(step * splits + split), lax.rem(step, _STAGES)
+        seen, stage = seen_in(step * splits + split), lax.rem(step, depth)
         plgpu.barrier_wait(shared.tile_arrived.at[stage])
         keys, values = (stages.at[stage] for stages in shared.tiles)
         scores = _product(shared.query, keys.transpose((1, 0)), TILE) * scale
         softmax = softmax.add(jnp.where(seen, scores, -jnp.inf), values)
-        pl.when(step + _STAGES < steps)(lambda: fetch(step + _STAGES))
+        pl.when(step + depth < steps)(lambda: fetch(step + depth))
         return softmax
 
-    if (
-        node_height < TILE
-    ):  # What a short tile leaves of its stage gets weight 0, so must be finite.
+    # What a short tile leaves of its stage gets weight 0, so must be finite.
+    if node_height < TILE:
 
         @pl.when(split == 0)
         def _() -> None:
             shared.tiles.values[0] = _full(shared.query.shape, 0).astype(query.dtype)
             plgpu.commit_smem()
 
-    pl.loop(0, jnp.minimum(steps, _STAGES))(fetch)
+    pl.loop(0, jnp.minimum(steps, depth))(fetch)
     plgpu.barrier_wait(shared.query_arrived)
     start = _Softmax(_full((TILE,), LOWEST), _full((TILE,), 0), _full(shared.query.shape, 0))
     peak, total, weighted = lax.fori_loop(0, steps, add_tile, start)

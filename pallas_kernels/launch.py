@@ -9,11 +9,10 @@ from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.simt import CHUNK, TILE, Ref, scatter
-from pallas_kernels.support import interpreting
+from pallas_kernels.support import interpreting, target
 
-MULTIPROCESSORS = 132
 _LARGEST_CLUSTER = 8
-_MOST_PAIRS = 96  # Pairs of blocks pack well enough to share some multiprocessors.
+_PAIRS_PER_MULTIPROCESSOR = 0.73  # Pairs of blocks pack well enough to share some of them.
 
 
 class Place(NamedTuple):
@@ -48,10 +47,12 @@ def count_tiles(vocab_size: int) -> int:
 
 def cluster_size(rows: int, vocab_size: int) -> int:
     """Spreads few rows over the whole GPU. No result depends on this number."""
-    if interpreting.value:
+    gpu = target()
+    if interpreting.value or not gpu.clusters:
         return 1
     # Clusters that fill each multiprocessor twice do not all start at once.
-    room = max(MULTIPROCESSORS // rows, 2 if rows <= _MOST_PAIRS else 1)
+    pairs_fit = rows <= _PAIRS_PER_MULTIPROCESSOR * gpu.multiprocessors
+    room = max(gpu.multiprocessors // rows, 2 if pairs_fit else 1)
     most = min(_LARGEST_CLUSTER, room, count_tiles(vocab_size))
     return 1 << (most.bit_length() - 1)
 

@@ -1,23 +1,88 @@
 """Where the kernels can run. Importing this does not load Mosaic GPU."""
 
+import functools
+import re
+from typing import NamedTuple
+
 import jax
 
 OLDEST_JAX = (0, 11, 2)
 MAX_VOCAB_SIZE = 2**20  # A block holds the summary of a row in its registers.
 ATTENTION_TILE = 64  # Attention reads this many slots of a cache at a time.
 
+AMPERE, HOPPER = (8, 0), (9, 0)
+
+
+class Gpu(NamedTuple):
+    """What a kernel needs to know of an NVIDIA GPU."""
+
+    name: str
+    capability: tuple[int, int]
+    multiprocessors: int
+    shared_memory: int  # The most bytes that one block may have.
+    clusters: bool
+
+    @classmethod
+    def of(cls, device: jax.Device) -> "Gpu | None":  # pyright: ignore[reportInvalidTypeForm]
+        """None for any other kind of device. AMD's have a capability too, such as "gfx942"."""
+        version = re.fullmatch(r"(\d+)\.(\d+)", getattr(device, "compute_capability", ""))
+        if version is None:
+            return None
+        capability = int(version[1]), int(version[2])
+        sizes = device.core_count, device.shared_memory_per_block_optin
+        return cls(device.device_kind, capability, *sizes, clusters=capability >= HOPPER)
+
+    @property
+    def tested(self) -> bool:
+        """Whether the test suite has run on a GPU of this capability."""
+        return self.capability == HOPPER
+
+    @property
+    def has_wgmma(self) -> bool:
+        """Hopper alone has these matrix products. Compiling one for another aborts the process."""
+        return self.capability == HOPPER
+
+    @property
+    def max_vocab_size(self) -> int:
+        """The longest row whose sums for each chunk fit a block."""
+        return MAX_VOCAB_SIZE
+
+
+H100 = Gpu("NVIDIA H100", HOPPER, multiprocessors=132, shared_memory=227 * 1024, clusters=True)
+
 # `with interpreting(True):` runs the kernels on the CPU, slowly, for tests.
 interpreting = jax.make_user_context(default_value=False)
+# `with assuming(gpu):` chooses and builds the kernels as if this machine had that GPU, for tests.
+assuming = jax.make_user_context(default_value=None)
+
+
+def target() -> Gpu:
+    """The GPU to build for. Where there is none, Mosaic lowers for Hopper, and so do we."""
+    return assuming.value or _local_gpus()[0] or H100
 
 
 def obstacle(vocab_size: int) -> str | None:
-    """Why the kernels cannot run here, or None if they can."""
-    device = jax.local_devices()[0]
-    if not interpreting.value and getattr(device, "compute_capability", None) != "9.0":
-        return f"the kernels need a Hopper GPU (H100, H200), and this is {device.device_kind}"
+    """Why no kernel can run here on rows of `vocab_size` tokens, or None if they can."""
+    gpu = target()
+    if not (interpreting.value or assuming.value):
+        if None in _local_gpus():
+            return _unsuited(jax.local_devices()[0].device_kind)
+        if len({each.capability for each in _local_gpus() if each}) > 1:
+            return "the kernels need GPUs of one generation; choose them by CUDA_VISIBLE_DEVICES"
+    if gpu.capability < AMPERE:
+        return _unsuited(gpu.name)
     if jax.__version_info__ < OLDEST_JAX:
         oldest = ".".join(map(str, OLDEST_JAX))
         return f"the kernels need JAX {oldest} or later, and this is {jax.__version__}"
-    if vocab_size > MAX_VOCAB_SIZE:
-        return f"the kernels take up to {MAX_VOCAB_SIZE:,} tokens a row, not {vocab_size:,}"
+    if vocab_size > gpu.max_vocab_size:
+        return f"the kernels take up to {gpu.max_vocab_size:,} tokens a row, not {vocab_size:,}"
     return None
+
+
+def _unsuited(name: str) -> str:
+    return f"the kernels need an NVIDIA GPU from Ampere on, and this is {name}"
+
+
+@functools.cache
+def _local_gpus() -> tuple[Gpu | None, ...]:
+    return tuple(map(Gpu.of, jax.local_devices()))

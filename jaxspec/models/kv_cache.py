@@ -1,18 +1,19 @@
 """A key-value cache in which every row has its own length, and any layer may be a ring."""
 
+from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
-import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.modes import standard_promotion
 from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
+from jaxspec.core.types import IntLike
 from jaxspec.models.window import Window, as_windows
-from jaxspec.ops.attention import append, cache_slots, takes_kernel, with_twin
+from jaxspec.ops.attention import append, cache_slots
 
 
 @pytree
@@ -62,15 +63,15 @@ class KVCache:
     @classmethod
     def empty(
         cls,
-        batch_size: Any,
-        capacity: Any,
+        batch_size: IntLike,
+        capacity: IntLike,
         *,
-        num_layers: Any,
-        num_kv_heads: Any,
-        head_dim: Any,
-        dtype: Any = jnp.float32,
-        window: Any = None,
-        sinks: Any = 0,
+        num_layers: IntLike,
+        num_kv_heads: IntLike,
+        head_dim: IntLike,
+        dtype: DTypeLike = jnp.float32,
+        window: IntLike | Sequence[IntLike | None] | None = None,
+        sinks: IntLike = 0,
     ) -> "KVCache":
         """A cache with room for at least `capacity` tokens a row.
 
@@ -96,6 +97,7 @@ class KVCache:
         """The part that layer `index` attends to."""
         return LayerCache(self.keys[index], self.values[index], self.lengths, self.windows[index])
 
+    @standard_promotion
     def commit(
         self, pending: Sequence[PendingKV], nodes: Int[Array, "B M"], count: Int[Array, " B"]
     ) -> "KVCache":
@@ -109,15 +111,16 @@ class KVCache:
             )
         positions = self.lengths[:, None] + jnp.arange(nodes.shape[1])
         lengths = self.lengths + count.astype(jnp.int32)
-        slots = {window: _slots(window, positions, lengths) for window in set(self.windows)}
         stored = [*self.keys, *self.values]
         fresh = [each.keys for each in pending] + [each.values for each in pending]
-        alike = len({(array.shape, array.dtype) for array in stored}) == 1
-        if alike and takes_kernel("auto", nodes, stored[0], any(self.windows)):
-            stored = with_twin(append, _write_all, "auto")(stored, fresh, nodes, slots[None])
-        else:
-            arrays = zip(stored, fresh, 2 * self.windows, strict=True)
-            stored = [_write(old, new, nodes, slots[window]) for old, new, window in arrays]
+        alike = defaultdict(list)  # The kernel writes all arrays of one kind in one launch.
+        for index, (array, window) in enumerate(zip(stored, 2 * self.windows, strict=True)):
+            alike[window, array.shape, array.dtype].append(index)
+        for (window, *_), indices in alike.items():
+            old, new = [stored[i] for i in indices], [fresh[i] for i in indices]
+            written = append(old, new, nodes, _slots(window, positions, lengths), backend="auto")
+            for index, array in zip(indices, written, strict=True):
+                stored[index] = array
         layers = len(pending)
         return KVCache(tuple(stored[:layers]), tuple(stored[layers:]), lengths, self.windows)
 
@@ -131,17 +134,3 @@ def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
     # A block may be longer than the ring. Writing only its survivors keeps the slots distinct.
     kept = (positions <= last) & window.reaches(last, positions)
     return jnp.where(kept, window.slot(positions), nowhere)
-
-
-def _write_all(stored: list[Array], fresh: list[Array], nodes: Array, slots: Array) -> list[Array]:
-    return [_write(old, new, nodes, slots) for old, new in zip(stored, fresh, strict=True)]
-
-
-@jax.jit  # Traced once, not twice a layer.
-def _write(stored: Array, fresh: Array, nodes: Array, slots: Array) -> Array:
-    def write_head(head: Array, slots: Array, entries: Array) -> Array:
-        return head.at[slots].set(entries.astype(head.dtype), mode="drop")
-
-    # Mapped over heads: were they a slice, XLA would transpose the cache around the scatter.
-    write_row = jax.vmap(write_head, in_axes=(0, None, 1))
-    return jax.vmap(write_row)(stored, slots, gather(fresh, nodes))

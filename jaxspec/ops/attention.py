@@ -1,89 +1,89 @@
-"""The kernels that read and write a cache. Their twins, which take every case, are in `models`."""
+"""The operations that read and write a cache."""
 
-from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+import functools
+from collections.abc import Sequence
 
-import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax.typing import DTypeLike
+from jaxtyping import Array
 
 from jaxspec.core.mesh import mesh_of
-from jaxspec.ops.backend import backend_info
-from pallas_kernels.support import ATTENTION_TILE
-
-T = TypeVar("T")
+from jaxspec.core.modes import jit
+from jaxspec.core.types import Backend
+from jaxspec.ops.choice import choose
+from jaxspec.ops.operands import Operands, WindowRule, by_head, group, ungroup
+from jaxspec.ops.xla.append import append as append_in_xla
+from jaxspec.ops.xla.attention import attend as attend_in_xla
+from pallas_kernels.support import ATTENTION_TILE, target
 
 _DTYPES = (jnp.bfloat16, jnp.float16)
 _HEAD_DIMS = (64, 128)
 
 
-def cache_slots(capacity: int, head_dim: int, dtype: Any) -> int:
-    """`capacity`, rounded up to whole tiles if the kernels could read such a cache."""
+def cache_slots(capacity: int, head_dim: int, dtype: DTypeLike) -> int:
+    """`capacity`, rounded up to whole tiles if the kernel could read such a cache."""
     suits = jnp.dtype(dtype) in _DTYPES and head_dim in _HEAD_DIMS
     return capacity + -capacity % ATTENTION_TILE if suits else capacity
 
 
-def takes_kernel(backend: Any, nodes: Array, stored: Array, windowed: bool) -> bool:
-    """Whether the kernels serve some array of `nodes`, and cached keys `[B, H, slots, D]`."""
-    if backend_info(backend).name == "xla":
-        return False
-    *_, slots, head_dim = stored.shape
-    mesh = mesh_of((nodes, stored))
-    needs = {
-        "a bfloat16 or float16 cache": stored.dtype in _DTYPES,
-        "a head_dim of 64 or 128": head_dim in _HEAD_DIMS,
-        f"a positive multiple of {ATTENTION_TILE} slots": slots and slots % ATTENTION_TILE == 0,
-        "a layer without a window": not windowed,
-        "at least one node": nodes.size,
-        "arrays that are not on a mesh": mesh.size <= 1 and not mesh.manual_axes,
-    }
-    lacks = [need for need, met in needs.items() if not met]
-    if lacks and backend == "pallas":
-        raise ValueError(f"backend='pallas' cannot run: attention needs {' and '.join(lacks)}")
-    return not lacks
-
-
+@functools.partial(jit, static_argnames=("scale", "window", "backend"), inline=True)
 def attend(
-    query: Array,
-    nodes: tuple[Array, Array],
-    visible: Array,
-    cache: tuple[Array, Array],
-    lengths: Array,
-    scale: float,
+    operands: Operands, *, scale: float, window: WindowRule | None, backend: Backend
 ) -> Array:
-    """Queries `[B, H, R, D]` against the keys and values of nodes, and of the cache."""
-    from pallas_kernels import attention  # Mosaic GPU is slow to import.
+    """Each query's attention to the cache, and to the nodes that its mask shows."""
+    *_, slots, head_dim = operands.keys.shape
+    needs = _cache_needs(operands.keys, operands.query) | {
+        "a head_dim of 64 or 128": head_dim in _HEAD_DIMS,
+        f"a multiple of {ATTENTION_TILE} slots": slots % ATTENTION_TILE == 0,
+        "a layer without a window": window is None,
+        "a Hopper GPU (H100, H200)": target().has_wgmma,
+    }
+    run = choose(backend, _attend_by_kernel, attend_in_xla, needs=needs, transforms_by_twin=True)
+    return run(operands, scale=scale, window=window)
 
-    nodes, cache = attention.KeysAndValues(*nodes), attention.KeysAndValues(*cache)
-    return attention.attend(query, nodes, visible, cache, lengths, scale=scale)
 
-
+@functools.partial(jit, static_argnames="backend", inline=True)
 def append(
+    stored: Sequence[Array], fresh: Sequence[Array], nodes: Array, slots: Array, *, backend: Backend
+) -> list[Array]:
+    """Writes `fresh[i][b, nodes[b, m]]` to `stored[i][b, :, slots[b, m]]`, if that slot exists.
+
+    All of `stored` have one shape and dtype.
+    """
+    needs = _cache_needs(stored[0], nodes)
+    run = choose(backend, _append_by_kernel, append_in_xla, needs=needs, transforms_by_twin=True)
+    return run(stored, fresh, nodes, slots)
+
+
+def _cache_needs(stored: Array, nodes: Array) -> dict[str, bool]:
+    mesh = mesh_of((nodes, stored))
+    return {
+        "arrays that are not on a mesh": mesh.size <= 1 and not mesh.manual_axes,
+        "at least one node and one slot": nodes.size > 0 and stored.size > 0,
+        "a bfloat16 or float16 cache": stored.dtype in _DTYPES,
+    }
+
+
+def _attend_by_kernel(operands: Operands, *, scale: float, window: WindowRule | None) -> Array:
+    from pallas_kernels import attention  # Mosaic GPU is slow to import, and absent from older JAX.
+
+    query, heads = operands.query, operands.keys.shape[1]
+    output = attention.attend(
+        group(query, heads).astype(operands.keys.dtype),
+        attention.KeysAndValues(*by_head(operands.nodes())),
+        jnp.tile(operands.block.mask, (1, query.shape[2] // heads, 1)),
+        attention.KeysAndValues(operands.keys, operands.values),
+        operands.lengths,
+        scale=scale,
+    )
+    return ungroup(output, query.shape).astype(query.dtype)
+
+
+def _append_by_kernel(
     stored: Sequence[Array], fresh: Sequence[Array], nodes: Array, slots: Array
 ) -> list[Array]:
-    """Writes `fresh[i][b, nodes[b, m]]` to `stored[i][b, :, slots[b, m]]`, if that slot exists."""
     from pallas_kernels import append
 
     nodes = jnp.clip(nodes, 0, fresh[0].shape[1] - 1).astype(jnp.int32)
     fresh = [array.astype(stored[0].dtype) for array in fresh]
     return append.append(stored, fresh, nodes, slots.astype(jnp.int32))
-
-
-def with_twin(kernel: Callable[..., T], twin: Callable[..., T], backend: str) -> Callable[..., T]:
-    """`kernel`, with `twin` for derivatives, for `vmap` and for arrays that lie on the CPU."""
-
-    @jax.custom_batching.custom_vmap
-    def run(*operands: Any) -> T:
-        if backend == "pallas":
-            return kernel(*operands)
-        return lax.platform_dependent(*operands, cuda=kernel, default=twin)
-
-    @run.def_vmap
-    def _(_: int, mapped: Any, *operands: Any) -> tuple[T, Any]:
-        axes = jax.tree.map(lambda is_mapped: 0 if is_mapped else None, tuple(mapped))
-        results = jax.vmap(twin, axes)(*operands)
-        return results, jax.tree.map(lambda _: True, results)
-
-    differentiable = jax.custom_jvp(lambda *operands: run(*operands))
-    differentiable.defjvp(lambda primals, tangents: jax.jvp(twin, primals, tangents))
-    return differentiable

@@ -33,7 +33,9 @@ def make_case(arrays, heads):
 def test_the_kernel_writes_the_chosen_nodes_and_nothing_else(backend):
     stored, fresh, wanted = make_case(2, heads=3)
     slots = jnp.array([[5, 6], [63, 64], [2**31 - 1] * 2])
-    np.testing.assert_array_equal(jax.jit(append)(stored, fresh, jnp.array(NODES), slots), wanted)
+    write = jax.jit(append, static_argnames="backend")
+    written = write(stored, fresh, jnp.array(NODES), slots, backend=backend)
+    np.testing.assert_array_equal(written, wanted)
 
 
 @pytest.mark.parametrize("layers", [1, pytest.param(70, marks=pytest.mark.gpu)])

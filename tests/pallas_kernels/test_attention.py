@@ -8,6 +8,9 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.ops.backend import backend_scope
+from pallas_kernels.support import H100, assuming
+from tests.gpus import kernels_in
 
 
 def make_case(lengths, capacity, nodes, *, pending=0, heads=1, group=2, head_dim=64, dtype=None):
@@ -134,3 +137,18 @@ def test_vmap_gives_each_case_its_own_result(backend):
     outputs = jax.vmap(lambda query: attend(case | {"query": query}, backend))(queries)
     for query, output in zip(queries, outputs, strict=True):
         assert_close(output, reference(case | {"query": query}))
+
+
+@pytest.mark.kernels
+def test_a_scope_of_xla_reaches_a_function_that_was_already_traced():
+    @jax.jit
+    def layer(case, cache):
+        output, own = js.tree_attention(**case)
+        return output, cache.commit([own], jnp.zeros((1, 1), jnp.int32), jnp.ones(1, jnp.int32))
+
+    cache = js.KVCache.empty(1, 64, num_layers=1, num_kv_heads=1, head_dim=64, dtype=jnp.bfloat16)
+    arguments = make_case([5], 64, nodes=2), cache
+    with assuming(H100):
+        assert kernels_in(layer, *arguments) == {"attend", "append"}
+        with backend_scope("xla"):
+            assert kernels_in(layer, *arguments) == set()

@@ -1,24 +1,44 @@
-"""What the kernel and its twin both take, and the layouts that they work in."""
+"""What attention's kernel and its twin both take, and the layouts that they work in."""
 
-from typing import NamedTuple
+from typing import NamedTuple, Protocol
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
-from jaxspec.models.kv_cache import LayerCache, PendingKV
+
+
+class WindowRule(Protocol):
+    """What attention asks of a layer's `Window`."""
+
+    @property
+    def sinks(self) -> int: ...
+
+    def reaches(self, query: Array, key: Array) -> Array: ...
+
+    def position(self, slot: Array, length: Array) -> Array: ...
+
+
+class Nodes(NamedTuple):
+    """Keys and values `[B, N, H, D]`, and under a window their positions."""
+
+    keys: Array
+    values: Array
+    positions: Array | None
 
 
 class Operands(NamedTuple):
     query: Array
     sink_query: Array | None
-    own: PendingKV
-    pending: PendingKV | None
-    cache: LayerCache
+    own: Nodes
+    pending: Nodes | None
+    keys: Array  # The cache's, `[B, H, slots, D]`.
+    values: Array
+    lengths: Array
     block: Block
 
-    def nodes(self) -> PendingKV:
+    def nodes(self) -> Nodes:
         """The pending nodes, then the block's own."""
         if self.pending is None:
             return self.own
@@ -36,7 +56,7 @@ def ungroup(output: Array, shape: tuple[int, ...]) -> Array:
     return output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
 
 
-def by_head(nodes: PendingKV) -> tuple[Array, Array]:
+def by_head(nodes: Nodes) -> tuple[Array, Array]:
     """Keys and values `[B, H, N, D]`."""
     keys, values = nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2)
     # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.

@@ -1,16 +1,13 @@
-"""Checks attention's arguments, and runs the kernel or its twin."""
+"""Attention of a block of tree nodes to the cache, to pending nodes and to one another."""
 
-import functools
-from typing import Any
-
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
-from jaxspec.models.attention.operands import Operands, by_head, group, ungroup
-from jaxspec.models.attention.xla import attend_in_xla
+from jaxspec.core.types import Backend, FloatLike
 from jaxspec.models.kv_cache import LayerCache, PendingKV
-from jaxspec.ops.attention import attend, takes_kernel, with_twin
+from jaxspec.ops.attention import attend
+from jaxspec.ops.backend import check_backend
+from jaxspec.ops.operands import Nodes, Operands
 
 
 def tree_attention(
@@ -21,9 +18,9 @@ def tree_attention(
     block: Block,
     pending: PendingKV | None = None,
     *,
-    scale: float | None = None,
+    scale: FloatLike | None = None,
     sink_query: Array | None = None,
-    backend: Any = "auto",
+    backend: Backend = "auto",
 ) -> tuple[Array, PendingKV]:
     """One layer's attention. It reads the cache and writes nothing.
 
@@ -38,37 +35,23 @@ def tree_attention(
         sink_query: Stands in for `query` against sink tokens. A rotary model passes the query
             rotated to `minimum(position, window - 1)`, which closes the gap after the sinks.
         backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes a 16-bit cache without a window,
-            with a `head_dim` of 64 or 128, on one device.
+            with a `head_dim` of 64 or 128, on one Hopper GPU. Inside a call such as
+            `generate(backend="xla")`, `"auto"` means `"xla"`.
 
     Returns:
         The output, shaped like `query`, and this layer's entry of `ModelOutput.pending`.
     """
+    check_backend(backend)
     _check_shapes(query, key, value, cache, block, pending)
-    window = cache.window
     own = PendingKV(
         key.astype(cache.keys.dtype),
         value.astype(cache.values.dtype),
-        block.positions if window else None,
+        block.positions if cache.window else None,
     )
+    nodes = Nodes(**vars(own)), None if pending is None else Nodes(**vars(pending))
+    operands = Operands(query, sink_query, *nodes, cache.keys, cache.values, cache.lengths, block)
     factor = float(query.shape[-1] ** -0.5 if scale is None else scale)
-    run = functools.partial(attend_in_xla, scale=factor)
-    if takes_kernel(backend, query, cache.keys, window is not None):
-        run = with_twin(functools.partial(_attend_by_kernel, scale=factor), run, backend)
-    return run(Operands(query, sink_query, own, pending, cache, block)), own
-
-
-def _attend_by_kernel(operands: Operands, scale: float) -> Array:
-    query, cache, nodes = operands.query, operands.cache, operands.nodes()
-    heads = cache.keys.shape[1]
-    output = attend(
-        group(query, heads).astype(cache.keys.dtype),
-        by_head(nodes),
-        jnp.tile(operands.block.mask, (1, query.shape[2] // heads, 1)),
-        (cache.keys, cache.values),
-        cache.lengths,
-        scale,
-    )
-    return ungroup(output, query.shape).astype(query.dtype)
+    return attend(operands, scale=factor, window=cache.window, backend=backend), own
 
 
 def _check_shapes(

@@ -1,16 +1,14 @@
 """Attention in plain JAX: any device, dtype and window, and differentiable."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.models.attention.operands import Operands, by_head, group, ungroup
-from jaxspec.models.kv_cache import PendingKV
-from jaxspec.models.matmul import contract
-from jaxspec.models.window import Window
+from jaxspec.ops.operands import Nodes, Operands, WindowRule, by_head, group, ungroup
+from jaxspec.ops.xla.contract import contract
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
@@ -38,22 +36,23 @@ class _Queries(NamedTuple):
     query: Array
     sink_query: Array | None
     positions: Array
-    window: Window | None
+    window: WindowRule | None
     scale: float
 
     def attend(
-        self, keys: Array, values: Array, visible: Array, positions: Any, sinks: int
+        self, keys: Array, values: Array, visible: Array, positions: Array | None, sinks: int
     ) -> _Softmax:
         """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks."""
         batch, heads, size, _ = keys.shape
         window = self.window
         scores = self._score(self.query, keys)
-        if window:
+        if window and positions is not None:
             visible &= window.reaches(self.positions[..., None], positions[:, None])
-        if window and window.sinks and self.sink_query is not None:
-            is_sink = positions[:, None, None, :sinks] < window.sinks
-            to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
-            scores = scores.at[..., :sinks].set(jnp.where(is_sink, to_sinks, scores[..., :sinks]))
+            if window.sinks and self.sink_query is not None:
+                is_sink = positions[:, None, None, :sinks] < window.sinks
+                to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
+                first = jnp.where(is_sink, to_sinks, scores[..., :sinks])
+                scores = scores.at[..., :sinks].set(first)
         by_node = scores.reshape(batch, heads, -1, self.query.shape[1], size)
         scores = jnp.where(visible[:, None, None], by_node, -jnp.inf).reshape(scores.shape)
         peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
@@ -66,22 +65,19 @@ class _Queries(NamedTuple):
         return contract("bhrd,bhkd->bhrk", group(query, keys.shape[1]), keys) * self.scale
 
 
-def attend_in_xla(operands: Operands, scale: float) -> Array:
-    query, sink_query, own, pending, cache, block = operands
-    window = cache.window
+def attend(operands: Operands, *, scale: float, window: WindowRule | None) -> Array:
+    query, sink_query, own, pending, keys, values, lengths, block = operands
     queries = _Queries(query, sink_query, block.positions, window, scale)
     chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
 
     def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
-        lengths = cache.lengths[:, None]
-        filled = (unseen & (slots < lengths))[:, None]
-        positions = window.position(slots, lengths) if window else None
+        filled = (unseen & (slots < lengths[:, None]))[:, None]
+        positions = window.position(slots, lengths[:, None]) if window else None
         sinks = window.sinks if window else 0
-        return queries.attend(cut(cache.keys, 2), cut(cache.values, 2), filled, positions, sinks)
+        return queries.attend(cut(keys, 2), cut(values, 2), filled, positions, sinks)
 
-    def to_nodes(nodes: PendingKV, visible: Array) -> _Softmax:
-        keys, values = by_head(nodes)
-        return queries.attend(keys, values, visible, nodes.positions, keys.shape[2])
+    def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:
+        return queries.attend(*by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
 
     def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
         nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
@@ -94,7 +90,7 @@ def attend_in_xla(operands: Operands, scale: float) -> Array:
         seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk)
     else:
         seen = to_nodes(operands.nodes(), block.mask)
-    seen = _join_chunks(seen, to_cache, cache.keys.shape[2], cache.lengths.max(), chunk)
+    seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
     output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
     return ungroup(output, query.shape).astype(query.dtype)
 
@@ -105,7 +101,7 @@ def _join_chunks(
     """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
     chunk = min(chunk, size)
 
-    def add(index: Any, seen: _Softmax) -> _Softmax:
+    def add(index: Array | int, seen: _Softmax) -> _Softmax:
         start = jnp.minimum(index * chunk, size - chunk)  # The last chunk may overlap.
         slots = start + jnp.arange(chunk)
 
