@@ -7,7 +7,10 @@ os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 import jax
 import pytest
 
-from pallas_kernels.support import OLDEST_JAX, interpreting, obstacle
+from pallas_kernels.support import OLDEST_JAX, assuming, interpreting, obstacle, target
+
+# The tests are for kernels that may not have run on this GPU yet.
+os.environ.setdefault("JAXSPEC_UNTESTED_GPU", "1")
 
 
 def pytest_addoption(parser):
@@ -16,23 +19,53 @@ def pytest_addoption(parser):
         action="store_true",
         help="also interpret and lower the kernels without a GPU; fail if this JAX cannot",
     )
+    add = parser.getgroup("Treat the GPU as a lesser one").addoption
+    add("--no-clusters", action="store_true", help="build the kernels without clusters")
+    add("--multiprocessors", type=int, metavar="N", help="size the launches for this many")
+    add("--old-assembler", action="store_true", help="use only what CUDA 12.6 assembles")
 
 
 def pytest_configure(config):
     if re.search(r"(?<!not )\bsharding", config.getoption("markexpr")):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
+    config.addinivalue_line(
+        "markers", "compile: needs JAX's CUDA plugin and no GPU; runs only with -m compile"
+    )
+    _assume_a_lesser_gpu(config.option)
+
+
+def _assume_a_lesser_gpu(options):
+    if not (options.no_clusters or options.multiprocessors or options.old_assembler):
+        return
+    if reason := obstacle(1):
+        raise pytest.UsageError(f"there is no GPU to treat as a lesser one: {reason}")
+    gpu = target()
+    clusters = gpu.clusters and not options.no_clusters
+    multiprocessors = options.multiprocessors or gpu.multiprocessors
+    assuming.set_global(gpu._replace(clusters=clusters, multiprocessors=multiprocessors))
+    if options.old_assembler:
+        pytest.MonkeyPatch().setattr("pallas_kernels.simt.memory.ptx_version", lambda: 85)
+
+
+def pytest_terminal_summary(terminalreporter):
+    if assuming.value:
+        terminalreporter.write_line(f"The kernels were built for {assuming.value}")
 
 
 def pytest_collection_modifyitems(config, items):
     no_gpu, wanted = obstacle(1), config.getoption("--kernels")
     if wanted and jax.__version_info__ < OLDEST_JAX:
         raise pytest.UsageError(f"--kernels needs JAX {OLDEST_JAX}; this is {jax.__version__}")
+    if not re.search(r"(?<!not )\bcompile", config.getoption("markexpr")):
+        unwanted = [item for item in items if item.get_closest_marker("compile")]
+        config.hook.pytest_deselected(items=unwanted)
+        items[:] = [item for item in items if item not in unwanted]
     for item in items:
         if no_gpu and item.get_closest_marker("gpu"):
             item.add_marker(pytest.mark.skip(reason=no_gpu))
         elif no_gpu and item.get_closest_marker("kernels") and not wanted:
-            item.add_marker(pytest.mark.skip(reason="needs a Hopper GPU, or --kernels"))
+            item.add_marker(pytest.mark.skip(reason="needs a GPU, or --kernels"))
 
 
 @pytest.fixture(params=["xla", pytest.param("pallas", marks=pytest.mark.kernels)])

@@ -3,23 +3,28 @@
 Indices are into the flattened ref. None of these waits for other threads: `sync` does.
 """
 
+import functools
 from collections.abc import Callable
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 from jax.experimental.mosaic import gpu as mgpu
+from jax.typing import ArrayLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.pointers import Pointer, Ref, Register, integer
 from pallas_kernels.support import interpreting
 
+T = TypeVar("T")
+
 _REGISTER_CLASS = {16: "h", 32: "r", 64: "l"}
-# The barrier's default fences order global memory too, at about a microsecond each time.
-_CLUSTER_BARRIER = """
+_CLUSTER_BARRIER = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
+# That one's fences order global memory too, at about a microsecond each time. This needs PTX 8.6.
+_LIGHT_CLUSTER_BARRIER = """
     fence.acq_rel.cta;
     fence.release.sync_restrict::shared::cta.cluster;
     barrier.cluster.arrive.relaxed.aligned;
@@ -27,7 +32,7 @@ _CLUSTER_BARRIER = """
 """
 
 
-def gather(ref: Ref, index: Array, where: Any = True, fill: Any = 0, block: Any = None) -> Array:
+def gather(ref: Ref, index: Array, where: ArrayLike = True, fill: ArrayLike = 0, block: ArrayLike | None = None) -> Array:
     """`ref[index]`, or `fill`. With `block`, from that block of the cluster."""
     where, fill = _like(index, where), _like(index, jnp.asarray(fill, ref.dtype))
     if interpreting.value:
@@ -36,7 +41,7 @@ def gather(ref: Ref, index: Array, where: Any = True, fill: Any = 0, block: Any 
     bits = 8 * ref.dtype.itemsize
 
     def load(
-        pointer: Pointer, index: Register, where: Register, fill: Register, *peer: Any
+        pointer: Pointer, index: Register, where: Register, fill: Register, *peer: Register
     ) -> Register:
         source, space = pointer.address(index), pointer.space
         if peer:
@@ -54,7 +59,7 @@ def gather(ref: Ref, index: Array, where: Any = True, fill: Any = 0, block: Any 
     return inline(emit, ref, arrays, [jax.ShapeDtypeStruct(index.shape, ref.dtype)])[0]
 
 
-def scatter(ref: Ref, index: Array, values: Any, where: Any = True, *, add: bool = False) -> None:
+def scatter(ref: Ref, index: Array, values: ArrayLike, where: ArrayLike = True, *, add: bool = False) -> None:
     """`ref[index] = values`; or, for integers, an atomic `+=`."""
     where, values = _like(index, where), _like(index, jnp.asarray(values, ref.dtype))
     if interpreting.value:
@@ -103,15 +108,15 @@ def sync(blocks: int = 1) -> None:
         if blocks == 1:
             mgpu.warpgroup_barrier()
         else:
-            ptx(_CLUSTER_BARRIER, "")
+            ptx(_LIGHT_CLUSTER_BARRIER if ptx_version() >= 86 else _CLUSTER_BARRIER, "")
 
     inline(emit, None, [])
 
 
-def with_shared(body: Callable[..., Any], *buffers: Any) -> Any:
+def with_shared(body: Callable[..., T], *buffers: object) -> T:
     """Calls `body` with shared memory, which is free for other uses once all threads are done."""
 
-    def run(*refs: Any) -> Any:
+    def run(*refs: Ref) -> T:
         result = body(*refs)
         sync()
         return result
@@ -119,7 +124,18 @@ def with_shared(body: Callable[..., Any], *buffers: Any) -> Any:
     return pl.run_scoped(run, *buffers)
 
 
-def _like(index: Array, values: Any) -> Array:
+@functools.cache
+def ptx_version() -> int:
+    """The newest PTX that the assembler takes, such as 85 for CUDA 12.6; 0 if that is unknown."""
+    try:
+        from jax._src.lib import mosaic_gpu  # JAX has no public way to ask.
+
+        return mosaic_gpu._mosaic_gpu_ext._get_ptxas_isa_version()  # pyright: ignore
+    except (ImportError, AttributeError):
+        return 0
+
+
+def _like(index: Array, values: ArrayLike) -> Array:
     return jnp.broadcast_to(values, index.shape)
 
 
