@@ -29,13 +29,13 @@ def append(buffer: Array, start: Int[Array, " B"], block: Array, count: Int[Arra
     return write(buffer, index, block.astype(buffer.dtype))
 
 
-def select(rows: Bool[Array, " B"], new: T, old: T) -> T:
+def select(rows: Bool[Array, "..."], new: T, old: T) -> T:
     """`new` in the chosen rows and `old` in the others. A leaf that both share is not copied."""
 
     def choose(changed: Any, kept: Any) -> Any:
         if changed is kept:
             return kept
-        return jnp.where(rows.reshape(-1, *[1] * (kept.ndim - 1)), changed, kept)
+        return jnp.where(jnp.expand_dims(rows, range(rows.ndim, kept.ndim)), changed, kept)
 
     return jax.tree.map(choose, new, old)
 
