@@ -3,12 +3,14 @@
 import importlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any, TypeAlias
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.progress import progress_bar
+from jaxspec.core.types import PathLike
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -16,6 +18,10 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MODEL_TYPE = "jaxspec"
 """The `model_type` of the checkpoints that `save_model` writes."""
+
+JsonValue: TypeAlias = Annotated[Any, "JSON"]
+"""Whatever a file put under a key. Its reader checks it."""
+JsonObject: TypeAlias = dict[str, JsonValue]
 
 
 def import_extra(module: str, purpose: str) -> Any:
@@ -29,7 +35,7 @@ def import_extra(module: str, purpose: str) -> Any:
 
 
 def find_checkpoint(
-    name: Any, revision: str | None, patterns: Sequence[str], progress: bool | None = False
+    name: PathLike, revision: str | None, patterns: Sequence[str], progress: bool | None = False
 ) -> Path:
     """The folder `name`, or a folder with the hub model's top-level files that match."""
     if not isinstance(name, str | os.PathLike):
@@ -59,7 +65,7 @@ def find_checkpoint(
         ) from error
 
 
-def read_json(path: Path) -> dict[str, Any]:
+def read_json(path: Path) -> JsonObject:
     """The JSON object in a file, in any Unicode encoding."""
     if not path.is_file():
         raise FileNotFoundError(f"{path.parent} has no {path.name}")
@@ -67,12 +73,24 @@ def read_json(path: Path) -> dict[str, Any]:
         content = json.loads(path.read_bytes())
     except ValueError as error:
         raise ValueError(f"{path} is not valid JSON: {error}") from error
+    except RecursionError:
+        raise ValueError(f"{path} is nested too deeply to be read") from None
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object; got {type(content).__name__}")
     return content
 
 
-def check_format_version(version: Any, newest: int) -> None:
+@contextmanager
+def reading_config(name: PathLike) -> Iterator[None]:
+    """Turns whatever a config's values raise into one error that names the checkpoint."""
+    try:
+        yield
+    except (KeyError, TypeError, ValueError, ArithmeticError, RecursionError) as error:
+        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"the config of {name} cannot be used: {reason!s:.500}") from error
+
+
+def check_format_version(version: object, newest: int) -> None:
     """Raises if a config comes from a later release, whose format this one cannot know."""
     if static_int("format_version", version, 1) > newest:
         raise ValueError(
@@ -81,5 +99,5 @@ def check_format_version(version: Any, newest: int) -> None:
         )
 
 
-def _may_be_hub_name(name: Any) -> bool:
+def _may_be_hub_name(name: PathLike) -> bool:
     return isinstance(name, str) and name[:1].isalnum() and name.count("/") <= 1

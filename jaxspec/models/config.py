@@ -1,14 +1,17 @@
 """The shape and the architectural choices of a `Transformer`."""
 
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from functools import partial
-from typing import Any
+from typing import TYPE_CHECKING
 
 import jax
+import numpy as np
 
 from jaxspec.core.checks import positive, static_int
+from jaxspec.core.types import FloatLike, IntLike, TokenIds
 from jaxspec.models.eos import as_eos
-from jaxspec.models.window import as_windows
+from jaxspec.models.window import WindowSizes, as_windows
 
 ACTIVATIONS = {
     "silu": jax.nn.silu,
@@ -16,8 +19,29 @@ ACTIVATIONS = {
     "gelu": partial(jax.nn.gelu, approximate=False),
     "gelu_tanh": partial(jax.nn.gelu, approximate=True),
 }
-_SIZES = ("vocab_size", "context_length", "width", "num_layers", "num_heads", "mlp_width")
-_FLAGS = ("tied_head", "gated_mlp", "qkv_bias", "attention_output_bias", "mlp_bias", "qk_norm")
+MAX_CONTEXT = 2**31 - 1
+"""Positions are int32."""
+MAX_LAYERS = 2**16
+MAX_WIDTH = 2**24
+# Far above any real model's, and low enough that a damaged config costs no time or memory.
+_LARGEST = {
+    "vocab_size": 2**31 - 1,
+    "context_length": MAX_CONTEXT,
+    "width": MAX_WIDTH,
+    "num_layers": MAX_LAYERS,
+    "num_heads": 2**16,
+    "mlp_width": MAX_WIDTH,
+}
+_LARGEST_HEAD = 2**16
+_FLAGS = (
+    "tied_head",
+    "gated_mlp",
+    "qkv_bias",
+    "attention_output_bias",
+    "mlp_bias",
+    "qk_norm",
+    "fixed_context",
+)
 
 
 @dataclass(frozen=True)
@@ -49,40 +73,75 @@ class TransformerConfig:
         window: How many tokens a query sees, itself and the sinks included: one number, or one
             for each layer. None means all.
         sinks: How many tokens from the start of the sequence stay in every window.
+        fixed_context: Whether this is the model's function only within `context_length`, so that
+            neither a window nor `load_model` lifts the limit.
     """
 
     _: KW_ONLY
-    vocab_size: Any
-    context_length: Any
-    width: Any
-    num_layers: Any
-    num_heads: Any
-    mlp_width: Any
-    num_kv_heads: Any = None
-    head_dim: Any = None
-    eos: Any = ()
-    tied_head: Any = True
-    norm: Any = "rms"
-    norm_eps: Any = 1e-5
-    activation: Any = "silu"
-    gated_mlp: Any = True
-    qkv_bias: Any = False
-    attention_output_bias: Any = False
-    mlp_bias: Any = False
-    qk_norm: Any = False
-    rope_theta: Any = 10_000.0
-    rope_scaling: Any = None
-    rope_magnitude: Any = 1.0
-    window: Any = None
-    sinks: Any = 0
+    vocab_size: int
+    context_length: int
+    width: int
+    num_layers: int
+    num_heads: int
+    mlp_width: int
+    num_kv_heads: int = None  # pyright: ignore[reportAssignmentType] (Filled in below.)
+    head_dim: int = None  # pyright: ignore[reportAssignmentType]
+    eos: tuple[int, ...] = ()
+    tied_head: bool = True
+    norm: str = "rms"
+    norm_eps: float = 1e-5
+    activation: str = "silu"
+    gated_mlp: bool = True
+    qkv_bias: bool = False
+    attention_output_bias: bool = False
+    mlp_bias: bool = False
+    qk_norm: bool = False
+    rope_theta: float | None = 10_000.0
+    rope_scaling: tuple[float, ...] | None = None
+    rope_magnitude: float = 1.0
+    window: int | tuple[int | None, ...] | None = None
+    sinks: int = 0
+    fixed_context: bool = False
+
+    if TYPE_CHECKING:  # The fields have the types that are stored; these are what may be given.
+
+        def __init__(
+            self,
+            *,
+            vocab_size: IntLike,
+            context_length: IntLike,
+            width: IntLike,
+            num_layers: IntLike,
+            num_heads: IntLike,
+            mlp_width: IntLike,
+            num_kv_heads: IntLike | None = ...,
+            head_dim: IntLike | None = ...,
+            eos: IntLike | TokenIds | None = ...,
+            tied_head: bool = ...,
+            norm: str = ...,
+            norm_eps: FloatLike = ...,
+            activation: str = ...,
+            gated_mlp: bool = ...,
+            qkv_bias: bool = ...,
+            attention_output_bias: bool = ...,
+            mlp_bias: bool = ...,
+            qk_norm: bool = ...,
+            rope_theta: FloatLike | None = ...,
+            rope_scaling: Sequence[FloatLike] | np.ndarray | None = ...,
+            rope_magnitude: FloatLike = ...,
+            window: WindowSizes = ...,
+            sinks: IntLike = ...,
+            fixed_context: bool = ...,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         fields = vars(self)
-        for name in _SIZES:
-            fields[name] = static_int(name, fields[name], 1)
+        for name, largest in _LARGEST.items():
+            fields[name] = _size(name, fields[name], largest)
         defaults = {"num_kv_heads": self.num_heads, "head_dim": self.width // self.num_heads}
         for name, default in defaults.items():
-            fields[name] = static_int(name, default if fields[name] is None else fields[name], 1)
+            size = default if fields[name] is None else fields[name]
+            fields[name] = _size(name, size, _LARGEST_HEAD)
         if self.num_heads % self.num_kv_heads:
             raise ValueError(
                 f"num_kv_heads must divide num_heads ({self.num_heads}); got {self.num_kv_heads}"
@@ -95,10 +154,16 @@ class TransformerConfig:
                 raise ValueError(f"{name} must be one of {choices}; got {fields[name]!r}")
         fields["eos"] = as_eos(self.eos, self.vocab_size)
         fields["norm_eps"] = positive("norm_eps", self.norm_eps)
-        as_windows(self.window, self.sinks, self.num_layers)
-        if isinstance(self.window, list):
-            fields["window"] = tuple(self.window)
+        windows = as_windows(self.window, self.sinks, self.num_layers)
+        sizes = tuple(window and window.size for window in windows)
+        fields["window"] = sizes if isinstance(self.window, Sequence) else sizes[0]
+        fields["sinks"] = int(self.sinks)
         self._check_positions()
+
+    @property
+    def context_can_grow(self) -> bool:
+        """Whether positions past `context_length` have an encoding."""
+        return self.rope_theta is not None and not self.fixed_context
 
     def _check_positions(self) -> None:
         fields = vars(self)
@@ -120,3 +185,10 @@ class TransformerConfig:
                     f"rope_scaling must have head_dim // 2 = {self.head_dim // 2} factors; "
                     f"got {len(self.rope_scaling)}"
                 )
+
+
+def _size(name: str, value: IntLike, largest: int) -> int:
+    size = static_int(name, value, 1)
+    if size > largest:
+        raise ValueError(f"{name} must be at most {largest}; got {size}")
+    return size

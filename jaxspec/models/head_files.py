@@ -1,39 +1,54 @@
-"""Stores draft heads: safetensors named by their checksum, beside a versioned JSON config.
-
-New weights never overwrite old ones, so replacing the config switches both in one atomic step.
-"""
+"""Stores draft heads: safetensors named by their checksum, beside a versioned JSON config."""
 
 import dataclasses
 import hashlib
-import json
-import os
 import re
-import tempfile
 from pathlib import Path
-from typing import Any
 
 import jax
-import jax.numpy as jnp
 import numpy as np
-import safetensors.numpy
 from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
-from jaxspec.models.checkpoint import CONFIG_FILE, check_format_version, find_checkpoint, read_json
+from jaxspec.core.types import PathLike
+from jaxspec.models.checkpoint import (
+    CONFIG_FILE,
+    JsonObject,
+    check_format_version,
+    find_checkpoint,
+    read_json,
+    reading_config,
+)
 from jaxspec.models.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.settings import Settings, warnings_about
 from jaxspec.models.target_profile import TargetProfile
+from jaxspec.models.tensors import Tensors
 from jaxspec.models.weights import as_dtype, cast, named_weights
+from jaxspec.models.writing import Layout, write_checkpoint
 
 FORMAT_VERSION = 1
 # Each `model_type`, its class, and the arguments that give it its shape.
-_KINDS: dict[str, tuple[Any, tuple[str, ...]]] = {
+_KINDS: dict[str, tuple[type[MedusaHeads | RecurrentHead], tuple[str, ...]]] = {
     "jaxspec-medusa": (MedusaHeads, ("num_heads", "mlp_width")),
     "jaxspec-recurrent": (RecurrentHead, ("num_layers", "mlp_width")),
 }
 
 
-def save_heads(heads: Any, folder: str | os.PathLike[str], *, dtype: Any = "float32") -> None:
+def _stated_checksum(config: JsonObject) -> str:
+    checksum = config.get("sha256")
+    if not (isinstance(checksum, str) and re.fullmatch("[0-9a-f]{64}", checksum)):
+        raise ValueError(f"sha256 must be 64 hexadecimal digits; got {checksum!r:.80}")
+    return checksum
+
+
+_LAYOUT = Layout("heads", _stated_checksum)
+
+
+def save_heads(
+    heads: MedusaHeads | RecurrentHead, folder: PathLike, *, dtype: DTypeLike = "float32"
+) -> None:
     """Writes `MedusaHeads` or a `RecurrentHead` where `load_heads` can read them.
 
     Earlier heads in `folder` stay readable until the new ones are complete, and are then replaced.
@@ -48,26 +63,24 @@ def save_heads(heads: Any, folder: str | os.PathLike[str], *, dtype: Any = "floa
     if kind is None:
         raise TypeError(f"heads must be MedusaHeads or a RecurrentHead; got {type(heads).__name__}")
     dtype, folder = as_dtype(dtype), Path(folder).expanduser()
-    earlier = replaceable_weights(folder)
+    replaceable_weights(folder)
     tensors = {name: cast(name, weight, dtype) for name, weight in named_weights(heads).items()}
-    content = safetensors.numpy.save(tensors)
-    checksum = hashlib.sha256(content).hexdigest()
-    config = {
-        "model_type": kind,
-        "format_version": FORMAT_VERSION,
-        "sha256": checksum,
-        **{name: getattr(heads, name) for name in _KINDS[kind][1]},
-        "target": dataclasses.asdict(heads.profile),
-    }
-    weights = folder / _weights_file(checksum)
-    folder.mkdir(parents=True, exist_ok=True)
-    _write_atomically(weights, content)
-    _write_atomically(folder / CONFIG_FILE, f"{json.dumps(config, indent=2)}\n".encode())
-    if earlier is not None and earlier != weights:
-        earlier.unlink(missing_ok=True)
+
+    def describe(weights: Path) -> JsonObject:
+        return {
+            "model_type": kind,
+            "format_version": FORMAT_VERSION,
+            "sha256": _checksum(weights),
+            **{name: getattr(heads, name) for name in _KINDS[kind][1]},
+            "target": dataclasses.asdict(heads.profile),
+        }
+
+    write_checkpoint(folder, _LAYOUT, tensors, describe)
 
 
-def load_heads(name: str | os.PathLike[str], target: Any, *, revision: str | None = None) -> Any:
+def load_heads(
+    name: PathLike, target: Model, *, revision: str | None = None
+) -> MedusaHeads | RecurrentHead:
     """The `MedusaHeads` or `RecurrentHead` that `save_heads` wrote.
 
     Args:
@@ -76,24 +89,27 @@ def load_heads(name: str | os.PathLike[str], target: Any, *, revision: str | Non
         revision: A branch, tag or commit on the hub.
     """
     check_protocol("target", target, Model)
-    folder = find_checkpoint(name, revision, (CONFIG_FILE, "heads-*.safetensors"))
+    folder = find_checkpoint(name, revision, (CONFIG_FILE, _LAYOUT.pattern))
     config = read_json(folder / CONFIG_FILE)
-    try:
-        skeleton, path = _skeleton(config), folder / _weights_file(config["sha256"])
-    except (KeyError, TypeError, ValueError) as error:
-        reason = f"it lacks {error}" if isinstance(error, KeyError) else error
-        raise ValueError(f"the config of {name} cannot be used: {reason}") from error
+    with warnings_about(name) as doubts, reading_config(name):
+        skeleton, path = _skeleton(Settings(config, doubts)), folder / _LAYOUT.own_name(config)
     skeleton.profile.check(f"the heads in {name}", target)
     if not path.is_file():
         raise FileNotFoundError(f"{name} lacks {path.name}, which its {CONFIG_FILE} names")
-    content = path.read_bytes()
-    if hashlib.sha256(content).hexdigest() != config["sha256"]:
+    if _checksum(path) != config["sha256"]:
         raise ValueError(f"{path} is damaged or partial: its checksum is not that in {CONFIG_FILE}")
-    tensors = {key: _as_float32(**view) for key, view in safetensors.deserialize(content)}
-    shapes = {key: weight.shape for key, weight in named_weights(skeleton).items()}
-    if shapes != {key: tensor.shape for key, tensor in tensors.items()}:
-        raise ValueError(f"the sizes in the config of {name} are not those of {path.name}")
-    return jax.tree.unflatten(jax.tree.structure(skeleton), [tensors[key] for key in shapes])
+    tensors = Tensors(str(name), [path])
+    try:
+        weights = [
+            jax.device_put(tensors.read(key, weight.shape).astype(np.float32))
+            for key, weight in named_weights(skeleton).items()
+        ]
+        tensors.check_all_read()
+    except ValueError as error:
+        raise ValueError(
+            f"the sizes in the config are not those of {path.name}: {error}"
+        ) from error
+    return jax.tree.unflatten(jax.tree.structure(skeleton), weights)
 
 
 def replaceable_weights(folder: Path) -> Path | None:
@@ -101,41 +117,25 @@ def replaceable_weights(folder: Path) -> Path | None:
     if not (folder / CONFIG_FILE).exists():
         return None
     config = read_json(folder / CONFIG_FILE)
-    if str(config.get("model_type")) not in _KINDS:
+    if config.get("model_type") not in tuple(_KINDS):
         raise FileExistsError(
             f"{folder} holds a checkpoint that save_heads did not write; choose another folder"
         )
-    return folder / _weights_file(config.get("sha256"))
+    return folder / _LAYOUT.own_name(config)
 
 
-def _skeleton(config: dict[str, Any]) -> Any:
+def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:
     """The heads that a config describes, with shapes in place of weights."""
-    kind = config["model_type"]
-    if kind not in _KINDS:
-        raise ValueError(f"model_type must be one of {', '.join(_KINDS)}; got {kind!r}")
-    check_format_version(config["format_version"], FORMAT_VERSION)
-    cls, sizes = _KINDS[kind]
-    profile, arguments = TargetProfile(**config["target"]), {name: config[name] for name in sizes}
+    cls, sizes = _KINDS[settings.choice("model_type", _KINDS)]
+    check_format_version(settings.get("format_version"), FORMAT_VERSION)
+    profile = TargetProfile(**settings.stated["target"])
+    arguments = {name: settings.size(name) for name in sizes}
+    for key in ("target", "sha256"):
+        settings.get(key)
+    settings.report_unread()
     return jax.eval_shape(lambda: cls(profile, **arguments, rngs=nnx.Rngs(0)))
 
 
-def _weights_file(checksum: Any) -> str:
-    if not re.fullmatch("[0-9a-f]{64}", str(checksum)):
-        raise ValueError(f"sha256 must be 64 hexadecimal digits; got {checksum!r}")
-    return f"heads-{checksum[:16]}.safetensors"
-
-
-def _as_float32(dtype: str, shape: list[int], data: Any) -> jax.Array:
-    # safetensors' own reader of bytes knows no bfloat16.
-    stored = as_dtype({"F32": "float32", "F16": "float16", "BF16": "bfloat16"}.get(dtype, dtype))
-    return jnp.asarray(np.frombuffer(data, stored).reshape(shape).astype(np.float32))
-
-
-def _write_atomically(path: Path, content: bytes) -> None:
-    with tempfile.TemporaryDirectory(dir=path.parent, prefix=".partial-") as scratch:
-        staged = Path(scratch, path.name)
-        with staged.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        os.replace(staged, path)
+def _checksum(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -3,8 +3,6 @@
 Both start from the hidden state that produced the root, and from the root's embedding.
 """
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -12,6 +10,10 @@ from jaxtyping import Array, Float
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.limits import MAX_DEPTH
+from jaxspec.core.model import Model
+from jaxspec.core.modes import standard_promotion
+from jaxspec.core.types import IntLike
+from jaxspec.models.config import MAX_WIDTH
 from jaxspec.models.layers import Linear
 from jaxspec.models.target_profile import TargetProfile
 
@@ -50,13 +52,19 @@ class MedusaHeads(nnx.Module):
     """
 
     def __init__(
-        self, target: Any, num_heads: Any = 4, mlp_width: Any = None, *, rngs: nnx.Rngs
+        self,
+        target: Model | TargetProfile,
+        num_heads: IntLike = 4,
+        mlp_width: IntLike | None = None,
+        *,
+        rngs: nnx.Rngs,
     ) -> None:
         self.profile, self.mlp_width = _profile_and_width(target, mlp_width)
         self.num_heads = static_int("num_heads", num_heads, 1, MAX_DEPTH)
-        self.heads = _residuals(self.num_heads, self.profile, self.mlp_width, rngs)
+        self.heads = nnx.List(_residuals(self.num_heads, self.profile, self.mlp_width, rngs))
         self.accuracy = nnx.Variable(jnp.zeros((self.num_heads, NUM_RANKS), jnp.float32))
 
+    @standard_promotion
     def __call__(
         self, hidden: Float[Array, "*B D"], embedding: Float[Array, "*B E"]
     ) -> Float[Array, "*B H D"]:
@@ -76,12 +84,18 @@ class RecurrentHead(nnx.Module):
     """
 
     def __init__(
-        self, target: Any, num_layers: Any = 2, mlp_width: Any = None, *, rngs: nnx.Rngs
+        self,
+        target: Model | TargetProfile,
+        num_layers: IntLike = 2,
+        mlp_width: IntLike | None = None,
+        *,
+        rngs: nnx.Rngs,
     ) -> None:
         self.profile, self.mlp_width = _profile_and_width(target, mlp_width)
         self.num_layers = static_int("num_layers", num_layers, 1, 64)
-        self.layers = _residuals(self.num_layers, self.profile, self.mlp_width, rngs)
+        self.layers = nnx.List(_residuals(self.num_layers, self.profile, self.mlp_width, rngs))
 
+    @standard_promotion
     def __call__(
         self, hidden: Float[Array, "*B D"], embedding: Float[Array, "*B E"]
     ) -> Float[Array, "*B D"]:
@@ -92,15 +106,19 @@ class RecurrentHead(nnx.Module):
         return state.astype(hidden.dtype)
 
 
-def _profile_and_width(target: Any, mlp_width: Any) -> tuple[TargetProfile, int]:
+def _profile_and_width(
+    target: Model | TargetProfile, mlp_width: IntLike | None
+) -> tuple[TargetProfile, int]:
     profile = target if isinstance(target, TargetProfile) else TargetProfile.of(target)
     if mlp_width is None:
         return profile, min(profile.hidden_width, _WIDEST_DEFAULT)
-    return profile, static_int("mlp_width", mlp_width, 1)
+    return profile, static_int("mlp_width", mlp_width, 1, MAX_WIDTH)
 
 
-def _residuals(count: int, profile: TargetProfile, mlp_width: int, rngs: nnx.Rngs) -> Any:
-    return nnx.List([_Residual(profile, mlp_width, rngs) for _ in range(count)])
+def _residuals(
+    count: int, profile: TargetProfile, mlp_width: int, rngs: nnx.Rngs
+) -> list[_Residual]:
+    return [_Residual(profile, mlp_width, rngs) for _ in range(count)]
 
 
 def _normalised(vectors: Array) -> Array:

@@ -1,5 +1,6 @@
 """Assembles a `Transformer`'s weights from tensors named and laid out as transformers does."""
 
+import dataclasses
 import re
 
 import numpy as np
@@ -32,23 +33,39 @@ _GPT2 = {
     "mlp.down": ("mlp.c_proj",),
 }
 _WEIGHT_NAME = re.compile(r"^(?:layers\.(\d+)\.)?(.+?)(?:\.(weight|bias))?$")
+_HEAD = "lm_head.weight"
 
-REDUNDANT = re.compile(r"lm_head\.weight|.*\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq")
-"""Tensors that may go unread: a tied head's copy, and buffers that old versions stored."""
+BUFFERS = re.compile(r".*\.attn\.(masked_)?bias|.*rotary_emb\.inv_freq")
+"""Tensors that old versions of transformers stored, and that it now computes from the config."""
+
+
+def settle_head(
+    tensors: Tensors, config: TransformerConfig, doubts: list[str]
+) -> TransformerConfig:
+    """`config`, untied if it says tied but the stored head is not the embedding."""
+    [embedding], shape = (
+        _their_names(tensors, config, "embedding"),
+        (config.vocab_size, config.width),
+    )
+    if not (config.tied_head and _HEAD in tensors and embedding in tensors):
+        return config
+    if np.array_equal(tensors.read(_HEAD, shape), tensors.read(embedding, shape)):
+        return config
+    doubts.append(
+        f"its config ties the head to the embedding (tie_word_embeddings), but {_HEAD} differs "
+        f"from {embedding}; the stored head is used"
+    )
+    return dataclasses.replace(config, tied_head=False)
 
 
 def read_weight(
     tensors: Tensors, config: TransformerConfig, name: str, shape: tuple[int, ...]
 ) -> np.ndarray:
     """The weight that a `Transformer` calls `name`."""
-    if name == "unembedding":
-        return tensors.read("lm_head.weight", shape)
-    layer, module, kind = _WEIGHT_NAME.findall(name)[0]
-    gpt2 = config.rope_theta is None
-    root, stack, modules = ("transformer.", "h", _GPT2) if gpt2 else ("model.", "layers", _LLAMA)
-    prefix = root if any(key.startswith(root) for key in tensors) else ""
-    prefix += f"{stack}.{layer}." if layer else ""
-    keys = [f"{prefix}{theirs}.{kind or 'weight'}" for theirs in modules[module]]
+    layer, module, _ = _WEIGHT_NAME.findall(name)[0]
+    gpt2, keys = config.rope_theta is None, _their_names(tensors, config, name)
+    if name == "embedding" and config.tied_head and keys[0] not in tensors and _HEAD in tensors:
+        keys = [_HEAD]  # Some tools keep a shared tensor under this name alone.
 
     def read(key: str, rows: int) -> np.ndarray:
         if gpt2 and layer:  # GPT-2's layers store their matrices [inputs, outputs].
@@ -64,6 +81,17 @@ def read_weight(
     if len(keys) > 1:
         return _interleave([read(key, config.mlp_width) for key in keys], config.mlp_width)
     return read(keys[0], shape[0])
+
+
+def _their_names(tensors: Tensors, config: TransformerConfig, name: str) -> list[str]:
+    if name == "unembedding":
+        return [_HEAD]
+    layer, module, kind = _WEIGHT_NAME.findall(name)[0]
+    gpt2 = config.rope_theta is None
+    root, stack, modules = ("transformer.", "h", _GPT2) if gpt2 else ("model.", "layers", _LLAMA)
+    place = f"{stack}.{layer}." if layer else ""
+    bare = [f"{place}{theirs}.{kind or 'weight'}" for theirs in modules[module]]
+    return [key if key in tensors else root + key for key in bare]
 
 
 def _interleave(parts: list[np.ndarray], groups: int) -> np.ndarray:

@@ -1,10 +1,9 @@
 """The parts of a transformer layer, as Flax NNX modules."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
@@ -15,7 +14,7 @@ from jaxspec.models.matmul import project
 from jaxspec.models.rotary import Rotation
 
 
-def random_matrix(rows: int, columns: int, dtype: Any, rngs: nnx.Rngs) -> nnx.Param:
+def random_matrix(rows: int, columns: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:
     """A matrix of small random weights."""
     return nnx.Param(0.02 * jax.random.normal(rngs.params(), (rows, columns), dtype))
 
@@ -23,7 +22,9 @@ def random_matrix(rows: int, columns: int, dtype: Any, rngs: nnx.Rngs) -> nnx.Pa
 class Linear(nnx.Module):
     """Like `nnx.Linear`, but stored `[outputs, inputs]`, which a CPU streams much faster."""
 
-    def __init__(self, inputs: int, outputs: int, bias: bool, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(
+        self, inputs: int, outputs: int, bias: bool, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
         self.weight = random_matrix(outputs, inputs, dtype, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
@@ -35,7 +36,7 @@ class Linear(nnx.Module):
 class Norm(nnx.Module):
     """RMS or layer normalisation, computed in float32."""
 
-    def __init__(self, size: int, config: TransformerConfig, dtype: Any) -> None:
+    def __init__(self, size: int, config: TransformerConfig, dtype: DTypeLike) -> None:
         self.eps = config.norm_eps
         self.weight = nnx.Param(jnp.ones(size, dtype))
         self.bias = nnx.Param(jnp.zeros(size, dtype)) if config.norm == "layer" else None
@@ -56,7 +57,7 @@ class Attention(nnx.Module):
     key, its value), so that cutting it between devices leaves each with whole groups.
     """
 
-    def __init__(self, config: TransformerConfig, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.num_kv_heads, self.head_dim = config.num_kv_heads, config.head_dim
         queries, keys = config.num_heads * self.head_dim, self.num_kv_heads * self.head_dim
         self.qkv = Linear(config.width, queries + 2 * keys, config.qkv_bias, dtype, rngs)
@@ -89,7 +90,7 @@ class Attention(nnx.Module):
 class MLP(nnx.Module):
     """Two projections around an activation. If gated, the first's rows alternate gate and value."""
 
-    def __init__(self, config: TransformerConfig, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.activation, self.gated = config.activation, config.gated_mlp
         inner = config.mlp_width * (2 if self.gated else 1)
         self.up = Linear(config.width, inner, config.mlp_bias, dtype, rngs)
@@ -106,14 +107,21 @@ class MLP(nnx.Module):
 class Layer(nnx.Module):
     """Attention and an MLP, each behind a norm and added to the residual stream."""
 
-    def __init__(self, config: TransformerConfig, dtype: Any, rngs: nnx.Rngs) -> None:
+    def __init__(self, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.attention_norm = Norm(config.width, config, dtype)
         self.attention = Attention(config, dtype, rngs)
         self.mlp_norm = Norm(config.width, config, dtype)
         self.mlp = MLP(config, dtype, rngs)
 
     @jax.jit  # Layers of one shape are then traced once, however many there are.
-    def run(self, hidden: Array, *context: Any) -> tuple[Array, PendingKV]:
-        mixed, own = self.attention(self.attention_norm(hidden), *context)
+    def run(
+        self,
+        hidden: Array,
+        cache: LayerCache,
+        block: Block,
+        pending: PendingKV | None,
+        rotations: tuple[Rotation | None, Rotation | None],
+    ) -> tuple[Array, PendingKV]:
+        mixed, own = self.attention(self.attention_norm(hidden), cache, block, pending, *rotations)
         hidden += mixed
         return hidden + self.mlp(self.mlp_norm(hidden)), own

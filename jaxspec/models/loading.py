@@ -1,44 +1,56 @@
 """Loads a `Transformer` from safetensors, in a folder or on the Hugging Face Hub."""
 
-import os
+import dataclasses
+import re
 from pathlib import Path
-from typing import Any
 
 import jax
+import numpy as np
 from flax import nnx
+from jax.sharding import Mesh
+from jax.typing import DTypeLike
 
+from jaxspec.core.checks import static_int
 from jaxspec.core.progress import progress_bar
+from jaxspec.core.types import IntLike, PathLike
 from jaxspec.models import hf_weights
 from jaxspec.models.checkpoint import (
     CONFIG_FILE,
     GENERATION_FILE,
-    INDEX_FILE,
     MODEL_TYPE,
-    WEIGHTS_FILE,
+    JsonObject,
     find_checkpoint,
     read_json,
+    reading_config,
 )
-from jaxspec.models.config import TransformerConfig
+from jaxspec.models.config import MAX_CONTEXT, TransformerConfig
 from jaxspec.models.hf_config import from_transformers
-from jaxspec.models.saving import from_saved
+from jaxspec.models.hf_files import ADAPTER_FILE, adapter_files, find_tensors, weight_files
+from jaxspec.models.saving import from_saved, saved_weight_files
+from jaxspec.models.settings import Settings, warnings_about
 from jaxspec.models.sharding import check_mesh, weight_sharding
-from jaxspec.models.tensors import Tensors, shard_index
+from jaxspec.models.tensors import Tensors
 from jaxspec.models.transformer import Transformer
 from jaxspec.models.weights import as_dtype, cast, named_weights
 
+_LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
+_MERGE = "merge it into its base model first, with PEFT's merge_and_unload"
+
 
 def load_model(
-    name: str | os.PathLike[str],
-    dtype: Any = "float32",
+    name: PathLike,
+    dtype: DTypeLike = "float32",
     *,
     revision: str | None = None,
-    mesh: Any = None,
+    mesh: Mesh | None = None,
     mesh_axis: str = "model",
     progress: bool | None = None,
+    context_length: IntLike | None = None,
 ) -> Transformer:
     """A Llama, SmolLM2, Mistral, Qwen2, Qwen3 or GPT-2 model, or one that `save_model` wrote.
 
-    It reads JSON and safetensors alone: never a pickle, and never the checkpoint's code.
+    It reads JSON and safetensors alone: never a pickle, and never the checkpoint's code. It warns
+    where the files disagree, and of any key of the config that it cannot account for.
 
     Args:
         name: A folder, or a name on the Hugging Face Hub, which needs the `hf` extra.
@@ -47,31 +59,50 @@ def load_model(
         mesh: If given, each weight goes straight to this mesh's devices, tensor-parallel.
         mesh_axis: The axis that weights are cut along. They are replicated along the others.
         progress: Whether to show a progress bar; if None, only on a terminal or in a notebook.
+        context_length: The longest sequence to allow, in place of the config's. The rotary
+            frequencies stay as they are. Learned positions and `dynamic` scaling allow only less.
     """
     dtype = as_dtype(dtype)
     if mesh is not None:
         check_mesh(mesh, mesh_axis)
+
+    def fetch(patterns: list[str]) -> Path:
+        # With the config, as the hub's client complains when nothing matches.
+        return find_checkpoint(name, revision, [CONFIG_FILE, *patterns], progress)
+
     # The config comes first, so that an unsupported model is refused before its download.
-    folder = find_checkpoint(name, revision, (CONFIG_FILE, GENERATION_FILE, INDEX_FILE))
-    config, native = _read_config(folder, str(name))
-    shards = set(shard_index(folder).values()) if (folder / INDEX_FILE).is_file() else set()
-    folder = find_checkpoint(name, revision, sorted(shards or {WEIGHTS_FILE}), progress)
-    tensors = Tensors(folder, str(name))
+    folder = find_checkpoint(name, revision, (CONFIG_FILE, GENERATION_FILE, ADAPTER_FILE))
+    with warnings_about(name) as doubts:
+        stated = _read_config(folder, name, doubts)
+        native = stated.get("model_type") == MODEL_TYPE
+        config, files = _interpret(stated, folder, name, doubts)
+        length = _context_length(config, context_length)
+    with warnings_about(name) as doubts:
+        tensors = find_tensors(str(name), files, fetch, doubts)
+        if read_json(folder / CONFIG_FILE) != stated:
+            raise OSError(f"{name} was replaced while it was being read; load it again")
+        _check_depth(tensors, config)
+        if not native:
+            config = hf_weights.settle_head(tensors, config, doubts)
 
-    skeleton = jax.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
-    weights = named_weights(skeleton)
-
-    def load(key: str) -> jax.Array:
-        shape = weights[key].shape
+    def read(key: str, shape: tuple[int, ...]) -> np.ndarray:
         if native:
-            host = cast(key, tensors.read(key, shape), dtype)
+            return tensors.read(key, shape)
+        return hf_weights.read_weight(tensors, config, key, shape)
+
+    def load(key: str, shape: tuple[int, ...]) -> jax.Array:
+        if key == "position_embedding":
+            host = cast(key, read(key, (config.context_length, config.width))[:length], dtype)
         else:
-            host = cast(key, hf_weights.read_weight(tensors, config, key, shape), dtype)
+            host = cast(key, read(key, shape), dtype)
         if mesh is None:
             return jax.device_put(host)
         sharding = weight_sharding(key, config, mesh, mesh_axis)
         return jax.make_array_from_callback(shape, sharding, lambda index: host[index])
 
+    final = dataclasses.replace(config, context_length=length)
+    skeleton = jax.eval_shape(lambda: Transformer(final, rngs=nnx.Rngs(0), dtype=dtype))
+    weights = named_weights(skeleton)
     with progress_bar(progress)(
         desc=f"Loading {Path(name).name}",
         total=sum(weight.size for weight in weights.values()) * dtype.itemsize,
@@ -80,24 +111,58 @@ def load_model(
     ) as bar:
         # Largest first, and one at a time: its temporary copies come while little else is held.
         for key in sorted(weights, key=lambda key: -weights[key].size):
-            weights[key] = load(key).block_until_ready()
+            weights[key] = load(key, weights[key].shape).block_until_ready()
             bar.update(weights[key].nbytes)
-    if unused := sorted(key for key in tensors.unread if not hf_weights.REDUNDANT.fullmatch(key)):
-        raise ValueError(
-            f"{name} has {len(unused)} tensor(s) that its config has no place for, "
-            f"such as {unused[0]}"
-        )
+    tensors.unread -= set(filter(hf_weights.BUFFERS.fullmatch, tensors))
+    tensors.check_all_read()
     return jax.tree.unflatten(jax.tree.structure(skeleton), weights.values())
 
 
-def _read_config(folder: Path, name: str) -> tuple[TransformerConfig, bool]:
-    """The config, and whether the checkpoint is in jaxspec's own format."""
+def _read_config(folder: Path, name: PathLike, doubts: list[str]) -> JsonObject:
+    """What `config.json` holds, if the folder is a model's."""
+    if adapter := adapter_files(folder):
+        if not (folder / CONFIG_FILE).is_file():
+            raise FileNotFoundError(
+                f"{name} has no {CONFIG_FILE}, but a PEFT adapter ({adapter}); {_MERGE}"
+            )
+        doubts.append(f"its PEFT adapter ({adapter}) is not applied; to use it, {_MERGE}")
     stated = read_json(folder / CONFIG_FILE)
-    if str(stated.get("model_type")).startswith(f"{MODEL_TYPE}-"):
+    kind = stated.get("model_type")
+    if isinstance(kind, str) and kind.startswith(f"{MODEL_TYPE}-"):
         raise ValueError(f"{name} holds draft heads, not a model: use load_heads, or --heads")
-    native = stated.get("model_type") == MODEL_TYPE
+    return stated
+
+
+def _interpret(
+    stated: JsonObject, folder: Path, name: PathLike, doubts: list[str]
+) -> tuple[TransformerConfig, tuple[str, ...]]:
+    """The config, and the files that may hold its weights."""
     generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
-    try:
-        return from_saved(stated) if native else from_transformers(stated, generation), native
-    except (TypeError, ValueError) as error:
-        raise ValueError(f"the config of {name} cannot be used: {error}") from error
+    with reading_config(name):
+        if stated.get("model_type") == MODEL_TYPE:
+            return from_saved(stated), saved_weight_files(stated, folder)
+        settings = Settings(stated, doubts)
+        files = weight_files(settings)
+        return from_transformers(settings, generation), files
+
+
+def _context_length(config: TransformerConfig, wanted: IntLike | None) -> int:
+    if wanted is None:
+        return config.context_length
+    length = static_int("context_length", wanted, 1, MAX_CONTEXT)
+    if length > config.context_length and not config.context_can_grow:
+        raise ValueError(
+            f"context_length must be at most {config.context_length}, where this model's learned "
+            f"positions end or its dynamic rotary scaling begins; got {length}"
+        )
+    return length
+
+
+def _check_depth(tensors: Tensors, config: TransformerConfig) -> None:
+    """Refuses absent layers at once: building them only to find them missing takes long."""
+    stored = {match[1] for match in map(_LAYER_NUMBER.search, tensors) if match}
+    if config.num_layers > len(stored):
+        raise ValueError(
+            f"{tensors.name} lacks the tensors of some layers: its config calls for "
+            f"{config.num_layers}, and it has {len(stored)}"
+        )

@@ -1,9 +1,8 @@
 """Matrix products that are exact to their dtype on every device, and fast for a few rows."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.mesh import compiler_devices
@@ -13,7 +12,7 @@ _FEW_ROWS = 64
 _VECTOR = 8
 
 
-def contract(subscripts: str, left: Array, right: Array, dtype: Any = jnp.float32) -> Array:
+def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
     """`einsum` into `dtype`. Accelerators would round float32 operands unless told not to."""
     precision = "highest" if right.dtype == jnp.float32 else None
     return jnp.einsum(
@@ -26,7 +25,7 @@ def contract(subscripts: str, left: Array, right: Array, dtype: Any = jnp.float3
 
 
 def project(
-    inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: Any
+    inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: DTypeLike
 ) -> Float[Array, "*rows O"]:
     """`inputs @ weight.T`, in `dtype`."""
     rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)

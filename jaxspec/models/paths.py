@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxspec.core.mesh import vary, varying_axes
 from jaxspec.core.model import Block
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
+from jaxspec.core.types import PyTree
 
 
 @pytree
@@ -24,8 +24,11 @@ class PathNodes:
 
 
 def run_as_paths(
-    run: Callable[[Array], Any], lengths: Int[Array, " B"], block: Block, pending: PathNodes | None
-) -> tuple[Any, PathNodes]:
+    run: Callable[[Array], PyTree],
+    lengths: Int[Array, " B"],
+    block: Block,
+    pending: PathNodes | None,
+) -> tuple[PyTree, PathNodes]:
     """What `run` gives at each node of `block`, and those nodes.
 
     Args:
@@ -41,7 +44,7 @@ def run_as_paths(
         nodes = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
     rows, width = jnp.arange(len(lengths)), nodes.tokens.shape[1]
 
-    def run_deepest(waiting: Bool[Array, "B N"]) -> tuple[Any, Array]:
+    def run_deepest(waiting: Bool[Array, "B N"]) -> tuple[PyTree, Array]:
         deepest = jnp.argmax(jnp.where(waiting, depths, jnp.iinfo(jnp.int32).min), axis=1)
         slots = jnp.where(block.mask[rows, deepest], nodes.depths, width)
         path = jnp.zeros_like(nodes.tokens).at[rows[:, None], slots].set(nodes.tokens, mode="drop")
@@ -50,7 +53,7 @@ def run_as_paths(
         served = jnp.all(agrees[:, None] | ~block.mask, axis=-1).at[rows, deepest].set(True)
         return gather(run(path), depths), waiting & served
 
-    def serve(state: tuple[Any, Array]) -> tuple[Any, Array]:
+    def serve(state: tuple[PyTree, Array]) -> tuple[PyTree, Array]:
         results, waiting = state
         found, served = run_deepest(waiting)
 

@@ -31,6 +31,7 @@ def frequencies(theta: float, head_dim: int) -> np.ndarray:
 
 def rotation(config: TransformerConfig, positions: Array) -> Rotation:
     """The rotation at `positions`, `[B, N]`."""
+    assert config.rope_theta is not None
     speeds = frequencies(config.rope_theta, config.head_dim) * np.array(config.rope_scaling or 1)
     # Angles are integer fractions of a turn, so overflow drops whole turns exactly. A float32
     # product would be off by a twentieth of a radian after a million tokens.

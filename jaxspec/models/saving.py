@@ -1,35 +1,40 @@
 """jaxspec's own checkpoints: safetensors beside a versioned JSON config."""
 
 import dataclasses
+import hashlib
 import json
-import os
-import shutil
-import tempfile
 from pathlib import Path
-from typing import Any
 
-from safetensors.numpy import save_file
+from jax.typing import DTypeLike
 
+from jaxspec.core.types import PathLike
 from jaxspec.models.checkpoint import (
     CONFIG_FILE,
     INDEX_FILE,
     MODEL_TYPE,
     WEIGHTS_FILE,
+    JsonObject,
     check_format_version,
     read_json,
 )
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.transformer import Transformer
 from jaxspec.models.weights import as_dtype, cast, named_weights
+from jaxspec.models.writing import Layout, write_checkpoint
 
 FORMAT_VERSION = 1
+_LAYOUT = Layout(
+    "model",
+    lambda config: hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest(),
+    final_name=WEIGHTS_FILE,
+)
 
 
-def save_model(model: Any, folder: str | os.PathLike[str], *, dtype: Any = None) -> None:
+def save_model(model: Transformer, folder: PathLike, *, dtype: DTypeLike | None = None) -> None:
     """Writes a `Transformer` where `load_model` can read it.
 
-    Nothing in `folder` changes until the new files are complete. An earlier checkpoint of
-    `save_model` is replaced; any other checkpoint is refused.
+    An earlier checkpoint of `save_model` is replaced whole, or stays whole if the save fails. Any
+    other checkpoint is refused.
 
     Args:
         model: The model.
@@ -42,16 +47,11 @@ def save_model(model: Any, folder: str | os.PathLike[str], *, dtype: Any = None)
     folder = Path(folder).expanduser().resolve()
     check_replaceable(folder)
     tensors = {name: cast(name, weight, stored) for name, weight in named_weights(model).items()}
-    header = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION}
-    config = json.dumps(header | dataclasses.asdict(model.config), indent=2, default=int)
-    folder.mkdir(parents=True, exist_ok=True)
-    with tempfile.TemporaryDirectory(dir=folder, prefix=".partial-") as scratch:
-        staged = Path(scratch)
-        (staged / CONFIG_FILE).write_text(config + "\n")
-        save_file(tensors, staged / WEIGHTS_FILE)
-        shutil.copymode(staged / CONFIG_FILE, staged / WEIGHTS_FILE)  # Else only we can read it.
-        for file in (CONFIG_FILE, WEIGHTS_FILE):
-            os.replace(staged / file, folder / file)
+    config = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION}
+    config |= dataclasses.asdict(model.config)
+    if not model.config.fixed_context:  # The first release refuses a key that it does not know.
+        del config["fixed_context"]
+    write_checkpoint(folder, _LAYOUT, tensors, lambda _: config)
 
 
 def check_replaceable(folder: Path) -> None:
@@ -65,8 +65,14 @@ def check_replaceable(folder: Path) -> None:
         )
 
 
-def from_saved(stated: dict[str, Any]) -> TransformerConfig:
+def from_saved(stated: JsonObject) -> TransformerConfig:
     """The config in a `config.json` that `save_model` wrote."""
     fields = {key: value for key, value in stated.items() if key != "model_type"}
     check_format_version(fields.pop("format_version", None), FORMAT_VERSION)
     return TransformerConfig(**fields)
+
+
+def saved_weight_files(stated: JsonObject, folder: Path) -> tuple[str, ...]:
+    """The files to look for. A save that was killed at its last step left the weights unmoved."""
+    unmoved = _LAYOUT.own_name(stated)
+    return (unmoved,) if (folder / unmoved).is_file() else (WEIGHTS_FILE, INDEX_FILE)

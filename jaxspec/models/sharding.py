@@ -2,18 +2,19 @@
 
 import functools
 from collections.abc import Callable
-from typing import Any, TypeVar, cast
+from typing import TypeVar, cast
 
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxspec.core.mesh import call_on_automatic_axes, spec_of
+from jaxspec.core.types import PyTree
 from jaxspec.models.config import TransformerConfig
 
-Method = TypeVar("Method", bound=Callable[..., Any])
+Method = TypeVar("Method", bound=Callable[..., object])
 
 
-def check_mesh(mesh: Any, axis: Any) -> None:
+def check_mesh(mesh: object, axis: object) -> None:
     """Raises unless `mesh` is a mesh with an axis named `axis`."""
     if not isinstance(mesh, Mesh):
         raise TypeError(f"mesh must be a jax.sharding.Mesh or None; got {type(mesh).__name__}")
@@ -49,7 +50,7 @@ def partitioned_by_xla(method: Method) -> Method:
     """
 
     @functools.wraps(method)
-    def run(model: Any, *arguments: Any, **options: Any) -> Any:
+    def run(model: PyTree, *arguments: PyTree, **options: PyTree) -> PyTree:
         embedding = model.embedding.get_raw_value()
         mesh = jax.typeof(embedding).sharding.mesh
         if not mesh.explicit_axes:
@@ -58,13 +59,13 @@ def partitioned_by_xla(method: Method) -> Method:
         rows = next(filter(None, (spec_of(array)[0] for array in arrays if array.ndim)), None)
         ids = spec_of(embedding)[0] if method.__name__ == "head" else None
 
-        def lay_out(result: Any) -> Any:
+        def lay_out(result: jax.Array) -> jax.Array:
             spec = [rows, *[None] * (result.ndim - 1)]
             if ids not in spec:
                 spec[-1] = ids
             return jax.reshard(result, PartitionSpec(*spec))
 
-        def inner(*arrays: Any) -> Any:
+        def inner(*arrays: PyTree) -> PyTree:
             results = call_on_automatic_axes(mesh, functools.partial(method, **options), *arrays)
             return jax.tree.map(lay_out, results)
 

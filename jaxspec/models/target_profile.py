@@ -1,7 +1,6 @@
 """What draft heads know of the model that they were made for."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -22,24 +21,24 @@ _TOLERANCE = 0.4
 class TargetProfile:
     """A model's sizes, and a few entries of its embedding to tell it from others of those sizes."""
 
-    vocab_size: Any
-    hidden_width: Any
-    embedding_width: Any
-    fingerprint: Any
+    vocab_size: int
+    hidden_width: int
+    embedding_width: int
+    fingerprint: tuple[float, ...]
 
     def __post_init__(self) -> None:
         for name in _SIZES:
-            static_int(name, getattr(self, name), 1)
+            vars(self)[name] = static_int(name, getattr(self, name), 1, 2**31 - 1)
         vars(self)["fingerprint"] = tuple(float(entry) for entry in self.fingerprint)
 
     @staticmethod
-    def of(target: Any) -> "TargetProfile":
+    def of(target: Model) -> "TargetProfile":
         """The profile of a model whose weights are concrete."""
         check_protocol("target", target, Model)
         sizes = _sizes(target)
-        return TargetProfile(*sizes, [round(entry, 5) for entry in _probe(target).tolist()])
+        return TargetProfile(*sizes, tuple(round(entry, 5) for entry in _probe(target).tolist()))
 
-    def check_sizes(self, name: str, target: Any) -> None:
+    def check_sizes(self, name: str, target: Model) -> None:
         """Raises unless `target`, which may be traced, has these sizes."""
         for size, found in zip(_SIZES, _sizes(target), strict=True):
             if found != getattr(self, size):
@@ -48,7 +47,7 @@ class TargetProfile:
                     f"got weights for another model, with {getattr(self, size)}"
                 )
 
-    def check(self, name: str, target: Any) -> None:
+    def check(self, name: str, target: Model) -> None:
         """Raises unless `target` is this model, in any dtype, or a fine-tuned copy of it."""
         self.check_sizes(name, target)
         expected, found = np.array(self.fingerprint), _probe(target)
@@ -61,18 +60,18 @@ class TargetProfile:
             )
 
 
-def hidden_state_shape(target: Any) -> jax.ShapeDtypeStruct:
+def hidden_state_shape(target: Model) -> jax.ShapeDtypeStruct:
     """The shape `[D]` and dtype of one hidden state."""
     output = jax.eval_shape(lambda token: target.forward(*causal_inputs(target, token)), _ONE_TOKEN)
     return jax.ShapeDtypeStruct(output.hidden.shape[2:], output.hidden.dtype)
 
 
-def _sizes(target: Any) -> tuple[int, int, int]:
+def _sizes(target: Model) -> tuple[int, int, int]:
     embedding = jax.eval_shape(lambda token: target.embed(token), _ONE_TOKEN)
     return target.vocab_size, hidden_state_shape(target).shape[0], embedding.shape[-1]
 
 
-def _probe(target: Any) -> np.ndarray:
+def _probe(target: Model) -> np.ndarray:
     ids = np.arange(_PROBED_IDS, dtype=np.int32) * target.vocab_size // _PROBED_IDS
     embeddings = np.asarray(target.embed(jnp.asarray(ids)), np.float64)
     return embeddings[:, :_PROBED_COLUMNS].ravel()

@@ -1,6 +1,7 @@
 """The byte-level target, draft and heads that ship with the package."""
 
 from pathlib import Path
+from typing import cast
 
 from jaxspec.models.head_files import load_heads
 from jaxspec.models.heads import MedusaHeads, RecurrentHead
@@ -24,4 +25,5 @@ def toy_pair() -> tuple[Transformer, Transformer]:
 def toy_heads() -> tuple[MedusaHeads, RecurrentHead]:
     """Four Medusa heads and a recurrent head, distilled from the target of `toy_pair`."""
     target = load_model(_WEIGHTS / "target", progress=False)
-    return load_heads(_HEADS / "medusa", target), load_heads(_HEADS / "recurrent", target)
+    medusa, recurrent = (load_heads(_HEADS / name, target) for name in ("medusa", "recurrent"))
+    return cast(MedusaHeads, medusa), cast(RecurrentHead, recurrent)

@@ -1,22 +1,26 @@
 """One Flax NNX transformer for the Llama family and GPT-2."""
 
 import dataclasses
-from typing import Any
+from collections.abc import Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
+from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import require, static_int
 from jaxspec.core.model import Block, ModelOutput, causal_block
+from jaxspec.core.modes import standard_promotion
+from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.config import TransformerConfig
-from jaxspec.models.kv_cache import KVCache
+from jaxspec.models.kv_cache import KVCache, PendingKV
 from jaxspec.models.layers import Layer, Norm, random_matrix
 from jaxspec.models.matmul import project
 from jaxspec.models.rotary import rotation
 from jaxspec.models.sharding import partitioned_by_xla
-from jaxspec.models.window import as_windows
+from jaxspec.models.window import WindowSizes, as_windows
 
 
 class Transformer(nnx.Module):
@@ -31,7 +35,7 @@ class Transformer(nnx.Module):
     """
 
     def __init__(
-        self, config: TransformerConfig, *, rngs: nnx.Rngs, dtype: Any = jnp.float32
+        self, config: TransformerConfig, *, rngs: nnx.Rngs, dtype: DTypeLike = jnp.float32
     ) -> None:
         def table(rows: int, needed: bool) -> nnx.Param | None:
             return random_matrix(rows, config.width, dtype, rngs) if needed else None
@@ -51,11 +55,11 @@ class Transformer(nnx.Module):
 
     @property
     def context_length(self) -> int | None:
-        """The config's, or None if positions are rotary and every layer's window fits in it."""
+        """The config's, or None if it can grow and every layer's window fits in it."""
         config = self.config
         windows = as_windows(config.window, config.sinks, config.num_layers)
         bounded = all(window and window.size <= config.context_length for window in windows)
-        return None if bounded and config.rope_theta else config.context_length
+        return None if bounded and config.context_can_grow else config.context_length
 
     @property
     def eos(self) -> tuple[int, ...]:
@@ -63,11 +67,11 @@ class Transformer(nnx.Module):
         return self.config.eos
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> np.dtype:
         """The dtype of the weights, the hidden states and the cache."""
         return self.embedding.dtype
 
-    def with_window(self, window: Any, *, sinks: Any = 0) -> "Transformer":
+    def with_window(self, window: WindowSizes, *, sinks: IntLike = 0) -> "Transformer":
         """A model that shares these weights, and attends within a window.
 
         This changes the output once a sequence is longer than the window.
@@ -81,7 +85,8 @@ class Transformer(nnx.Module):
         model.config = dataclasses.replace(self.config, window=window, sinks=sinks)
         return model
 
-    def __call__(self, tokens: Any) -> Float[Array, "B T V"]:
+    @standard_promotion
+    def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = jnp.asarray(tokens)
         if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
@@ -107,9 +112,15 @@ class Transformer(nnx.Module):
             sinks=config.sinks,
         )
 
+    @standard_promotion
     @partitioned_by_xla
     def forward(
-        self, cache: KVCache, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+        self,
+        cache: KVCache,
+        block: Block,
+        pending: Sequence[PendingKV] | None = None,
+        *,
+        layers: tuple[int, ...] = (),
     ) -> ModelOutput:
         """Runs `block`; see `Model.forward`. Negative `layers` count from the last."""
         config = self.config
@@ -130,25 +141,31 @@ class Transformer(nnx.Module):
                 cache.layer(index),
                 block,
                 None if pending is None else pending[index],
-                rotations.get(None),
-                rotations.get(window) if window else None,
+                (rotations.get(None), rotations.get(window) if window else None),
             )
             states.append(hidden)
             entries.append(own)
         return ModelOutput(self.norm(hidden), tuple(entries), tuple(states[i] for i in layers))
 
+    @standard_promotion
     @partitioned_by_xla
     def commit(
-        self, cache: KVCache, pending: Any, nodes: Int[Array, "B M"], count: Int[Array, " B"]
+        self,
+        cache: KVCache,
+        pending: Sequence[PendingKV],
+        nodes: Int[Array, "B M"],
+        count: Int[Array, " B"],
     ) -> KVCache:
         """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
         return cache.commit(pending, nodes, count)
 
+    @standard_promotion
     @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
         return self.embedding[...].at[tokens].get(mode="clip")
 
+    @standard_promotion
     @partitioned_by_xla
     def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         """Float32 logits from hidden states."""

@@ -1,15 +1,16 @@
 """The names and dtypes that weights have in files."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
+from jax.typing import DTypeLike
 
 from jaxspec.core.checks import FLOAT_DTYPES
+from jaxspec.core.types import AnyArray, PyTree
 
 
-def named_weights(model: Any) -> dict[str, Any]:
+def named_weights(model: nnx.Module) -> dict[str, PyTree]:
     """The leaves of an NNX module, in order, by names such as `layers.0.mlp.up.weight`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): weight
@@ -17,7 +18,7 @@ def named_weights(model: Any) -> dict[str, Any]:
     }
 
 
-def as_dtype(dtype: Any) -> np.dtype:
+def as_dtype(dtype: DTypeLike) -> np.dtype:
     """One of the dtypes that weights may have."""
     try:
         name = jnp.dtype(dtype).name
@@ -28,7 +29,7 @@ def as_dtype(dtype: Any) -> np.dtype:
     return jnp.dtype(dtype)
 
 
-def cast(name: str, weight: Any, dtype: np.dtype) -> np.ndarray:
+def cast(name: str, weight: AnyArray, dtype: np.dtype) -> np.ndarray:
     """A weight as a contiguous host array of `dtype`, unless it would overflow."""
     source = np.asarray(weight)
     with np.errstate(over="ignore"):

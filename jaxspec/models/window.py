@@ -2,12 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import TypeAlias
 
 import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.types import IntLike
+
+WindowSizes: TypeAlias = IntLike | Sequence[IntLike | None] | None
+"""How many tokens a query sees: one number, or one for each layer. None means all."""
 
 
 @dataclass(frozen=True)
@@ -37,7 +41,7 @@ class Window:
         return jnp.where(slot < self.sinks, slot, slot + laps * self.recent)
 
 
-def as_windows(window: Any, sinks: Any, num_layers: int) -> tuple[Window | None, ...]:
+def as_windows(window: WindowSizes, sinks: IntLike, num_layers: int) -> tuple[Window | None, ...]:
     """Each layer's window, from None, one size, or a size or None for each layer."""
     sizes = list(window) if isinstance(window, Sequence) else [window] * num_layers
     if len(sizes) != num_layers:

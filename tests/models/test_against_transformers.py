@@ -1,14 +1,18 @@
 """Float32 logits and greedy tokens, beside transformers on the same checkpoints."""
 
+import json
+
 import jax
 import numpy as np
 import pytest
+from safetensors.numpy import load_file, save_file
 
 import jaxspec as js
 from tests.models.tiny import extend, full_pass
 
 pytestmark = pytest.mark.hub
 
+NO_WARNING = pytest.mark.filterwarnings("error:.*its config:UserWarning")
 KEY, GREEDY = jax.random.key(0), js.SamplingParams(temperature=0)
 SMOLLM = "HuggingFaceTB/SmolLM2-135M-Instruct"
 GPT2 = "openai-community/gpt2"
@@ -68,15 +72,21 @@ def greedy(theirs, torch, prompt, count):
     return output[0, len(prompt) :].tolist()
 
 
-@pytest.mark.parametrize("name", ARCHITECTURES)
-def test_tiny_checkpoint(name, tmp_path, torch, transformers):
-    kind, changes = ARCHITECTURES[name]
+def random_model(torch, transformers, kind, changes):
     sizes = GPT2_SIZES if kind == "gpt2" else SIZES
     config = transformers.AutoConfig.for_model(kind, **sizes | changes)
     torch.manual_seed(0)
     theirs = transformers.AutoModelForCausalLM.from_config(config).eval()
     for weight in theirs.parameters():  # Biases start at 0 and norms at 1, which would hide them.
         weight += 0.2 * torch.randn_like(weight)
+    return theirs
+
+
+@NO_WARNING
+@pytest.mark.parametrize("name", ARCHITECTURES)
+def test_tiny_checkpoint(name, tmp_path, torch, transformers):
+    kind, changes = ARCHITECTURES[name]
+    theirs = random_model(torch, transformers, kind, changes)
     theirs.save_pretrained(tmp_path, max_shard_size="20KB")
     assert (tmp_path / "model.safetensors.index.json").exists()
     tokens = np.random.default_rng(0).integers(3, 50, (1, 32))
@@ -94,6 +104,58 @@ def test_tiny_checkpoint(name, tmp_path, torch, transformers):
         assert ours.to_lists(include_eos=True) == [greedy(theirs, torch, prompt, 12)]
 
 
+def yarn(**settings):
+    return {"rope_parameters": {"type": "yarn", **SCALED, **settings}, "rope_theta": 500.0}
+
+
+LAYERS = {"layer_types": ["full_attention", "sliding_attention"], "sliding_window": 4}
+# What is typed into the config of a saved model, and a tensor that is then taken out.
+EDITS = {
+    "tied, with another head": ("llama", {"tie_word_embeddings": True}, None),
+    "tied, with the head alone": (
+        "llama",
+        {"tie_word_embeddings": True},
+        "model.embed_tokens.weight",
+    ),
+    "mistral with layer types": ("mistral", LAYERS, None),
+    "llama with layer types": ("llama", LAYERS, None),
+    "qwen2 with layer types": ("qwen2", LAYERS | {"use_sliding_window": True}, None),
+    "gpt2 with a synonym": ("gpt2", {"num_attention_heads": 2}, None),
+    "dynamic": ("llama", rope("dynamic", factor=2.0), None),
+    "yarn past its length": ("llama", yarn() | {"max_position_embeddings": 16}, None),
+    "yarn with its length outside": (
+        "llama",
+        yarn() | {"original_max_position_embeddings": 64},
+        None,
+    ),
+    "yarn without a factor": ("llama", yarn(factor=None, truncate=False, beta_fast=2), None),
+    "yarn with a reversed ramp": ("llama", yarn(beta_fast=0.1, mscale=2, mscale_all_dim=1), None),
+    "llama 3 with a step": (
+        "llama",
+        rope("llama3", **SCALED, low_freq_factor=1, high_freq_factor=0.2),
+        None,
+    ),
+}
+
+
+@pytest.mark.filterwarnings("ignore:.*its config:UserWarning")
+@pytest.mark.parametrize("name", EDITS)
+def test_edited_checkpoint(name, tmp_path, torch, transformers):
+    kind, changes, absent = EDITS[name]
+    sizes = {} if kind == "gpt2" else {"head_dim": 16}
+    random_model(torch, transformers, kind, sizes).save_pretrained(tmp_path)
+    config, weights = tmp_path / "config.json", tmp_path / "model.safetensors"
+    config.write_text(json.dumps(json.loads(config.read_text()) | changes))
+    kept = {key: tensor for key, tensor in load_file(weights).items() if key != absent}
+    save_file(kept, weights, {"format": "pt"})
+
+    tokens = np.random.default_rng(0).integers(3, 50, (1, 32))
+    theirs = transformers.AutoModelForCausalLM.from_pretrained(tmp_path)
+    wanted = theirs(torch.tensor(tokens), use_cache=False).logits.numpy()
+    np.testing.assert_allclose(js.load_model(tmp_path)(tokens), wanted, atol=1e-4)
+
+
+@NO_WARNING
 @pytest.mark.parametrize("name", [SMOLLM, GPT2])
 def test_real_checkpoint(name, torch, transformers):
     theirs = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)

@@ -1,23 +1,11 @@
-import functools
 import json
-import os
 
 import jax
 import numpy as np
 import pytest
-from flax import nnx
 
 import jaxspec as js
-from jaxspec.models.target_profile import TargetProfile
-from tests.models.tiny import tiny_model
-
-
-@functools.cache
-def random_heads(cls=js.MedusaHeads, seed=0):
-    random = np.random.default_rng(seed)
-    profile = TargetProfile.of(tiny_model())
-    heads = jax.eval_shape(lambda: cls(profile, 3, 8, rngs=nnx.Rngs(0)))
-    return jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), heads)
+from tests.models.tiny import random_heads, tiny_model
 
 
 def assert_same(loaded, saved, dtype="float32"):
@@ -40,19 +28,6 @@ def test_new_heads_replace_old_ones(folder, cls, dtype):
         js.save_heads(heads, folder, dtype=dtype)
         assert_same(js.load_heads(folder, tiny_model()), heads, dtype)
         assert len(list(folder.iterdir())) == 2
-
-
-@pytest.mark.parametrize("failing", ["safetensors", "json"])
-def test_a_failed_save_keeps_the_old_heads(folder, monkeypatch, failing):
-    def replace(source, destination, replace=os.replace):
-        if str(destination).endswith(failing):
-            raise OSError("no space left")
-        replace(source, destination)
-
-    monkeypatch.setattr(os, "replace", replace)
-    with pytest.raises(OSError, match="no space left"):
-        js.save_heads(random_heads(seed=1), folder)
-    assert_same(js.load_heads(folder, tiny_model()), random_heads())
 
 
 def test_heads_load_only_for_their_target_in_any_dtype(folder):
@@ -81,6 +56,8 @@ def test_damaged_weights(folder):
         ({"format_version": 2}, "reads up to 1; upgrade"),
         ({"model_type": "llama"}, "model_type must be one of .*; got 'llama'"),
         ({"num_heads": 2}, "the sizes in the config"),
+        ({"num_heads": 10**6}, "num_heads must be from 1 to 256"),
+        ({"mlp_width": 10**12}, "mlp_width must be at most"),
         ({"sha256": "none"}, "sha256 must be 64 hexadecimal digits"),
         ({"target": None}, "it lacks 'target'"),
     ],
@@ -89,6 +66,19 @@ def test_a_damaged_config(folder, changes, message):
     config = json.loads((folder / "config.json").read_text()) | changes
     (folder / "config.json").write_text(json.dumps({k: v for k, v in config.items() if v}))
     with pytest.raises(ValueError, match=message):
+        js.load_heads(folder, tiny_model())
+
+
+def test_an_unknown_key_is_reported(folder):
+    config = json.loads((folder / "config.json").read_text())
+    (folder / "config.json").write_text(json.dumps(config | {"scale": 2}))
+    with pytest.warns(UserWarning, match="scale = 2"):
+        js.load_heads(folder, tiny_model())
+
+
+def test_a_config_nested_too_deeply(folder):
+    (folder / "config.json").write_text("[" * 100_000)
+    with pytest.raises(ValueError, match="nested too deeply"):
         js.load_heads(folder, tiny_model())
 
 

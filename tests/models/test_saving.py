@@ -1,6 +1,7 @@
 """Writing a model in the library's own format, and reading it back."""
 
 import json
+from pathlib import Path
 
 import chex
 import numpy as np
@@ -8,8 +9,9 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxspec as js
-from jaxspec.models import saving
-from tests.models.tiny import tiny_model
+from tests.models.tiny import full_pass, tiny_model
+
+VERSION_1 = Path(__file__).parent / "version_1"
 
 
 def test_a_saved_model_comes_back_the_same(tmp_path):
@@ -32,14 +34,29 @@ def test_a_newer_format_asks_for_an_upgrade(tmp_path):
         js.load_model(tmp_path)
 
 
-def test_a_failed_save_leaves_the_old_checkpoint(tmp_path, monkeypatch):
-    def fill_the_disk(tensors, path):
-        path.write_bytes(b"half")
-        raise OSError("no space left")
+def test_numpy_sizes_are_saved(tmp_path):
+    model = tiny_model().with_window([np.int64(4), None], sinks=np.int32(1))
+    js.save_model(model, tmp_path)
+    assert js.load_model(tmp_path).config == model.config
 
-    js.save_model(tiny_model(), tmp_path)
-    before = {path: path.read_bytes() for path in tmp_path.iterdir()}
-    monkeypatch.setattr(saving, "save_file", fill_the_disk)
-    with pytest.raises(OSError, match="no space left"):
-        js.save_model(tiny_model(num_layers=1), tmp_path)
-    assert {path: path.read_bytes() for path in tmp_path.iterdir()} == before
+
+@pytest.mark.parametrize("changes", [{"num_layers": 10**6}, {"context_length": 10**12}])
+def test_absurd_sizes_are_refused(tmp_path, changes):
+    config = json.loads((VERSION_1 / "model/config.json").read_text())
+    (tmp_path / "config.json").write_text(json.dumps(config | changes))
+    with pytest.raises(ValueError, match=f"{next(iter(changes))} must be at most"):
+        js.load_model(tmp_path)
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+def test_files_of_the_first_release_give_what_they_gave_there(tmp_path):
+    wanted = json.loads((VERSION_1 / "outputs.json").read_text())
+    model = js.load_model(VERSION_1 / "model")
+    logits = full_pass(model, np.array([[1, 2, 3, 4, 5, 6]]))[0, -1]
+    np.testing.assert_allclose(logits, wanted["model"], atol=1e-4)
+    for kind in ("medusa", "recurrent"):
+        heads = js.load_heads(VERSION_1 / kind, model)
+        np.testing.assert_allclose(heads(logits, -logits).ravel(), wanted[kind], atol=1e-3)
+
+    js.save_model(model, tmp_path, dtype="float16")
+    assert (tmp_path / "config.json").read_text() == (VERSION_1 / "model/config.json").read_text()

@@ -11,7 +11,7 @@ import pytest
 import jaxspec as js
 from jaxspec.models.rotary import rotation
 from jaxspec.testing import check_model
-from tests.models.tiny import SIZES, extend, full_pass, reference_logits, tiny_model
+from tests.models.tiny import SIZES, extend, full_pass, random_heads, reference_logits, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(16, size=(2, 12))
 
@@ -31,6 +31,21 @@ def test_bfloat16_stays_close_and_gives_float32_logits():
     cache, logits = extend(model, model.init_cache(2, 12), TOKENS, 12)
     chex.assert_type([logits, cache.keys[0]], [jnp.float32, jnp.bfloat16])
     np.testing.assert_allclose(logits, reference(model)(TOKENS), atol=0.15)
+
+
+@pytest.mark.parametrize(
+    "changes", [{"window": 4, "sinks": 1}, {"rope_theta": None, "norm": "layer"}]
+)
+def test_strict_promotion_and_x64_change_no_type(changes):
+    model = tiny_model(dtype="bfloat16", num_layers=1, qkv_bias=True, **changes)
+    heads = jax.device_put(random_heads())
+
+    def run():
+        hidden = model.embed(jnp.asarray(TOKENS))
+        return model(TOKENS), heads(hidden, hidden)
+
+    with jax.numpy_rank_promotion("raise"), jax.numpy_dtype_promotion("strict"), jax.enable_x64():
+        chex.assert_type(jax.eval_shape(run), [jnp.float32, jnp.bfloat16])
 
 
 def test_layers_are_the_residual_stream_after_each():

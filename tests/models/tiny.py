@@ -9,6 +9,8 @@ from flax import nnx
 
 from jaxspec.core.model import Block
 from jaxspec.models.config import TransformerConfig
+from jaxspec.models.heads import MedusaHeads
+from jaxspec.models.target_profile import TargetProfile
 from jaxspec.models.transformer import Transformer
 from jaxspec.models.weights import named_weights
 
@@ -35,6 +37,14 @@ def tiny_model(seed=0, dtype="float32", **changes):
         return jax.device_put(values.astype(jnp.dtype(dtype)))
 
     return jax.tree.map(fill, skeleton)
+
+
+@functools.cache
+def random_heads(cls=MedusaHeads, seed=0):
+    random = np.random.default_rng(seed)
+    profile = TargetProfile.of(tiny_model())
+    heads = jax.eval_shape(lambda: cls(profile, 3, 8, rngs=nnx.Rngs(0)))
+    return jax.tree.map(lambda leaf: random.random(leaf.shape, np.float32), heads)
 
 
 @jax.jit
