@@ -7,10 +7,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.core import Tracer
+from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
+from jaxspec.core.modes import standard_promotion
+from jaxspec.core.types import FloatArrayLike, PyTree
+
 # What each kind of setting may be given as, and what it is stored as.
-_KINDS: dict[type, tuple[tuple[Any, ...], Any, str]] = {
+_KINDS: dict[type, tuple[tuple[type, ...], type, str]] = {
     float: ((jnp.floating, jnp.integer), np.float32, "real numbers"),
     int: ((jnp.integer,), np.int32, "integers"),
     bool: ((jnp.bool_,), np.bool_, "booleans"),
@@ -19,16 +23,23 @@ FLOAT_DTYPES = ("float32", "bfloat16", "float16")
 """Those that logits and weights may have."""
 
 
-def concrete(value: Any) -> np.ndarray | None:
+def is_traced(tree: PyTree) -> bool:
+    """Whether a transformation, such as `jit` or `vmap`, is at work on any leaf."""
+    return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
+
+
+def concrete(value: object) -> np.ndarray | None:
     """The value on the host, or None if it is traced or partly held by another process."""
-    if any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(value)):
+    if is_traced(value):
         return None
     if isinstance(value, jax.Array) and not value.is_fully_addressable:
         return None
     return np.asarray(value)
 
 
-def require(name: str, value: Any, valid: Callable[[Any], Any], allowed: str) -> None:
+def require(
+    name: str, value: object, valid: Callable[[np.ndarray], ArrayLike], allowed: str
+) -> None:
     """Raises ValueError if a concrete `value` has an element that is not `valid`."""
     known = concrete(value)
     if known is None:
@@ -40,29 +51,33 @@ def require(name: str, value: Any, valid: Callable[[Any], Any], allowed: str) ->
         raise ValueError(f"{name} must be {allowed}; got {known[bad].flat[0]}{where}")
 
 
-def setting(name: str, value: Any, kind: type) -> Any:
+def setting(name: str, value: object, kind: type) -> Any:
     """A scalar or array of `kind` (float, int or bool), in one form whatever form it came in.
 
-    Host scalars become Python scalars, which are hashable, and all else float32, int32 or bool
-    arrays. So `1` and `0.5` have one type, and passing one after the other does not recompile.
+    Concrete scalars become Python scalars, which are hashable, and all else float32, int32 or bool
+    arrays. So `1`, `0.5` and `jnp.float32(0.5)` have one type, and share one compilation.
     """
     accepted, dtype, description = _KINDS[kind]
     try:
-        traced = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
-        array = jnp.asarray(value) if traced else np.asarray(value)
+        on_device = any(isinstance(leaf, jax.Array) for leaf in jax.tree.leaves(value))
+        array = _device_array(value) if on_device else np.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be a scalar or an array; got {value!r:.80}") from error
     if array.size and not any(jnp.issubdtype(array.dtype, base) for base in accepted):
-        got = f"an array of {array.dtype}" if array.ndim or traced else repr(value)
+        got = f"an array of {array.dtype}" if array.ndim or on_device else repr(value)
         raise TypeError(f"{name} must hold {description}; got {got}")
     if kind is int and array.dtype != np.int32:
         require(name, array, lambda n: n == n.astype(np.int32), "within the range of int32")
-    return array.astype(dtype) if array.ndim or traced else kind(array)
+    scalar = None if array.ndim else concrete(array)
+    return array.astype(dtype) if scalar is None else kind(scalar)
 
 
-def check_per_row(name: str, value: Any, rows: tuple[int, ...]) -> None:
+_device_array = standard_promotion(jnp.asarray)  # A list may mix dtypes.
+
+
+def check_per_row(name: str, value: object, rows: tuple[int, ...]) -> None:
     """Raises unless `per_row` could broadcast `value`."""
-    shape = np.shape(value)
+    shape = np.shape(value)  # pyright: ignore[reportArgumentType, reportCallIssue]
     sizes = zip(shape, rows, strict=False)
     if len(shape) > len(rows) or any(size not in (1, wanted) for size, wanted in sizes):
         raise ValueError(
@@ -70,19 +85,23 @@ def check_per_row(name: str, value: Any, rows: tuple[int, ...]) -> None:
         )
 
 
-def per_row(name: str, value: Any, rows: tuple[int, ...], dtype: Any = None) -> Array:
+def per_row(
+    name: str, value: object, rows: tuple[int, ...], dtype: DTypeLike | None = None
+) -> Array:
     """Broadcasts a setting over `rows`. It lines up from the left: `[B]` serves `[B, T]`."""
     array = jnp.asarray(value, dtype)
     check_per_row(name, array, rows)
     return jnp.broadcast_to(array.reshape(array.shape + (1,) * (len(rows) - array.ndim)), rows)
 
 
-def as_logits(name: str, value: Any) -> Array:
-    """An array of logits `[..., V]` in one of the supported dtypes."""
+def as_logits(name: str, value: FloatArrayLike) -> Array:
+    """An array of logits `[..., V]` in one of `FLOAT_DTYPES`. Float64 becomes float32."""
     try:
         logits = jnp.asarray(value)
     except (TypeError, ValueError) as error:
         raise TypeError(f"{name} must be an array; got {type(value).__name__}") from error
+    if logits.dtype == np.float64:
+        logits = logits.astype(jnp.float32)
     if logits.dtype.name not in FLOAT_DTYPES:
         raise TypeError(f"{name} must be float32, bfloat16 or float16; got {logits.dtype}")
     if logits.ndim == 0 or logits.shape[-1] == 0:
@@ -90,7 +109,7 @@ def as_logits(name: str, value: Any) -> Array:
     return logits
 
 
-def static_int(name: str, value: Any, low: int, high: int | None = None) -> int:
+def static_int(name: str, value: object, low: int, high: int | None = None) -> int:
     """A Python integer in `[low, high]`: an argument that decides a shape."""
     if isinstance(value, bool) or not isinstance(value, int | np.integer):
         got = "a traced value" if isinstance(value, Tracer) else repr(value)
@@ -101,7 +120,7 @@ def static_int(name: str, value: Any, low: int, high: int | None = None) -> int:
     return int(value)
 
 
-def positive(name: str, value: Any) -> float:
+def positive(name: str, value: object) -> float:
     """`value` as a finite float above 0."""
     if isinstance(value, bool) or not isinstance(value, int | float | np.integer | np.floating):
         raise TypeError(f"{name} must be a number; got {value!r}")
@@ -110,7 +129,7 @@ def positive(name: str, value: Any) -> float:
     return float(value)
 
 
-def flag(name: str, value: Any, hint: str = "") -> bool:
+def flag(name: str, value: object, hint: str = "") -> bool:
     """True or False: an argument that decides what is computed, and so is static."""
     if not isinstance(value, bool | np.bool_):
         got = "a traced value" if isinstance(value, Tracer) else repr(value)

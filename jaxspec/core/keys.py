@@ -7,20 +7,24 @@ that a user derives from the same key coincides with one of ours.
 
 import enum
 import math
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.extend.random import threefry2x32_p
+from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
 
-from jaxspec.core.checks import per_row
+from jaxspec.core.checks import per_row, require, setting, static_int
 from jaxspec.core.mesh import axis_names, jit_on_mesh, varying_axes
+from jaxspec.core.types import AnyArray, IntLike, KeyLike, PerRowInt, VocabAxis
 
 REQUEST_TAG = 0x9E3779B9
 DRAW_TAG = 0xC2000000  # The low 24 bits are left for the role and the node.
+_DIGEST_TAG = 0xB7E15162
 _NODE_BITS = 20
+_NODES = 1 << _NODE_BITS
+_OUT_OF_RANGE = 8 << _NODE_BITS  # No role has this bit.
 
 
 class Role(enum.IntEnum):
@@ -38,24 +42,31 @@ class Role(enum.IntEnum):
     """One of several samples of a request, with the sample's index as the position."""
 
 
-def key_words(key: Any) -> UInt32[Array, "... 2"]:
-    """The two Threefry words of typed keys of any kind, or of raw `uint32[..., 2]` keys."""
+def key_words(key: KeyLike) -> UInt32[Array, "... 2"]:
+    """Two Threefry words for each key: typed keys of any kind, or the raw ones of `PRNGKey`."""
     dtype = getattr(key, "dtype", None)
     if dtype is not None and jnp.issubdtype(dtype, jax.dtypes.prng_key):
         words = jax.random.key_data(key)
-        if words.shape[-1] == 2:
-            return words
-        # Not `vmap`: batched draws from `rbg` keys use the first key alone.
-        tagged = jax.lax.map(_words_of_wide_key, key.reshape(-1))
-        return tagged.reshape(*key.shape, 2)
-    if dtype == np.uint32 and key.shape[-1:] == (2,):
-        return jnp.asarray(key)
-    got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
-    raise TypeError(f"key must come from jax.random.key or jax.random.PRNGKey; got {got}")
+    elif dtype == np.uint32 and (key.shape[-1:] == (2,) or _is_raw_key(key)):
+        words = jnp.asarray(key)
+    else:
+        got = repr(key) if dtype is None else f"{dtype}{list(key.shape)}"
+        raise TypeError(f"key must come from jax.random.key or jax.random.PRNGKey; got {got}")
+    return words if words.shape[-1] == 2 else _digest(words)
 
 
-def _words_of_wide_key(key: PRNGKeyArray) -> UInt32[Array, "2"]:
-    return jax.random.bits(jax.random.fold_in(key, np.uint32(REQUEST_TAG)), (2,), jnp.uint32)
+def _is_raw_key(words: AnyArray) -> bool:
+    """Whether it has the width of the default kind of key."""
+    return words.shape[-1:] == jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
+
+
+@jit_on_mesh(["words"], inline=True)
+def _digest(words: UInt32[Array, "... W"]) -> UInt32[Array, "... 2"]:
+    # Not the key's own generator: under `vmap`, `rbg` draws from the first key alone.
+    digest = jnp.zeros(2, jnp.uint32)
+    for word in jnp.unstack(words, axis=-1):
+        digest = derive(digest, np.uint32(_DIGEST_TAG), word)
+    return digest
 
 
 def check_key_shape(words: UInt32[Array, "... 2"], rows: tuple[int, ...]) -> None:
@@ -67,7 +78,7 @@ def check_key_shape(words: UInt32[Array, "... 2"], rows: tuple[int, ...]) -> Non
 
 
 def check_key_in_shards(
-    words: UInt32[Array, "... 2"], rows: tuple[int, ...], vocab_axis: Any = None
+    words: UInt32[Array, "... 2"], rows: tuple[int, ...], vocab_axis: VocabAxis = None
 ) -> None:
     """Inside `shard_map`, raises unless rows have their own noise, and a row's shards share it."""
     varying, vocab = varying_axes(words), axis_names(vocab_axis)
@@ -88,7 +99,9 @@ def check_key_in_shards(
 
 
 @jit_on_mesh(["words"], inline=True)
-def derive(words: UInt32[Array, "... 2"], tag: Any, counter: Any) -> UInt32[Array, "... 2"]:
+def derive(
+    words: UInt32[Array, "... 2"], tag: ArrayLike, counter: ArrayLike
+) -> UInt32[Array, "... 2"]:
     """One step of derivation; the arguments broadcast together."""
     high, low = (jnp.asarray(word).astype(jnp.uint32) for word in (tag, counter))
     operands = words[..., 0], words[..., 1], high, low
@@ -97,7 +110,7 @@ def derive(words: UInt32[Array, "... 2"], tag: Any, counter: Any) -> UInt32[Arra
     return jnp.stack(threefry2x32_p.bind(*(zeros + operand for operand in operands)), axis=-1)
 
 
-def request_words(key: Any, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:
+def request_words(key: KeyLike, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:
     """The words of `request_keys`."""
     words = key_words(key)
     check_key_shape(words, rows)
@@ -106,43 +119,66 @@ def request_words(key: Any, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:
     return derive(words, np.uint32(REQUEST_TAG), jnp.arange(math.prod(rows)).reshape(rows))
 
 
-def request_keys(key: Any, batch_size: int) -> Shaped[PRNGKeyArray, " B"]:
+def request_keys(key: KeyLike, batch_size: IntLike) -> Shaped[PRNGKeyArray, " B"]:
     """One key a request: derived from a single key by row index, or `[B]` keys as they are.
 
     Passing the result to a step or to `generate` gives the same tokens as passing `key`.
     """
-    check_key_in_shards(key_words(key), (batch_size,))
-    return _wrap(request_words(key, (batch_size,)))
+    words, rows = key_words(key), (static_int("batch_size", batch_size, 0),)
+    check_key_in_shards(words, rows)
+    return _wrap(request_words(words, rows))
 
 
 def role_tag(role: Role) -> int:
     return DRAW_TAG | role << _NODE_BITS
 
 
-def draw_tag(role: Role, node: Any = 0) -> Any:
+def draw_tag(role: Role, node: ArrayLike = 0) -> UInt32[Array, "..."]:
     """The counter word that names a draw's role and node."""
     return np.uint32(role_tag(role)) + jnp.asarray(node).astype(jnp.uint32)
 
 
-def draw_keys(keys: Any, position: Any, role: Role, node: Any = 0) -> Shaped[PRNGKeyArray, "..."]:
+def draw_keys(
+    keys: KeyLike, position: PerRowInt, role: Role, node: PerRowInt = 0
+) -> Shaped[PRNGKeyArray, "..."]:
     """The keys of the draws at an address.
 
     Args:
         keys: `[B]` request keys.
-        position: A scalar or `[B]`, or `[B, N]` for several draws a request.
+        position: An integer from 0: a scalar or `[B]`, or `[B, N]` for several draws a request.
         role: What the draws decide.
-        node: Likewise a scalar, `[B]` or `[B, N]`; below 2**20.
+        node: Likewise, and below 2**20. A traced node that is not gets a key that no valid address
+            has.
     """
     words = key_words(keys)
+    if not isinstance(role, int | np.integer) or role not in list(Role):
+        raise TypeError(f"role must be a Role, such as Role.DRAFT; got {role!r}")
+    positions, nodes = setting("position", position, int), setting("node", node, int)
+    require("position", positions, lambda p: p >= 0, "at least 0")
+    require("node", nodes, lambda n: (n >= 0) & (n < _NODES), f"from 0 to {_NODES - 1}")
+    return _draw_keys(words, positions, Role(role), nodes)
+
+
+@jit_on_mesh(["words", "position", "node"], static_argnames="role", inline=True)
+def _draw_keys(
+    words: UInt32[Array, "... 2"], position: ArrayLike, role: Role, node: ArrayLike
+) -> Shaped[PRNGKeyArray, "..."]:
     shapes = (words.shape[:-1], jnp.shape(position), jnp.shape(node))
     rank = max(map(len, shapes))
     padded = [shape + (1,) * (rank - len(shape)) for shape in shapes]
-    rows = jnp.broadcast_shapes(*padded)
-    tag = draw_tag(role, per_row("node", node, rows))
+    try:
+        rows = jnp.broadcast_shapes(*padded)
+    except ValueError:
+        raise ValueError(
+            f"keys, position and node must line up from the left, as [B] does with [B, N]; "
+            f"got shapes {shapes}"
+        ) from None
+    node = per_row("node", node, rows).astype(jnp.uint32)
+    tag = draw_tag(role, jnp.where(node < _NODES, node, node % _NODES | _OUT_OF_RANGE))
     return _wrap(derive(words.reshape(*padded[0], 2), tag, per_row("position", position, rows)))
 
 
-def uniform(keys: Any) -> Float[Array, "..."]:
+def uniform(keys: KeyLike) -> Float[Array, "..."]:
     """One float32 in `[0, 1)` from each of `draw_keys`' results."""
     return (key_words(keys)[..., 0] >> 8).astype(jnp.float32) * 2.0**-24
 

@@ -2,8 +2,8 @@
 
 import functools
 import inspect
-from collections.abc import Callable, Collection
-from typing import ParamSpec, TypeVar
+from collections.abc import Callable
+from typing import ParamSpec, TypedDict, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -27,18 +27,19 @@ def standard_promotion(function: Callable[P, T]) -> Callable[P, T]:
     return run
 
 
-def jit(
-    function: Callable[P, T],
-    *,
-    static_argnums: int | Collection[int] = (),
-    static_argnames: str | Collection[str] = (),
-    donate_argnames: str | Collection[str] = (),
-    inline: bool = False,
-) -> Callable[P, T]:
+class JitOptions(TypedDict, total=False):
+    """Those of `jax.jit` that the library uses."""
+
+    static_argnames: str | tuple[str, ...]
+    donate_argnames: str | tuple[str, ...]
+    inline: bool
+
+
+def jit(function: Callable[P, T], **options: Unpack[JitOptions]) -> Callable[P, T]:
     """`jax.jit` under standard promotion. With `jax.disable_jit` too, `function` gets arrays."""
     names = list(inspect.signature(function).parameters)
-    static = {static_argnames} if isinstance(static_argnames, str) else set(static_argnames)
-    static |= {names[index] for index in np.atleast_1d(np.array(static_argnums, int))}
+    static = options.get("static_argnames", ())
+    static = (static,) if isinstance(static, str) else static
 
     def as_arrays(arguments: dict[str, object]) -> dict[str, object]:
         return {
@@ -55,9 +56,7 @@ def jit(
         call: Callable[..., T] = function
         return call(*as_arrays(by_position).values(), **as_arrays(kwargs))
 
-    return jax.jit(
-        run, static_argnames=tuple(static), donate_argnames=donate_argnames or None, inline=inline
-    )
+    return jax.jit(run, **options)
 
 
 def jit_is_disabled() -> bool:

@@ -1,23 +1,38 @@
 """The parameters of a draw."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields, replace
-from typing import Any
+from typing import TypeAlias, TypedDict, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.checks import check_per_row, per_row, require, setting
 from jaxspec.core.pytree import pytree
+from jaxspec.core.types import FloatLike, IntLike, PerRow, PerRowInt
+
+_Real: TypeAlias = PerRow | Sequence[FloatLike | None] | None
+_Integer: TypeAlias = PerRowInt | Sequence[IntLike | None] | None
+_OFF = {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}
+
+
+class _Changes(TypedDict, total=False):
+    temperature: _Real
+    top_k: _Integer
+    top_p: _Real
+    min_p: _Real
 
 
 @pytree
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class SamplingParams:
     """How logits become a distribution: temperature, then top-k, top-p and min-p.
 
     Each field is a scalar or has one value a row, and is traced: a new value never recompiles.
-    `None` turns a filter off, and is stored as the number that does.
+    `None` turns a filter off, and is stored as the number that does. A scalar stays a Python number
+    until it is traced; processors, drafters and verifiers always get arrays.
 
     Attributes:
         temperature: Divides the logits. 0 is argmax.
@@ -27,14 +42,20 @@ class SamplingParams:
         min_p: Keeps tokens at least this many times as likely as the best one. Off if 0.
     """
 
-    temperature: Any = 1.0
-    top_k: Any = None
-    top_p: Any = None
-    min_p: Any = None
+    temperature: Array
+    top_k: Array
+    top_p: Array
+    min_p: Array
 
-    def __post_init__(self) -> None:
-        for name, off in {"temperature": 1.0, "top_k": 0, "top_p": 1.0, "min_p": 0.0}.items():
-            value = getattr(self, name)
+    def __init__(
+        self,
+        temperature: _Real = 1.0,
+        top_k: _Integer = None,
+        top_p: _Real = None,
+        min_p: _Real = None,
+    ) -> None:
+        given = (temperature, top_k, top_p, min_p)
+        for (name, off), value in zip(_OFF.items(), given, strict=True):
             if isinstance(value, list | tuple):
                 value = [off if each is None else each for each in value]
             vars(self)[name] = off if value is None else setting(name, value, type(off))
@@ -44,7 +65,7 @@ class SamplingParams:
         for name in ("top_p", "min_p"):
             require(name, getattr(self, name), lambda p: (p >= 0) & (p <= 1), "from 0 to 1")
 
-    def replace(self, **changes: Any) -> "SamplingParams":
+    def replace(self, **changes: Unpack[_Changes]) -> "SamplingParams":
         """A copy with some fields changed."""
         return replace(self, **changes)
 
@@ -62,7 +83,7 @@ class SamplingParams:
         return jax.tree.unflatten(jax.tree.structure(self), values)
 
 
-def as_params(name: str, value: Any) -> SamplingParams:
+def as_params(name: str, value: SamplingParams | None) -> SamplingParams:
     """`value`, with None standing for the defaults."""
     if value is None:
         return SamplingParams()

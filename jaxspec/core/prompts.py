@@ -1,7 +1,7 @@
 """Reads prompts in each of the forms that users give them."""
 
-from collections.abc import Sized
-from typing import Any
+from collections.abc import Sequence, Sized
+from typing import TypeGuard
 
 import jax
 import jax.numpy as jnp
@@ -9,11 +9,12 @@ import numpy as np
 
 from jaxspec.core.checks import concrete, require, setting, static_int
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
+from jaxspec.core.types import AnyArray, IntArrayLike, IntLike, Prompts, TokenIds
 
 _FORMS = "a list of lists of token ids, an array [B, T], or a pair of such an array and lengths [B]"
 
 
-def as_prompts(prompts: Any, capacity: int | None = None) -> tuple[Any, Any]:
+def as_prompts(prompts: Prompts, capacity: IntLike | None = None) -> tuple[AnyArray, AnyArray]:
     """Int32 tokens `[B, capacity]`, padded at the end, and lengths `[B]`.
 
     `capacity` defaults to the longest prompt's bucket. What came from the host stays there.
@@ -36,12 +37,22 @@ def as_prompts(prompts: Any, capacity: int | None = None) -> tuple[Any, Any]:
     return pad(tokens, ((0, 0), (0, capacity - width))), lengths
 
 
-def check_prompt_ids(tokens: Any, lengths: Any, vocab_size: int | None) -> None:
+def as_token_rows(tokens: IntArrayLike, vocab_size: int, context_length: int | None) -> jax.Array:
+    """The argument `tokens` of a model's full pass, checked."""
+    tokens = jnp.asarray(tokens)
+    if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
+        raise ValueError(f"tokens must be integers [B, T]; got {tokens.dtype}{[*tokens.shape]}")
+    static_int("the length of tokens", tokens.shape[1], 1, context_length)
+    last = vocab_size - 1
+    require("tokens", tokens, lambda ids: (ids >= 0) & (ids <= last), f"from 0 to {last}")
+    return tokens
+
+
+def check_prompt_ids(tokens: AnyArray, lengths: AnyArray, vocab_size: int | None) -> None:
     """Raises if a concrete prompt has an id out of range. Padding may be anything."""
-    tokens, lengths = concrete(tokens), concrete(lengths)
-    if tokens is None or lengths is None:
+    if concrete(tokens) is None or concrete(lengths) is None:
         return
-    ids = np.where(np.arange(tokens.shape[1]) < lengths[:, None], tokens, 0)
+    ids = np.where(np.arange(tokens.shape[1]) < np.asarray(lengths)[:, None], tokens, 0)
     if vocab_size is None:
         require("prompts", ids, lambda ids: ids >= 0, "token ids, which are not negative")
     else:
@@ -49,28 +60,29 @@ def check_prompt_ids(tokens: Any, lengths: Any, vocab_size: int | None) -> None:
         require("prompts", ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
 
 
-def is_padded(prompts: Any) -> bool:
+def is_padded(prompts: object) -> TypeGuard[tuple[AnyArray, AnyArray]]:
     """Whether `prompts` is a pair of tokens `[B, T]` and their lengths."""
     return isinstance(prompts, tuple) and len(prompts) == 2 and _is_matrix(prompts[0])
 
 
-def _is_matrix(value: Any) -> bool:
+def _is_matrix(value: object) -> TypeGuard[AnyArray]:
     return isinstance(value, np.ndarray | jax.Array) and value.ndim == 2
 
 
-def _from_arrays(tokens: Any, lengths: Any) -> tuple[Any, Any]:
+def _from_arrays(tokens: AnyArray, lengths: AnyArray | None) -> tuple[AnyArray, AnyArray]:
     _check_size(*tokens.shape)
     batch_size, width = tokens.shape
-    lengths = np.full(batch_size, width) if lengths is None else lengths
-    tokens, lengths = setting("prompts", tokens, int), setting("prompt lengths", lengths, int)
-    if np.shape(lengths) != (batch_size,):
-        raise ValueError(f"prompt lengths must have shape ({batch_size},); got {np.shape(lengths)}")
-    require("prompt lengths", lengths, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
+    tokens = setting("prompts", tokens, int)
+    given = np.full(batch_size, width) if lengths is None else lengths
+    sizes = setting("prompt lengths", given, int)
+    if np.shape(sizes) != (batch_size,):
+        raise ValueError(f"prompt lengths must have shape ({batch_size},); got {np.shape(sizes)}")
+    require("prompt lengths", sizes, lambda n: (n >= 1) & (n <= width), f"from 1 to {width}")
     # Padding would hide a traced length that is too great. As 0 it still flags its row.
-    return tokens, lengths * (lengths <= width)
+    return tokens, sizes * (sizes <= width).astype(np.int32)
 
 
-def _from_lists(prompts: Any) -> tuple[Any, Any]:
+def _from_lists(prompts: Sequence[TokenIds]) -> tuple[np.ndarray, np.ndarray]:
     for row, prompt in enumerate(prompts):
         if isinstance(prompt, str) or not isinstance(prompt, Sized):
             got = "text, which a tokenizer must encode" if isinstance(prompt, str) else repr(prompt)

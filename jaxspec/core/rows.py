@@ -1,12 +1,15 @@
 """Row by row operations on arrays and pytrees whose first axis is the batch."""
 
-from typing import Any, TypeVar
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.modes import jit_is_disabled
+from jaxspec.core.types import PyTree
 
 T = TypeVar("T")
 
@@ -32,7 +35,7 @@ def append(buffer: Array, start: Int[Array, " B"], block: Array, count: Int[Arra
 def select(rows: Bool[Array, "..."], new: T, old: T) -> T:
     """`new` in the chosen rows and `old` in the others. A leaf that both share is not copied."""
 
-    def choose(changed: Any, kept: Any) -> Any:
+    def choose(changed: Array, kept: Array) -> Array:
         if changed is kept:
             return kept
         return jnp.where(jnp.expand_dims(rows, range(rows.ndim, kept.ndim)), changed, kept)
@@ -40,7 +43,21 @@ def select(rows: Bool[Array, "..."], new: T, old: T) -> T:
     return jax.tree.map(choose, new, old)
 
 
-def check_batch_first(name: str, tree: Any, batch_size: int) -> None:
+def map_nodes(function: Callable[..., T], *trees: PyTree) -> T:
+    """`function`, mapped over axis 1 of every leaf.
+
+    Under `jax.disable_jit` it is a Python loop, so that a processor sees values and not tracers.
+    """
+    if not jit_is_disabled():
+        return jax.vmap(function, in_axes=1, out_axes=1)(*trees)
+    results = [
+        function(*jax.tree.map(lambda leaf, node=node: leaf[:, node], trees))
+        for node in range(jax.tree.leaves(trees)[0].shape[1])
+    ]
+    return jax.tree.map(lambda *leaves: jnp.stack(leaves, axis=1), *results)
+
+
+def check_batch_first(name: str, tree: PyTree, batch_size: int) -> None:
     """Raises unless every leaf is an array with one entry a row."""
     for path, leaf in jax.tree.leaves_with_path(tree):
         if jnp.shape(leaf)[:1] != (batch_size,):

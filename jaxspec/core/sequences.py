@@ -2,7 +2,7 @@
 
 import enum
 from dataclasses import dataclass
-from typing import Any
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,15 @@ from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
+from jaxspec.core.types import AnyArray, IntLike, PerRowInt, Prompts
+
+T = TypeVar("T")
+
+# What a property makes of the fields. After `jax.device_get` they are NumPy's, and so is that.
+if TYPE_CHECKING:
+    RowArray = Array
+else:
+    RowArray = AnyArray
 
 
 class FinishReason(enum.IntEnum):
@@ -60,12 +69,12 @@ class Sequences:
 
     @staticmethod
     def start(
-        prompts: Any,
-        max_new_tokens: Any,
+        prompts: Prompts,
+        max_new_tokens: PerRowInt,
         *,
-        logprobs: Any = False,
-        capacity: Any = None,
-        prompt_capacity: Any = None,
+        logprobs: bool = False,
+        capacity: IntLike | None = None,
+        prompt_capacity: IntLike | None = None,
         vocab_size: int | None = None,
         context_length: int | None = None,
     ) -> "Sequences":
@@ -97,12 +106,12 @@ class Sequences:
         return jnp.equal(self.finish_reason, int(FinishReason.RUNNING))
 
     @property
-    def num_drawn(self) -> Any:
+    def num_drawn(self) -> RowArray:
         """`[B]`: the number of new tokens, counting an EOS."""
         return self.lengths + (self.finish_reason == int(FinishReason.EOS))
 
     @property
-    def total_lengths(self) -> Any:
+    def total_lengths(self) -> RowArray:
         """`[B]`: the length of the prompt plus `num_drawn`."""
         return self.prompt_lengths + self.num_drawn
 
@@ -112,12 +121,12 @@ class Sequences:
         return self.prompts.shape[1] + self.tokens.shape[1]
 
     @property
-    def mask(self) -> Any:
+    def mask(self) -> RowArray:
         """`[B, capacity]`: true at every drawn token, EOS included."""
         return self.tokens >= 0
 
     @property
-    def cumulative_logprobs(self) -> Any:
+    def cumulative_logprobs(self) -> RowArray:
         """`[B]`: the sum of `logprobs`, EOS included."""
         if self.logprobs is None:
             raise ValueError("cumulative_logprobs needs logprobs=True")
@@ -141,7 +150,7 @@ class Sequences:
         tokens = self.at(jax.lax.broadcasted_iota(jnp.int32, shape, 1))
         return jnp.where(tokens < 0, pad, tokens)
 
-    def align(self, values: Any) -> Any:
+    def align(self, values: T) -> T:
         """Of a causal pass over `history`, `[B, T, ...]`, the entries that predict `tokens`."""
         offsets = jnp.arange(self.tokens.shape[1])
         return gather(values, self.prompt_lengths[:, None] - 1 + offsets)
@@ -152,7 +161,7 @@ class Sequences:
         return [row[:n].tolist() for row, n in zip(np.asarray(self.tokens), lengths, strict=True)]
 
 
-def output_capacity(limits: Any, capacity: Any) -> int:
+def output_capacity(limits: PerRowInt, capacity: IntLike | None) -> int:
     """The argument `capacity`, or its default, checked against the limits on new tokens."""
     allowed = f"from 0 to {MAX_TOKENS}"
     require("max_new_tokens", limits, lambda n: (n >= 0) & (n <= MAX_TOKENS), allowed)
@@ -166,9 +175,11 @@ def output_capacity(limits: Any, capacity: Any) -> int:
     return bucket(int(known.max(initial=0)))
 
 
-def check_context(lengths: Any, limits: Any, context_length: int | None) -> None:
+def check_context(
+    prompt_lengths: PerRowInt, max_new_tokens: PerRowInt, context_length: int | None
+) -> None:
     """Raises if a concrete prompt length plus its limit on new tokens exceeds the context."""
-    lengths, limits = concrete(lengths), concrete(limits)
+    lengths, limits = concrete(prompt_lengths), concrete(max_new_tokens)
     if context_length is None or lengths is None or limits is None:
         return
     if limits.shape not in ((), (1,), lengths.shape):
@@ -183,11 +194,13 @@ def check_context(lengths: Any, limits: Any, context_length: int | None) -> None
         )
 
 
-@jit_on_mesh(["tokens", "lengths"], static_argnums=(3, 4, 5, 6))
+@jit_on_mesh(
+    ["tokens", "lengths"], static_argnames=("capacity", "logprobs", "vocab_size", "context_length")
+)
 def _start(
-    tokens: Array,
-    lengths: Array,
-    limits: Any,
+    tokens: AnyArray,
+    lengths: AnyArray,
+    limits: PerRowInt,
     capacity: int,
     logprobs: bool,
     vocab_size: int | None,

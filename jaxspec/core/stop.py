@@ -1,16 +1,19 @@
-"""The tokens that end a sequence."""
+"""The tokens that end a sequence, and the reason that it ends for."""
 
 from dataclasses import dataclass
-from typing import Any
 
+import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.pytree import pytree
+from jaxspec.core.sequences import FinishReason
+from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.core.words import IdTables, check_ids, id_table, table_rows
 
 
 @pytree
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class Stop(IdTables):
     """When a sequence ends, its length limit aside. The ids are traced.
 
@@ -21,14 +24,15 @@ class Stop(IdTables):
             the prompt, and stays in the output.
     """
 
-    eos: Any = None
-    words: Any = ()
+    eos: Array  # None only until the call that takes it: processors get a table.
+    words: Array
 
-    def __post_init__(self) -> None:
-        if self.eos is not None:
-            is_one_id = not isinstance(self.eos, list | tuple | range) and np.ndim(self.eos) == 0
-            vars(self)["eos"] = id_table("eos", [self.eos] if is_one_id else self.eos, 1)
-        vars(self)["words"] = id_table("words", () if self.words is None else self.words, 2)
+    def __init__(
+        self, eos: IntLike | IntArrayLike | None = None, words: IntArrayLike | None = ()
+    ) -> None:
+        is_one_id = not isinstance(eos, list | tuple | range) and np.ndim(eos) == 0  # pyright: ignore[reportArgumentType]
+        vars(self)["eos"] = None if eos is None else id_table("eos", [eos] if is_one_id else eos, 1)
+        vars(self)["words"] = id_table("words", () if words is None else words, 2)
 
     def broadcast(self, batch_size: int) -> "Stop":
         """A copy with `eos` of shape `[B, E]` and `words` of shape `[B, W, L]`."""
@@ -36,7 +40,7 @@ class Stop(IdTables):
         return Stop(table_rows("eos", eos, batch_size), table_rows("words", self.words, batch_size))
 
 
-def as_stop(stop: Any, eos: tuple[int, ...] = (), vocab_size: int | None = None) -> Stop:
+def as_stop(stop: Stop | None, eos: tuple[int, ...] = (), vocab_size: int | None = None) -> Stop:
     """The argument `stop`, checked, with the model's `eos` unless it gives its own."""
     if stop is None:
         return Stop(eos)
@@ -47,3 +51,23 @@ def as_stop(stop: Any, eos: tuple[int, ...] = (), vocab_size: int | None = None)
             check_ids("stop.eos", stop.eos, vocab_size)
         check_ids("stop.words", stop.words, vocab_size)
     return Stop(eos, stop.words) if stop.eos is None else stop
+
+
+def finish_reasons(
+    stop: Stop,
+    tokens: Int[Array, "B M"],
+    *,
+    ends_word: Bool[Array, "B M"],
+    at_limit: Bool[Array, "B #M"],
+    invalid: Bool[Array, "B M"] | bool = False,
+) -> Int[Array, "B M"]:
+    """The `FinishReason` that each of `tokens` would give its row: the first here that holds."""
+    eos = stop.broadcast(len(tokens)).eos
+    events = {
+        FinishReason.INVALID: invalid,
+        FinishReason.EOS: jnp.any(tokens[..., None] == eos[:, None], axis=-1),
+        FinishReason.STOP_WORD: ends_word,
+        FinishReason.LENGTH: at_limit,
+    }
+    conditions = jnp.broadcast_arrays(*events.values())
+    return jnp.select(conditions, [jnp.int32(reason) for reason in events])

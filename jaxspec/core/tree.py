@@ -1,7 +1,6 @@
 """Every draft is a tree: a chain has one path, and plain decoding is the root alone."""
 
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -12,6 +11,7 @@ from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
+from jaxspec.core.types import PerRowInt, PyTree
 
 
 @pytree
@@ -39,7 +39,7 @@ class DraftTree:
     max_depth: int = field(metadata={"static": True})
     logits: Float[Array, "B M V"] | None = None
     params: SamplingParams | None = None
-    scratch: Any = None
+    scratch: PyTree = None
     is_chain: bool = field(default=False, metadata={"static": True})
 
     def __post_init__(self) -> None:
@@ -56,11 +56,11 @@ class DraftTree:
     def chain(
         root: Int[Array, " B"],
         drafts: Int[Array, "B K"] | None = None,
-        num_drafts: Any = None,
+        num_drafts: PerRowInt | None = None,
         *,
         logits: Float[Array, "B K V"] | None = None,
         params: SamplingParams | None = None,
-        scratch: Any = None,
+        scratch: PyTree = None,
     ) -> "DraftTree":
         """The tree with one path: `root`, then the first `num_drafts` of `drafts`."""
         tokens = root[:, None] if drafts is None else jnp.column_stack([root, drafts])

@@ -1,5 +1,6 @@
 """Tables of token ids: ragged lists, padded in front with -1 so that words line up at the end."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import jax
@@ -9,6 +10,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import concrete, require, setting
 from jaxspec.core.limits import MAX_WORD_LENGTH, MAX_WORDS
+from jaxspec.core.types import AnyArray
 
 _LEAST_ROOM = 4
 
@@ -20,7 +22,7 @@ class IdTables:
     """
 
 
-def id_table(name: str, value: Any, rank: int) -> Any:
+def id_table(name: str, value: object, rank: int) -> AnyArray:
     """An int32 table with a leading axis of rows, of size 1 if all rows share `value`.
 
     Its other sizes are rounded up, so that lists of a new length rarely recompile.
@@ -49,7 +51,7 @@ def id_table(name: str, value: Any, rank: int) -> Any:
     return pad_table(table, [max(_LEAST_ROOM, 1 << (n - 1).bit_length()) for n in table.shape[1:]])
 
 
-def table_rows(name: str, table: Any, batch_size: int) -> Int[Array, "B ..."]:
+def table_rows(name: str, table: AnyArray, batch_size: int) -> Int[Array, "B ..."]:
     """An `id_table` with one entry for each row."""
     if table.shape[0] not in (1, batch_size):
         raise ValueError(
@@ -59,14 +61,14 @@ def table_rows(name: str, table: Any, batch_size: int) -> Int[Array, "B ..."]:
     return jnp.broadcast_to(table, (batch_size, *table.shape[1:]))
 
 
-def pad_table(table: Any, sizes: Any) -> Any:
+def pad_table(table: AnyArray, sizes: Sequence[int]) -> AnyArray:
     """`table` with -1s in front, so that its axes after the first have these sizes."""
     widths = [(size - n, 0) for size, n in zip(sizes, table.shape[1:], strict=True)]
     pad = np.pad if isinstance(table, np.ndarray) else jnp.pad
     return pad(table, [(0, 0), *widths], constant_values=-1)
 
 
-def check_ids(name: str, ids: Any, vocab_size: int) -> None:
+def check_ids(name: str, ids: object, vocab_size: int) -> None:
     """Raises if a concrete table names a token that the vocabulary lacks."""
     known = concrete(ids)
     if known is not None and known.size and known.max() >= vocab_size:
@@ -78,11 +80,11 @@ def ends_with(recent: Int[Array, "B L"], words: Int[Array, "B W L"]) -> Bool[Arr
     return jnp.all((words < 0) | (words == recent[:, None]), axis=-1)
 
 
-def _is_empty_list(value: Any) -> bool:
+def _is_empty_list(value: object) -> bool:
     return isinstance(value, list | tuple) and not value
 
 
-def _nesting(value: Any) -> int:
+def _nesting(value: object) -> int:
     if isinstance(value, list | tuple | range):
         return 1 + max(map(_nesting, value), default=0)
     return getattr(value, "ndim", 0)
@@ -107,7 +109,7 @@ def _pad_lists(name: str, rows: Any, rank: int) -> np.ndarray:
     return table
 
 
-def _check_size(name: str, shape: Any) -> None:
+def _check_size(name: str, shape: Sequence[int]) -> None:
     limits = ((MAX_WORDS, "entries a row"), (MAX_WORD_LENGTH, "tokens a word"))
     for size, (limit, unit) in zip(shape[1:], limits, strict=False):
         if size > limit:

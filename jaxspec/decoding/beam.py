@@ -1,8 +1,9 @@
 """Beam search: its arguments, and the loop around `beam_step`."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Literal
 
 import jax
 import jax.numpy as jnp
@@ -12,10 +13,11 @@ from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.model import Model
-from jaxspec.core.processor import as_processors
+from jaxspec.core.processor import Processor, as_processors
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.sequences import Sequences
-from jaxspec.core.stop import as_stop
+from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.types import IntLike, PerRow, PerRowInt, Prompts
 from jaxspec.decoding.beam_results import Beams, first_ranks
 from jaxspec.decoding.beam_step import BeamSearch, advance, start
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
@@ -24,27 +26,27 @@ MAX_BEAMS = 1024
 
 
 def beam_search(
-    model: Any,
-    prompts: Any,
+    model: Model,
+    prompts: Prompts,
     *,
-    num_beams: Any = 4,
-    max_new_tokens: Any,
-    length_penalty: Any = 1.0,
-    diversity: Any = 0.0,
-    early_stopping: Any = False,
-    num_results: Any = None,
-    processors: Any = (),
-    stop: Any = None,
-    capacity: Any = None,
-    prompt_capacity: Any = None,
-    prefill_chunk_size: Any = CHUNK_SIZE,
+    num_beams: IntLike = 4,
+    max_new_tokens: PerRowInt,
+    length_penalty: PerRow = 1.0,
+    diversity: PerRow = 0.0,
+    early_stopping: bool | Literal["never"] = False,
+    num_results: IntLike | None = None,
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    capacity: IntLike | None = None,
+    prompt_capacity: IntLike | None = None,
+    prefill_chunk_size: IntLike = CHUNK_SIZE,
 ) -> Beams:
     """Searches for the likeliest continuations of each prompt, in one jitted loop.
 
     A prompt's beams share its cache, and reordering them moves indices, never keys and values.
 
     Args:
-        model: Any `Model`.
+        model: Model `Model`.
         prompts: As in `generate`.
         num_beams: How many continuations stay live, and how many finished ones are held. Static.
         max_new_tokens: A scalar or `[B]`.
@@ -68,10 +70,10 @@ def beam_search(
     num_results = static_int("num_results", num_results, 1, num_beams)
     if not isinstance(early_stopping, bool | str) or early_stopping not in (True, False, "never"):
         raise ValueError(f'early_stopping must be True, False or "never"; got {early_stopping!r}')
-    length_penalty = setting("length_penalty", length_penalty, float)
-    require("length_penalty", length_penalty, np.isfinite, "finite")
-    diversity = setting("diversity", diversity, float)
-    require("diversity", diversity, lambda rate: (rate >= 0) & (rate < np.inf), "finite and >= 0")
+    penalty = setting("length_penalty", length_penalty, float)
+    require("length_penalty", penalty, np.isfinite, "finite")
+    bonus = setting("diversity", diversity, float)
+    require("diversity", bonus, lambda rate: (rate >= 0) & (rate < np.inf), "finite and >= 0")
     sequences = Sequences.start(
         prompts,
         max_new_tokens,
@@ -85,8 +87,8 @@ def beam_search(
         processors=as_processors(processors, model.vocab_size),
         sequences=sequences,
         stop=as_stop(stop, model.eos, model.vocab_size).broadcast(len(sequences.tokens)),
-        length_penalty=length_penalty,
-        diversity=diversity,
+        length_penalty=penalty,
+        diversity=bonus,
         stops_when_full=early_stopping is True,
         looks_to_the_limit=early_stopping == "never",
         num_beams=num_beams,

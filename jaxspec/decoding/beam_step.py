@@ -6,20 +6,21 @@ beam ran its ancestor at each step; as a mask, it lets any model attend through 
 """
 
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row
-from jaxspec.core.model import Block
+from jaxspec.core.model import Block, Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
+from jaxspec.core.rows import gather, map_nodes
 from jaxspec.core.sequences import FinishReason, Sequences
-from jaxspec.core.stop import Stop
+from jaxspec.core.stop import Stop, finish_reasons
+from jaxspec.core.types import PyTree
 from jaxspec.core.words import ends_with
 from jaxspec.decoding.beam_results import Beams, best_of, no_beams
 
@@ -29,14 +30,14 @@ from jaxspec.decoding.beam_results import Beams, best_of, no_beams
 class BeamSearch:
     """What stays the same through a search."""
 
-    model: Any
+    model: Model
     processors: ProcessorChain
     sequences: Sequences
     stop: Stop
-    length_penalty: Any
-    diversity: Any
-    stops_when_full: Any
-    looks_to_the_limit: Any
+    length_penalty: Array
+    diversity: Array
+    stops_when_full: Array | bool
+    looks_to_the_limit: Array | bool
     num_beams: int = field(metadata={"static": True})
 
     def by_row(self) -> "BeamSearch":
@@ -56,7 +57,7 @@ class _Live(NamedTuple):
     recent: Int[Array, "B K L"]  # The latest tokens, prompt included: enough for any stop word.
     logprobs: Float[Array, "B K"]  # Cumulative; -inf in a beam that is not in use.
     ancestors: Int[Array, "B K C"]  # The indirection table; -1 for steps yet to come.
-    processor_states: Any
+    processor_states: PyTree
 
 
 class _Candidates(NamedTuple):
@@ -72,18 +73,18 @@ class BeamState(NamedTuple):
     step: Int[Array, ""]
     running: Bool[Array, " B"]
     live: _Live
-    pending: Any
+    pending: PyTree
     found: Beams
 
 
-def start(search: BeamSearch, cache: Any) -> BeamState:
+def start(search: BeamSearch, cache: PyTree) -> BeamState:
     """The state after prefill: one live beam a row, which has no new token yet."""
     sequences, count = search.sequences, search.num_beams
     batch_size, capacity = sequences.tokens.shape
     alone = _Live(
         tokens=sequences.tokens,
         recent=sequences.last(max(1, search.stop.words.shape[2])),
-        logprobs=jnp.zeros(batch_size),
+        logprobs=jnp.zeros(batch_size, jnp.float32),
         ancestors=jnp.full((batch_size, capacity), -1, jnp.int32),
         processor_states=search.processors.init(sequences, search.stop, search.model.vocab_size),
     )
@@ -105,7 +106,7 @@ def start(search: BeamSearch, cache: Any) -> BeamState:
     return BeamState(jnp.int32(0), ok & sequences.running, live, pending, best_of(found, empty))
 
 
-def advance(search: BeamSearch, cache: Any, state: BeamState) -> BeamState:
+def advance(search: BeamSearch, cache: PyTree, state: BeamState) -> BeamState:
     """Extends every live beam by one token, and keeps the best."""
     step, live, count = state.step, state.live, search.num_beams
     output = search.model.forward(cache, _block(search, live, step), state.pending)
@@ -130,7 +131,7 @@ def advance(search: BeamSearch, cache: Any, state: BeamState) -> BeamState:
     return BeamState(step + 1, running, live, pending, found)
 
 
-def _block(search: BeamSearch, live: _Live, step: Any) -> Block:
+def _block(search: BeamSearch, live: _Live, step: Array | int) -> Block:
     """Each live beam's last token, with a mask that shows it its own ancestors."""
     batch_size, count, _ = live.ancestors.shape
     beams = jnp.arange(count)
@@ -148,8 +149,11 @@ def _next_logprobs(search: BeamSearch, live: _Live, logits: Array) -> tuple[Arra
     logprobs = jax.nn.log_softmax(jnp.minimum(logits, jnp.finfo(jnp.float32).max))
     valid = ~jnp.isnan(logprobs).any(axis=-1)
     params = SamplingParams().broadcast((len(logits),))
-    process = jax.vmap(search.processors.apply, in_axes=(1, 1, None), out_axes=(1, 0))
-    logprobs, _ = process(live.processor_states, logprobs, params)
+    logprobs = map_nodes(
+        lambda state, scores: search.processors.apply(state, scores, params)[0],
+        live.processor_states,
+        logprobs,
+    )
     valid &= jnp.all(logprobs < jnp.inf, axis=-1)
     ok = jnp.all(valid | (live.logprobs == -jnp.inf), axis=1)
     return jnp.where(valid[..., None], logprobs.astype(jnp.float32), -jnp.inf), ok
@@ -163,20 +167,15 @@ def _candidates(search: BeamSearch, live: _Live, logprobs: Array, step: Array) -
     gains, tokens = jax.lax.top_k(logprobs, each)
     totals = (live.logprobs[..., None] + gains).reshape(batch_size, -1)
     tokens = tokens.reshape(batch_size, -1)
-    parents = jnp.broadcast_to(jnp.arange(count * each) // each, tokens.shape)
+    parents = jnp.broadcast_to(jnp.arange(count * each, dtype=jnp.int32) // each, tokens.shape)
 
     spelled = jnp.zeros(tokens.shape, bool)
     if stop.words.size:
         begun = jax.vmap(ends_with, (1, None), 1)(live.recent[..., 1:], stop.words[..., :-1])
         completed = tokens[..., None] == stop.words[:, None, :, -1]
         spelled = jnp.any(gather(begun, parents) & completed, axis=-1)
-    events = {
-        FinishReason.EOS: jnp.any(tokens[..., None] == stop.eos[:, None], axis=-1),
-        FinishReason.STOP_WORD: spelled,
-        FinishReason.LENGTH: step + 1 >= search.sequences.max_new_tokens[:, None],
-    }
-    conditions = jnp.broadcast_arrays(*events.values())
-    reasons = jnp.select(conditions, [jnp.int32(reason) for reason in events])
+    at_limit = step + 1 >= search.sequences.max_new_tokens[:, None]
+    reasons = finish_reasons(stop, tokens, ends_word=spelled, at_limit=at_limit)
     return _Candidates(parents, tokens, totals, reasons)
 
 
@@ -198,13 +197,14 @@ def _hypotheses(
 
 def _extend(search: BeamSearch, live: _Live, chosen: _Candidates, step: Array) -> _Live:
     parents = gather(live, chosen.parents)
-    advance_states = jax.vmap(search.processors.advance, in_axes=1, out_axes=1)
     return _Live(
         tokens=parents.tokens.at[..., step].set(chosen.tokens),
         recent=jnp.concatenate([parents.recent[..., 1:], chosen.tokens[..., None]], axis=-1),
         logprobs=chosen.logprobs,
         ancestors=parents.ancestors.at[..., step].set(chosen.parents),
-        processor_states=advance_states(parents.processor_states, chosen.tokens),
+        processor_states=map_nodes(
+            search.processors.advance, parents.processor_states, chosen.tokens
+        ),
     )
 
 

@@ -1,14 +1,23 @@
 """Rounds in a loop that stays on the device."""
 
-from typing import Any, Unpack
+from collections.abc import Sequence
+from typing import Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
-from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.checks import is_traced, per_row, require, setting
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import Processor
+from jaxspec.core.stop import Stop
+from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts
+from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.round import run_round
@@ -22,17 +31,17 @@ _ROUNDS_PER_TEST = 4
 
 
 def generate(
-    key: Any,
-    model: Any,
-    prompts: Any,
-    params: Any = None,
+    key: KeyLike,
+    model: Model,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
     *,
-    max_new_tokens: Any,
-    drafter: Any = None,
-    processors: Any = (),
-    stop: Any = None,
-    verifier: Any = "auto",
-    backend: Any = "auto",
+    max_new_tokens: PerRowInt,
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    verifier: Verifier | str = "auto",
+    backend: Backend = "auto",
     **options: Unpack[Options],
 ) -> Generation:
     """Continues each prompt until an EOS, a stop word or its limit: `init`, then `decode`.
@@ -69,20 +78,22 @@ def generate(
         **options,
     )
     every_row = np.ones(len(state.keys), bool)
-    return run_in_place(decoder, state, every_row, MAX_TOKENS, False).output
+    # A tracer has no buffer to donate, and under `vmap` JAX warns of that.
+    run = _run_on_copy if is_traced((decoder, state)) else run_in_place
+    return run(decoder, state, every_row, MAX_TOKENS, False).output
 
 
 def decode(
-    state: Any,
-    model: Any,
+    state: DecodingState,
+    model: Model,
     *,
-    drafter: Any = None,
-    processors: Any = (),
-    verifier: Any = "auto",
-    active: Any = True,
-    backend: Any = "auto",
-    max_rounds: Any = None,
-    until_any: Any = False,
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] = (),
+    verifier: Verifier | str = "auto",
+    active: PerRowBool = True,
+    backend: Backend = "auto",
+    max_rounds: IntLike | Array | None = None,
+    until_any: bool | Array = False,
 ) -> DecodingState:
     """Runs `step`, whose arguments it shares, until all active rows have finished.
 
@@ -92,21 +103,25 @@ def decode(
     """
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     check_state(state, decoder)
-    max_rounds = setting("max_rounds", MAX_TOKENS if max_rounds is None else max_rounds, int)
-    require("max_rounds", max_rounds, lambda n: n >= 0, "at least 0")
+    limit = setting("max_rounds", MAX_TOKENS if max_rounds is None else max_rounds, int)
+    require("max_rounds", limit, lambda n: n >= 0, "at least 0")
     active, until_any = setting("active", active, bool), setting("until_any", until_any, bool)
-    return _run_on_copy(decoder, state, active, max_rounds, until_any)
+    return _run_on_copy(decoder, state, active, limit, until_any)
 
 
 def _run(
-    decoder: Decoder, state: DecodingState, active: Any, max_rounds: Any, until_any: Any
+    decoder: Decoder,
+    state: DecodingState,
+    active: PerRowBool,
+    max_rounds: ArrayLike,
+    until_any: ArrayLike,
 ) -> DecodingState:
     watched = state.output.running & per_row("active", active, state.output.lengths.shape)
 
     def goes_on(carry: tuple[DecodingState, Array]) -> Bool[Array, ""]:
         state, rounds = carry
         running = state.output.running
-        interrupted = until_any & jnp.any(watched & ~running)
+        interrupted = jnp.any(watched & ~running) & until_any
         return jnp.any(watched & running) & ~interrupted & (rounds < max_rounds)
 
     def one_round(carry: tuple[DecodingState, Array]) -> tuple[DecodingState, Array]:

@@ -2,9 +2,10 @@
 
 from collections.abc import Mapping
 from dataclasses import fields
-from typing import Any, TypedDict
+from typing import TypedDict
 
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.types import IntLike
 
 # Keywords that other libraries' `generate` takes, and where they go here.
 _ELSEWHERE = {
@@ -17,17 +18,17 @@ _ELSEWHERE = {
 class Options(TypedDict, total=False):
     """The less common arguments of `init`, which documents them."""
 
-    num_samples: int
+    num_samples: IntLike
     logprobs: bool
-    top_logprobs: int
+    top_logprobs: IntLike
     entropy: bool
-    kept_tokens: int
-    capacity: int | None
-    prompt_capacity: int | None
-    prefill_chunk_size: int
+    kept_tokens: IntLike
+    capacity: IntLike | None
+    prompt_capacity: IntLike | None
+    prefill_chunk_size: IntLike
 
 
-def check_options(function: str, options: Mapping[str, Any]) -> None:
+def check_options(function: str, options: Mapping[str, object]) -> None:
     """Raises for a keyword that `init` lacks, under the name of the function that was called."""
     for name in options:
         if name not in Options.__annotations__:

@@ -1,13 +1,12 @@
 """What a generation returns."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.pytree import pytree
-from jaxspec.core.sequences import Sequences
+from jaxspec.core.sequences import RowArray, Sequences
 
 
 @pytree
@@ -65,7 +64,7 @@ class Generation(Sequences):
         return self.num_drawn.sum() / jnp.maximum(self.stats.rounds.sum(), 1)
 
     @property
-    def kept_overflow(self) -> Any:
+    def kept_overflow(self) -> RowArray:
         """`[B, capacity]`: where the filters kept more tokens than `kept_tokens` has room for."""
         if self.kept_tokens is None or self.kept is None:
             raise ValueError("kept_overflow needs kept_tokens=")

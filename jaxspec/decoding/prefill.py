@@ -1,23 +1,22 @@
 """Runs prompts through a model, a chunk at a time."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.core.drafter import TargetPass, target_layers
+from jaxspec.core.drafter import Drafter, TargetPass, target_layers
 from jaxspec.core.mesh import vary, varying_axes
-from jaxspec.core.model import Block
+from jaxspec.core.model import Block, Model
 from jaxspec.core.rows import check_batch_first
 from jaxspec.core.sequences import Sequences
+from jaxspec.core.types import PyTree
 
 CHUNK_SIZE = 256
 
 
 def prefill(
-    model: Any, sequences: Sequences, drafter: Any = None, chunk_size: int = CHUNK_SIZE
-) -> tuple[Any, Any]:
+    model: Model, sequences: Sequences, drafter: Drafter | None = None, chunk_size: int = CHUNK_SIZE
+) -> tuple[PyTree, PyTree]:
     """The model's cache and the drafter's state, after all but the last token of each prompt.
 
     That token is the first round's root. No logits are computed, and the work follows the longest
@@ -29,7 +28,7 @@ def prefill(
     nodes = jax.lax.broadcasted_iota(jnp.int32, (batch_size, size), 1)
     causal = nodes[:, :, None] >= nodes[:, None]
 
-    def run_chunk(index: Any, carry: tuple[Any, Any]) -> tuple[Any, Any]:
+    def run_chunk(index: Array | int, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
         cache, drafter_state = carry
         start = jnp.minimum(index * size, lengths)
         count = jnp.minimum(size, lengths - start)

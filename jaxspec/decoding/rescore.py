@@ -1,6 +1,7 @@
 """Scores recorded tokens again, differentiably, as a policy gradient needs."""
 
-from typing import Any
+import contextlib
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +10,9 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.checks import as_logits
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import Backend, FloatArrayLike, IntLike, PyTree
 from jaxspec.decoding.output import Generation
 from jaxspec.processors.replay import state_after_prompts, stop_for
 from jaxspec.sampling import TokenLogprobs, keep_tokens, mask_logits
@@ -18,14 +20,14 @@ from jaxspec.sampling.arguments import checked_vocab_size
 
 
 def rescore(
-    logits: Any,
-    output: Any,
-    params: Any,
+    logits: FloatArrayLike,
+    output: Generation,
+    params: SamplingParams | None,
     *,
-    processors: Any = (),
-    stop: Any = None,
-    vocab_size: Any = None,
-    backend: Any = "auto",
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    vocab_size: IntLike | None = None,
+    backend: Backend = "auto",
 ) -> TokenLogprobs:
     """The three kinds of log-prob of `output.tokens` under `logits`; 0 outside `output.mask`.
 
@@ -70,7 +72,8 @@ def _rescore(
 ) -> TokenLogprobs:
     tokens, drawn = output.tokens, output.mask
     raw = jnp.where(drawn[..., None], raw[..., :vocab_size].astype(jnp.float32), 0)
-    logits, params = _processed(raw, output, params, chain, stop)
+    with _explaining_samples(len(tokens), (params, chain, stop)):
+        logits, params = _processed(raw, output, params, chain, stop)
     kept = _kept(jax.lax.stop_gradient(logits), output, params, backend)
 
     sampled = drawn & (params.temperature != 0)
@@ -82,6 +85,24 @@ def _rescore(
     )
 
 
+@contextlib.contextmanager
+def _explaining_samples(num_rows: int, settings: PyTree) -> Iterator[None]:
+    """Adds the likely cause to an error, if a setting has an entry a prompt and not a row."""
+    try:
+        yield
+    except ValueError as error:
+        counts = (len(leaf) for leaf in jax.tree.leaves(settings) if jnp.ndim(leaf))
+        count = next((n for n in counts if 1 < n < num_rows and num_rows % n == 0), None)
+        if count is None:
+            raise
+        samples = num_rows // count
+        raise ValueError(
+            f"{error}. Unlike generate, rescore needs an entry for each sample, and output has "
+            f"{num_rows} rows: if they are {count} prompts with num_samples={samples}, repeat "
+            f"each entry {samples} times, as np.repeat(values, {samples}, axis=0) does"
+        ) from error
+
+
 def _processed(
     raw: Array, output: Generation, params: SamplingParams, chain: ProcessorChain, stop: Stop
 ) -> tuple[Array, SamplingParams]:
@@ -89,7 +110,9 @@ def _processed(
     if not chain.processors:
         return raw, params.broadcast(raw.shape[:2])
 
-    def at_position(state: Any, inputs: tuple[Array, Array]) -> tuple[Any, Any]:
+    def at_position(
+        state: PyTree, inputs: tuple[Array, Array]
+    ) -> tuple[PyTree, tuple[Array, SamplingParams]]:
         logits, token = inputs
         result = chain.apply(state, logits, params.broadcast(token.shape))
         return chain.advance(state, jnp.maximum(token, 0)), result

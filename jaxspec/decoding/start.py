@@ -1,19 +1,24 @@
 """Makes the state that the first round starts from."""
 
 import functools
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxspec.core.checks import flag, static_int
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
+from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.types import IntLike, KeyLike, PerRowInt, Prompts
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.records import Records
@@ -21,23 +26,23 @@ from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_
 
 
 def init(
-    key: Any,
-    model: Any,
-    prompts: Any,
-    params: Any = None,
+    key: KeyLike,
+    model: Model,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
     *,
-    max_new_tokens: Any,
-    drafter: Any = None,
-    processors: Any = (),
-    stop: Any = None,
-    num_samples: Any = 1,
-    logprobs: Any = False,
-    top_logprobs: Any = 0,
-    entropy: Any = False,
-    kept_tokens: Any = 0,
-    capacity: Any = None,
-    prompt_capacity: Any = None,
-    prefill_chunk_size: Any = CHUNK_SIZE,
+    max_new_tokens: PerRowInt,
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] | ProcessorChain = (),
+    stop: Stop | None = None,
+    num_samples: IntLike = 1,
+    logprobs: bool = False,
+    top_logprobs: IntLike = 0,
+    entropy: bool = False,
+    kept_tokens: IntLike = 0,
+    capacity: IntLike | None = None,
+    prompt_capacity: IntLike | None = None,
+    prefill_chunk_size: IntLike = CHUNK_SIZE,
 ) -> DecodingState:
     """Prefills the prompts, and returns the state that `step` and `decode` advance.
 
@@ -95,7 +100,7 @@ _prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
 @functools.partial(jit_with_state, like="sequences", static_argnames="records")
 def _blank_state(
     decoder: Decoder,
-    key: Any,
+    key: KeyLike,
     sequences: Sequences,
     params: SamplingParams,
     stop: Stop,
@@ -126,6 +131,6 @@ def repeat_rows(state: DecodingState, count: int) -> DecodingState:
 
 
 @jit_on_mesh(["keys"], static_argnames="num_samples")
-def sample_keys(keys: Any, num_samples: int) -> Any:
+def sample_keys(keys: KeyLike, num_samples: int) -> Array:
     """The keys of several samples of each request, next to each other."""
     return draw_keys(keys, jnp.arange(num_samples)[None], Role.SAMPLE).reshape(-1)

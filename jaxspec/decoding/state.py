@@ -1,19 +1,23 @@
 """What changes as a batch is decoded, and what stays the same."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Any, ParamSpec, TypeVar
+from typing import ParamSpec, TypeVar, Unpack
 
 import jax
+from jaxtyping import Array
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.model import Model
+from jaxspec.core.modes import JitOptions
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import Backend, PyTree
+from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.output import Generation
 from jaxspec.speculation.verifiers import VERIFIERS
 
@@ -37,12 +41,12 @@ class DecodingState:
     """
 
     output: Generation
-    keys: Any
+    keys: Array
     params: SamplingParams
     stop: Stop
-    cache: Any
-    drafter_state: Any
-    processor_states: tuple[Any, ...]
+    cache: PyTree
+    drafter_state: PyTree
+    processor_states: tuple[PyTree, ...]
     _kinds: tuple[str, ...] = field(repr=False, metadata={"static": True})
 
 
@@ -55,10 +59,10 @@ class Decoder:
         verifier: A name in `VERIFIERS`, or None if `custom_verifier` is given.
     """
 
-    model: Any
-    drafter: Any
+    model: Model
+    drafter: Drafter | None
     processors: ProcessorChain
-    custom_verifier: Any
+    custom_verifier: PyTree
     verifier: str | None = field(metadata={"static": True})
     backend: str = field(metadata={"static": True})
 
@@ -74,7 +78,9 @@ class Decoder:
         return tuple(type(part).__name__ for part in parts if part is not None)
 
 
-def jit_with_state(function: Callable[P, T], like: str = "state", **options: Any) -> Callable[P, T]:
+def jit_with_state(
+    function: Callable[P, T], like: str = "state", **options: Unpack[JitOptions]
+) -> Callable[P, T]:
     """`jax.jit`, for a function that returns a state, which is split as the argument `like` is."""
     # Explicit axes would need a layout for these, and any but XLA's own would move them each call.
     wide = ("cache", "drafter_state", "processor_states", "logits")
@@ -82,7 +88,11 @@ def jit_with_state(function: Callable[P, T], like: str = "state", **options: Any
 
 
 def as_decoder(
-    model: Any, drafter: Any, processors: Any, verifier: Any = "auto", backend: Any = "auto"
+    model: Model,
+    drafter: Drafter | None,
+    processors: Sequence[Processor] | ProcessorChain,
+    verifier: Verifier | str = "auto",
+    backend: Backend = "auto",
 ) -> Decoder:
     """The arguments of those names, checked."""
     check_protocol("model", model, Model)
@@ -105,7 +115,7 @@ def as_decoder(
     return Decoder(model, drafter, chain, verifier, None, backend)
 
 
-def check_state(state: Any, decoder: Decoder) -> None:
+def check_state(state: DecodingState, decoder: Decoder) -> None:
     """Raises unless `state` was made for a drafter and processors like the decoder's."""
     if not isinstance(state, DecodingState):
         raise TypeError(f"state must be a DecodingState, from init; got {type(state).__name__}")

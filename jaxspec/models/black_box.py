@@ -1,46 +1,73 @@
 """What models made of a user's function have in common: only their logits are in sight."""
 
+import abc
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import as_logits, static_int
+from jaxspec.core.modes import standard_promotion
+from jaxspec.core.prompts import as_token_rows
+from jaxspec.core.types import IntArrayLike, IntLike, PyTree, TokenIds
 from jaxspec.models.eos import as_eos
 
 
-@dataclass(frozen=True)
-class BlackBox:
+@dataclass(frozen=True, init=False)
+class BlackBox(abc.ABC):
     """The fields, checks and methods that `FunctionModel` and `CursorModel` share."""
 
-    fn: Any = field(metadata={"static": True})
-    vocab_size: Any = field(metadata={"static": True})
-    weights: Any = None
-    eos: Any = field(default=(), kw_only=True, metadata={"static": True})
-    context_length: Any = field(default=None, kw_only=True, metadata={"static": True})
+    fn: Callable[..., PyTree] = field(metadata={"static": True})
+    vocab_size: int = field(metadata={"static": True})
+    weights: PyTree
+    eos: tuple[int, ...] = field(metadata={"static": True})
+    context_length: int | None = field(metadata={"static": True})
 
-    def __post_init__(self) -> None:
-        if not callable(self.fn):
-            raise TypeError(f"fn must be a function; got {type(self.fn).__name__}")
-        vars(self)["vocab_size"] = static_int("vocab_size", self.vocab_size, 1)
-        vars(self)["eos"] = as_eos(self.eos, self.vocab_size)
-        if self.context_length is not None:
-            vars(self)["context_length"] = static_int("context_length", self.context_length, 1)
+    def __init__(
+        self,
+        fn: Callable[..., object],
+        vocab_size: IntLike,
+        weights: PyTree = None,
+        *,
+        eos: IntLike | TokenIds | None = (),
+        context_length: IntLike | None = None,
+    ) -> None:
+        if not callable(fn):
+            raise TypeError(f"fn must be a function; got {type(fn).__name__}")
+        size = static_int("vocab_size", vocab_size, 1)
+        if context_length is not None:
+            context_length = static_int("context_length", context_length, 1)
+        vars(self).update(
+            fn=fn,
+            vocab_size=size,
+            weights=weights,
+            eos=as_eos(eos, size),
+            context_length=context_length,
+        )
+
+    @standard_promotion
+    def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
+        """The logits after every token of `[B, T]`, in one pass. Differentiable."""
+        tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
+        return self._full_pass(tokens)[..., : self.vocab_size]
 
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """One-hot vectors, since the function's own embedding is out of sight."""
-        return jax.nn.one_hot(tokens, self.vocab_size)
+        return jax.nn.one_hot(tokens, self.vocab_size, dtype=jnp.float32)
 
     def head(self, hidden: Float[Array, "... V"]) -> Float[Array, "... V"]:
         """The identity: this model's hidden states are its logits."""
         return hidden
 
-    def _call(self, *arguments: Any) -> Any:
+    @abc.abstractmethod
+    def _full_pass(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]: ...
+
+    def _call(self, *arguments: PyTree) -> PyTree:
         return self.fn(*arguments) if self.weights is None else self.fn(self.weights, *arguments)
 
-    def _checked(self, logits: Any, tokens: Array) -> Array:
+    def _checked(self, logits: PyTree, tokens: Array) -> Array:
         shape = getattr(logits, "shape", ())
         if len(shape) != 3 or shape[:2] != tokens.shape or shape[2] < self.vocab_size:
             raise ValueError(
@@ -49,7 +76,7 @@ class BlackBox:
             )
         if not jnp.issubdtype(logits.dtype, jnp.floating):
             raise TypeError(f"fn must return floating-point logits; got {logits.dtype}")
-        return jnp.asarray(logits)
+        return as_logits("fn's logits", logits)
 
     def _refuse_layers(self, layers: tuple[int, ...]) -> None:
         if layers:

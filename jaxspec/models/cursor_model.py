@@ -1,16 +1,17 @@
 """A model whose cache has one cursor for the whole batch, adapted to rows of their own lengths."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import append, gather
+from jaxspec.core.types import IntLike, PyTree, TokenIds
 from jaxspec.models.black_box import BlackBox
 from jaxspec.models.paths import run_as_paths
 
@@ -20,12 +21,12 @@ from jaxspec.models.paths import run_as_paths
 class _Rows:
     """A one-row cache for each row. Leaves are `[B, capacity, ...]`: time is moved to axis 1."""
 
-    entries: Any
+    entries: PyTree
     lengths: Int[Array, " B"]
 
 
 @pytree
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class CursorModel(BlackBox):
     """Wraps a decoder that writes its cache at a single cursor, leaving its attention as it is.
 
@@ -44,19 +45,29 @@ class CursorModel(BlackBox):
         context_length: The most tokens that a sequence may hold, or None for any number.
     """
 
-    make_cache: Any = field(kw_only=True, metadata={"static": True})
-    time_axis: Any = field(default=1, kw_only=True, metadata={"static": True})
+    make_cache: Callable[[int], PyTree] = field(metadata={"static": True})
+    time_axis: int = field(metadata={"static": True})
 
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if not callable(self.make_cache):
-            raise TypeError(f"make_cache must be a function; got {type(self.make_cache).__name__}")
-        static_int("time_axis", self.time_axis, -32)
+    def __init__(
+        self,
+        fn: Callable[..., object],
+        vocab_size: IntLike,
+        weights: PyTree = None,
+        *,
+        eos: IntLike | TokenIds | None = (),
+        context_length: IntLike | None = None,
+        make_cache: Callable[[int], PyTree],
+        time_axis: IntLike = 1,
+    ) -> None:
+        super().__init__(fn, vocab_size, weights, eos=eos, context_length=context_length)
+        if not callable(make_cache):
+            raise TypeError(f"make_cache must be a function; got {type(make_cache).__name__}")
+        vars(self).update(make_cache=make_cache, time_axis=static_int("time_axis", time_axis, -32))
 
     def init_cache(self, batch_size: int, capacity: int) -> _Rows:
         """An empty cache with room for `capacity` committed tokens a row."""
 
-        def stack(leaf: Any) -> Array:
+        def stack(leaf: Array) -> Array:
             shape = jnp.shape(leaf)
             if not -len(shape) <= self.time_axis < len(shape) or shape[self.time_axis] != capacity:
                 raise ValueError(
@@ -70,12 +81,12 @@ class CursorModel(BlackBox):
         return _Rows(entries, jnp.zeros(batch_size, jnp.int32))
 
     def forward(
-        self, cache: _Rows, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+        self, cache: _Rows, block: Block, pending: PyTree = None, *, layers: tuple[int, ...] = ()
     ) -> ModelOutput:
         """Runs `block`; see `Model.forward`."""
         self._refuse_layers(layers)
 
-        def run_row(path: Array, entries: Any, cursor: Array) -> Any:
+        def run_row(path: Array, entries: PyTree, cursor: Array) -> tuple[Array, PyTree]:
             def widen(leaf: Array) -> Array:
                 # A write that overran the cache would be shifted back, over earlier entries.
                 spare = jnp.zeros((len(path), *leaf.shape[1:]), leaf.dtype)
@@ -85,12 +96,10 @@ class CursorModel(BlackBox):
                 leaf = jax.lax.dynamic_slice_in_dim(leaf, cursor, len(path), self.time_axis)
                 return jnp.moveaxis(leaf, self.time_axis, 0)
 
-            result = self._call(path[None], jax.tree.map(widen, entries), cursor)
-            if not (isinstance(result, tuple) and len(result) == 2):
-                raise TypeError(f"fn must return (logits, cache); got {type(result).__name__}")
-            return self._checked(result[0], path[None])[0], jax.tree.map(written, result[1])
+            logits, entries = self._step(path, jax.tree.map(widen, entries), cursor)
+            return logits, jax.tree.map(written, entries)
 
-        def run(path: Array) -> Any:
+        def run(path: Array) -> tuple[Array, PyTree]:
             return jax.vmap(run_row)(path, cache.entries, cache.lengths)
 
         earlier = None if pending is None else pending[0]
@@ -98,7 +107,7 @@ class CursorModel(BlackBox):
         return ModelOutput(logits, (nodes, entries))
 
     def commit(
-        self, cache: _Rows, pending: Any, nodes: Int[Array, "B M"], count: Int[Array, " B"]
+        self, cache: _Rows, pending: PyTree, nodes: Int[Array, "B M"], count: Int[Array, " B"]
     ) -> _Rows:
         """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
         entries = jax.tree.map(
@@ -107,3 +116,13 @@ class CursorModel(BlackBox):
             gather(pending[1], nodes),
         )
         return _Rows(entries, cache.lengths + count.astype(jnp.int32))
+
+    def _full_pass(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
+        empty = self.make_cache(tokens.shape[1])
+        return jax.vmap(lambda row: self._step(row, empty, jnp.int32(0))[0])(tokens)
+
+    def _step(self, tokens: Int[Array, " N"], cache: PyTree, cursor: Array) -> tuple[Array, PyTree]:
+        result = self._call(tokens[None], cache, cursor)
+        if not (isinstance(result, tuple) and len(result) == 2):
+            raise TypeError(f"fn must return (logits, cache); got {type(result).__name__}")
+        return self._checked(result[0], tokens[None])[0], result[1]

@@ -1,10 +1,9 @@
 """Any causal function from tokens to logits, as a model."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.pytree import pytree
@@ -21,7 +20,7 @@ class _History:
 
 
 @pytree
-@dataclass(frozen=True)
+@dataclass(frozen=True, init=False)
 class FunctionModel(BlackBox):
     """A model without a cache: every step runs `fn` over the whole sequence again.
 
@@ -42,7 +41,12 @@ class FunctionModel(BlackBox):
         return _History(jnp.zeros((batch_size, width), jnp.int32), jnp.zeros(batch_size, jnp.int32))
 
     def forward(
-        self, cache: _History, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+        self,
+        cache: _History,
+        block: Block,
+        pending: PathNodes | None = None,
+        *,
+        layers: tuple[int, ...] = (),
     ) -> ModelOutput:
         """Runs `block`; see `Model.forward`."""
         self._refuse_layers(layers)
@@ -50,8 +54,7 @@ class FunctionModel(BlackBox):
         def run(path: Array) -> Array:
             rows, width = path.shape
             tokens = append(cache.tokens, cache.lengths, path, jnp.full(rows, width))
-            logits = self._checked(self._call(tokens), tokens)
-            return gather(logits, cache.lengths[:, None] + jnp.arange(width))
+            return gather(self._full_pass(tokens), cache.lengths[:, None] + jnp.arange(width))
 
         return ModelOutput(*run_as_paths(run, cache.lengths, block, pending))
 
@@ -61,3 +64,6 @@ class FunctionModel(BlackBox):
         """Appends the tokens of `nodes[b, :count[b]]` to each row."""
         tokens = append(cache.tokens, cache.lengths, gather(pending.tokens, nodes), count)
         return _History(tokens, cache.lengths + count.astype(jnp.int32))
+
+    def _full_pass(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
+        return self._checked(self._call(tokens), tokens)

@@ -1,20 +1,27 @@
 """Processors outside the loop, where their state is rebuilt from the sequences."""
 
-from typing import Any
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec.core.checks import as_logits
+from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.types import FloatArrayLike, PyTree
 from jaxspec.processors.min_length import MinLength
 
 
 def process_logits(
-    processors: Any, sequences: Any, logits: Any, params: Any = None, *, stop: Any = None
+    processors: Sequence[Processor],
+    sequences: Sequences,
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
+    *,
+    stop: Stop | None = None,
 ) -> tuple[Float[Array, "B V"], SamplingParams]:
     """The logits and parameters for the token after `sequences`: what to pass to `sample`.
 
@@ -35,12 +42,20 @@ def process_logits(
     if logits.shape[:-1] != (batch_size,):
         raise ValueError(f"logits must have shape ({batch_size}, V); got {logits.shape}")
     chain = as_processors(processors, vocab_size)
-    state = state_after_prompts(chain, sequences, stop_for(chain, stop, vocab_size), vocab_size)
+    stop = stop_for(chain, stop, vocab_size)
+    return _process(chain, sequences, logits, as_params("params", params), stop)
+
+
+@jit_on_mesh(["logits", "sequences"])
+def _process(
+    chain: ProcessorChain, sequences: Sequences, logits: Array, params: SamplingParams, stop: Stop
+) -> tuple[Array, SamplingParams]:
+    state = state_after_prompts(chain, sequences, stop, logits.shape[-1])
     state = chain.advance_through(state, sequences.tokens)
-    return chain.apply(state, logits, as_params("params", params).broadcast((batch_size,)))
+    return chain.apply(state, logits, params.broadcast(logits.shape[:1]))
 
 
-def stop_for(chain: ProcessorChain, stop: Any, vocab_size: int) -> Stop:
+def stop_for(chain: ProcessorChain, stop: Stop | None, vocab_size: int) -> Stop:
     """The argument `stop`, checked, where there is no model to supply the EOS ids."""
     checked = as_stop(stop, vocab_size=vocab_size)
     needs_eos = any(isinstance(each, MinLength) for each in chain.processors)
@@ -51,13 +66,13 @@ def stop_for(chain: ProcessorChain, stop: Any, vocab_size: int) -> Stop:
 
 def state_after_prompts(
     chain: ProcessorChain, sequences: Sequences, stop: Stop, vocab_size: int
-) -> Any:
+) -> PyTree:
     """The state that `chain` had before `sequences` had any output."""
     zeros = jnp.zeros(len(sequences.tokens), jnp.int32)
     prompts_only = Sequences(
-        prompts=jnp.asarray(sequences.prompts),
-        prompt_lengths=jnp.asarray(sequences.prompt_lengths),
-        max_new_tokens=jnp.asarray(sequences.max_new_tokens),
+        prompts=sequences.prompts,
+        prompt_lengths=sequences.prompt_lengths,
+        max_new_tokens=sequences.max_new_tokens,
         tokens=jnp.full(sequences.tokens.shape, -1, jnp.int32),
         lengths=zeros,
         finish_reason=zeros,

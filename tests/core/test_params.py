@@ -1,4 +1,5 @@
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 import jaxspec as js
@@ -20,3 +21,13 @@ def test_none_turns_a_filter_off_in_its_row():
 def test_placeholders_are_not_checked():
     shapes = jax.eval_shape(lambda params: params, js.SamplingParams([0.5, 1.0]))
     assert shapes.temperature.shape == (2,)
+
+
+def test_a_scalar_is_one_value_whatever_form_it_came_in():
+    given = js.SamplingParams(jnp.float32(0.5), jnp.int8(3), jnp.bfloat16(0.25), np.array(0.0))
+    assert [(type(each), each) for each in jax.tree.leaves(given)] == [
+        (float, 0.5),
+        (int, 3),
+        (float, 0.25),
+        (float, 0.0),
+    ]

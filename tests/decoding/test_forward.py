@@ -30,6 +30,10 @@ def start(limit=9, rows=1):
     return js.Sequences.start([[1, 8]] * rows, limit, logprobs=True)
 
 
+def plain(rows=1):
+    return js.Sequences.start([[1, 8]] * rows, 9)
+
+
 @pytest.mark.parametrize(
     ("blocks", "words", "limit", "stored", "reason"),
     [
@@ -68,6 +72,26 @@ def test_each_row_has_its_own_rules_and_an_invalid_token_is_dropped():
     out = forward(start([9, 9, 1, 9, 9, 9], rows=6), blocks, stop)
     assert out.to_lists() == [[5], [5, 6], [5], [5, 6], [], [5, 6, 7]]
     assert out.finish_reason.tolist() == [EOS, STOP_WORD, LENGTH, INVALID, EOS, RUNNING]
+
+
+@pytest.mark.parametrize(
+    ("tokens", "stored", "reasons"),
+    [
+        ([5, 2], [[5], [2]], [RUNNING, EOS]),
+        (np.array([-1, 9]), [[], [9]], [RUNNING, STOP_WORD]),
+        ([[], []], [[], []], [RUNNING, RUNNING]),
+        ([[5, 2, 7], [6]], [[5, 2], [6]], [EOS, RUNNING]),
+        (np.array([[5, 6, -1], [9, 6, 7]], np.int8), [[5, 6], [9]], [RUNNING, STOP_WORD]),
+    ],
+)
+def test_plain_tokens_serve_as_a_verdict(tokens, stored, reasons):
+    out = js.forward_tokens(plain(2), tokens, js.Stop(2, [[8, 9]]))
+    assert (out.to_lists(include_eos=True), out.finish_reason.tolist()) == (stored, reasons)
+
+
+def test_traced_tokens_end_at_their_first_gap():
+    out = forward(plain(2), np.array([[5, -1, 2], [-7, 6, 7]]), js.Stop(2, [[8, 9]]))
+    assert (out.to_lists(), out.finish_reason.tolist()) == ([[5], []], [RUNNING] * 2)
 
 
 class ForwardVariantsTest(chex.TestCase):
@@ -109,7 +133,12 @@ def test_history_joins_prompt_and_output():
     ("arguments", "error", "message"),
     [
         (lambda: ([[1]], verdict([1])), TypeError, "sequences must be a Sequences; got list"),
-        (lambda: (start(), [1]), TypeError, "verdict must be a Verdict or a Sample; got list"),
+        (lambda: (plain(), "1"), TypeError, "must be a Verdict, a Sample or token ids; got str"),
+        (lambda: (plain(), [0.5]), TypeError, "verdict must hold integers; got an array of float"),
+        (lambda: (plain(), [1, 2]), ValueError, r"shape \(1,\) or \(1, K\); got shape \(2,\)"),
+        (lambda: (plain(), [[1, -1, 2]]), ValueError, r"and then only -1; got 2 at index \[0, 2\]"),
+        (lambda: (plain(), [-2]), ValueError, "token ids, and then only -1; got -2"),
+        (lambda: (start(), [1]), ValueError, "sequences keeps them; got plain tokens"),
         (lambda: (start(), verdict([1], [1])), ValueError, r"verdict .* \(1,\); got shape \(2,\)"),
         (lambda: (start(), verdict([1]), [2]), TypeError, "stop must be a Stop or None; got list"),
         (lambda: (start(), js.Sample(jnp.array([1]), jnp.array([True]))), ValueError, "logprobs="),

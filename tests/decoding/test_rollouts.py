@@ -140,3 +140,18 @@ def test_min_length_is_not_replayed_without_its_eos_ids(out, stop):
         js.rescore(logits, out, js.SamplingParams(), processors=processors, stop=stop)
     with pytest.raises(ValueError, match="stop must name the ids that MinLength bans"):
         js.process_logits(processors, out, logits[:, 0], stop=stop)
+
+
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [
+        ("temperature", {"params": js.SamplingParams([0.5, 1.0])}),
+        ("presence", {"processors": [js.Penalties(presence=[0.5, 1.0])]}),
+        ("bias", {"processors": [js.LogitBias([{0: 1.0}, {1: 1.0}])]}),
+        ("eos", {"processors": [js.MinLength(2)], "stop": js.Stop([[0], [1]])}),
+    ],
+)
+def test_settings_for_each_prompt_are_told_to_be_repeated(out, name, settings):
+    advice = r"output has 4 rows: if they are 2 prompts with num_samples=2, repeat each entry 2"
+    with pytest.raises(ValueError, match=f"{name} must .* {advice}"):
+        js.rescore(np.zeros((4, 16, 5), np.float32), out, **{"params": None} | settings)

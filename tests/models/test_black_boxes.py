@@ -29,7 +29,7 @@ def make_cache(capacity):
     return jnp.zeros((1, V + 1, capacity))
 
 
-@pytest.mark.parametrize(
+both_models = pytest.mark.parametrize(
     "model",
     [
         js.FunctionModel(weighted_sums, V, TABLE),
@@ -37,9 +37,47 @@ def make_cache(capacity):
     ],
     ids=["function", "cursor"],
 )
+
+
+@both_models
 def test_follows_the_protocol(model):
     errors = check_model(model, lambda tokens: weighted_sums(TABLE, np.asarray(tokens)))
     assert max(errors.values()) < 1e-5
+
+
+@both_models
+@pytest.mark.usefixtures("quick_compilation")
+def test_rollouts_are_rescored_through_a_call(model):
+    params = js.SamplingParams(temperature=4.0)
+    options = {"max_new_tokens": 4, "capacity": 4, "prompt_capacity": 2, "logprobs": True}
+    rollouts = js.generate(jax.random.key(0), model, [[1, 2], [3]], params, **options)
+
+    def total(run):
+        scores = js.rescore(rollouts.align(run(rollouts.history(pad=0))), rollouts, params)
+        return scores.logprobs.sum(), scores.logprobs
+
+    @jax.jit
+    def gradients(model):
+        bare = jax.grad(lambda table: total(lambda ids: weighted_sums(table, ids)[..., :V])[0])
+        return *jax.grad(total, has_aux=True)(model), bare(model.weights)
+
+    gradient, logprobs, expected = gradients(model)
+    np.testing.assert_allclose(logprobs, rollouts.logprobs, atol=1e-5)
+    np.testing.assert_allclose(gradient.weights, expected, atol=1e-5)
+    assert np.any(expected)
+
+
+@pytest.mark.parametrize(
+    ("tokens", "message"),
+    [
+        ([1, 2], r"tokens must be integers \[B, T\]; got int32\[2\]"),
+        ([[1, -1]], "tokens must be from 0 to 6; got -1"),
+        ([[1, 2, 3]], "the length of tokens must be from 1 to 2; got 3"),
+    ],
+)
+def test_a_call_checks_its_tokens(tokens, message):
+    with pytest.raises(ValueError, match=message):
+        js.FunctionModel(weighted_sums, V, TABLE, context_length=2)(tokens)
 
 
 def test_a_chain_costs_one_call_and_a_tree_one_for_each_path():
