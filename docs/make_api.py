@@ -4,13 +4,15 @@ import ast
 import dataclasses
 import enum
 import inspect
+import itertools
 import re
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
+from typing import Any, is_typeddict
 
 import jaxspec
+import jaxspec.core.types
 import jaxspec.testing
 
 PAGE = Path(__file__).with_name("api.md")
@@ -34,12 +36,20 @@ SECTIONS = {
     "Training": ("training",),
     "Testing": ("testing",),
 }
-PUBLIC = {f"js.{name}": getattr(jaxspec, name) for name in jaxspec.__all__} | {
-    f"jaxspec.testing.{name}": getattr(jaxspec.testing, name) for name in jaxspec.testing.__all__
-}
+ALIASES = {name for name in jaxspec.__all__ if name in inspect.get_annotations(jaxspec.core.types)}
+PUBLIC = {
+    f"js.{name}": getattr(jaxspec, name) for name in jaxspec.__all__ if name not in ALIASES
+} | {f"jaxspec.testing.{name}": getattr(jaxspec.testing, name) for name in jaxspec.testing.__all__}
 CLASSES = {value.__name__: value for value in PUBLIC.values() if inspect.isclass(value)}
 LISTS = {"Args": "Argument", "Attributes": "Field"}
 AXES = {"K1": "K + 1", "PN": "P + N"}
+NO_BREAK = "\N{NO-BREAK SPACE}"
+
+
+class Verbatim(str):
+    """Text that a signature shows without quotes."""
+
+    __repr__ = str.__str__
 
 
 def page() -> str:
@@ -51,10 +61,22 @@ def page() -> str:
         (f"[{title}](#{anchor(title)})", ", ".join(link(PUBLIC[name]) for name in names))
         for title, names in sections.items()
     ]
+    index.append(("[Types](#types)", ", ".join(f"`{name}`" for name in sorted(ALIASES))))
     blocks = [OPENING, table(("Section", "Names"), index)]
     for title, names in sections.items():
         blocks += [f"## {title}", *(block for name in names for block in entry(name))]
+    blocks += ["## Types", table(("Alias", "Meaning"), list(aliases()))]
     return "\n\n".join(blocks) + "\n"
+
+
+def aliases() -> Iterator[tuple[str, str]]:
+    """Each alias, with the string that follows it in the source and what it stands for."""
+    body = ast.parse(inspect.getsource(jaxspec.core.types)).body
+    for node, following in itertools.pairwise(body):
+        if isinstance(node, ast.AnnAssign) and node.value and isinstance(following, ast.Expr):
+            meaning = one_line(ast.literal_eval(following.value))
+            spelt = ast.unparse(node.value).replace("'", '"')
+            yield f"`js.{ast.unparse(node.target)}`", f"{meaning} `{spelt}`"
 
 
 def section_of(value: Any) -> str:
@@ -69,8 +91,7 @@ def entry(name: str) -> Iterator[str]:
     value = PUBLIC[name]
     yield f"### {heading(value)}"
     if is_called(value):
-        call = textwrap.fill(name + parameters(value), 100, subsequent_indent="    ")
-        yield f"```py\n{call}\n```"
+        yield f"```py\n{call(name, value)}\n```"
     for title, text in parts(value.__doc__):
         if title in LISTS:
             rows = [(f"`{key}`{shape(value, key)}", meaning) for key, meaning in items(text)]
@@ -97,7 +118,7 @@ def is_called(value: Any) -> bool:
     """Protocols, enums and plain results are not, so their signatures would be noise."""
     if not inspect.isclass(value):
         return True
-    if isinstance(value, enum.EnumType) or is_protocol(value):
+    if isinstance(value, enum.EnumType) or is_protocol(value) or is_typeddict(value):
         return False
     is_record = dataclasses.is_dataclass(value) or issubclass(value, tuple)
     is_result = any(value in returned(each) for each in PUBLIC.values() if inspect.isfunction(each))
@@ -108,15 +129,48 @@ def is_protocol(value: Any) -> bool:
     return getattr(value, "_is_protocol", False)
 
 
-def parameters(value: Any) -> str:
-    """The signature without annotations: most say `Any`, and the docstrings say more."""
+def parameters(value: Any, types: dict[str, str] | None = None) -> str:
+    """The signature, with the given `types` as its annotations."""
     function = value.__init__ if inspect.isclass(value) and "__init__" in vars(value) else value
-    bare = [
-        each.replace(annotation=each.empty, default=default_of(each))
+    written = {name: Verbatim(text) for name, text in (types or {}).items()}
+    shown = [
+        each.replace(annotation=written.get(each.name, each.empty), default=default_of(each))
         for each in inspect.signature(function).parameters.values()
         if each.name not in ("self", "cls")
     ]
-    return str(inspect.Signature(bare)).replace("'", '"')
+    return str(inspect.Signature(shown)).replace("'", '"')
+
+
+def call(name: str, value: Any) -> str:
+    """The signature with its types, in lines that break only between parameters."""
+    signature = parameters(value, written_types(value)).replace(" ", NO_BREAK)
+    breakable = re.sub(rf",{NO_BREAK}(?=\*|/|\w+:)", ", ", signature)
+    lines = textwrap.fill(name + breakable, 100, subsequent_indent="    ", break_long_words=False)
+    return lines.replace(NO_BREAK, " ")
+
+
+def written_types(value: Any) -> dict[str, str]:
+    """Each parameter's type as the source spells it, since at run time an alias has no name."""
+    types: dict[str, str] = {}
+    for owner in reversed(getattr(value, "__mro__", [value])):
+        if not owner.__module__.startswith("jaxspec."):
+            continue
+        source = ast.parse(inspect.getsource(owner)).body[0]
+        assert isinstance(source, ast.FunctionDef | ast.ClassDef)
+        if isinstance(source, ast.ClassDef):
+            fields = (node for node in source.body if isinstance(node, ast.AnnAssign))
+            types |= {ast.unparse(node.target): spelling(node.annotation) for node in fields}
+        for node in ast.walk(source):
+            if isinstance(node, ast.FunctionDef) and (node is source or node.name == "__init__"):
+                taken = (arg for arg in ast.walk(node.args) if isinstance(arg, ast.arg))
+                types |= {arg.arg: spelling(arg.annotation) for arg in taken if arg.annotation}
+    return types
+
+
+def spelling(annotation: ast.expr) -> str:
+    return (
+        str(annotation.value) if isinstance(annotation, ast.Constant) else ast.unparse(annotation)
+    )
 
 
 def default_of(parameter: inspect.Parameter) -> Any:
@@ -165,12 +219,12 @@ def members(cls: type) -> Iterator[str]:
         if not (is_public and inspect.isfunction(function) and function.__doc__):
             continue
         owner = cls.__name__ if isinstance(member, staticmethod | classmethod) else ""
-        call = "" if isinstance(member, property) else parameters(function)
+        taken = "" if isinstance(member, property) else parameters(function)
         sections = list(parts(function.__doc__))
         prose = " ".join(
             f"{title}: {text}" if title else text for title, text in sections if title not in LISTS
         )
-        yield f"- `{owner}.{name}{call}`: {one_line(prose)}"
+        yield f"- `{owner}.{name}{taken}`: {one_line(prose)}"
         for text in (text for title, text in sections if title in LISTS):
             yield from (f"  - `{key}`: {meaning}" for key, meaning in items(text))
 

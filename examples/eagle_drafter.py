@@ -8,7 +8,7 @@ one for the toy target, which takes about a minute of CPU time.
 import argparse
 import inspect
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -32,7 +32,7 @@ class EagleDrafter:
     max_depth: int = field(metadata={"static": True})
 
     @staticmethod
-    def create(key: jax.Array, target: Any, length: int = 3) -> "EagleDrafter":
+    def create(key: jax.Array, target: js.Model, length: int = 3) -> "EagleDrafter":
         """An untrained drafter, for a target whose hidden states are as wide as its embeddings."""
         width, inner = target.embed(jnp.zeros(1, jnp.int32)).shape[-1], NUM_HEADS * HEAD_DIM
         shapes = {
@@ -46,12 +46,12 @@ class EagleDrafter:
         weights = {name: 0.02 * jax.random.normal(keys[name], shapes[name]) for name in shapes}
         return EagleDrafter(weights, length)
 
-    def init(self, target: Any, sequences: js.Sequences) -> State:
+    def init(self, target: js.Model, sequences: js.Sequences) -> State:
         rows = len(sequences.tokens)
         guess = jnp.zeros((rows, len(self.weights["down"])))
         return State(empty_cache(rows, sequences.total_capacity), guess)
 
-    def prefill(self, state: State, target: Any, seen: js.TargetPass) -> State:
+    def prefill(self, state: State, target: js.Model, seen: js.TargetPass) -> State:
         """Caches the true hidden states of the committed nodes, which form a chain."""
         rows = jnp.arange(len(seen.path))
         nodes = jnp.broadcast_to(jnp.arange(seen.path.shape[1]), seen.path.shape)
@@ -67,7 +67,7 @@ class EagleDrafter:
         target, (rows, length) = context.target, (len(state.guess), self.max_depth)
         blank = jnp.zeros((rows, length, NUM_HEADS, HEAD_DIM))
 
-        def draft(carry: Any, index: jax.Array) -> tuple[Any, Any]:
+        def draft(carry: js.PyTree, index: jax.Array) -> tuple[js.PyTree, js.PyTree]:
             guess, pending = carry
             logits = target.head(guess)[:, : target.vocab_size]
             key, position = context.address(node=index + 1, depth=index + 1)
@@ -95,11 +95,18 @@ class EagleDrafter:
             logits=None if context.matched else logits,
         )
 
-    def update(self, state: State, target: Any, tree: js.DraftTree, seen: js.TargetPass) -> State:
+    def update(
+        self, state: State, target: js.Model, tree: js.DraftTree, seen: js.TargetPass
+    ) -> State:
         return self.prefill(state, target, seen)
 
     def run(
-        self, target: Any, cache: js.KVCache, hidden: Any, block: js.Block, pending: Any = None
+        self,
+        target: js.Model,
+        cache: js.KVCache,
+        hidden: jax.Array,
+        block: js.Block,
+        pending: js.PendingKV | None = None,
     ) -> tuple[jax.Array, js.PendingKV]:
         """Guesses the hidden state at each of the block's tokens, from the one before it."""
         weights = self.weights
@@ -133,13 +140,15 @@ def rotate(x: jax.Array, positions: jax.Array) -> jax.Array:
     return jnp.concatenate([a * cos - b * sin, a * sin + b * cos], axis=-1)
 
 
-def train(drafter: EagleDrafter, target: Any, passages: jax.Array, steps: int) -> EagleDrafter:
+def train(drafter: EagleDrafter, target: js.Model, passages: jax.Array, steps: int) -> EagleDrafter:
     """Fits the guesses to the target's next hidden states, and to its next distributions."""
     optimizer = optax.adam(optax.cosine_decay_schedule(5e-3, steps))
     cache = target.init_cache(len(passages), 0)
     states = jax.jit(type(target).forward)(target, cache, chain(cache, passages)).hidden
 
-    def loss(weights: Any, target: Any, tokens: jax.Array, hidden: jax.Array) -> jax.Array:
+    def loss(
+        weights: js.PyTree, target: js.Model, tokens: jax.Array, hidden: jax.Array
+    ) -> jax.Array:
         cache, student = empty_cache(len(tokens), 0), replace(drafter, weights=weights)
         guesses, _ = student.run(target, cache, hidden[:, :-1], chain(cache, tokens[:, 1:]))
         wanted = jax.nn.softmax(target.head(hidden[:, 1:]))
@@ -147,7 +156,9 @@ def train(drafter: EagleDrafter, target: Any, passages: jax.Array, steps: int) -
         return surprise.mean() + optax.huber_loss(guesses, hidden[:, 1:]).mean()
 
     @jax.jit
-    def update(weights: Any, state: Any, *batch: Any) -> tuple[Any, Any]:
+    def update(
+        weights: js.PyTree, state: optax.OptState, *batch: js.PyTree
+    ) -> tuple[js.PyTree, js.PyTree]:
         updates, state = optimizer.update(jax.grad(loss)(weights, *batch), state)
         return optax.apply_updates(weights, updates), state
 

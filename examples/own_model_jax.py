@@ -1,7 +1,6 @@
 """Adapts a model in plain JAX, with learned positions, to jaxspec's model protocol."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,12 +10,13 @@ import jaxspec as js
 from jaxspec.testing import check_model
 
 VOCAB, WIDTH, HEADS, LAYERS, CONTEXT = 32, 16, 2, 2, 64
+Weights = dict[str, jax.Array]
 
 
 # The model, as it was written with no thought of jaxspec.
 
 
-def init_weights(seed: int) -> dict[str, Any]:
+def init_weights(seed: int) -> Weights:
     shapes = {
         "tokens": (VOCAB, WIDTH),
         "positions": (CONTEXT, WIDTH),
@@ -28,18 +28,18 @@ def init_weights(seed: int) -> dict[str, Any]:
     return jax.device_put({name: rng.normal(0, 0.3, shape) for name, shape in shapes.items()})
 
 
-def before_attention(weights: Any, layer: int, x: jax.Array) -> jax.Array:
+def before_attention(weights: Weights, layer: int, x: jax.Array) -> jax.Array:
     return jnp.einsum("btw,swhd->sbthd", jax.nn.standardize(x), weights["qkv"][layer])
 
 
-def after_attention(weights: Any, layer: int, x: jax.Array, heads: jax.Array) -> jax.Array:
+def after_attention(weights: Weights, layer: int, x: jax.Array, heads: jax.Array) -> jax.Array:
     x += jnp.einsum("bthd,hdw->btw", heads, weights["mix"][layer])
     up, down = weights["mlp"][layer]
     return x + jax.nn.gelu(jax.nn.standardize(x) @ up) @ down
 
 
 @jax.jit
-def apply(weights: Any, tokens: jax.Array) -> jax.Array:
+def apply(weights: Weights, tokens: jax.Array) -> jax.Array:
     x = weights["tokens"][tokens] + weights["positions"][: tokens.shape[1]]
     for layer in range(LAYERS):
         query, key, value = before_attention(weights, layer, x)
@@ -54,7 +54,7 @@ def apply(weights: Any, tokens: jax.Array) -> jax.Array:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Adapter:
-    weights: Any
+    weights: Weights
 
     vocab_size = VOCAB
     context_length = CONTEXT
@@ -66,7 +66,12 @@ class Adapter:
         )
 
     def forward(
-        self, cache: js.KVCache, block: js.Block, pending: Any = None, *, layers: Any = ()
+        self,
+        cache: js.KVCache,
+        block: js.Block,
+        pending: js.PyTree = None,
+        *,
+        layers: tuple[int, ...] = (),
     ) -> js.ModelOutput:
         x = self.embed(block.tokens) + self.weights["positions"][block.positions]
         states, entries = [], []
@@ -79,7 +84,9 @@ class Adapter:
             entries.append(entry)
         return js.ModelOutput(x, entries, tuple(states[layer] for layer in layers))
 
-    def commit(self, cache: js.KVCache, pending: Any, nodes: Any, count: Any) -> js.KVCache:
+    def commit(
+        self, cache: js.KVCache, pending: js.PyTree, nodes: jax.Array, count: jax.Array
+    ) -> js.KVCache:
         return cache.commit(pending, nodes, count)
 
     def embed(self, tokens: jax.Array) -> jax.Array:

@@ -1,7 +1,7 @@
 """Adapts a Flax Linen model to jaxspec's model protocol, through its `attention_fn`."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Any
 
 import flax.linen as nn
 import jax
@@ -19,7 +19,7 @@ class Decoder(nn.Module):
     width: int = 16
     num_heads: int = 2
     num_layers: int = 2
-    attention_fn: Any = nn.dot_product_attention
+    attention_fn: Callable[..., jax.Array] = nn.dot_product_attention
 
     @nn.compact
     def __call__(self, tokens: jax.Array, positions: jax.Array | None = None) -> jax.Array:
@@ -39,12 +39,18 @@ class Decoder(nn.Module):
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class Adapter:
-    params: Any
+    params: js.PyTree
     module: Decoder = field(metadata={"static": True})
 
-    vocab_size = property(lambda self: self.module.vocab_size)
-    context_length = property(lambda self: self.module.max_length)
     eos = ()
+
+    @property
+    def vocab_size(self) -> int:
+        return self.module.vocab_size
+
+    @property
+    def context_length(self) -> int:
+        return self.module.max_length
 
     def init_cache(self, batch_size: int, capacity: int) -> js.KVCache:
         layers, heads, width = self.module.num_layers, self.module.num_heads, self.module.width
@@ -53,7 +59,12 @@ class Adapter:
         )
 
     def forward(
-        self, cache: js.KVCache, block: js.Block, pending: Any = None, *, layers: Any = ()
+        self,
+        cache: js.KVCache,
+        block: js.Block,
+        pending: js.PyTree = None,
+        *,
+        layers: tuple[int, ...] = (),
     ) -> js.ModelOutput:
         if layers:
             raise ValueError(f"layers must be empty, as this adapter shows none; got {layers}")
@@ -66,14 +77,16 @@ class Adapter:
             entries.append(entry)
             return heads
 
-        captured: Any
+        captured: js.PyTree
         _, captured = self.module.clone(attention_fn=attend).apply(
             {"params": self.params}, block.tokens, block.positions, capture_intermediates=True
         )
         # The logits go unused, so XLA drops them, and `head` runs only where it is needed.
         return js.ModelOutput(captured["intermediates"]["last"]["__call__"][0], entries)
 
-    def commit(self, cache: js.KVCache, pending: Any, nodes: Any, count: Any) -> js.KVCache:
+    def commit(
+        self, cache: js.KVCache, pending: js.PyTree, nodes: jax.Array, count: jax.Array
+    ) -> js.KVCache:
         return cache.commit(pending, nodes, count)
 
     def embed(self, tokens: jax.Array) -> jax.Array:

@@ -1,7 +1,5 @@
 """Trains the toy model by policy gradient to write vowels, on speculative rollouts."""
 
-from typing import Any
-
 import jax
 import numpy as np
 import optax
@@ -18,14 +16,16 @@ def reward(rollouts: js.Generation) -> np.ndarray:
     return np.isin(rollouts.tokens, list(b"aeiou")).mean(axis=1)
 
 
-def loss(policy: Any, rollouts: js.Generation, advantages: jax.Array) -> jax.Array:
+def loss(policy: js.Transformer, rollouts: js.Generation, advantages: jax.Array) -> jax.Array:
     logits = rollouts.align(policy(rollouts.history(pad=0)))
     logprobs = js.rescore(logits, rollouts, PARAMS).logprobs
     return -(advantages[:, None] * logprobs).sum() / rollouts.mask.sum()
 
 
 @jax.jit
-def update(policy: Any, moments: Any, rollouts: js.Generation, advantages: Any) -> tuple[Any, Any]:
+def update(
+    policy: js.PyTree, moments: optax.OptState, rollouts: js.Generation, advantages: jax.Array
+) -> tuple[js.PyTree, optax.OptState]:
     changes, moments = OPTIMIZER.update(jax.grad(loss)(policy, rollouts, advantages), moments)
     return optax.apply_updates(policy, changes), moments
 

@@ -1,6 +1,6 @@
 """A whole speculative loop from the public steps, for any two functions from tokens to logits."""
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
@@ -8,19 +8,23 @@ import jax.numpy as jnp
 import jaxspec as js
 
 DRAFTS = 4
+Carry = tuple[js.Sequences, jax.Array]
+Forward = Callable[[jax.Array], jax.Array]
 
 
 @jax.jit
-def speculate(key: Any, target: Any, draft: Any, start: js.Sequences, params: Any) -> Any:
+def speculate(
+    key: jax.Array, target: Forward, draft: Forward, start: js.Sequences, params: js.SamplingParams
+) -> Carry:
     """The finished sequences, and how many rounds they took. There is no cache, for brevity."""
     rows = jnp.arange(len(start.tokens))
 
-    def one_round(carry: Any) -> Any:
+    def one_round(carry: Carry) -> Carry:
         sequences, rounds = carry
         text = jnp.pad(sequences.history(pad=0), ((0, 0), (0, DRAFTS)))
         last = sequences.total_lengths - 1  # Each row has its own length.
 
-        def add_draft(text: jax.Array, depth: jax.Array) -> Any:
+        def add_draft(text: jax.Array, depth: jax.Array) -> tuple[jax.Array, js.PyTree]:
             logits = draft(text)[rows, last + depth]
             # A position of its own for every draft of every round, so that no noise is reused.
             tokens = js.sample(key, logits, params, position=rounds * DRAFTS + depth).tokens
@@ -34,7 +38,9 @@ def speculate(key: Any, target: Any, draft: Any, start: js.Sequences, params: An
         )
         return js.forward_tokens(sequences, verdict), rounds + 1
 
-    return jax.lax.while_loop(lambda carry: carry[0].running.any(), one_round, (start, 0))
+    return jax.lax.while_loop(
+        lambda carry: carry[0].running.any(), one_round, (start, jnp.array(0))
+    )
 
 
 def main() -> None:

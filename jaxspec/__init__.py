@@ -1,16 +1,34 @@
 """Exact sampling and speculative decoding for JAX. What is not exported here is private."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import (
+    AnyArray,
+    Backend,
+    BoolArrayLike,
+    FloatArrayLike,
+    FloatLike,
+    IntArrayLike,
+    IntLike,
+    KeyLike,
+    PathLike,
+    PerRow,
+    PerRowBool,
+    PerRowInt,
+    Prompts,
+    PyTree,
+    TokenIds,
+    VocabAxis,
+)
 from jaxspec.core.verdict import Verdict
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.beam import beam_search
@@ -18,6 +36,7 @@ from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.loop import decode, generate
 from jaxspec.decoding.many import Completion, generate_many
+from jaxspec.decoding.options import Options
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
@@ -81,7 +100,7 @@ from jaxspec.speculation.rejection import verify_rejection
 from jaxspec.speculation.typical import verify_typical
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.report import TrainingReport
-from jaxspec.tuning.report import TuningReport
+from jaxspec.tuning.report import Trial, TuningReport
 from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
@@ -113,10 +132,13 @@ _LAZY = {
 }
 
 __all__ = [
+    "AnyArray",
+    "Backend",
     "BackendInfo",
     "BadWords",
     "Beams",
     "Block",
+    "BoolArrayLike",
     "ByteTokenizer",
     "Candidates",
     "Chunk",
@@ -128,9 +150,14 @@ __all__ = [
     "Drafter",
     "ExplicitDrafts",
     "FinishReason",
+    "FloatArrayLike",
+    "FloatLike",
     "FunctionModel",
     "Generation",
+    "IntArrayLike",
+    "IntLike",
     "KVCache",
+    "KeyLike",
     "LayerCache",
     "LogitBias",
     "LookaheadDrafter",
@@ -143,9 +170,17 @@ __all__ = [
     "ModelOutput",
     "NgramDrafter",
     "NoRepeatNgram",
+    "Options",
+    "PathLike",
     "Penalties",
     "PendingKV",
+    "PerRow",
+    "PerRowBool",
+    "PerRowInt",
     "Processor",
+    "ProcessorChain",
+    "Prompts",
+    "PyTree",
     "RecurrentDrafter",
     "RecurrentHead",
     "RecyclingDrafter",
@@ -159,6 +194,7 @@ __all__ = [
     "Stop",
     "TargetPass",
     "TextStream",
+    "TokenIds",
     "TokenLogprobs",
     "Tokenizer",
     "TopPDecay",
@@ -166,9 +202,11 @@ __all__ = [
     "TrainingReport",
     "Transformer",
     "TransformerConfig",
+    "Trial",
     "TuningReport",
     "Verdict",
     "Verifier",
+    "VocabAxis",
     "accept_drafts",
     "backend_info",
     "beam_search",
@@ -224,7 +262,7 @@ __all__ = [
 
 if not TYPE_CHECKING:  # A type checker would take it to mean that every name exists.
 
-    def __getattr__(name: str) -> Any:
+    def __getattr__(name: str) -> object:
         if name == "testing":
             return importlib.import_module("jaxspec.testing")
         if name not in _LAZY:

@@ -22,7 +22,7 @@ def p_value(outcomes, expected):
     counts, means = (np.append(x[pooled:], x[:pooled].sum()) for x in (counts, means))
     if counts.size == 1:
         return 1.0
-    return stats.chi2.sf(np.sum((counts - means) ** 2 / means), counts.size - 1)
+    return stats.chisquare(counts, means, sum_check=False).pvalue
 
 
 def assert_distribution(outcomes, expected):

@@ -4,6 +4,7 @@ import sys
 import pytest
 
 import jaxspec as js
+from tests import public
 
 IMPORT = """
 import sys, jax
@@ -27,7 +28,8 @@ def test_importing_loads_no_model_library_touches_no_device_or_network_and_chang
 
 
 def test_every_public_name_exists_and_is_documented():
-    assert [name for name in js.__all__ if not getattr(js, name).__doc__] == []
+    named = {name: value for name, value in public.exported().items() if public.is_ours(value)}
+    assert [name for name, value in named.items() if not value.__doc__] == []
     assert dir(js) == sorted(js.__all__)
     with pytest.raises(AttributeError, match="has no attribute 'generat'"):
         js.generat  # noqa: B018

@@ -1,7 +1,7 @@
 """The drafter protocol: what guesses the next few tokens."""
 
 from dataclasses import dataclass, field
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
@@ -13,6 +13,7 @@ from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import PyTree
 
 
 @pytree
@@ -32,12 +33,12 @@ class DraftContext:
         backend: The `backend=` of the call.
     """
 
-    target: Any
+    target: Model
     sequences: Sequences
-    keys: Any
+    keys: Array
     params: SamplingParams
     processors: ProcessorChain
-    processor_state: Any
+    processor_state: PyTree
     matched: bool = field(metadata={"static": True})
     backend: str = field(metadata={"static": True})
 
@@ -51,7 +52,7 @@ class DraftContext:
         """The root's index in its sequence, which is the number of committed tokens."""
         return self.sequences.total_lengths - 1
 
-    def address(self, node: Any, depth: Any) -> tuple[Any, Any]:
+    def address(self, node: int | Array, depth: int | Array) -> tuple[Array, Array | int]:
         """The `key` and `position` with which `sample` should draw the draft at `node`.
 
         Under `"match"` they are those of the target's own draw at that `depth`, so that the two
@@ -109,23 +110,23 @@ class Drafter(Protocol):
         """The most drafts along one path of any tree that it proposes."""
         ...
 
-    def init(self, target: Model, sequences: Sequences) -> Any:
+    def init(self, target: Model, sequences: Sequences) -> PyTree:
         """The state before prefill; `sequences` holds the prompts and the capacities."""
         ...
 
-    def prefill(self, state: Any, target: Model, seen: TargetPass) -> Any:
+    def prefill(self, state: PyTree, target: Model, seen: TargetPass) -> PyTree:
         """The state after a chunk of the prompts. A prompt's last token is in no chunk."""
         ...
 
-    def propose(self, state: Any, context: DraftContext) -> DraftTree:
+    def propose(self, state: PyTree, context: DraftContext) -> DraftTree:
         """Drafts that follow `context.root`."""
         ...
 
-    def update(self, state: Any, target: Model, tree: DraftTree, seen: TargetPass) -> Any:
+    def update(self, state: PyTree, target: Model, tree: DraftTree, seen: TargetPass) -> PyTree:
         """The state after the target has verified `tree`."""
         ...
 
 
-def target_layers(drafter: Any) -> tuple[int, ...]:
+def target_layers(drafter: Drafter | None) -> tuple[int, ...]:
     """The layers whose hidden states a drafter reads; none without a drafter."""
     return tuple(getattr(drafter, "target_layers", ()))

@@ -1,12 +1,13 @@
 """The model protocol: what the decoding loop needs of a language model."""
 
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.pytree import pytree
+from jaxspec.core.types import AnyArray, PyTree
 
 
 @pytree
@@ -40,7 +41,7 @@ class ModelOutput:
     """
 
     hidden: Float[Array, "B N D"]
-    pending: Any
+    pending: PyTree
     layers: tuple[Array, ...] = ()
 
 
@@ -68,12 +69,12 @@ class Model(Protocol):
         """The ids that end a sequence."""
         ...
 
-    def init_cache(self, batch_size: int, capacity: int) -> Any:
+    def init_cache(self, batch_size: int, capacity: int) -> PyTree:
         """An empty cache with room for `capacity` committed tokens a row."""
         ...
 
     def forward(
-        self, cache: Any, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+        self, cache: PyTree, block: Block, pending: PyTree = None, *, layers: tuple[int, ...] = ()
     ) -> ModelOutput:
         """Runs `block` against `cache` and the `pending` nodes of earlier blocks.
 
@@ -83,8 +84,8 @@ class Model(Protocol):
         ...
 
     def commit(
-        self, cache: Any, pending: Any, nodes: Int[Array, "B M"], count: Int[Array, " B"]
-    ) -> Any:
+        self, cache: PyTree, pending: PyTree, nodes: Int[Array, "B M"], count: Int[Array, " B"]
+    ) -> PyTree:
         """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
         ...
 
@@ -97,14 +98,14 @@ class Model(Protocol):
         ...
 
 
-def causal_block(tokens: Any) -> Block:
+def causal_block(tokens: AnyArray) -> Block:
     """The block that runs `[B, T]` tokens from the start of their sequences."""
     batch_size, length = tokens.shape
     positions = jnp.broadcast_to(jnp.arange(length), tokens.shape)
     causal = jnp.broadcast_to(jnp.tri(length, dtype=bool), (batch_size, length, length))
-    return Block(tokens, positions, causal)
+    return Block(jnp.asarray(tokens), positions, causal)
 
 
-def causal_inputs(model: Any, tokens: Any) -> tuple[Any, Block]:
+def causal_inputs(model: Model, tokens: AnyArray) -> tuple[PyTree, Block]:
     """An empty cache with room for `[B, T]` tokens, and their `causal_block`."""
     return model.init_cache(*tokens.shape), causal_block(tokens)

@@ -1,11 +1,9 @@
 """Checks that an argument follows its protocol, and says what is missing if it does not."""
 
-from typing import Any
-
 import jax
 
 
-def check_protocol(name: str, value: Any, protocol: type) -> None:
+def check_protocol(name: str, value: object, protocol: type) -> None:
     """Raises TypeError unless `value` is a pytree with every member of `protocol`."""
     kind = type(value).__name__
     members = [member for member in vars(protocol) if not member.startswith("_")]

@@ -3,8 +3,9 @@
 - A parameter that a user fills takes one of these, or a class or protocol of ours. So does that of
   a private function which checks it; a check that takes anything says `object`.
 - An array that has been checked takes a jaxtyping shape, such as `Float[Array, "B V"]`.
-- A dataclass that converts its fields gives them the stored type, and writes an `__init__` that
-  takes these, so that reading a field needs no narrowing.
+- A dataclass that converts its fields gives them the stored type, and declares an `__init__` that
+  takes these, so that reading a field needs no narrowing. It converts them in `__post_init__`,
+  which a user's dataclass inherits.
 
 The tests enforce shapes and return types at run time. They leave the types of other parameters to
 pyright, so bad input reaches the library's own messages, in the tests as elsewhere.

@@ -1,6 +1,6 @@
 """The verifier protocol: what decides how much of a draft to keep."""
 
-from typing import Any, Protocol
+from typing import Protocol
 
 from jaxtyping import Array, Float, Int
 
@@ -14,7 +14,7 @@ class Verifier(Protocol):
 
     def __call__(
         self,
-        key: Any,
+        key: Array,
         tree: DraftTree,
         logits: Float[Array, "B N V"],
         params: SamplingParams,

@@ -1,17 +1,16 @@
 """The state that draft heads need: the target's hidden state that produced the root."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec.core.drafter import TargetPass
+from jaxspec.core.model import Model
 from jaxspec.core.rows import gather, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.models.target_profile import hidden_state_shape
 
 
-def blank_hidden(target: Any, sequences: Sequences) -> Float[Array, "B D"]:
+def blank_hidden(target: Model, sequences: Sequences) -> Float[Array, "B D"]:
     """Zeros, from which a prompt of one token drafts its first round."""
     hidden = hidden_state_shape(target)
     return jnp.zeros((len(sequences.tokens), *hidden.shape), hidden.dtype)

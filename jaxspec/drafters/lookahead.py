@@ -1,7 +1,7 @@
 """Lookahead decoding (Fu et al., arXiv 2402.02057): the target drafts for itself."""
 
-from dataclasses import KW_ONLY, dataclass, field, replace
-from typing import Any, NamedTuple
+from dataclasses import KW_ONLY, dataclass, replace
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
@@ -13,6 +13,8 @@ from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import AnyArray, IntLike, PerRowInt
+from jaxspec.drafters.fields import static
 from jaxspec.drafters.ngram_pool import NgramPool
 from jaxspec.speculation.masks import nearest_smaller
 from jaxspec.speculation.merging import merge_prefixes
@@ -53,13 +55,26 @@ class LookaheadDrafter:
         max_guesses: Likewise for `guesses`.
     """
 
-    window: Any = 4
-    ngram: Any = 3
-    guesses: Any = 4
+    window: int | AnyArray = 4
+    ngram: int | AnyArray = 3
+    guesses: int | AnyArray = 4
     _: KW_ONLY
-    max_window: Any = field(default=None, metadata={"static": True})
-    max_ngram: Any = field(default=None, metadata={"static": True})
-    max_guesses: Any = field(default=None, metadata={"static": True})
+    max_window: int = static(None)
+    max_ngram: int = static(None)
+    max_guesses: int = static(None)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            window: PerRowInt = 4,
+            ngram: PerRowInt = 3,
+            guesses: PerRowInt = 4,
+            *,
+            max_window: IntLike | None = None,
+            max_ngram: IntLike | None = None,
+            max_guesses: IntLike | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         for name, (low, high) in _RANGES.items():
@@ -177,7 +192,9 @@ def _accept(state: _State, tokens: Int[Array, "B M"], count: Int[Array, " B"]) -
     return state._replace(pool=state.pool.insert(ngrams, count), tail=tail)
 
 
-def _static_bound(name: str, value: Any, bound: Any, low: int, high: int) -> int:
+def _static_bound(
+    name: str, value: int | AnyArray, bound: IntLike | None, low: int, high: int
+) -> int:
     if bound is not None:
         high = static_int(f"max_{name}", bound, low, high)
     require(name, value, lambda n: (n >= low) & (n <= high), f"from {low} to {high}")

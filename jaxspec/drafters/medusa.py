@@ -1,7 +1,8 @@
 """Drafting with Medusa heads: a fixed tree of each head's best guesses."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -13,9 +14,14 @@ from jaxspec.core.model import Model
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import AnyArray, IntLike, PerRowInt
+from jaxspec.drafters.fields import static
 from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
 from jaxspec.drafters.ranking import best_tokens
+
+if TYPE_CHECKING:
+    from jaxspec.models.heads import MedusaHeads
 
 
 class _State(NamedTuple):
@@ -36,9 +42,18 @@ class MedusaDrafter:
             depth and then by ranks. By default all; with 1, a request drafts nothing.
     """
 
-    heads: Any
-    tree: Any = field(default=16, metadata={"static": True})
-    active_nodes: Any = None
+    heads: "MedusaHeads"
+    tree: tuple[tuple[int, ...], ...] = static(16)
+    active_nodes: int | AnyArray | None = None
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            heads: "MedusaHeads",
+            tree: IntLike | Sequence[Sequence[IntLike]] = 16,
+            active_nodes: PerRowInt | None = None,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         from jaxspec.models.heads import MedusaHeads  # Late: `import jaxspec` loads no Flax.

@@ -2,14 +2,16 @@
 
 import heapq
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.limits import MAX_NODES
+from jaxspec.core.types import FloatArrayLike, IntLike
 
-RankTuples = tuple[tuple[int, ...], ...]
+RankTuples: TypeAlias = tuple[tuple[int, ...], ...]
+"""A tree's drafts, each as the ranks of the guesses that lead to it."""
 
 
 class TreeLayout(NamedTuple):
@@ -30,7 +32,7 @@ class TreeLayout(NamedTuple):
         )
 
 
-def best_medusa_tree(accuracy: Any, num_nodes: Any) -> list[tuple[int, ...]]:
+def best_medusa_tree(accuracy: FloatArrayLike, num_nodes: IntLike) -> list[tuple[int, ...]]:
     """The tree with the most accepted drafts to expect, if the heads hit independently.
 
     Args:
@@ -56,7 +58,7 @@ def best_medusa_tree(accuracy: Any, num_nodes: Any) -> list[tuple[int, ...]]:
     return list(as_rank_tuples(chosen[1:]))
 
 
-def as_rank_tuples(tree: Any) -> RankTuples:
+def as_rank_tuples(tree: object) -> RankTuples:
     """A checked tree in the order of its nodes: by depth, then by ranks."""
     if not isinstance(tree, Sequence) or not all(isinstance(path, list | tuple) for path in tree):
         raise TypeError(

@@ -1,7 +1,7 @@
 """Drafting with a smaller model."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +16,19 @@ from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import PyTree
+from jaxspec.drafters.fields import static
 from jaxspec.sampling import sample
 
 
 class _State(NamedTuple):
-    cache: Any
+    cache: PyTree
     # The last draft is never run. When it is accepted, the next round runs it beside the root.
     behind: Bool[Array, " B"]
+
+
+# The last draft, the pending nodes and the processors' state.
+_Carry = tuple[Array, PyTree, PyTree]
 
 
 class _Draft(NamedTuple):
@@ -38,13 +44,13 @@ class ModelDrafter:
     """Samples a chain of drafts from a smaller model, with the target's parameters and processors.
 
     Attributes:
-        model: Any model whose ids mean the same as the target's. It may have more or fewer, and a
+        model: Model model whose ids mean the same as the target's. It may have more or fewer, and a
             shorter context.
         length: The number of drafts a round, each at the cost of one pass of `model`.
     """
 
-    model: Any
-    length: Any = field(default=4, metadata={"static": True})
+    model: Model
+    length: int = static(4)
 
     def __post_init__(self) -> None:
         check_protocol("model", self.model, Model)
@@ -69,7 +75,7 @@ class ModelDrafter:
         slots = jnp.arange(self.length + 1)
         in_use = state.behind[:, None] | (slots > 0)
 
-        def extend(carry: Any, depth: Array) -> tuple[Any, _Draft]:
+        def extend(carry: _Carry, depth: Array) -> tuple[_Carry, _Draft]:
             token, pending, processor_state = carry
             seen = jnp.column_stack([in_use & (slots <= depth), jnp.ones_like(state.behind)])
             positions = context.root_position + depth
@@ -115,7 +121,11 @@ class ModelDrafter:
         return Block(self._known(context.sequences.last(2)), positions, mask)
 
     def _draw(
-        self, context: DraftContext, processor_state: Any, output: ModelOutput, depth: Any
+        self,
+        context: DraftContext,
+        processor_state: PyTree,
+        output: ModelOutput,
+        depth: int | Array,
     ) -> _Draft:
         vocab_size = context.target.vocab_size
         logits = self.model.head(output.hidden[:, -1])[:, : min(vocab_size, self.model.vocab_size)]

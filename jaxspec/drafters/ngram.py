@@ -1,7 +1,6 @@
 """Drafting by copying from the text so far, also known as prompt lookup."""
 
-from dataclasses import dataclass, field
-from typing import Any
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -14,6 +13,7 @@ from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.drafters.fields import static
 
 _LONGEST_NGRAM = 64
 
@@ -31,9 +31,9 @@ class NgramDrafter:
         min_ngram: The shortest match to draft from.
     """
 
-    length: Any = field(default=4, metadata={"static": True})
-    max_ngram: Any = field(default=4, metadata={"static": True})
-    min_ngram: Any = field(default=1, metadata={"static": True})
+    length: int = static(4)
+    max_ngram: int = static(4)
+    min_ngram: int = static(1)
 
     def __post_init__(self) -> None:
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
@@ -44,13 +44,13 @@ class NgramDrafter:
     def max_depth(self) -> int:
         return self.length
 
-    def init(self, target: Model, sequences: Sequences) -> Any:
+    def init(self, target: Model, sequences: Sequences) -> tuple[()]:
         return ()
 
-    def prefill(self, state: Any, target: Model, seen: TargetPass) -> Any:
+    def prefill(self, state: tuple[()], target: Model, seen: TargetPass) -> tuple[()]:
         return state
 
-    def propose(self, state: Any, context: DraftContext) -> DraftTree:
+    def propose(self, state: tuple[()], context: DraftContext) -> DraftTree:
         history, end = context.sequences.history(), context.root_position[:, None]
         positions = jnp.arange(history.shape[1])
         matched = self._match_lengths(history, context.sequences.last(self.max_ngram))
@@ -62,7 +62,9 @@ class NgramDrafter:
         num_drafts = jnp.where(longest[:, 0] >= self.min_ngram, self.length, 0)
         return DraftTree.chain(context.root, jnp.maximum(gather(history, sources), 0), num_drafts)
 
-    def update(self, state: Any, target: Model, tree: DraftTree, seen: TargetPass) -> Any:
+    def update(
+        self, state: tuple[()], target: Model, tree: DraftTree, seen: TargetPass
+    ) -> tuple[()]:
         return state
 
     def _match_lengths(

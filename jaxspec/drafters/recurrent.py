@@ -1,7 +1,7 @@
 """Drafting with a recurrent head: a beam search over it, merged into a tree."""
 
-from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -16,9 +16,13 @@ from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.drafters.fields import static
 from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
 from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_paths
+
+if TYPE_CHECKING:
+    from jaxspec.models.heads import RecurrentHead
 
 
 class _Beams(NamedTuple):
@@ -38,9 +42,9 @@ class RecurrentDrafter:
         length: The drafts in each path. The target runs `1 + paths * length` nodes a round.
     """
 
-    head: Any
-    paths: Any = field(default=4, metadata={"static": True})
-    length: Any = field(default=4, metadata={"static": True})
+    head: "RecurrentHead"
+    paths: int = static(4)
+    length: int = static(4)
 
     def __post_init__(self) -> None:
         from jaxspec.models.heads import RecurrentHead  # Late: `import jaxspec` loads no Flax.
@@ -80,7 +84,7 @@ class RecurrentDrafter:
     def update(self, state: Array, target: Model, tree: DraftTree, seen: TargetPass) -> Array:
         return last_hidden(state, seen)
 
-    def _extend(self, beams: _Beams, depth: Any, context: DraftContext) -> _Beams:
+    def _extend(self, beams: _Beams, depth: int | Array, context: DraftContext) -> _Beams:
         """The best continuations of the paths that end at `depth`."""
         target, rows = context.target, len(beams.tokens)
         states = self.head(beams.states, target.embed(beams.tokens[..., depth]))

@@ -1,7 +1,8 @@
 """Token Recycling (Luo et al., arXiv 2408.08696): drafts from what the target ranked before."""
 
-from dataclasses import dataclass, field, replace
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import jax
 import jax.numpy as jnp
@@ -16,6 +17,8 @@ from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import IntArrayLike, IntLike
+from jaxspec.drafters.fields import static
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
 from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_prefixes
@@ -45,9 +48,18 @@ class RecyclingDrafter:
             output head over the whole prompt.
     """
 
-    tree: Any = field(default=32, metadata={"static": True})
-    table: Any = None
-    from_prompt: Any = field(default=True, metadata={"static": True})
+    tree: tuple[tuple[int, ...], ...] = static(32)
+    table: Array | None = None
+    from_prompt: bool = static(True)
+
+    if TYPE_CHECKING:
+
+        def __init__(
+            self,
+            tree: IntLike | Sequence[Sequence[IntLike]] = 32,
+            table: IntArrayLike | None = None,
+            from_prompt: bool = True,
+        ) -> None: ...
 
     def __post_init__(self) -> None:
         tree = self.tree
@@ -72,7 +84,7 @@ class RecyclingDrafter:
     def max_depth(self) -> int:
         return len(self.tree[-1])
 
-    def seeded(self, tables: Any) -> "RecyclingDrafter":
+    def seeded(self, tables: IntArrayLike) -> "RecyclingDrafter":
         """A copy that starts from what a run of this drafter learnt.
 
         Args:

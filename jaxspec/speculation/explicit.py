@@ -1,16 +1,17 @@
 """One step for candidate paths that were drafted elsewhere, for use in your own loop."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.model import Block
+from jaxspec.core.modes import standard_promotion
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import IntArrayLike, PerRowInt
 from jaxspec.core.verdict import Verdict
 from jaxspec.speculation.merging import merge_paths
 
@@ -31,7 +32,10 @@ class ExplicitDrafts:
     positions: Int[Array, "B N"]
 
     @staticmethod
-    def from_paths(paths: Any, root_position: Any, lengths: Any = None) -> "ExplicitDrafts":
+    @standard_promotion
+    def from_paths(
+        paths: IntArrayLike, root_position: PerRowInt, lengths: PerRowInt | None = None
+    ) -> "ExplicitDrafts":
         """Merges the prefixes that paths share.
 
         Args:
@@ -50,6 +54,7 @@ class ExplicitDrafts:
         """The tokens, positions and ancestor masks, for `Model.forward`."""
         return Block(self.tree.tokens, self.positions, self.tree.mask)
 
+    @standard_promotion
     def packed(self) -> tuple[Int[Array, " BN"], Int[Array, " BN"], Int[Array, " B1"]]:
         """All rows' tokens and positions without gaps, then -1; and `[B + 1]` offsets into them."""
         in_use = self.tree.in_use.ravel()
@@ -60,7 +65,8 @@ class ExplicitDrafts:
         )
         return tokens, positions, jnp.cumulative_sum(self.tree.num_nodes, include_initial=True)
 
-    def best_path(self, verdict: Any) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
+    @standard_promotion
+    def best_path(self, verdict: Verdict) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
         """The first path that holds all accepted drafts, and their number plus one for the root.
 
         Args:

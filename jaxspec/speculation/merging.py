@@ -1,15 +1,16 @@
 """Merges the nodes of a draft that spell the same tokens, so that the target runs each once."""
 
 import functools
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import flag, per_row, require, setting
+from jaxspec.core.modes import jit
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import IntArrayLike, PerRowBool, PerRowInt
 from jaxspec.speculation.inputs import check_tree
 
 
@@ -25,7 +26,9 @@ class MergedTree(NamedTuple):
     indices: Int[Array, "B ..."]
 
 
-def merge_prefixes(tree: Any, *, keep: Any = None, depth_first: Any = False) -> MergedTree:
+def merge_prefixes(
+    tree: DraftTree, *, keep: PerRowBool | None = None, depth_first: bool = False
+) -> MergedTree:
     """Merges the nodes that have the same tokens all the way from the root.
 
     The result has no `logits`: merged drafts no longer follow the distribution they came from.
@@ -42,7 +45,7 @@ def merge_prefixes(tree: Any, *, keep: Any = None, depth_first: Any = False) -> 
     return _merge(bare, keep, flag("depth_first", depth_first))
 
 
-def merge_paths(paths: Any, lengths: Any = None) -> MergedTree:
+def merge_paths(paths: IntArrayLike, lengths: PerRowInt | None = None) -> MergedTree:
     """The tree of candidate paths, its nodes numbered path by path. `indices` is `[B, K, M]`.
 
     Args:
@@ -59,7 +62,7 @@ def merge_paths(paths: Any, lengths: Any = None) -> MergedTree:
     return _merge_paths(paths, per_row("lengths", lengths, (batch_size, count)))
 
 
-@jax.jit
+@jit
 def _merge_paths(paths: Int[Array, "B K M"], lengths: Int[Array, "B K"]) -> MergedTree:
     batch_size, count, size = paths.shape
     drafts = 1 + jnp.arange(count * (size - 1), dtype=jnp.int32).reshape(count, size - 1)
@@ -76,7 +79,7 @@ def _merge_paths(paths: Int[Array, "B K M"], lengths: Int[Array, "B K"]) -> Merg
     return MergedTree(merged.tree, jnp.where(inside, merged.indices[:, nodes], -1))
 
 
-@functools.partial(jax.jit, static_argnums=2)
+@functools.partial(jit, static_argnums=2)
 def _merge(tree: DraftTree, keep: Bool[Array, "B N"], depth_first: bool) -> MergedTree:
     nodes, lineages = jnp.arange(tree.tokens.shape[1]), tree.lineages
     on_path = lineages >= 0

@@ -1,26 +1,28 @@
 """Paths through a draft tree: all of them, and what a cache keeps of the accepted one."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting, static_int
+from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.rows import append, check_batch_first, gather
 from jaxspec.core.tree import DraftTree, has_children
+from jaxspec.core.types import IntArrayLike, IntLike, PerRowInt
 from jaxspec.speculation.inputs import check_tree
 
 T = TypeVar("T")
 
 
-def leaf_paths(tree: Any) -> Int[Array, "B N K1"]:
+def leaf_paths(tree: DraftTree) -> Int[Array, "B N K1"]:
     """The nodes from the root to each leaf, left to right. Short paths and spare rows hold -1."""
     check_tree(tree)
     return _leaf_paths(tree)
 
 
-@jax.jit
+@jit
 def _leaf_paths(tree: DraftTree) -> Int[Array, "B N K1"]:
     nodes = jax.lax.broadcasted_iota(jnp.int32, tree.tokens.shape, 1)
     is_leaf = tree.in_use & ~has_children(tree, nodes)
@@ -28,7 +30,8 @@ def _leaf_paths(tree: DraftTree) -> Int[Array, "B N K1"]:
     return gather(paths, jnp.lexsort([*jnp.moveaxis(paths, -1, 0)[::-1], ~is_leaf]))
 
 
-def compact_cache(cache: T, start: Any, path: Any, *, axis: Any = 1) -> T:
+@standard_promotion
+def compact_cache(cache: T, start: PerRowInt, path: IntArrayLike, *, axis: IntLike = 1) -> T:
     """Moves the accepted nodes together, in a cache to which a whole tree was written.
 
     Entry `start + path[t]` goes to `start + t`, so the row's new length is `start` plus the length
@@ -53,6 +56,6 @@ def compact_cache(cache: T, start: Any, path: Any, *, axis: Any = 1) -> T:
         size = entries.shape[1]
         require("start + path", sources, lambda n: n < size, f"below the cache's size, {size}")
         moved = append(entries, start, gather(entries, sources), jnp.sum(path >= 0, axis=1))
-        return jnp.moveaxis(moved, 1, axis)
+        return jnp.moveaxis(moved, 1, int(axis))
 
     return jax.tree.map(compact, cache)

@@ -1,20 +1,21 @@
 """Draws a draft tree as text."""
 
 from collections.abc import Callable, Iterator
-from typing import Any
 
 import numpy as np
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import IntLike
 from jaxspec.core.verdict import Verdict
 from jaxspec.speculation.inputs import check_tree
 
 
 def format_tree(
-    tree: Any,
-    verdict: Any = None,
+    tree: DraftTree,
+    verdict: Verdict | None = None,
     *,
-    row: Any = 0,
+    row: IntLike = 0,
     decode: Callable[[list[int]], str] | None = None,
 ) -> str:
     """One row's tree, a node a line, with `*` on the accepted path and `->` before the last draw.
@@ -32,7 +33,7 @@ def format_tree(
     tokens, parents = np.asarray(tree.tokens)[row], np.asarray(tree.parents)[row]
     size = min(int(tree.num_nodes[row]), len(tokens))
 
-    def show(token: Any) -> str:
+    def show(token: IntLike) -> str:
         return str(token) if decode is None else repr(decode([int(token)]))
 
     marks = {}

@@ -11,13 +11,13 @@ from jaxspec.testing.enumeration import Group
 _CHOICES_SHOWN = 6
 
 
-def difference(outputs: np.ndarray, groups: list[Group], false_alarm: float) -> str | None:
+def difference(outputs: np.ndarray, groups: list[Group], level: float) -> str | None:
     """What shows that the rows of `outputs` were not drawn as `groups` say, if anything does."""
     membership = _membership(outputs, groups)
     if (membership < 0).any():
         return _impossible(outputs[membership < 0][0].tolist(), groups)
     counts = np.bincount(membership, minlength=len(groups))
-    if rejects(counts, np.array([group.probability for group in groups]), false_alarm):
+    if rejects(counts, np.array([group.probability for group in groups]), level):
         return _clearest_bias(counts, groups)
     return None
 

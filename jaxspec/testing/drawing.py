@@ -1,14 +1,17 @@
 """Draws a batch of cases many times over, from one prefill."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import request_keys
+from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.stop import Stop
+from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.loop import decode
 from jaxspec.decoding.start import init
 from jaxspec.processors.penalties import Penalties
@@ -22,10 +25,10 @@ CAPACITY = 16
 class Sampler:
     """The code under test, and how many of its drafts have been accepted so far."""
 
-    target: Any
-    drafter: Any
-    verifier: Any
-    key: Any
+    target: Model
+    drafter: Drafter
+    verifier: Verifier | str
+    key: Array
     num_accepted: int = 0
 
     def draw(self, rows: list[Case], repeats: int = 1) -> np.ndarray:

@@ -1,16 +1,17 @@
 """Enumerates what a model can write, in NumPy and float64, without the library's sampling."""
 
 from collections.abc import Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.limits import bucket
-from jaxspec.core.model import Block, causal_inputs
+from jaxspec.core.model import Block, Model, causal_inputs
+from jaxspec.core.modes import jit
 from jaxspec.core.rows import gather
+from jaxspec.core.types import PyTree
 
 # Logits or shares this close could come out in either order in float32.
 _ROUNDING = 2e-4
@@ -38,7 +39,7 @@ class Group(NamedTuple):
 
 
 def enumerate_groups(
-    model: Any, cases: Sequence[Case], floor: float = 0.5
+    model: Model, cases: Sequence[Case], floor: float = 0.5
 ) -> dict[Case, list[Group]]:
     """Splits each case's possible outputs as finely as groups of probability `floor` allow.
 
@@ -109,17 +110,18 @@ def _num_kept(weights: np.ndarray, case: Case, slack: float) -> int:
     return int(np.sum(slack * weights >= case.min_p))
 
 
-def _next_logits(model: Any, texts: list[tuple[int, ...]], width: int) -> np.ndarray:
+def _next_logits(model: Model, texts: list[tuple[int, ...]], width: int) -> np.ndarray:
     """The logits after each text, from a full pass with an empty cache."""
     tokens, last = np.zeros((_ROWS_A_PASS, width), np.int32), np.zeros(_ROWS_A_PASS, np.int32)
     for row, text in enumerate(texts):
         tokens[row, : len(text)], last[row] = text, len(text) - 1
     # Made outside `jit`, or XLA would spend seconds folding attention over a constant cache.
     cache, block = causal_inputs(model, jnp.asarray(tokens))
-    return np.asarray(_full_pass(model, cache, block, last), np.float64)[: len(texts)]
+    logits = _full_pass(model, cache, block, jnp.asarray(last))
+    return np.asarray(logits, np.float64)[: len(texts)]
 
 
-@jax.jit
-def _full_pass(model: Any, cache: Any, block: Block, last: Array) -> Array:
+@jit
+def _full_pass(model: Model, cache: PyTree, block: Block, last: Array) -> Array:
     hidden = model.forward(cache, block).hidden
     return model.head(gather(hidden, last))[:, : model.vocab_size].astype(jnp.float32)

@@ -1,6 +1,7 @@
 """Checks that a drafter and a verifier leave the target's distribution as it is."""
 
-from typing import Any
+from collections.abc import Callable
+from typing import Any, cast
 
 import jax
 import numpy as np
@@ -10,6 +11,9 @@ from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_ROWS
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
+from jaxspec.core.types import IntLike, TokenIds
+from jaxspec.core.verifier import Verifier
+from jaxspec.decoding.state import as_decoder
 from jaxspec.drafters.model import ModelDrafter
 from jaxspec.testing.chi_square import SMALLEST_MEAN, visible_distance
 from jaxspec.testing.comparison import difference
@@ -38,7 +42,9 @@ _CAUSES = {
     f"and tree.logits; {_BIASES}",
 }
 
-_FALSE_ALARM, _MISS = 1e-6 / len(_SAMPLED), 0.01
+# Far out, Pearson's statistic has up to 50 times the tail of chi-square. So these are smaller than
+# the chances that `check_exactness` promises, of a false alarm in any check and of a miss.
+LEVEL, _MISS = 3e-9, 0.003
 # More groups would follow outputs further, but blunt the test.
 _MOST_GROUPS = 1024
 _FEWEST_SAMPLES = 8 * SMALLEST_MEAN
@@ -46,14 +52,14 @@ _PROMPT_LENGTH, _GREEDY_PROMPTS, _SAMPLED_LENGTH = 16, 16, 8
 
 
 def check_exactness(
-    drafter: Any = None,
-    verifier: Any = "auto",
+    drafter: Drafter | Callable[[Model], Drafter] | None = None,
+    verifier: Verifier | str = "auto",
     *,
-    target: Any = None,
-    prompt: Any = None,
-    samples: Any = 2**15,
-    batch_size: Any = 1024,
-    seed: Any = 0,
+    target: Model | None = None,
+    prompt: TokenIds | None = None,
+    samples: IntLike = 2**15,
+    batch_size: IntLike = 1024,
+    seed: IntLike = 0,
 ) -> dict[str, float]:
     """Generates with a drafter and a verifier, and compares the outputs with the target's own.
 
@@ -87,7 +93,7 @@ def check_exactness(
     subject = f"{type(drafter).__name__} with verifier {_name(verifier)}"
 
     def compare(check: str, case: Case, outputs: np.ndarray, groups: list[Group]) -> None:
-        if found := difference(outputs, groups, _FALSE_ALARM):
+        if found := difference(outputs, groups, LEVEL):
             raise AssertionError(
                 f"{subject} fails the check of {check}: after the prompt {[*case.prompt]}, "
                 f"{found}. Likely causes: {_CAUSES[check]}."
@@ -109,7 +115,7 @@ def check_exactness(
         floor = max(SMALLEST_MEAN / samples, 1 / _MOST_GROUPS)
         groups = enumerate_groups(target, [case], floor)[case]
         compare(check, case, outputs.reshape(-1, CAPACITY)[:samples], groups)
-        return visible_distance(len(groups), samples, _FALSE_ALARM, _MISS)
+        return visible_distance(len(groups), samples, LEVEL, _MISS)
 
     with jax.default_matmul_precision("highest"):  # A GPU would otherwise round to TF32.
         for check, settings in _GREEDY.items():
@@ -123,7 +129,9 @@ def check_exactness(
     return effects
 
 
-def _target_and_drafter(target: Any, drafter: Any) -> tuple[Any, Any]:
+def _target_and_drafter(
+    target: Model | None, drafter: Drafter | Callable[[Model], Drafter] | None
+) -> tuple[Model, Drafter]:
     if target is None:
         target, draft = tiny_pair()
         drafter = ModelDrafter(draft, length=3) if drafter is None else drafter
@@ -137,10 +145,12 @@ def _target_and_drafter(target: Any, drafter: Any) -> tuple[Any, Any]:
         drafter = drafter(target)
     if drafter is None:
         raise ValueError("drafter must be given with a target of your own; got None")
+    drafter = cast(Drafter, drafter)
+    as_decoder(target, drafter, ())  # Raises unless it is one.
     return target, drafter
 
 
-def _as_prompt(prompt: Any, target: Any) -> tuple[int, ...]:
+def _as_prompt(prompt: TokenIds | None, target: Model) -> tuple[int, ...]:
     size = target.vocab_size
     if prompt is None:
         prompt = np.random.default_rng(0).integers(size, size=_PROMPT_LENGTH)
@@ -156,7 +166,7 @@ def _as_prompt(prompt: Any, target: Any) -> tuple[int, ...]:
     return tuple(ids.tolist())
 
 
-def _name(verifier: Any) -> str:
+def _name(verifier: Verifier | str) -> str:
     if isinstance(verifier, str):
         return repr(verifier)
     return getattr(verifier, "__name__", type(verifier).__name__)

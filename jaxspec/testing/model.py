@@ -1,15 +1,16 @@
 """Checks a model's cached, ragged and tree passes against a full pass."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.model import Model
-from jaxspec.testing.model_probe import BLOCK, ROWS, Probe, check_structure
+from jaxspec.core.types import AnyArray, FloatLike, IntLike
+from jaxspec.testing.model_probe import BLOCK, ROWS, Pass, Probe, check_structure
 
 _CHAIN = [-1, 0, 1, 2, 3]
 _TREE = [-1, 0, 0, 1, 2]
@@ -35,11 +36,11 @@ _CAUSES = {
 
 
 def check_model(
-    model: Any,
-    reference: Callable[[Any], Any] | None = None,
+    model: Model,
+    reference: Callable[[Array], AnyArray] | None = None,
     *,
-    tolerance: float | None = None,
-    seed: int = 0,
+    tolerance: FloatLike | None = None,
+    seed: IntLike = 0,
 ) -> dict[str, float]:
     """Runs a `Model` as decoding would, and compares every node's logits with a full pass.
 
@@ -92,7 +93,9 @@ def check_model(
         tokens[:, changed] = (tokens[:, changed] + 1) % model.vocab_size
         compare(check, probe.forward(tokens, parents).logits[:, unaffected], before[:, unaffected])
 
-    def check_block(check: str, parents: list[int], earlier: Any = None, count: int = BLOCK) -> Any:
+    def check_block(
+        check: str, parents: list[int], earlier: Pass | None = None, count: int = BLOCK
+    ) -> Pass:
         done = probe.forward(draw(count), parents, earlier)
         compare(check, done.logits, probe.expected(done))
         return done

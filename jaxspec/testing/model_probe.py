@@ -1,7 +1,7 @@
 """Drives a model through its protocol, while the host tracks which sequence each node ends."""
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -9,8 +9,10 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.model import Block, Model, ModelOutput, causal_block
+from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.rows import check_batch_first
+from jaxspec.core.types import AnyArray, PyTree
 
 ROWS = 3
 BLOCK = 5
@@ -20,7 +22,7 @@ class Pass(NamedTuple):
     """A block that has run. `tokens` and `pending` include those of the block before it."""
 
     tokens: np.ndarray
-    pending: Any
+    pending: PyTree
     logits: np.ndarray
     sequences: list[list[list[int]]]
 
@@ -28,7 +30,9 @@ class Pass(NamedTuple):
 class Probe:
     """A model's cache, beside the tokens that it should hold."""
 
-    def __init__(self, model: Any, reference: Callable[[Any], Any] | None, capacity: int) -> None:
+    def __init__(
+        self, model: Model, reference: Callable[[Array], AnyArray] | None, capacity: int
+    ) -> None:
         self._model, self._capacity = model, capacity
         self._reference = reference or self._full_pass
         self._cache = model.init_cache(ROWS, capacity)
@@ -76,7 +80,8 @@ class Probe:
         return _forward(self._model, cache, causal_block(tokens), None)[0]
 
 
-def check_structure(model: Any, capacity: int) -> None:
+@standard_promotion
+def check_structure(model: Model, capacity: int) -> None:
     """Raises AssertionError if a member, a shape or a dtype breaks the protocol."""
     try:
         check_protocol("model", model, Model)
@@ -90,12 +95,12 @@ def check_structure(model: Any, capacity: int) -> None:
         jax.eval_shape(lambda model, rows=rows: _check_shapes(model, rows, capacity), model)
 
 
-def _check_shapes(model: Any, rows: int, capacity: int) -> None:
-    def expect(holds: bool, rule: str, got: Any) -> None:
+def _check_shapes(model: Model, rows: int, capacity: int) -> None:
+    def expect(holds: bool, rule: str, got: object) -> None:
         if not holds:
             raise AssertionError(f"{type(model).__name__} breaks the protocol: {rule}; got {got}")
 
-    def describe(tree: Any) -> Any:
+    def describe(tree: PyTree) -> PyTree:
         return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{[*jnp.shape(leaf)]}", tree)
 
     cache = model.init_cache(rows, capacity)
@@ -117,8 +122,8 @@ def _check_shapes(model: Any, rows: int, capacity: int) -> None:
     expect(after == describe(cache), f"commit must keep the cache's form, {describe(cache)}", after)
 
 
-@jax.jit
-def _forward(model: Any, cache: Any, block: Block, pending: Any) -> tuple[Array, Any]:
+@jit
+def _forward(model: Model, cache: PyTree, block: Block, pending: PyTree) -> tuple[Array, PyTree]:
     output = model.forward(cache, block, pending)
     logits = model.head(output.hidden)[..., : model.vocab_size].astype(jnp.float32)
     if pending is None:
@@ -126,6 +131,6 @@ def _forward(model: Any, cache: Any, block: Block, pending: Any) -> tuple[Array,
     return logits, jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), pending, output.pending)
 
 
-@jax.jit
-def _commit(model: Any, cache: Any, pending: Any, nodes: Array, count: Array) -> Any:
+@jit
+def _commit(model: Model, cache: PyTree, pending: PyTree, nodes: Array, count: Array) -> PyTree:
     return model.commit(cache, pending, nodes, count)

@@ -1,7 +1,6 @@
 """A target and a draft so small that a check can afford many thousands of sequences."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
@@ -22,9 +21,9 @@ class ChecksumModel:
     So a lookup can guess it fairly well, and yet a wrong node in the cache changes what follows.
     """
 
-    by_token: Any
-    by_checksum: Any
-    output: Any
+    by_token: Array
+    by_checksum: Array
+    output: Array
 
     vocab_size = _VOCAB
     context_length = None
@@ -34,7 +33,12 @@ class ChecksumModel:
         return jnp.zeros(batch_size, jnp.int32)
 
     def forward(
-        self, cache: Array, block: Block, pending: Any = None, *, layers: tuple[int, ...] = ()
+        self,
+        cache: Array,
+        block: Block,
+        pending: Array | None = None,
+        *,
+        layers: tuple[int, ...] = (),
     ) -> ModelOutput:
         own = (block.positions + 1) * (block.tokens + 1) % _CHECKSUMS
         terms = own if pending is None else jnp.hstack([pending, own])

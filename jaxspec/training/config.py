@@ -1,7 +1,6 @@
 """The settings that all distillation shares."""
 
 from dataclasses import dataclass
-from typing import Any
 
 from jaxspec.core.checks import positive, static_int
 
@@ -21,12 +20,12 @@ class TrainingConfig:
         seed: Decides the first weights, the passages and their order.
     """
 
-    steps: Any = 1000
-    learning_rate: Any = 3e-3
-    batch_tokens: Any = 1024
-    passage_length: Any = 256
-    max_tokens: Any = 2**18
-    seed: Any = 0
+    steps: int = 1000
+    learning_rate: float = 3e-3
+    batch_tokens: int = 1024
+    passage_length: int = 256
+    max_tokens: int = 2**18
+    seed: int = 0
 
     def __post_init__(self) -> None:
         fields = vars(self)

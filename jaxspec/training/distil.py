@@ -1,7 +1,5 @@
 """Distils a frozen target into Medusa heads, a recurrent head or a draft model."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -11,29 +9,30 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
+from jaxspec.core.types import IntLike, TokenIds
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.transformer import Transformer
 from jaxspec.training.config import TrainingConfig
-from jaxspec.training.fit import Task, evaluate, fit
-from jaxspec.training.passages import Passages, read_passages
+from jaxspec.training.fit import Student, Task, evaluate, fit
+from jaxspec.training.passages import read_passages
 from jaxspec.training.report import TrainingReport
 
 
 def train_medusa(
-    target: Any,
-    tokens: Any,
-    config: Any = None,
+    target: Model,
+    tokens: TokenIds,
+    config: TrainingConfig | None = None,
     *,
-    num_heads: Any = 4,
-    mlp_width: Any = None,
-    held_out: Any = None,
+    num_heads: IntLike = 4,
+    mlp_width: IntLike | None = None,
+    held_out: TokenIds | None = None,
     progress: bool | None = None,
 ) -> tuple[MedusaHeads, TrainingReport]:
     """Heads for `MedusaDrafter`, which carry their held-out accuracy.
 
     Args:
-        target: Any model whose `head` is differentiable. It stays as it is.
+        target: Model model whose `head` is differentiable. It stays as it is.
         tokens: A text, as one sequence of ids. The closer to what the target writes, the better.
         config: A `TrainingConfig`, or None for the defaults.
         num_heads: As in `MedusaHeads`.
@@ -50,14 +49,14 @@ def train_medusa(
 
 
 def train_recurrent(
-    target: Any,
-    tokens: Any,
-    config: Any = None,
+    target: Model,
+    tokens: TokenIds,
+    config: TrainingConfig | None = None,
     *,
-    length: Any = 4,
-    num_layers: Any = 2,
-    mlp_width: Any = None,
-    held_out: Any = None,
+    length: IntLike = 4,
+    num_layers: IntLike = 2,
+    mlp_width: IntLike | None = None,
+    held_out: TokenIds | None = None,
     progress: bool | None = None,
 ) -> tuple[RecurrentHead, TrainingReport]:
     """A head for `RecurrentDrafter`. The other arguments are those of `train_medusa`.
@@ -73,12 +72,12 @@ def train_recurrent(
 
 
 def train_draft(
-    target: Any,
-    tokens: Any,
-    config: Any = None,
+    target: Model,
+    tokens: TokenIds,
+    config: TrainingConfig | None = None,
     *,
-    draft: Any = None,
-    held_out: Any = None,
+    draft: Transformer | TransformerConfig | None = None,
+    held_out: TokenIds | None = None,
     progress: bool | None = None,
 ) -> tuple[Transformer, TrainingReport]:
     """A float32 model for `ModelDrafter`. The other arguments are those of `train_medusa`.
@@ -101,11 +100,11 @@ def train_draft(
         )
     if isinstance(draft, TransformerConfig):
         draft = Transformer(draft, rngs=nnx.Rngs(config.seed))
-    draft = jax.tree.map(lambda weight: weight.astype(jnp.float32), draft)
-    return _distil(draft, target, Task(_draft_logits, 0), tokens, held_out, config, progress)
+    student = jax.tree.map(lambda weight: weight.astype(jnp.float32), draft)
+    return _distil(student, target, Task(_draft_logits, 0), tokens, held_out, config, progress)
 
 
-def small_draft(target: Any, width: int = 128, num_layers: int = 2) -> TransformerConfig:
+def small_draft(target: Model, width: int = 128, num_layers: int = 2) -> TransformerConfig:
     """A narrow, shallow architecture with the target's ids and context."""
     num_heads = max(1, width // 32)
     return TransformerConfig(
@@ -122,39 +121,45 @@ def small_draft(target: Any, width: int = 128, num_layers: int = 2) -> Transform
 
 
 def _distil(
-    student: Any,
-    target: Any,
+    student: Student,
+    target: Model,
     task: Task,
-    tokens: Any,
-    held_out: Any,
+    tokens: TokenIds,
+    held_out: TokenIds | None,
     config: TrainingConfig,
     progress: bool | None,
-) -> tuple[Any, TrainingReport]:
+) -> tuple[Student, TrainingReport]:
     contexts = (getattr(model, "context_length", None) for model in (target, student))
     length = min([config.passage_length, *filter(None, contexts)])
     static_int("passage_length", length, task.lookahead + 1)
-    train, held_out = read_passages(target, tokens, held_out, length, config, progress)
+    train, rest = read_passages(target, tokens, held_out, length, config, progress)
     student = fit(student, target, task, train, config, progress)
-    return student, evaluate(student, target, task, held_out, train.tokens.size)
+    return student, evaluate(student, target, task, rest, train.tokens.size)
 
 
-def _as_config(config: Any) -> TrainingConfig:
+def _as_config(config: TrainingConfig | None) -> TrainingConfig:
     if not isinstance(config, TrainingConfig | None):
         raise TypeError(f"config must be a TrainingConfig or None; got {type(config).__name__}")
     return config or TrainingConfig()
 
 
-def _medusa_logits(heads: MedusaHeads, target: Any, batch: Passages, depth: int) -> Array:
-    roots = batch.tokens[:, 1 : batch.tokens.shape[1] - depth + 1]
-    return target.head(heads(batch.hidden[:, :-depth], target.embed(roots)))
+def _medusa_logits(
+    heads: MedusaHeads, target: Model, tokens: Array, hidden: Array, depth: int
+) -> Array:
+    roots = tokens[:, 1 : tokens.shape[1] - depth + 1]
+    return target.head(heads(hidden[:, :-depth], target.embed(roots)))
 
 
-def _recurrent_logits(head: RecurrentHead, target: Any, batch: Passages, depth: int) -> Array:
-    embeddings, states = target.embed(batch.tokens), [batch.hidden[:, :-depth]]
+def _recurrent_logits(
+    head: RecurrentHead, target: Model, tokens: Array, hidden: Array, depth: int
+) -> Array:
+    embeddings, states = target.embed(tokens), [hidden[:, :-depth]]
     for offset in range(1, depth + 1):
         states.append(head(states[-1], embeddings[:, offset : offset + states[0].shape[1]]))
     return target.head(jnp.stack(states[1:], axis=2))
 
 
-def _draft_logits(draft: Transformer, target: Any, batch: Passages, depth: int) -> Array:
-    return draft(batch.tokens)[:, :, None]
+def _draft_logits(
+    draft: Transformer, target: Model, tokens: Array, hidden: Array, depth: int
+) -> Array:
+    return draft(tokens)[:, :, None]

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,10 @@ import numpy as np
 import optax
 from jaxtyping import Array
 
+from jaxspec.core.model import Model
+from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.progress import progress_bar
+from jaxspec.core.types import PyTree
 from jaxspec.models.heads import NUM_RANKS
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.optimizer import clipped_adamw
@@ -25,13 +28,16 @@ _HEAD_WINDOW = 16
 _STEPS_A_CHECK = 10
 _WEIGHT_DECAY = 0.05
 
+Student = TypeVar("Student")
+
 
 @dataclass(frozen=True)
 class Task:
     """What a student predicts.
 
     Attributes:
-        predict: `(student, target, passages, lookahead) -> logits [P, T - lookahead, depth, V]`.
+        predict: From the student, the target, the two fields of `Passages` and `lookahead`, the
+            logits `[P, T - lookahead, depth, V]`.
         lookahead: For heads, their depth: they guess the target's next `lookahead` distributions.
             For a draft model 0: it guesses the present one.
     """
@@ -40,20 +46,28 @@ class Task:
     lookahead: int
 
 
+@standard_promotion
 def fit(
-    student: Any, target: Any, task: Task, passages: Passages, config: TrainingConfig, progress: Any
-) -> Any:
+    student: Student,
+    target: Model,
+    task: Task,
+    passages: Passages,
+    config: TrainingConfig,
+    progress: bool | None,
+) -> Student:
     """`student` after `config.steps` updates."""
     count, length = passages.tokens.shape
     window = min(length, _HEAD_WINDOW + task.lookahead) if task.lookahead else length
     batch_size = max(1, config.batch_tokens // (window - task.lookahead))
     random, state = np.random.default_rng(config.seed), _initial_state(student)
+    schedule = _schedule(config)
     with progress_bar(progress)(desc="Training", total=config.steps, unit="step") as bar:
-        for step, rate in enumerate(_learning_rates(config), 1):
+        for step in range(1, config.steps + 1):
             rows = random.integers(count, size=batch_size)
             starts = random.integers(length - window + 1, size=batch_size)
             batch = passages.windows(rows, starts, window)
-            student, state, loss = _update(student, state, target, batch, np.float32(rate), task)
+            rate = jnp.asarray(schedule(step - 1), jnp.float32)
+            student, state, loss = _update(student, state, target, batch, rate, task)
             if step % _STEPS_A_CHECK == 0 or step == config.steps:
                 if not np.isfinite(loss):
                     raise ValueError(
@@ -67,7 +81,7 @@ def fit(
 
 
 def evaluate(
-    student: Any, target: Any, task: Task, held_out: Passages, train_tokens: int
+    student: PyTree, target: Model, task: Task, held_out: Passages, train_tokens: int
 ) -> TrainingReport:
     """The student's figures on every position of `held_out`."""
     figures = [
@@ -79,27 +93,31 @@ def evaluate(
     return TrainingReport(accuracy, sampled, divergence, train_tokens, measured)
 
 
-def _learning_rates(config: TrainingConfig) -> np.ndarray:
-    """Each step's. They are data, so that a longer run or another rate does not recompile."""
-    warmup = config.steps // 20
-    rising = np.arange(1, warmup + 1) / (warmup + 1)
-    falling = 0.51 + 0.49 * np.cos(np.linspace(0, np.pi, config.steps - warmup))
-    return config.learning_rate * np.concatenate([rising, falling])
+def _schedule(config: TrainingConfig) -> optax.Schedule:
+    """It runs outside `_update`, so that a longer run or another rate does not recompile."""
+    peak, warmup = config.learning_rate, config.steps // 20
+    last = max(config.steps - 1, 1)
+    return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, last, 0.02 * peak)
 
 
-@jax.jit
-def _initial_state(student: Any) -> Any:
+@jit
+def _initial_state(student: PyTree) -> optax.OptState:
     return clipped_adamw(0.0, _WEIGHT_DECAY).init(student)
 
 
-@partial(jax.jit, static_argnames="task", donate_argnames="state")
+@partial(jit, static_argnames="task", donate_argnames="state")
 def _update(
-    student: Any, state: Any, target: Any, batch: Passages, rate: Any, task: Task
-) -> tuple[Any, Any, Array]:
+    student: PyTree,
+    state: optax.OptState,
+    target: Model,
+    batch: Passages,
+    rate: Array,
+    task: Task,
+) -> tuple[PyTree, optax.OptState, Array]:
     wanted = _wanted(target, batch, task)
     weights = _DEPTH_DISCOUNT ** jnp.arange(wanted.shape[2])
 
-    def cross_entropy(student: Any) -> Array:
+    def cross_entropy(student: PyTree) -> Array:
         by_depth = -(wanted * _guessed(student, target, batch, task)).sum(axis=-1).mean(axis=(0, 1))
         return jnp.average(by_depth, weights=weights)
 
@@ -108,8 +126,8 @@ def _update(
     return optax.apply_updates(student, updates), state, loss
 
 
-@partial(jax.jit, static_argnames="task")
-def _measure(student: Any, target: Any, batch: Passages, task: Task) -> tuple[Array, ...]:
+@partial(jit, static_argnames="task")
+def _measure(student: PyTree, target: Model, batch: Passages, task: Task) -> tuple[Array, ...]:
     """The arrays of a `TrainingReport`, on one batch."""
     wanted, guessed = _wanted(target, batch, task), _guessed(student, target, batch, task)
     _, best = jax.lax.top_k(guessed, min(NUM_RANKS, target.vocab_size))
@@ -123,19 +141,19 @@ def _measure(student: Any, target: Any, batch: Passages, task: Task) -> tuple[Ar
     return tuple(figure.mean(axis=(0, 1)) for figure in (hits, sampled, divergence))
 
 
-def _wanted(target: Any, batch: Passages, task: Task) -> Array:
+def _wanted(target: Model, batch: Passages, task: Task) -> Array:
     """The target's probabilities, lined up with the student's guesses."""
-    probs = jax.nn.softmax(_real_columns(target.head(batch.hidden), target))
+    probs = jax.nn.softmax(_real_columns(target.head(jnp.asarray(batch.hidden)), target))
     length = probs.shape[1] - task.lookahead
     offsets = range(1, task.lookahead + 1) or [0]
     return jnp.stack([probs[:, offset : offset + length] for offset in offsets], axis=2)
 
 
-def _guessed(student: Any, target: Any, batch: Passages, task: Task) -> Array:
+def _guessed(student: PyTree, target: Model, batch: Passages, task: Task) -> Array:
     """The student's log-probs."""
-    logits = task.predict(student, target, batch, task.lookahead)
+    logits = task.predict(student, target, *batch, task.lookahead)
     return jax.nn.log_softmax(_real_columns(logits, target))
 
 
-def _real_columns(logits: Array, target: Any) -> Array:
+def _real_columns(logits: Array, target: Model) -> Array:
     return logits[..., : target.vocab_size].astype(jnp.float32)

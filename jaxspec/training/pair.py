@@ -2,7 +2,6 @@
 
 from dataclasses import dataclass
 from functools import partial
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,9 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
+from jaxspec.core.modes import jit
 from jaxspec.core.progress import progress_bar
+from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.transformer import Transformer
 from jaxspec.training.corpus import Corpus
@@ -95,25 +96,31 @@ def train_pair(
     return pair, PairReport(*np.mean(figures, axis=0).tolist())
 
 
-@partial(jax.jit, static_argnames="recipe")
-def _init(key: Array, recipe: Recipe) -> tuple[Pair, Any]:
+@partial(jit, static_argnames="recipe")
+def _init(key: Array, recipe: Recipe) -> tuple[Pair, optax.OptState]:
     rngs = nnx.Rngs(key)
-    pair: Any = Transformer(recipe.target, rngs=rngs), Transformer(recipe.draft, rngs=rngs)
+    pair: PyTree = Transformer(recipe.target, rngs=rngs), Transformer(recipe.draft, rngs=rngs)
     return pair, recipe.optimizer().init(pair)
 
 
-@partial(jax.jit, static_argnames="recipe", donate_argnames=("pair", "state"))
+@partial(jit, static_argnames="recipe", donate_argnames=("pair", "state"))
 def _train(
-    pair: Pair, state: Any, text: Array, key: Array, start: Any, stop: Any, recipe: Recipe
-) -> tuple[Pair, Any, Array]:
+    pair: Pair,
+    state: optax.OptState,
+    text: Array,
+    key: Array,
+    start: int,
+    stop: int,
+    recipe: Recipe,
+) -> tuple[Pair, optax.OptState, Array]:
     """Runs the updates from `start` to `stop`."""
 
-    def objective(pair: Any, starts: Array) -> tuple[Array, Array]:
+    def objective(pair: PyTree, starts: Array) -> tuple[Array, Array]:
         target, draft, following = _predict(_cast(pair, recipe.dtype), text, starts)
         loss = _cross_entropy(target, following)
         return loss + _cross_entropy(draft, jax.lax.stop_gradient(jnp.exp(target))), loss
 
-    def update(step: Array, carry: Any) -> Any:
+    def update(step: Array, carry: PyTree) -> PyTree:
         pair, state, _ = carry
         limit = len(text) - recipe.target.context_length
         starts = jax.random.randint(jax.random.fold_in(key, step), (recipe.batch_size,), 0, limit)
@@ -124,8 +131,8 @@ def _train(
     return jax.lax.fori_loop(start, stop, update, (pair, state, jnp.float32(0)))
 
 
-@jax.jit
-def _evaluate(pair: Pair, text: Array, starts: Array) -> Array:
+@jit
+def _evaluate(pair: Pair, text: AnyArray, starts: AnyArray) -> Array:
     """The fields of a `PairReport`, on one batch."""
     target, draft, following = _predict(pair, text, starts)
     overlap = jnp.exp(jnp.minimum(target, draft)).sum(axis=-1)
@@ -134,7 +141,7 @@ def _evaluate(pair: Pair, text: Array, starts: Array) -> Array:
     return jnp.stack([*losses, overlap.mean(), agree.mean()])
 
 
-def _predict(pair: Any, text: Array, starts: Array) -> tuple[Array, Array, Array]:
+def _predict(pair: Pair, text: AnyArray, starts: AnyArray) -> tuple[Array, Array, Array]:
     """Both models' log-probs on the passages at `starts`, and the bytes that follow, one-hot."""
     config = pair[0].config
     passages = text[starts[:, None] + jnp.arange(config.context_length + 1)].astype(jnp.int32)

@@ -1,15 +1,18 @@
 """Cuts a text into passages, and runs the frozen target over each of them once."""
 
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.checks import require, setting
-from jaxspec.core.model import Block, causal_inputs
+from jaxspec.core.model import Block, Model, causal_inputs
+from jaxspec.core.modes import jit
 from jaxspec.core.progress import progress_bar
+from jaxspec.core.types import AnyArray, PyTree, TokenIds
 from jaxspec.training.config import TrainingConfig
 
 _HELD_OUT_SHARE = 10
@@ -19,8 +22,8 @@ _TOKENS_A_PASS = 1024
 class Passages(NamedTuple):
     """Tokens `[P, T]`, and the target's hidden states `[P, T, D]` after each."""
 
-    tokens: Any
-    hidden: Any
+    tokens: AnyArray
+    hidden: AnyArray
 
     def windows(self, rows: np.ndarray, starts: np.ndarray, length: int) -> "Passages":
         """`length` tokens of each of `rows`, from `starts` on."""
@@ -29,7 +32,12 @@ class Passages(NamedTuple):
 
 
 def read_passages(
-    target: Any, tokens: Any, held_out: Any, length: int, config: TrainingConfig, progress: Any
+    target: Model,
+    tokens: TokenIds,
+    held_out: TokenIds | None,
+    length: int,
+    config: TrainingConfig,
+    progress: bool | None,
 ) -> tuple[Passages, Passages]:
     """Passages to train on, and others to measure on: by default, from the text's last tenth."""
     if held_out is None:
@@ -46,7 +54,9 @@ def read_passages(
     return Passages(train, hidden[: len(train)]), Passages(rest, hidden[len(train) :])
 
 
-def _cut(name: str, tokens: Any, length: int, vocab_size: int, at_least: int = 1) -> np.ndarray:
+def _cut(
+    name: str, tokens: TokenIds, length: int, vocab_size: int, at_least: int = 1
+) -> np.ndarray:
     if isinstance(tokens, str | bytes):
         raise TypeError(f"{name} must be token ids; got text, which a tokenizer must encode")
     if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]):
@@ -63,7 +73,7 @@ def _cut(name: str, tokens: Any, length: int, vocab_size: int, at_least: int = 1
     return ids[: len(ids) - len(ids) % length].reshape(-1, length)
 
 
-def _hidden_states(target: Any, passages: np.ndarray, progress: Any) -> np.ndarray:
+def _hidden_states(target: Model, passages: np.ndarray, progress: bool | None) -> np.ndarray:
     size = min(len(passages), max(1, _TOKENS_A_PASS // passages.shape[1]))
     # Made outside `jit`, or XLA would spend seconds folding attention over a constant cache.
     cache, block = causal_inputs(target, jnp.asarray(passages[:size]))
@@ -78,6 +88,6 @@ def _hidden_states(target: Any, passages: np.ndarray, progress: Any) -> np.ndarr
     return hidden
 
 
-@jax.jit
-def _run(target: Any, cache: Any, block: Block) -> Any:
+@jit
+def _run(target: Model, cache: PyTree, block: Block) -> Array:
     return target.forward(cache, block).hidden

@@ -1,11 +1,10 @@
 """Trains the toy pair."""
 
-import os
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.types import IntLike, PathLike
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.saving import check_replaceable, save_model
 from jaxspec.training.corpus import python_corpus
@@ -30,11 +29,11 @@ _NAMES = ("target", "draft")
 
 
 def train_toy_pair(
-    output: str | os.PathLike[str],
-    steps: Any = STEPS,
-    seed: Any = 0,
+    output: PathLike,
+    steps: IntLike = STEPS,
+    seed: IntLike = 0,
     *,
-    batch_size: Any = BATCH_SIZE,
+    batch_size: IntLike = BATCH_SIZE,
     progress: bool | None = None,
 ) -> PairReport:
     """Trains a byte-level target on Python's manual and library, and distils a draft from it.

@@ -2,11 +2,12 @@
 
 import time
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.loop import run_in_place
@@ -18,7 +19,7 @@ from jaxspec.tuning.report import Trial
 _ENOUGH_SECONDS = 1.0
 _MOST_PASSES = 5
 
-Prefill = Callable[[Any, np.ndarray], DecodingState]
+Prefill = Callable[[Drafter | None, np.ndarray], DecodingState]
 """Takes a drafter and the indices of a batch's prompts."""
 
 

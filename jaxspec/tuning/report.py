@@ -1,7 +1,8 @@
 """What tuning measured, and what follows from it."""
 
 from dataclasses import dataclass, field
-from typing import Any
+
+from jaxspec.core.drafter import Drafter
 
 # A smaller gain is within the noise of a short timing.
 WORTHWHILE = 1.05
@@ -22,7 +23,7 @@ class Trial:
     """
 
     name: str
-    drafter: Any = field(repr=False)
+    drafter: Drafter | None = field(repr=False)
     tokens_per_round: float
     acceptance_by_depth: tuple[float, ...]
     round_seconds: float
@@ -34,7 +35,9 @@ class Trial:
         """The drafter's `length`, if it has one that tuning can vary."""
         names = getattr(self.drafter, "__dataclass_fields__", ())
         depth = len(self.acceptance_by_depth)
-        return depth if "length" in names and self.drafter.length == depth else None
+        return (
+            depth if "length" in names and getattr(self.drafter, "length", None) == depth else None
+        )
 
     @property
     def tokens_per_second(self) -> float:
@@ -47,9 +50,7 @@ class TuningReport:
     """The result of `tune`. Printing it gives a table and the recommendation.
 
     Attributes:
-        trials: What was measured, in order, plain decoding first. Each has a `name`, `drafter`,
-            `length`, `tokens_per_round`, `acceptance_by_depth`, `tokens_per_second`,
-            `round_seconds`, `prefill_seconds` and `compile_seconds`.
+        trials: What was measured, in order, plain decoding first.
     """
 
     trials: tuple[Trial, ...]
@@ -61,7 +62,7 @@ class TuningReport:
         return fastest if self._speedup(fastest) >= WORTHWHILE else plain
 
     @property
-    def drafter(self) -> Any:
+    def drafter(self) -> Drafter | None:
         """What to pass as `drafter=`: that of `best`, so None if speculation does not pay."""
         return self.best.drafter
 

@@ -1,17 +1,23 @@
 """Measures each drafter as it is given, then the few other lengths that look best."""
 
-from collections.abc import Mapping
-from dataclasses import replace
-from typing import Any
+from collections.abc import Mapping, Sequence
+from dataclasses import is_dataclass, replace
 
 import numpy as np
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import request_words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import Processor
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.sequences import check_context
+from jaxspec.core.stop import Stop
+from jaxspec.core.types import Backend, IntLike, KeyLike, Prompts
+from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState, as_decoder
 from jaxspec.tuning.forecast import next_length
@@ -23,18 +29,18 @@ _MORE_LENGTHS = 3
 
 
 def tune(
-    key: Any,
-    model: Any,
-    prompts: Any,
-    params: Any = None,
+    key: KeyLike,
+    model: Model,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
     *,
-    max_new_tokens: Any,
-    drafters: Any,
-    batch_size: Any = 1,
-    processors: Any = (),
-    stop: Any = None,
-    verifier: Any = "auto",
-    backend: Any = "auto",
+    max_new_tokens: IntLike,
+    drafters: Sequence[Drafter] | Mapping[str, Drafter],
+    batch_size: IntLike = 1,
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    verifier: Verifier | str = "auto",
+    backend: Backend = "auto",
     progress: bool | None = None,
 ) -> TuningReport:
     """Times plain decoding and each drafter on your prompts, and recommends the fastest.
@@ -63,7 +69,7 @@ def tune(
     keys = np.asarray(request_words(key, lengths.shape))
     batches = list(np.resize(np.arange(len(keys)), (-(-len(keys) // batch_size), batch_size)))
 
-    def prefill(drafter: Any, rows: np.ndarray) -> DecodingState:
+    def prefill(drafter: Drafter | None, rows: np.ndarray) -> DecodingState:
         return init(
             keys[rows],
             model,
@@ -84,13 +90,14 @@ def tune(
             bar.update()
         while len(trials) < most and (choice := next_length(trials)):
             like, length = choice
+            assert is_dataclass(like.drafter)
             decoder = replace(decoders[like.name], drafter=replace(like.drafter, length=length))
             trials.append(measure(like.name, decoder, prefill, batches))
             bar.update()
     return TuningReport(tuple(trials))
 
 
-def _named(drafters: Any) -> dict[str, Any]:
+def _named(drafters: Sequence[Drafter] | Mapping[str, Drafter]) -> dict[str, Drafter]:
     if isinstance(drafters, list | tuple):
         kinds = [type(drafter).__name__ for drafter in drafters]
         drafters = {

@@ -8,12 +8,14 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from scipy import stats
 
 import jaxspec as js
 from examples.eagle_drafter import EagleDrafter
 from jaxspec.testing import check_exactness
-from jaxspec.testing.chi_square import rejects
+from jaxspec.testing.chi_square import SMALLEST_MEAN, rejects
 from jaxspec.testing.enumeration import Case, Group, enumerate_groups
+from jaxspec.testing.exactness import LEVEL
 from jaxspec.testing.tiny_models import tiny_pair
 from tests.decoding import cases
 from tests.tables import TableModel, random_model, table_model
@@ -36,9 +38,9 @@ def group_probabilities():
     return np.array([group.probability for group in groups])
 
 
-def rejection_rate(truth, false_alarm, trials):
+def rejection_rate(truth, level, trials):
     samples = np.random.default_rng(0).multinomial(SAMPLES, truth / truth.sum(), trials)
-    return np.mean([rejects(counts, group_probabilities(), false_alarm) for counts in samples])
+    return np.mean([rejects(counts, group_probabilities(), level) for counts in samples])
 
 
 def test_honest_code_passes():
@@ -79,14 +81,20 @@ def test_the_reported_effect_is_seen_and_half_of_it_is_not():
     signs = np.where(np.cumsum(probabilities) < 0.5, 1, -1)
     bias = 2 * effect * signs * probabilities
     assert np.abs(bias).sum() / 2 == pytest.approx(effect)
-    assert rejection_rate(probabilities + bias, 1e-6 / 3, 1000) >= 0.99
-    assert rejection_rate(probabilities + bias / 2, 1e-6 / 3, 1000) < 0.1
+    assert rejection_rate(probabilities + bias, LEVEL, 1000) >= 0.99
+    assert rejection_rate(probabilities + bias / 2, LEVEL, 1000) < 0.1
 
 
-@pytest.mark.parametrize("false_alarm", [0.2, 0.01])
-def test_false_alarms_are_no_more_frequent_than_stated(false_alarm):
-    rate = rejection_rate(group_probabilities(), false_alarm, 8000)
-    assert false_alarm / 50 < rate < false_alarm
+@pytest.mark.parametrize("level", [0.2, 0.02])
+def test_true_samples_are_rejected_as_often_as_the_level_says(level):
+    assert rejection_rate(group_probabilities(), level, 4000) == pytest.approx(level, rel=0.35)
+
+
+def test_false_alarms_are_as_rare_as_stated_where_chi_square_fits_worst():
+    share, counts = SMALLEST_MEAN / SAMPLES, np.arange(200)
+    probabilities = np.array([share, 1 - share])
+    alarms = [rejects(np.array([n, SAMPLES - n]), probabilities, LEVEL) for n in counts]
+    assert 0 < stats.binom.pmf(counts[alarms], SAMPLES, share).sum() < 1e-6 / 3
 
 
 @pytest.mark.usefixtures("quick_compilation")
