@@ -9,6 +9,8 @@ import jax
 OLDEST_JAX = (0, 11, 2)
 MAX_VOCAB_SIZE = 2**20  # A block holds the summary of a row in its registers.
 ATTENTION_TILE = 64  # Attention reads this many slots of a cache at a time.
+# Shared memory, of which a row kernel may take five words for each chunk, beside Mosaic's own.
+_CHUNK, _BYTES_PER_CHUNK, _SCRATCH_BYTES = 128, 20, 2048
 
 AMPERE, HOPPER = (8, 0), (9, 0)
 
@@ -45,7 +47,8 @@ class Gpu(NamedTuple):
     @property
     def max_vocab_size(self) -> int:
         """The longest row whose sums for each chunk fit a block."""
-        return MAX_VOCAB_SIZE
+        chunks = (self.shared_memory - _SCRATCH_BYTES) // _BYTES_PER_CHUNK
+        return min(_CHUNK << (chunks.bit_length() - 1), MAX_VOCAB_SIZE)
 
 
 H100 = Gpu("NVIDIA H100", HOPPER, multiprocessors=132, shared_memory=227 * 1024, clusters=True)

@@ -6,12 +6,14 @@ import jax
 
 from pallas_kernels.support import H100, Gpu
 
-A100 = Gpu("NVIDIA A100", (8, 0), 108, 163 * 1024, clusters=False)
-RTX_3090 = Gpu("NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * 1024, clusters=False)
-L4 = Gpu("NVIDIA L4", (8, 9), 58, 99 * 1024, clusters=False)
-B200 = Gpu("NVIDIA B200", (10, 0), 148, 227 * 1024, clusters=True)
-RTX_5090 = Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * 1024, clusters=True)
-GPUS = (A100, RTX_3090, L4, H100, B200, RTX_5090)
+GPUS = {
+    "8.0": Gpu("NVIDIA A100", (8, 0), 108, 163 * 1024, clusters=False),
+    "8.6": Gpu("NVIDIA GeForce RTX 3090", (8, 6), 82, 99 * 1024, clusters=False),
+    "8.9": Gpu("NVIDIA L4", (8, 9), 58, 99 * 1024, clusters=False),
+    "9.0": H100,
+    "10.0": Gpu("NVIDIA B200", (10, 0), 148, 227 * 1024, clusters=True),
+    "12.0": Gpu("NVIDIA GeForce RTX 5090", (12, 0), 170, 99 * 1024, clusters=True),
+}
 
 
 def kernels_in(function, *arguments):

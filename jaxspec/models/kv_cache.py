@@ -11,9 +11,10 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.checks import static_int
 from jaxspec.core.modes import standard_promotion
 from jaxspec.core.pytree import pytree
-from jaxspec.core.types import IntLike
+from jaxspec.core.types import Backend, IntLike
 from jaxspec.models.window import Window, as_windows
 from jaxspec.ops.attention import append, cache_slots
+from jaxspec.ops.backend import check_backend
 
 
 @pytree
@@ -99,12 +100,19 @@ class KVCache:
 
     @standard_promotion
     def commit(
-        self, pending: Sequence[PendingKV], nodes: Int[Array, "B M"], count: Int[Array, " B"]
+        self,
+        pending: Sequence[PendingKV],
+        nodes: Int[Array, "B M"],
+        count: Int[Array, " B"],
+        *,
+        backend: Backend = "auto",
     ) -> "KVCache":
         """Appends the nodes `nodes[b, :count[b]]` to each row `b`, in that order.
 
-        `pending` has one entry a layer. Tokens past the capacity are dropped.
+        `pending` has one entry a layer. Tokens past the capacity are dropped. `backend` is as in
+        `tree_attention`; this kernel takes any 16-bit cache on one GPU.
         """
+        check_backend(backend)
         if len(pending) != len(self.keys):
             raise ValueError(
                 f"pending must have one entry a layer, {len(self.keys)}; got {len(pending)}"
@@ -118,7 +126,7 @@ class KVCache:
             alike[window, array.shape, array.dtype].append(index)
         for (window, *_), indices in alike.items():
             old, new = [stored[i] for i in indices], [fresh[i] for i in indices]
-            written = append(old, new, nodes, _slots(window, positions, lengths), backend="auto")
+            written = append(old, new, nodes, _slots(window, positions, lengths), backend=backend)
             for index, array in zip(indices, written, strict=True):
                 stored[index] = array
         layers = len(pending)

@@ -26,6 +26,17 @@ class BackendInfo:
     reason: str
 
 
+class KernelUnavailableError(ValueError):
+    """`backend="pallas"` was asked for where it cannot run."""
+
+    def __init__(self, reason: str) -> None:
+        super().__init__(reason)
+        self.reason = reason
+
+    def __str__(self) -> str:
+        return f"backend='pallas' cannot run: {self.reason}. Use 'auto' or 'xla'."
+
+
 def backend_info(backend: Backend = "auto", *, vocab_size: IntLike = 1) -> BackendInfo:
     """Tells what `backend` means on this machine, for rows of `vocab_size` tokens.
 
@@ -70,7 +81,7 @@ def check_backend(backend: object) -> None:
 
 def refuse(reason: str) -> NoReturn:
     """Raises, for a call that asked for the kernels."""
-    raise ValueError(f"backend='pallas' cannot run: {reason}. Use 'auto' or 'xla'.")
+    raise KernelUnavailableError(reason)
 
 
 def is_partitioned(logits: PyTree) -> bool:

@@ -32,7 +32,13 @@ _LIGHT_CLUSTER_BARRIER = """
 """
 
 
-def gather(ref: Ref, index: Array, where: ArrayLike = True, fill: ArrayLike = 0, block: ArrayLike | None = None) -> Array:
+def gather(
+    ref: Ref,
+    index: Array,
+    where: ArrayLike = True,
+    fill: ArrayLike = 0,
+    block: ArrayLike | None = None,
+) -> Array:
     """`ref[index]`, or `fill`. With `block`, from that block of the cluster."""
     where, fill = _like(index, where), _like(index, jnp.asarray(fill, ref.dtype))
     if interpreting.value:
@@ -59,7 +65,9 @@ def gather(ref: Ref, index: Array, where: ArrayLike = True, fill: ArrayLike = 0,
     return inline(emit, ref, arrays, [jax.ShapeDtypeStruct(index.shape, ref.dtype)])[0]
 
 
-def scatter(ref: Ref, index: Array, values: ArrayLike, where: ArrayLike = True, *, add: bool = False) -> None:
+def scatter(
+    ref: Ref, index: Array, values: ArrayLike, where: ArrayLike = True, *, add: bool = False
+) -> None:
     """`ref[index] = values`; or, for integers, an atomic `+=`."""
     where, values = _like(index, where), _like(index, jnp.asarray(values, ref.dtype))
     if interpreting.value:

@@ -1,0 +1,78 @@
+"""`python -m tests.pallas_kernels.compile_for 8.6 all`: compiles kernels for an absent GPU.
+
+The second argument chooses the steps: "all", "first", or "each" for the fewest that hold each
+kernel. An instruction that the GPU lacks aborts the process, which is why this is a program.
+"""
+
+import functools
+import re
+import sys
+from unittest import mock
+
+import jax
+from jax.experimental import topologies
+
+from jaxspec.ops.backend import KernelUnavailableError
+from jaxspec.testing.kernel_cases import Turn, cases
+from jaxspec.testing.kernel_rows import Rows
+from pallas_kernels.support import Gpu, assuming
+from tests.gpus import GPUS
+
+
+def absent_device(gpu):
+    """What XLA needs to be told of a GPU. Sizes that `gpu` lacks steer only XLA's own fusions."""
+    major, minor = gpu.capability
+    features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"  # As XLA reports a real one.
+    description = f"""
+        platform_name: "CUDA"
+        device_description_str: "{gpu.name}"
+        gpu_device_info {{
+          cuda_compute_capability {{ major: {major} minor: {minor} feature_extension: {features} }}
+          core_count: {gpu.multiprocessors}
+          shared_memory_per_block: 49152
+          shared_memory_per_block_optin: {gpu.shared_memory}
+          shared_memory_per_core: {gpu.shared_memory + 1024}
+          threads_per_warp: 32 threads_per_block_limit: 1024 threads_per_core_limit: 1536
+          block_dim_limit_x: 2147483647 block_dim_limit_y: 65535 block_dim_limit_z: 65535
+          registers_per_core_limit: 65536 registers_per_block_limit: 65536
+          fpus_per_core: 128 clock_rate_ghz: 1.5 l2_cache_size: 40000000
+          memory_bandwidth: 1000000000000 device_memory_size: 24000000000
+        }}"""
+    options = {"platform": "cuda", "target_config": description, "topology": "1x1x1"}
+    return topologies.get_topology_desc(**options).devices[0]
+
+
+def traced_steps(rows, sharding=None):
+    """Each step that has kernels on the assumed GPU."""
+    turn = Turn(jax.random.key(0), rows.usual_params())
+    for case in cases(rows):
+        shapes = jax.tree.map(
+            lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
+            (turn, *case.arrays),
+        )
+        try:
+            yield jax.jit(functools.partial(case.step, backend="pallas")).trace(*shapes)
+        except KernelUnavailableError as error:
+            print(f"{case.name}: {error}")
+
+
+def main(capability, which):
+    device = absent_device(GPUS[capability])
+    gpu, seen = Gpu.of(device), set()
+    assert gpu == GPUS[capability]
+    # Few rows of two tiles each take clusters, where there are any.
+    rows = Rows(8, 20_000, "bfloat16" if which == "each" else "float32")
+    # Without a device, Mosaic lowers for Hopper, and has no setting for another.
+    arch = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=gpu.capability)
+    with assuming(gpu), arch:
+        for step in traced_steps(rows, jax.sharding.SingleDeviceSharding(device)):
+            kernels = set(re.findall(r"jaxspec_\w+", str(step.jaxpr)))
+            if which == "all" or kernels - seen:
+                step.lower().compile()
+            if which == "first":
+                return
+            seen |= kernels
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

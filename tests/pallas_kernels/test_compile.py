@@ -1,0 +1,75 @@
+"""The kernels compile to machine code for GPUs that are not here. docs/devices.md has the setup."""
+
+import os
+import re
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+from jax.extend.core import jaxprs_in_params
+
+from jaxspec.testing.kernel_rows import Rows
+from pallas_kernels.support import assuming
+from tests.gpus import GPUS
+from tests.pallas_kernels.compile_for import traced_steps
+
+pytestmark = pytest.mark.compile
+
+ROOT = Path(__file__).parents[2]
+NEW_CUDA, OLD_CUDA = Path(sysconfig.get_path("purelib")), Path(sys.prefix, "cuda-12.6")
+
+
+def assembled(capability, which, packages):
+    """The kernels that the assembler among `packages` says it made for this capability."""
+    cuda = packages / "nvidia" / "cuda_nvcc"
+    assert (cuda / "bin" / "ptxas").exists(), f"install nvidia-cuda-nvcc-cu12 in {packages}"
+    environment = os.environ | {
+        "CUDA_ROOT": str(cuda),
+        "PATH": f"{cuda / 'bin'}{os.pathsep}{os.environ['PATH']}",
+        "JAX_PLATFORMS": "cpu",
+        "JAX_ENABLE_COMPILATION_CACHE": "false",
+        "MOSAIC_GPU_DUMP_PTXAS": "1",
+    }
+    command = [sys.executable, "-m", "tests.pallas_kernels.compile_for", capability, which]
+    child = subprocess.run(command, cwd=ROOT, env=environment, capture_output=True, text=True)
+    assert child.returncode == 0, child.stderr[-4000:]
+    entry = rf"function 'jaxspec_(\w+)_mosaic_gpu_kernel' for 'sm_{capability.replace('.', '')}a?'"
+    return set(re.findall(entry, child.stdout + child.stderr))
+
+
+@pytest.mark.parametrize("capability", GPUS)
+def test_every_kernel_compiles(capability):
+    # Every step is compiled once with clusters and once without.
+    kernels = assembled(capability, "all" if capability in ("8.0", "9.0") else "each", NEW_CUDA)
+    assert kernels >= {"summarise", "draw", "candidates", "verify", "append"}
+    assert ("attend" in kernels) == (capability == "9.0")
+
+
+def test_clusters_compile_with_the_oldest_assembler_that_jax_takes():
+    assert "draw" in assembled("9.0", "first", OLD_CUDA)
+
+
+def test_the_longest_rows_fit_the_least_shared_memory():
+    from jax._src.pallas.mosaic_gpu import lowering  # Lowering itself would take minutes.
+
+    context = lowering.ResourceEstimatorContext(
+        reduction_scratch_bytes=2048,
+        axis_names=lowering._AxisNames(("row",)),
+        lowering_semantics=lowering.mgpu.LoweringSemantics.Lane,
+    )
+
+    def shared_bytes(jaxpr):
+        for equation in jaxpr.eqns:
+            for inner in jaxprs_in_params(equation.params):
+                if str(equation.params.get("name")).startswith("jaxspec_"):
+                    yield lowering._estimate_resources(context, inner).smem_scratch_bytes
+                else:
+                    yield from shared_bytes(inner)
+
+    gpu = GPUS["8.6"]
+    with assuming(gpu):
+        steps = list(traced_steps(Rows(1, gpu.max_vocab_size, "float32")))
+    most = max(size for step in steps for size in shared_bytes(step.jaxpr))
+    assert 4 * gpu.max_vocab_size // 128 < most <= gpu.shared_memory
