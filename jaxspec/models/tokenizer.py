@@ -1,20 +1,49 @@
-"""Text to ids and back, and chat templates."""
+"""Text to ids and back."""
 
-import os
-from collections.abc import Iterable, Mapping, Sequence
+import functools
+import warnings
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, SupportsInt, runtime_checkable
 
+from jaxspec.core.types import AnyArray, IntLike, PathLike
+from jaxspec.models.chat import ChatTemplate, Messages
 from jaxspec.models.checkpoint import (
     CONFIG_FILE,
     MODEL_TYPE,
+    JsonValue,
     find_checkpoint,
-    import_extra,
     read_json,
 )
+from jaxspec.models.tokenizer_config import CONFIG_FILES, TokenizerConfig, read_tokenizer_config
+from jaxspec.models.vocabulary import Vocabulary
+from jaxspec.models.vocabulary_files import (
+    OLDER_FILES,
+    TOKENIZER_FILE,
+    VOCABULARY_FILES,
+    read_vocabulary,
+)
 
-_TOKENIZER_FILES = ("*.json", "merges.txt", "tokenizer.model", "chat_template.jinja")
-_VOCABULARY_FILES = ("tokenizer.json", "vocab.json", "tokenizer.model")
+_ENDING_ROLES = ("eos_token", "eot_token", "eom_token")
+# The special tokens that have a role without the config saying so, unless its class is generic.
+_USUAL_TOKENS = {
+    "bos_token": ("<s>", "<|endoftext|>"),
+    "eos_token": ("</s>", "<|endoftext|>"),
+    "unk_token": ("<unk>", "<|endoftext|>"),
+}
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+
+
+@runtime_checkable
+class TextDecoder(Protocol):
+    """What streams need of a tokenizer.
+
+    With an optional `special_tokens`, as in `PretrainedTokenizer`, stop strings may name those.
+    """
+
+    def decode(self, ids: list[int], /) -> str | list[str]:
+        """The text of `ids`: always one string, although transformers declares a list too."""
+        ...
 
 
 @runtime_checkable
@@ -30,11 +59,11 @@ class Tokenizer(Protocol):
         """The ids of a prompt, with whatever special tokens the model expects around it."""
         ...
 
-    def decode(self, ids: Iterable[Any]) -> str:
+    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
         """The text of `ids`, less special tokens. Part of a character comes out as U+FFFD."""
         ...
 
-    def encode_chat(self, messages: Sequence[Mapping[str, Any]]) -> list[int]:
+    def encode_chat(self, messages: Messages) -> list[int]:
         """The ids of `{"role": ..., "content": ...}` messages, ready for the assistant's turn."""
         ...
 
@@ -43,93 +72,174 @@ class Tokenizer(Protocol):
 class ByteTokenizer:
     """UTF-8 bytes as ids 0 to 255: the toy pair's tokenizer."""
 
+    vocab_size = 256
+    eos = ()
+
     @property
     def has_chat_template(self) -> bool:
         """False: bytes have no special tokens to mark turns with."""
         return False
 
-    def encode(self, text: Any) -> list[int]:
+    def encode(self, text: str) -> list[int]:
         """The UTF-8 bytes of `text`."""
         return list(_as_text(text).encode(errors="surrogateescape"))
 
-    def decode(self, ids: Iterable[Any]) -> str:
+    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
         """The text that the bytes spell."""
         return bytes(_as_ids(ids, 256)).decode(errors="replace")
 
-    def encode_chat(self, messages: Any) -> list[int]:
+    def encode_chat(self, messages: Messages) -> list[int]:
         """Raises, as there is no chat template."""
         raise ValueError("a ByteTokenizer has no chat template; use encode(text)")
 
+    def unknown_ids(self, vocab_size: IntLike) -> list[int]:
+        """The ids below a model's `vocab_size` that are not bytes."""
+        return list(range(256, vocab_size))
 
-@dataclass(frozen=True)
-class _PretrainedTokenizer:
-    name: str
-    backend: Any
+
+class PretrainedTokenizer:
+    """A checkpoint's tokenizer, from `load_tokenizer`.
+
+    Attributes:
+        name: The checkpoint's.
+        vocab_size: One more than the largest id. A model's head may be wider.
+        special_tokens: The text of each special token, by id.
+    """
+
+    def __init__(self, name: str, config: TokenizerConfig, vocabulary: Vocabulary) -> None:
+        self.name, self._vocabulary = name, vocabulary
+        self.vocab_size: int = max(vocabulary.ids.values()) + 1
+        self.special_tokens: Mapping[int, str] = vocabulary.special
+        self._named = _named_tokens(config, vocabulary)
+        source = config.chat_template
+        self._template = ChatTemplate(source, self._named) if source else None
+        for index, token in config.added.items():
+            if vocabulary.ids.get(token["content"]) != index:
+                self._warn(
+                    f"gives {token['content']!r} the id {index}, but the vocabulary does not"
+                )
+                break
+
+        before, after = vocabulary.frame()
+        self._before = self._edge("bos_token", config.add_bos_token, before)
+        self._after = self._edge("eos_token", config.add_eos_token, after)
+
+    def __repr__(self) -> str:
+        return f"PretrainedTokenizer({self.name!r})"
 
     @property
     def has_chat_template(self) -> bool:
-        return bool(self.backend.chat_template)
+        """Whether `encode_chat` works."""
+        return self._template is not None
 
-    def encode(self, text: Any) -> list[int]:
-        return self.backend.encode(_as_text(text), verbose=False)
+    @functools.cached_property
+    def eos(self) -> tuple[int, ...]:
+        """The ids that end a text, or the assistant's turn. A model's config may omit some."""
+        texts = (self._named.get(role, "") for role in _ENDING_ROLES)
+        ids = [self._vocabulary.ids[text] for text in texts if text in self._vocabulary.ids]
+        if self._template is not None:
+            closing = self._template.after_answer().lstrip()
+            ids += [
+                index for index, text in self.special_tokens.items() if closing.startswith(text)
+            ]
+        return tuple(dict.fromkeys(ids))
 
-    def decode(self, ids: Iterable[Any]) -> str:
-        # No upper bound: a model may emit padding ids that the tokenizer lacks, and skips.
-        return self.backend.decode(
-            _as_ids(ids, 2**31), skip_special_tokens=True, clean_up_tokenization_spaces=False
-        )
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt, with the special tokens that go around it, unless it spells them."""
+        ids = self._split(_as_text(text))
+        before = [] if ids[: len(self._before)] == self._before else self._before
+        after = [] if ids[len(ids) - len(self._after) :] == self._after else self._after
+        return before + ids + after
 
-    def encode_chat(self, messages: Any) -> list[int]:
-        if not self.has_chat_template:
+    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
+        """The text of `ids`, less special and unknown ones. Part of a character is U+FFFD."""
+        return self._vocabulary.join(_as_ids(ids, 2**31))
+
+    def encode_chat(self, messages: Messages, **variables: JsonValue) -> list[int]:
+        """The ids of a conversation, ready for the assistant's turn.
+
+        Args:
+            messages: Each has a `role`, and a `content` that is text or a list of parts.
+            **variables: For the template, such as `tools` or `enable_thinking`.
+        """
+        if self._template is None:
             raise ValueError(f"{self.name} has no chat template; use encode(text)")
-        if not (isinstance(messages, Sequence) and messages and all(map(_is_message, messages))):
-            raise ValueError(
-                f'messages must be a list of {{"role": ..., "content": ...}}; got {messages!r:.80}'
-            )
-        text = self.backend.apply_chat_template(
-            list(messages), add_generation_prompt=True, tokenize=False
-        )
-        return self.backend.encode(text, add_special_tokens=False, verbose=False)
+        return self._split(self._template.render(messages, variables))
+
+    def unknown_ids(self, vocab_size: IntLike) -> list[int]:
+        """The ids below a model's `vocab_size` that stand for no token, such as its padding."""
+        return sorted(set(range(vocab_size)).difference(self._vocabulary.ids.values()))
+
+    def _split(self, text: str) -> list[int]:
+        text.encode()  # Names a lone surrogate, for which the libraries have no clear error.
+        return self._vocabulary.split(text)
+
+    def _edge(self, role: str, wanted: bool | None, ids: list[int]) -> list[int]:
+        """The `ids` that the vocabulary puts on one side of a text, as the config amends them."""
+        text = self._named.get(role)
+        token = self._vocabulary.ids.get(text or "")
+        if token is None:
+            if text or (wanted and not ids):
+                self._warn(f"needs the {role} {text!r}, which the vocabulary lacks")
+        elif wanted and token not in ids:
+            return [token, *ids]
+        elif wanted is False and token in ids:
+            return [each for each in ids if each != token]
+        return ids
+
+    def _warn(self, problem: str) -> None:
+        warnings.warn(f"the tokenizer config of {self.name} {problem}", stacklevel=2)
 
 
-def load_tokenizer(name: str | os.PathLike[str], *, revision: str | None = None) -> Tokenizer:
-    """The tokenizer of a checkpoint. Never runs the checkpoint's code.
+def load_tokenizer(
+    name: PathLike, *, revision: str | None = None
+) -> PretrainedTokenizer | ByteTokenizer:
+    """The tokenizer that a checkpoint's files define. Never runs the checkpoint's code.
 
     Args:
         name: A folder, or a name on the Hugging Face Hub. All but byte-level checkpoints that
             `save_model` wrote need the `hf` extra.
         revision: A branch, tag or commit of a hub model.
     """
-    folder = find_checkpoint(name, revision, _TOKENIZER_FILES)
-    if not any((folder / file).is_file() for file in _VOCABULARY_FILES):
-        config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
-        if config.get("model_type") == MODEL_TYPE and config.get("vocab_size") == 256:
+    # No file is asked for that is not read, since offline each must be in the cache.
+    folder = find_checkpoint(name, revision, (TOKENIZER_FILE, *CONFIG_FILES))
+    if not (folder / TOKENIZER_FILE).is_file():
+        folder = find_checkpoint(name, revision, OLDER_FILES)
+    if not any((folder / file).is_file() for file in VOCABULARY_FILES):
+        model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+        if model.get("model_type") == MODEL_TYPE and model.get("vocab_size") == 256:
             return ByteTokenizer()
         raise FileNotFoundError(
-            f"{name} has no tokenizer: expected one of {', '.join(_VOCABULARY_FILES)}"
+            f"{name} has no tokenizer: expected one of {', '.join(VOCABULARY_FILES)}"
         )
-    # transformers otherwise announces on import that PyTorch, which is not needed, is missing.
-    os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")
-    transformers = import_extra("transformers", f"the tokenizer of {name}")
     try:
-        backend = transformers.AutoTokenizer.from_pretrained(folder, trust_remote_code=False)
+        config = read_tokenizer_config(folder)
+        return PretrainedTokenizer(str(name), config, read_vocabulary(folder, config))
+    except (ImportError, Warning):
+        raise
     except Exception as error:  # The tokenizers library raises bare Exceptions.
-        raise ValueError(f"cannot load the tokenizer of {name}: {error}") from error
-    return _PretrainedTokenizer(str(name), backend)
+        reason = f"a file lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot load the tokenizer of {name}: {reason!s:.500}") from error
 
 
-def _is_message(message: Any) -> bool:
-    return isinstance(message, Mapping) and "role" in message and "content" in message
+def _named_tokens(config: TokenizerConfig, vocabulary: Vocabulary) -> dict[str, str]:
+    named = {role: token["content"] for role, token in config.named.items() if token}
+    if config.class_name not in _GENERIC_CLASSES:
+        for role, usual in _USUAL_TOKENS.items():
+            present = [text for text in usual if text in vocabulary.special.values()]
+            if present and role not in config.named:
+                named[role] = present[0]
+    return named
 
 
-def _as_text(text: Any) -> str:
+def _as_text(text: object) -> str:
     if not isinstance(text, str):
         raise TypeError(f"text must be a string; got {type(text).__name__}")
     return text
 
 
-def _as_ids(ids: Any, limit: int) -> list[int]:
-    tokens = ids.tolist() if hasattr(ids, "tolist") else [int(token) for token in ids]
+def _as_ids(ids: AnyArray | Iterable[SupportsInt], limit: int) -> list[int]:
+    tokens = [int(token) for token in (ids.tolist() if isinstance(ids, AnyArray) else ids)]
     for token in tokens:
         if not 0 <= token < limit:
             raise ValueError(f"ids must be from 0 to {limit - 1}; got {token}")
