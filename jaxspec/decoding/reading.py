@@ -1,15 +1,21 @@
 """Follows a running batch from the host, where text is decoded and stop strings are found."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import numpy as np
 
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.sequences import FinishReason
-from jaxspec.decoding.output import Generation
+from jaxspec.core.types import AnyArray, TokenIds
+from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.text import TextStream
+from jaxspec.models.tokenizer import TextDecoder
+
+_Counts = tuple[AnyArray | int, AnyArray | int]
+"""A row's drafts that were reached, and accepted, at each depth."""
 
 
 @dataclass(frozen=True)
@@ -38,11 +44,11 @@ class Chunk:
 class Snapshot(NamedTuple):
     """The part of a batch's output that the host reads between rounds."""
 
-    tokens: Any
-    lengths: Any
-    finish_reason: Any
-    logprobs: Any
-    stats: Any
+    tokens: np.ndarray
+    lengths: np.ndarray
+    finish_reason: np.ndarray
+    logprobs: np.ndarray | None
+    stats: Stats
 
     @staticmethod
     def of(output: Generation) -> "Snapshot":
@@ -57,10 +63,12 @@ class RowReader:
     A stop string is exact only if `read` is called after every round.
     """
 
-    def __init__(self, row: int, text: TextStream | None) -> None:
-        self._row, self._text = row, text
-        self._length = 0
-        self._counts: Any = (0, 0)
+    def __init__(
+        self, row: int, tokenizer: TextDecoder | None, stop_strings: Sequence[str], prompt: TokenIds
+    ) -> None:
+        self._row, self._length = row, 0
+        self._text = None if tokenizer is None else TextStream(tokenizer, stop_strings, prompt)
+        self._counts: _Counts = (0, 0)
 
     def read(self, snapshot: Snapshot, output: Generation) -> Chunk:
         """What the row has gained since the last call; `snapshot` is that of `output`."""
@@ -100,7 +108,7 @@ def _decode(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[str, 
 
 
 @jit_on_mesh()
-def _take_row(output: Generation, row: Any) -> Generation:
+def _take_row(output: Generation, row: int) -> Generation:
     return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, row, 1), output)
 
 
@@ -108,16 +116,17 @@ def _fetch_row(output: Generation, row: int) -> Generation:
     return jax.tree.map(np.array, jax.device_get(_take_row(output, row)))
 
 
-def _cut(output: Any, length: int, last_round: int, counts_before: Any) -> Generation:
+def _cut(output: Generation, length: int, last_round: int, counts_before: _Counts) -> Generation:
     """Ends a fetched row at `length` tokens, of which `last_round` came in its last round."""
     for field in fields(output):
         buffer = getattr(output, field.name)
         if field.name != "prompts" and getattr(buffer, "ndim", 0) >= 2:
             buffer[0, length:] = -1 if field.name.endswith("tokens") else 0
-    output.lengths[0], output.finish_reason[0] = length, FinishReason.STOP_WORD
+    np.asarray(output.lengths)[0] = length
+    np.asarray(output.finish_reason)[0] = FinishReason.STOP_WORD
     stats = output.stats
     for counts, before in zip(
         (stats.reached_by_depth[0], stats.accepted_by_depth[0]), counts_before, strict=True
     ):
-        np.copyto(counts, before, where=np.arange(len(counts)) >= last_round)
+        np.copyto(np.asarray(counts), before, where=np.arange(len(counts)) >= last_round)
     return output

@@ -1,23 +1,27 @@
 """The requests of `generate_many`, each checked on the host before any is run."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
-from typing import Any
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import setting, static_int
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import check_key_shape, key_words
 from jaxspec.core.limits import MAX_TOKENS
-from jaxspec.core.params import as_params
-from jaxspec.core.processor import ProcessorChain, as_processors
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.prompts import as_prompts, check_prompt_ids, is_padded
 from jaxspec.core.sequences import Sequences, check_context, output_capacity
 from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.types import IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.text import as_stop_strings
+from jaxspec.models.tokenizer import TextDecoder
 
 
 @dataclass(frozen=True)
@@ -38,18 +42,31 @@ class Request:
             `LookaheadDrafter`'s `window` under the same maxima.
     """
 
-    prompt: Any
-    params: Any = None
+    prompt: TokenIds
+    params: SamplingParams | None = None
     _: KW_ONLY
-    max_new_tokens: Any = None
-    stop: Any = None
-    stop_strings: Any = None
-    processors: Any = None
-    key: Any = None
-    drafter: Any = None
+    max_new_tokens: PerRowInt | None = None
+    stop: Stop | None = None
+    stop_strings: str | Sequence[str] | None = None
+    processors: Sequence[Processor] | None = None
+    key: KeyLike | None = None
+    drafter: Drafter | None = None
 
 
-def as_requests(prompts: Any, shared: Request) -> list[Request]:
+class CheckedRequest(NamedTuple):
+    """A `Request` that can run, with every field filled in and in one form."""
+
+    prompt: np.ndarray
+    params: SamplingParams
+    max_new_tokens: int
+    stop: Stop
+    stop_strings: tuple[str, ...]
+    processors: tuple[Processor, ...]
+    key: np.ndarray
+    drafter: Drafter | None
+
+
+def as_requests(prompts: Prompts | Iterable[TokenIds | Request], shared: Request) -> list[Request]:
     """A `Request` for each of `prompts`, filled in from `shared`.
 
     The parameters, limits and stop rules in `shared` may have one entry a prompt.
@@ -84,21 +101,27 @@ def as_requests(prompts: Any, shared: Request) -> list[Request]:
 
 def checked(
     request: Request,
+    default_key: np.ndarray,
     decoder: Decoder,
-    tokenizer: Any,
-    capacity: int | None,
-    prompt_capacity: int | None,
-) -> Request:
+    tokenizer: TextDecoder | None,
+    capacity: IntLike | None,
+    prompt_capacity: IntLike | None,
+) -> CheckedRequest:
     """`request` in one form, or the ValueError or TypeError that running it would raise."""
     model, processors = decoder.model, decoder.processors.processors
+    limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
+    limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
+    if isinstance(request.prompt, list | tuple):  # Before it is read, which may take seconds.
+        check_context(np.array([len(request.prompt)]), limit, model.context_length)
     tokens, lengths = as_prompts([request.prompt])
     check_prompt_ids(tokens, lengths, model.vocab_size)
     static_int("the prompt's length", lengths[0], 1, prompt_capacity)
-    limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
-    limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
     output_capacity(limit, capacity)
     check_context(lengths, limit, model.context_length)
-    own = as_processors(request.processors, model.vocab_size).processors
+    is_shared = request.processors is processors  # The call's own are checked already.
+    own = (
+        processors if is_shared else as_processors(request.processors, model.vocab_size).processors
+    )
     kinds, wanted = ([type(each).__name__ for each in chain] for chain in (own, processors))
     if kinds != wanted:
         raise ValueError(f"processors must be of the call's kinds, {wanted}; got {kinds}")
@@ -110,21 +133,21 @@ def checked(
         check_key_shape(key_words(request.key), ())
     if request.drafter is not decoder.drafter:
         _check_same_but_for_settings(request.drafter, decoder.drafter)
-    if request.drafter is not decoder.drafter or request.processors is not decoder.processors:
+    if request.drafter is not decoder.drafter or not is_shared:
         check_one_row(model, request.drafter, ProcessorChain(own))
-    return Request(
-        prompt=tokens[0, : lengths[0]].copy(),
+    return CheckedRequest(
+        prompt=np.array(tokens[0, : lengths[0]]),
         params=params,
         max_new_tokens=limit,
         stop=stop,
         stop_strings=as_stop_strings(request.stop_strings, tokenizer),
         processors=own,
-        key=request.key,
+        key=default_key if request.key is None else np.asarray(key_words(request.key)),
         drafter=request.drafter,
     )
 
 
-def check_one_row(model: Any, drafter: Any, processors: ProcessorChain) -> None:
+def check_one_row(model: Model, drafter: Drafter | None, processors: ProcessorChain) -> None:
     """Raises if a setting has entries for several rows, since each request starts on its own."""
     try:
         _start_one_row.eval_shape(model, drafter, processors)
@@ -133,7 +156,7 @@ def check_one_row(model: Any, drafter: Any, processors: ProcessorChain) -> None:
         raise
 
 
-def _check_same_but_for_settings(drafter: Any, shared: Any) -> None:
+def _check_same_but_for_settings(drafter: Drafter | None, shared: Drafter | None) -> None:
     """All slots draft with the call's drafter, so a request's can bring only its state."""
     if type(drafter) is not type(shared):
         kind = None if shared is None else type(shared).__name__
@@ -153,15 +176,15 @@ def _check_same_but_for_settings(drafter: Any, shared: Any) -> None:
 
 
 @jax.jit
-def _start_one_row(model: Any, drafter: Any, processors: ProcessorChain) -> None:
+def _start_one_row(model: Model, drafter: Drafter | None, processors: ProcessorChain) -> None:
     sequences = Sequences.start([[0]], 1)
     processors.init(sequences, Stop().broadcast(1), model.vocab_size)
     if drafter is not None:
         drafter.init(model, sequences)
 
 
-def _entry(by_row: Any, index: int) -> Any:
-    def take(leaf: Any) -> Any:
+def _entry(by_row: PyTree, index: int) -> PyTree:
+    def take(leaf: PyTree) -> PyTree:
         return leaf[index : index + 1] if np.ndim(leaf) and len(leaf) > 1 else leaf
 
     return jax.tree.map(take, by_row)

@@ -1,17 +1,16 @@
 """Puts new requests in the rows of a running batch."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import concrete, require, setting
+from jaxspec.core.types import AnyArray, PerRowInt, PyTree
 from jaxspec.core.words import IdTables, pad_table
 from jaxspec.decoding.state import DecodingState, jit_with_state
 
 
-def replace_rows(state: Any, rows: Any, fresh: Any) -> DecodingState:
+def replace_rows(state: DecodingState, rows: PerRowInt, fresh: DecodingState) -> DecodingState:
     """`state` with the requests of `fresh` in its `rows`. The other rows go on undisturbed.
 
     The new requests bring their own keys, parameters, limits, stop rules and processors' settings.
@@ -29,17 +28,17 @@ def replace_rows(state: Any, rows: Any, fresh: Any) -> DecodingState:
         if not isinstance(value, DecodingState):
             raise TypeError(f"{name} must be a DecodingState; got {type(value).__name__}")
     batch_size, count = len(state.keys), len(fresh.keys)
-    rows = setting("rows", rows, int)
-    if np.size(rows) != count or np.ndim(rows) > 1:
-        raise ValueError(f"rows must have shape ({count},), as fresh has; got {np.shape(rows)}")
-    require("rows", rows, lambda r: (r >= 0) & (r < batch_size), f"from 0 to {batch_size - 1}")
-    known = concrete(rows)
+    places = setting("rows", rows, int)
+    if np.size(places) != count or np.ndim(places) > 1:
+        raise ValueError(f"rows must have shape ({count},), as fresh has; got {np.shape(places)}")
+    require("rows", places, lambda r: (r >= 0) & (r < batch_size), f"from 0 to {batch_size - 1}")
+    known = concrete(places)
     if known is not None and len(np.unique(known)) < count:
         raise ValueError(f"rows must all differ; got {known.tolist()}")
-    return _put_in_copy(state, rows, fresh)
+    return _put_in_copy(state, places, fresh)
 
 
-def _put(state: DecodingState, rows: Any, fresh: DecodingState) -> DecodingState:
+def _put(state: DecodingState, rows: AnyArray | int, fresh: DecodingState) -> DecodingState:
     if jax.tree.structure(state) != jax.tree.structure(fresh):
         raise ValueError(
             "fresh must be made with the same model, drafter, kinds of processor and records as "
@@ -47,7 +46,7 @@ def _put(state: DecodingState, rows: Any, fresh: DecodingState) -> DecodingState
         )
     rows = jnp.atleast_1d(jnp.where(rows < 0, len(state.keys), rows))
 
-    def put_leaf(path: Any, old: Any, new: Any) -> Any:
+    def put_leaf(path: jax.tree_util.KeyPath, old: jax.Array, new: jax.Array) -> jax.Array:
         if old.shape[1:] != new.shape[1:]:
             raise ValueError(
                 "fresh must be made with the same capacity, prompt_capacity and other sizes as "
@@ -62,13 +61,13 @@ def _put(state: DecodingState, rows: Any, fresh: DecodingState) -> DecodingState
 def _with_room(state: DecodingState, other: DecodingState) -> DecodingState:
     """`state`, with each table of ids at least as large as `other`'s."""
 
-    def is_tables(node: Any) -> bool:
+    def is_tables(node: object) -> bool:
         return isinstance(node, IdTables)
 
-    def grow(table: Any, other: Any) -> Any:
+    def grow(table: jax.Array, other: jax.Array) -> AnyArray:
         return pad_table(table, list(map(max, table.shape[1:], other.shape[1:])))
 
-    def visit(node: Any, other: Any) -> Any:
+    def visit(node: PyTree, other: PyTree) -> PyTree:
         return jax.tree.map(grow, node, other) if is_tables(node) else node
 
     return jax.tree.map(visit, state, other, is_leaf=is_tables)

@@ -1,32 +1,40 @@
 """Generation that yields tokens as they come."""
 
-from collections.abc import Iterator
-from typing import Any, Unpack
+from collections.abc import Iterator, Sequence
+from typing import Unpack
 
 import numpy as np
 
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import Processor
+from jaxspec.core.stop import Stop
+from jaxspec.core.types import Backend, KeyLike, PerRowInt, Prompts
+from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
-from jaxspec.decoding.text import TextStream, as_stop_strings
+from jaxspec.decoding.text import as_stop_strings
+from jaxspec.models.tokenizer import TextDecoder
 
 
 def stream(
-    key: Any,
-    model: Any,
-    prompts: Any,
-    params: Any = None,
+    key: KeyLike,
+    model: Model,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
     *,
-    max_new_tokens: Any,
-    drafter: Any = None,
-    processors: Any = (),
-    stop: Any = None,
-    verifier: Any = "auto",
-    backend: Any = "auto",
-    tokenizer: Any = None,
-    stop_strings: Any = (),
+    max_new_tokens: PerRowInt,
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    verifier: str | Verifier = "auto",
+    backend: Backend = "auto",
+    tokenizer: TextDecoder | None = None,
+    stop_strings: str | Sequence[str] = (),
     **options: Unpack[Options],
 ) -> Iterator[Chunk]:
     """`generate`, yielding a `Chunk` for each running row after each round.
@@ -52,11 +60,10 @@ def stream(
         stop=stop,
         **options,
     )
+    ids, lengths = np.array(state.output.prompts), np.array(state.output.prompt_lengths)
     readers = {
-        row: RowReader(
-            row, None if tokenizer is None else TextStream(tokenizer, stop_strings, last)
-        )
-        for row, last in enumerate(np.array(state.output.last(1)))
+        row: RowReader(row, tokenizer, stop_strings, ids[row, :length])
+        for row, length in enumerate(lengths)
     }
     return _chunks(decoder, state, readers)
 

@@ -1,6 +1,7 @@
 """`replace_rows`, `stream` and `generate_many`, held to `generate`. All share a batch of three."""
 
 from dataclasses import replace
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -192,6 +193,42 @@ def test_each_request_gets_what_generate_gives_at_its_index():
         out = generate(keys[at], prompts[at], js.SamplingParams(temperatures[at]), limits[at])
         assert [each.tokens for each in completions[at]] == out.to_lists()
         chex.assert_trees_all_equal(completions[start].output, row(out, 0))
+
+
+def test_skipping_some_samples_leaves_the_rest_as_they_were():
+    skip = {(0, 0), (0, 1), (0, 2), (1, 1), (3, 0)}
+    whole, rest = (
+        [
+            (each.index, each.sample, each.tokens)
+            for each in by_index(many([*PROMPTS, []], num_samples=3, on_invalid="flag", skip=pairs))
+        ]
+        for pairs in ((), skip)
+    )
+    assert rest == [each for each in whole if each[:2] not in skip]
+
+
+@pytest.mark.parametrize(("seconds_a_round", "most"), [(1.0, 1), (0.1, 4)])
+def test_the_device_returns_to_the_host_often_enough_for_ctrl_c(monkeypatch, seconds_a_round, most):
+    asked = []
+
+    def run(decoder, state, active, rounds, until_any):
+        asked.append(rounds)
+        return loop.run_in_place(decoder, state, active, rounds, until_any)
+
+    clock = SimpleNamespace(perf_counter=lambda: sum(asked) * seconds_a_round)
+    monkeypatch.setattr("jaxspec.decoding.many.time", clock)
+    monkeypatch.setattr("jaxspec.decoding.many.run_in_place", run)
+    assert [each.tokens for each in by_index(many())] == generate().to_lists()
+    assert max(asked) == most
+
+
+def test_the_text_of_a_stream_follows_the_whole_prompt():
+    class Words:  # The last id of the first prompt is special.
+        def decode(self, ids):
+            return " ".join("abcde"[i] for i in ids if i != 3)
+
+    text = "".join(chunk.text for chunk in stream(tokenizer=Words()) if chunk.row == 0)
+    assert "b c" + text == Words().decode(PROMPTS[0] + generate().to_lists()[0])
 
 
 def test_a_request_may_bring_its_own_settings():

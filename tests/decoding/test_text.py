@@ -63,6 +63,61 @@ def test_the_prompt_keeps_a_leading_space_but_is_not_searched():
     assert pushed(js.TextStream(PIECES, "b a", prompt=[0, 1]), [0, 0]) == [" a", " a"]
 
 
+@pytest.mark.parametrize("end", [[], [4, 5, 6], [2] * 100, [3], [8], [4, 5], [8] * 100])
+def test_a_leading_space_is_kept_whatever_the_prompt_ends_in(end):
+    text = js.TextStream(PIECES, " a", prompt=[1, *end])
+    assert (text.push(0), text.stopped) == (" a", True)
+
+
+def test_a_character_that_the_prompt_began_is_completed():
+    euro = list("€".encode())
+    assert pushed(js.TextStream(js.ByteTokenizer(), prompt=euro[:1]), euro[1:]) == ["", "€"]
+
+
+def test_no_more_of_the_prompt_is_decoded_than_is_needed():
+    assert js.TextStream(js.ByteTokenizer(), prompt=[256, 97]).push(98) == "b"
+
+
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.lists(st.sampled_from([*"🦩€a\ufffd".encode(), 0xFF]), max_size=40))
+def test_any_bytes_give_the_text_that_they_decode_to(tokens):
+    text = js.TextStream(js.ByteTokenizer())
+    assert "".join(pushed(text, tokens)) + text.flush() == js.ByteTokenizer().decode(tokens)
+
+
+@pytest.mark.parametrize("token", range(10))
+def test_a_run_of_any_token_takes_linear_work(token):
+    sizes = []
+
+    class Counting:
+        def decode(self, ids):
+            sizes.append(len(ids))
+            return PIECES.decode(ids)
+
+    text, tokens = js.TextStream(Counting()), [1, *[token] * 400, 0]
+    assert "".join(pushed(text, tokens)) + text.flush() == PIECES.decode(tokens)
+    assert max(sizes) < 40
+    assert len(sizes) < 20 * len(tokens)
+
+
+@pytest.mark.parametrize(
+    ("stop", "pieces"),
+    [
+        ("<end>", ["b", "", "", "", ""]),
+        ("\n<end>", ["b", "", "\n", "", ""]),
+        ("<end>\n", ["b", "", "\n", "", ""]),
+        ("b\n", ["b", "", "\n", "", ""]),
+        ("end", ["b", "", "\n", "", "b"]),
+    ],
+)
+def test_a_stop_string_may_spell_out_a_special_token(stop, pieces):
+    tokenizer = Pieces(*PIECES.pieces)
+    tokenizer.special_tokens = {2: "<end>"}
+    text = js.TextStream(tokenizer, stop)
+    assert pushed(text, [1, 2, 9, 2, 1]) == pieces
+    assert text.stopped == (stop != "end")
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [
