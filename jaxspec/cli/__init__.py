@@ -4,6 +4,7 @@ import argparse
 import io
 import os
 import sys
+import warnings
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NoReturn
@@ -12,6 +13,7 @@ import jax
 
 from jaxspec import __version__
 from jaxspec.cli import demo, generate, info, train, train_toy, tune
+from jaxspec.cli.interrupts import INTERRUPTED
 
 _COMMANDS = {
     "demo": demo,
@@ -21,6 +23,8 @@ _COMMANDS = {
     "train-toy": train_toy,
     "tune": tune,
 }
+# A warning is raised under `python -W error`.
+_FAILURES = (ValueError, TypeError, OSError, ImportError, Warning, jax.errors.JaxRuntimeError)
 
 
 class _Parser(argparse.ArgumentParser):
@@ -42,21 +46,28 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     args = parser.parse_args(argv)
-    if argv is None:  # Otherwise the process, and its settings, are someone else's.
+    args.owns_process = argv is None  # Otherwise it, and its settings, are someone else's.
+    if args.owns_process:
         _set_up_process()
     try:
-        return _COMMANDS[args.command].run(args)
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda message, *_: _report(args.command, "warning", message)
+            return _COMMANDS[args.command].run(args)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
     except KeyboardInterrupt:
         print(file=sys.stderr)
-        return 130
-    except (ValueError, TypeError, OSError, ImportError, jax.errors.JaxRuntimeError) as error:
+        return INTERRUPTED
+    except _FAILURES as error:
         if os.environ.get("JAXSPEC_DEBUG"):
             raise
-        print(f"jaxspec {args.command}: error: {' '.join(str(error).split())}", file=sys.stderr)
+        _report(args.command, "error", error)
         return 1
+
+
+def _report(command: str, kind: str, message: object) -> None:
+    print(f"jaxspec {command}: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def _set_up_process() -> None:

@@ -1,13 +1,17 @@
 """The flags for sampling, processors and stopping, and the objects that they stand for."""
 
 import argparse
-from typing import Any
+import itertools
 
 import jax
+import numpy as np
 
 from jaxspec.cli.counts import count
+from jaxspec.cli.models import LoadedTokenizer
 from jaxspec.core.checks import static_int
+from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
@@ -49,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True)
     add("--ignore-eos", action="store_const", const=[], dest="eos", help="run to the limit")
 
 
-def key(seed: int) -> Any:
+def key(seed: int) -> jax.Array:
     """The key of `--seed`. JAX would silently drop a larger seed's high bits."""
     return jax.random.key(static_int("--seed", seed, 0, 2**32 - 1))
 
@@ -58,11 +62,27 @@ def params(args: argparse.Namespace) -> SamplingParams:
     return SamplingParams(args.temperature, args.top_k, args.top_p, args.min_p)
 
 
-def stop(args: argparse.Namespace) -> Stop:
-    return Stop(eos=args.eos)
+def stop(args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer) -> Stop:
+    return Stop(eos=_eos(args, model, tokenizer))
 
 
-def processors(args: argparse.Namespace, tokenizer: Any) -> list[Any]:
+def text_only(
+    args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer
+) -> list[Processor]:
+    """A ban on the columns of the model's head that stand for no token, if it has any."""
+    unknown = set(tokenizer.unknown_ids(model.vocab_size)) - set(_eos(args, model, tokenizer))
+    bias = np.zeros(model.vocab_size, np.float32)
+    bias[list(unknown)] = -np.inf
+    return [LogitBias(bias)] if unknown else []
+
+
+def _eos(args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer) -> list[int]:
+    if args.eos is not None:
+        return args.eos
+    return sorted({*model.eos, *(token for token in tokenizer.eos if token < model.vocab_size)})
+
+
+def processors(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Processor]:
     """Only those that the flags turn on."""
     chosen = []
     if args.logit_bias:
@@ -73,9 +93,8 @@ def processors(args: argparse.Namespace, tokenizer: Any) -> list[Any]:
     if args.min_new_tokens:
         chosen.append(MinLength(args.min_new_tokens))
     if args.bad_word:
-        # Most tokenizers spell a word differently after a space.
-        spellings = [text for word in args.bad_word for text in (word, word and f" {word}")]
-        chosen.append(BadWords([_bare_ids(tokenizer, text) for text in spellings]))
+        words = (ids for word in args.bad_word for ids in _spellings(word, tokenizer))
+        chosen.append(BadWords([*map(list, dict.fromkeys(words))]))
     if args.no_repeat_ngram:
         chosen.append(NoRepeatNgram(args.no_repeat_ngram))
     if args.top_p_decay is not None:
@@ -86,10 +105,20 @@ def processors(args: argparse.Namespace, tokenizer: Any) -> list[Any]:
     return chosen
 
 
-def _bare_ids(tokenizer: Any, text: str) -> list[int]:
-    """The ids of `text`, without the special tokens that `encode` puts around a prompt."""
-    around = set(tokenizer.encode(""))
-    return [token for token in tokenizer.encode(text) if token not in around]
+def _spellings(word: str, tokenizer: LoadedTokenizer) -> list[tuple[int, ...]]:
+    """The ids of `word`, with and without a space before it.
+
+    SentencePiece puts a space before any text, so the word is also encoded after other text.
+    """
+    around, found = set(tokenizer.encode("")), []
+    closing = len([*itertools.takewhile(around.__contains__, tokenizer.encode("a")[::-1])])
+    for text, lead in itertools.product((word, f" {word}"), ("", "\n", ".", "a", "0")):
+        before, ids = (tokenizer.encode(each)[: -closing or None] for each in (lead, lead + text))
+        if ids[: len(before)] == before and ids != before:  # Unless the lead has merged with it.
+            found.append(tuple(ids[len(before) :]))
+    if not (word and found):
+        raise ValueError(f"--bad-word must have at least one token; got {word!r}")
+    return found
 
 
 def _bias(text: str) -> tuple[int, float]:

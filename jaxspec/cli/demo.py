@@ -6,6 +6,7 @@ import sys
 import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 import jax
@@ -42,6 +43,7 @@ def run(args: argparse.Namespace) -> int:
     call = (controls.key(args.seed), target, prompts, SamplingParams(args.temperature))
     # Under "match" a key gives the text of plain sampling, so the table can show that it does.
     options: dict[str, Any] = {"max_new_tokens": args.max_new_tokens, "verifier": "match"}
+    run_with = partial(generate, *call, **options)
     contenders = drafters.for_demo(draft, every=args.all)
     chunks = stream(*call, drafter=next(iter(contenders.values())), **options)
 
@@ -54,15 +56,15 @@ def run(args: argparse.Namespace) -> int:
     print("Compiling...\n", flush=True)
     with ThreadPoolExecutor(os.cpu_count()) as pool:  # XLA compiles outside the interpreter's lock.
         others = [None, *list(contenders.values())[1:]]
-        first_calls = pool.map(lambda drafter: generate(*call, drafter=drafter, **options), others)
+        first_calls = pool.map(lambda drafter: run_with(drafter=drafter), others)
         _show_text(args.prompt, chunks, colour)
         jax.block_until_ready(list(first_calls))
 
     print(f"{'':<14}{'tokens/round':>14}{'accepted':>10}{'tokens/s':>10}{'speed':>8}  same text")
-    plain, plain_seconds = _timed(generate, *call, **options)
+    plain, plain_seconds = _timed(run_with)
     _show_row("plain", plain, plain_seconds, plain, plain_seconds)
     for name, drafter in contenders.items():
-        _show_row(name, *_timed(generate, *call, drafter=drafter, **options), plain, plain_seconds)
+        _show_row(name, *_timed(partial(run_with, drafter=drafter)), plain, plain_seconds)
     print(f"\nSpeeds are the best of {_TIMED_RUNS} runs at batch 1, compilation aside.")
     if not args.all:
         print("--all adds the n-gram, lookahead, recycling, Medusa and recurrent drafters.")
@@ -86,13 +88,11 @@ def _show_text(prompt: str, chunks: Iterable[Chunk], colour: bool) -> None:
     print(text.flush(), end="\n\n")
 
 
-def _timed(
-    function: Callable[..., Generation], *args: Any, **kwargs: Any
-) -> tuple[Generation, float]:
-    output, seconds = jax.block_until_ready(function(*args, **kwargs)), []
+def _timed(call: Callable[[], Generation]) -> tuple[Generation, float]:
+    output, seconds = jax.block_until_ready(call()), []
     for _ in range(_TIMED_RUNS):
         start = time.perf_counter()
-        jax.block_until_ready(function(*args, **kwargs))
+        jax.block_until_ready(call())
         seconds.append(time.perf_counter() - start)
     return output, min(seconds)
 

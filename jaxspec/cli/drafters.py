@@ -4,11 +4,12 @@ import argparse
 import functools
 import shlex
 from collections.abc import Callable
-from typing import Any
 
 from jaxspec.cli.counts import count
 from jaxspec.core.checks import static_int
+from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
+from jaxspec.core.model import Model
 from jaxspec.drafters.lookahead import MAX_NGRAM, LookaheadDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.model import ModelDrafter
@@ -18,7 +19,7 @@ from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.speculation.verifiers import VERIFIERS
 
 _LENGTH = 4
-_UNTRAINED: dict[str, Callable[[argparse.Namespace], Any]] = {
+_UNTRAINED: dict[str, Callable[[argparse.Namespace], Drafter]] = {
     "ngram": lambda args: NgramDrafter(_length(args)),
     "lookahead": lambda args: LookaheadDrafter(ngram=_length(args, MAX_NGRAM - 1) + 1),
     "recycling": lambda args: RecyclingDrafter(**_tree(args)),
@@ -58,7 +59,9 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
     )
 
 
-def from_arguments(args: argparse.Namespace, target: Any, load_draft: Callable[[str], Any]) -> Any:
+def from_arguments(
+    args: argparse.Namespace, target: Model, load_draft: Callable[[str], Model]
+) -> Drafter | None:
     """The drafter that the flags ask for, or None."""
     drafter = None
     if args.draft is not None:
@@ -74,8 +77,8 @@ def from_arguments(args: argparse.Namespace, target: Any, load_draft: Callable[[
 
 
 def candidates(
-    args: argparse.Namespace, target: Any, load_draft: Callable[[str], Any]
-) -> dict[str, Any]:
+    args: argparse.Namespace, target: Model, load_draft: Callable[[str], Model]
+) -> dict[str, Drafter]:
     """Each of `several` drafters, under the flag that names it."""
     found = {}
     for name in args.draft:
@@ -88,18 +91,18 @@ def candidates(
     return {shlex.join(flag): drafter for flag, drafter in found.items()}
 
 
-def size_flag(drafter: Any, args: argparse.Namespace) -> str:
+def size_flag(drafter: Drafter, args: argparse.Namespace) -> str:
     """The flag that gives one of the `candidates` its size, which tuning may have changed."""
     if isinstance(drafter, _SIZED_BY_NODES):
         return f"--draft-nodes {len(drafter.tree) + 1}"
     return f"--draft-length {getattr(drafter, 'length', _length(args))}"
 
 
-def for_demo(draft: Any, *, every: bool) -> dict[str, Any]:
+def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     """The drafters that the demo compares on the toy pair. It shows the first one's text."""
     from jaxspec.models.toy import toy_heads  # Flax takes a while to import.
 
-    drafters: dict[str, Any] = {"draft model": ModelDrafter(draft, length=4)}
+    drafters: dict[str, Drafter] = {"draft model": ModelDrafter(draft, length=4)}
     if not every:
         return drafters
     medusa, recurrent = toy_heads()
@@ -112,7 +115,7 @@ def for_demo(draft: Any, *, every: bool) -> dict[str, Any]:
     }
 
 
-def _from_heads(folder: str, args: argparse.Namespace, target: Any) -> Any:
+def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter:
     from jaxspec.models.head_files import load_heads  # Flax takes a while to import.
     from jaxspec.models.heads import MedusaHeads
 
@@ -130,7 +133,7 @@ def _length(args: argparse.Namespace, most: int = MAX_DEPTH) -> int:
     return static_int("--draft-length", args.draft_length or _LENGTH, 1, most)
 
 
-def _check_sizes_apply(args: argparse.Namespace, drafters: list[Any]) -> None:
+def _check_sizes_apply(args: argparse.Namespace, drafters: list[Drafter]) -> None:
     by_nodes = [isinstance(drafter, _SIZED_BY_NODES) for drafter in drafters]
     if args.draft_nodes is not None and not any(by_nodes):
         raise ValueError("--draft-nodes needs Medusa heads or --drafter recycling")

@@ -3,12 +3,18 @@
 import argparse
 import sys
 import time
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import replace
+from itertools import product
 
 from jaxspec.cli import controls, drafters, json_lines, models, prompts
+from jaxspec.cli.interrupts import stopping_at_once
+from jaxspec.cli.models import LoadedTokenizer
+from jaxspec.cli.output_file import open_output
 from jaxspec.cli.prompt_file import Entry, read_prompts
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.many import generate_many
+from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
 from jaxspec.decoding.stream import stream
 
@@ -24,7 +30,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("input and output")
     prompts.add_arguments(group)
     add = group.add_argument
-    add("--json", action="store_true", help="write JSON Lines; --prompts and the next three do too")
+    add("--json", action="store_true", help="write JSON Lines; --prompts and the next four do too")
+    add("--output", metavar="FILE", help="write there; the same command resumes a broken run")
     add("--num-samples", type=int, default=1, metavar="N", help="results for each prompt")
     add("--logprobs", action="store_true", help="give each token's log-prob")
     add("--top-logprobs", type=int, default=0, metavar="N", help="and its N best alternatives")
@@ -35,63 +42,99 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
+    with stopping_at_once(_how_to_go_on(args), owns_process=args.owns_process):
+        return _run(args)
+
+
+def _how_to_go_on(args: argparse.Namespace) -> str:
+    if args.output not in (None, "-"):
+        return f"jaxspec generate: interrupted. Run the same command again to finish {args.output}"
+    if args.prompts is not None:
+        return "jaxspec generate: interrupted. With --output FILE, a run can be resumed"
+    return ""
+
+
+def _run(args: argparse.Namespace) -> int:
     # Whatever can be refused is refused before the weights are read.
     if args.prompts is None:
-        entries = [Entry(1, {"prompt": args.prompt})]
+        entries = [Entry("line 1", {"prompt": args.prompt})]
     else:
         entries = read_prompts(args.prompts, args.format)
     models.check(args)
     key, params = controls.key(args.seed), controls.params(args)
     tokenizer = models.tokenizer(args)
-    requests = [_request(entry, args, tokenizer) for entry in entries]
-    options = {
-        "max_new_tokens": args.max_new_tokens,
-        "processors": controls.processors(args, tokenizer),
-        "stop": controls.stop(args),
-        "verifier": args.verifier,
-        "backend": args.backend,
-        "tokenizer": tokenizer,
-        "stop_strings": args.stop,
-    }
-    model = models.load(args.model, args)
-    options["drafter"] = drafters.from_arguments(
-        args, model, lambda name: models.load(name, args, is_draft=True)
-    )
+    requests = [_without_ids(entry, args, tokenizer) for entry in entries]
+    processors = controls.processors(args, tokenizer)
 
-    wants_details = args.logprobs or args.top_logprobs or args.num_samples != 1
-    if args.prompts is None and not (args.json or wants_details):
-        return _print_text(stream(key, model, [requests[0].prompt], params, **options))
-    unused = {name for entry in entries for name in entry.fields}.difference(_FIELDS)
-    if unused:
-        print(f"Not settings, so only copied to the output: {sorted(unused)}", file=sys.stderr)
-    completions = generate_many(
-        key,
-        model,
-        requests,
-        params,
-        batch_size=args.batch_size,
-        num_samples=args.num_samples,
-        logprobs=args.logprobs,
-        top_logprobs=args.top_logprobs,
-        on_invalid="flag",
-        **options,
-    )
-    return json_lines.write(completions, entries)
+    with open_output(args, entries) as output:
+        total = len(entries) * args.num_samples
+        if output.done:
+            print(f"{args.output} has {len(output.done)} of {total} results.", file=sys.stderr)
+            if output.done.issuperset(product(range(len(entries)), range(args.num_samples))):
+                return _status(output.failures)
+        model = models.load(args.model, args)
+        options = {
+            "max_new_tokens": args.max_new_tokens,
+            "drafter": drafters.from_arguments(args, model, models.draft_loader(args, tokenizer)),
+            "processors": processors + controls.text_only(args, model, tokenizer),
+            "stop": controls.stop(args, model, tokenizer),
+            "verifier": args.verifier,
+            "backend": args.backend,
+            "tokenizer": tokenizer,
+            "stop_strings": args.stop,
+        }
+        wants_details = args.logprobs or args.top_logprobs or args.num_samples != 1
+        if args.prompts is None and not (args.json or args.output or wants_details):
+            ids = prompts.encode(entries[0], args, tokenizer, model.context_length)
+            return _print_text(stream(key, model, [ids], params, **options))
+
+        if unused := {name for entry in entries for name in entry.fields}.difference(_FIELDS):
+            print(f"Not settings, so only copied to the output: {sorted(unused)}", file=sys.stderr)
+        errors = {}  # These requests stay empty, so that the others keep their index.
+        for index, entry in enumerate(entries):
+            try:
+                ids = prompts.encode(entry, args, tokenizer, model.context_length)
+                requests[index] = replace(requests[index], prompt=ids)
+            except ValueError as error:
+                errors[index] = str(error)
+        completions = generate_many(
+            key,
+            model,
+            requests,
+            params,
+            batch_size=args.batch_size,
+            num_samples=args.num_samples,
+            logprobs=args.logprobs,
+            top_logprobs=args.top_logprobs,
+            on_invalid="flag",
+            skip=output.done,
+            **options,
+        )
+        explained = (replace(c, error=errors.get(c.index, c.error)) for c in completions)
+        return _status(output.failures + json_lines.write(explained, entries, output.file))
 
 
-def _request(entry: Entry, args: argparse.Namespace, tokenizer: Any) -> Request:
-    fields = {name: value for name, value in entry.fields.items() if value is not None}
+def _without_ids(entry: Entry, args: argparse.Namespace, tokenizer: LoadedTokenizer) -> Request:
+    """The entry's own settings. Its text waits for the model, whose context may refuse it."""
     with prompts.blaming(entry, args):
-        changes = {name: fields[name] for name in prompts.SAMPLING if name in fields}
+        prompts.check(entry, args, tokenizer)
+        own = prompts.settings(entry)
+        changes = {name: own[name] for name in prompts.SAMPLING if name in own}
         return Request(
-            prompts.encode(entry, args, tokenizer),
+            [],
             params=controls.params(args).replace(**changes) if changes else None,
-            max_new_tokens=fields.get("max_new_tokens"),
-            stop_strings=fields.get("stop"),
+            max_new_tokens=own.get("max_new_tokens"),
+            stop_strings=own.get("stop"),
         )
 
 
-def _print_text(chunks: Any) -> int:
+def _status(failures: list[str]) -> int:
+    if failures:
+        raise ValueError(f"{len(failures)} failed; the first, {failures[0]}")
+    return 0
+
+
+def _print_text(chunks: Iterator[Chunk]) -> int:
     """Streams the text to standard output, and a summary to standard error."""
     first = last = next(chunks)
     print(first.text, end="", flush=True)
@@ -100,8 +143,8 @@ def _print_text(chunks: Any) -> int:
         print(last.text, end="", flush=True)
     seconds = time.perf_counter() - start
     print(flush=True)
-    if last.finish_reason == FinishReason.INVALID:
-        raise ValueError("the logits held a NaN, or every token was banned")
+    if last.finish_reason == FinishReason.INVALID or last.output is None:
+        raise ValueError(json_lines.NO_VALID_TOKEN)
     output, count = last.output, int(last.output.lengths[0])
     facts = [f"{count} tokens", f"ended by {last.finish_reason.name}"]
     if output.stats.reached_by_depth.size:

@@ -2,37 +2,45 @@
 
 import json
 import math
-import sys
 from collections.abc import Iterable, Sequence
-from typing import Any
+from typing import TextIO
 
 from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.many import Completion
+from jaxspec.models.checkpoint import JsonObject, JsonValue
 
+NO_VALID_TOKEN = "the logits held a NaN, or every token was banned"
 _SCORES = ("logprobs", "raw_logprobs", "top_tokens", "top_logprobs", "top_raw_logprobs")
 
 
-def write(completions: Iterable[Completion], entries: Sequence[Entry]) -> int:
-    """Returns the exit status: 1 if a completion was invalid, though the rest are written."""
-    failed, bar = [], progress_bar(None)
+def write(completions: Iterable[Completion], entries: Sequence[Entry], file: TextIO) -> list[str]:
+    """Returns a note on each completion that was invalid."""
+    failures, bar = [], progress_bar(None)
     for completion in completions:
-        entry = entries[completion.index]
-        record = _record(completion, entry)
-        with bar.external_write_mode():
-            print(json.dumps(record), flush=True)
-        if "error" in record:
-            failed.append(f"line {entry.line}: {record['error']}")
-    if failed:
-        print(
-            f"jaxspec generate: error: {len(failed)} failed; the first, {failed[0]}",
-            file=sys.stderr,
-        )
-    return int(bool(failed))
+        record = finite(_record(completion, entries[completion.index]))
+        with bar.external_write_mode(file):
+            print(json.dumps(record) + "\n", end="", file=file, flush=True)
+        failures += failures_in(record, entries)
+    return failures
 
 
-def _record(completion: Completion, entry: Entry) -> dict[str, Any]:
+def failures_in(record: JsonObject, entries: Sequence[Entry]) -> list[str]:
+    """The record's error, if it has one, with its prompt's place."""
+    return [f"{entries[record['index']].place}: {record['error']}"] if "error" in record else []
+
+
+def finite(value: JsonValue) -> JsonValue:
+    """JSON has no NaN or infinity, so these are null, as for a token that a filter dropped."""
+    if isinstance(value, dict):
+        return {key: finite(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return [finite(item) for item in value]
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def _record(completion: Completion, entry: Entry) -> JsonObject:
     record = {
         "index": completion.index,
         "sample": completion.sample,
@@ -42,18 +50,11 @@ def _record(completion: Completion, entry: Entry) -> dict[str, Any]:
         "finish_reason": completion.finish_reason.name.lower(),
     }
     if completion.finish_reason == FinishReason.INVALID:
-        record["error"] = completion.error or "the logits held a NaN, or every token was banned"
+        record["error"] = completion.error or NO_VALID_TOKEN
     output = completion.output
     if output is not None and output.logprobs is not None:
         record["cumulative_logprob"] = float(output.cumulative_logprobs[0])
         for name in _SCORES:
             if (scores := getattr(output, name)) is not None:
-                record[name] = _finite(scores[0, : len(completion.tokens)].tolist())
+                record[name] = scores[0, : len(completion.tokens)].tolist()
     return record
-
-
-def _finite(value: Any) -> Any:
-    """JSON has no infinity, so a token that a filter dropped has the log-prob null."""
-    if isinstance(value, list):
-        return [_finite(item) for item in value]
-    return value if math.isfinite(value) else None

@@ -1,21 +1,33 @@
 """The flags that choose a model, and the model and tokenizer that they stand for."""
 
 import argparse
-from typing import Any
+import contextlib
+import warnings
+from collections.abc import Callable
+from typing import TYPE_CHECKING, TypeAlias
 
+from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
-from jaxspec.models.tokenizer import ByteTokenizer, load_tokenizer
+from jaxspec.core.model import Model
+from jaxspec.models.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
 from jaxspec.ops.backend import BACKENDS, backend_info
 
+if TYPE_CHECKING:
+    from jaxspec.models.transformer import Transformer
+
+LoadedTokenizer: TypeAlias = PretrainedTokenizer | ByteTokenizer
+
 _TOY = "toy"
+_IDS_COMPARED = 4096
 
 
-def add_target_arguments(parser: argparse.ArgumentParser) -> Any:
+def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentGroup:
     """Adds the flags that `read` and `tokenizer` need, and returns their group."""
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{_TOY}`")
     add("--dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
+    add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
     return group
 
 
@@ -33,20 +45,54 @@ def check(args: argparse.Namespace) -> None:
     backend_info(args.backend)
 
 
-def tokenizer(args: argparse.Namespace) -> Any:
-    return ByteTokenizer() if args.model == _TOY else load_tokenizer(args.model)
+def tokenizer(args: argparse.Namespace) -> LoadedTokenizer:
+    return _tokenizer_of(args.model)
 
 
-def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> Any:
+def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Transformer":
     from jaxspec.models.loading import load_model  # Flax takes a while to import.
     from jaxspec.models.toy import toy_pair
 
-    if name == _TOY and args.dtype != "float32":
+    if name != _TOY:
+        return load_model(name, dtype=args.dtype, context_length=args.context_length)
+    if args.context_length is not None:
+        raise ValueError("--context-length does not apply to the toy models")
+    if args.dtype != "float32":
         raise ValueError(f"--dtype must be float32 for the toy models; got {args.dtype}")
-    return toy_pair()[is_draft] if name == _TOY else load_model(name, dtype=args.dtype)
+    return toy_pair()[is_draft]
 
 
-def load(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> Any:
+def load(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> Model:
     """The model, with the window that the flags ask for."""
     model = read(name, args, is_draft=is_draft)
     return model if args.window is None else model.with_window(args.window, sinks=args.sinks)
+
+
+def draft_loader(args: argparse.Namespace, target: LoadedTokenizer) -> Callable[[str], Model]:
+    """`load` for drafts, which warns of one whose ids are not those of the `target` tokenizer."""
+
+    def load_draft(name: str) -> Model:
+        draft = load(name, args, is_draft=True)
+        # A draft needs no tokenizer, and one from `jaxspec train` has none.
+        with contextlib.suppress(OSError, ValueError, ImportError):
+            if _differ(_tokenizer_of(name), target):
+                warnings.warn(
+                    f"{name} has another tokenizer than {args.model}, so it will draft badly. "
+                    "The output is still exact",
+                    stacklevel=1,
+                )
+        return draft
+
+    return load_draft
+
+
+def _tokenizer_of(name: str) -> LoadedTokenizer:
+    return ByteTokenizer() if name == _TOY else load_tokenizer(name)
+
+
+def _differ(one: LoadedTokenizer, other: LoadedTokenizer) -> bool:
+    """Special tokens, which have no text, often differ within a family, and do no harm."""
+    smaller, larger = sorted((one.vocab_size, other.vocab_size))
+    ids = range(0, smaller, -(-smaller // _IDS_COMPARED))
+    texts = ((one.decode([token]), other.decode([token])) for token in ids)
+    return larger > 2 * smaller or any(a and b and a != b for a, b in texts)

@@ -1,99 +1,136 @@
-"""Reads a file of prompts: plain text, one a line, or JSON Lines."""
+"""Reads a file of prompts: plain text, one a line, or JSON."""
 
-import codecs
+import io
 import json
 import re
 import sys
+import unicodedata
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
+
+from jaxspec.models.checkpoint import JsonObject, JsonValue
 
 FORMATS = ("auto", "text", "jsonl")
 
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
+_TABLE_SUFFIXES = (".csv", ".tsv")
 _OPENS_AN_OBJECT = re.compile(r'[\s\[]*\{\s*"')
+# Unless words follow its bracket, as in: ["a", "b"] is a list.
+_OPENS_AN_ARRAY = re.compile(r'\s*\[\s*"(?![^\]\n]*"\] *[^\s"\[\]][^\]\n]*(\n|$))')
 _NOT_SPACE = re.compile(r"\S")
-# UTF-32's marks begin with UTF-16's, so they come first.
-_MARKS = {
-    (codecs.BOM_UTF32_LE, codecs.BOM_UTF32_BE): "utf-32",
-    (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE): "utf-16",
-}
+_DEEPEST = 100
+_ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
 class Entry(NamedTuple):
-    """A prompt's line in its file, and its fields: `prompt` or `messages`, and any others."""
+    """A prompt's place in its file, and its fields: `prompt` or `messages`, and any others."""
 
-    line: int
-    fields: dict[str, Any]
+    place: str
+    fields: JsonObject
 
 
 def read_prompts(path: str, file_format: str = "auto") -> list[Entry]:
     """The entries of the file at `path`, or of standard input for `-`. Blank lines are skipped."""
     name = "standard input" if path == "-" else path
     text = _decoded(name, sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
-    looks_like_json = path.lower().endswith(_JSON_SUFFIXES) or _OPENS_AN_OBJECT.match(text)
-    if file_format == "jsonl" or (file_format == "auto" and looks_like_json):
-        entries = [_entry(name, line, value) for line, value in _json_values(name, text)]
+    if (_format_of(name, text) if file_format == "auto" else file_format) == "jsonl":
+        entries = [_entry(name, place, value) for place, value in _json_values(name, text)]
     else:
         lines = enumerate(text.split("\n"), 1)
-        entries = [Entry(number, {"prompt": line}) for number, line in lines if line.strip()]
+        entries = [Entry(f"line {n}", {"prompt": line}) for n, line in lines if line.strip()]
     if not entries:
         raise ValueError(f"{name} holds no prompts")
     return entries
 
 
 def _decoded(name: str, data: bytes) -> str:
-    encoding = next((kind for marks, kind in _MARKS.items() if data.startswith(marks)), "utf-8")
     try:
-        text = data.decode(encoding)
+        text = io.TextIOWrapper(io.BytesIO(data), json.detect_encoding(data)).read()
     except UnicodeDecodeError as error:
         line = data.count(b"\n", 0, error.start) + 1
-        raise ValueError(f"{name}, line {line}: not valid {encoding}; save it as UTF-8") from None
-    if "\0" in text:
         raise ValueError(
-            f"{name} is not text, or is UTF-16 with no byte order mark; save it as UTF-8"
-        )
-    # Files that were joined have a byte order mark each.
-    return re.sub("(?m)^\ufeff", "", re.sub("\r+\n|\r", "\n", text))
+            f"{name}, line {line}: not valid {error.encoding}; save it as UTF-8"
+        ) from None
+    if "\0" in text:
+        raise ValueError(f"{name} is not text; save it as UTF-8")
+    return text.replace("\n\ufeff", "\n")  # Files that were joined have a byte order mark each.
 
 
-def _json_values(name: str, text: str) -> Iterator[tuple[int, Any]]:
-    """Each value with its line. One may span lines, and an array stands for its items."""
-    decoder, line, start, end = json.JSONDecoder(parse_float=_number), 1, 0, 0
+def _format_of(name: str, text: str) -> str:
+    if name.lower().endswith(_JSON_SUFFIXES):
+        return "jsonl"
+    if not name.lower().endswith(_TABLE_SUFFIXES):
+        if _OPENS_AN_OBJECT.match(text) or _OPENS_AN_ARRAY.match(text):
+            return "jsonl"
+        header = re.split("[,;\t]", text.lstrip().partition("\n")[0].lower().replace('"', ""))
+        if len(header) == 1 or "prompt" not in header:
+            return "text"
+    raise ValueError(
+        f'{name} is a table (CSV or TSV), which is not read. Write JSON Lines, {{"prompt": ...}} '
+        "on each, or pass --format text if every line is a prompt"
+    )
+
+
+def _json_values(name: str, text: str) -> Iterator[tuple[str, JsonValue]]:
+    """Each value with its place. One may span lines, and an array stands for its items."""
+    decoder, line, start, end = json.JSONDecoder(), 1, 0, 0
     while found := _NOT_SPACE.search(text, end):
         line, start = line + text.count("\n", start, found.start()), found.start()
+        is_first = end == 0
         try:
             value, end = decoder.raw_decode(text, start)
-        except json.JSONDecodeError as error:
+            _check_depth(value)
+        except RecursionError:
+            raise ValueError(f"{name}, line {line}: JSON nested over {_DEEPEST} deep") from None
+        except ValueError as error:
+            if text[start] == "[" and isinstance(error, json.JSONDecodeError):
+                line = error.lineno
             raise ValueError(
                 f"{name}, line {line}: not valid JSON ({error}). For plain text, pass --format text"
             ) from None
-        for item in value if isinstance(value, list) else [value]:
-            yield line, item
+        if not isinstance(value, list):
+            yield f"line {line}", value
+            continue
+        array = "" if is_first and not _NOT_SPACE.search(text, end) else f" on line {line}"
+        for number, item in enumerate(value, 1):
+            yield f"record {number} of the array{array}", item
 
 
-def _number(text: str) -> float | int:
-    """Data frames write a column of integers as 12.0 if it has gaps."""
-    return int(text[:-2]) if text.endswith(".0") else float(text)
+def _check_depth(value: JsonValue) -> None:
+    """What can just be read could not be written again."""
+    level = [value]
+    for _ in range(_DEEPEST + 1):
+        inner = (
+            each.values() if isinstance(each, dict) else each for each in level if _nests(each)
+        )
+        if not (level := [item for items in inner for item in items]):
+            return
+    raise RecursionError
 
 
-def _entry(name: str, line: int, value: Any) -> Entry:
-    fields = {"prompt": value} if isinstance(value, str) else value
+def _nests(value: JsonValue) -> bool:
+    return isinstance(value, dict | list)
+
+
+def _entry(name: str, place: str, value: JsonValue) -> Entry:
+    fields: JsonValue = {"prompt": value} if isinstance(value, str) else value
     if isinstance(fields, dict):
         prompt, messages = fields.get("prompt"), fields.get("messages")
         if (type(prompt), type(messages)) in ((str, type(None)), (type(None), list)):
-            _check_roles(name, line, messages or [])
-            return Entry(line, fields)
+            _check_roles(f"{name}, {place}", messages or [])
+            return Entry(place, fields)
     raise ValueError(
-        f'{name}, line {line}: must be an object with either "prompt", a string, or "messages", '
+        f'{name}, {place}: must be an object with either "prompt", a string, or "messages", '
         f"a list; got {json.dumps(value):.80}"
     )
 
 
-def _check_roles(name: str, line: int, messages: Any) -> None:
+def _check_roles(where: str, messages: list[JsonValue]) -> None:
     """Most chat templates would take "User" for a new speaker, and say nothing."""
     for role in (each["role"] for each in messages if isinstance(each, dict) and "role" in each):
-        if not (isinstance(role, str) and re.fullmatch("[a-z_]+", role)):
+        word = re.sub(r"\W", "", unicodedata.normalize("NFKC", str(role))).lower()
+        if not isinstance(role, str) or (word in _ROLES and role != word):
             raise ValueError(
-                f'{name}, line {line}: a role must be a lower-case word, like "user"; got {role!r}'
+                f'{where}: a role must be a lower-case word, like "user"; got {role!r:.80}'
             )

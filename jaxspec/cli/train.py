@@ -5,7 +5,6 @@ import tempfile
 import time
 from dataclasses import fields
 from pathlib import Path
-from typing import Any
 
 import numpy as np
 
@@ -88,13 +87,13 @@ def run(args: argparse.Namespace) -> int:
         save_model(draft, output, dtype=args.save_dtype)
     else:
         train = distil.train_medusa if args.kind == "medusa" else distil.train_recurrent
-        heads, report = train(target, tokens, config, held_out=held_out, **shape)
+        heads, report = train(target, tokens, config, held_out=held_out, progress=None, **shape)
         save_heads(heads, output, dtype=args.save_dtype)
     print(f"{report}\nWrote {output} after {time.perf_counter() - start:.0f} s.")
     return 0
 
 
-def _shape(args: argparse.Namespace) -> dict[str, Any]:
+def _shape(args: argparse.Namespace) -> dict[str, int]:
     given = {flag: getattr(args, flag) for flag in ("depth", "width", "layers")}
     given = {flag: value for flag, value in given.items() if value is not None}
     if unused := given.keys() - _SHAPES[args.kind].keys():
@@ -102,7 +101,7 @@ def _shape(args: argparse.Namespace) -> dict[str, Any]:
     return {_SHAPES[args.kind][flag]: value for flag, value in given.items()}
 
 
-def _read_text(args: argparse.Namespace) -> tuple[Any, Any]:
+def _read_text(args: argparse.Namespace) -> tuple[np.ndarray, np.ndarray | None]:
     """The ids to train on, and those to measure on if the text comes with its own."""
     documents = [_read_file(Path(name)) for name in args.text or ()]
     tokenizer = models.tokenizer(args)
@@ -112,7 +111,7 @@ def _read_text(args: argparse.Namespace) -> tuple[Any, Any]:
     return _encode([train], tokenizer), _encode([held_out], tokenizer)
 
 
-def _encode(documents: list[str], tokenizer: Any) -> np.ndarray:
+def _encode(documents: list[str], tokenizer: models.LoadedTokenizer) -> np.ndarray:
     pieces = (
         text[start : start + _CHARACTERS_A_CALL]
         for text in documents

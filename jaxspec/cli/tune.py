@@ -1,7 +1,6 @@
 """Time drafters on your prompts, and recommend one and its length, or none."""
 
 import argparse
-import functools
 import sys
 
 from jaxspec.cli import controls, drafters, models, prompts
@@ -24,25 +23,27 @@ def run(args: argparse.Namespace) -> int:
     entries = read_prompts(args.prompts, args.format)
     models.check(args)
     key, params, tokenizer = controls.key(args.seed), controls.params(args), models.tokenizer(args)
-    processors, stop, ids = controls.processors(args, tokenizer), controls.stop(args), []
+    processors = controls.processors(args, tokenizer)
     for entry in entries:
         with prompts.blaming(entry, args):
-            ids.append(prompts.encode(entry, args, tokenizer))
+            prompts.check(entry, args, tokenizer)
     if own := [name for name in prompts.SETTINGS if any(name in each.fields for each in entries)]:
         print(f"Every prompt runs under the flags, so these are ignored: {own}", file=sys.stderr)
 
-    model = models.load(args.model, args)
-    load_draft = functools.partial(models.load, args=args, is_draft=True)
+    model, ids = models.load(args.model, args), []
+    for entry in entries:
+        with prompts.blaming(entry, args):
+            ids.append(prompts.encode(entry, args, tokenizer, model.context_length))
     report = tune(
         key,
         model,
         ids,
         params,
         max_new_tokens=args.max_new_tokens,
-        drafters=drafters.candidates(args, model, load_draft),
+        drafters=drafters.candidates(args, model, models.draft_loader(args, tokenizer)),
         batch_size=args.batch_size,
-        processors=processors,
-        stop=stop,
+        processors=processors + controls.text_only(args, model, tokenizer),
+        stop=controls.stop(args, model, tokenizer),
         verifier=args.verifier,
         backend=args.backend,
     )

@@ -4,36 +4,19 @@ import argparse
 import json
 import re
 import runpy
+import warnings
 
 import numpy as np
 import pytest
 
 import jaxspec as js
 from jaxspec import cli
-from jaxspec.cli import controls, drafters, generate, models
+from jaxspec.cli import controls, drafters, generate, info, models
 from jaxspec.tuning.report import Trial
+from tests.models.tiny import tiny_model
 from tests.tables import table_model
 
-
-@pytest.fixture(autouse=True)
-def alphabet(monkeypatch):
-    successor = 40.0 * np.roll(np.eye(256), 1, axis=1)
-    forgets_e = successor.copy()
-    forgets_e[ord("d")] = successor[0]
-    pair = table_model(successor, context_length=64), table_model(forgets_e)
-    monkeypatch.setattr("jaxspec.models.toy.toy_pair", lambda: pair)
-
-
-@pytest.fixture
-def run(capsys):
-    def run(line, *more):
-        try:
-            status = cli.main([*line.split(), *more])
-        except SystemExit as exit:
-            status = exit.code
-        return status, *capsys.readouterr()
-
-    return run
+pytestmark = pytest.mark.usefixtures("alphabet")
 
 
 def test_demo_colours_the_accepted_drafts_and_compares_speeds(run):
@@ -120,6 +103,36 @@ def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
     assert "1 failed; the first, line 2: a prompt and its max_new_tokens must fit" in err
 
 
+def test_the_input_is_echoed_as_valid_json(run, tmp_path):
+    (tmp_path / "in").write_text('{"prompt": "a", "top_k": 1.0, "x": [NaN, -Infinity, 1e999]}')
+    status, out, _ = run("generate --model toy --max-new-tokens 5 --prompts", str(tmp_path / "in"))
+    assert status == 0
+    assert '"input": {"prompt": "a", "top_k": 1.0, "x": [null, null, null]}' in out
+
+
+def test_a_huge_prompt_is_refused_without_being_tokenized(run, tmp_path, monkeypatch):
+    sizes, encode = [], js.ByteTokenizer.encode
+    monkeypatch.setattr(
+        js.ByteTokenizer, "encode", lambda self, text: sizes.append(len(text)) or encode(self, text)
+    )
+    (tmp_path / "in").write_text("x" * 10**7 + "\na")
+    status, out, err = run("generate --model toy --max-new-tokens 5 --prompts", f"{tmp_path}/in")
+    assert (status, [json.loads(line)["text"] for line in out.splitlines()]) == (1, [None, "bcdef"])
+    assert "line 1: a prompt must fit the model's context of 64 tokens; got 10000000 char" in err
+    assert sum(sizes) < 10**5
+
+
+def test_the_context_length_can_be_stated(run, tmp_path):
+    js.save_model(tiny_model(vocab_size=256, num_layers=1), tmp_path)
+    assert "context of 7 tokens" in run("generate a --context-length 7 --model", str(tmp_path))[2]
+
+
+@pytest.mark.filterwarnings("default")
+def test_a_warning_is_one_line(run, monkeypatch):
+    monkeypatch.setattr(info, "run", lambda args: warnings.warn("two\n  lines", stacklevel=1) or 0)
+    assert run("info") == (0, "", "jaxspec info: warning: two lines\n")
+
+
 BAD_USAGE = {
     "": "arguments are required: COMMAND",
     "generate --model toy": "one of the arguments prompt --prompts is required",
@@ -136,6 +149,9 @@ FAILURES = {
     "generate a --model toy --seed 4294967301": "--seed must be from 0 to 4294967295",
     "generate a --model toy": r"context of 64 tokens; got 1 \+ 256",
     "generate a --model toy --system hello": "toy has no chat template, which --system",
+    "generate a --model toy --bad-word=": "--bad-word must have at least one token",
+    "generate a --model toy --output .": "--output must be a regular file",
+    "generate a --model toy --context-length 9": "--context-length does not apply to the toy",
     "generate a --model toy --sinks 2": "--sinks needs --window",
     "generate a --model toy --top-p-floor 0.2": "need --top-p-decay",
     "generate a --model toy --verifier block": "--verifier needs --draft",
@@ -178,7 +194,7 @@ def call_of(run, monkeypatch):
     """The arguments that a command line would stream with."""
     calls = []
     monkeypatch.setattr(models, "load_tokenizer", lambda name: Chatty())
-    monkeypatch.setattr(models, "load", lambda name, args: name)
+    monkeypatch.setattr(models, "load", lambda name, args: table_model(np.eye(256)))
     monkeypatch.setattr(generate, "stream", lambda *args, **options: calls.append((args, options)))
     monkeypatch.setattr(generate, "_print_text", lambda chunks: 0)
 
