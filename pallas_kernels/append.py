@@ -1,7 +1,6 @@
 """The kernel that writes chosen nodes into all layers of a cache. XLA needs a launch an array."""
 
 from collections.abc import Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -36,7 +35,9 @@ def _append_in_place(
     _, heads, capacity, head_dim = stored[0].shape
     size = heads * head_dim
 
-    def body(place: Place, inputs: Any, _: Any) -> None:
+    def body(
+        place: Place, inputs: tuple[Sequence[simt.Ref], simt.Ref, simt.Ref], _: tuple[()]
+    ) -> None:
         fresh, nodes, slots = inputs
         entry, array = _divmod(place.row, len(stored))
         row, entry = _divmod(entry, nodes.shape[1])

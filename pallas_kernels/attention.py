@@ -6,7 +6,7 @@ take a head's tiles in turn, and their results are merged.
 
 import functools
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,7 +15,8 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.floats import LOG2_E, LOWEST
-from pallas_kernels.launch import kernel_options
+from pallas_kernels.launch import default_modes, kernel_options
+from pallas_kernels.simt import Ref
 from pallas_kernels.support import ATTENTION_TILE as TILE
 from pallas_kernels.support import interpreting, target
 
@@ -28,16 +29,16 @@ _SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # pyrig
 class KeysAndValues(NamedTuple):
     """`[B, H, slots, D]` each."""
 
-    keys: Any
-    values: Any
+    keys: Array | Ref
+    values: Array | Ref
 
 
 class _Shared(NamedTuple):
-    query: Any  # And at the end, the output.
+    query: Ref  # And at the end, the output.
     tiles: KeysAndValues
-    log_total: Any
-    query_arrived: Any
-    tile_arrived: Any
+    log_total: Ref
+    query_arrived: Ref
+    tile_arrived: Ref
 
 
 class _Softmax(NamedTuple):
@@ -47,7 +48,7 @@ class _Softmax(NamedTuple):
     total: Array
     weighted: Array
 
-    def add(self, scores: Array, values: Any) -> "_Softmax":
+    def add(self, scores: Array, values: Ref) -> "_Softmax":
         peak = jnp.maximum(self.peak, scores.max(axis=1))
         decay, weights = jnp.exp2(self.peak - peak), jnp.exp2(scores - _across(peak, scores))
         more = _product(weights.astype(values.dtype), values, values.shape[1])
@@ -84,7 +85,7 @@ def attend(
         plgpu.Barrier(num_arrivals=2, num_barriers=stages),
     )
 
-    def kernel(*refs: Any) -> None:
+    def kernel(*refs: Ref) -> None:
         body = functools.partial(_attend_to_share, *refs, scale=scale * LOG2_E)
         pl.run_scoped(body, shared)
 
@@ -98,7 +99,7 @@ def attend(
         grid_names=("batch", "head", "rows", "split"),
         **kernel_options("attend"),
     )
-    with jax.enable_x64(False):
+    with default_modes():
         outputs, log_totals = call(query, *nodes, visible, *cache, lengths.astype(jnp.int32))
     return _merge(outputs[..., :rows, :], log_totals[..., :rows, None])
 
@@ -128,15 +129,15 @@ def _merge(outputs: Array, log_totals: Array) -> Array:
 
 
 def _attend_to_share(
-    query: Any,
-    node_keys: Any,
-    node_values: Any,
-    visible: Any,
-    cache_keys: Any,
-    cache_values: Any,
-    lengths: Any,
-    outputs: Any,
-    log_totals: Any,
+    query: Ref,
+    node_keys: Ref,
+    node_values: Ref,
+    visible: Ref,
+    cache_keys: Ref,
+    cache_values: Ref,
+    lengths: Ref,
+    outputs: Ref,
+    log_totals: Ref,
     shared: _Shared,
     *,
     scale: float,
@@ -152,10 +153,10 @@ def _attend_to_share(
     length = jnp.minimum(lengths[batch], cache_keys.shape[2])
     steps = pl.cdiv(node_tiles + pl.cdiv(length, TILE) - split, splits)
 
-    def fetch(step: Any) -> None:
+    def fetch(step: Array | int) -> None:
         tile, stage = step * splits + split, lax.rem(step, depth)
 
-        def copy(sources: tuple[Any, Any], start: Array, size: int) -> None:
+        def copy(sources: tuple[Ref, Ref], start: Array, size: int) -> None:
             for source, stages in zip(sources, shared.tiles, strict=True):
                 part = source.at[batch, head, pl.ds(start * TILE, size)]
                 plgpu.copy_gmem_to_smem(
@@ -211,11 +212,11 @@ def _attend_to_share(
     plgpu.wait_smem_to_gmem(0, wait_read_only=True)
 
 
-def _product(left: Any, right: Any, columns: int) -> Array:
+def _product(left: Array | Ref, right: Ref, columns: int) -> Array:
     if interpreting.value:  # The interpreter multiplies nothing that lies in registers.
         return jnp.dot(left[...], right[...], preferred_element_type=jnp.float32)
 
-    def multiply(result: Any) -> Array:
+    def multiply(result: Ref) -> Array:
         plgpu.wgmma(result, left, right)
         return result[...]
 

@@ -1,6 +1,7 @@
 """Launches a kernel with a cluster of blocks for each row."""
 
-from collections.abc import Callable, Sequence
+import contextlib
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import jax
@@ -85,8 +86,15 @@ def launch(
         cluster_names=("block",) if blocks > 1 else (),
         **kernel_options(name),
     )
-    with jax.enable_x64(False):
+    with default_modes():
         return output_tree.unflatten(call(*operands))
+
+
+@contextlib.contextmanager
+def default_modes() -> Iterator[None]:
+    """For tracing a kernel, whose indices have 32 bits and whose loops cannot run in Python."""
+    with jax.enable_x64(False), jax.disable_jit(False):
+        yield
 
 
 def kernel_options(name: str) -> dict[str, Any]:

@@ -51,6 +51,17 @@ def test_commit_leaves_the_cache_that_it_was_given(commit, layers):
     np.testing.assert_array_equal(stored, before)
 
 
+def test_layers_of_several_kinds_and_any_head_dim_are_written(backend):
+    sizes = {"num_layers": 2, "num_kv_heads": 1, "head_dim": 3, "window": [None, 2]}
+    cache = js.KVCache.empty(1, 4, dtype=jnp.float16, **sizes)
+    fresh = jnp.arange(1, 10, dtype=jnp.float16).reshape(1, 3, 1, 3)
+    pending = [js.PendingKV(fresh, -fresh)] * 2
+    after = cache.commit(pending, jnp.array([[0, 1, 2]]), jnp.array([3]), backend=backend)
+    whole, ring = [[1, 2, 3], [4, 5, 6], [7, 8, 9], [0, 0, 0]], [[7, 8, 9], [4, 5, 6]]
+    assert [keys[0, 0].tolist() for keys in after.keys] == [whole, ring]
+    assert [(-values[0, 0]).tolist() for values in after.values] == [whole, ring]
+
+
 @pytest.mark.gpu
 def test_a_model_on_the_kernels_agrees_with_its_full_pass():
     sizes = {"width": 256, "num_layers": 2, "num_heads": 4, "num_kv_heads": 2, "mlp_width": 64}

@@ -9,8 +9,10 @@ import pytest
 
 import jaxspec as js
 from jaxspec.ops.backend import backend_scope
-from pallas_kernels.support import H100, assuming
+from pallas_kernels.support import H100, assuming, target
 from tests.gpus import kernels_in
+
+pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="this kernel needs Hopper")
 
 
 def make_case(lengths, capacity, nodes, *, pending=0, heads=1, group=2, head_dim=64, dtype=None):
@@ -152,3 +154,41 @@ def test_a_scope_of_xla_reaches_a_function_that_was_already_traced():
         assert kernels_in(layer, *arguments) == {"attend", "append"}
         with backend_scope("xla"):
             assert kernels_in(layer, *arguments) == set()
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("batch", "nodes", "head_dim", "blocks_a_multiprocessor"),
+    [(1, 1, 128, 1), (64, 1, 128, 2), (4, 256, 64, 2)],
+)
+def test_the_kernel_lowers_and_its_blocks_fit_side_by_side(
+    batch, nodes, head_dim, blocks_a_multiprocessor
+):
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+    case = make_case([0] * batch, 128, nodes, heads=8, head_dim=head_dim)
+    # The driver keeps 1 KiB for each block, beyond what one block alone may have.
+    share = (H100.shared_memory + 1024) // blocks_a_multiprocessor - 1024
+    with assuming(H100), artificial_shared_memory_limit(share):
+        assert kernels_in(lambda case: js.tree_attention(**case), case) == {"attend"}
+
+
+@pytest.mark.parametrize(
+    "mode",
+    [
+        jax.disable_jit,
+        functools.partial(jax.enable_x64, True),
+        functools.partial(jax.numpy_rank_promotion, "raise"),
+        functools.partial(jax.numpy_dtype_promotion, "strict"),
+    ],
+    ids=["no jit", "x64", "rank", "dtype"],
+)
+def test_attention_and_commit_run_under_the_modes_of_jax(backend, mode):
+    case = make_case([5], 64, nodes=2)
+    layer, path = case["cache"], jnp.array([[1]])
+    cache = js.KVCache((layer.keys,), (layer.values,), layer.lengths, (None,))
+    with mode():
+        output, own = js.tree_attention(**jax.device_put(case), backend=backend)
+        after = cache.commit([own], path, jnp.ones(1, jnp.int32), backend=backend)
+    assert_close(output, reference(case))
+    np.testing.assert_array_equal(after.keys[0][0, :, 5], case["key"][0, 1])
