@@ -113,13 +113,6 @@ class PretrainedTokenizer:
         self._named = _named_tokens(config, vocabulary)
         source = config.chat_template
         self._template = ChatTemplate(source, self._named) if source else None
-        for index, token in config.added.items():
-            if vocabulary.ids.get(token["content"]) != index:
-                self._warn(
-                    f"gives {token['content']!r} the id {index}, but the vocabulary does not"
-                )
-                break
-
         before, after = vocabulary.frame()
         self._before = self._edge("bos_token", config.add_bos_token, before)
         self._after = self._edge("eos_token", config.add_eos_token, after)
@@ -180,15 +173,13 @@ class PretrainedTokenizer:
         token = self._vocabulary.ids.get(text or "")
         if token is None:
             if text or (wanted and not ids):
-                self._warn(f"needs the {role} {text!r}, which the vocabulary lacks")
+                problem = f"needs the {role} {text!r}, which its vocabulary lacks"
+                warnings.warn(f"the tokenizer of {self.name} {problem}", stacklevel=4)
         elif wanted and token not in ids:
             return [token, *ids]
         elif wanted is False and token in ids:
             return [each for each in ids if each != token]
         return ids
-
-    def _warn(self, problem: str) -> None:
-        warnings.warn(f"the tokenizer config of {self.name} {problem}", stacklevel=2)
 
 
 def load_tokenizer(

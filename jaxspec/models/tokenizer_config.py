@@ -9,6 +9,7 @@ from jaxspec.models.checkpoint import JsonObject, JsonValue, read_json
 _CONFIG, _NAMES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
 CONFIG_FILES = (_CONFIG, _NAMES, _ADDED, _TEMPLATE)
+_ROLES = ("bos_token", "eos_token", "unk_token")
 _Value = TypeVar("_Value")
 
 
@@ -47,7 +48,11 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     added = {int(index): _token(_ADDED, text) for text, index in ids.items()}
     added |= {int(index): _token("added_tokens_decoder", each) for index, each in listed.items()}
 
-    named = {key: config[key] for key in config if key.endswith("_token") and key[:4] != "add_"}
+    named = {
+        key: value
+        for key, value in config.items()
+        if key in _ROLES or (key.endswith("_token") and isinstance(value, str | dict))
+    }
     unnamed = []
     for key in ("additional_special_tokens", "extra_special_tokens"):
         if isinstance(config.get(key), dict):
@@ -57,11 +62,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
     class_name = _field(config, "tokenizer_class", str)
     return TokenizerConfig(
         class_name=class_name and class_name.removesuffix("Fast"),
-        named={
-            role: _token(role, value) if value else None
-            for role, value in named.items()
-            if not isinstance(value, bool)
-        },
+        named={role: _token(role, value) if value else None for role, value in named.items()},
         unnamed=unnamed,
         added=added,
         chat_template=_chat_template(folder, config),

@@ -5,6 +5,7 @@ transformers rebuilds a `tokenizer.json` after the class that the config names, 
 """
 
 import json
+import warnings
 from pathlib import Path
 
 from jaxspec.models.chat import import_transformers
@@ -23,14 +24,22 @@ _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
 def read_vocabulary(folder: Path, config: TokenizerConfig) -> Vocabulary:
     """The vocabulary in the newest format that `folder` has, with the config's tokens."""
-    if (folder / TOKENIZER_FILE).is_file():
-        spec = read_json(folder / TOKENIZER_FILE)
-    elif (folder / _SENTENCEPIECE).is_file():
-        return _from_sentencepiece(folder / _SENTENCEPIECE, config)
+    stated = [(index, token["content"]) for index, token in config.added.items()]
+    has_json = (folder / TOKENIZER_FILE).is_file()
+    if not has_json and (folder / _SENTENCEPIECE).is_file():
+        vocabulary = _from_sentencepiece(folder / _SENTENCEPIECE, config)
     else:
-        spec = _from_merges(folder, config)
-    split = bool(config.split_special_tokens)
-    return Vocabulary(_with_added_tokens(spec, config), split_special_tokens=split)
+        spec = read_json(folder / TOKENIZER_FILE) if has_json else _from_merges(folder, config)
+        stated += [(token["id"], token["content"]) for token in spec.get("added_tokens") or ()]
+        split = bool(config.split_special_tokens)
+        vocabulary = Vocabulary(_with_added_tokens(spec, config), split_special_tokens=split)
+    if lost := [(text, index) for index, text in stated if vocabulary.ids.get(text) != index]:
+        warnings.warn(
+            f"the tokenizer in {folder} adds {lost[0][0]!r} with the id {lost[0][1]}, but its "
+            "vocabulary says otherwise, and is followed",
+            stacklevel=3,
+        )
+    return vocabulary
 
 
 def _with_added_tokens(spec: JsonObject, config: TokenizerConfig) -> JsonObject:

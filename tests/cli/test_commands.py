@@ -142,6 +142,7 @@ BAD_USAGE = {
     "generate a --model toy --no-repeat-ngram -1": "--no-repeat-ngram: must be at least 0",
     "generate a --model toy --draft toy --draft-length 0": "--draft-length: must be from 1 to 256",
     "train recurrent out --model toy --layers 0": "--layers: must be at least 1",
+    "check --dtype int8": "--dtype: invalid choice",
     "tune --model toy": "arguments are required: --prompts",
 }
 FAILURES = {

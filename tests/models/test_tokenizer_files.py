@@ -81,7 +81,7 @@ def test_a_text_gets_one_bos_at_most(load, around, config, before, after):
     ("config", "eos"),
     [
         ({}, (EOS,)),
-        ({"eos_token": None}, ()),
+        ({"eos_token": None, "bytes_a_token": 4}, ()),
         ({"eos_token": "<|im_end|>"}, (END,)),
         ({"eot_token": "<|im_end|>"}, (EOS, END)),
         ({"extra_special_tokens": {"eot_token": "<|im_end|>"}}, (EOS, END)),
@@ -113,14 +113,21 @@ def test_added_tokens_keep_their_ids_across_a_gap(load):
 @pytest.mark.parametrize(
     ("config", "message"),
     [
-        ({"added_tokens_decoder": {"7": {"content": "<new>"}}}, "gives '<new>' the id 7, but"),
-        ({"eos_token": "<gone>"}, "eos_token '<gone>', which the vocabulary lacks"),
+        ({"added_tokens_decoder": {"7": {"content": "<new>"}}}, "adds '<new>' with the id 7, but"),
+        ({"eos_token": "<gone>"}, "eos_token '<gone>', which its vocabulary lacks"),
         ({"add_bos_token": True, "bos_token": None}, "needs the bos_token"),
     ],
 )
 def test_files_that_disagree_give_a_warning(load, config, message):
     with pytest.warns(UserWarning, match=message):
         assert load(**config).vocab_size == 263
+
+
+def test_a_token_renamed_in_only_half_of_the_file_gives_a_warning(load):
+    spec = byte_level()
+    spec["added_tokens"][END]["content"] = "<new>"
+    with pytest.warns(UserWarning, match=f"adds '<new>' with the id {END}, but"):
+        load(spec)
 
 
 @pytest.mark.parametrize(
