@@ -81,9 +81,12 @@ def _gpt2(settings: Settings) -> TransformerConfig:
 def _llama_family(settings: Settings, kind: str) -> TransformerConfig:
     family = _FAMILIES[kind]
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
-    kv_heads = heads
-    if "num_key_value_heads" not in settings.stated and heads % (family.num_kv_heads or heads) == 0:
-        kv_heads = family.num_kv_heads or heads
+    # The family's own defaults stand in for an absent key, and these for a null.
+    kv_heads, head_dim = heads, width // heads
+    if "num_key_value_heads" not in settings.stated and family.num_kv_heads:
+        kv_heads = min(heads, family.num_kv_heads)
+    if "head_dim" not in settings.stated and family.head_dim:
+        head_dim = family.head_dim
     layers = settings.size("num_hidden_layers", largest=MAX_LAYERS)
     attention_bias = kind in ("llama", "qwen3") and settings.flag("attention_bias")
     # Built before the rotary tables, so that their sizes have been checked.
@@ -94,7 +97,7 @@ def _llama_family(settings: Settings, kind: str) -> TransformerConfig:
         num_layers=layers,
         num_heads=heads,
         num_kv_heads=settings.size("num_key_value_heads", kv_heads),
-        head_dim=settings.size("head_dim", family.head_dim or width // heads),
+        head_dim=settings.size("head_dim", head_dim),
         mlp_width=settings.size("intermediate_size"),
         norm_eps=settings.number("rms_norm_eps", 1e-6),
         activation=_ACTIVATIONS[settings.choice("hidden_act", _ACTIVATIONS, "silu")],

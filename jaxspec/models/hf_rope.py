@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxspec.core.checks import positive
 from jaxspec.models.config import MAX_CONTEXT
 from jaxspec.models.rotary import frequencies
 from jaxspec.models.settings import Settings, first_stated
@@ -53,8 +54,10 @@ def _section_and_base(settings: Settings) -> tuple[Settings, float]:
                 raise section.refusal(key, "absent, as all layers share one rotary encoding")
     # transformers drops `rope_parameters` whole for `rope_scaling`, and with it the trained base.
     rope = old if old.stated else new
-    section, key = first_stated(*((place, "rope_theta") for place in (rope, settings, new)))
-    theta = 10_000.0 if section.get(key) is None else section.number(key)
+    places = [
+        (place, "rope_theta") for place in (rope, settings, new) if "rope_theta" in place.stated
+    ]
+    theta = first_stated(*places)[0].number("rope_theta") if places else 10_000.0
     if old.stated and new.stated and old.stated != new.stated:
         settings.doubts.append(
             "its config states both rope_scaling and rope_parameters; rope_scaling is used, with "
@@ -67,7 +70,9 @@ def _scaled(
     rope: Settings, kind: str, theta: float, head_dim: int, positions: int, original: int
 ) -> Rope:
     """Each kind slows the frequencies by a factor, but spares a share of the fast ones."""
-    factor = rope.number("factor", positions / original if kind == "yarn" else None)
+    stated = rope.get("factor")
+    is_implied = kind == "yarn" and stated is None
+    factor = positions / original if is_implied else positive("the rope factor", stated)
     spared, magnitude = np.zeros(head_dim // 2), 1.0
     context_length = max(positions, int(min(original * factor, MAX_CONTEXT)))
     if kind == "yarn":
@@ -86,6 +91,8 @@ def _yarn_spared(rope: Settings, theta: float, head_dim: int, original: int) -> 
         turns = rope.number(key) if rope.get(key) else default
         return head_dim / 2 * math.log(original / (2 * math.pi * turns), theta)
 
+    if theta == 1:
+        raise ValueError("rope_theta must not be 1 with yarn scaling")
     first, last = index_making("beta_fast", 32), index_making("beta_slow", 1)
     if rope.flag("truncate", True):
         first, last = math.floor(first), math.ceil(last)
@@ -103,4 +110,4 @@ def _yarn_gain(rope: Settings, factor: float) -> float:
         rope.accept("mscale", 1)
         rope.accept("mscale_all_dim", 0)
         default = gain(1)
-    return rope.number("attention_factor", default)
+    return default if rope.get("attention_factor") is None else rope.number("attention_factor")

@@ -43,9 +43,8 @@ class Settings:
         return value
 
     def number(self, key: str, default: float | None = None) -> float:
-        """A positive number."""
-        value = self.get(key)
-        return positive(self.prefix + key, default if value is None else value)
+        """A positive number. A null is refused."""
+        return positive(self.prefix + key, self.get(key, default))
 
     def flag(self, key: str, default: bool = False) -> bool:
         """True or false. A null is false, as it is to transformers."""

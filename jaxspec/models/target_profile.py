@@ -51,8 +51,8 @@ class TargetProfile:
         """Raises unless `target` is this model, in any dtype, or a fine-tuned copy of it."""
         self.check_sizes(name, target)
         expected, found = np.array(self.fingerprint), _probe(target)
-        if expected.shape != found.shape or (
-            np.linalg.norm(found - expected) > _TOLERANCE * np.linalg.norm(expected) + 1e-4
+        if expected.shape != found.shape or not (
+            np.linalg.norm(found - expected) <= _TOLERANCE * np.linalg.norm(expected) + 1e-4
         ):
             raise ValueError(
                 f"{name} must be made for this target; got weights for another model, "

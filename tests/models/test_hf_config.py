@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from jaxspec.models.checkpoint import reading_config
 from jaxspec.models.hf_config import from_transformers
 from jaxspec.models.settings import Settings
 from tests.models.checkpoints import LLAMA
@@ -18,7 +19,8 @@ MISTRAL = {"model_type": "mistral", "sliding_window": 4}
 
 def read(changes):
     doubts = []
-    return from_transformers(Settings(BASE | changes, doubts), {}), doubts
+    with reading_config("a model"):
+        return from_transformers(Settings(BASE | changes, doubts), {}), doubts
 
 
 @pytest.mark.parametrize(
@@ -28,6 +30,9 @@ def read(changes):
         (MISTRAL | {"layer_types": None}, {"window": 4}, None),
         (MISTRAL | {"num_attention_heads": 16, "head_dim": 2}, {"num_kv_heads": 8}, None),
         (MISTRAL | {"use_sliding_window": False}, {"window": 4}, "use_sliding_window = False"),
+        ({"model_type": "qwen3"}, {"head_dim": 128}, None),
+        ({"model_type": "qwen3", "head_dim": None}, {"head_dim": 6}, None),
+        ({"rope_scaling": YARN | {"attention_factor": 2}}, {"rope_magnitude": 2}, None),
         ({"sliding_window": 4}, {"window": None}, "sliding_window = 4"),
         ({"layer_types": [FULL, SLIDING]}, {"window": None}, "layer_types = "),
         ({"layer_types": [FULL, FULL], "sliding_window": None, "is_causal": True}, {}, None),
@@ -90,6 +95,8 @@ def test_gpt2_takes_the_common_names_too():
         (MISTRAL | {"layer_types": [FULL, "chunked_attention"]}, "must be among"),
         ({"rope_parameters": {FULL: {"rope_theta": 9}}}, "all layers share one rotary encoding"),
         ({"rope_parameters": {"partial_rotary_factor": 0.5}, "rope_scaling": YARN}, "must be 1.0"),
+        ({"rope_theta": None}, "rope_theta must be a number; got None"),
+        ({"rms_norm_eps": None}, "rms_norm_eps must be a number; got None"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
     ],
 )

@@ -246,7 +246,7 @@ def test_gpt2_tensor_names_and_positions(tmp_path):
     [
         ({"model_type": "mamba"}, {}, "model_type must be one of gpt2, llama, .*; got 'mamba'"),
         ({"rope_scaling": {"rope_type": "longrope"}}, {}, "rope_type must be .*; got 'longrope'"),
-        ({"rope_scaling": {"rope_type": "linear"}}, {}, "rope_scaling.factor must be a number"),
+        ({"rope_scaling": {"rope_type": "linear"}}, {}, "rope factor must be a number"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor must be 1.0; got 0.5"),
         ({"quantization_config": {"bits": 4}}, {}, "quantised checkpoints are not supported"),
         ({"num_hidden_layers": 10**6}, {}, "num_hidden_layers must be at most 65536"),
