@@ -6,22 +6,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.mesh import compiler_devices
+from jaxspec.ops.xla.contract import contract
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64
 _VECTOR = 8
-
-
-def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
-    """`einsum` into `dtype`. Accelerators would round float32 operands unless told not to."""
-    precision = "highest" if right.dtype == jnp.float32 else None
-    return jnp.einsum(
-        subscripts,
-        left.astype(right.dtype),
-        right,
-        precision=precision,
-        preferred_element_type=dtype,
-    )
 
 
 def project(
