@@ -22,7 +22,7 @@ _LENGTH = 4
 _UNTRAINED: dict[str, Callable[[argparse.Namespace], Drafter]] = {
     "ngram": lambda args: NgramDrafter(_length(args)),
     "lookahead": lambda args: LookaheadDrafter(ngram=_length(args, MAX_NGRAM - 1) + 1),
-    "recycling": lambda args: RecyclingDrafter(**_tree(args)),
+    "recycling": lambda args: RecyclingDrafter(args.draft_nodes or RecyclingDrafter.tree),
 }
 _SIZED_BY_NODES = MedusaDrafter | RecyclingDrafter
 
@@ -121,12 +121,8 @@ def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter
 
     heads = load_heads(folder, target)
     if isinstance(heads, MedusaHeads):
-        return MedusaDrafter(heads, **_tree(args))
+        return MedusaDrafter(heads, args.draft_nodes or MedusaDrafter.tree)
     return RecurrentDrafter(heads, length=_length(args))
-
-
-def _tree(args: argparse.Namespace) -> dict[str, int]:
-    return {} if args.draft_nodes is None else {"tree": args.draft_nodes}
 
 
 def _length(args: argparse.Namespace, most: int = MAX_DEPTH) -> int:

@@ -115,7 +115,8 @@ def checked(
         check_context(np.array([len(request.prompt)]), limit, model.context_length)
     tokens, lengths = as_prompts([request.prompt])
     check_prompt_ids(tokens, lengths, model.vocab_size)
-    static_int("the prompt's length", lengths[0], 1, prompt_capacity)
+    longest = None if prompt_capacity is None else static_int("prompt_capacity", prompt_capacity, 1)
+    static_int("the prompt's length", lengths[0], 1, longest)
     output_capacity(limit, capacity)
     check_context(lengths, limit, model.context_length)
     is_shared = request.processors is processors  # The call's own are checked already.
