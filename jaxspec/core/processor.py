@@ -1,12 +1,14 @@
 """The processor protocol: what changes logits, or parameters, according to a row's history."""
 
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol, runtime_checkable
+from typing import Protocol, runtime_checkable
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
@@ -14,9 +16,12 @@ from jaxspec.core.rows import check_batch_first, gather, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import PyTree
 
 # A few steps in a row fuse with `apply`, so no state is stored for each node.
 _UNROLL = 8
+
+_Edited = tuple[Array, SamplingParams]
 
 
 @runtime_checkable
@@ -26,18 +31,24 @@ class Processor(Protocol):
     Its state is a pytree whose leaves have the batch as their first axis. Rows are copied and
     replaced through the state alone, so `init` puts there every setting that differs by row.
     Under speculation the state branches at every node, and rejected drafts leave no trace in it.
+
+    For speed, it may also have either of these, which must give what `advance` and `apply` would:
+
+    - `advance_through(state, tokens)`: the state after `[B, M]` tokens, skipping those below 0.
+    - `apply_to_tree(state, drafts, logits, params)`: `apply` at every node, for `[B, N, V]` logits
+      and `[B, N]` parameters. `drafts[b, n]` are the tokens since `state`, then -1.
     """
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> Any:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> PyTree:
         """The state after the prompts. `stop` has one entry a row."""
         ...
 
-    def advance(self, state: Any, token: Int[Array, " B"]) -> Any:
+    def advance(self, state: PyTree, token: Int[Array, " B"]) -> PyTree:
         """The state after one more token, which is in range but may be one that `apply` bans."""
         ...
 
     def apply(
-        self, state: Any, logits: Float[Array, "B V"], params: SamplingParams
+        self, state: PyTree, logits: Float[Array, "B V"], params: SamplingParams
     ) -> tuple[Float[Array, "B V"], SamplingParams]:
         """The float32 logits and the `[B]` parameters for the next token."""
         ...
@@ -48,58 +59,110 @@ class Processor(Protocol):
 class ProcessorChain:
     """Several processors, run in order, as one. An empty chain costs nothing."""
 
-    processors: tuple[Any, ...] = ()
+    processors: tuple[Processor, ...] = ()
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> tuple[Any, ...]:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> tuple[PyTree, ...]:
         states = tuple(each.init(sequences, stop, vocab_size) for each in self.processors)
         for each, state in zip(self.processors, states, strict=True):
             check_batch_first(f"{type(each).__name__}'s state", state, len(sequences.tokens))
         return states
 
-    def advance(self, state: Any, token: Int[Array, " B"]) -> tuple[Any, ...]:
+    def advance(self, state: PyTree, token: Int[Array, " B"]) -> tuple[PyTree, ...]:
         pairs = zip(self.processors, state, strict=True)
         return tuple(each.advance(own, token) for each, own in pairs)
 
     def apply(
-        self, state: Any, logits: Float[Array, "B V"], params: SamplingParams
+        self, state: PyTree, logits: Float[Array, "B V"], params: SamplingParams
     ) -> tuple[Float[Array, "B V"], SamplingParams]:
-        shape = logits.shape
-        for each, own in zip(self.processors, state, strict=True):
-            logits, params = each.apply(own, logits.astype(jnp.float32), params)
-            if logits.shape != shape:
-                raise ValueError(
-                    f"{type(each).__name__}.apply must return logits of shape {shape}; "
-                    f"got {logits.shape}"
-                )
-            params = params.broadcast(shape[:1])
-        return logits, params
+        return self._in_turn(_apply, state, logits, params)
 
-    def advance_through(self, state: Any, tokens: Int[Array, "B M"]) -> Any:
+    def advance_through(self, state: PyTree, tokens: Int[Array, "B M"]) -> PyTree:
         """The state after each row's `tokens`, of which those below 0 are skipped."""
-        if not self.processors or not tokens.shape[1]:
-            return state
-
-        def advance(state: Any, token: Array) -> tuple[Any, None]:
-            return select(token >= 0, self.advance(state, jnp.maximum(token, 0)), state), None
-
-        return jax.lax.scan(advance, state, tokens.T, unroll=_UNROLL)[0]
+        pairs = zip(self.processors, state, strict=True)
+        return tuple(_advance_through(each, own, tokens) for each, own in pairs)
 
     def apply_to_tree(
-        self, state: Any, tree: DraftTree, logits: Float[Array, "B N V"], params: SamplingParams
+        self, state: PyTree, tree: DraftTree, logits: Float[Array, "B N V"], params: SamplingParams
     ) -> tuple[Float[Array, "B N V"], SamplingParams]:
         """Processes each node's logits with its own history, given the state at the root."""
-        if not self.processors:
-            return logits, params.broadcast(logits.shape[:2])
         nodes = tree.lineages[..., 1:]
         drafts = jnp.where(nodes >= 0, gather(tree.tokens, nodes), -1)
 
-        def at_node(drafts: Array, logits: Array) -> tuple[Array, SamplingParams]:
-            return self.apply(self.advance_through(state, drafts), logits, params)
+        def at_every_node(
+            each: Processor, own: PyTree, logits: Array, params: SamplingParams
+        ) -> _Edited:
+            if hook := _hook(each, "apply_to_tree"):
+                return hook(own, drafts, logits, params)
 
-        return jax.vmap(at_node, in_axes=1, out_axes=1)(drafts, logits)
+            def at_node(drafts: Array, logits: Array, params: SamplingParams) -> _Edited:
+                return _apply(each, _advance_through(each, own, drafts), logits, params)
+
+            return jax.vmap(at_node, in_axes=1, out_axes=1)(drafts, logits, params)
+
+        return self._in_turn(at_every_node, state, logits, params.broadcast(logits.shape[:2]))
+
+    def _in_turn(
+        self,
+        apply: Callable[[Processor, PyTree, Array, SamplingParams], _Edited],
+        state: PyTree,
+        logits: Array,
+        params: SamplingParams,
+    ) -> _Edited:
+        flagged = None
+        for each, own in zip(self.processors, state, strict=True):
+            logits, params = apply(each, own, logits.astype(jnp.float32), params)
+            params = params.broadcast(logits.shape[:-1])
+            if flagged is not None:  # No processor can clear the flag of an earlier one.
+                logits, params = flag_unless(~flagged, logits, params)
+            flagged = jnp.isnan(params.temperature)
+        return logits, params
 
 
-def as_processors(processors: Any, vocab_size: int | None = None) -> ProcessorChain:
+def flag_unless(
+    valid: Bool[Array, "..."], logits: Float[Array, "..."], params: SamplingParams
+) -> tuple[Float[Array, "..."], SamplingParams]:
+    """Makes the draws of rows whose traced settings are invalid not `ok`.
+
+    One NaN logit does that without a pass over the row, but a later ban could hide it. A NaN
+    temperature lasts, and by that the chain restores the logit.
+    """
+    rows = logits.shape[:-1]
+    valid, params = per_row("valid", valid, rows), params.broadcast(rows)
+    flagged = params.replace(temperature=jnp.where(valid, params.temperature, jnp.nan))
+    first = jnp.where(valid, logits.shape[-1], 0)[..., None]
+    return jnp.put_along_axis(logits, first, jnp.nan, -1, inplace=False, mode="drop"), flagged
+
+
+def _apply(processor: Processor, state: PyTree, logits: Array, params: SamplingParams) -> _Edited:
+    edited, params = processor.apply(state, logits, params)
+    if edited.shape != logits.shape:
+        raise ValueError(
+            f"{type(processor).__name__}.apply must return logits of shape {logits.shape}; "
+            f"got {edited.shape}"
+        )
+    return edited, params.broadcast(logits.shape[:1])
+
+
+def _advance_through(processor: Processor, state: PyTree, tokens: Int[Array, "B M"]) -> PyTree:
+    if not tokens.shape[1]:
+        return state
+    if hook := _hook(processor, "advance_through"):
+        return hook(state, tokens)
+
+    def advance(state: PyTree, token: Array) -> tuple[PyTree, None]:
+        return select(token >= 0, processor.advance(state, jnp.maximum(token, 0)), state), None
+
+    return jax.lax.scan(advance, state, tokens.T, unroll=_UNROLL)[0]
+
+
+def _hook(processor: Processor, name: str) -> Callable[..., PyTree] | None:
+    """An optional method. One that is inherited would pass over what a subclass has changed."""
+    return getattr(processor, name) if name in vars(type(processor)) else None
+
+
+def as_processors(
+    processors: Sequence[Processor] | ProcessorChain, vocab_size: int | None = None
+) -> ProcessorChain:
     """The argument `processors`, checked.
 
     Under `jit` a processor's settings are traced, so one that names token ids may also have a
@@ -111,6 +174,6 @@ def as_processors(processors: Any, vocab_size: int | None = None) -> ProcessorCh
         raise TypeError(f"processors must be a list; got {type(processors).__name__}")
     for index, each in enumerate(processors):
         check_protocol(f"processors[{index}]", each, Processor)
-        if vocab_size is not None and hasattr(each, "check"):
-            each.check(vocab_size)
+        if vocab_size is not None and (check := getattr(each, "check", None)):
+            check(vocab_size)
     return ProcessorChain(tuple(processors))

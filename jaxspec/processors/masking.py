@@ -1,4 +1,4 @@
-"""Two edits of logits that several processors make."""
+"""The edit of logits that several processors make."""
 
 import jax
 import jax.numpy as jnp
@@ -11,8 +11,3 @@ def ban(
     """Sets the logits of the chosen `tokens` to `-inf`. Ids out of range are ignored."""
     index = jnp.where(where & (tokens >= 0), tokens, logits.shape[1])
     return jax.vmap(lambda row, i: row.at[i].set(-jnp.inf, mode="drop"))(logits, index)
-
-
-def flag_unless(valid: Bool[Array, " B"], logits: Float[Array, "B V"]) -> Float[Array, "B V"]:
-    """NaN logits in rows whose traced settings are invalid, so that their draws are not `ok`."""
-    return jnp.where(valid[:, None], logits, jnp.nan)

@@ -8,11 +8,12 @@ from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.words import IdTables
-from jaxspec.processors.masking import ban, flag_unless
+from jaxspec.processors.masking import ban
 
 
 @pytree
@@ -49,4 +50,4 @@ class MinLength:
         self, state: _State, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         logits = ban(logits, state.eos, (state.length < state.minimum)[:, None])
-        return flag_unless(state.minimum >= 0, logits), params
+        return flag_unless(state.minimum >= 0, logits, params)

@@ -9,10 +9,11 @@ from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.processors.masking import ban, flag_unless
+from jaxspec.processors.masking import ban
 
 
 class _State(NamedTuple):
@@ -60,7 +61,7 @@ class NoRepeatNgram:
     ) -> tuple[Array, SamplingParams]:
         size = state.size[:, None]
         logits = ban(logits, state.history, (size > 0) & (state.matched >= size - 1))
-        return flag_unless(state.size >= 0, logits), params
+        return flag_unless(state.size >= 0, logits, params)
 
 
 def _extend(

@@ -10,10 +10,13 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.processors.masking import flag_unless
+
+_SPARSE = 8  # A logit that is edited by itself costs as much memory traffic as this many in a row.
 
 
 class _State(NamedTuple):
@@ -22,6 +25,9 @@ class _State(NamedTuple):
     frequency: Float[Array, " B"]
     in_prompt: Bool[Array, "B V"]
     counts: Int[Array, "B V"]
+    # The ids to penalise are among these, which are far fewer than the vocabulary.
+    history: Int[Array, "B T"]
+    length: Int[Array, " B"]
 
 
 @pytree
@@ -59,20 +65,61 @@ class Penalties:
             frequency=per_row("frequency", self.frequency, rows, jnp.float32),
             in_prompt=counts > 0,
             counts=counts * per_row("include_prompt", self.include_prompt, rows)[:, None],
+            history=sequences.history(),
+            length=sequences.prompt_lengths,
         )
 
     def advance(self, state: _State, token: Array) -> _State:
-        # A comparison, unlike a scatter, fuses with `apply` at every node of a tree.
-        is_token = jnp.arange(state.counts.shape[1]) == token[:, None]
-        return state._replace(counts=state.counts + is_token)
+        return self.advance_through(state, token[:, None])
+
+    def advance_through(self, state: _State, tokens: Int[Array, "B M"]) -> _State:
+        given = tokens >= 0
+        lengths = state.length[:, None] + jnp.cumsum(given, axis=1, dtype=jnp.int32)
+        places = jnp.where(given, lengths - 1, state.history.shape[1])
+        count = jax.vmap(lambda row, ids: row.at[ids].add(ids >= 0))
+        write = jax.vmap(lambda row, places, ids: row.at[places].set(ids, mode="drop"))
+        history = write(state.history, places, tokens.astype(jnp.int32))
+        return state._replace(
+            counts=count(state.counts, tokens), history=history, length=lengths[:, -1]
+        )
 
     def apply(
         self, state: _State, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
-        repetition, presence, frequency = (penalty[:, None] for penalty in state[:3])
-        counted = state.counts > 0
-        scaled = jnp.where(logits < 0, logits * repetition, logits / repetition)
-        logits = jnp.where(counted | state.in_prompt, scaled, logits)
-        logits = logits - presence * counted - frequency * state.counts
-        valid = (state.repetition > 0) & jnp.isfinite(jnp.stack(state[:3])).all(axis=0)
-        return flag_unless(valid, logits), params
+        logits = _penalised(state, logits, state.counts, state.in_prompt)
+        return flag_unless(_is_valid(state), logits, params)
+
+    def apply_to_tree(
+        self, state: _State, drafts: Int[Array, "B N K"], logits: Array, params: SamplingParams
+    ) -> tuple[Array, SamplingParams]:
+        *rows, vocab_size = logits.shape
+
+        def penalised(values: Array, ids: Array, counts: Array, in_prompt: Array) -> Array:
+            drafted = jnp.sum(ids[..., None] == drafts[:, :, None], axis=-1, dtype=jnp.int32)
+            return _penalised(state, values, counts + drafted, in_prompt)
+
+        tables = state.counts, state.in_prompt
+        if _SPARSE * state.history.shape[1] > vocab_size:
+            logits = penalised(logits, jnp.arange(vocab_size), *(each[:, None] for each in tables))
+        else:
+            history = jnp.broadcast_to(state.history[:, None], (*rows, state.history.shape[1]))
+            # An id that stands twice is written twice, with one value.
+            ids = jnp.concatenate([history, drafts], axis=-1)
+            values = jnp.take_along_axis(logits, ids, axis=-1, mode="clip")
+            values = penalised(values, ids, *gather(tables, ids))
+            # Otherwise XLA would read and write in one launch, and so copy all the logits.
+            logits, values = jax.lax.optimization_barrier((logits, values))
+            ids = jnp.where(ids < 0, vocab_size, ids)
+            logits = jnp.put_along_axis(logits, ids, values, axis=-1, inplace=False, mode="drop")
+        return flag_unless(_is_valid(state), logits, params)
+
+
+def _penalised(state: _State, logits: Array, counts: Array, in_prompt: Array) -> Array:
+    repetition, presence, frequency = (per_row("penalty", each, logits.shape) for each in state[:3])
+    scaled = jnp.where(logits < 0, logits * repetition, logits / repetition)
+    logits = jnp.where((counts > 0) | in_prompt, scaled, logits)
+    return logits - presence * (counts > 0) - frequency * counts
+
+
+def _is_valid(state: _State) -> Bool[Array, " B"]:
+    return (state.repetition > 0) & jnp.isfinite(jnp.stack(state[:3])).all(axis=0)

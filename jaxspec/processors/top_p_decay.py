@@ -8,11 +8,11 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.words import check_ids
-from jaxspec.processors.masking import flag_unless
 
 
 class _State(NamedTuple):
@@ -67,7 +67,7 @@ class TopPDecay:
     ) -> tuple[Array, SamplingParams]:
         top_p = jnp.minimum(params.top_p, jnp.maximum(params.top_p * state.scale, state.floor))
         valid = _is_decay(state.decay) & _is_floor(state.floor)
-        return flag_unless(valid, logits), params.replace(top_p=top_p)
+        return flag_unless(valid, logits, params.replace(top_p=top_p))
 
 
 def _is_decay(value: Any) -> Any:
