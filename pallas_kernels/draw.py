@@ -7,7 +7,7 @@ drawn from. Each way of ending gives a kept token in proportion to its weight, s
 """
 
 import math
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,14 +15,16 @@ import numpy as np
 from jax import Array, lax
 
 from pallas_kernels import simt
+from pallas_kernels.cutoff import Cutoffs, cutoff_values
 from pallas_kernels.floats import LOG2_E, LOWEST, exponent, from_key, to_key
-from pallas_kernels.kept import Kept, find_kept
+from pallas_kernels.kept import Kept, Prefix, find_kept
 from pallas_kernels.launch import Place, cluster_size, launch
 from pallas_kernels.noise import Key, Seeds, race, race_speeds, threefry
 from pallas_kernels.row import Row, load_row
-from pallas_kernels.simt import CHUNK
+from pallas_kernels.shortlist import CAPACITY
+from pallas_kernels.simt import CHUNK, Ref
 from pallas_kernels.sources import Source
-from pallas_kernels.summary import summarise
+from pallas_kernels.summary import Summary
 from pallas_kernels.sweep import sum_chunks
 
 _ATTEMPTS = 3
@@ -30,42 +32,49 @@ _LIKELY = 0.75  # Under this top-p, a second proposal is not worth a second pass
 
 
 class Draws(NamedTuple):
-    """One entry a row; the last four are details."""
+    """One entry a row; the log-probs are details."""
 
-    tokens: Any
-    ok: Any
-    logprobs: Any = None
-    tempered_logprobs: Any = None
-    raw_logprobs: Any = None
-    kept: Any = None
+    tokens: Ref
+    ok: Ref
+    logprobs: Ref = None
+    tempered_logprobs: Ref = None
+    raw_logprobs: Ref = None
 
 
-def draw(source: Source, seeds: Seeds, *, tag: int, vocab_size: int, details: bool) -> Draws:
-    """A row's key is its request key's hash of `(tag, position)`."""
+def draw(
+    source: Source, summary: Summary, seeds: Seeds, *, tag: int, vocab_size: int, details: bool
+) -> tuple[Draws, Cutoffs | None]:
+    """A row's key is its request key's hash of `(tag, position)`. The cutoffs are details."""
     rows = source.logits.shape[0]
-    summary = summarise([source], vocab_size=vocab_size, details=details)
 
-    def body(place: Place, inputs: Any, outputs: Draws) -> None:
-        sources, summary, seeds = inputs
+    def body(
+        place: Place,
+        inputs: tuple[list[Source], Summary, Seeds],
+        outputs: tuple[Draws, Cutoffs | None],
+    ) -> None:
+        (sources, summary, seeds), (draws, cutoffs) = inputs, outputs
         request, position = seeds.address(place)
         row = load_row(place, sources, summary, vocab_size)
         key = threefry(request, np.uint32(tag), position)
         known = find_kept(place, row) if details else None
-        token, stands = _propose(place, row, key, known)
-        kept = known or find_kept(place, row, needed=~stands)
-        token = simt.cond(~stands, lambda: _draw_from(kept, row, key), lambda: token)
-        results = [token, row.ok]
-        if details:
-            results += _details(row, kept, token)
-        place.write(outputs, results)
+        token, stands = _propose(place, row, key, known and known.whole)
+        token = simt.cond(
+            ~stands, lambda: _draw_from(known or find_kept(place, row), row, key), lambda: token
+        )
+        place.write(draws, [token, row.ok])
+        if known and cutoffs:
+            values = cutoff_values(row, known.whole, details)
+            place.write(cutoffs, values)
+            place.write(draws[2:], _logprobs(row, Cutoffs(*values), token))
 
-    dtypes = [jnp.int32, jnp.bool_] + ([jnp.float32] * 3 + [jnp.int32] if details else [])
-    outputs = Draws(*(jax.ShapeDtypeStruct((rows,), dtype) for dtype in dtypes))
+    dtypes = [jnp.int32, jnp.bool_] + [jnp.float32] * (3 if details else 0)
+    draws = Draws(*(jax.ShapeDtypeStruct((rows,), dtype) for dtype in dtypes))
+    outputs = draws, Cutoffs.shapes(rows, details) if details else None
     inputs, blocks = ([source], summary, seeds), cluster_size(rows, vocab_size)
     return launch(body, inputs, outputs, name="draw", rows=rows, blocks=blocks)
 
 
-def _propose(place: Place, row: Row, key: Key, kept: Kept | None) -> tuple[Array, Array]:
+def _propose(place: Place, row: Row, key: Key, kept: Prefix | None) -> tuple[Array, Array]:
     """The last proposal, and whether it stands."""
     greedy = row.top_k == 1
     by_mass = (row.top_p < 1) & ~greedy
@@ -122,7 +131,7 @@ def _min_p_masses(place: Place, row: Row, speeds: Array) -> Array:
 
 
 def _judge(
-    place: Place, row: Row, kept: Kept | None, token: Array, ids: Array, logits: Array
+    place: Place, row: Row, kept: Prefix | None, token: Array, ids: Array, logits: Array
 ) -> tuple[Array, Array]:
     """Whether top-p keeps `token`, given its own chunk; and whether the summary left that open."""
     logit, chunk, chunks = row.logits.at(token), token >> 7, simt.iota(row.masses.size)
@@ -146,24 +155,43 @@ def _judge(
 
 
 def _draw_from(kept: Kept, row: Row, key: Key) -> Array:
-    speeds = race_speeds(key, _ATTEMPTS, row.masses.size)
-    chunk = race(kept.masses, speeds[0])
-    ids, logits = row.logits.chunk(chunk)
-    weights = jnp.where(kept.holds(logits, ids), row.weight(logits), 0.0)
-    return chunk * CHUNK + race(weights, speeds[1])
+    """A race among the listed tokens, unless the tallied ones win their race against the list."""
+    listed, slots = kept.listed, simt.iota(CHUNK)
+
+    def among_listed() -> tuple[Array, Array]:
+        speeds = race_speeds(key, _ATTEMPTS + 1, CAPACITY)
+        weights = jnp.where(simt.iota(CAPACITY) < listed.count, row.weight(listed.logits), 0.0)
+
+        def beats_tallied() -> Array:
+            rival = jnp.where(slots == 1, kept.tallied.mass, 0.0)
+            return race(jnp.where(slots == 0, jnp.sum(weights), rival), speeds[1]) == 0
+
+        wins = simt.cond(kept.tallied.mass > 0, beats_tallied, lambda: jnp.bool_(True))
+        return simt.pick(listed.ids, race(weights, speeds[0])), wins
+
+    def among_tallied() -> Array:
+        speeds = race_speeds(key, _ATTEMPTS, row.masses.size)
+        chunk = race(kept.masses, speeds[0])
+        ids, logits = row.logits.chunk(chunk)
+        weights = jnp.where(kept.tallied.holds(logits, ids), row.weight(logits), 0.0)
+        return chunk * CHUNK + race(weights, speeds[1])
+
+    token, wins = simt.cond(
+        listed.count > 0, among_listed, lambda: (jnp.int32(0), jnp.bool_(False))
+    )
+    return simt.cond(~wins, among_tallied, lambda: token)
 
 
-def _details(row: Row, kept: Kept, token: Array) -> list[Array]:
+def _logprobs(row: Row, cutoff: Cutoffs, token: Array) -> list[Array]:
     logit = row.logits.at(token)
 
-    def logprob(scale: Any, mass: Array) -> Array:
+    def logprob(scale: Array | float, mass: Array) -> Array:
         log_mass = jnp.where(mass > 1, lax.log(mass), 0.0)
         value = exponent(logit, row.peak, scale) * math.log(2) - log_mass
         return jnp.where(row.ok, value, jnp.nan)
 
     return [
-        logprob(row.scale, jnp.sum(kept.masses)),
-        logprob(row.scale, jnp.where(row.temperature == 0, 1.0, row.total)),
-        logprob(LOG2_E, row.raw_total()),
-        jnp.where(row.ok, jnp.sum(kept.counts), 0),
+        logprob(row.scale, cutoff.mass),
+        logprob(row.scale, jnp.where(row.temperature == 0, 1.0, cutoff.total)),
+        logprob(LOG2_E, cutoff.raw_total),
     ]

@@ -24,6 +24,11 @@ def exponent(logits: Array, peak: Array, scale: Any) -> Array:
     return simt.fmin(logits - peak, 0.0) * scale
 
 
+def finite_exponent(logits: Array, peak: Array, scale: Array) -> Array:
+    """Raised where the weight is 0 in any case, so that their product is 0 and not NaN."""
+    return jnp.maximum(exponent(logits, peak, scale), -200.0)
+
+
 def weight(logits: Array, peak: Array, scale: Any) -> Array:
     return lax.exp2(exponent(logits, peak, scale))
 

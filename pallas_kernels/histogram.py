@@ -7,6 +7,7 @@ from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
@@ -20,6 +21,7 @@ from pallas_kernels.sweep import sweep
 BIN_BITS = 8
 BINS = 1 << BIN_BITS
 _COPIES = 16  # Of each bin, so that at most two threads of a warp contend, even for equal logits.
+_ROUNDER = np.float32(1.5 * 2**23)  # Floats this large are integers, and count in their low bits.
 
 
 class Bins(NamedTuple):
@@ -39,12 +41,14 @@ def weigh_bins(place: Place, row: Row, bins: Bins) -> Array:
     """Weights are in fixed point, in two limbs; all that is rounded off is under 2**-20 of the
     row's mass at the largest vocabulary, and 2**-26 of it at 131,072 tokens."""
     unit = 2.0**30 / row.total
-    fine = 2.0 ** min(30 - (row.logits.size - 1).bit_length(), 16)  # So that no sum overflows.
+    fine = 2.0 ** min(30 - (row.logits.size - 1).bit_length(), 14)  # So that no sum overflows.
 
     def limbs(tile: Array) -> list[Array]:
+        # Conversions are as slow as the exponential, so additions do the rounding.
         units = lax.exp2((tile - row.peak) * row.scale) * unit
-        whole = units.astype(jnp.int32)
-        return [whole, ((units - whole.astype(jnp.float32)) * fine).astype(jnp.int32)]
+        whole = (units + _ROUNDER) - _ROUNDER
+        fraction = lax.bitcast_convert_type((units - whole) * fine + _ROUNDER, jnp.int32)
+        return [whole.astype(jnp.int32), fraction - _ROUNDER.view(np.int32)]
 
     whole, fraction = _accumulate(place, row, bins, limbs, limbs=2)
     return (whole + fraction * (1 / fine)) * (row.total * 2.0**-30)

@@ -1,78 +1,151 @@
-"""A row's kept set: its exact cutoff, and the kept mass of every chunk."""
+"""A row's kept set: its exact cutoff, its mass and its size.
 
-from typing import Any, NamedTuple
+Most kept sets are small, so the tokens above a floor are listed and sorted, and the filters cut
+the list. Where they are too many, histograms first narrow the search to a few tokens or to one
+value, and a tally adds up all that lies above.
+"""
+
+from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
+from pallas_kernels.floor import fewest_above, first_floor
 from pallas_kernels.launch import Place
 from pallas_kernels.row import Row, load_chunks
 from pallas_kernels.selection import Last, select_last
+from pallas_kernels.shortlist import CAPACITY, Shortlist, shortlist
+from pallas_kernels.simt import CHUNK
 from pallas_kernels.sweep import sum_chunks
 
 _TIE_BITS = 8  # A chunk's count of ties, up to 128, shares a number with its count above them.
+_LIKELY_TO_FIT = 0.8 * CAPACITY
 
 
-class Kept(NamedTuple):
-    """The tokens above `value`, and those equal to it up to `last_id`; and, for each chunk,
-    their mass and number. In an unfiltered row, the number needs a summary with details."""
+class Prefix(NamedTuple):
+    """The tokens above `value`, and those equal to it up to `last_id`. In an unfiltered row,
+    their `count` needs a summary with details."""
 
     value: Array
     last_id: Array
-    masses: Array
-    counts: Array
+    mass: Array
+    count: Array
 
     def holds(self, logits: Array, ids: Array) -> Array:
         return (logits > self.value) | ((logits == self.value) & (ids <= self.last_id))
 
+    def share(self, logits: Array, ids: Array) -> Array:
+        """`holds`, as 1.0 or 0.0."""
+        early = simt.greater(self.last_id + 1, ids)
+        return simt.greater(logits, self.value) + simt.equal(logits, self.value) * early
 
-def is_filtered(row: Row) -> Array:
-    return (row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST)
+    def chunks(self, maxima: Array) -> Array:
+        """Which chunks hold any of them."""
+        return self.holds(maxima, simt.iota(maxima.size) * CHUNK)
+
+
+class Kept(NamedTuple):
+    """The `whole` set is the `tallied` tokens, whose `masses` are by chunk, then the `listed`."""
+
+    whole: Prefix
+    tallied: Prefix
+    masses: Array
+    listed: Shortlist
+
+
+class _Band(NamedTuple):
+    """The `tallied` tokens are kept. The others down to `low` lie in the chunks marked `open`."""
+
+    tallied: Prefix
+    masses: Array
+    low: Array
+    open: Array
 
 
 def everything(row: Row) -> Kept:
     ref = row.summary.counts
-    counts = simt.full(row.masses.shape, 0, jnp.int32) if ref is None else load_chunks(ref)
-    last_id = jnp.int32(row.logits.size - 1)
-    return Kept(jnp.float32(LOWEST), last_id, row.masses, counts.astype(jnp.int32))
+    count = jnp.int32(0) if ref is None else jnp.sum(load_chunks(ref).astype(jnp.int32))
+    whole = Prefix(jnp.float32(LOWEST), jnp.int32(row.logits.size - 1), row.total, count)
+    return Kept(whole, whole, row.masses, Shortlist.empty())
 
 
-def find_kept(place: Place, row: Row, needed: Any = True, *, mass_only: bool = False) -> Kept:
-    """Every block of the cluster must call this, and each gets the whole result.
+def nothing(row: Row) -> Kept:
+    none = Prefix(jnp.float32(jnp.inf), jnp.int32(-1), jnp.float32(0), jnp.int32(0))
+    return Kept(none, none, simt.full(row.masses.shape, 0, jnp.float32), Shortlist.empty())
 
-    With `mass_only`, just the sum of the masses holds, which can spare a pass over the row.
-    """
 
-    def search() -> Kept:
-        last = select_last(place, row)
-        if not mass_only:
-            return _tally(place, row, last)
-        masses = jnp.where(simt.iota(row.masses.size) == 0, last.mass, 0.0)
-        untallied = everything(row)._replace(value=last.value, masses=masses)
-        return simt.cond(last.mass == 0, lambda: _tally(place, row, last), lambda: untallied)
-
-    needed, greedy = needed & row.ok & is_filtered(row), row.top_k == 1
-    kept = simt.cond(needed & greedy, lambda: _best_alone(row), lambda: everything(row))
-    return simt.cond(needed & ~greedy, search, lambda: kept)
+def find_kept(place: Place, row: Row, needed: Array | bool = True) -> Kept:
+    """Every block of the cluster must call this, and each gets the whole result."""
+    needed, greedy = needed & row.ok, row.top_k == 1
+    filtered = (row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST)
+    kept = simt.cond(needed & ~filtered, lambda: everything(row), lambda: nothing(row))
+    kept = simt.cond(needed & greedy, lambda: _best_alone(row), lambda: kept)
+    return simt.cond(needed & filtered & ~greedy, lambda: _search(place, row), lambda: kept)
 
 
 def _best_alone(row: Row) -> Kept:
     chunks = simt.iota(row.maxima.size)
-    chunk = jnp.min(jnp.where(row.maxima == row.peak, chunks, chunks.size))
-    ids, logits = row.logits.chunk(chunk)
-    counts = (chunks == chunk).astype(jnp.int32)
+    ids, logits = row.logits.chunk(jnp.min(jnp.where(row.maxima == row.peak, chunks, chunks.size)))
     best = jnp.min(jnp.where(logits == row.peak, ids, row.logits.size))
-    return Kept(row.peak, best, counts.astype(jnp.float32), counts)
+    whole = Prefix(row.peak, best, jnp.float32(1), jnp.int32(1))
+    listed = Shortlist(simt.full((CAPACITY,), row.peak), simt.full((CAPACITY,), best), whole.count)
+    return nothing(row)._replace(whole=whole, listed=listed)
 
 
-def _tally(place: Place, row: Row, last: Last) -> Kept:
+def _search(place: Place, row: Row) -> Kept:
+    """A loop, of two turns at most, so that one copy of the shortlist's code serves both ways."""
+    floor, none = first_floor(row), nothing(row)
+    above_floor = _Band(none.tallied, none.masses, floor, (row.maxima >= floor).astype(jnp.int32))
+
+    def turn(state: tuple[Array, _Band, Shortlist]) -> tuple[Array, _Band, Shortlist]:
+        narrow, band, _ = state
+        band = simt.cond(
+            narrow == 1, lambda: _tally(place, row, select_last(place, row, floor)), lambda: band
+        )
+
+        def inside(logits: Array, _: Array) -> Array:
+            return 1 - simt.greater(band.low, logits) - simt.greater(logits, band.tallied.value)
+
+        listed = simt.cond(
+            band.tallied.last_id < 0,
+            lambda: shortlist(place, row.logits, band.open > 0, inside),
+            Shortlist.empty,
+        )
+        return jnp.where(listed.count > CAPACITY, narrow + 1, 2), band, listed
+
+    narrow = jnp.where(fewest_above(row, floor) <= _LIKELY_TO_FIT, 0, 1)
+    _, band, listed = lax.while_loop(lambda s: s[0] < 2, turn, (narrow, above_floor, none.listed))
+    settled = Kept(band.tallied, band.tallied, band.masses, listed)
+    return simt.cond(listed.count > 0, lambda: _cut(row, settled), lambda: settled)
+
+
+def _cut(row: Row, kept: Kept) -> Kept:
+    """Adds the listed tokens that pass the filters. Under two, nothing was tallied."""
+    tallied, listed, ranks = kept.tallied, kept.listed, simt.iota(CAPACITY)
+    room = jnp.minimum(listed.count, jnp.where(row.top_k > 0, row.top_k - tallied.count, CAPACITY))
+    weights = jnp.where(ranks < room, row.weight(listed.logits), 0.0)
+    masses, mass = simt.cumsum(weights)
+    masses += tallied.mass
+    reached = (row.top_p < 1) & (masses >= row.top_p * jnp.where(row.top_k > 0, mass, row.total))
+    passes = (ranks < room) & (listed.logits >= row.floor)
+    count = jnp.min(jnp.where(passes, jnp.where(reached, ranks + 1, CAPACITY), ranks))
+
+    def longer() -> Prefix:
+        last = (simt.pick(values, count - 1) for values in (listed.logits, listed.ids, masses))
+        return Prefix(*last, tallied.count + count)
+
+    whole = simt.cond(count > 0, longer, lambda: tallied)
+    return kept._replace(whole=whole, listed=listed._replace(count=count))
+
+
+def _tally(place: Place, row: Row, last: Last) -> _Band:
     def terms(_: Array, tile: Array) -> tuple[Array, Array]:
-        above = simt.greater(tile, last.value)
-        return above * row.weight(tile), above * (1 << _TIE_BITS) + simt.equal(tile, last.value)
+        above, below = simt.greater(tile, last.value), simt.greater(last.low, tile)
+        return above * row.weight(tile), above * ((1 << _TIE_BITS) - 1) + (1 - below)
 
-    masses, counts = sum_chunks(place, [row.logits], row.maxima >= last.value, terms, count=2)
+    masses, counts = sum_chunks(place, [row.logits], row.maxima >= last.low, terms, count=2)
     counts = counts.astype(jnp.int32)
     ties = counts & ((1 << _TIE_BITS) - 1)
 
@@ -88,8 +161,12 @@ def _tally(place: Place, row: Row, last: Last) -> Kept:
         wanted = tied & (seen <= (packed & ((1 << _TIE_BITS) - 1)))
         return kept_ties, jnp.max(jnp.where(wanted, ids, 0))
 
-    ties, index = simt.cond(
-        jnp.sum(ties) > last.ties, drop_surplus, lambda: (ties, jnp.int32(row.logits.size - 1))
+    decided = last.ties > 0
+    kept_ties, last_id = simt.cond(
+        decided & (jnp.sum(ties) > last.ties),
+        drop_surplus,
+        lambda: (ties * decided.astype(jnp.int32), jnp.where(decided, row.logits.size - 1, -1)),
     )
-    masses += ties.astype(jnp.float32) * row.weight(last.value)
-    return Kept(last.value, index, masses, (counts >> _TIE_BITS) + ties)
+    masses += kept_ties.astype(jnp.float32) * row.weight(last.value)
+    count = jnp.sum((counts >> _TIE_BITS) + kept_ties)
+    return _Band(Prefix(last.value, last_id, jnp.sum(masses), count), masses, last.low, ties)

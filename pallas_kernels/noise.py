@@ -53,6 +53,16 @@ def threefry(key: Key, high: Any, low: Any) -> Key:
     return left, right
 
 
+def node_key(address: tuple[Key, Array], tag: int, node: Array) -> Key:
+    """The key of a draw at a node, given the row's `address` and its role's tag at node 0."""
+    request, position = address
+    return threefry(request, node.astype(jnp.uint32) + np.uint32(tag), position)
+
+
+def uniform(key: Key) -> Array:
+    return (key[0] >> 8).astype(jnp.float32) * 2.0**-24
+
+
 def race_speeds(key: Key, attempt: Any, chunks: int) -> list[Array]:
     """Reciprocals of exponential variates: one a chunk, and one for each token of a chunk."""
     counters = simt.iota(simt.padded((chunks + CHUNK) // 2))

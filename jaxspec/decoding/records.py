@@ -1,18 +1,20 @@
 """The optional records of each drawn token: log-probs, alternatives, entropy and kept sets."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxspec import ops
 from jaxspec.core.checks import flag, static_int
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import append, gather
+from jaxspec.core.types import IntLike
 from jaxspec.core.verdict import Verdict
 from jaxspec.decoding.output import Generation
-from jaxspec.sampling import probs, sorted_candidates, token_logprobs
+from jaxspec.ops import Cutoff, Rows
+from jaxspec.ops.weights import logprobs_at
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,9 @@ class Records:
     kept_tokens: int
 
     @staticmethod
-    def checked(vocab_size: int, top_logprobs: Any, entropy: Any, kept_tokens: Any) -> "Records":
+    def checked(
+        vocab_size: int, top_logprobs: IntLike, entropy: bool, kept_tokens: IntLike
+    ) -> "Records":
         return Records(
             static_int("top_logprobs", top_logprobs, 0, vocab_size),
             flag("entropy", entropy),
@@ -46,64 +50,99 @@ class Records:
         return buffers
 
 
+def keeps_records(output: Generation) -> bool:
+    """Whether anything is recorded beside the tokens."""
+    return any(each is not None for each in (output.logprobs, output.entropy, output.kept_tokens))
+
+
 @dataclass(frozen=True)
 class Draws:
-    """The distributions that a round's tokens come from, one for each slot of its verdict."""
+    """The distributions that a round's tokens come from.
 
-    raw_logits: Float[Array, "B K1 V"]
-    logits: Float[Array, "B K1 V"]
-    params: SamplingParams
-    backend: str
+    Attributes:
+        path: The node of each slot of the verdict.
+        rows: Every node's processed logits. Those off the path are greedy, which costs least.
+        cutoff: Theirs.
+        raw: The model's own logits and their cutoffs, if processors stand between.
+    """
+
+    path: Int[Array, "B K1"]
+    rows: Rows
+    cutoff: Cutoff
+    raw: tuple[Rows, Cutoff] | None
 
     @staticmethod
     def along(
-        path: Int[Array, "B K1"], raw: Array, logits: Array, params: SamplingParams, backend: str
+        path: Int[Array, "B K1"], rows: Rows, cutoff: Cutoff | None, raw: Float[Array, "B N V"]
     ) -> "Draws":
-        raw, logits, params = gather((raw, logits, params), path)
-        return Draws(raw, logits, params, backend)
+        """`cutoff` is that of `rows`, if the verifier has found it."""
+        rows = replace(rows, params=_only_along(path, rows.params, rows.shape))
+        cutoff = cutoff or ops.find_cutoff(rows, details=True)
+        if raw is rows.logits:
+            return Draws(path, rows, cutoff, None)
+        own = Rows(raw, SamplingParams(), rows.size, rows.backend)
+        return Draws(path, rows, cutoff, (own, ops.find_cutoff(own, details=True)))
 
     def with_logprobs(self, verdict: Verdict) -> Verdict:
         """`verdict` with the three kinds of log-prob."""
-        processed = token_logprobs(self.logits, verdict.tokens, self.params, backend=self.backend)
-        return replace(
-            verdict,
-            logprobs=processed.logprobs,
-            tempered_logprobs=processed.tempered_logprobs,
-            raw_logprobs=self._raw_logprobs(verdict.tokens),
-        )
+        scores = self._logprobs(verdict.tokens[..., None], padding=0)
+        return replace(verdict, **{name: score[..., 0] for name, score in scores.items()})
 
     def record(self, output: Generation, start: Array, count: Array) -> Generation:
         """`output` with the other records of each row's first `count` draws, from `start` on."""
-        blocks = {}
-        if output.top_tokens is not None:
-            blocks |= self._alternatives(output.top_tokens.shape[-1])
+        lists = {"top": output.top_tokens, "kept": output.kept_tokens}
+        lengths = {name: ids.shape[-1] for name, ids in lists.items() if ids is not None}
+        blocks = self._lists(lengths) if lengths else {}
         if output.entropy is not None:
-            blocks["entropy"] = self._entropy(self.params)
-            blocks["tempered_entropy"] = self._entropy(self.params.without_filters())
-        if output.kept_tokens is not None:
-            listed = self._candidates(output.kept_tokens.shape[-1])
-            blocks |= {"kept_tokens": listed.tokens, "kept": listed.kept}
+            entropies = gather(ops.entropies(self.rows, self.cutoff), self.path)
+            blocks["entropy"], blocks["tempered_entropy"] = entropies
         buffers = {
             name: append(getattr(output, name), start, block, count)
             for name, block in blocks.items()
         }
         return replace(output, **buffers)
 
-    def _alternatives(self, count: int) -> dict[str, Array]:
-        unfiltered = replace(self, params=SamplingParams())
-        tokens = unfiltered._candidates(count).tokens
-        raw = jax.vmap(self._raw_logprobs, 2, 2)(tokens)
-        return {
-            "top_tokens": tokens,
-            "top_logprobs": jnp.log(self._candidates(count).probs),
-            "top_raw_logprobs": jnp.where(tokens < 0, -jnp.inf, raw),
-        }
+    def _lists(self, lengths: dict[str, int]) -> dict[str, Array]:
+        """The alternatives and the kept tokens are both the head of one ranking."""
+        temperature = self.rows.params.temperature
+        unfiltered = SamplingParams(jnp.where(temperature == 0, 1, temperature))
+        rows = replace(self.rows, params=_only_along(self.path, unfiltered, self.rows.shape))
+        best = gather(ops.select_sorted(rows, limit=max(lengths.values())).tokens, self.path)
+        blocks = {}
+        if length := lengths.get("top"):
+            scores = self._logprobs(best[..., :length], padding=-jnp.inf)
+            blocks["top_tokens"] = best[..., :length]
+            blocks["top_logprobs"] = scores["logprobs"]
+            blocks["top_raw_logprobs"] = scores["raw_logprobs"]
+        if length := lengths.get("kept"):
+            assert self.cutoff.kept is not None
+            blocks["kept"] = gather(self.cutoff.kept, self.path)
+            is_kept = jnp.arange(length) < blocks["kept"][..., None]
+            blocks["kept_tokens"] = jnp.where(is_kept, best[..., :length], -1)
+        return blocks
 
-    def _raw_logprobs(self, tokens: Int[Array, "B K1"]) -> Float[Array, "B K1"]:
-        return token_logprobs(self.raw_logits, tokens, backend="xla").raw_logprobs
+    def _logprobs(self, tokens: Int[Array, "B K1 n"], padding: float) -> dict[str, Array]:
+        ids = jnp.maximum(tokens, 0)
 
-    def _entropy(self, params: SamplingParams) -> Float[Array, "B K1"]:
-        return jax.scipy.special.entr(probs(self.logits, params, backend=self.backend)).sum(axis=-1)
+        def scored(rows: Rows, cutoff: Cutoff) -> dict[str, Array]:
+            logits = jax.vmap(lambda x, nodes, ids: x[nodes[:, None], ids])(
+                rows.logits, self.path, ids
+            )
+            at_nodes = (
+                ops.differentiable(cutoff, rows),
+                rows.params.broadcast(rows.shape).temperature,
+            )
+            return logprobs_at(logits, ids, *gather(at_nodes, self.path))
 
-    def _candidates(self, limit: int) -> Any:
-        return sorted_candidates(self.logits, self.params, limit=limit, backend=self.backend)
+        scores = scored(self.rows, self.cutoff)
+        if self.raw is not None:
+            scores["raw_logprobs"] = scored(*self.raw)["raw_logprobs"]
+        return {name: jnp.where(tokens < 0, padding, score) for name, score in scores.items()}
+
+
+def _only_along(path: Array, params: SamplingParams, shape: tuple[int, ...]) -> SamplingParams:
+    if shape[1] == 1:
+        return params
+    on_path = jnp.any(path[:, None] == jnp.arange(shape[1])[:, None], axis=-1)
+    params = params.broadcast(shape)
+    return params.replace(top_k=jnp.where(on_path, params.top_k, 1))

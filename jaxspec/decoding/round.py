@@ -1,22 +1,28 @@
 """One round: draft, forward, process logits, verify, stop, commit."""
 
+from collections.abc import Sequence
 from dataclasses import replace
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.checks import per_row, setting
-from jaxspec.core.drafter import DraftContext, TargetPass, target_layers
-from jaxspec.core.model import Block
-from jaxspec.core.params import SamplingParams
+from jaxspec.core.checks import as_logits, per_row, setting
+from jaxspec.core.drafter import DraftContext, Drafter, TargetPass, target_layers
+from jaxspec.core.keys import key_words
+from jaxspec.core.model import Block, Model
+from jaxspec.core.processor import Processor
 from jaxspec.core.tree import DraftTree, has_children
+from jaxspec.core.types import Backend, PerRowBool, PyTree
 from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.output import Stats
-from jaxspec.decoding.records import Draws
+from jaxspec.decoding.records import Draws, keeps_records
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
-from jaxspec.speculation.verifiers import VERIFIERS
+from jaxspec.ops import Cutoff, Rows, Seeds, summarised
+from jaxspec.ops.backend import backend_scope
+from jaxspec.speculation.verifiers import RULES
 
 
 class Round(NamedTuple):
@@ -34,14 +40,14 @@ class Round(NamedTuple):
 
 
 def step(
-    state: Any,
-    model: Any,
+    state: DecodingState,
+    model: Model,
     *,
-    drafter: Any = None,
-    processors: Any = (),
-    verifier: Any = "auto",
-    active: Any = True,
-    backend: Any = "auto",
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] = (),
+    verifier: str | Verifier = "auto",
+    active: PerRowBool = True,
+    backend: Backend = "auto",
 ) -> Round:
     """Runs one round. Under your own `jit`, donate `state` to update the cache in place.
 
@@ -59,8 +65,13 @@ def step(
     return _compiled_round(decoder, state, setting("active", active, bool))
 
 
-def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
+def run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
     """`step`, with its arguments already checked."""
+    with backend_scope(decoder.backend):
+        return _run_round(decoder, state, active)
+
+
+def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
     model, drafter, processors = decoder.model, decoder.drafter, decoder.processors
     before = state.output
     active = before.running & per_row("active", active, before.lengths.shape)
@@ -85,16 +96,20 @@ def run_round(decoder: Decoder, state: DecodingState, active: Any) -> Round:
         state.processor_states, safe_tree, raw_logits, state.params
     )
 
-    verdict = _verify(decoder, state, tree, logits, params)
+    rows, recording = Rows(logits, params, model.vocab_size, decoder.backend), keeps_records(before)
+    if recording:
+        rows = summarised(rows, entropy=before.entropy is not None)
+    verdict, cutoff = _verify(decoder, state, tree, rows, recording)
     path = jnp.maximum(verdict.path, 0)
-    draws = Draws.along(path, raw_logits, logits, params, decoder.backend)
-    if before.logprobs is not None:
+    draws = Draws.along(path, rows, cutoff, raw_logits) if recording else None
+    if draws and before.logprobs is not None:
         verdict = draws.with_logprobs(verdict)
 
     after = forward_tokens(before, verdict, state.stop)
     count = after.num_drawn - before.num_drawn
     kept = jnp.arange(path.shape[1]) < count[:, None]
-    after = draws.record(after, before.lengths, count)
+    if draws:
+        after = draws.record(after, before.lengths, count)
     after = replace(after, stats=_tally(before.stats, tree, verdict, kept))
 
     drafter_state = None
@@ -125,7 +140,7 @@ _compiled_round = jit_with_state(run_round)
 
 
 def _propose(
-    drafter: Any, drafter_state: Any, context: DraftContext, active: Bool[Array, " B"]
+    drafter: Drafter | None, drafter_state: PyTree, context: DraftContext, active: Bool[Array, " B"]
 ) -> DraftTree:
     if drafter is None:
         tree = DraftTree.chain(context.root)
@@ -147,33 +162,39 @@ def _propose(
     )
 
 
-def _logits(model: Any, hidden: Array) -> Array:
+def _logits(model: Model, hidden: Array) -> Array:
     logits = model.head(hidden)
     if logits.shape[-1] < model.vocab_size:
         raise ValueError(
             f"model.head must return a logit for each of {model.vocab_size} ids; got "
             f"{logits.shape[-1]}. Inside shard_map, leave the vocabulary's axis automatic"
         )
-    return logits[..., : model.vocab_size]
+    return as_logits("logits", logits[..., : model.vocab_size])
 
 
 def _verify(
-    decoder: Decoder, state: DecodingState, tree: DraftTree, logits: Array, params: SamplingParams
-) -> Verdict:
-    arguments, position = (state.keys, tree, logits, params), state.output.lengths
+    decoder: Decoder, state: DecodingState, tree: DraftTree, rows: Rows, details: bool
+) -> tuple[Verdict, Cutoff | None]:
+    position = state.output.lengths
     if decoder.verifier is not None:
-        return VERIFIERS[decoder.verifier](*arguments, position=position, backend=decoder.backend)
-    verdict = decoder.custom_verifier(*arguments, position=position)
+        seeds = Seeds(key_words(state.keys), position, by_index=False)
+        return RULES[decoder.verifier](seeds, replace(tree, scratch=None), rows, details)
+    verdict = decoder.custom_verifier(state.keys, tree, rows.logits, rows.params, position=position)
+    return _checked(verdict, tree, rows.size), None
+
+
+def _checked(verdict: Verdict, tree: DraftTree, vocab_size: int) -> Verdict:
+    """The verdict of a user's verifier."""
     if not isinstance(verdict, Verdict):
         raise TypeError(f"verifier must return a Verdict; got {type(verdict).__name__}")
-    shape = (len(position), tree.max_depth + 1)
+    shape = (len(tree.tokens), tree.max_depth + 1)
     if verdict.tokens.shape != shape or verdict.path.shape != shape:
         raise ValueError(
             f"verifier must return tokens and a path of shape {shape}; "
             f"got {verdict.tokens.shape} and {verdict.path.shape}"
         )
     # An active row emits a token in range or is flagged, so the loop always ends.
-    active, vocab_size = tree.num_nodes > 0, logits.shape[-1]
+    active = tree.num_nodes > 0
     ok = verdict.ok & (verdict.tokens[:, 0] >= 0) & jnp.all(verdict.tokens < vocab_size, axis=1)
     tokens = jnp.minimum(verdict.tokens.at[:, 0].max(0), vocab_size - 1)
     return replace(verdict, tokens=jnp.where(active[:, None], tokens, -1), ok=ok | ~active)

@@ -1,22 +1,36 @@
-"""The few hot operations, each as a Pallas kernel and as its XLA twin.
-
-`find_cutoff`, `draw`, `select_sorted` and `verify` take checked arguments. Rows may have any
-leading shape, with which parameters and seeds line up from the left.
-"""
+"""The few hot operations, each as a Pallas kernel and as its XLA twin."""
 
 from jaxspec.ops.backend import BackendInfo, backend_info
-from jaxspec.ops.dispatch import run
-from jaxspec.ops.types import Candidates, Cutoff, Drafts, Sample, Seeds
+from jaxspec.ops.dispatch import summarised
+from jaxspec.ops.steps import (
+    differentiable,
+    draw,
+    entropies,
+    find_cutoff,
+    select_sorted,
+    verify_chain,
+    verify_tree,
+)
+from jaxspec.ops.types import Candidates, Chain, Cutoff, Rows, Sample, Seeds, Tree
 from jaxspec.ops.vocabulary import Vocabulary
 
 __all__ = [
     "BackendInfo",
     "Candidates",
+    "Chain",
     "Cutoff",
-    "Drafts",
+    "Rows",
     "Sample",
     "Seeds",
+    "Tree",
     "Vocabulary",
     "backend_info",
-    "run",
+    "differentiable",
+    "draw",
+    "entropies",
+    "find_cutoff",
+    "select_sorted",
+    "summarised",
+    "verify_chain",
+    "verify_tree",
 ]

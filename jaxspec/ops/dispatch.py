@@ -1,64 +1,113 @@
-"""Runs an operation on the chosen backend, on one device or on a mesh."""
+"""Runs an operation on rows of logits: on the chosen backend, on one device or on a mesh."""
 
 import functools
-from typing import Any, NoReturn
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import jax
-from jax import lax
+import jax.numpy as jnp
+from jax import Array, lax
 
 from jaxspec.core.mesh import mesh_of, vary, vary_alike, varying_axes
+from jaxspec.core.types import PyTree
+from jaxspec.core.verdict import Verdict
 from jaxspec.ops import xla
-from jaxspec.ops.backend import backend_info, is_partitioned
+from jaxspec.ops.backend import backend_info, is_partitioned, refuse
+from jaxspec.ops.choice import choose
 from jaxspec.ops.partition import by_rows, in_pieces
-from jaxspec.ops.vocabulary import Vocabulary
+from jaxspec.ops.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
+
+T = TypeVar("T")
+Arrays = TypeVarTuple("Arrays")
 
 
-def run(operation: str, *arrays: Any, backend: str, vocab_axis: Any = None, **static: Any) -> Any:
-    """Calls the function that both backends have under the name `operation`.
+class Operations(Protocol):
+    """What the modules `xla` and `pallas` both offer. With `details`, so do their cutoffs."""
 
-    No gradient flows through it: which tokens are kept or drawn is a step function.
+    def find_cutoff(self, rows: Rows, *, details: bool) -> Cutoff: ...
+
+    def draw(self, rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]: ...
+
+    def select_sorted(self, rows: Rows, *, limit: int) -> Candidates: ...
+
+    def entropies(self, rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]: ...
+
+    def verify_chain(
+        self,
+        target: Rows,
+        draft: Rows,
+        chain: Chain,
+        seeds: Seeds,
+        *,
+        as_block: bool,
+        details: bool,
+    ) -> tuple[Verdict, Cutoff]: ...
+
+    def verify_tree(
+        self, target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+    ) -> tuple[Ending, Cutoff]: ...
+
+
+def run(
+    operation: Callable[[Operations, Rows, *Arrays], T],
+    rows: Rows,
+    *arrays: *Arrays,
+    by_request: bool = False,
+) -> T:
+    """Calls `operation` with a backend. No gradient flows: its results are step functions.
+
+    Args:
+        by_request: Whether the rows' last axis runs over the nodes of one request, which a mesh
+            must not part.
     """
-    arrays = vary_alike(lax.stop_gradient(arrays), apart_from=vocab_axis)
-    twin = functools.partial(getattr(xla, operation), **static)
-    widest = max(static["vocab_size"], static.get("draft_vocab_size", 1))
-    chosen = backend_info(backend, vocab_size=widest).name
+    operands = vary_alike(lax.stop_gradient((rows, *arrays)), apart_from=rows.vocab_axis)
+    twin: Callable[..., T] = functools.partial(operation, xla)
     # The kernels take whole rows.
-    on_shards = _refuse_shards if backend == "pallas" else twin
-    if vocab_axis is not None:
-        return on_shards(*arrays, vocab=Vocabulary(vocab_axis))
-    if any(leaf.size == 0 for leaf in jax.tree.leaves(arrays)):
-        return twin(*arrays)
+    on_shards = _refuse_shards if rows.backend == "pallas" else twin
+    if rows.vocab_axis is not None:
+        return on_shards(*operands)
+    if any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
+        return twin(*operands)
 
-    partitioned = is_partitioned(arrays)
+    kernel: Callable[..., T] = _on_kernels(lambda *operands: operation(_kernels(), *operands))
+    partitioned = is_partitioned(operands)
     if partitioned:
+        kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
         twin = functools.partial(in_pieces, twin)
-    if chosen == "xla":
-        return twin(*arrays)
-    if partitioned and mesh_of(arrays).manual_axes:
-        if backend == "pallas":
-            _refuse("inside shard_map, the kernels need every axis of the mesh to be manual")
-        return twin(*arrays)
-
-    kernel = functools.partial(_kernel, operation, **static)
-    if partitioned:
-        rank = arrays[0].ndim - (2 if operation == "verify" else 1)
-        kernel = functools.partial(by_rows, kernel, on_shards, rank)
-    if backend == "pallas":
-        return kernel(*arrays)
-    # A machine with a GPU may still hold these arrays on its CPU.
-    return lax.platform_dependent(*arrays, cuda=kernel, default=twin)
+    all_manual = not (partitioned and mesh_of(operands).manual_axes)
+    widest = max(each.size for each in operands if isinstance(each, Rows))
+    needs = {"every axis of the mesh to be manual, inside shard_map": all_manual}
+    return choose(rows.backend, kernel, twin, vocab_size=widest, needs=needs)(*operands)
 
 
-def _kernel(operation: str, *arrays: Any, **static: Any) -> Any:
+def summarised(rows: Rows, *, entropy: bool) -> Rows:
+    """`rows`, read once for all the operations to come, which may ask for details.
+
+    Only the kernels need this. XLA finds by itself what the twins have in common.
+    """
+    on_kernels = backend_info(rows.backend, vocab_size=rows.size).name == "pallas"
+    if not on_kernels or rows.vocab_axis is not None or is_partitioned(rows):
+        return rows
+    kernel = _on_kernels(lambda rows: _kernels().summarise(rows, entropy=entropy))
+
+    def blank(rows: Rows) -> PyTree:
+        return vary(jax.tree.map(jnp.zeros_like, jax.eval_shape(kernel, rows)), varying_axes(rows))
+
+    summarise = choose(rows.backend, kernel, blank, vocab_size=rows.size)
+    return replace(rows, summary=summarise(vary_alike(lax.stop_gradient(rows))))
+
+
+def _kernels():  # noqa: ANN202 - A module, whose members pyright knows only if it infers them.
     from jaxspec.ops import pallas  # Mosaic GPU is slow to import, and absent from older JAX.
 
+    return pallas
+
+
+def _on_kernels(kernel: Callable[..., T]) -> Callable[..., T]:
     # Inside shard_map, a kernel's results come typed as if all devices had the same.
-    return vary(getattr(pallas, operation)(*arrays, **static), varying_axes(arrays))
+    return lambda *operands: vary(kernel(*operands), varying_axes(operands))
 
 
-def _refuse_shards(*_: Any, vocab: Vocabulary) -> NoReturn:
-    _refuse(f"the kernels take whole rows, and the vocabulary is split along {vocab.axis!r}")
-
-
-def _refuse(reason: str) -> NoReturn:
-    raise ValueError(f"backend='pallas' cannot run: {reason}. Use 'auto' or 'xla'.")
+def _refuse_shards(rows: Rows, *_: PyTree) -> NoReturn:
+    refuse(f"the kernels take whole rows, and the vocabulary is split along {rows.vocab_axis!r}")

@@ -1,98 +1,112 @@
 """The operations on the Pallas kernels, which take flat rows and plain arrays."""
 
 import math
-from typing import Any
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jax import Array
+from jax.typing import ArrayLike, DTypeLike
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.keys import REQUEST_TAG, Role, role_tag
-from jaxspec.core.params import SamplingParams
 from jaxspec.core.verdict import Verdict
-from jaxspec.ops.types import Candidates, Cutoff, Drafts, Sample, Seeds
+from jaxspec.ops.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
 from jaxspec.ops.xla.candidates import best_kept
-from pallas_kernels import candidates, cutoff, noise, summary
+from pallas_kernels import candidates, cutoff, entropy, noise, siblings, summary, verify
 from pallas_kernels import draw as drawing
-from pallas_kernels import verify as verifying
+from pallas_kernels.kept import Prefix
+from pallas_kernels.residual import Side
 from pallas_kernels.sources import Filters, Source
 
+T = TypeVar("T")
 
-def find_cutoff(
-    logits: Float[Array, "*R V"], params: SamplingParams, *, vocab_size: int, details: bool
-) -> Cutoff:
-    found, _ = _cutoffs([_source(logits, params)], vocab_size, details)
-    return _as_cutoff(found, logits.shape[:-1])
+_VERIFYING_TAGS = role_tag(Role.ACCEPT), role_tag(Role.RESIDUAL)
 
 
-def draw(
-    logits: Float[Array, "*R V"],
-    params: SamplingParams,
-    seeds: Seeds,
-    *,
-    vocab_size: int,
-    details: bool,
-) -> Sample:
-    rows = logits.shape[:-1]
-    drawn = drawing.draw(
-        _source(logits, params),
-        _seeds(seeds, rows),
+def summarise(rows: Rows, *, details: bool = True, entropy: bool = False) -> summary.Summary:
+    """The rows' own summary, if they have one."""
+    return rows.summary or summary.summarise(
+        [_source(rows)], vocab_size=rows.size, details=details, moments=entropy
+    )
+
+
+def find_cutoff(rows: Rows, *, details: bool) -> Cutoff:
+    return _as_cutoff(_side(rows, details).cutoffs, rows.shape)
+
+
+def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+    drawn, found = drawing.draw(
+        _source(rows),
+        summarise(rows, details=details),
+        _seeds(seeds, rows.shape),
         tag=role_tag(Role.TOKEN),
-        vocab_size=vocab_size,
+        vocab_size=rows.size,
         details=details,
     )
-    return Sample(*_unflatten(drawn, rows))
+    found = found and _as_cutoff(found, rows.shape)
+    return Sample(*_unflatten(drawn, rows.shape), kept=found and found.kept), found
 
 
-def select_sorted(
-    logits: Float[Array, "*R V"], params: SamplingParams, *, vocab_size: int, limit: int
-) -> Candidates:
-    rows = logits.shape[:-1]
+def select_sorted(rows: Rows, *, limit: int) -> Candidates:
     if limit > candidates.MAX_LIMIT:
-        found = find_cutoff(logits, params, vocab_size=vocab_size, details=True)
-        return best_kept(logits[..., :vocab_size], found, params.temperature, limit)
-    best = candidates.select_sorted(_source(logits, params), vocab_size=vocab_size, limit=limit)
-    return Candidates(*_unflatten(best, rows))
+        return best_kept(rows, find_cutoff(rows, details=True), limit)
+    source, chunks = _source(rows), summarise(rows)
+    best = candidates.select_sorted(source, chunks, vocab_size=rows.size, limit=limit)
+    return Candidates(*_unflatten(best, rows.shape))
 
 
-def verify(
-    logits: Float[Array, "*R K1 V"],
-    params: SamplingParams,
-    drafts: Drafts,
-    draft_params: SamplingParams,
-    seeds: Seeds,
-    *,
-    vocab_size: int,
-    draft_vocab_size: int,
-    details: bool,
+def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]:
+    kept = jax.tree.map(jnp.ravel, (cutoff.value, cutoff.index, cutoff.mass, cutoff.kept))
+    source, chunks = _source(rows), summarise(rows, entropy=True)
+    filtered, tempered = entropy.entropies(source, chunks, Prefix(*kept), vocab_size=rows.size)
+    return _unflatten((filtered, tempered), rows.shape)
+
+
+def verify_chain(
+    target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
 ) -> tuple[Verdict, Cutoff]:
-    rows = logits.shape[:-2]
-    target, draft = _source(logits, params), _source(drafts.logits, draft_params)
-    alike = logits.shape[-1] == drafts.logits.shape[-1] and logits.dtype == drafts.logits.dtype
-    together = alike and vocab_size == draft_vocab_size  # This halves the launches.
-    found, maxima = _cutoffs([target, draft] if together else [target], vocab_size, details)
-    draft_found = found if together else _cutoffs([draft], draft_vocab_size, details=False)[0]
-    draft_first = len(target.logits) if together else 0
-    threshold = None if drafts.threshold is None else _compact(drafts.threshold, rows, jnp.float32)
-    verdicts = verifying.verify(
-        verifying.Side(_flatten(logits, rows), found, vocab_size, 0),
-        maxima,
-        verifying.Side(_flatten(drafts.logits, rows), draft_found, draft_vocab_size, draft_first),
-        verifying.Chain(
-            _flatten(drafts.tokens, rows), _compact(drafts.count, rows, jnp.int32), threshold
-        ),
+    rows, sides = target.shape[:-1], _sides(target, draft, details)
+    threshold = None if chain.threshold is None else _compact(chain.threshold, rows, jnp.float32)
+    count = _compact(chain.count, rows, jnp.int32)
+    verdicts = verify.verify(
+        *sides,
+        verify.Chain(_flatten(chain.tokens, rows), count, threshold),
         _seeds(seeds, rows),
-        tags=(role_tag(Role.ACCEPT), role_tag(Role.RESIDUAL)),
+        tags=_VERIFYING_TAGS,
+        as_block=as_block,
     )
     verdict = Verdict(**_unflatten(verdicts, rows)._asdict())
-    return verdict, _as_cutoff(found, logits.shape[:-1])
+    return verdict, _as_cutoff(sides[0].cutoffs, target.shape)
 
 
-def _cutoffs(sources: list[Source], vocab_size: int, details: bool) -> tuple[cutoff.Cutoffs, Array]:
-    """The rows' cutoffs, and the maxima of their chunks."""
-    chunks = summary.summarise(sources, vocab_size=vocab_size, details=details)
-    return cutoff.find_cutoffs(sources, chunks, vocab_size=vocab_size), chunks.maxima
+def verify_tree(
+    target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+) -> tuple[Ending, Cutoff]:
+    rows, sides = target.shape[:-1], _sides(target, draft, details)
+    flat = siblings.Tree(_flatten(tree.tokens, rows), _flatten(tree.parents, rows))
+    ending = siblings.walk_tree(*sides, flat, _seeds(seeds, rows), tags=_VERIFYING_TAGS)
+    return Ending(*_unflatten(ending, rows)), _as_cutoff(sides[0].cutoffs, target.shape)
+
+
+def _side(rows: Rows, details: bool) -> Side:
+    chunks = summarise(rows, details=details)
+    found = cutoff.find_cutoffs([_source(rows)], chunks, vocab_size=rows.size, details=details)
+    return Side(_flatten(rows.logits, rows.shape[:-1]), found, chunks.maxima, rows.size, first=0)
+
+
+def _sides(target: Rows, draft: Rows, details: bool) -> tuple[Side, Side]:
+    """Rows that are alike share their launches."""
+    kinds = {(each.logits.shape[-1], each.logits.dtype, each.size) for each in (target, draft)}
+    if len(kinds) > 1 or target.summary:
+        return _side(target, details), _side(draft, details=False)
+    sources, rows, size = [_source(target), _source(draft)], target.shape[:-1], target.size
+    chunks = summary.summarise(sources, vocab_size=size, details=details)
+    found = cutoff.find_cutoffs(sources, chunks, vocab_size=size, details=details)
+    return (
+        Side(_flatten(target.logits, rows), found, chunks.maxima, size, first=0),
+        Side(_flatten(draft.logits, rows), found, chunks.maxima, size, math.prod(target.shape)),
+    )
 
 
 def _as_cutoff(found: cutoff.Cutoffs, rows: tuple[int, ...]) -> Cutoff:
@@ -100,15 +114,14 @@ def _as_cutoff(found: cutoff.Cutoffs, rows: tuple[int, ...]) -> Cutoff:
     return Cutoff(**jax.tree.map(lambda array: array[: math.prod(rows)].reshape(rows), fields))
 
 
-def _source(logits: Array, params: SamplingParams) -> Source:
-    rows = logits.shape[:-1]
+def _source(rows: Rows) -> Source:
     filters = Filters(
-        temperature=_compact(params.temperature, rows, jnp.float32),
-        top_k=_compact(params.top_k, rows, jnp.int32),
-        top_p=_compact(params.top_p, rows, jnp.float32),
-        min_p=_compact(params.min_p, rows, jnp.float32),
+        temperature=_compact(rows.params.temperature, rows.shape, jnp.float32),
+        top_k=_compact(rows.params.top_k, rows.shape, jnp.int32),
+        top_p=_compact(rows.params.top_p, rows.shape, jnp.float32),
+        min_p=_compact(rows.params.min_p, rows.shape, jnp.float32),
     )
-    return Source(_flatten(logits, rows), filters)
+    return Source(_flatten(rows.logits, rows.shape), filters)
 
 
 def _seeds(seeds: Seeds, rows: tuple[int, ...]) -> noise.Seeds:
@@ -118,7 +131,7 @@ def _seeds(seeds: Seeds, rows: tuple[int, ...]) -> noise.Seeds:
     )
 
 
-def _compact(value: Any, rows: tuple[int, ...], dtype: Any) -> Array:
+def _compact(value: ArrayLike, rows: tuple[int, ...], dtype: DTypeLike) -> Array:
     """A vector with an entry for each run of rows. Broadcasting would cost a launch of its own."""
     shape = list(jnp.shape(value))
     while shape and shape[-1] == 1:
@@ -130,5 +143,5 @@ def _flatten(array: Array, rows: tuple[int, ...]) -> Array:
     return array.reshape(math.prod(rows), *array.shape[len(rows) :])
 
 
-def _unflatten(results: Any, rows: tuple[int, ...]) -> Any:
+def _unflatten(results: T, rows: tuple[int, ...]) -> T:
     return jax.tree.map(lambda array: array.reshape(rows + array.shape[1:]), results)

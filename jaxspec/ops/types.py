@@ -5,7 +5,42 @@ from dataclasses import dataclass, field
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
+from jaxspec.core.params import SamplingParams
 from jaxspec.core.pytree import pytree
+from jaxspec.core.types import Backend, PyTree, VocabAxis
+from jaxspec.ops.vocabulary import Vocabulary
+
+
+@pytree
+@dataclass(frozen=True)
+class Rows:
+    """Checked logits, with all that makes them distributions and says where to work on them.
+
+    Attributes:
+        logits: With any leading shape, with which the parameters line up from the left.
+        size: The number of real ids.
+        summary: What the kernels have learnt from one read, if several operations are to share it.
+    """
+
+    logits: Float[Array, "*R V"]
+    params: SamplingParams
+    size: int = field(metadata={"static": True})
+    backend: Backend = field(metadata={"static": True})
+    vocab_axis: VocabAxis = field(default=None, metadata={"static": True})
+    summary: PyTree = None
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return self.logits.shape[:-1]
+
+    @property
+    def vocab(self) -> Vocabulary:
+        return Vocabulary(self.vocab_axis)
+
+
+def in_prefix(logits: Array, ids: Array, value: Array, index: Array) -> Bool[Array, "..."]:
+    """Whether tokens rank no lower than the one with the logit `value` and the id `index`."""
+    return (logits > value) | ((logits == value) & (ids <= index))
 
 
 @pytree
@@ -54,8 +89,8 @@ class Cutoff:
 
     def keeps(self, logits: Float[Array, "*R n"], ids: Int[Array, "..."]) -> Bool[Array, "*R n"]:
         """Whether the tokens `ids`, whose logits are given, are kept."""
-        logits, value = logits.astype(jnp.float32), self.value[..., None]
-        return (logits > value) | ((logits == value) & (ids <= self.index[..., None]))
+        last = self.value[..., None], self.index[..., None]
+        return in_prefix(logits.astype(jnp.float32), ids, *last)
 
 
 @pytree
@@ -102,8 +137,8 @@ class Candidates:
 
 @pytree
 @dataclass(frozen=True)
-class Drafts:
-    """A chain of drafts a row, and the distributions that they were sampled from.
+class Chain:
+    """A chain of drafts a row.
 
     Attributes:
         count: How many of a row's `K` slots hold drafts.
@@ -111,6 +146,24 @@ class Drafts:
     """
 
     tokens: Int[Array, "*R K"]
-    count: Int[Array, "..."]
-    logits: Float[Array, "*R K V"]
-    threshold: Float[Array, "..."] | None
+    count: Int[Array, "..."] | int
+    threshold: Float[Array, "..."] | float | None = None
+
+
+@pytree
+@dataclass(frozen=True)
+class Tree:
+    """A tree of drafts a row. A node that is not to be tested has the parent -1."""
+
+    tokens: Int[Array, "*R N"]
+    parents: Int[Array, "*R N"]
+
+
+@pytree
+@dataclass(frozen=True)
+class Ending:
+    """The node at which a walk through a tree ended, and the token drawn there."""
+
+    node: Int[Array, "*R"]
+    token: Int[Array, "*R"]
+    ok: Bool[Array, "*R"]

@@ -1,12 +1,14 @@
 """From logits to weights and log-probs, given a row's cutoff."""
 
 import jax.numpy as jnp
+from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
-from jaxspec.ops.types import Cutoff
-from jaxspec.ops.vocabulary import WHOLE, Vocabulary
+from jaxspec.ops.types import Cutoff, Rows
+
+_UNDERFLOW = -200.0  # Whose exponential is 0.
 
 
 def valid_params(params: SamplingParams) -> Bool[Array, "..."]:
@@ -41,22 +43,45 @@ def kept_weights(
     return jnp.where(cutoff.keeps(logits, ids) & cutoff.ok[..., None], weights, 0)
 
 
-def drawn_logprobs(
-    logits: Float[Array, "*R V"],
-    tokens: Int[Array, "*R"],
-    cutoff: Cutoff,
-    temperature: object,
-    vocab: Vocabulary = WHOLE,
-) -> dict[str, Float[Array, "*R"]]:
-    """The three log-probs of tokens known to be kept, from a cutoff with its details."""
+def finite_log_weights(
+    logits: Float[Array, "*R n"], cutoff: Cutoff, temperature: object
+) -> Float[Array, "*R n"]:
+    """`log_weights`, with no infinity or NaN to reach a product or a derivative.
+
+    A weight of 0 stays 0. In a row that is not `ok`, all are 1.
+    """
+    logits, ok = logits.astype(jnp.float32), cutoff.ok[..., None]
+    peak = jnp.where(jnp.isfinite(cutoff.peak), cutoff.peak, 0)
+    exponents = lax.stop_gradient(log_weights(logits, cutoff.peak, temperature))
+    smooth = ok & jnp.isfinite(logits) & (exponents > _UNDERFLOW)
+    inside = log_weights(jnp.where(smooth, logits, peak[..., None]), peak, temperature)
+    return jnp.where(smooth, inside, jnp.where(ok, jnp.maximum(exponents, _UNDERFLOW), 0))
+
+
+def logprobs_of(rows: Rows, tokens: Int[Array, "*R"], cutoff: Cutoff) -> dict[str, Array]:
+    """The three log-probs of one token a row, from a cutoff with its details; 0 for the id -1."""
+    ids = jnp.maximum(tokens, 0)[..., None]
+    logits = rows.vocab.take(rows.logits, ids, jnp.nan)
+    scores = logprobs_at(logits, ids, cutoff, rows.params.temperature)
+    return {name: jnp.where(tokens < 0, 0, score[..., 0]) for name, score in scores.items()}
+
+
+def logprobs_at(
+    logits: Float[Array, "*R n"], ids: Int[Array, "*R n"], cutoff: Cutoff, temperature: object
+) -> dict[str, Array]:
+    """The three log-probs of the tokens `ids`, whose logits are given."""
     assert cutoff.total is not None
     assert cutoff.raw_total is not None
-    chosen = vocab.take(logits, jnp.maximum(tokens, 0)[..., None], jnp.nan)
-    tempered = log_weights(chosen, cutoff.peak, temperature)[..., 0]
-    greedy = per_row("temperature", temperature, tokens.shape) == 0
-    values = {
-        "logprobs": tempered - jnp.log(cutoff.mass),
-        "tempered_logprobs": jnp.where(greedy, 0, tempered - jnp.log(cutoff.total)),
-        "raw_logprobs": log_weights(chosen, cutoff.peak, 1.0)[..., 0] - jnp.log(cutoff.raw_total),
+
+    def score(exponents: Array, mass: Array) -> Array:
+        log_mass = jnp.log(jnp.where(cutoff.ok, mass, 1))
+        return jnp.where(cutoff.ok[..., None], exponents - log_mass[..., None], jnp.nan)
+
+    tempered = log_weights(logits, cutoff.peak, temperature)
+    filtered = score(jnp.where(cutoff.keeps(logits, ids), tempered, -jnp.inf), cutoff.mass)
+    greedy = per_row("temperature", temperature, ids.shape) == 0
+    return {
+        "logprobs": filtered,
+        "tempered_logprobs": jnp.where(greedy, filtered, score(tempered, cutoff.total)),
+        "raw_logprobs": score(log_weights(logits, cutoff.peak, 1.0), cutoff.raw_total),
     }
-    return {name: jnp.where(cutoff.ok, value, jnp.nan) for name, value in values.items()}

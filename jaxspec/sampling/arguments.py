@@ -1,7 +1,6 @@
 """Checks that the steps share."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
@@ -11,28 +10,44 @@ from jaxspec.core.checks import as_logits, check_per_row, require, setting, stat
 from jaxspec.core.keys import check_key_in_shards, key_words
 from jaxspec.core.mesh import axis_names, varying_axes
 from jaxspec.core.params import SamplingParams, as_params, check_params
-from jaxspec.ops import Seeds, Vocabulary, backend_info
+from jaxspec.core.types import (
+    Backend,
+    FloatArrayLike,
+    IntLike,
+    KeyLike,
+    PerRowInt,
+    PyTree,
+    VocabAxis,
+)
+from jaxspec.ops import Rows, Seeds, Vocabulary, backend_info
 
 
 def checked_rows(
-    logits: Any, params: Any, vocab_size: Any, backend: Any, vocab_axis: Any, prefix: str = ""
-) -> tuple[Array, SamplingParams, int]:
-    """The logits, parameters and vocabulary size of a step, checked against each other."""
+    logits: FloatArrayLike,
+    params: SamplingParams | None,
+    vocab_size: IntLike | None,
+    backend: Backend,
+    vocab_axis: VocabAxis,
+    prefix: str = "",
+) -> Rows:
+    """The arguments of a step, checked against each other."""
     logits = as_logits(f"{prefix}logits", logits)
     params = as_params("params", params)
     check_params(params, logits.shape[:-1])
     size = checked_vocab_size(vocab_size, logits, vocab_axis)
     backend_info(backend, vocab_size=size)
-    return logits, params, size
+    return Rows(logits, params, size, backend, vocab_axis)
 
 
-def checked_vocab_size(vocab_size: Any, logits: Array, vocab_axis: Any = None) -> int:
+def checked_vocab_size(
+    vocab_size: IntLike | None, logits: Array, vocab_axis: VocabAxis = None
+) -> int:
     check_vocab_axis(vocab_axis, logits)
     width = Vocabulary(vocab_axis).width(logits)
     return width if vocab_size is None else static_int("vocab_size", vocab_size, 1, width)
 
 
-def check_vocab_axis(vocab_axis: Any, logits: Array) -> None:
+def check_vocab_axis(vocab_axis: VocabAxis, logits: Array) -> None:
     """Raises unless `vocab_axis` is None, or names mapped axes that may split `logits`."""
     if vocab_axis is None:
         return
@@ -53,7 +68,7 @@ def check_vocab_axis(vocab_axis: Any, logits: Array) -> None:
         )
 
 
-def row_setting(name: str, value: Any, kind: type, rows: tuple[int, ...]) -> Any:
+def row_setting(name: str, value: object, kind: type, rows: tuple[int, ...]) -> PyTree:
     """A checked scalar or per-row argument, not yet broadcast; None stays None."""
     if value is None:
         return None
@@ -62,7 +77,9 @@ def row_setting(name: str, value: Any, kind: type, rows: tuple[int, ...]) -> Any
     return value
 
 
-def checked_seeds(key: Any, position: Any, rows: tuple[int, ...], vocab_axis: Any) -> Seeds:
+def checked_seeds(
+    key: KeyLike, position: PerRowInt | None, rows: tuple[int, ...], vocab_axis: VocabAxis
+) -> Seeds:
     """Gives every row an address of its own: by its index, its key or its position."""
     words = key_words(key)
     check_key_in_shards(words, rows, vocab_axis)

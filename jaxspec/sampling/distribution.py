@@ -1,20 +1,30 @@
 """Probabilities and log-probs. These are differentiable in the logits, with the kept set fixed."""
 
 from dataclasses import dataclass
-from typing import Any
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float
 
+from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.pytree import pytree
+from jaxspec.core.types import (
+    Backend,
+    FloatArrayLike,
+    IntArrayLike,
+    IntLike,
+    PerRow,
+    PerRowBool,
+    PerRowInt,
+    VocabAxis,
+)
 from jaxspec.ops.vocabulary import WHOLE, Vocabulary
-from jaxspec.ops.weights import log_weights
+from jaxspec.ops.weights import log_weights, logprobs_of
 from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
-from jaxspec.sampling.filters import mask_logits
+from jaxspec.sampling.filters import masked
 
 
 @pytree
@@ -28,49 +38,47 @@ class TokenLogprobs:
 
 
 def probs(
-    logits: Any,
-    params: Any = None,
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
     *,
-    vocab_size: Any = None,
-    vocab_axis: Any = None,
-    backend: str = "auto",
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """The distribution that `sample` draws from, in float32; NaN in a row that it would flag."""
-    logits, params, size = checked_rows(logits, params, vocab_size, backend, vocab_axis)
-    masked = mask_logits(logits, params, vocab_size=size, vocab_axis=vocab_axis, backend=backend)
-    return _softmax(masked, params.temperature, Vocabulary(vocab_axis))
+    rows = checked_rows(logits, params, vocab_size, backend, vocab_axis)
+    return _softmax(masked(rows), rows.params.temperature, rows.vocab)
 
 
 def token_logprobs(
-    logits: Any,
-    tokens: Any,
-    params: Any = None,
+    logits: FloatArrayLike,
+    tokens: IntArrayLike,
+    params: SamplingParams | None = None,
     *,
-    vocab_size: Any = None,
-    vocab_axis: Any = None,
-    backend: str = "auto",
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> TokenLogprobs:
     """Scores one token a row.
 
     A token that the filters drop has a `logprobs` of -inf. Padding, -1, scores 0. An invalid row
     or a traced id outside the vocabulary scores NaN.
     """
-    logits, params, size = checked_rows(logits, params, vocab_size, backend, vocab_axis)
-    tokens = setting("tokens", tokens, int)
-    if jnp.shape(tokens) != logits.shape[:-1]:
-        raise ValueError(f"tokens must have shape {logits.shape[:-1]}; got {jnp.shape(tokens)}")
-    require("tokens", tokens, lambda t: (t >= -1) & (t < size), f"ids below {size}, or -1")
-    masked = mask_logits(logits, params, vocab_size=size, vocab_axis=vocab_axis, backend=backend)
-    return _token_logprobs(logits, masked, tokens, params, Vocabulary(vocab_axis), size)
+    rows = checked_rows(logits, params, vocab_size, backend, vocab_axis)
+    ids, size = setting("tokens", tokens, int), rows.size
+    if jnp.shape(ids) != rows.shape:
+        raise ValueError(f"tokens must have shape {rows.shape}; got {jnp.shape(ids)}")
+    require("tokens", ids, lambda t: (t >= -1) & (t < size), f"ids below {size}, or -1")
+    return _token_logprobs(rows, ids)
 
 
 def softmax(
-    logits: Any,
-    bias: Any = None,
+    logits: FloatArrayLike,
+    bias: FloatArrayLike | None = None,
     *,
-    finished: Any = None,
-    eos: Any = None,
-    vocab_size: Any = None,
+    finished: PerRowBool | None = None,
+    eos: PerRowInt | None = None,
+    vocab_size: IntLike | None = None,
 ) -> Float[Array, "... V"]:
     """The float32 softmax of `logits + bias`, in which padding gets nothing.
 
@@ -97,7 +105,9 @@ def softmax(
 
 
 @jit_on_mesh(["logits"], static_argnames="size")
-def _biased_softmax(logits: Array, bias: Any, finished: Any, eos: Any, size: int) -> Array:
+def _biased_softmax(
+    logits: Array, bias: Array | None, finished: PerRowBool | None, eos: PerRowInt | None, size: int
+) -> Array:
     rows, biased = logits.shape[:-1], logits[..., :size].astype(jnp.float32)
     if bias is not None:
         biased += bias[..., :size]
@@ -107,37 +117,16 @@ def _biased_softmax(logits: Array, bias: Any, finished: Any, eos: Any, size: int
     return WHOLE.fit(_softmax(biased, 1.0, WHOLE), logits.shape[-1], 0)
 
 
-def _exponents(logits: Array, temperature: Any, vocab: Vocabulary) -> Array:
-    peak = vocab.max(lax.stop_gradient(logits)).astype(jnp.float32)
-    return log_weights(logits, jnp.where(peak > -jnp.inf, peak, jnp.nan), temperature)
-
-
 @jit_on_mesh(["logits"], static_argnames="vocab")
-def _softmax(logits: Array, temperature: Any, vocab: Vocabulary) -> Array:
-    weights = jnp.exp(_exponents(logits, temperature, vocab))
+def _softmax(logits: Array, temperature: PerRow, vocab: Vocabulary) -> Array:
+    peak = vocab.max(lax.stop_gradient(logits)).astype(jnp.float32)
+    weights = jnp.exp(log_weights(logits, jnp.where(peak > -jnp.inf, peak, jnp.nan), temperature))
     return weights / vocab.sum(weights)[..., None]
 
 
-@jit_on_mesh(["logits"], static_argnames=("vocab", "size"))
-def _token_logprobs(
-    logits: Array,
-    masked: Array,
-    tokens: Array,
-    params: SamplingParams,
-    vocab: Vocabulary,
-    size: int,
-) -> TokenLogprobs:
-    ids = jnp.where((tokens < 0) | (tokens >= size), vocab.width(logits), tokens)[..., None]
-    padding = tokens == -1
-
-    def score(logits: Array, temperature: Any) -> Array:
-        # Whatever the padded rows hold must not reach the gradient.
-        logits = vocab.blank(jnp.where(padding[..., None], 0, logits), size, -jnp.inf)
-        exponents = _exponents(logits, temperature, vocab)
-        chosen = vocab.take(exponents, ids, jnp.nan)[..., 0]
-        return jnp.where(padding, 0, chosen - jnp.log(vocab.sum(jnp.exp(exponents))))
-
-    filtered = score(masked, params.temperature)
-    greedy = per_row("temperature", params.temperature, tokens.shape) == 0
-    tempered = jnp.where(greedy, filtered, score(logits, params.temperature))
-    return TokenLogprobs(filtered, tempered, score(logits, 1.0))
+@jit_on_mesh(["rows.logits"])
+def _token_logprobs(rows: ops.Rows, tokens: Array) -> TokenLogprobs:
+    cutoff = ops.differentiable(ops.find_cutoff(rows, details=True), rows)
+    unknown = (tokens < -1) | (tokens >= rows.size)
+    scores = logprobs_of(rows, tokens, cutoff)
+    return TokenLogprobs(**{name: jnp.where(unknown, jnp.nan, x) for name, x in scores.items()})

@@ -1,7 +1,5 @@
 """Masks the tokens that the filters drop."""
 
-from typing import Any
-
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
@@ -9,17 +7,26 @@ from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.types import (
+    Backend,
+    FloatArrayLike,
+    IntArrayLike,
+    IntLike,
+    PerRow,
+    PerRowInt,
+    VocabAxis,
+)
 from jaxspec.ops.weights import valid_params
 from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
 
 
 def mask_logits(
-    logits: Any,
-    params: Any = None,
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
     *,
-    vocab_size: Any = None,
-    vocab_axis: Any = None,
-    backend: str = "auto",
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """The logits with dropped tokens and padding at -inf, and the others unchanged.
 
@@ -27,12 +34,16 @@ def mask_logits(
     the result with `params.without_filters()`. A row with a NaN logit comes back unmasked, and
     one with an invalid traced parameter as NaN, so that the next step flags it.
     """
-    logits, params, size = checked_rows(logits, params, vocab_size, backend, vocab_axis)
-    return _mask_logits(logits, params, size, vocab_axis, backend)
+    return masked(checked_rows(logits, params, vocab_size, backend, vocab_axis))
 
 
 def top_k(
-    logits: Any, k: Any, *, vocab_size: Any = None, vocab_axis: Any = None, backend: str = "auto"
+    logits: FloatArrayLike,
+    k: PerRowInt | None,
+    *,
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """Masks all but the `k` best tokens of each row, preferring the lower id on a tie."""
     return mask_logits(
@@ -45,7 +56,12 @@ def top_k(
 
 
 def top_p(
-    logits: Any, p: Any, *, vocab_size: Any = None, vocab_axis: Any = None, backend: str = "auto"
+    logits: FloatArrayLike,
+    p: PerRow | None,
+    *,
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """Masks all but the fewest best tokens whose probability reaches `p`."""
     return mask_logits(
@@ -58,7 +74,12 @@ def top_p(
 
 
 def min_p(
-    logits: Any, p: Any, *, vocab_size: Any = None, vocab_axis: Any = None, backend: str = "auto"
+    logits: FloatArrayLike,
+    p: PerRow | None,
+    *,
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """Masks the tokens less than `p` times as likely as the best one."""
     return mask_logits(
@@ -71,7 +92,11 @@ def min_p(
 
 
 def keep_tokens(
-    logits: Any, tokens: Any, count: Any = None, *, vocab_size: Any = None
+    logits: FloatArrayLike,
+    tokens: IntArrayLike,
+    count: PerRowInt | None = None,
+    *,
+    vocab_size: IntLike | None = None,
 ) -> Float[Array, "... V"]:
     """Masks all but the listed tokens of each row.
 
@@ -95,16 +120,13 @@ def keep_tokens(
     return _keep_tokens(logits, tokens, count, size)
 
 
-@jit_on_mesh(["logits"], static_argnames=("vocab_size", "vocab_axis", "backend"))
-def _mask_logits(
-    logits: Array, params: SamplingParams, vocab_size: int, vocab_axis: Any, backend: str
-) -> Array:
-    options = {"vocab_size": vocab_size, "vocab_axis": vocab_axis, "backend": backend}
-    cutoff = ops.run("find_cutoff", logits, params, details=False, **options)
-    ids = ops.Vocabulary(vocab_axis).ids(logits)
-    kept = (cutoff.keeps(logits, ids) | ~cutoff.ok[..., None]) & (ids < vocab_size)
-    valid = valid_params(params.broadcast(logits.shape[:-1]))
-    return jnp.where(valid[..., None], jnp.where(kept, logits, -jnp.inf), jnp.nan)
+@jit_on_mesh(["rows.logits"])
+def masked(rows: ops.Rows) -> Array:
+    """`mask_logits`, with its arguments already checked."""
+    cutoff, ids = ops.find_cutoff(rows, details=False), rows.vocab.ids(rows.logits)
+    kept = (cutoff.keeps(rows.logits, ids) | ~cutoff.ok[..., None]) & (ids < rows.size)
+    valid = valid_params(rows.params.broadcast(rows.shape))
+    return jnp.where(valid[..., None], jnp.where(kept, rows.logits, -jnp.inf), jnp.nan)
 
 
 @jit_on_mesh(["logits"], static_argnames="vocab_size")

@@ -1,31 +1,38 @@
 """Draws one token a row."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from jaxspec import ops
 from jaxspec.core.checks import flag, per_row
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
-from jaxspec.ops import Sample, Seeds
+from jaxspec.core.types import (
+    Backend,
+    FloatArrayLike,
+    IntLike,
+    KeyLike,
+    PerRowBool,
+    PerRowInt,
+    VocabAxis,
+)
+from jaxspec.ops import Rows, Sample, Seeds
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
 
 
 def sample(
-    key: Any,
-    logits: Any,
-    params: Any = None,
+    key: KeyLike,
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
     *,
-    position: Any = 0,
-    active: Any = None,
-    logprobs: Any = False,
-    vocab_size: Any = None,
-    vocab_axis: Any = None,
-    backend: str = "auto",
+    position: PerRowInt | None = 0,
+    active: PerRowBool | None = None,
+    logprobs: bool = False,
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Sample:
     """Draws a token from each row's tempered and filtered distribution.
 
@@ -41,30 +48,19 @@ def sample(
         vocab_axis: Inside `shard_map`, the mesh axis that the vocabulary is split along.
         backend: "auto", "xla" or "pallas"; see `backend_info`.
     """
-    logits, params, size = checked_rows(logits, params, vocab_size, backend, vocab_axis)
-    seeds = checked_seeds(key, position, logits.shape[:-1], vocab_axis)
-    active = row_setting("active", active, bool, logits.shape[:-1])
-    return _sample(
-        logits,
-        params,
-        seeds,
-        active,
-        vocab_size=size,
-        vocab_axis=vocab_axis,
-        details=flag("logprobs", logprobs),
-        backend=backend,
-    )
+    rows = checked_rows(logits, params, vocab_size, backend, vocab_axis)
+    seeds = checked_seeds(key, position, rows.shape, vocab_axis)
+    active = row_setting("active", active, bool, rows.shape)
+    return _sample(rows, seeds, active, flag("logprobs", logprobs))
 
 
-@jit_on_mesh(["logits"], static_argnames=("vocab_size", "vocab_axis", "details", "backend"))
-def _sample(
-    logits: Array, params: SamplingParams, seeds: Seeds, active: Array | None, **options: Any
-) -> Sample:
-    drawn = ops.run("draw", logits, params, seeds, **options)
+@jit_on_mesh(["rows.logits"], static_argnames="details")
+def _sample(rows: Rows, seeds: Seeds, active: PerRowBool | None, details: bool) -> Sample:
+    drawn, _ = ops.draw(rows, seeds, details=details)
     if active is None:
         return drawn
-    active = per_row("active", active, drawn.tokens.shape)
-    blanked = jax.tree.map(lambda field: jnp.where(active, field, jnp.zeros_like(field)), drawn)
+    runs = per_row("active", active, rows.shape)
+    blanked = jax.tree.map(lambda field: jnp.where(runs, field, jnp.zeros_like(field)), drawn)
     return dataclasses.replace(
-        blanked, tokens=jnp.where(active, drawn.tokens, -1), ok=drawn.ok | ~active
+        blanked, tokens=jnp.where(runs, drawn.tokens, -1), ok=drawn.ok | ~runs
     )

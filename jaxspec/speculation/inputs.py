@@ -1,8 +1,8 @@
 """The checks that tree verifiers and tree tools share."""
 
 from dataclasses import replace
-from typing import Any
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
@@ -11,17 +11,18 @@ from jaxspec.core.keys import check_key_in_shards, key_words, request_words
 from jaxspec.core.mesh import vary_alike
 from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.tree import DraftTree
-from jaxspec.ops import Vocabulary
-from jaxspec.sampling.arguments import check_vocab_axis
+from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRowInt, VocabAxis
+from jaxspec.ops import Rows, Seeds
+from jaxspec.sampling.arguments import checked_rows
 
 
-def check_tree(tree: Any) -> None:
+def check_tree(tree: object) -> None:
     """Raises unless the argument `tree` is one."""
     if not isinstance(tree, DraftTree):
         raise TypeError(f"tree must be a DraftTree; got {type(tree).__name__}")
 
 
-def node_logits(tree: Any, logits: Any) -> Float[Array, "B N V"]:
+def node_logits(tree: DraftTree, logits: FloatArrayLike) -> Float[Array, "B N V"]:
     """The argument `logits`, checked to have a row for each node of `tree`."""
     check_tree(tree)
     logits = as_logits("logits", logits)
@@ -35,28 +36,60 @@ def node_logits(tree: Any, logits: Any) -> Float[Array, "B N V"]:
 
 
 def verifier_arguments(
-    key: Any, tree: Any, logits: Any, params: Any, position: Any, vocab_axis: Any
-) -> tuple[Any, DraftTree, Float[Array, "B N V"], SamplingParams, Int[Array, " B"]]:
+    key: KeyLike,
+    tree: DraftTree,
+    logits: FloatArrayLike,
+    params: SamplingParams | None,
+    position: PerRowInt,
+    vocab_axis: VocabAxis,
+    backend: Backend,
+) -> tuple[Seeds, DraftTree, Rows]:
     """A verifier's arguments, checked, with a key and a position for each row."""
-    logits, params = node_logits(tree, logits), as_params("params", params)
-    check_params(params, logits.shape[:-1])
-    check_vocab_axis(vocab_axis, logits)
-    rows, words, position = (len(logits),), key_words(key), setting("position", position, int)
-    require("position", position, lambda p: p >= 0, "at least 0")
+    target = checked_rows(node_logits(tree, logits), params, None, backend, vocab_axis)
+    rows, words, start = target.shape[:1], key_words(key), setting("position", position, int)
+    require("position", start, lambda p: p >= 0, "at least 0")
     check_key_in_shards(words, rows, vocab_axis)
-    keys, position = request_words(words, rows), per_row("position", position, rows, jnp.int32)
+    seeds = Seeds(request_words(words, rows), per_row("position", start, rows, jnp.int32), False)
     # The drafter's scratch may be anything, and is not for `jit`.
-    return vary_alike((keys, replace(tree, scratch=None), logits, params, position), vocab_axis)
+    return vary_alike((seeds, replace(tree, scratch=None), target), vocab_axis)
 
 
-def draft_width(name: str, draft: Array, target: Array, vocab_axis: Any) -> int:
-    """The number of ids in the draft's logits, whose shards must hold the same as the target's."""
-    if vocab_axis is not None and draft.shape[-1] != target.shape[-1]:
+def draft_rows(name: str, logits: Array, params: SamplingParams | None, target: Rows) -> Rows:
+    """The distributions at the first few nodes. Without `params`, they have the target's."""
+    if target.vocab_axis is not None and logits.shape[-1] != target.logits.shape[-1]:
         raise ValueError(
-            f"{name} must be as wide as the target's logits along vocab_axis, {target.shape[-1]} "
-            f"a device; got {draft.shape[-1]}. Pad the narrower with -inf before splitting"
+            f"{name} must be as wide as the target's logits along vocab_axis, "
+            f"{target.logits.shape[-1]} a device; got {logits.shape[-1]}. Pad the narrower with "
+            "-inf before splitting"
         )
-    return Vocabulary(vocab_axis).width(draft)
+
+    def of_these_nodes(value: Array) -> Array:
+        return value[..., : logits.shape[-2]] if jnp.ndim(value) == logits.ndim - 1 else value
+
+    params = jax.tree.map(of_these_nodes, target.params if params is None else params)
+    check_params(params, logits.shape[:-1])
+    return Rows(logits, params, target.vocab.width(logits), target.backend, target.vocab_axis)
+
+
+def sampled_rows(tree: DraftTree, target: Rows, most: int) -> Rows | None:
+    """What the children of up to `most` nodes were drawn from, if they were sampled."""
+    if tree.logits is None:
+        return None
+    logits, (batch_size, size) = as_logits("tree.logits", tree.logits), target.shape
+    if logits.ndim != 3 or len(logits) != batch_size or logits.shape[1] > size:
+        raise ValueError(
+            f"tree.logits must have shape ({batch_size}, M, V) with M at most {size}; "
+            f"got {logits.shape}"
+        )
+    params = None if tree.params is None else as_params("tree.params", tree.params)
+    return draft_rows("tree.logits", logits[:, :most], params, target)
+
+
+def certain_rows(tokens: Int[Array, "..."], target: Rows) -> Rows:
+    """The distributions of drafts that were chosen outright."""
+    is_token = target.vocab.ids(target.logits) == tokens[..., None]
+    logits = jnp.log(is_token.astype(target.logits.dtype))
+    return replace(target, logits=logits, params=SamplingParams(), summary=None)
 
 
 def has_unknown_child(tree: DraftTree, vocab_size: int) -> Bool[Array, "B N"]:

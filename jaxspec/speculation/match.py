@@ -1,29 +1,36 @@
 """Sample-and-match: exact for any tree, however its drafts were chosen."""
 
-from typing import Any
-
 import jax.numpy as jnp
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Bool, Int
 
+from jaxspec import ops
+from jaxspec.core.checks import per_row
+from jaxspec.core.keys import request_words
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import (
+    Backend,
+    FloatArrayLike,
+    KeyLike,
+    PerRowInt,
+    VocabAxis,
+)
 from jaxspec.core.verdict import Verdict
-from jaxspec.ops import Vocabulary
-from jaxspec.sampling import sample
+from jaxspec.ops import Cutoff, Rows, Sample, Seeds
 from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
 
 
 def verify_match(
-    key: Any,
-    tree: Any,
-    logits: Any,
-    params: Any = None,
+    key: KeyLike,
+    tree: DraftTree,
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
     *,
-    position: Any = 0,
-    vocab_axis: Any = None,
-    backend: Any = "auto",
+    position: PerRowInt = 0,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Verdict:
     """Draws from the target at each node, and follows the drafts that agree with the draws.
 
@@ -39,33 +46,41 @@ def verify_match(
         vocab_axis: As in `sample`.
         backend: Likewise.
     """
-    arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis)
-    return _verify_match(*arguments, vocab_axis, backend)
+    arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis, backend)
+    return match_rule(*arguments, False)[0]
 
 
-@jit_on_mesh(["logits"], static_argnames=("vocab_axis", "backend"))
-def _verify_match(
-    keys: Any,
-    tree: DraftTree,
-    logits: Float[Array, "B N V"],
-    params: SamplingParams,
-    position: Int[Array, " B"],
-    vocab_axis: Any,
-    backend: str,
-) -> Verdict:
-    positions = position[:, None] + tree.depths
-    drawn = sample(keys, logits, params, position=positions, vocab_axis=vocab_axis, backend=backend)
-    agrees = (tree.tokens == gather(drawn.tokens, tree.parents)) & gather(drawn.ok, tree.parents)
-    unknown = has_unknown_child(tree, Vocabulary(vocab_axis).width(logits))
-    return follow(tree, agrees, drawn.tokens, drawn.ok & ~unknown)
+@jit_on_mesh(["target.logits"], static_argnames="details")
+def match_rule(
+    seeds: Seeds, tree: DraftTree, target: Rows, details: bool
+) -> tuple[Verdict, Cutoff | None]:
+    # A draw seldom needs its cutoff, and records need only those of the nodes that are reached.
+    details &= target.shape[1] == 1
+    nodes = tree.tokens, tree.parents, tree.depths
+    drawn, agrees, cutoff = match_drafts(seeds, *nodes, target, details)
+    last = jnp.argmax(jnp.where(reached_nodes(tree, agrees), tree.depths, -1), axis=1)
+    ok = drawn.ok & ~has_unknown_child(tree, target.size)
+    return verdict_at(tree, last, *gather((drawn.tokens, ok), last)), cutoff
 
 
-def follow(
-    tree: DraftTree, accepted: Bool[Array, "B N"], draws: Int[Array, "B N"], ok: Bool[Array, "B N"]
-) -> Verdict:
-    """The verdict of the longest path of `accepted` nodes, ended by its last node's draw."""
-    last = jnp.argmax(jnp.where(reached_nodes(tree, accepted), tree.depths, -1), axis=1)
-    return verdict_at(tree, last, gather(draws, last), gather(ok, last))
+def match_drafts(
+    seeds: Seeds,
+    tokens: Int[Array, "*R N"],
+    parents: Int[Array, "*R N"],
+    depths: Int[Array, "*R N"],
+    target: Rows,
+    details: bool,
+) -> tuple[Sample, Bool[Array, "*R N"], Cutoff | None]:
+    """Each node's draw, as plain sampling would make it; and whether its token is its parent's."""
+    rows = tokens.shape[:-1]
+    positions = per_row("position", seeds.position, rows)[..., None] + depths
+    seeds = Seeds(request_words(seeds.words, rows), positions, by_index=False)
+    drawn, cutoff = ops.draw(target, seeds, details=details)
+    wanted, sound = (
+        jnp.take_along_axis(each, jnp.maximum(parents, 0), axis=-1, mode="clip")
+        for each in (drawn.tokens, drawn.ok)
+    )
+    return drawn, (tokens == wanted) & sound, cutoff
 
 
 def reached_nodes(tree: DraftTree, accepted: Bool[Array, "B N"]) -> Bool[Array, "B N"]:

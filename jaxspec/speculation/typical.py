@@ -1,34 +1,42 @@
 """Typical acceptance, which changes the output's distribution."""
 
-from typing import Any
-
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
+from jaxspec.core.types import (
+    Backend,
+    FloatArrayLike,
+    KeyLike,
+    PerRow,
+    PerRowInt,
+    VocabAxis,
+)
 from jaxspec.core.verdict import Verdict
-from jaxspec.ops import Vocabulary
+from jaxspec.ops import Rows, Seeds, Vocabulary
 from jaxspec.sampling import probs, sample
 from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
 from jaxspec.speculation.match import reached_nodes, verdict_at
 
+_EPSILON, _ALPHA = 0.09, 0.3
+
 
 def verify_typical(
-    key: Any,
-    tree: Any,
-    logits: Any,
-    params: Any = None,
+    key: KeyLike,
+    tree: DraftTree,
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
     *,
-    epsilon: Any = 0.09,
-    alpha: Any = 0.3,
-    position: Any = 0,
-    vocab_axis: Any = None,
-    backend: Any = "auto",
+    epsilon: PerRow = _EPSILON,
+    alpha: PerRow = _ALPHA,
+    position: PerRowInt = 0,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
 ) -> Verdict:
     """**Changes the output's distribution**: every plausible draft passes, as in Medusa.
 
@@ -39,29 +47,25 @@ def verify_typical(
         epsilon: From 0 to 1; a scalar or `[B]`.
         alpha: At least 0; a scalar or `[B]`. The other arguments are those of `verify_match`.
     """
-    arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis)
+    arguments = verifier_arguments(key, tree, logits, params, position, vocab_axis, backend)
     epsilon, alpha = setting("epsilon", epsilon, float), setting("alpha", alpha, float)
     require("epsilon", epsilon, lambda e: (e >= 0) & (e <= 1), "from 0 to 1")
     require("alpha", alpha, lambda a: a >= 0, "at least 0")
-    rows = tree.num_nodes.shape
-    limits = per_row("epsilon", epsilon, rows), per_row("alpha", alpha, rows)
-    return _verify_typical(*arguments, *limits, vocab_axis, backend)
+    return _verify_typical(*arguments, epsilon, alpha)
 
 
-@jit_on_mesh(["logits"], static_argnames=("vocab_axis", "backend"))
+def typical_rule(seeds: Seeds, tree: DraftTree, target: Rows, _: bool) -> tuple[Verdict, None]:
+    return _verify_typical(seeds, tree, target, _EPSILON, _ALPHA), None
+
+
+@jit_on_mesh(["target.logits"])
 def _verify_typical(
-    keys: Any,
-    tree: DraftTree,
-    logits: Float[Array, "B N V"],
-    params: SamplingParams,
-    position: Int[Array, " B"],
-    epsilon: Float[Array, " B"],
-    alpha: Float[Array, " B"],
-    vocab_axis: Any,
-    backend: str,
+    seeds: Seeds, tree: DraftTree, target: Rows, epsilon: PerRow, alpha: PerRow
 ) -> Verdict:
-    vocab, options = Vocabulary(vocab_axis), {"vocab_axis": vocab_axis, "backend": backend}
-    p, vocab_size = probs(logits, params, **options), vocab.width(logits)
+    vocab, options = target.vocab, {"vocab_axis": target.vocab_axis, "backend": target.backend}
+    rows, vocab_size = tree.num_nodes.shape, target.size
+    epsilon, alpha = per_row("epsilon", epsilon, rows), per_row("alpha", alpha, rows)
+    p = probs(target.logits, target.params, **options)
     entropy = vocab.sum(jax.scipy.special.entr(p))
     bars = jnp.minimum(epsilon[:, None], alpha[:, None] * jnp.exp(-entropy))
     chances = _under_parents(p, tree, vocab)
@@ -74,8 +78,9 @@ def _verify_typical(
     deepest = depths == depths.max(axis=1, keepdims=True)
     last = jnp.argmax(jnp.where(deepest & reached, likelihoods, -jnp.inf), axis=1)
 
-    at_last = gather((logits, params.broadcast(tree.tokens.shape)), last)
-    drawn = sample(keys, *at_last, position=position + gather(tree.depths, last), **options)
+    at_last = gather((target.logits, target.params.broadcast(tree.tokens.shape)), last)
+    position = seeds.position + gather(tree.depths, last)
+    drawn = sample(seeds.words, *at_last, position=position, **options)
     ok = drawn.ok & ~gather(has_unknown_child(tree, vocab_size), last)
     return verdict_at(tree, last, drawn.tokens, ok & (epsilon >= 0) & (epsilon <= 1) & (alpha >= 0))
 

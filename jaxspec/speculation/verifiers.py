@@ -1,25 +1,39 @@
 """The verifiers that `verifier=` knows by name."""
 
 from collections.abc import Callable
-from typing import Any
 
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.verdict import Verdict
-from jaxspec.speculation.block import verify_block
-from jaxspec.speculation.match import verify_match
-from jaxspec.speculation.rejection import verify_rejection
-from jaxspec.speculation.typical import verify_typical
+from jaxspec.core.verifier import Verifier
+from jaxspec.ops import Cutoff, Rows, Seeds
+from jaxspec.speculation.block import block_rule, verify_block
+from jaxspec.speculation.match import match_rule, verify_match
+from jaxspec.speculation.rejection import rejection_rule, verify_rejection
+from jaxspec.speculation.typical import typical_rule, verify_typical
+
+Rule = Callable[[Seeds, DraftTree, Rows, bool], tuple[Verdict, Cutoff | None]]
+"""A verifier on checked arguments. If the last, `details`, is true and it has found the cutoffs of
+the target's nodes, it returns them too, so that the records need not."""
 
 
-def _verify_auto(key: Any, tree: DraftTree, *args: Any, **kwargs: Any) -> Verdict:
-    return (verify_match if tree.logits is None else verify_rejection)(key, tree, *args, **kwargs)
+def _auto_rule(
+    seeds: Seeds, tree: DraftTree, target: Rows, details: bool
+) -> tuple[Verdict, Cutoff | None]:
+    return (match_rule if tree.logits is None else rejection_rule)(seeds, tree, target, details)
 
 
-# Each follows the `Verifier` protocol, and takes `backend=` too.
-VERIFIERS: dict[str, Callable[..., Verdict]] = {
-    "auto": _verify_auto,
+RULES: dict[str, Rule] = {
+    "auto": _auto_rule,
+    "match": match_rule,
+    "rejection": rejection_rule,
+    "block": block_rule,
+    "typical": typical_rule,
+}
+VERIFIERS: dict[str, Verifier | str] = {
+    "auto": "auto",
     "match": verify_match,
     "rejection": verify_rejection,
     "block": verify_block,
     "typical": verify_typical,
 }
+"""The public functions that stand for those names."""

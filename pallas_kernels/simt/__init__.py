@@ -18,8 +18,10 @@ from pallas_kernels.simt.layouts import (
     iota,
     layout_of,
     padded,
+    pick,
 )
-from pallas_kernels.simt.memory import gather, reserve, scatter, sync, with_shared
+from pallas_kernels.simt.lists import append_pairs, pair_list
+from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
 from pallas_kernels.simt.pointers import OneOf, Ref
 from pallas_kernels.simt.registers import regroup
 from pallas_kernels.simt.scan import cumsum
@@ -32,6 +34,7 @@ __all__ = [
     "OneOf",
     "Ref",
     "across",
+    "append_pairs",
     "as_float32",
     "cond",
     "cumsum",
@@ -45,8 +48,9 @@ __all__ = [
     "load_tile",
     "max_or_nan",
     "padded",
+    "pair_list",
+    "pick",
     "regroup",
-    "reserve",
     "scatter",
     "sync",
     "token_ids",

@@ -50,6 +50,14 @@ def across(values: Array) -> Array:
     return laid_out(lax.broadcast_in_dim(values, (TILE, CHUNK), (0,)))
 
 
+def pick(values: Array, index: Array) -> Array:
+    """One element of an int32 or float32 vector, in every thread; 0 if there is none."""
+    # A warp adds integers in one instruction.
+    bits = lax.bitcast_convert_type(values, jnp.int32)
+    chosen = jnp.sum(jnp.where(iota(values.size) == index, bits, 0))
+    return lax.bitcast_convert_type(chosen, values.dtype)
+
+
 def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
     """`lax.cond`, with results in one layout. Mosaic lowers `if_false` twice: keep it short."""
     return lax.cond(

@@ -90,23 +90,6 @@ def scatter(
     )
 
 
-def reserve(counter: Ref, where: Array) -> Array:
-    """Gives each true element a number of its own, counting on from shared `counter[0]`."""
-    if interpreting.value:
-        first = counter[0]
-        counter[0] = first + jnp.sum(where, dtype=jnp.int32)
-        return first + jnp.cumsum(where, dtype=jnp.int32).reshape(where.shape) - 1
-
-    def emit(pointer: Pointer, wanted: list[Register]) -> list[list[Register]]:
-        target = pointer.start
-        code = "mov.b32 $0, 0; @$1 atom.shared.add.s32 $0, [$2], 1;"
-        return [[ptx(code, "=&r,b,r", where, target, out=integer(32)) for where in wanted]]
-
-    return inline(
-        emit, counter, [where], [jax.ShapeDtypeStruct(where.shape, jnp.int32)], writes=True
-    )[0]
-
-
 def sync(blocks: int = 1) -> None:
     """Waits for all threads of a cluster of `blocks`, whose shared stores are then visible."""
     if interpreting.value:

@@ -86,7 +86,7 @@ def test_sorted_candidates_are_the_head_of_the_ranking(backend, case):
 
 
 def test_long_rows_with_any_leading_shape(compiled_backend):
-    """On a CPU, the twins take these one at a time."""
+    """The twins gather those that need a search, a few at a time."""
     logits, params, settings = rows.cases(20_000, jnp.bfloat16, stride=13)
     grid = jax.tree.map(lambda x: x.reshape(3, 5, *x.shape[1:]), (logits, params))
     probs = np.reshape(js.probs(*grid, backend=compiled_backend), logits.shape)
@@ -119,10 +119,10 @@ def test_probs_and_token_logprobs(compiled_backend):
 
 
 def test_the_normaliser_is_the_mass_that_the_cutoff_keeps(backend, case):
-    """Verification divides by it, and without details the kernels may not add it up."""
+    """Verification divides by it."""
     logits, params, settings = load(case)
-    find = functools.partial(ops.run, "find_cutoff", vocab_size=case[0], backend=backend)
-    cutoff = jax.jit(functools.partial(find, details=False))(logits, params)
+    find = jax.jit(functools.partial(ops.find_cutoff, details=False))
+    cutoff = find(ops.Rows(jnp.asarray(logits), params, case[0], backend))
     kept = np.asarray(cutoff.keeps(jnp.asarray(logits), jnp.arange(case[0])))
     for row, keeps, mass, setting in zip(logits, kept, cutoff.mass.tolist(), settings, strict=True):
         best = rows.expected_probs(row, setting, keeps.sum()).max()

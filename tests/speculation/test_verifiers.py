@@ -72,14 +72,16 @@ def sampled_tree(q, replace=False):
     [(Q, False), (P, False), (np.array([1.0, 0, 0]), False), (Q, True)],
     ids=["opposed", "equal", "used up", "repeats"],
 )
-def test_rejection_over_siblings_is_exact(q, replace):
-    verdict = js.verify_rejection(KEY, sampled_tree(q, replace), logits_of(P, ROWS, 5))
+def test_rejection_over_siblings_is_exact(q, replace, compiled_backend):
+    tree, logits = sampled_tree(q, replace), logits_of(P, ROWS, 5)
+    verdict = js.verify_rejection(KEY, tree, logits, backend=compiled_backend)
     assert verdict.ok.all()
     assert_distribution(completed(verdict, P, 3), np.einsum("i,j,k", P, P, P))
 
 
-def test_a_second_sibling_gets_what_the_first_left_over():
-    verdict = js.verify_rejection(KEY, sampled_tree(Q), logits_of(P, ROWS, 5))
+def test_a_second_sibling_gets_what_the_first_left_over(compiled_backend):
+    tree, logits = sampled_tree(Q), logits_of(P, ROWS, 5)
+    verdict = js.verify_rejection(KEY, tree, logits, backend=compiled_backend)
     # Only token 0 is ever rejected. That leaves p = [0, .3, .7] and q = [0, .875, .125].
     first, second = 0.5, 0.5 * (0.3 + 0.125)
     assert_distribution(np.maximum(verdict.path[:, 1], 0), [1 - first - second, first, second])
@@ -91,23 +93,27 @@ def sampled_chain(q, num_drafts=None):
 
 
 @pytest.mark.parametrize("q", [Q, P, np.array([1.0, 0, 0])], ids=["opposed", "equal", "certain"])
-def test_block_verification_is_exact(q):
+def test_block_verification_is_exact(q, compiled_backend):
     chain = sampled_chain(q, np.resize([2, 2, 2, 1, 0], ROWS))
-    verdict = js.verify_block(KEY, chain, logits_of(P, ROWS, 3))
+    verdict = js.verify_block(KEY, chain, logits_of(P, ROWS, 3), backend=compiled_backend)
     assert verdict.ok.all()
     assert (verdict.num_accepted < chain.num_nodes).all()
     assert_distribution(completed(verdict, P, 3), np.einsum("i,j,k", P, P, P))
 
 
-def test_block_verification_accepts_more_than_token_by_token():
+def test_block_verification_accepts_more_than_token_by_token(compiled_backend):
     p, q = np.array([1, 2, 0]) / 3, np.array([2, 1, 0]) / 3
     call = (KEY, sampled_chain(q), logits_of(p, ROWS, 3))
-    assert js.verify_block(*call).num_accepted.mean() == pytest.approx(11 / 9, abs=0.012)
-    assert js.verify_rejection(*call).num_accepted.mean() == pytest.approx(10 / 9, abs=0.012)
+    assert js.verify_block(*call, backend=compiled_backend).num_accepted.mean() == pytest.approx(
+        11 / 9, abs=0.012
+    )
+    assert js.verify_rejection(
+        *call, backend=compiled_backend
+    ).num_accepted.mean() == pytest.approx(10 / 9, abs=0.012)
 
 
 @pytest.mark.parametrize("verifier", [js.verify_block, js.verify_rejection, js.verify_typical])
-def test_only_nodes_that_are_reached_flag_a_row(verifier):
+def test_only_nodes_that_are_reached_flag_a_row(verifier, backend):
     # The target is sure of token 1.
     drafts, nan_at, sizes, num_accepted, ok = zip(
         ([1, 1], None, 3, 2, True),
@@ -131,7 +137,7 @@ def test_only_nodes_that_are_reached_flag_a_row(verifier):
         jnp.zeros((len(drafts), 2, 3)),
         is_chain=verifier is js.verify_block,
     )
-    verdict = verifier(KEY, tree, logits)
+    verdict = verifier(KEY, tree, logits, backend=backend)
     assert verdict.num_accepted.tolist() == list(num_accepted)
     assert verdict.ok.tolist() == list(ok)
     assert verdict.num_emitted.tolist() == [3, 1, 2, 1, 2, 2, 0]

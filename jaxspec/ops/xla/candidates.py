@@ -4,42 +4,27 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.params import SamplingParams
 from jaxspec.ops.backend import is_partitioned
-from jaxspec.ops.types import Candidates, Cutoff
-from jaxspec.ops.vocabulary import WHOLE, Vocabulary
+from jaxspec.ops.types import Candidates, Cutoff, Rows
+from jaxspec.ops.vocabulary import Vocabulary
 from jaxspec.ops.weights import kept_weights
 from jaxspec.ops.xla.cutoff import find_cutoff
+from jaxspec.ops.xla.shortlist import ranked
 
 
-def select_sorted(
-    logits: Float[Array, "*R V"],
-    params: SamplingParams,
-    *,
-    vocab_size: int,
-    limit: int,
-    vocab: Vocabulary = WHOLE,
-) -> Candidates:
-    cutoff = find_cutoff(logits, params, vocab_size=vocab_size, details=True, vocab=vocab)
-    logits = vocab.fit(logits, vocab_size, -jnp.inf)
-    return best_kept(logits, cutoff, params.temperature, limit, vocab)
+def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+    return best_kept(rows, find_cutoff(rows, details=True), limit)
 
 
-def best_kept(
-    logits: Float[Array, "*R V"],
-    cutoff: Cutoff,
-    temperature: object,
-    limit: int,
-    vocab: Vocabulary = WHOLE,
-) -> Candidates:
+def best_kept(rows: Rows, cutoff: Cutoff, limit: int) -> Candidates:
     """The first `limit` tokens of the prefix that `cutoff` keeps."""
     assert cutoff.kept is not None
-    # top_k puts the lower id first on a tie, but ranks -0.0 below 0.0.
-    logits = jnp.where(logits == 0, 0, logits).astype(jnp.float32)
+    vocab = rows.vocab
+    logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
     values, ids = (
         _best(logits, limit) if vocab.axis is None else _best_of_shards(logits, limit, vocab)
     )
-    probs = kept_weights(values, ids, cutoff, temperature) / cutoff.mass[..., None]
+    probs = kept_weights(values, ids, cutoff, rows.params.temperature) / cutoff.mass[..., None]
     padding = [(0, 0)] * (ids.ndim - 1) + [(0, limit - ids.shape[-1])]
     kept = jnp.arange(limit) < cutoff.kept[..., None]
     return Candidates(
@@ -51,13 +36,11 @@ def best_kept(
 
 
 def _best(values: Float[Array, "*R V"], limit: int) -> tuple[Array, Int[Array, "*R n"]]:
-    limit = min(limit, values.shape[-1])
     if not is_partitioned(values):
-        values, index = lax.top_k(values, limit)
-        return values, index
+        return ranked(values, limit)
     # For top_k, XLA gathers every row on every device. A sort stays where its rows are.
     index = lax.broadcasted_iota(jnp.int32, values.shape, values.ndim - 1)
-    negated, index = lax.sort_key_val(-values, index)
+    negated, index = lax.sort_key_val(-values.astype(jnp.float32), index)
     return -negated[..., :limit], index[..., :limit]
 
 

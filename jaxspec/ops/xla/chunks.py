@@ -1,25 +1,55 @@
-"""Two-level views of a row, which keep scans and noise far shorter than the vocabulary."""
+"""Two-level views of a row, which keep scans, sorts and noise far shorter than the vocabulary."""
+
+from collections.abc import Sequence
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Int, Shaped
 
-from jaxspec.ops.vocabulary import Vocabulary
+from jaxspec.ops.vocabulary import WHOLE, Vocabulary
 
 CHUNK = 128
+_PART = 2048  # Of a row, in the first of two steps that sum it.
 
 
-def chunked(row: Shaped[Array, "*R V"]) -> Shaped[Array, "*R chunks width"]:
-    """The row cut into chunks, the last one padded with zeros."""
-    width = min(CHUNK, row.shape[-1])
-    padded = jnp.pad(row, [(0, 0)] * (row.ndim - 1) + [(0, -row.shape[-1] % width)])
-    return padded.reshape(*row.shape[:-1], padded.shape[-1] // width, width)
+def chunked(
+    row: Shaped[Array, "*R V"], fill: float = 0, width: int = CHUNK
+) -> Shaped[Array, "*R chunks width"]:
+    """The row cut into chunks, the last one padded with `fill`."""
+    width = min(width, row.shape[-1])
+    chunks = -(-row.shape[-1] // width)
+    return WHOLE.fit(row, chunks * width, fill).reshape(*row.shape[:-1], chunks, width)
+
+
+def chunk_sums(row: Shaped[Array, "*R V"]) -> Shaped[Array, "*R chunks"]:
+    # XLA would merge this with a sum that follows, and read the row again for any other use.
+    return lax.optimization_barrier(chunked(row).sum(-1))
+
+
+def in_whole_parts(logits: Shaped[Array, "*R V"], vocab: Vocabulary) -> Shaped[Array, "*R _"]:
+    """Pads what the terms of `row_sums` are made from, or each would be padded by itself."""
+    size = vocab.width(logits)
+    return vocab.fit(logits, size + -size % min(_PART, size), -jnp.inf)
+
+
+def row_sums(terms: Sequence[Array], vocab: Vocabulary) -> Shaped[Array, "*R n"]:
+    """The sum of each term. On an accelerator they share one pass, one launch and one exchange."""
+    if len(terms) == 1:
+        return vocab.sum(terms[0])[..., None]
+    parts = [chunked(term, width=_PART).sum(-1) for term in terms]
+    return vocab.sum(jnp.stack(lax.optimization_barrier(parts), axis=-2))
+
+
+def take_chunks(
+    chunks: Shaped[Array, "*R chunks width"], index: Int[Array, "*R n"]
+) -> Shaped[Array, "*R n width"]:
+    return jnp.take_along_axis(chunks, index[..., None], axis=-2, mode="clip")
 
 
 def take_chunk(
     chunks: Shaped[Array, "*R chunks width"], index: Int[Array, "*R"]
 ) -> Shaped[Array, "*R width"]:
-    return jnp.take_along_axis(chunks, index[..., None, None], axis=-2, mode="clip")[..., 0, :]
+    return take_chunks(chunks, index[..., None])[..., 0, :]
 
 
 def nth_true(

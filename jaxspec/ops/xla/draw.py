@@ -1,98 +1,89 @@
-"""Draws by exponential races: one among the chunks, then one among the winner's tokens."""
+"""Draws a token a row.
+
+Most rows never need their cutoff. A few tokens are proposed without the filters, and the first
+that top-p and min-p keep is the result. Only where none is, or under top-k, is the kept set found
+and drawn from. Either way gives a kept token in proportion to its weight, so the mixture does.
+"""
 
 import jax.numpy as jnp
-import numpy as np
-from jax import lax
-from jaxtyping import Array, Float, Int, UInt32
+from jaxtyping import Array, Bool, Float, Int, UInt32
 
-from jaxspec.core.checks import per_row
-from jaxspec.core.keys import Role, derive, draw_tag, request_words
-from jaxspec.core.params import SamplingParams
-from jaxspec.ops.types import Sample, Seeds
-from jaxspec.ops.vocabulary import WHOLE, Vocabulary
-from jaxspec.ops.weights import drawn_logprobs, kept_weights
-from jaxspec.ops.xla.chunks import CHUNK, chunked, take_chunk
-from jaxspec.ops.xla.cutoff import find_cutoff
+from jaxspec.core.keys import Role, draw_tag
+from jaxspec.ops.types import Cutoff, Rows, Sample, Seeds, in_prefix
+from jaxspec.ops.weights import kept_weights, logprobs_of
+from jaxspec.ops.xla.chunks import in_whole_parts, row_sums
+from jaxspec.ops.xla.control import in_groups, where_needed
+from jaxspec.ops.xla.cutoff import cutoff_of
+from jaxspec.ops.xla.race import draw_words, race
+from jaxspec.ops.xla.row import Row, load
+from jaxspec.ops.xla.shortlist import SHORT_ROW
 
-
-def draw(
-    logits: Float[Array, "*R V"],
-    params: SamplingParams,
-    seeds: Seeds,
-    *,
-    vocab_size: int,
-    details: bool,
-    vocab: Vocabulary = WHOLE,
-) -> Sample:
-    cutoff = find_cutoff(logits, params, vocab_size=vocab_size, details=details, vocab=vocab)
-    real = vocab.fit(logits, vocab_size, -jnp.inf)
-    weights = kept_weights(real, vocab.ids(real), cutoff, params.temperature)
-    tokens = draw_index(draw_words(seeds, logits.shape[:-1], draw_tag(Role.TOKEN)), weights, vocab)
-    if not details:
-        return Sample(tokens, cutoff.ok)
-    logprobs = drawn_logprobs(logits, tokens, cutoff, params.temperature, vocab)
-    return Sample(tokens, cutoff.ok, kept=cutoff.kept, **logprobs)
+_PROPOSALS = 4
 
 
-def draw_words(seeds: Seeds, rows: tuple[int, ...], tag: Array) -> UInt32[Array, "... 2"]:
-    """The key of each row's draw. `tag` may have one more axis than the rows."""
-    words = request_words(seeds.words, rows) if seeds.by_index else seeds.words
-    rows += tag.shape[len(rows) :]
-    words = jnp.stack([per_row("key", words[..., half], rows) for half in (0, 1)], axis=-1)
-    return derive(words, tag, per_row("position", seeds.position, rows))
+def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+    row, words = load(rows), draw_words(seeds, rows.shape, draw_tag(Role.TOKEN))
+    known = cutoff_of(row, details=True) if details else None
+
+    def from_kept(needed: Array | bool) -> Array:
+        cutoff = known or cutoff_of(row, needed, details=False)
+
+        def weigh(ids: Array, logits: Array) -> Array:
+            return kept_weights(logits, ids, cutoff, row.temperature)
+
+        last = range(_PROPOSALS, _PROPOSALS + 1)
+        return race(words, weigh, [row.logits], row.vocab, last)[..., 0]
+
+    if row.size <= SHORT_ROW:
+        tokens = from_kept(True)
+    else:
+        tokens, stands = _propose(row, words, known)
+        tokens = where_needed(~stands, lambda: from_kept(~stands), tokens, row.vocab)
+    if known is None:
+        return Sample(tokens, row.ok), None
+    return Sample(tokens, row.ok, **logprobs_of(rows, tokens, known), kept=known.kept), known
 
 
-def draw_index(
-    words: UInt32[Array, "*R 2"], weights: Float[Array, "*R V"], vocab: Vocabulary
-) -> Int[Array, "*R"]:
-    """An id in proportion to `weights`; 0 if all are 0. Splitting them does not change it."""
-    if vocab.axis is None:
-        chunks = chunked(weights)
-        chunk = _race(words, 0, chunks.sum(-1))
-        return chunk * chunks.shape[-1] + _race(words, 1, take_chunk(chunks, chunk))
-    numbers, sums = _chunks_begun_here(weights, vocab)
-    scores = _scores(words, 0, sums, numbers)
-    wins = scores == vocab.max(scores)[..., None]
-    first = CHUNK * vocab.min(jnp.where(wins, numbers, vocab.width(weights)))
-    return first + _race(words, 1, vocab.take(weights, first[..., None] + jnp.arange(CHUNK), 0))
+def _propose(
+    row: Row, words: UInt32[Array, "*R 2"], known: Cutoff | None
+) -> tuple[Int[Array, "*R"], Bool[Array, "*R"]]:
+    """The first proposal that is kept, and whether there is one."""
+    vocab, greedy = row.vocab, row.top_k == 1
+    tokens = race(words, lambda _, x: row.weights(x), [row.logits], vocab, range(_PROPOSALS))
+    logits = vocab.take(row.logits, tokens, -jnp.inf)
+    kept = (logits >= row.floor[..., None]) & (row.top_k == 0)[..., None]
+    if known is None:
+        kept = _in_nucleus(row, tokens, logits, kept)
+    else:
+        kept &= known.keeps(logits, tokens)
+    first = jnp.take_along_axis(tokens, jnp.argmax(kept, axis=-1, keepdims=True), axis=-1)[..., 0]
+    return jnp.where(greedy, row.best, first), greedy | kept.any(axis=-1)
 
 
-def _chunks_begun_here(
-    weights: Float[Array, "*R V"], vocab: Vocabulary
-) -> tuple[Int[Array, " n"], Float[Array, "*R n"]]:
-    """The numbers and weights of the whole row's chunks that begin in this shard, then zeros."""
-    start, width = vocab.start(weights), weights.shape[-1]
-    # The shard's own chunks are out of step with the row's, so each ends one and begins the next.
-    chunks = chunked(weights)
-    begins = jnp.arange(chunks.shape[-1]) >= -start % CHUNK
-    ends, beginnings = (jnp.where(part, chunks, 0).sum(-1) for part in (~begins, begins))
-    sums = beginnings + WHOLE.fit(ends[..., 1:], ends.shape[-1], 0)
-    numbers = -(-start // CHUNK) + jnp.arange(sums.shape[-1], dtype=jnp.int32)
+def _in_nucleus(
+    row: Row, tokens: Int[Array, "*R A"], logits: Float[Array, "*R A"], kept: Bool[Array, "*R A"]
+) -> Bool[Array, "*R A"]:
+    """Which of the proposals `kept` so far top-p keeps too. Only the first such is sure.
 
-    # Its last chunk may go on in later shards.
-    last = (start + width - 1) // CHUNK
-    heads = lax.all_gather(ends[..., 0], vocab.axis, axis=ends.ndim - 1)
-    goes_on = jnp.arange(heads.shape[-1]) * width // CHUNK == last
-    rest = jnp.where(goes_on, heads, 0).sum(-1, keepdims=True)
-    return numbers, sums + jnp.where(numbers == last, rest, 0)
-
-
-def _race(
-    words: UInt32[Array, "*R 2"], level: int, weights: Float[Array, "*R n"]
-) -> Int[Array, "*R"]:
-    if weights.shape[-1] == 1:
-        return jnp.zeros_like(weights[..., 0], jnp.int32)
-    scores = _scores(words, level, weights, jnp.arange(weights.shape[-1]))
-    return jnp.argmax(scores, axis=-1).astype(jnp.int32)
+    The summary bounds the mass above each from both sides, which nearly always decides.
+    """
+    room = jnp.where(row.top_p < 1, row.top_p * row.total, jnp.inf)[..., None]
+    maxima, bars = row.maxima[..., None, :], logits[..., None]
+    most = row.vocab.sum(jnp.where(maxima >= bars, row.masses[..., None, :], 0)) - row.weights(
+        logits
+    )
+    least = row.vocab.sum(jnp.where(maxima > bars, row.weights(row.maxima)[..., None, :], 0))
+    possible = kept & (least < room)
+    first = jnp.argmax(possible, axis=-1, keepdims=True)
+    unsure = jnp.take_along_axis(possible & (most >= room), first, axis=-1)[..., 0]
+    inputs = row, tokens, logits, room
+    return possible & in_groups(unsure, _weigh_above, inputs, possible, row.vocab, row.size)
 
 
-def _scores(
-    words: UInt32[Array, "*R 2"],
-    level: int,
-    weights: Float[Array, "*R n"],
-    numbers: Int[Array, " n"],
-) -> Float[Array, "*R n"]:
-    bits = derive(words[..., None, :], level, numbers)[..., 0]
-    # An unlikely entry wins by a tiny time, and near 0 this uniform keeps all 32 bits.
-    uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, np.float32(1 - 2.0**-24))
-    return jnp.where(weights > 0, weights / -jnp.log1p(-uniform), -1)
+def _weigh_above(inputs: tuple[Row, Array, Array, Array], *_: object) -> Bool[Array, "..."]:
+    row, tokens, logits, room = inputs
+    every = in_whole_parts(row.logits, row.vocab)
+    weights, ids = row.weights(every), row.vocab.ids(every)
+    proposals = ((logits[..., i, None], tokens[..., i, None]) for i in range(_PROPOSALS))
+    above = [in_prefix(every, ids, logit, token - 1) for logit, token in proposals]
+    return row_sums([jnp.where(each, weights, 0) for each in above], row.vocab) < room

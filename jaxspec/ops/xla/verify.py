@@ -1,4 +1,4 @@
-"""Rejection sampling along a chain of drafts."""
+"""Rejection sampling along a chain of drafts, token by token or as a block."""
 
 import jax
 import jax.numpy as jnp
@@ -6,79 +6,68 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.keys import Role, draw_tag, uniform
-from jaxspec.core.params import SamplingParams
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops.chain import chain_verdict, walk_chain, with_bonus_slot
-from jaxspec.ops.types import Cutoff, Drafts, Seeds
-from jaxspec.ops.vocabulary import WHOLE, Vocabulary
-from jaxspec.ops.weights import kept_weights
-from jaxspec.ops.xla.cutoff import find_cutoff
-from jaxspec.ops.xla.draw import draw_index, draw_words
+from jaxspec.ops.types import Chain, Cutoff, Rows, Seeds
+from jaxspec.ops.xla.distributions import Distributions, left_over
+from jaxspec.ops.xla.race import draw_words, race
 
 
-def verify(
-    logits: Float[Array, "*R K1 V"],
-    params: SamplingParams,
-    drafts: Drafts,
-    draft_params: SamplingParams,
-    seeds: Seeds,
-    *,
-    vocab_size: int,
-    draft_vocab_size: int,
-    details: bool,
-    vocab: Vocabulary = WHOLE,
+def verify_chain(
+    target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
 ) -> tuple[Verdict, Cutoff]:
-    """The verdict, without log-probs, and the target's cutoffs, which give them."""
-    rows, length = drafts.tokens.shape[:-1], drafts.tokens.shape[-1]
-    target = _Distributions(logits, params, vocab, vocab_size, details)
-    draft = _Distributions(drafts.logits, draft_params, vocab, draft_vocab_size, details=False)
-
-    if drafts.threshold is None:
-        nodes = jnp.arange(length).reshape((1,) * len(rows) + (length,))
+    rows, length, tokens = target.shape[:-1], chain.tokens.shape[-1], chain.tokens
+    p, q = Distributions.of(target, target.size, details), Distributions.of(draft, target.size)
+    if chain.threshold is None:
+        nodes = jnp.arange(length + 1).reshape((1,) * len(rows) + (length + 1,))
         bars = uniform(draw_words(seeds, rows, draw_tag(Role.ACCEPT, nodes)))
     else:
-        bars = per_row("threshold", drafts.threshold, (*rows, length))
-    p = target.of_tokens(with_bonus_slot(drafts.tokens, 0))[..., :-1]
-    passes = bars * draft.of_tokens(drafts.tokens) < p
+        bars = per_row("threshold", chain.threshold, (*rows, length + 1))
+    wanted, offered = p.of_tokens(with_bonus_slot(tokens, 0))[..., :-1], q.of_tokens(tokens)
 
-    sound = draft.cutoff.ok & (drafts.tokens >= 0) & (drafts.tokens < vocab_size) & (bars >= 0)
-    count = per_row("num_drafts", drafts.count, rows)
-    node, ok = walk_chain(passes, sound, target.cutoff.ok, count)
+    count, bar = per_row("num_drafts", chain.count, rows), bars[..., :-1]
+    sound = q.cutoff.ok & (tokens >= 0) & (tokens < target.size) & (bar >= 0) & (bar <= 1)
+    end, ok = walk_chain(as_block | (bar * offered < wanted), sound, p.cutoff.ok, count)
+    node, weight, rejected = end, jnp.ones(rows, jnp.float32), end < count
+    if as_block:
+        node, weight = _last_to_pass(p, q, _weights(wanted, offered), bars, end)
+        rejected = node < end
+        ok |= rejected
 
-    p = target.at_node(node, vocab_size)
-    q = draft.at_node(jnp.minimum(node, length - 1), vocab_size)
-    residual = jnp.maximum(p - jnp.where((node < count)[..., None], q, 0), 0)
-    # Only rounding or a constant threshold rejects a draft when nothing is left over.
-    residual = jnp.where(vocab.any(residual > 0)[..., None], residual, p)
-    last = draw_index(draw_words(seeds, rows, draw_tag(Role.RESIDUAL, node)), residual, vocab)
-    return chain_verdict(drafts.tokens, node, last, ok), target.cutoff
+    here, drafted = p.at(node), q.at(node)
+
+    def weigh(ids: Array, logits: Array, draft_logits: Array) -> Array:
+        taken = jnp.where(rejected[..., None], drafted.probs(ids, draft_logits), 0)
+        return left_over(weight[..., None] * here.probs(ids, logits), taken)
+
+    words = draw_words(seeds, rows, draw_tag(Role.RESIDUAL, node))
+    last = race(words, weigh, [here.logits, drafted.logits], target.vocab)[..., 0]
+    return chain_verdict(tokens, node, last, ok), p.cutoff
 
 
-class _Distributions:
-    """The filtered distribution at each node of a chain."""
+def _weights(p: Float[Array, "*R K"], q: Float[Array, "*R K"]) -> Float[Array, "*R K1"]:
+    """The chance that the drafts up to each node are kept: a running `p / q`, capped at 1."""
 
-    def __init__(
-        self, logits: Array, params: SamplingParams, vocab: Vocabulary, size: int, details: bool
-    ) -> None:
-        self.vocab, self.logits = vocab, vocab.fit(logits, size, -jnp.inf)
-        self.temperature = per_row("temperature", params.temperature, logits.shape[:-1])
-        self.cutoff = find_cutoff(logits, params, vocab_size=size, details=details, vocab=vocab)
+    def extend(weight: Array, step: tuple[Array, Array]) -> tuple[Array, Array]:
+        offered = weight * step[0]
+        return jnp.where(offered > 0, jnp.minimum(offered / step[1], 1), 0), weight
 
-    def of_tokens(self, tokens: Int[Array, "*R N"]) -> Float[Array, "*R N"]:
-        """The probability of one token at each node."""
-        ids = tokens[..., None]
-        logits = self.vocab.take(self.logits, ids, -jnp.inf)
-        return kept_weights(logits, ids, self.cutoff, self.temperature)[..., 0] / self.cutoff.mass
+    steps = jnp.moveaxis(p, -1, 0), jnp.moveaxis(q, -1, 0)
+    last, earlier = jax.lax.scan(extend, jnp.ones_like(p[..., 0]), steps, unroll=8)
+    return jnp.concatenate([jnp.moveaxis(earlier, 0, -1), last[..., None]], axis=-1)
 
-    def at_node(self, node: Int[Array, "*R"], width: int) -> Float[Array, "*R _"]:
-        """The probabilities of the first `width` ids at one node a row."""
 
-        def take(values: Array) -> Array:
-            index = jnp.expand_dims(node, range(node.ndim, values.ndim))
-            return jnp.take_along_axis(values, index, axis=node.ndim).squeeze(node.ndim)
-
-        logits, cutoff, temperature = jax.tree.map(
-            take, (self.logits, self.cutoff, self.temperature)
-        )
-        weights = kept_weights(logits, self.vocab.ids(logits), cutoff, temperature)
-        return self.vocab.fit(weights / cutoff.mass[..., None], width, 0)
+def _last_to_pass(
+    p: Distributions,
+    q: Distributions,
+    weights: Float[Array, "*R K1"],
+    bars: Float[Array, "*R K1"],
+    end: Int[Array, "*R"],
+) -> tuple[Int[Array, "*R"], Float[Array, "*R"]]:
+    """Block verification's node, and its weight. The chain stops at the node `end`."""
+    nodes, end = jnp.arange(weights.shape[-1], dtype=jnp.int32), end[..., None]
+    scaled = (weights[..., None] * p.whole())[..., :-1, :]
+    surplus = with_bonus_slot(p.vocab.sum(jnp.maximum(scaled - q.whole(), 0)), 0)
+    chances = jnp.where((nodes == end) | (weights == 1), weights, surplus / (surplus + 1 - weights))
+    node = jnp.max(jnp.where((bars < chances) & (nodes <= end), nodes, 0), axis=-1)
+    return node, jnp.take_along_axis(weights, node[..., None], axis=-1)[..., 0]

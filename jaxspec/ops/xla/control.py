@@ -1,0 +1,95 @@
+"""Branches and loops that leave out the work that no row needs."""
+
+from collections.abc import Callable
+from typing import TypeVar
+
+import jax
+import jax.numpy as jnp
+from jax import lax
+from jaxtyping import Array, Bool
+
+from jaxspec.core.mesh import axis_names
+from jaxspec.core.rows import select
+from jaxspec.ops.vocabulary import Vocabulary
+
+S = TypeVar("S")
+T = TypeVar("T")
+
+_CPU_CACHE_TOKENS = 2**17  # A CPU keeps this many in its cache for all their passes.
+_FEWEST_ROWS, _MOST_GROUPS = 32, 8  # An accelerator pays for each launch.
+
+
+def where_needed(
+    needed: Bool[Array, "*R"], compute: Callable[[], T], rest: T, vocab: Vocabulary
+) -> T:
+    """`compute()` in the `needed` rows and `rest` in the others. It runs only if there are any."""
+
+    def mixed() -> T:
+        return select(needed, compute(), rest)
+
+    return mixed() if _needs_straight_code(vocab) else lax.cond(needed.any(), mixed, lambda: rest)
+
+
+def in_groups(
+    needed: Bool[Array, "*R"],
+    compute: Callable[[S, Array, bool], T],
+    inputs: S,
+    rest: T,
+    vocab: Vocabulary,
+    row_size: int,
+) -> T:
+    """Like `where_needed`, but `compute(inputs, needed, on_cpu)` takes those rows, a few at a time.
+
+    On a mesh it takes all rows, since gathering some would move them between devices.
+    """
+
+    def run(size: int, on_cpu: bool) -> T:
+        return _in_groups(needed, lambda *own: compute(*own, on_cpu), inputs, rest, vocab, size)
+
+    return lax.platform_dependent(
+        cpu=lambda: run(max(_CPU_CACHE_TOKENS // row_size, 1), True),
+        default=lambda: run(max(needed.size // _MOST_GROUPS, _FEWEST_ROWS), False),
+    )
+
+
+def _in_groups(
+    needed: Array, compute: Callable[..., T], inputs: object, rest: T, vocab: Vocabulary, size: int
+) -> T:
+    rows, count = needed.shape, needed.size
+    if count <= size or vocab.axis is not None:
+        return where_needed(needed, lambda: compute(inputs, needed), rest, vocab)
+    inputs, rest = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(rows) :]), (inputs, rest))
+    (queue,) = jnp.nonzero(needed.ravel(), size=count + -count % size, fill_value=count)
+
+    def run_group(group: Array, results: T) -> T:
+        picked = lax.dynamic_slice_in_dim(queue, group * size, size)
+        own = jax.tree.map(lambda x: x.at[picked].get(mode="clip"), inputs)
+        found = compute(own, picked < count)
+        return jax.tree.map(lambda old, new: old.at[picked].set(new, mode="drop"), results, found)
+
+    results = lax.fori_loop(0, -(-needed.sum() // size), run_group, rest)
+    return jax.tree.map(lambda x: x.reshape(*rows, *x.shape[1:]), results)
+
+
+def repeat(
+    step: Callable[[T], T], state: T, goes_on: Callable[[T], Array], most: int, vocab: Vocabulary
+) -> T:
+    """Takes steps while any row `goes_on`, which is `most` at most. Further ones must be idle."""
+    if _needs_straight_code(vocab):
+        return lax.fori_loop(0, most, lambda _, state: step(state), state, unroll=True)
+    # On a GPU, each test of the condition waits for the host.
+    return lax.while_loop(
+        lambda state: goes_on(state).any(),
+        lambda state: lax.fori_loop(0, 2, lambda _, state: step(state), state),
+        state,
+    )
+
+
+def _needs_straight_code(vocab: Vocabulary) -> bool:
+    """Whether to keep collectives out of loops and branches.
+
+    XLA's CPU runtime lets other collectives overtake those, and cannot tell `shard_map`'s apart,
+    so devices would exchange the wrong buffers.
+    """
+    manual = jax.sharding.get_abstract_mesh().manual_axes
+    return jax.default_backend() == "cpu" and not axis_names(vocab.axis).isdisjoint(manual)

@@ -1,0 +1,132 @@
+"""Finds any row's cutoff, by passes that each narrow a range of logits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxspec.core.rows import select
+from jaxspec.ops.types import in_prefix
+from jaxspec.ops.xla.chunks import in_whole_parts, nth_true, row_sums
+from jaxspec.ops.xla.control import repeat, where_needed
+from jaxspec.ops.xla.row import LOWEST, Prefix, Row
+
+Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
+
+
+class _Last(NamedTuple):
+    value: Float[Array, "*R"]
+    index: Int[Array, "*R"]
+
+    def or_stricter(self, other: "_Last") -> "_Last":
+        longer = in_prefix(other.value, other.index, self.value, self.index)
+        return _Last(*(jnp.where(longer, *pair) for pair in zip(other, self, strict=True)))
+
+
+class _Range(NamedTuple):
+    """The logits from one rank to another; and the amount above them."""
+
+    low: UInt32[Array, "*R"]
+    high: UInt32[Array, "*R"]
+    above: Float[Array, "*R"]
+
+
+def search(row: Row, needed: Bool[Array, "*R"], on_cpu: bool) -> Prefix:
+    """What the filters keep in the `needed` rows."""
+    # What a pass learns. A CPU pays for each comparison, and an accelerator for each read.
+    bits = 1 if on_cpu else 3
+    if not on_cpu:
+        row = replace(row, logits=in_whole_parts(row.logits, row.vocab))
+    vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1)
+    lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
+    by_count, by_mass = needed & (row.top_k > 0), needed & (row.top_p < 1)
+
+    def measured(last: _Last) -> Prefix:
+        kept = in_prefix(row.logits, vocab.ids(row.logits), *(each[..., None] for each in last))
+        mass = vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
+        return Prefix(*last, mass, vocab.sum(kept, jnp.int32))
+
+    def top_k() -> tuple[_Last, Array]:
+        target = row.top_k.astype(jnp.float32)
+        last = _select(row, by_count, _ones, target, lowest, bits)
+        return last, measured(last).mass
+
+    last, mass = where_needed(by_count, top_k, (_Last(lowest, all_ties), row.total), vocab)
+
+    def top_p() -> _Last:
+        # Even a whole vocabulary of tokens this light would weigh less than top-p drops.
+        light = row.peak + row.temperature * (jnp.log((1 - row.top_p) * mass / row.size) - 0.1)
+        low = jnp.where(light > last.value, light, last.value)
+        return last.or_stricter(_select(row, by_mass, row.weights, row.top_p * mass, low, bits))
+
+    return measured(
+        where_needed(by_mass, top_p, last, vocab).or_stricter(_Last(row.floor, all_ties))
+    )
+
+
+def _select(
+    row: Row, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
+) -> _Last:
+    """The token at which `amounts`, summed in rank order, reach `target`. It is not under `low`."""
+    dtype, vocab = row.logits.dtype, row.vocab
+
+    def narrow(old: _Range) -> _Range:
+        ranks = _ranks_to_try(old, bits)
+        each, bars = amounts(row.logits), jnp.split(_value_of(ranks, dtype), ranks.shape[-1], -1)
+        sums = row_sums([jnp.where(row.logits >= bar, each, 0) for bar in bars], vocab)
+        reaches = sums >= target[..., None]
+        low = jnp.max(jnp.where(reaches, ranks, old.low[..., None]), axis=-1)
+        high = jnp.min(jnp.where(reaches, old.high[..., None], ranks - 1), axis=-1)
+        above = jnp.maximum(old.above, jnp.max(jnp.where(reaches, 0, sums), axis=-1))
+        # What cannot spare a token is kept whole, which ends the search.
+        spare = jnp.min(jnp.where(reaches, sums, jnp.inf), axis=-1) - target
+        whole = spare < amounts(_value_of(low[..., None], dtype))[..., 0]
+        new = _Range(low, jnp.where(whole, low, high), jnp.where(whole, -jnp.inf, above))
+        return select(old.low < old.high, new, old)
+
+    # One rank lower, since rounding to the logits' dtype may raise it.
+    start = jnp.maximum(_rank_of(low, dtype) - 1, _rank_of(jnp.finfo(dtype).min, dtype))
+    found = _Range(
+        start, jnp.where(needed, _rank_of(row.peak, dtype), start), jnp.zeros_like(target)
+    )
+    passes = math.ceil(jnp.finfo(dtype).bits / bits)
+    found = repeat(narrow, found, lambda found: found.low < found.high, passes, vocab)
+
+    value = _value_of(found.low[..., None], dtype)
+    ties = jnp.clip(jnp.ceil((target - found.above) / amounts(value)[..., 0]), 1, row.size)
+    index = nth_true(row.logits == value, ties.astype(jnp.int32), vocab)
+    return _Last(value[..., 0], jnp.minimum(index, row.size - 1))
+
+
+def _ones(logits: Array) -> Array:
+    return jnp.ones_like(logits, jnp.float32)
+
+
+def _ranks_to_try(among: _Range, bits: int) -> UInt32[Array, "... n"]:
+    """Those that differ in the first `bits` bits on which the range's ends do."""
+    low, high = among.low[..., None], among.high[..., None]
+    shift = jnp.maximum(32 - lax.clz(low ^ high), bits) - bits
+    # The digit 0 becomes the rank just above `low`. That ends the search early if logits tie
+    # there, as those widened from 16 bits do.
+    digits = jnp.arange(1 if bits == 1 else 0, 2**bits, dtype=jnp.uint32)
+    return jnp.clip((((high >> shift) >> bits << bits) + digits) << shift, low + 1, high)
+
+
+def _rank_of(value: Array | float, dtype: DTypeLike) -> UInt32[Array, "..."]:
+    """An integer with the order of the values of `dtype`."""
+    value, bits = jnp.asarray(value).astype(dtype), jnp.finfo(dtype).bits
+    magnitude = lax.bitcast_convert_type(jnp.abs(value), f"uint{bits}").astype(jnp.uint32)
+    return jnp.uint32(2 ** (bits - 1)) + jnp.where(value < 0, -magnitude, magnitude)
+
+
+def _value_of(rank: UInt32[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
+    bits = jnp.finfo(dtype).bits
+    zero = jnp.uint32(2 ** (bits - 1))
+    magnitude = jnp.where(rank < zero, zero - rank, rank - zero).astype(f"uint{bits}")
+    value = lax.bitcast_convert_type(magnitude, dtype).astype(jnp.float32)
+    return jnp.where(rank < zero, -value, value)
