@@ -1,7 +1,7 @@
 """Times single rounds, compiles side by side, and prints the results."""
 
 import itertools
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, TypeVar
 
@@ -15,11 +15,15 @@ T = TypeVar("T")
 _FEW_ROUNDS, _MANY_ROUNDS = 8, 72
 
 
-def seconds_a_round(state: js.DecodingState, model: Any, drafter: Any) -> float:
+def seconds_a_round(
+    state: js.DecodingState, model: Any, drafter: Any, processors: Sequence[js.Processor] = ()
+) -> float:
     """From a long run less a short one, which cancels dispatch and the copy of the state."""
 
     def run(rounds: int) -> js.Stats:
-        return js.decode(state, model, drafter=drafter, max_rounds=rounds).output.stats
+        return js.decode(
+            state, model, drafter=drafter, processors=processors, max_rounds=rounds
+        ).output.stats
 
     assert run(_MANY_ROUNDS).rounds.min() == _MANY_ROUNDS, "a row ended while it was being timed"
     few, many = (median_seconds(lambda n=n: run(n)) for n in (_FEW_ROUNDS, _MANY_ROUNDS))

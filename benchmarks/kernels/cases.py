@@ -6,6 +6,13 @@ VOCAB_SIZE = 131_072
 BATCHES = (1, 8, 64, 256, 1024)
 DRAFT_LENGTH = 4
 LIMIT = 64
+TREE = (-1, 0, 0, 0, 1, 1, 1, 2, 2, 3, 4, 4, 5, 7, 10, 10)  # Each node's parent.
+_NODES = {
+    "accept": DRAFT_LENGTH + 1,
+    "block": DRAFT_LENGTH + 1,
+    "match": len(TREE),
+    "tree": len(TREE),
+}
 
 
 @dataclass(frozen=True)
@@ -13,7 +20,7 @@ class Case:
     """One step, with one setting of its filters, on one kind of row."""
 
     name: str
-    step: str = "sample"  # Or "logprobs", "mask", "candidates" or "accept".
+    step: str = "sample"  # A key of `steps.JAXSPEC`.
     temperature: float = 1.0
     top_k: int = 0
     top_p: float = 1.0
@@ -23,6 +30,12 @@ class Case:
     vocab_size: int = VOCAB_SIZE
     dtype: str = "bfloat16"
     rivals: bool = True  # Whether FlashInfer and the XLA recipes are timed too.
+    backend: str = "auto"
+
+    @property
+    def nodes(self) -> int:
+        """The rows of the target's logits for each request."""
+        return _NODES.get(self.step, 1)
 
     @property
     def setting(self) -> tuple[float, int, float, float]:
@@ -32,11 +45,12 @@ class Case:
 TOP_P = Case("top-p", top_p=0.9)
 TOP_K_TOP_P = Case("top-k + top-p", top_k=50, top_p=0.9)
 NO_FILTER = Case("no filter")
+ACCEPT_TOP_P = Case("accept_drafts, top-p", "accept", top_p=0.9)
 OPERATIONS = (
     TOP_P,
     TOP_K_TOP_P,
     Case("accept_drafts", "accept"),
-    Case("accept_drafts, top-p", "accept", top_p=0.9),
+    ACCEPT_TOP_P,
     Case("mask_logits, top-k", "mask", top_k=50),
     Case("sorted_candidates", "candidates", top_k=50),
     NO_FILTER,
@@ -46,6 +60,26 @@ OPERATIONS = (
 KINDS = ("real", "hot", "flat")
 OTHER_SIZES = (32_000, 50_257, 151_936, 262_144)
 OTHER_SHAPES = ({"dtype": "float32"}, *({"vocab_size": size} for size in OTHER_SIZES))
+DECODING_SHAPE = {"dtype": "float32", "vocab_size": 151_936}  # What `generate` feeds the steps.
+DECODING_CASES = (
+    TOP_P,
+    TOP_K_TOP_P,
+    replace(TOP_P, name="top-p with log-probs", step="logprobs"),
+    replace(TOP_P, name="token_logprobs, top-p", step="score"),
+    replace(TOP_P, name="mask_logits, top-p", step="mask"),
+    ACCEPT_TOP_P,
+    replace(TOP_P, name="verify_block, top-p", step="block"),
+    replace(TOP_P, name="verify_match, 16 nodes, top-p", step="match"),
+    replace(TOP_P, name="verify_rejection, 16 nodes, top-p", step="tree"),
+)
+TWIN_CASES = (
+    TOP_P,
+    TOP_K_TOP_P,
+    ACCEPT_TOP_P,
+    replace(TOP_P, rows="flat"),
+    replace(TOP_P, name="top-p, p = 0.1", rows="flat", top_p=0.1),
+    replace(TOP_K_TOP_P, name="top-k + top-p, k = 50,000", rows="flat", top_k=50_000),
+)
 HARD_CASES = [
     replace(case, rows=rows)
     for case in (TOP_P, TOP_K_TOP_P)
@@ -62,8 +96,8 @@ LOGPROB_CASES = [
     replace(case, rows=rows) for rows in KINDS for case in (TOP_P, TOP_K_TOP_P, NO_FILTER)
 ]
 CPU_CASES = [
-    replace(TOP_P, name="CPU", rows=rows, dtype=dtype, batch=batch)
-    for dtype in ("bfloat16", "float32")
+    replace(TOP_P, name="CPU", rows=rows, batch=batch, **shape)
+    for shape in ({}, DECODING_SHAPE)
     for rows in ("real", "flat")
     for batch in (1, 32)
 ]
@@ -104,15 +138,41 @@ def shapes(_: tuple[int, ...]) -> list[Case]:
     ]
 
 
+def decoding(batches: tuple[int, ...]) -> list[Case]:
+    return [
+        replace(case, batch=batch, **DECODING_SHAPE)
+        for batch in batches
+        for case in DECODING_CASES
+        if batch <= (64 if case.nodes == len(TREE) else 256)
+    ]
+
+
+def twins(batches: tuple[int, ...]) -> list[Case]:
+    return [
+        replace(case, batch=batch, backend="xla", **shape)
+        for shape in ({}, DECODING_SHAPE)
+        for batch in batches
+        for case in TWIN_CASES
+        if batch <= 256
+    ]
+
+
 def equal_batch(vocab_size: int) -> int:
     return round(256 * vocab_size / VOCAB_SIZE)
 
 
-PARTS = {"main": main, "cliffs": cliffs, "logprobs": logprobs, "shapes": shapes}
+PARTS = {
+    "main": main,
+    "cliffs": cliffs,
+    "logprobs": logprobs,
+    "shapes": shapes,
+    "decoding": decoding,
+    "twins": twins,
+}
 
 
 def distinct(cases: list[Case]) -> list[Case]:
     """Each measurement once, in an order that lets neighbours share their inputs."""
     found = set(cases)
     once = [c for c in dict.fromkeys(cases) if c.rivals or replace(c, rivals=True) not in found]
-    return sorted(once, key=lambda c: (c.vocab_size, c.dtype, c.batch, c.rows, c.step == "accept"))
+    return sorted(once, key=lambda c: (c.vocab_size, c.dtype, c.batch, c.rows, c.nodes))

@@ -35,7 +35,7 @@ def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
     """Raises AssertionError unless the results agree with the oracle."""
     ranked = _ranked(case.rows, case.vocab_size, case.dtype)
     least, most = _kept_range(case.rows, case.vocab_size, case.dtype, case.setting)
-    nodes = picks(len(inputs), case.batch, case.step == "accept", len(least))
+    nodes = picks(len(inputs), case.batch, case.nodes, len(least))
     rows = nodes[..., 0]
     if case.step == "mask":
         bounds = jnp.asarray(ranked.ranks), least, most
@@ -44,14 +44,30 @@ def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
         return
 
     result = jax.tree.map(lambda *parts: np.stack(parts), *jax.device_get(results))
+    if case.step == "score":
+        tokens = np.array([call.tokens for call in inputs])
+        # The number kept may be any in its range.
+        low, high = (
+            ranked.logits[rows, tokens] - np.log(ranked.masses[rows, n[rows] - 1])
+            for n in (most, least)
+        )
+        assert np.all((low - 1e-4 <= result.logprobs) & (result.logprobs <= high + 1e-4)), case
+        return
     assert result.ok.all(), case
     tokens = result.tokens.reshape(*rows.shape, -1)
+    if case.nodes > 1:
+        nodes = np.take_along_axis(nodes, result.path, axis=-1)
     ranks, slots = ranked.ranks[nodes, tokens], np.arange(tokens.shape[-1])
     assert np.all((tokens == -1) | (ranks < most[nodes])), case
-    if case.step == "accept":
-        accepted, drafts = result.num_accepted[..., None], [call.draft_tokens for call in inputs]
+    if case.nodes > 1:
+        accepted, drafts = (
+            result.num_accepted[..., None],
+            np.array([call.tokens for call in inputs]),
+        )
+        has_root = drafts.shape[-1] == case.nodes
+        drafts = np.take_along_axis(drafts, result.path[..., 1:] - (not has_root), axis=-1)
         assert np.all((tokens >= 0) == (slots <= accepted)), case
-        assert np.all((tokens[..., :-1] == np.array(drafts)) | (slots[:-1] >= accepted)), case
+        assert np.all((tokens[..., :-1] == drafts) | (slots[:-1] >= accepted)), case
         return
     assert np.all(tokens[..., 0] >= 0), case
     if result.kept is None:

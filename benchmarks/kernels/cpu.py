@@ -22,12 +22,18 @@ def measure_cpu() -> list[Record]:
     records = []
     for case in CPU_CASES:
         inputs, params = make_inputs(case)[:4], make_params(case)
-        programs = {"jaxspec": steps.JAXSPEC["sample"], "sorting": steps.top_p_by_sorting}
+        programs = {
+            "jaxspec": steps.JAXSPEC["sample"],
+            "with log-probs": steps.JAXSPEC["logprobs"],
+            "logsumexp": lambda x, _: jax.nn.logsumexp(x.logits.astype("float32"), axis=-1),
+            "sorting": steps.top_p_by_sorting,
+        }
         calls: dict[str, list[Any]] = {
             family: [functools.partial(jax.jit(step), call, params) for call in inputs]
             for family, step in programs.items()
         }
-        check(case, inputs, [call() for call in calls["jaxspec"]])
+        for family in ("jaxspec", "with log-probs"):
+            check(case, inputs, [call() for call in calls[family]])
         if all(map(importlib.util.find_spec, ("torch", "transformers"))):
             calls["transformers"] = [_transformers_top_p(case, call) for call in inputs]
         for family, each in calls.items():

@@ -2,7 +2,7 @@
 
 import functools
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -10,19 +10,19 @@ import numpy as np
 from jax import Array
 
 import jaxspec as js
-from benchmarks.kernels.cases import DRAFT_LENGTH, Case
+from benchmarks.kernels.cases import TREE, Case
 
 CAPTURED = Path(__file__).parents[1] / "data" / "logits.npz"
 _HOT = 1.5
 
 
 class Inputs(NamedTuple):
-    """The arguments of one call. Only verification has the last two."""
+    """The arguments of one call. `tokens` are the drafts, or those to score."""
 
-    key: Any
+    key: Array
     logits: Array
     draft_logits: Array | None = None
-    draft_tokens: Array | None = None
+    tokens: Array | None = None
 
 
 def count_calls(case: Case) -> int:
@@ -31,22 +31,21 @@ def count_calls(case: Case) -> int:
 
 
 def make_inputs(case: Case) -> list[Inputs]:
-    rows = _buffers(
-        case.rows, case.batch, case.vocab_size, case.dtype, case.step == "accept", count_calls(case)
-    )
-    if case.step != "accept":
+    shape = case.batch, case.nodes, case.vocab_size
+    rows = _buffers(case.rows, shape, case.dtype, count_calls(case))
+    if case.nodes == 1 and case.step != "score":
         return rows
-    return [call._replace(draft_tokens=_draft(call, make_params(case))) for call in rows]
+    return [call._replace(tokens=_tokens(call, make_params(case))) for call in rows]
 
 
 def abstract_inputs(case: Case) -> tuple[list[Inputs], js.SamplingParams]:
     """The shapes of a case's arguments."""
-    shape, key = jax.ShapeDtypeStruct, jax.eval_shape(jax.random.key, 0)
-    call: Any = key, shape((case.batch, case.vocab_size), case.dtype)
-    if case.step == "accept":
-        chains = [(case.batch, n, case.vocab_size) for n in (DRAFT_LENGTH + 1, DRAFT_LENGTH)]
-        call = key, *(shape(chain, case.dtype) for chain in chains), shape(chains[1][:2], "int32")
-    return [Inputs(*call)] * count_calls(case), make_params(case)
+    rows = jax.ShapeDtypeStruct((1, case.vocab_size), case.dtype)
+    pick, params = np.zeros((case.batch, case.nodes), int), make_params(case)
+    call = jax.eval_shape(_pick, jax.random.key(0), rows, rows, pick)
+    if case.nodes > 1 or case.step == "score":
+        call = call._replace(tokens=jax.eval_shape(_tokens, call, params))
+    return [call] * count_calls(case), params
 
 
 def make_params(case: Case) -> js.SamplingParams:
@@ -55,26 +54,35 @@ def make_params(case: Case) -> js.SamplingParams:
     )
 
 
-def picks(calls: int, batch: int, chain: bool, pool_size: int) -> np.ndarray:
+def picks(calls: int, batch: int, nodes: int, pool_size: int) -> np.ndarray:
     """Which row of the pool each call, request and node takes."""
-    nodes = DRAFT_LENGTH + 1 if chain else 1
     return np.arange(calls * batch * nodes).reshape(calls, batch, nodes) * 37 % pool_size
 
 
 @jax.jit
-def _draft(call: Inputs, params: js.SamplingParams) -> Array:
-    return js.sample(call.key, call.draft_logits, params, backend="xla").tokens
+def _tokens(call: Inputs, params: js.SamplingParams) -> Array:
+    """A draw from each row; in a tree, each node's children, without replacement."""
+    logits = call.logits if call.draft_logits is None else call.draft_logits
+    scores = js.mask_logits(logits, params, backend="xla") + jax.random.gumbel(
+        call.key, logits.shape
+    )
+    if logits.shape[1:-1] != (len(TREE),):
+        return scores.argmax(axis=-1)
+    places = [TREE[:node].count(parent) for node, parent in enumerate(TREE)]
+    return jax.lax.top_k(scores, max(places) + 1)[1][:, np.array(TREE), np.array(places)]
+
+
+def _pick(key: Array, target: Array, draft: Array, pick: np.ndarray) -> Inputs:
+    if pick.shape[1] == 1:
+        return Inputs(key, target[pick[:, 0]])
+    return Inputs(key, target[pick], draft[pick if pick.shape[1] == len(TREE) else pick[:, :-1]])
 
 
 @functools.lru_cache(maxsize=2)
-def _buffers(kind: str, batch: int, size: int, dtype: str, chain: bool, calls: int) -> list[Inputs]:
-    target, draft = pool(kind, size, dtype)
-    return [
-        Inputs(jax.random.key(call), target[pick], draft[pick[:, :-1]])
-        if chain
-        else Inputs(jax.random.key(call), target[pick[:, 0]])
-        for call, pick in enumerate(picks(calls, batch, chain, len(target)))
-    ]
+def _buffers(kind: str, shape: tuple[int, int, int], dtype: str, calls: int) -> list[Inputs]:
+    target, draft = pool(kind, shape[2], dtype)
+    chosen = picks(calls, *shape[:2], len(target))
+    return [_pick(jax.random.key(call), target, draft, pick) for call, pick in enumerate(chosen)]
 
 
 @functools.cache

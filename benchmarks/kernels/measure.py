@@ -16,7 +16,7 @@ from benchmarks.kernels import steps
 from benchmarks.kernels.cases import Case
 from benchmarks.kernels.checks import check, prepare_oracle
 from benchmarks.kernels.inputs import Inputs, abstract_inputs, make_inputs, make_params
-from benchmarks.kernels.peers import flashinfer_routes
+from benchmarks.kernels.peers import peer_routes
 from benchmarks.kernels.timing import kernel_times, wall_time
 
 Record = dict[str, Any]
@@ -45,8 +45,8 @@ def measure(cases: list[Case]) -> list[Record]:
             lambda call=call: jax.block_until_ready(call()), _LAPS * len(inputs)
         )
         if record["family"] == "jaxspec" and case.rivals:
-            for route, run in flashinfer_routes(case, inputs).items():
-                rival = dataclasses.asdict(case) | {"family": "FlashInfer", "route": route}
+            for (family, route), run in peer_routes(case, inputs).items():
+                rival = dataclasses.asdict(case) | {"family": family, "route": route}
                 records.append(rival | _kernel_record(run, len(inputs)))
     return records
 
@@ -71,7 +71,8 @@ def measure_resources(case: Case) -> Record:
 
 
 def _contenders(case: Case) -> list[tuple[str, str, steps.Step]]:
-    families = {"jaxspec": {"": steps.JAXSPEC[case.step]}}
+    ours = steps.TWINS if case.backend == "xla" else steps.JAXSPEC
+    families = {"jaxspec": {"": ours[case.step]}}
     if case.rivals:
         families |= {"XLA": steps.recipes(case), "read": steps.reads(case)}
     return [(family, *route) for family, routes in families.items() for route in routes.items()]

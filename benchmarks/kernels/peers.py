@@ -1,4 +1,4 @@
-"""FlashInfer's routes from logits to the same results. It gets scalar parameters, its best case."""
+"""Other libraries' routes from logits to the same results, if they are installed."""
 # pyright: reportMissingImports=false
 
 import functools
@@ -11,9 +11,16 @@ from benchmarks.kernels.cases import TOP_K_TOP_P, TOP_P, Case
 from benchmarks.kernels.inputs import Inputs
 
 
-def flashinfer_routes(case: Case, inputs: list[Inputs]) -> dict[str, Callable[[], Any]]:
-    """For each route, a function that makes one call on each of `inputs` and waits."""
-    if importlib.util.find_spec("flashinfer") is None:
+def peer_routes(case: Case, inputs: list[Inputs]) -> dict[tuple[str, str], Callable[[], None]]:
+    """For each peer and route, a function that makes one call on each of `inputs` and waits."""
+    peers = {"FlashInfer": _flashinfer_routes, "vLLM": _vllm_routes}
+    routes = {
+        (peer, name): route
+        for peer, its_routes in peers.items()
+        if importlib.util.find_spec(peer.lower())
+        for name, route in its_routes(case).items()
+    }
+    if not routes:
         return {}
     import torch
 
@@ -24,10 +31,27 @@ def flashinfer_routes(case: Case, inputs: list[Inputs]) -> dict[str, Callable[[]
             route(*arguments)
         torch.cuda.synchronize()
 
-    return {name: functools.partial(run, route) for name, route in _routes(case).items()}
+    return {name: functools.partial(run, route) for name, route in routes.items()}
 
 
-def _routes(case: Case) -> dict[str, Callable[..., Any]]:
+def _vllm_routes(case: Case) -> dict[str, Callable[..., Any]]:
+    """Its kernel masks float32 logits in place, so it gets a copy, which is not charged to it."""
+    if case.step != "mask" or case.dtype != "float32":
+        return {}
+    import torch
+    from vllm.v1.sample.ops.topk_topp_triton import apply_top_k_top_p_triton
+
+    def per_row(value: float, dtype: torch.dtype) -> torch.Tensor:
+        return torch.full((case.batch,), value, dtype=dtype, device="cuda")
+
+    k = per_row(case.top_k, torch.int32) if case.top_k else None
+    p = per_row(case.top_p, torch.float32) if case.top_p < 1 else None
+    # CUPTI's list of kernels leaves out a copy between buffers of the device.
+    return {"Triton": lambda x: apply_top_k_top_p_triton(x.clone(), k, p)}
+
+
+def _flashinfer_routes(case: Case) -> dict[str, Callable[..., Any]]:
+    """It gets scalar parameters, its best case."""
     import torch
     from flashinfer import cake_sampling, sampling
 
@@ -49,7 +73,7 @@ def _routes(case: Case) -> dict[str, Callable[..., Any]]:
 
     if case.step == "accept":
         return {f"{name} + chain": functools.partial(verify, f) for name, f in softmaxes.items()}
-    if case.step == "mask":
+    if case.step == "mask" and case.top_k:
         return {"top_k_mask_logits": lambda x: sampling.top_k_mask_logits(x, k)}
     if case.name == TOP_P.name:
         return after_softmax(top_p=lambda x: sampling.top_p_sampling_from_probs(x, p))

@@ -8,20 +8,44 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 import jaxspec as js
-from benchmarks.kernels.cases import LIMIT, NO_FILTER, TOP_K_TOP_P, TOP_P, Case
+from benchmarks.kernels.cases import DRAFT_LENGTH, LIMIT, NO_FILTER, TOP_K_TOP_P, TOP_P, TREE, Case
 from benchmarks.kernels.inputs import Inputs
 
 Step = Callable[[Inputs, js.SamplingParams], Any]
 
-JAXSPEC: dict[str, Step] = {
-    "sample": lambda x, params: js.sample(x.key, x.logits, params),
-    "logprobs": lambda x, params: js.sample(x.key, x.logits, params, logprobs=True),
-    "mask": lambda x, params: js.mask_logits(x.logits, params),
-    "candidates": lambda x, params: js.sorted_candidates(x.logits, params, LIMIT),
-    "accept": lambda x, params: js.accept_drafts(
-        x.key, x.logits, x.draft_tokens, x.draft_logits, params
-    ),
-}
+
+def _chain(x: Inputs) -> js.DraftTree:
+    assert x.tokens is not None
+    return js.DraftTree.chain(x.tokens[:, 0], x.tokens, logits=x.draft_logits)
+
+
+def _tree(x: Inputs) -> js.DraftTree:
+    assert x.tokens is not None
+    parents, sizes = (
+        jnp.tile(jnp.array(TREE), (len(x.tokens), 1)),
+        jnp.full(len(x.tokens), len(TREE)),
+    )
+    return js.DraftTree(x.tokens, parents, sizes, DRAFT_LENGTH, x.draft_logits)
+
+
+def _steps(backend: str) -> dict[str, Callable[..., object]]:
+    return {
+        "sample": lambda x, p: js.sample(x.key, x.logits, p, backend=backend),
+        "logprobs": lambda x, p: js.sample(x.key, x.logits, p, logprobs=True, backend=backend),
+        "score": lambda x, p: js.token_logprobs(x.logits, x.tokens, p, backend=backend),
+        "mask": lambda x, p: js.mask_logits(x.logits, p, backend=backend),
+        "candidates": lambda x, p: js.sorted_candidates(x.logits, p, LIMIT, backend=backend),
+        "accept": lambda x, p: js.accept_drafts(
+            x.key, x.logits, x.tokens, x.draft_logits, p, backend=backend
+        ),
+        "block": lambda x, p: js.verify_block(x.key, _chain(x), x.logits, p, backend=backend),
+        "match": lambda x, p: js.verify_match(x.key, _tree(x), x.logits, p, backend=backend),
+        "tree": lambda x, p: js.verify_rejection(x.key, _tree(x), x.logits, p, backend=backend),
+    }
+
+
+JAXSPEC: dict[str, Step] = _steps("auto")
+TWINS: dict[str, Step] = _steps("xla")
 
 
 def recipes(case: Case) -> dict[str, Step]:
@@ -36,7 +60,7 @@ def recipes(case: Case) -> dict[str, Step]:
 
 def reads(case: Case) -> dict[str, Step]:
     """The faster of these two stands for one read."""
-    return {} if case.step == "accept" else {"XLA max": read_by_xla, "Mosaic GPU": read_by_kernel}
+    return {} if case.nodes > 1 else {"XLA max": read_by_xla, "Mosaic GPU": read_by_kernel}
 
 
 def read_by_xla(x: Inputs, _: js.SamplingParams) -> Array:
