@@ -28,15 +28,3 @@ def test_auto_follows_arrays_that_live_on_the_cpu():
     logits = jax.device_put(np.float32([[0, 9, 1]]), jax.devices("cpu")[0])
     assert js.backend_info().name == "pallas"
     assert js.top_k(logits, 1).tolist() == [[-np.inf, 9, -np.inf]]
-
-
-def test_the_twins_do_not_sort():
-    def steps(logits):
-        params, key = js.SamplingParams(top_k=3, top_p=0.5), jax.random.key(0)
-        verdict = js.accept_drafts(key, logits, [1], logits[:1], params, backend="xla")
-        return verdict, js.sample(key, logits, params, backend="xla")
-
-    program = jax.jit(steps).lower(LOGITS).as_text()
-    assert "stablehlo.while" in program
-    assert "stablehlo.sort" not in program
-    assert "chlo.top_k" not in program

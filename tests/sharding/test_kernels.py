@@ -41,9 +41,9 @@ def launches(monkeypatch, kernels_supported):
     """
     rows = {}
 
-    def launch(name, logits, *arrays, **options):
-        rows[name] = logits.shape[:-1]
-        return getattr(xla, name)(logits, *arrays, **options)
+    def launch(name, first, *arrays, **options):
+        rows[name] = first.shape
+        return getattr(xla, name)(first, *arrays, **options)
 
     fake = types.SimpleNamespace(**{name: functools.partial(launch, name) for name in xla.__all__})
     monkeypatch.setitem(sys.modules, "jaxspec.ops.pallas", fake)
@@ -60,7 +60,7 @@ def test_each_device_launches_on_its_own_rows(launches):
     assert launches == {
         "draw": (2,),
         "select_sorted": (2, 2),
-        "verify": (2, 2),
+        "verify_chain": (2, 2),
         "find_cutoff": (2, 2),
     }
     assert traffic(compiled) == []
