@@ -9,6 +9,8 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxspec.core.types import PyTree
+
 P = ParamSpec("P")
 T = TypeVar("T")
 
@@ -57,6 +59,14 @@ def jit(function: Callable[P, T], **options: Unpack[JitOptions]) -> Callable[P, 
         return call(*as_arrays(by_position).values(), **as_arrays(kwargs))
 
     return jax.jit(run, **options)
+
+
+def scan(
+    step: Callable[[T, PyTree], tuple[T, PyTree]], carry: T, inputs: PyTree, unroll: int = 1
+) -> tuple[T, PyTree]:
+    """`jax.lax.scan`, for inputs that may be empty: under `jax.disable_jit` it refuses those."""
+    with jax.disable_jit(jit_is_disabled() and len(jax.tree.leaves(inputs)[0]) > 0):
+        return jax.lax.scan(step, carry, inputs, unroll=unroll)
 
 
 def jit_is_disabled() -> bool:

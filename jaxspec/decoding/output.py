@@ -27,7 +27,7 @@ class Stats:
     @property
     def acceptance_rate(self) -> Float[Array, ""]:
         """The share of the tested drafts that were accepted, over all rows; 0 if none was."""
-        return self.accepted_by_depth.sum() / jnp.maximum(self.reached_by_depth.sum(), 1)
+        return _ratio(self.accepted_by_depth, self.reached_by_depth)
 
 
 @pytree
@@ -61,7 +61,7 @@ class Generation(Sequences):
     @property
     def tokens_per_round(self) -> Float[Array, ""]:
         """Drawn tokens for each pass of the target, over all rows: 1 without speculation."""
-        return self.num_drawn.sum() / jnp.maximum(self.stats.rounds.sum(), 1)
+        return _ratio(self.num_drawn, self.stats.rounds)
 
     @property
     def kept_overflow(self) -> RowArray:
@@ -69,3 +69,7 @@ class Generation(Sequences):
         if self.kept_tokens is None or self.kept is None:
             raise ValueError("kept_overflow needs kept_tokens=")
         return self.kept > self.kept_tokens.shape[-1]
+
+
+def _ratio(counts: RowArray, totals: RowArray) -> Float[Array, ""]:
+    return (counts.sum() / jnp.maximum(totals.sum(), 1)).astype(jnp.float32)
