@@ -4,6 +4,7 @@ from dataclasses import dataclass, replace
 
 VOCAB_SIZE = 131_072
 BATCHES = (1, 8, 64, 256, 1024)
+FEW_BATCHES = (1, 64, 256)
 DRAFT_LENGTH = 4
 LIMIT = 64
 TREE = (-1, 0, 0, 0, 1, 1, 1, 2, 2, 3, 4, 4, 5, 7, 10, 10)  # Each node's parent.
@@ -143,7 +144,7 @@ def decoding(batches: tuple[int, ...]) -> list[Case]:
         replace(case, batch=batch, **DECODING_SHAPE)
         for batch in batches
         for case in DECODING_CASES
-        if batch <= (64 if case.nodes == len(TREE) else 256)
+        if batch in FEW_BATCHES and (batch <= 64 or case.nodes < len(TREE))
     ]
 
 
@@ -153,7 +154,7 @@ def twins(batches: tuple[int, ...]) -> list[Case]:
         for shape in ({}, DECODING_SHAPE)
         for batch in batches
         for case in TWIN_CASES
-        if batch <= 256
+        if batch in FEW_BATCHES
     ]
 
 

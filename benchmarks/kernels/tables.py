@@ -21,6 +21,14 @@ _SPEEDUP_GOALS = {
 }
 # How many reads of the logits each may cost, from batch 64 up.
 _READ_GOALS = {"sorted_candidates": 6, "no filter": 1.5, "greedy": 1.5, "min-p": 1.5}
+# What each step on float32 rows is compared with, and the most that it may cost, from batch 64 up.
+_DECODING_GOALS = {
+    "logprobs": ("top-p", 1.6),
+    "score": ("one read", 3),
+    "mask": ("one read", 4.5),
+    "block": ("accept_drafts, top-p", 1.4),
+    "tree": ("verify_match, 16 nodes, top-p", 2.5),
+}
 
 Line = Sequence[str]
 
@@ -49,6 +57,7 @@ class Results:
 def tables(results: Results) -> str:
     """Figures that miss their goal are bold."""
     batches = [f"Batch {batch}" for batch in results.batches()]
+    few = [f"Batch {batch}" for batch in cases.FEW_BATCHES]
     sizes = [f"V = {size:,}" for size in OTHER_SIZES]
     sections = {
         "Times as fast as the best rival": (
@@ -62,6 +71,11 @@ def tables(results: Results) -> str:
             ["Operation", "Rows", *batches],
             _logprobs,
         ),
+        "Float32 at V = 151,936, in microseconds and as multiples": (
+            ["Operation", "Against", "Goal", *few],
+            _decoding,
+        ),
+        "The XLA twins, in microseconds": (["Operation", "Logits", "Rows", "Time", *few], _twins),
         "Other shapes at batch 256, in microseconds": (
             ["Operation", "Contender", "float32", *sizes],
             _shapes,
@@ -75,7 +89,15 @@ def tables(results: Results) -> str:
             _resources,
         ),
         "Top-p on a CPU (goal: 3 times as fast)": (
-            ["Logits", "Rows", "Batch", "Milliseconds", "Against sorting", "Against transformers"],
+            [
+                "Logits",
+                "Rows",
+                "Batch",
+                "Milliseconds",
+                "Against sorting",
+                "Against transformers",
+                "With log-probs, in `logsumexp`s",
+            ],
             _cpu,
         ),
     }
@@ -161,6 +183,40 @@ def _logprobs(results: Results) -> Iterable[Line]:
         yield from _line([case.name, case.rows], [_figure(ratio, most=2) for ratio in ratios])
 
 
+def _decoding(results: Results) -> Iterable[Line]:
+    def times(case: Case, family: str = "jaxspec") -> list[float]:
+        shaped = replace(case, **cases.DECODING_SHAPE)
+        return [results.time(replace(shaped, batch=batch), family) for batch in cases.FEW_BATCHES]
+
+    yardsticks = {case.name: times(case) for case in cases.DECODING_CASES}
+    yardsticks["one read"] = times(TOP_P, "read")
+    yield from _line(["one read", "", ""], list(map(_figure, yardsticks["one read"])))
+    for case in cases.DECODING_CASES:
+        against, goal = _DECODING_GOALS.get(case.step, ("one read", math.inf))
+        cells = [
+            _figure(time)
+            and f"{_figure(time)} ({_figure(time / other, most=goal if batch >= 64 else math.inf)})"
+            for batch, time, other in zip(
+                cases.FEW_BATCHES, times(case), yardsticks[against], strict=True
+            )
+        ]
+        yield from _line([case.name, against, f"{goal}" if goal < math.inf else ""], cells)
+        for peer in ("FlashInfer", "vLLM"):
+            yield from _line(
+                [f"{case.name}: {peer}", "", ""], list(map(_figure, times(case, peer)))
+            )
+
+
+def _twins(results: Results) -> Iterable[Line]:
+    contenders = {"kernels": ("jaxspec", "time"), "wall": ("jaxspec", "wall")}
+    for first in cases.twins((1,)):
+        each = [replace(first, batch=batch) for batch in cases.FEW_BATCHES]
+        labels = [first.name, f"{first.dtype}, {first.vocab_size:,}", first.rows]
+        peers = {"FlashInfer": ("FlashInfer", "time")} if first.rows == "real" else {}
+        for label, which in (contenders | peers).items():
+            yield from _line([*labels, label], [_figure(results.time(c, *which)) for c in each])
+
+
 def _shapes(results: Results) -> Iterable[Line]:
     for case in OPERATIONS:
         shaped = [replace(case, batch=256, **change) for change in cases.OTHER_SHAPES]
@@ -196,7 +252,10 @@ def _cpu(results: Results) -> Iterable[Line]:
             results.time(case, rival) / results.time(case) for rival in ("sorting", "transformers")
         ]
         cells = [_figure(results.time(case) / 1000), *(_figure(r, least=3) for r in ratios)]
-        yield from _line([case.dtype, case.rows, str(case.batch)], cells)
+        cells.append(
+            _figure(results.time(case, "with log-probs") / results.time(case, "logsumexp"))
+        )
+        yield from _line([f"{case.dtype}, {case.vocab_size:,}", case.rows, str(case.batch)], cells)
 
 
 def _line(labels: Line, cells: Line) -> list[Line]:

@@ -1,7 +1,6 @@
 """Token sequences that must not occur."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -10,6 +9,9 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import (
+    IntArrayLike,
+)
 from jaxspec.core.words import IdTables, check_ids, ends_with, id_table, table_rows
 from jaxspec.processors.masking import ban
 
@@ -22,7 +24,7 @@ class _State(IdTables):
 
 
 @pytree
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class BadWords:
     """Bans a word's last token wherever the sequence, prompt included, ends with its others.
 
@@ -30,10 +32,10 @@ class BadWords:
         words: A list of words, each a list of ids, or one such list a row.
     """
 
-    words: Any
+    words: Array
 
-    def __post_init__(self) -> None:
-        vars(self)["words"] = id_table("words", self.words, 2)
+    def __init__(self, words: IntArrayLike) -> None:
+        vars(self)["words"] = id_table("words", words, 2)
 
     def check(self, vocab_size: int) -> None:
         check_ids("BadWords.words", self.words, vocab_size)

@@ -1,8 +1,7 @@
 """A constant added to each token's logit."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -14,11 +13,16 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import (
+    FloatArrayLike,
+    FloatLike,
+    PyTree,
+)
 from jaxspec.core.words import check_ids, id_table
 
 
 @pytree
-@dataclass(frozen=True, eq=False)
+@dataclass(frozen=True, eq=False, init=False)
 class LogitBias:
     """Adds a bias to the logits. A bias of `-inf` bans its token.
 
@@ -26,19 +30,22 @@ class LogitBias:
         bias: An array `[V]` or `[B, V]`, a dict from id to bias, or a list of one dict a row.
     """
 
-    bias: Any
-    _ids: Any = field(default=None, init=False, repr=False)
+    bias: Array
+    _ids: Array | None = field(default=None, init=False, repr=False)
 
-    def __post_init__(self) -> None:
-        rows = [self.bias] if isinstance(self.bias, Mapping) else self.bias
+    def __init__(
+        self, bias: FloatArrayLike | Mapping[int, FloatLike] | Sequence[Mapping[int, FloatLike]]
+    ) -> None:
+        rows: PyTree = [bias] if isinstance(bias, Mapping) else bias
+        vars(self)["_ids"] = None
         if isinstance(rows, list | tuple) and rows and all(isinstance(r, Mapping) for r in rows):
             ids = vars(self)["_ids"] = id_table("bias", [list(row) for row in rows], 1)
             rows = [[0.0] * (ids.shape[1] - len(row)) + list(row.values()) for row in rows]
-        bias = setting("bias", rows, float)
-        if np.ndim(bias) not in (1, 2):
-            raise ValueError(f"bias must have shape [V] or [B, V]; got {np.shape(bias)}")
-        require("bias", bias, lambda b: b < np.inf, "finite or -inf")
-        vars(self)["bias"] = bias[None] if bias.ndim == 1 else bias
+        table = setting("bias", rows, float)
+        if np.ndim(table) not in (1, 2):
+            raise ValueError(f"bias must have shape [V] or [B, V]; got {np.shape(table)}")
+        require("bias", table, lambda b: b < np.inf, "finite or -inf")
+        vars(self)["bias"] = table[None] if table.ndim == 1 else table
 
     def check(self, vocab_size: int) -> None:
         if self._ids is not None:

@@ -1,7 +1,6 @@
 """A least number of new tokens."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 import jax.numpy as jnp
 from jaxtyping import Array, Int
@@ -12,6 +11,9 @@ from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import (
+    PerRowInt,
+)
 from jaxspec.core.words import IdTables
 from jaxspec.processors.masking import ban
 
@@ -33,7 +35,7 @@ class MinLength:
         min_new_tokens: A scalar or `[B]`. The prompt does not count.
     """
 
-    min_new_tokens: Any
+    min_new_tokens: PerRowInt
 
     def __post_init__(self) -> None:
         vars(self)["min_new_tokens"] = setting("min_new_tokens", self.min_new_tokens, int)

@@ -1,7 +1,7 @@
 """No n-gram twice."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +13,9 @@ from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import (
+    PerRowInt,
+)
 from jaxspec.processors.masking import ban
 
 
@@ -34,7 +37,7 @@ class NoRepeatNgram:
         size: The n; a scalar or `[B]`. Off if 0.
     """
 
-    size: Any
+    size: PerRowInt
 
     def __post_init__(self) -> None:
         vars(self)["size"] = setting("size", self.size, int)
@@ -44,7 +47,7 @@ class NoRepeatNgram:
         size = per_row("size", self.size, sequences.lengths.shape, jnp.int32)
         history, length = sequences.history(), sequences.prompt_lengths
 
-        def read(offset: Any, matched: Array) -> Array:
+        def read(offset: Array, matched: Array) -> Array:
             return _extend(matched, history, sequences.at(length[:, None] + offset)[:, 0])
 
         needed = jnp.minimum(size - 1, length).max()

@@ -1,7 +1,7 @@
 """Penalties on tokens that have already occurred."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -15,6 +15,10 @@ from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import (
+    PerRow,
+    PerRowBool,
+)
 
 _SPARSE = 8  # A logit that is edited by itself costs as much memory traffic as this many in a row.
 
@@ -43,10 +47,10 @@ class Penalties:
         include_prompt: Whether `presence` and `frequency` count the prompt too.
     """
 
-    repetition: Any = 1.0
-    presence: Any = 0.0
-    frequency: Any = 0.0
-    include_prompt: Any = False
+    repetition: PerRow = 1.0
+    presence: PerRow = 0.0
+    frequency: PerRow = 0.0
+    include_prompt: PerRowBool = False
 
     def __post_init__(self) -> None:
         for name in ("repetition", "presence", "frequency"):

@@ -1,9 +1,10 @@
 """A top-p that narrows as a sentence goes on."""
 
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
@@ -12,6 +13,11 @@ from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import (
+    AnyArray,
+    PerRow,
+    PerRowInt,
+)
 from jaxspec.core.words import check_ids
 
 
@@ -33,9 +39,9 @@ class TopPDecay:
         reset_token: After this token `top_p` starts over; None or -1 for no such token.
     """
 
-    decay: Any
-    floor: Any = 1e-6
-    reset_token: Any = None
+    decay: PerRow
+    floor: PerRow = 1e-6
+    reset_token: PerRowInt | None = None
 
     def __post_init__(self) -> None:
         reset_token = -1 if self.reset_token is None else self.reset_token
@@ -70,9 +76,9 @@ class TopPDecay:
         return flag_unless(valid, logits, params.replace(top_p=top_p))
 
 
-def _is_decay(value: Any) -> Any:
+def _is_decay(value: AnyArray) -> AnyArray | np.bool_:
     return (value > 0) & (value <= 1)
 
 
-def _is_floor(value: Any) -> Any:
+def _is_floor(value: AnyArray) -> AnyArray | np.bool_:
     return (value >= 0) & (value <= 1)

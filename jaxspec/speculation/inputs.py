@@ -11,7 +11,7 @@ from jaxspec.core.keys import check_key_in_shards, key_words, request_words
 from jaxspec.core.mesh import vary_alike
 from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.tree import DraftTree
-from jaxspec.core.types import AnyArray, Backend, FloatArrayLike, KeyLike, PerRowInt, VocabAxis
+from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRowInt, PyTree, VocabAxis
 from jaxspec.ops import Rows, Seeds
 from jaxspec.sampling.arguments import checked_rows
 
@@ -63,10 +63,8 @@ def draft_rows(name: str, logits: Array, params: SamplingParams | None, target: 
             "-inf before splitting"
         )
 
-    def of_these_nodes(value: AnyArray | float) -> AnyArray | float:
-        if isinstance(value, int | float) or value.ndim < logits.ndim - 1:
-            return value
-        return value[..., : logits.shape[-2]]
+    def of_these_nodes(value: PyTree) -> PyTree:
+        return value[..., : logits.shape[-2]] if jnp.ndim(value) == logits.ndim - 1 else value
 
     params = jax.tree.map(of_these_nodes, target.params if params is None else params)
     check_params(params, logits.shape[:-1])

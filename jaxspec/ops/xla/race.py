@@ -34,10 +34,10 @@ def race(
     `values` are those of `rows` at `ids`, and must weigh nothing where they are -inf. So no weight
     is stored. Splitting the vocabulary does not change the result.
     """
-    levels = 2 * np.array(attempts, np.uint32)[:, None]
+    levels = 2 * (attempts.start + jnp.arange(len(attempts), dtype=jnp.uint32))[:, None]
     words, width = words[..., None, None, :], min(CHUNK, vocab.width(rows[0]))
 
-    def winner(level: np.ndarray, weights: Array, numbers: Array) -> Array:
+    def winner(level: Array, weights: Array, numbers: Array) -> Array:
         bits = derive(words, level, numbers)[..., 0]
         # An unlikely entry wins by a tiny time, and near 0 this uniform keeps all 32 bits.
         uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, np.float32(1 - 2.0**-24))
