@@ -5,12 +5,12 @@ kernel. An instruction that the GPU lacks aborts the process, which is why this 
 """
 
 import functools
-import re
 import sys
 from unittest import mock
 
 import jax
 from jax.experimental import topologies
+from jax.extend.core import jaxprs_in_params
 
 from jaxspec.ops.backend import KernelUnavailableError
 from jaxspec.testing.kernel_cases import Turn, cases
@@ -56,6 +56,14 @@ def traced_steps(rows, sharding=None):
             print(f"{case.name}: {error}")
 
 
+def kernel_bodies(jaxpr):
+    """The name and the program of each kernel in `jaxpr`."""
+    for equation in jaxpr.eqns:
+        name = str(equation.params.get("name"))
+        for inner in jaxprs_in_params(equation.params):
+            yield from [(name, inner)] if name.startswith("jaxspec_") else kernel_bodies(inner)
+
+
 def main(capability, which):
     device = absent_device(GPUS[capability])
     gpu, seen = Gpu.of(device), set()
@@ -66,7 +74,7 @@ def main(capability, which):
     arch = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=gpu.capability)
     with assuming(gpu), arch:
         for step in traced_steps(rows, jax.sharding.SingleDeviceSharding(device)):
-            kernels = set(re.findall(r"jaxspec_\w+", str(step.jaxpr)))
+            kernels = {name for name, _ in kernel_bodies(step.jaxpr)}
             if which == "all" or kernels - seen:
                 step.lower().compile()
             if which == "first":

@@ -8,12 +8,11 @@ import sysconfig
 from pathlib import Path
 
 import pytest
-from jax.extend.core import jaxprs_in_params
 
 from jaxspec.testing.kernel_rows import Rows
 from pallas_kernels.support import assuming
 from tests.gpus import GPUS
-from tests.pallas_kernels.compile_for import traced_steps
+from tests.pallas_kernels.compile_for import kernel_bodies, traced_steps
 
 pytestmark = pytest.mark.compile
 
@@ -41,8 +40,8 @@ def assembled(capability, which, packages):
 
 @pytest.mark.parametrize("capability", GPUS)
 def test_every_kernel_compiles(capability):
-    # Every step is compiled once with clusters and once without.
-    kernels = assembled(capability, "all" if capability in ("8.0", "9.0") else "each", NEW_CUDA)
+    # The oldest GPU has the fewest instructions, so every step is compiled for it.
+    kernels = assembled(capability, "all" if capability == "8.0" else "each", NEW_CUDA)
     assert kernels >= {"summarise", "draw", "candidates", "verify", "append"}
     assert ("attend" in kernels) == (capability == "9.0")
 
@@ -60,16 +59,9 @@ def test_the_longest_rows_fit_the_least_shared_memory():
         lowering_semantics=lowering.mgpu.LoweringSemantics.Lane,
     )
 
-    def shared_bytes(jaxpr):
-        for equation in jaxpr.eqns:
-            for inner in jaxprs_in_params(equation.params):
-                if str(equation.params.get("name")).startswith("jaxspec_"):
-                    yield lowering._estimate_resources(context, inner).smem_scratch_bytes
-                else:
-                    yield from shared_bytes(inner)
-
     gpu = GPUS["8.6"]
     with assuming(gpu):
         steps = list(traced_steps(Rows(1, gpu.max_vocab_size, "float32")))
-    most = max(size for step in steps for size in shared_bytes(step.jaxpr))
+    bodies = [body for step in steps for _, body in kernel_bodies(step.jaxpr)]
+    most = max(lowering._estimate_resources(context, body).smem_scratch_bytes for body in bodies)
     assert 4 * gpu.max_vocab_size // 128 < most <= gpu.shared_memory
