@@ -6,13 +6,13 @@ import enum
 import inspect
 import itertools
 import re
+import sys
 import textwrap
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, is_typeddict
+from typing import Any, TypeAlias, is_typeddict
 
 import jaxspec
-import jaxspec.core.types
 import jaxspec.testing
 
 PAGE = Path(__file__).with_name("api.md")
@@ -36,7 +36,14 @@ SECTIONS = {
     "Training": ("training",),
     "Testing": ("testing",),
 }
-ALIASES = {name for name in jaxspec.__all__ if name in inspect.get_annotations(jaxspec.core.types)}
+# Each exported alias, with the module that defines it.
+ALIASES = {
+    name: module
+    for path, module in list(sys.modules.items())
+    if path.startswith("jaxspec.")
+    for name, annotation in inspect.get_annotations(module).items()
+    if annotation is TypeAlias and name in jaxspec.__all__
+}
 PUBLIC = {
     f"js.{name}": getattr(jaxspec, name) for name in jaxspec.__all__ if name not in ALIASES
 } | {f"jaxspec.testing.{name}": getattr(jaxspec.testing, name) for name in jaxspec.testing.__all__}
@@ -71,12 +78,12 @@ def page() -> str:
 
 def aliases() -> Iterator[tuple[str, str]]:
     """Each alias, with the string that follows it in the source and what it stands for."""
-    body = ast.parse(inspect.getsource(jaxspec.core.types)).body
-    for node, following in itertools.pairwise(body):
-        if isinstance(node, ast.AnnAssign) and node.value and isinstance(following, ast.Expr):
-            meaning = one_line(ast.literal_eval(following.value))
-            spelt = ast.unparse(node.value).replace("'", '"')
-            yield f"`js.{ast.unparse(node.target)}`", f"{meaning} `{spelt}`"
+    for name, module in sorted(ALIASES.items()):
+        for node, following in itertools.pairwise(ast.parse(inspect.getsource(module)).body):
+            if isinstance(node, ast.AnnAssign) and node.value and ast.unparse(node.target) == name:
+                assert isinstance(following, ast.Expr), f"{name} needs a docstring"
+                meaning = one_line(ast.literal_eval(following.value))
+                yield f"`js.{name}`", f"{meaning} `{ast.unparse(node.value)}`"
 
 
 def section_of(value: Any) -> str:
@@ -119,6 +126,8 @@ def is_called(value: Any) -> bool:
     if not inspect.isclass(value):
         return True
     if isinstance(value, enum.EnumType) or is_protocol(value) or is_typeddict(value):
+        return False
+    if value is jaxspec.PretrainedTokenizer:  # `load_tokenizer` makes it, from private parts.
         return False
     is_record = dataclasses.is_dataclass(value) or issubclass(value, tuple)
     is_result = any(value in returned(each) for each in PUBLIC.values() if inspect.isfunction(each))

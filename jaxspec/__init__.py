@@ -55,11 +55,21 @@ from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.models.attention import tree_attention
+from jaxspec.models.chat import Messages
+from jaxspec.models.checkpoint import JsonValue
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.cursor_model import CursorModel
 from jaxspec.models.function_model import FunctionModel
 from jaxspec.models.kv_cache import KVCache, LayerCache, PendingKV
-from jaxspec.models.tokenizer import ByteTokenizer, Tokenizer, load_tokenizer
+from jaxspec.models.target_profile import TargetProfile
+from jaxspec.models.tokenizer import (
+    ByteTokenizer,
+    PretrainedTokenizer,
+    TextDecoder,
+    Tokenizer,
+    load_tokenizer,
+)
+from jaxspec.models.window import Window, WindowSizes
 from jaxspec.ops import BackendInfo, backend_info
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
@@ -156,6 +166,7 @@ __all__ = [
     "Generation",
     "IntArrayLike",
     "IntLike",
+    "JsonValue",
     "KVCache",
     "KeyLike",
     "LayerCache",
@@ -164,6 +175,7 @@ __all__ = [
     "MedusaDrafter",
     "MedusaHeads",
     "MergedTree",
+    "Messages",
     "MinLength",
     "Model",
     "ModelDrafter",
@@ -177,6 +189,7 @@ __all__ = [
     "PerRow",
     "PerRowBool",
     "PerRowInt",
+    "PretrainedTokenizer",
     "Processor",
     "ProcessorChain",
     "Prompts",
@@ -193,6 +206,8 @@ __all__ = [
     "Stats",
     "Stop",
     "TargetPass",
+    "TargetProfile",
+    "TextDecoder",
     "TextStream",
     "TokenIds",
     "TokenLogprobs",
@@ -207,6 +222,8 @@ __all__ = [
     "Verdict",
     "Verifier",
     "VocabAxis",
+    "Window",
+    "WindowSizes",
     "accept_drafts",
     "backend_info",
     "beam_search",
