@@ -27,10 +27,10 @@ _SWIZZLED = plgpu.TilingTransform((8, 64)), plgpu.SwizzleTransform(128)  # pyrig
 
 
 class KeysAndValues(NamedTuple):
-    """`[B, H, slots, D]` each."""
+    """`[B, H, slots, D]` each: arrays, or inside the kernel their refs."""
 
-    keys: Array | Ref
-    values: Array | Ref
+    keys: Ref
+    values: Ref
 
 
 class _Shared(NamedTuple):
