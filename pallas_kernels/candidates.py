@@ -34,7 +34,7 @@ def select_sorted(source: Source, summary: Summary, *, vocab_size: int, limit: i
     def body(place: Place, inputs: tuple[list[Source], Summary], outputs: Candidates) -> None:
         row = load_row(place, *inputs, vocab_size)
         best, kept = _best_kept(place, row, limit)
-        place.write(outputs[2:], [kept.count, row.ok])
+        place.write(outputs[2:], [kept.size, row.ok])
 
         @pl.when(place.rank == 0)
         def _() -> None:
@@ -72,7 +72,7 @@ def _best_kept(place: Place, row: Row, limit: int) -> tuple[Kept, Prefix]:
         )
         best = find_kept(place, filtered)
         kept = jax.tree.map(lambda *either: jnp.where(again, *either), kept, best.whole)
-        too_many = (best.whole.count > limit) & (best.tallied.count > 0)
+        too_many = (best.whole.size > limit) & (best.tallied.size > 0)
         return jnp.where(too_many, turns + 1, 2), best, kept
 
     none = nothing(row)
@@ -86,4 +86,4 @@ def _in_order(place: Place, row: Row, best: Kept, limit: int) -> Shortlist:
 
     if limit > CAPACITY:
         return collect()
-    return simt.cond(best.tallied.count > 0, collect, lambda: best.listed)
+    return simt.cond(best.tallied.size > 0, collect, lambda: best.listed)

@@ -39,7 +39,7 @@ class Cutoffs(NamedTuple):
 def cutoff_values(row: Row, kept: Prefix, details: bool) -> list[Array]:
     """One row's entries of `Cutoffs`."""
     values = [kept.value, kept.last_id, row.peak, kept.mass, row.scale, row.ok]
-    return [*values, kept.count, row.total, row.raw_total()] if details else values
+    return [*values, kept.size, row.total, row.raw_total()] if details else values
 
 
 def find_cutoffs(

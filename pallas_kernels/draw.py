@@ -160,7 +160,7 @@ def _draw_from(kept: Kept, row: Row, key: Key) -> Array:
 
     def among_listed() -> tuple[Array, Array]:
         speeds = race_speeds(key, _ATTEMPTS + 1, CAPACITY)
-        weights = jnp.where(simt.iota(CAPACITY) < listed.count, row.weight(listed.logits), 0.0)
+        weights = jnp.where(simt.iota(CAPACITY) < listed.size, row.weight(listed.logits), 0.0)
 
         def beats_tallied() -> Array:
             rival = jnp.where(slots == 1, kept.tallied.mass, 0.0)
@@ -176,9 +176,7 @@ def _draw_from(kept: Kept, row: Row, key: Key) -> Array:
         weights = jnp.where(kept.tallied.holds(logits, ids), row.weight(logits), 0.0)
         return chunk * CHUNK + race(weights, speeds[1])
 
-    token, wins = simt.cond(
-        listed.count > 0, among_listed, lambda: (jnp.int32(0), jnp.bool_(False))
-    )
+    token, wins = simt.cond(listed.size > 0, among_listed, lambda: (jnp.int32(0), jnp.bool_(False)))
     return simt.cond(~wins, among_tallied, lambda: token)
 
 

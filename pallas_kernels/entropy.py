@@ -37,7 +37,7 @@ def entropies(source: Source, summary: Summary, kept: Prefix, *, vocab_size: int
         def kept_moment() -> Array:
             return jnp.sum(sum_chunks(place, [row.logits], kept.chunks(row.maxima), terms)[0])
 
-        several = row.ok & (kept.count > 1)
+        several = row.ok & (kept.size > 1)
         filtered = simt.cond(several & (kept.value > LOWEST), kept_moment, lambda: moment)
         results = [
             jnp.where(several, _entropy(kept.mass, filtered), 0.0),

@@ -26,12 +26,12 @@ _LIKELY_TO_FIT = 0.8 * CAPACITY
 
 class Prefix(NamedTuple):
     """The tokens above `value`, and those equal to it up to `last_id`. In an unfiltered row,
-    their `count` needs a summary with details."""
+    their `size` needs a summary with details."""
 
     value: Array
     last_id: Array
     mass: Array
-    count: Array
+    size: Array
 
     def holds(self, logits: Array, ids: Array) -> Array:
         return (logits > self.value) | ((logits == self.value) & (ids <= self.last_id))
@@ -90,7 +90,7 @@ def _best_alone(row: Row) -> Kept:
     ids, logits = row.logits.chunk(jnp.min(jnp.where(row.maxima == row.peak, chunks, chunks.size)))
     best = jnp.min(jnp.where(logits == row.peak, ids, row.logits.size))
     whole = Prefix(row.peak, best, jnp.float32(1), jnp.int32(1))
-    listed = Shortlist(simt.full((CAPACITY,), row.peak), simt.full((CAPACITY,), best), whole.count)
+    listed = Shortlist(simt.full((CAPACITY,), row.peak), simt.full((CAPACITY,), best), whole.size)
     return nothing(row)._replace(whole=whole, listed=listed)
 
 
@@ -113,18 +113,18 @@ def _search(place: Place, row: Row) -> Kept:
             lambda: shortlist(place, row.logits, band.open > 0, inside),
             Shortlist.empty,
         )
-        return jnp.where(listed.count > CAPACITY, narrow + 1, 2), band, listed
+        return jnp.where(listed.size > CAPACITY, narrow + 1, 2), band, listed
 
     narrow = jnp.where(fewest_above(row, floor) <= _LIKELY_TO_FIT, 0, 1)
     _, band, listed = lax.while_loop(lambda s: s[0] < 2, turn, (narrow, above_floor, none.listed))
     settled = Kept(band.tallied, band.tallied, band.masses, listed)
-    return simt.cond(listed.count > 0, lambda: _cut(row, settled), lambda: settled)
+    return simt.cond(listed.size > 0, lambda: _cut(row, settled), lambda: settled)
 
 
 def _cut(row: Row, kept: Kept) -> Kept:
     """Adds the listed tokens that pass the filters. Under two, nothing was tallied."""
     tallied, listed, ranks = kept.tallied, kept.listed, simt.iota(CAPACITY)
-    room = jnp.minimum(listed.count, jnp.where(row.top_k > 0, row.top_k - tallied.count, CAPACITY))
+    room = jnp.minimum(listed.size, jnp.where(row.top_k > 0, row.top_k - tallied.size, CAPACITY))
     weights = jnp.where(ranks < room, row.weight(listed.logits), 0.0)
     masses, mass = simt.cumsum(weights)
     masses += tallied.mass
@@ -134,10 +134,10 @@ def _cut(row: Row, kept: Kept) -> Kept:
 
     def longer() -> Prefix:
         last = (simt.pick(values, count - 1) for values in (listed.logits, listed.ids, masses))
-        return Prefix(*last, tallied.count + count)
+        return Prefix(*last, tallied.size + count)
 
     whole = simt.cond(count > 0, longer, lambda: tallied)
-    return kept._replace(whole=whole, listed=listed._replace(count=count))
+    return kept._replace(whole=whole, listed=listed._replace(size=count))
 
 
 def _tally(place: Place, row: Row, last: Last) -> _Band:

@@ -17,11 +17,11 @@ _UNROLL = 8
 
 
 class Shortlist(NamedTuple):
-    """`count` tokens in rank order. If they did not fit, the vectors mean nothing."""
+    """`size` tokens in rank order. If they did not fit, the vectors mean nothing."""
 
     logits: Array
     ids: Array
-    count: Array
+    size: Array
 
     @staticmethod
     def empty() -> "Shortlist":

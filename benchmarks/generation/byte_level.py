@@ -56,6 +56,8 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
     """The target, and each contender's arguments to `generate`."""
     target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
     medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
+    assert isinstance(medusa, js.MedusaHeads)
+    assert isinstance(recurrent, js.RecurrentHead)
     drafters = {
         "plain": None,
         "n-gram": js.NgramDrafter(length=8),

@@ -54,7 +54,7 @@ class RealRows:
         self,
         cache: js.KVCache,
         block: js.Block,
-        pending: js.PendingKV | None = None,
+        pending: Sequence[js.PendingKV] | None = None,
         *,
         layers: tuple[int, ...] = (),
     ) -> js.ModelOutput:
@@ -70,7 +70,7 @@ class RealRows:
         return self.layer.init_cache(batch_size, capacity)
 
     def commit(
-        self, cache: js.KVCache, pending: js.PendingKV, nodes: Array, count: Array
+        self, cache: js.KVCache, pending: Sequence[js.PendingKV], nodes: Array, count: Array
     ) -> js.KVCache:
         return cache.commit(pending, nodes, count)
 
@@ -106,8 +106,14 @@ class GreedyDrafter:
 
 def measure(names: Sequence[str]) -> dict[str, list[float]]:
     """For each control, microseconds a round under each setting, without drafts and with."""
-    sizes = {"width": 256, "num_layers": 1, "num_heads": 4, "mlp_width": 1024}
-    config = js.TransformerConfig(vocab_size=VOCAB_SIZE, context_length=2048, **sizes)
+    config = js.TransformerConfig(
+        vocab_size=VOCAB_SIZE,
+        context_length=2048,
+        width=256,
+        num_layers=1,
+        num_heads=4,
+        mlp_width=1024,
+    )
     rows, _ = pool("real", VOCAB_SIZE, "bfloat16")
     model = RealRows(js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16), rows)
     drafters = None, GreedyDrafter(rows.argmax(axis=-1), DRAFTS)

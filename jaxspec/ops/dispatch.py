@@ -49,6 +49,9 @@ class Operations(Protocol):
     ) -> tuple[Ending, Cutoff]: ...
 
 
+_TWINS: Operations = xla
+
+
 def run(
     operation: Callable[[Operations, Rows, *Arrays], T],
     rows: Rows,
@@ -62,7 +65,8 @@ def run(
             must not part.
     """
     operands = vary_alike(lax.stop_gradient((rows, *arrays)), apart_from=rows.vocab_axis)
-    twin: Callable[..., T] = functools.partial(operation, xla)
+    apply: Callable[..., T] = operation
+    twin: Callable[..., T] = functools.partial(apply, _TWINS)
     # The kernels take whole rows.
     on_shards = _refuse_shards if rows.backend == "pallas" else twin
     if rows.vocab_axis is not None:
@@ -70,7 +74,7 @@ def run(
     if any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
         return twin(*operands)
 
-    kernel: Callable[..., T] = _on_kernels(lambda *operands: operation(_kernels(), *operands))
+    kernel = _on_kernels(functools.partial(_with_kernels, apply))
     partitioned = is_partitioned(operands)
     if partitioned:
         kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
@@ -102,6 +106,11 @@ def _kernels():  # noqa: ANN202 - A module, whose members pyright knows only if 
     from jaxspec.ops import pallas  # Mosaic GPU is slow to import, and absent from older JAX.
 
     return pallas
+
+
+def _with_kernels(operation: Callable[..., T], *operands: PyTree) -> T:
+    kernels: Operations = _kernels()
+    return operation(kernels, *operands)
 
 
 def _on_kernels(kernel: Callable[..., T]) -> Callable[..., T]:

@@ -84,7 +84,7 @@ def _partitioned(kernel: Operation, fallback: Operation, rank: int, arrays: PyTr
     """Tells the compiler that rows are independent, and what to run on each device."""
 
     def partition(mesh: Mesh, operands: PyTree, results: PyTree) -> tuple[PyTree, ...]:
-        spec = operands[0].sharding.spec
+        spec = operands[0].logits.sharding.spec
         rows, ids = spec[:rank], spec[-1]
 
         def of_logits(array: PyTree) -> NamedSharding:

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float
 from jaxspec.core.types import PyTree
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops import xla
-from jaxspec.ops.dispatch import run
+from jaxspec.ops.dispatch import Operations, run
 from jaxspec.ops.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
 from jaxspec.ops.weights import finite_log_weights
 
@@ -35,22 +35,26 @@ def verify_chain(
     target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
 ) -> tuple[Verdict, Cutoff]:
     """Rejection sampling, token by token or `as_block`; and the cutoffs of the target's nodes."""
-    return run(
-        lambda ops, *operands: ops.verify_chain(*operands, as_block=as_block, details=details),
-        *(target, draft, chain, seeds),
-        by_request=True,
-    )
+
+    def verify(
+        ops: Operations, target: Rows, draft: Rows, chain: Chain, seeds: Seeds
+    ) -> tuple[Verdict, Cutoff]:
+        return ops.verify_chain(target, draft, chain, seeds, as_block=as_block, details=details)
+
+    return run(verify, target, draft, chain, seeds, by_request=True)
 
 
 def verify_tree(
     target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     """Rejection sampling over siblings. `draft` has the first few nodes."""
-    return run(
-        lambda ops, *operands: ops.verify_tree(*operands, details=details),
-        *(target, draft, tree, seeds),
-        by_request=True,
-    )
+
+    def verify(
+        ops: Operations, target: Rows, draft: Rows, tree: Tree, seeds: Seeds
+    ) -> tuple[Ending, Cutoff]:
+        return ops.verify_tree(target, draft, tree, seeds, details=details)
+
+    return run(verify, target, draft, tree, seeds, by_request=True)
 
 
 def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:

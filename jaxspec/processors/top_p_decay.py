@@ -73,7 +73,7 @@ class TopPDecay:
     ) -> tuple[Array, SamplingParams]:
         top_p = jnp.minimum(params.top_p, jnp.maximum(params.top_p * state.scale, state.floor))
         valid = _is_decay(state.decay) & _is_floor(state.floor)
-        return flag_unless(valid, logits, params.replace(top_p=top_p))
+        return flag_unless(jnp.asarray(valid), logits, params.replace(top_p=top_p))
 
 
 def _is_decay(value: AnyArray) -> AnyArray | np.bool_:

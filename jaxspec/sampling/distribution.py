@@ -91,17 +91,19 @@ def softmax(
     """
     logits = as_logits("logits", logits)
     size, rows, width = checked_vocab_size(vocab_size, logits), logits.shape[:-1], logits.shape[-1]
-    if bias is not None:
-        bias = setting("bias", bias, float)
+    offsets = None if bias is None else setting("bias", bias, float)
+    if offsets is not None:
         shapes = {(*leading, last) for leading in ((), rows) for last in (size, width)}
-        if jnp.shape(bias) not in shapes:
-            raise ValueError(f"bias must have a shape in {sorted(shapes)}; got {jnp.shape(bias)}")
+        if jnp.shape(offsets) not in shapes:
+            raise ValueError(
+                f"bias must have a shape in {sorted(shapes)}; got {jnp.shape(offsets)}"
+            )
     if finished is not None:
         if eos is None:
             raise ValueError("eos must be given with finished: the id that finished rows emit")
         finished, eos = row_setting("finished", finished, bool, rows), setting("eos", eos, int)
         require("eos", eos, lambda t: (t >= 0) & (t < size), f"an id below {size}")
-    return _biased_softmax(logits, bias, finished, None if finished is None else eos, size)
+    return _biased_softmax(logits, offsets, finished, None if finished is None else eos, size)
 
 
 @jit_on_mesh(["logits"], static_argnames="size")

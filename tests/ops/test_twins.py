@@ -16,9 +16,15 @@ pytestmark = pytest.mark.usefixtures("quick_compilation")
 SIZE = 151_936
 
 
+@pytest.fixture
+def as_on_an_accelerator(monkeypatch):
+    for module in ("control", "search"):
+        monkeypatch.setattr(f"jaxspec.ops.xla.{module}.on_cpu", lambda: False)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
-def test_the_search_of_several_bits_a_pass(dtype, monkeypatch):
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda cpu, default: default())
+@pytest.mark.usefixtures("as_on_an_accelerator")
+def test_the_search_of_several_bits_a_pass(dtype):
     logits, params, settings = rows.cases(1500, jnp.dtype(dtype))
     find = jax.jit(lambda rows: ops.find_cutoff(rows, details=True))
     cutoff = find(ops.Rows(jnp.asarray(logits), params, 1500, "xla"))
@@ -45,6 +51,7 @@ def test_a_nan_anywhere_in_a_long_row_flags_it(compiled_backend):
     assert drawn.ok.tolist() == [False, False, False, True]
 
 
+@pytest.mark.usefixtures("as_on_an_accelerator")
 def test_the_twins_lower_for_tpu_and_rocm_without_a_long_sort_or_scatter():
     def steps(key, logits, tokens):
         options = {"params": js.SamplingParams(), "backend": "xla"}

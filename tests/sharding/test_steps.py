@@ -47,7 +47,7 @@ every_case = pytest.mark.parametrize(
     ("layout", "size", "width", "dtype"),
     [
         (AUTO, 1333, 1400, "float32"),
-        (EXPLICIT, 333, 340, "bfloat16"),  # Eight pieces do not divide this width.
+        (EXPLICIT, 533, 540, "bfloat16"),  # Eight pieces do not divide this width.
         (Layout("manual", 1, 8), 600, 1080, "float16"),  # Three shards hold only padding.
     ],
     ids=str,

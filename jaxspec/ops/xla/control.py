@@ -30,31 +30,24 @@ def where_needed(
     return mixed() if _needs_straight_code(vocab) else lax.cond(needed.any(), mixed, lambda: rest)
 
 
+def on_cpu() -> bool:
+    return jax.default_backend() == "cpu"
+
+
 def in_groups(
     needed: Bool[Array, "*R"],
-    compute: Callable[[S, Array, bool], T],
+    compute: Callable[[S, Array], T],
     inputs: S,
     rest: T,
     vocab: Vocabulary,
     row_size: int,
 ) -> T:
-    """Like `where_needed`, but `compute(inputs, needed, on_cpu)` takes those rows, a few at a time.
+    """Like `where_needed`, but `compute(inputs, needed)` takes those rows alone, a few at a time.
 
     On a mesh it takes all rows, since gathering some would move them between devices.
     """
-
-    def run(size: int, on_cpu: bool) -> T:
-        return _in_groups(needed, lambda *own: compute(*own, on_cpu), inputs, rest, vocab, size)
-
-    return lax.platform_dependent(
-        cpu=lambda: run(max(_CPU_CACHE_TOKENS // row_size, 1), True),
-        default=lambda: run(max(needed.size // _MOST_GROUPS, _FEWEST_ROWS), False),
-    )
-
-
-def _in_groups(
-    needed: Array, compute: Callable[..., T], inputs: object, rest: T, vocab: Vocabulary, size: int
-) -> T:
+    size = max(needed.size // _MOST_GROUPS, _FEWEST_ROWS)
+    size = max(_CPU_CACHE_TOKENS // row_size, 1) if on_cpu() else size
     rows, count = needed.shape, needed.size
     if count <= size or vocab.axis is not None:
         return where_needed(needed, lambda: compute(inputs, needed), rest, vocab)
@@ -77,11 +70,12 @@ def repeat(
     """Takes steps while any row `goes_on`, which is `most` at most. Further ones must be idle."""
     if _needs_straight_code(vocab):
         return lax.fori_loop(0, most, lambda _, state: step(state), state, unroll=True)
-    # On a GPU, each test of the condition waits for the host.
+
+    def two_steps(state: T) -> T:  # On a GPU, each test of the condition waits for the host.
+        return lax.fori_loop(0, 2, lambda _, state: step(state), state)
+
     return lax.while_loop(
-        lambda state: goes_on(state).any(),
-        lambda state: lax.fori_loop(0, 2, lambda _, state: step(state), state),
-        state,
+        lambda state: goes_on(state).any(), step if on_cpu() else two_steps, state
     )
 
 
@@ -92,4 +86,4 @@ def _needs_straight_code(vocab: Vocabulary) -> bool:
     so devices would exchange the wrong buffers.
     """
     manual = jax.sharding.get_abstract_mesh().manual_axes
-    return jax.default_backend() == "cpu" and not axis_names(vocab.axis).isdisjoint(manual)
+    return on_cpu() and not axis_names(vocab.axis).isdisjoint(manual)

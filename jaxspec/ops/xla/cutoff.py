@@ -26,17 +26,17 @@ def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: boo
     finite = total((row.logits > -jnp.inf).astype(jnp.float32)) if details else 0
     kept = Prefix(
         value=jnp.where(greedy, row.peak, LOWEST),
-        index=jnp.where(greedy, row.best, row.size - 1),
+        last_id=jnp.where(greedy, row.best, row.size - 1),
         mass=jnp.where(greedy, 1, row.total),
-        count=jnp.where(greedy, 1, finite).astype(jnp.int32),
+        size=jnp.where(greedy, 1, finite).astype(jnp.int32),
     )
     filtered = needed & ~greedy & ((row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST))
     kept = where_needed(filtered, lambda: _filter(row, filtered, kept), kept, vocab)
-    found = kept.value, kept.index, row.peak, kept.mass, row.ok
+    found = kept.value, kept.last_id, row.peak, kept.mass, row.ok
     if not details:
         return Cutoff(*found)
     raw_total = total(jnp.exp(log_weights(row.logits, row.peak, 1.0)))
-    return Cutoff(*found, jnp.where(row.ok, kept.count, 0), row.total, raw_total)
+    return Cutoff(*found, jnp.where(row.ok, kept.size, 0), row.total, raw_total)
 
 
 def _filter(row: Row, needed: Bool[Array, "*R"], kept: Prefix) -> Prefix:

@@ -80,7 +80,7 @@ def _in_nucleus(
     return possible & in_groups(unsure, _weigh_above, inputs, possible, row.vocab, row.size)
 
 
-def _weigh_above(inputs: tuple[Row, Array, Array, Array], *_: object) -> Bool[Array, "..."]:
+def _weigh_above(inputs: tuple[Row, Array, Array, Array], _: Array) -> Bool[Array, "..."]:
     row, tokens, logits, room = inputs
     every = in_whole_parts(row.logits, row.vocab)
     weights, ids = row.weights(every), row.vocab.ids(every)

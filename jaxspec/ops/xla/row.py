@@ -21,12 +21,12 @@ LOWEST = float(np.finfo(np.float32).min)
 
 
 class Prefix(NamedTuple):
-    """The tokens above `value` and those equal to it up to the id `index`; their mass and count."""
+    """The tokens above `value` and those equal to it up to `last_id`; their mass and number."""
 
     value: Float[Array, "*R"]
-    index: Int[Array, "*R"]
+    last_id: Int[Array, "*R"]
     mass: Float[Array, "*R"]
-    count: Int[Array, "*R"]
+    size: Int[Array, "*R"]
 
 
 @pytree
@@ -81,7 +81,7 @@ def load(rows: Rows) -> Row:
     floor = jnp.where(floor - peak < reach, jnp.nextafter(floor, peak), floor)
     floor = jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))
     filters = params.temperature, top_k, top_p, floor
-    best = _best(logits, maxima, peak, rows.size, vocab)
+    best = jnp.where(ok, _best(logits, maxima, peak, rows.size, vocab), 0)
     return Row(logits, maxima, masses, peak, best, total, ok, *filters, rows.size, vocab)
 
 

@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jaxspec.core.rows import select
 from jaxspec.ops.types import in_prefix
 from jaxspec.ops.xla.chunks import in_whole_parts, nth_true, row_sums
-from jaxspec.ops.xla.control import repeat, where_needed
+from jaxspec.ops.xla.control import on_cpu, repeat, where_needed
 from jaxspec.ops.xla.row import LOWEST, Prefix, Row
 
 Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
@@ -21,10 +21,10 @@ Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
 
 class _Last(NamedTuple):
     value: Float[Array, "*R"]
-    index: Int[Array, "*R"]
+    last_id: Int[Array, "*R"]
 
     def or_stricter(self, other: "_Last") -> "_Last":
-        longer = in_prefix(other.value, other.index, self.value, self.index)
+        longer = in_prefix(other.value, other.last_id, self.value, self.last_id)
         return _Last(*(jnp.where(longer, *pair) for pair in zip(other, self, strict=True)))
 
 
@@ -36,11 +36,11 @@ class _Range(NamedTuple):
     above: Float[Array, "*R"]
 
 
-def search(row: Row, needed: Bool[Array, "*R"], on_cpu: bool) -> Prefix:
+def search(row: Row, needed: Bool[Array, "*R"]) -> Prefix:
     """What the filters keep in the `needed` rows."""
     # What a pass learns. A CPU pays for each comparison, and an accelerator for each read.
-    bits = 1 if on_cpu else 3
-    if not on_cpu:
+    bits = 1 if on_cpu() else 3
+    if bits > 1:
         row = replace(row, logits=in_whole_parts(row.logits, row.vocab))
     vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1)
     lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
@@ -90,7 +90,7 @@ def _select(
         return select(old.low < old.high, new, old)
 
     # One rank lower, since rounding to the logits' dtype may raise it.
-    start = jnp.maximum(_rank_of(low, dtype) - 1, _rank_of(jnp.finfo(dtype).min, dtype))
+    start = jnp.maximum(_rank_of(low, dtype) - 1, _rank_of(float(jnp.finfo(dtype).min), dtype))
     found = _Range(
         start, jnp.where(needed, _rank_of(row.peak, dtype), start), jnp.zeros_like(target)
     )
