@@ -17,10 +17,11 @@ from jaxspec.core.processor import Processor, as_processors
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
-from jaxspec.core.types import IntLike, PerRow, PerRowInt, Prompts
+from jaxspec.core.types import Backend, IntLike, PerRow, PerRowInt, Prompts
 from jaxspec.decoding.beam_results import Beams, first_ranks
 from jaxspec.decoding.beam_step import BeamSearch, advance, start
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
+from jaxspec.ops.backend import backend_scope
 
 MAX_BEAMS = 1024
 
@@ -40,6 +41,7 @@ def beam_search(
     capacity: IntLike | None = None,
     prompt_capacity: IntLike | None = None,
     prefill_chunk_size: IntLike = CHUNK_SIZE,
+    backend: Backend = "auto",
 ) -> Beams:
     """Searches for the likeliest continuations of each prompt, in one jitted loop.
 
@@ -63,6 +65,7 @@ def beam_search(
         capacity: As in `generate`.
         prompt_capacity: As in `generate`.
         prefill_chunk_size: As in `generate`.
+        backend: `"xla"` keeps the model's attention and cache off the kernels.
     """
     check_protocol("model", model, Model)
     num_beams = static_int("num_beams", num_beams, 1, MAX_BEAMS)
@@ -94,7 +97,8 @@ def beam_search(
         num_beams=num_beams,
     )
     chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
-    return _run(search, num_results, chunk_size)
+    with backend_scope(backend):
+        return _run(search, num_results, chunk_size)
 
 
 @jit_on_mesh(["search.sequences"], static_argnames=("num_results", "chunk_size"))

@@ -75,6 +75,7 @@ def generate(
         drafter=drafter,
         processors=decoder.processors,
         stop=stop,
+        backend=backend,
         **options,
     )
     every_row = np.ones(len(state.keys), bool)

@@ -186,6 +186,7 @@ def _prefilled(
             drafter=request.drafter,
             processors=request.processors,
             stop=request.stop,
+            backend=decoder.backend,
             **options,
         )
         keys = sample_keys(state.keys, num_samples)

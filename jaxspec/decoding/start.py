@@ -18,11 +18,12 @@ from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
-from jaxspec.core.types import IntLike, KeyLike, PerRowInt, Prompts
+from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.records import Records
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
+from jaxspec.ops.backend import backend_scope
 
 
 def init(
@@ -43,6 +44,7 @@ def init(
     capacity: IntLike | None = None,
     prompt_capacity: IntLike | None = None,
     prefill_chunk_size: IntLike = CHUNK_SIZE,
+    backend: Backend = "auto",
 ) -> DecodingState:
     """Prefills the prompts, and returns the state that `step` and `decode` advance.
 
@@ -68,6 +70,7 @@ def init(
             rounded up to a bucket.
         prompt_capacity: Room for a prompt. Defaults to the longest, rounded up likewise.
         prefill_chunk_size: How many tokens of each prompt one pass of prefill takes.
+        backend: `"xla"` keeps the models' attention and caches off the kernels during prefill.
     """
     decoder = as_decoder(model, drafter, processors)
     records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
@@ -87,7 +90,8 @@ def init(
 
     # Apart from prefill, so that settings of a new shape do not compile the model again.
     state = _blank_state(decoder, key, sequences, params, stop, records)
-    cache, drafter_state = _prefill(model, sequences, drafter, chunk_size)
+    with backend_scope(backend):
+        cache, drafter_state = _prefill(model, sequences, drafter, chunk_size)
     state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
     if num_samples == 1:
         return state

@@ -58,6 +58,7 @@ def stream(
         drafter=drafter,
         processors=decoder.processors,
         stop=stop,
+        backend=backend,
         **options,
     )
     ids, lengths = np.array(state.output.prompts), np.array(state.output.prompt_lengths)

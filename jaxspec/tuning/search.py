@@ -80,6 +80,7 @@ def tune(
             processors=decoders[_PLAIN].processors,
             stop=stop,
             prompt_capacity=tokens.shape[1],
+            backend=backend,
         )
 
     trials: list[Trial] = []
