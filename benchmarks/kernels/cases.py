@@ -39,6 +39,11 @@ class Case:
         return _NODES.get(self.step, 1)
 
     @property
+    def has_tokens(self) -> bool:
+        """Whether the step takes drafts, or tokens to score."""
+        return self.nodes > 1 or self.step == "score"
+
+    @property
     def setting(self) -> tuple[float, int, float, float]:
         return self.temperature, self.top_k, self.top_p, self.min_p
 

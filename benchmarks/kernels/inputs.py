@@ -33,7 +33,7 @@ def count_calls(case: Case) -> int:
 def make_inputs(case: Case) -> list[Inputs]:
     shape = case.batch, case.nodes, case.vocab_size
     rows = _buffers(case.rows, shape, case.dtype, count_calls(case))
-    if case.nodes == 1 and case.step != "score":
+    if not case.has_tokens:
         return rows
     return [call._replace(tokens=_tokens(call, make_params(case))) for call in rows]
 
@@ -43,7 +43,7 @@ def abstract_inputs(case: Case) -> tuple[list[Inputs], js.SamplingParams]:
     rows = jax.ShapeDtypeStruct((1, case.vocab_size), case.dtype)
     pick, params = np.zeros((case.batch, case.nodes), int), make_params(case)
     call = jax.eval_shape(_pick, jax.random.key(0), rows, rows, pick)
-    if case.nodes > 1 or case.step == "score":
+    if case.has_tokens:
         call = call._replace(tokens=jax.eval_shape(_tokens, call, params))
     return [call] * count_calls(case), params
 

@@ -60,7 +60,7 @@ def recipes(case: Case) -> dict[str, Step]:
 
 def reads(case: Case) -> dict[str, Step]:
     """The faster of these two stands for one read."""
-    return {} if case.nodes > 1 else {"XLA max": read_by_xla, "Mosaic GPU": read_by_kernel}
+    return {} if case.has_tokens else {"XLA max": read_by_xla, "Mosaic GPU": read_by_kernel}
 
 
 def read_by_xla(x: Inputs, _: js.SamplingParams) -> Array:

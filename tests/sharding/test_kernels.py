@@ -87,7 +87,7 @@ def test_a_vocabulary_that_the_compiler_splits_goes_to_the_twins(launches, monke
     with interpreting(False):
         compiled = layout.compile(functools.partial(draw, backend="auto"), logits)
     assert launches == {"draw": (16,)}  # Traced for its shapes, and then replaced.
-    assert traffic(compiled)[-1] == 8 * 128
+    assert traffic(compiled)[-1] == 8 * 4  # A number for each proposal of a row.
     np.testing.assert_array_equal(compiled(layout.place(logits)), draw(logits, "xla"))
 
 
