@@ -4,6 +4,7 @@ import importlib
 from typing import TYPE_CHECKING
 
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass
+from jaxspec.core.export import register_named_tuples
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.params import SamplingParams
@@ -124,6 +125,8 @@ if TYPE_CHECKING:
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
 
 __version__ = "0.1.0"
+
+register_named_tuples()
 
 # These need Flax, so they are imported on first use.
 _LAZY = {

@@ -12,7 +12,7 @@ from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import check_batch_first, gather, select
+from jaxspec.core.rows import check_batch_first, gather, map_nodes, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
@@ -97,7 +97,7 @@ class ProcessorChain:
             def at_node(drafts: Array, logits: Array, params: SamplingParams) -> _Edited:
                 return _apply(each, _advance_through(each, own, drafts), logits, params)
 
-            return jax.vmap(at_node, in_axes=1, out_axes=1)(drafts, logits, params)
+            return map_nodes(at_node, drafts, logits, params)
 
         return self._in_turn(at_every_node, state, logits, params.broadcast(logits.shape[:2]))
 

@@ -11,6 +11,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Block, Model, ModelOutput
+from jaxspec.core.modes import scan
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
@@ -92,7 +93,7 @@ class ModelDrafter:
         first = self._draw(context, context.processor_state, output, 1)
         pending = jax.tree.map(lambda leaf: _pad_nodes(leaf, len(slots)), output.pending)
         carry = (first.token, pending, context.processor_state)
-        (_, pending, _), rest = jax.lax.scan(extend, carry, jnp.arange(1, self.length))
+        (_, pending, _), rest = scan(extend, carry, jnp.arange(1, self.length))
         drafts = jax.tree.map(
             lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest
         )

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.model import Model, causal_inputs
+from jaxspec.core.modes import standard_promotion
 from jaxspec.core.protocols import check_protocol
 
 _SIZES = ("vocab_size", "hidden_width", "embedding_width")
@@ -60,17 +61,20 @@ class TargetProfile:
             )
 
 
+@standard_promotion
 def hidden_state_shape(target: Model) -> jax.ShapeDtypeStruct:
     """The shape `[D]` and dtype of one hidden state."""
     output = jax.eval_shape(lambda token: target.forward(*causal_inputs(target, token)), _ONE_TOKEN)
     return jax.ShapeDtypeStruct(output.hidden.shape[2:], output.hidden.dtype)
 
 
+@standard_promotion
 def _sizes(target: Model) -> tuple[int, int, int]:
     embedding = jax.eval_shape(lambda token: target.embed(token), _ONE_TOKEN)
     return target.vocab_size, hidden_state_shape(target).shape[0], embedding.shape[-1]
 
 
+@standard_promotion
 def _probe(target: Model) -> np.ndarray:
     ids = np.arange(_PROBED_IDS, dtype=np.int32) * target.vocab_size // _PROBED_IDS
     embeddings = np.asarray(target.embed(jnp.asarray(ids)), np.float64)

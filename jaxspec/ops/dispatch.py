@@ -64,7 +64,8 @@ def run(
         by_request: Whether the rows' last axis runs over the nodes of one request, which a mesh
             must not part.
     """
-    operands = vary_alike(lax.stop_gradient((rows, *arrays)), apart_from=rows.vocab_axis)
+    given = jax.tree.map(jnp.asarray, (rows, *arrays))  # Without jit, scalars would stay Python's.
+    operands = vary_alike(lax.stop_gradient(given), apart_from=rows.vocab_axis)
     apply: Callable[..., T] = operation
     twin: Callable[..., T] = functools.partial(apply, _TWINS)
     # The kernels take whole rows.

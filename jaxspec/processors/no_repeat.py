@@ -8,6 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.modes import jit
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
@@ -43,6 +44,7 @@ class NoRepeatNgram:
         vars(self)["size"] = setting("size", self.size, int)
         require("size", self.size, lambda n: n >= 0, "at least 0")
 
+    @jit  # Or an eager call would compile its loop anew.
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
         size = per_row("size", self.size, sequences.lengths.shape, jnp.int32)
         history, length = sequences.history(), sequences.prompt_lengths

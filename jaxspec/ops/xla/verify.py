@@ -1,11 +1,11 @@
 """Rejection sampling along a chain of drafts, token by token or as a block."""
 
-import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.keys import Role, draw_tag, uniform
+from jaxspec.core.modes import scan
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops.chain import chain_verdict, walk_chain, with_bonus_slot
 from jaxspec.ops.types import Chain, Cutoff, Rows, Seeds
@@ -53,7 +53,7 @@ def _weights(p: Float[Array, "*R K"], q: Float[Array, "*R K"]) -> Float[Array, "
         return jnp.where(offered > 0, jnp.minimum(offered / step[1], 1), 0), weight
 
     steps = jnp.moveaxis(p, -1, 0), jnp.moveaxis(q, -1, 0)
-    last, earlier = jax.lax.scan(extend, jnp.ones_like(p[..., 0]), steps, unroll=8)
+    last, earlier = scan(extend, jnp.ones_like(p[..., 0]), steps, unroll=8)
     return jnp.concatenate([jnp.moveaxis(earlier, 0, -1), last[..., None]], axis=-1)
 
 
