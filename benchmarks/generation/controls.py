@@ -81,7 +81,7 @@ class RealRows:
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class GreedyDrafter:
-    """Looks up the chain that `RealRows` would decode greedily, so most drafts are accepted."""
+    """Looks up the chain that `RealRows` would decode greedily, so drafts are often accepted."""
 
     best: Array
     max_depth: int = field(metadata={"static": True})

@@ -16,7 +16,7 @@ from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
-from jaxspec.speculation.verifiers import VERIFIERS
+from jaxspec.speculation.verifiers import RULES
 
 _LENGTH = 4
 _UNTRAINED: dict[str, Callable[[argparse.Namespace], Drafter]] = {
@@ -53,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
     )
     add(
         "--verifier",
-        choices=VERIFIERS,
+        choices=RULES,
         default="auto",
         help="typical changes the output's distribution; default: auto",
     )

@@ -93,7 +93,9 @@ def _from_lists(prompts: Sequence[TokenIds]) -> tuple[np.ndarray, np.ndarray]:
     _check_size(len(prompts), int(lengths.max(initial=0)))
     tokens = np.zeros((len(prompts), lengths.max()), np.int32)
     for row, prompt in enumerate(prompts):
-        ids = concrete(setting(f"prompts[{row}]", prompt, int))
+        # Searching a long list for traced values would take seconds.
+        is_plain = isinstance(prompt, list) and {*map(type, prompt)} == {int}
+        ids = concrete(setting(f"prompts[{row}]", np.array(prompt) if is_plain else prompt, int))
         if ids is None or ids.ndim != 1:
             got = "traced" if ids is None else f"of shape {ids.shape}"
             raise TypeError(f"prompts must be {_FORMS}; prompts[{row}] is {got}")

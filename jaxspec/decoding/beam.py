@@ -48,7 +48,7 @@ def beam_search(
     A prompt's beams share its cache, and reordering them moves indices, never keys and values.
 
     Args:
-        model: Model `Model`.
+        model: Any `Model`.
         prompts: As in `generate`.
         num_beams: How many continuations stay live, and how many finished ones are held. Static.
         max_new_tokens: A scalar or `[B]`.

@@ -19,7 +19,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.output import Generation
-from jaxspec.speculation.verifiers import VERIFIERS
+from jaxspec.speculation.verifiers import RULES, VERIFIERS
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -56,7 +56,7 @@ class Decoder:
     """The parts that all rows share, checked and in the form that `jit` takes.
 
     Attributes:
-        verifier: A name in `VERIFIERS`, or None if `custom_verifier` is given.
+        verifier: A name in `RULES`, or None if `custom_verifier` is given.
     """
 
     model: Model
@@ -104,11 +104,11 @@ def as_decoder(
         raise TypeError(f"backend must be 'auto', 'xla' or 'pallas'; got {backend!r}")
     chain = as_processors(processors, model.vocab_size)
     name = next((name for name, known in VERIFIERS.items() if verifier is known), verifier)
-    if isinstance(name, str) and name in VERIFIERS:
+    if isinstance(name, str) and name in RULES:
         return Decoder(model, drafter, chain, None, "match" if drafter is None else name, backend)
     if not callable(verifier):
         error = ValueError if isinstance(verifier, str) else TypeError
-        names = ", ".join(map(repr, VERIFIERS))
+        names = ", ".join(map(repr, RULES))
         raise error(f"verifier must be a function or one of {names}; got {verifier!r}")
     if jax.tree_util.all_leaves([verifier]):
         verifier = jax.tree_util.Partial(verifier)

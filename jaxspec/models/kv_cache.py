@@ -9,7 +9,6 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.pytree import pytree
 from jaxspec.core.types import Backend, IntLike
 from jaxspec.models.window import Window, as_windows
@@ -98,7 +97,6 @@ class KVCache:
         """The part that layer `index` attends to."""
         return LayerCache(self.keys[index], self.values[index], self.lengths, self.windows[index])
 
-    @standard_promotion
     def commit(
         self,
         pending: Sequence[PendingKV],

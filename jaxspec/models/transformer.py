@@ -10,9 +10,10 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.checks import require, static_int
+from jaxspec.core.checks import static_int
 from jaxspec.core.model import Block, ModelOutput, causal_block
 from jaxspec.core.modes import standard_promotion
+from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.config import TransformerConfig
 from jaxspec.models.kv_cache import KVCache, PendingKV
@@ -88,14 +89,8 @@ class Transformer(nnx.Module):
     @standard_promotion
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
-        tokens = jnp.asarray(tokens)
-        if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
-            raise ValueError(f"tokens must be integers [B, T]; got {tokens.dtype}{[*tokens.shape]}")
-        batch, length = tokens.shape
-        static_int("the length of tokens", length, 1, self.context_length)
-        last = self.vocab_size - 1
-        require("tokens", tokens, lambda ids: (ids >= 0) & (ids <= last), f"from 0 to {last}")
-        output = self.forward(self.init_cache(batch, 0), causal_block(tokens))
+        tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
+        output = self.forward(self.init_cache(len(tokens), 0), causal_block(tokens))
         return self.head(output.hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> KVCache:

@@ -7,7 +7,6 @@ from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.model import Block
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
@@ -32,7 +31,6 @@ class ExplicitDrafts:
     positions: Int[Array, "B N"]
 
     @staticmethod
-    @standard_promotion
     def from_paths(
         paths: IntArrayLike, root_position: PerRowInt, lengths: PerRowInt | None = None
     ) -> "ExplicitDrafts":
@@ -54,7 +52,6 @@ class ExplicitDrafts:
         """The tokens, positions and ancestor masks, for `Model.forward`."""
         return Block(self.tree.tokens, self.positions, self.tree.mask)
 
-    @standard_promotion
     def packed(self) -> tuple[Int[Array, " BN"], Int[Array, " BN"], Int[Array, " B1"]]:
         """All rows' tokens and positions without gaps, then -1; and `[B + 1]` offsets into them."""
         in_use = self.tree.in_use.ravel()
@@ -63,9 +60,9 @@ class ExplicitDrafts:
             jnp.full(in_use.size, -1, jnp.int32).at[slots].set(values.ravel(), mode="drop")
             for values in (self.tree.tokens, self.positions)
         )
-        return tokens, positions, jnp.cumulative_sum(self.tree.num_nodes, include_initial=True)
+        offsets = jnp.cumulative_sum(self.tree.num_nodes, dtype=jnp.int32, include_initial=True)
+        return tokens, positions, offsets
 
-    @standard_promotion
     def best_path(self, verdict: Verdict) -> tuple[Int[Array, " B"], Int[Array, " B"]]:
         """The first path that holds all accepted drafts, and their number plus one for the root.
 

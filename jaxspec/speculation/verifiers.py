@@ -29,8 +29,7 @@ RULES: dict[str, Rule] = {
     "block": block_rule,
     "typical": typical_rule,
 }
-VERIFIERS: dict[str, Verifier | str] = {
-    "auto": "auto",
+VERIFIERS: dict[str, Verifier] = {
     "match": verify_match,
     "rejection": verify_rejection,
     "block": verify_block,
