@@ -49,10 +49,10 @@ class SamplingParams:
 
     def __init__(
         self,
-        temperature: _Real = 1.0,
-        top_k: _Integer = None,
-        top_p: _Real = None,
-        min_p: _Real = None,
+        temperature: PerRow | Sequence[FloatLike | None] | None = 1.0,
+        top_k: PerRowInt | Sequence[IntLike | None] | None = None,
+        top_p: PerRow | Sequence[FloatLike | None] | None = None,
+        min_p: PerRow | Sequence[FloatLike | None] | None = None,
     ) -> None:
         given = (temperature, top_k, top_p, min_p)
         for (name, off), value in zip(_OFF.items(), given, strict=True):

@@ -120,6 +120,7 @@ def checked(
     output_capacity(limit, capacity)
     check_context(lengths, limit, model.context_length)
     is_shared = request.processors is processors  # The call's own are checked already.
+    assert request.processors is not None
     own = (
         processors if is_shared else as_processors(request.processors, model.vocab_size).processors
     )

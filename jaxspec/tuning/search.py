@@ -16,7 +16,7 @@ from jaxspec.core.progress import progress_bar
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.sequences import check_context
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import Backend, IntLike, KeyLike, Prompts
+from jaxspec.core.types import Backend, IntLike, KeyLike, Prompts, PyTree
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState, as_decoder
@@ -98,7 +98,8 @@ def tune(
     return TuningReport(tuple(trials))
 
 
-def _named(drafters: Sequence[Drafter] | Mapping[str, Drafter]) -> dict[str, Drafter]:
+def _named(drafters: Sequence[Drafter] | Mapping[str, Drafter]) -> dict[str, PyTree]:
+    """The drafters themselves are checked when they first run."""
     if isinstance(drafters, list | tuple):
         kinds = [type(drafter).__name__ for drafter in drafters]
         drafters = {
