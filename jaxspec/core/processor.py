@@ -12,7 +12,7 @@ from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import check_batch_first, gather, map_nodes, select
+from jaxspec.core.rows import check_batch_first, gather, map_nodes, put, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
@@ -130,7 +130,7 @@ def flag_unless(
     valid, params = per_row("valid", valid, rows), params.broadcast(rows)
     flagged = params.replace(temperature=jnp.where(valid, params.temperature, jnp.nan))
     first = jnp.where(valid, logits.shape[-1], 0)[..., None]
-    return jnp.put_along_axis(logits, first, jnp.nan, -1, inplace=False, mode="drop"), flagged
+    return put(logits, first, jnp.nan), flagged
 
 
 def _apply(processor: Processor, state: PyTree, logits: Array, params: SamplingParams) -> _Edited:

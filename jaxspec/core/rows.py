@@ -24,6 +24,20 @@ def gather(tree: T, index: Int[Array, "B ..."]) -> T:
     return jax.tree.map(take, tree)
 
 
+def put(rows: Array, index: Int[Array, "..."], values: Array | float) -> Array:
+    """Writes `values` at `index` along the last axis, skipping indices past the end.
+
+    Unlike `jnp.put_along_axis`, this keeps each row's indices on the device that has the row.
+    """
+
+    def write(row: Array, index: Array, values: Array) -> Array:
+        return row.at[index].set(values, mode="drop")
+
+    for _ in rows.shape[:-1]:
+        write = jax.vmap(write)
+    return write(rows, index, jnp.full(index.shape, values, rows.dtype))
+
+
 def append(buffer: Array, start: Int[Array, " B"], block: Array, count: Int[Array, " B"]) -> Array:
     """Writes `block[b, :count[b]]` into `buffer[b]` from `start[b]` on."""
     offsets = jnp.arange(block.shape[1])

@@ -12,7 +12,7 @@ from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
 from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
+from jaxspec.core.rows import gather, put
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import (
@@ -81,8 +81,7 @@ class Penalties:
         lengths = state.length[:, None] + jnp.cumsum(given, axis=1, dtype=jnp.int32)
         places = jnp.where(given, lengths - 1, state.history.shape[1])
         count = jax.vmap(lambda row, ids: row.at[ids].add(ids >= 0))
-        write = jax.vmap(lambda row, places, ids: row.at[places].set(ids, mode="drop"))
-        history = write(state.history, places, tokens.astype(jnp.int32))
+        history = put(state.history, places, tokens)
         return state._replace(
             counts=count(state.counts, tokens), history=history, length=lengths[:, -1]
         )
@@ -113,8 +112,7 @@ class Penalties:
             values = penalised(values, ids, *gather(tables, ids))
             # Otherwise XLA would read and write in one launch, and so copy all the logits.
             logits, values = jax.lax.optimization_barrier((logits, values))
-            ids = jnp.where(ids < 0, vocab_size, ids)
-            logits = jnp.put_along_axis(logits, ids, values, axis=-1, inplace=False, mode="drop")
+            logits = put(logits, jnp.where(ids < 0, vocab_size, ids), values)
         return flag_unless(_is_valid(state), logits, params)
 
 
