@@ -133,8 +133,10 @@ def _cut(row: Row, kept: Kept) -> Kept:
     count = jnp.min(jnp.where(passes, jnp.where(reached, ranks + 1, CAPACITY), ranks))
 
     def longer() -> Prefix:
-        last = (simt.pick(values, count - 1) for values in (listed.logits, listed.ids, masses))
-        return Prefix(*last, tallied.size + count)
+        value, last_id, mass = (
+            simt.pick(x, count - 1) for x in (listed.logits, listed.ids, masses)
+        )
+        return Prefix(value, last_id, mass, tallied.size + count)
 
     whole = simt.cond(count > 0, longer, lambda: tallied)
     return kept._replace(whole=whole, listed=listed._replace(size=count))

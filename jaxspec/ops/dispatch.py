@@ -49,9 +49,6 @@ class Operations(Protocol):
     ) -> tuple[Ending, Cutoff]: ...
 
 
-_TWINS: Operations = xla
-
-
 def run(
     operation: Callable[[Operations, Rows, *Arrays], T],
     rows: Rows,
@@ -65,9 +62,8 @@ def run(
             must not part.
     """
     given = jax.tree.map(jnp.asarray, (rows, *arrays))  # Without jit, scalars would stay Python's.
-    operands = vary_alike(lax.stop_gradient(given), apart_from=rows.vocab_axis)
-    apply: Callable[..., T] = operation
-    twin: Callable[..., T] = functools.partial(apply, _TWINS)
+    operands: PyTree = vary_alike(lax.stop_gradient(given), apart_from=rows.vocab_axis)
+    twin: Callable[..., T] = functools.partial(_with_twins, operation)
     # The kernels take whole rows.
     on_shards = _refuse_shards if rows.backend == "pallas" else twin
     if rows.vocab_axis is not None:
@@ -75,7 +71,7 @@ def run(
     if any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
         return twin(*operands)
 
-    kernel = _on_kernels(functools.partial(_with_kernels, apply))
+    kernel = _on_kernels(functools.partial(_with_kernels, operation))
     partitioned = is_partitioned(operands)
     if partitioned:
         kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
@@ -107,6 +103,11 @@ def _kernels():  # noqa: ANN202 - A module, whose members pyright knows only if 
     from jaxspec.ops import pallas  # Mosaic GPU is slow to import, and absent from older JAX.
 
     return pallas
+
+
+def _with_twins(operation: Callable[..., T], *operands: PyTree) -> T:
+    twins: Operations = xla
+    return operation(twins, *operands)
 
 
 def _with_kernels(operation: Callable[..., T], *operands: PyTree) -> T:

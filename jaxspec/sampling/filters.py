@@ -110,14 +110,14 @@ def keep_tokens(
     """
     logits = as_logits("logits", logits)
     size, rows = checked_vocab_size(vocab_size, logits), logits.shape[:-1]
-    tokens = setting("tokens", tokens, int)
-    if jnp.ndim(tokens) == 0 or tokens.shape[:-1] not in ((), rows):
-        raise ValueError(f"tokens must have shape [n] or {[*rows, 'n']}; got {jnp.shape(tokens)}")
-    require("tokens", tokens, lambda t: (t >= -1) & (t < size), f"ids below {size}, or -1")
-    count = row_setting("count", count, int, rows)
-    if count is not None:
-        require("count", count, lambda n: n >= 0, "at least 0")
-    return _keep_tokens(logits, tokens, count, size)
+    ids = setting("tokens", tokens, int)
+    if jnp.ndim(ids) == 0 or ids.shape[:-1] not in ((), rows):
+        raise ValueError(f"tokens must have shape [n] or {[*rows, 'n']}; got {jnp.shape(ids)}")
+    require("tokens", ids, lambda t: (t >= -1) & (t < size), f"ids below {size}, or -1")
+    length = row_setting("count", count, int, rows)
+    if length is not None:
+        require("count", length, lambda n: n >= 0, "at least 0")
+    return _keep_tokens(logits, ids, length, size)
 
 
 @jit_on_mesh(["rows.logits"])

@@ -66,9 +66,9 @@ def draft_rows(name: str, logits: Array, params: SamplingParams | None, target: 
     def of_these_nodes(value: PyTree) -> PyTree:
         return value[..., : logits.shape[-2]] if jnp.ndim(value) == logits.ndim - 1 else value
 
-    params = jax.tree.map(of_these_nodes, target.params if params is None else params)
-    check_params(params, logits.shape[:-1])
-    return Rows(logits, params, target.vocab.width(logits), target.backend, target.vocab_axis)
+    own = jax.tree.map(of_these_nodes, target.params if params is None else params)
+    check_params(own, logits.shape[:-1])
+    return Rows(logits, own, target.vocab.width(logits), target.backend, target.vocab_axis)
 
 
 def sampled_rows(tree: DraftTree, target: Rows, most: int) -> Rows | None:

@@ -79,7 +79,7 @@ def _merge_paths(paths: Int[Array, "B K M"], lengths: Int[Array, "B K"]) -> Merg
     return MergedTree(merged.tree, jnp.where(inside, merged.indices[:, nodes], -1))
 
 
-@functools.partial(jit, static_argnums=2)
+@functools.partial(jit, static_argnames="depth_first")
 def _merge(tree: DraftTree, keep: Bool[Array, "B N"], depth_first: bool) -> MergedTree:
     nodes, lineages = jnp.arange(tree.tokens.shape[1]), tree.lineages
     on_path = lineages >= 0

@@ -169,7 +169,8 @@ def test_real_checkpoint(name, torch, transformers):
     wanted = [greedy(theirs, torch, prompt, 16) for prompt in prompts]
 
     tokens = np.array([prompts[1] + wanted[1]])
-    logits = theirs(torch.tensor(tokens)).logits.numpy()
+    # In float32, their own rounding of GPT-2's large logits would take up much of the tolerance.
+    logits = theirs.double()(torch.tensor(tokens)).logits.numpy()
     np.testing.assert_allclose(full_pass(model, tokens), logits, atol=1e-3)
 
     # SmolLM2 has no smaller sibling; a table of the wanted text's bigrams is right only at times.
