@@ -44,17 +44,8 @@ class NoRepeatNgram:
         vars(self)["size"] = setting("size", self.size, int)
         require("size", self.size, lambda n: n >= 0, "at least 0")
 
-    @jit  # Or an eager call would compile its loop anew.
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
-        size = per_row("size", self.size, sequences.lengths.shape, jnp.int32)
-        history, length = sequences.history(), sequences.prompt_lengths
-
-        def read(offset: Array, matched: Array) -> Array:
-            return _extend(matched, history, sequences.at(length[:, None] + offset)[:, 0])
-
-        needed = jnp.minimum(size - 1, length).max()
-        matched = jax.lax.fori_loop(-needed, 0, read, jnp.zeros_like(history))
-        return _State(size, history, length, matched)
+        return _start(per_row("size", self.size, sequences.lengths.shape, jnp.int32), sequences)
 
     def advance(self, state: _State, token: Array) -> _State:
         is_next = jnp.arange(state.history.shape[1]) == state.length[:, None]
@@ -67,6 +58,18 @@ class NoRepeatNgram:
         size = state.size[:, None]
         logits = ban(logits, state.history, (size > 0) & (state.matched >= size - 1))
         return flag_unless(state.size >= 0, logits, params)
+
+
+@jit  # Or an eager call would compile its loop anew.
+def _start(size: Int[Array, " B"], sequences: Sequences) -> _State:
+    history, length = sequences.history(), sequences.prompt_lengths
+
+    def read(offset: Array, matched: Array) -> Array:
+        return _extend(matched, history, sequences.at(length[:, None] + offset)[:, 0])
+
+    needed = jnp.minimum(size - 1, length).max()
+    matched = jax.lax.fori_loop(-needed, 0, read, jnp.zeros_like(history))
+    return _State(size, history, length, matched)
 
 
 def _extend(
