@@ -157,6 +157,8 @@ def _advance_through(processor: Processor, state: PyTree, tokens: Int[Array, "B 
 
 def _hook(processor: Processor, name: str) -> Callable[..., PyTree] | None:
     """An optional method. One that is inherited would pass over what a subclass has changed."""
+    if isinstance(processor, ProcessorChain):  # Its `apply_to_tree` takes a tree, not drafts.
+        return None
     return getattr(processor, name) if name in vars(type(processor)) else None
 
 

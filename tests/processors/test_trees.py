@@ -51,6 +51,12 @@ def test_a_subclass_is_not_passed_over_by_an_inherited_hook():
     chex.assert_trees_all_close(at_every_node([Halved(frequency=1.0)], logits)[0], wanted)
 
 
+def test_a_chain_may_stand_in_a_chain():
+    logits, penalties = np.ones((2, 5, 10), np.float32), js.Penalties(frequency=1.0)
+    nested = at_every_node([ProcessorChain((penalties,))], logits)
+    chex.assert_trees_all_close(nested, at_every_node([penalties], logits))
+
+
 def test_a_later_processor_cannot_clear_a_flag():
     @jax.tree_util.register_dataclass
     @dataclass(frozen=True)
