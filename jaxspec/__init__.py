@@ -55,22 +55,22 @@ from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
-from jaxspec.models.attention import tree_attention
-from jaxspec.models.chat import Messages
-from jaxspec.models.checkpoint import JsonValue
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.cursor_model import CursorModel
-from jaxspec.models.function_model import FunctionModel
-from jaxspec.models.kv_cache import KVCache, LayerCache, PendingKV
-from jaxspec.models.target_profile import TargetProfile
-from jaxspec.models.tokenizer import (
+from jaxspec.models.adapters.cursor_model import CursorModel
+from jaxspec.models.adapters.function_model import FunctionModel
+from jaxspec.models.checkpoints.checkpoint import JsonValue
+from jaxspec.models.network.attention import tree_attention
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.network.target_profile import TargetProfile
+from jaxspec.models.network.window import Window, WindowSizes
+from jaxspec.models.text.chat import Messages
+from jaxspec.models.text.tokenizer import (
     ByteTokenizer,
     PretrainedTokenizer,
     TextDecoder,
     Tokenizer,
     load_tokenizer,
 )
-from jaxspec.models.window import Window, WindowSizes
 from jaxspec.ops import BackendInfo, backend_info
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
@@ -116,12 +116,12 @@ from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
     from jaxspec import testing as testing
-    from jaxspec.models.head_files import load_heads, save_heads
-    from jaxspec.models.heads import MedusaHeads, RecurrentHead
-    from jaxspec.models.loading import load_model
-    from jaxspec.models.saving import save_model
+    from jaxspec.models.checkpoints.head_files import load_heads, save_heads
+    from jaxspec.models.checkpoints.loading import load_model
+    from jaxspec.models.checkpoints.saving import save_model
+    from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
+    from jaxspec.models.network.transformer import Transformer
     from jaxspec.models.toy import toy_heads, toy_pair
-    from jaxspec.models.transformer import Transformer
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
 
 __version__ = "0.1.0"
@@ -130,13 +130,13 @@ register_named_tuples()
 
 # These need Flax, so they are imported on first use.
 _LAZY = {
-    "MedusaHeads": "jaxspec.models.heads",
-    "RecurrentHead": "jaxspec.models.heads",
-    "Transformer": "jaxspec.models.transformer",
-    "load_heads": "jaxspec.models.head_files",
-    "load_model": "jaxspec.models.loading",
-    "save_heads": "jaxspec.models.head_files",
-    "save_model": "jaxspec.models.saving",
+    "MedusaHeads": "jaxspec.models.network.heads",
+    "RecurrentHead": "jaxspec.models.network.heads",
+    "Transformer": "jaxspec.models.network.transformer",
+    "load_heads": "jaxspec.models.checkpoints.head_files",
+    "load_model": "jaxspec.models.checkpoints.loading",
+    "save_heads": "jaxspec.models.checkpoints.head_files",
+    "save_model": "jaxspec.models.checkpoints.saving",
     "toy_heads": "jaxspec.models.toy",
     "toy_pair": "jaxspec.models.toy",
     "train_draft": "jaxspec.training.distil",

@@ -19,7 +19,7 @@ from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.stream import stream
 from jaxspec.decoding.text import TextStream
-from jaxspec.models.tokenizer import ByteTokenizer
+from jaxspec.models.text.tokenizer import ByteTokenizer
 
 _GREEN, _BOLD, _RESET = "\033[32m", "\033[1m", "\033[0m"
 _TIMED_RUNS = 3

@@ -116,8 +116,8 @@ def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
 
 
 def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter:
-    from jaxspec.models.head_files import load_heads  # Flax takes a while to import.
-    from jaxspec.models.heads import MedusaHeads
+    from jaxspec.models.checkpoints.head_files import load_heads  # Flax takes a while to import.
+    from jaxspec.models.network.heads import MedusaHeads
 
     heads = load_heads(folder, target)
     if isinstance(heads, MedusaHeads):

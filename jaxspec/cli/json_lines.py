@@ -9,7 +9,7 @@ from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.many import Completion
-from jaxspec.models.checkpoint import JsonObject, JsonValue
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue
 
 NO_VALID_TOKEN = "the logits held a NaN, or every token was banned"
 _SCORES = ("logprobs", "raw_logprobs", "top_tokens", "top_logprobs", "top_raw_logprobs")

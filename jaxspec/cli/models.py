@@ -9,11 +9,11 @@ from typing import TYPE_CHECKING, TypeAlias
 from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.model import Model
-from jaxspec.models.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
+from jaxspec.models.text.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
 from jaxspec.ops.backend import BACKENDS, backend_info
 
 if TYPE_CHECKING:
-    from jaxspec.models.transformer import Transformer
+    from jaxspec.models.network.transformer import Transformer
 
 LoadedTokenizer: TypeAlias = PretrainedTokenizer | ByteTokenizer
 
@@ -50,7 +50,7 @@ def tokenizer(args: argparse.Namespace) -> LoadedTokenizer:
 
 
 def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Transformer":
-    from jaxspec.models.loading import load_model  # Flax takes a while to import.
+    from jaxspec.models.checkpoints.loading import load_model  # Flax takes a while to import.
     from jaxspec.models.toy import toy_pair
 
     if name != _TOY:

@@ -10,7 +10,7 @@ from typing import NamedTuple, TextIO
 
 from jaxspec.cli.json_lines import failures_in, finite
 from jaxspec.cli.prompt_file import Entry
-from jaxspec.models.checkpoint import JsonObject, JsonValue, read_json
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue, read_json
 
 _OPENING = b'{"index": '
 # These leave the samples as they are. Each line's prompt is compared instead of the file's name.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from jaxspec.cli.models import LoadedTokenizer
 from jaxspec.cli.prompt_file import FORMATS, Entry
-from jaxspec.models.checkpoint import JsonObject, JsonValue
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 SETTINGS = ("max_new_tokens", "stop", *SAMPLING)

@@ -65,8 +65,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Flax and Optax take a while to import.
-    from jaxspec.models.head_files import replaceable_weights, save_heads
-    from jaxspec.models.saving import check_replaceable, save_model
+    from jaxspec.models.checkpoints.head_files import replaceable_weights, save_heads
+    from jaxspec.models.checkpoints.saving import check_replaceable, save_model
     from jaxspec.training import distil
 
     # Whatever can be refused is refused before the training.

@@ -30,7 +30,7 @@ from jaxspec.decoding.slots import put_in_place
 from jaxspec.decoding.start import init, repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.text import as_stop_strings
-from jaxspec.models.tokenizer import TextDecoder
+from jaxspec.models.text.tokenizer import TextDecoder
 
 _SECONDS_A_CALL = 0.25
 """About how long the device runs on its own, which is how long Ctrl-C may have to wait."""

@@ -12,7 +12,7 @@ from jaxspec.core.sequences import FinishReason
 from jaxspec.core.types import AnyArray, TokenIds
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.text import TextStream
-from jaxspec.models.tokenizer import TextDecoder
+from jaxspec.models.text.tokenizer import TextDecoder
 
 _Counts = tuple[AnyArray | int, AnyArray | int]
 """A row's drafts that were reached, and accepted, at each depth."""

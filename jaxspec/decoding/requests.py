@@ -21,7 +21,7 @@ from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.text import as_stop_strings
-from jaxspec.models.tokenizer import TextDecoder
+from jaxspec.models.text.tokenizer import TextDecoder
 
 
 @dataclass(frozen=True)

@@ -18,7 +18,7 @@ from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.text import as_stop_strings
-from jaxspec.models.tokenizer import TextDecoder
+from jaxspec.models.text.tokenizer import TextDecoder
 
 
 def stream(

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsInt, cast
 
 from jaxspec.core.types import TokenIds
-from jaxspec.models.tokenizer import TextDecoder
+from jaxspec.models.text.tokenizer import TextDecoder
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
 _MOST_HELD = 3

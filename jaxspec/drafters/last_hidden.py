@@ -7,7 +7,7 @@ from jaxspec.core.drafter import TargetPass
 from jaxspec.core.model import Model
 from jaxspec.core.rows import gather, select
 from jaxspec.core.sequences import Sequences
-from jaxspec.models.target_profile import hidden_state_shape
+from jaxspec.models.network.target_profile import hidden_state_shape
 
 
 def blank_hidden(target: Model, sequences: Sequences) -> Float[Array, "B D"]:

@@ -21,7 +21,7 @@ from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa
 from jaxspec.drafters.ranking import best_tokens
 
 if TYPE_CHECKING:
-    from jaxspec.models.heads import MedusaHeads
+    from jaxspec.models.network.heads import MedusaHeads
 
 
 class _State(NamedTuple):
@@ -56,7 +56,9 @@ class MedusaDrafter:
         ) -> None: ...
 
     def __post_init__(self) -> None:
-        from jaxspec.models.heads import MedusaHeads  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.network.heads import (
+            MedusaHeads,  # Late: `import jaxspec` loads no Flax.
+        )
 
         if not isinstance(self.heads, MedusaHeads):
             raise TypeError(f"heads must be MedusaHeads; got {type(self.heads).__name__}")

@@ -22,7 +22,7 @@ from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_paths
 
 if TYPE_CHECKING:
-    from jaxspec.models.heads import RecurrentHead
+    from jaxspec.models.network.heads import RecurrentHead
 
 
 class _Beams(NamedTuple):
@@ -47,7 +47,9 @@ class RecurrentDrafter:
     length: int = static(4)
 
     def __post_init__(self) -> None:
-        from jaxspec.models.heads import RecurrentHead  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.network.heads import (
+            RecurrentHead,  # Late: `import jaxspec` loads no Flax.
+        )
 
         if not isinstance(self.head, RecurrentHead):
             raise TypeError(f"head must be a RecurrentHead; got {type(self.head).__name__}")

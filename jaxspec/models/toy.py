@@ -3,10 +3,10 @@
 from pathlib import Path
 from typing import cast
 
-from jaxspec.models.head_files import load_heads
-from jaxspec.models.heads import MedusaHeads, RecurrentHead
-from jaxspec.models.loading import load_model
-from jaxspec.models.transformer import Transformer
+from jaxspec.models.checkpoints.head_files import load_heads
+from jaxspec.models.checkpoints.loading import load_model
+from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.network.transformer import Transformer
 
 _WEIGHTS = Path(__file__).parent / "toy_weights"
 _HEADS = Path(__file__).parent / "toy_heads"

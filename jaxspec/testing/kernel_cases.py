@@ -13,8 +13,8 @@ from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
-from jaxspec.models.attention import tree_attention
-from jaxspec.models.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.network.attention import tree_attention
+from jaxspec.models.network.kv_cache import KVCache, LayerCache, PendingKV
 from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logprobs
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.block import verify_block

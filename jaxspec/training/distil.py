@@ -10,9 +10,9 @@ from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.types import IntLike, TokenIds
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.heads import MedusaHeads, RecurrentHead
-from jaxspec.models.transformer import Transformer
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.fit import Student, Task, evaluate, fit
 from jaxspec.training.passages import read_passages

@@ -15,7 +15,7 @@ from jaxspec.core.model import Model
 from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import PyTree
-from jaxspec.models.heads import NUM_RANKS
+from jaxspec.models.network.heads import NUM_RANKS
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.optimizer import clipped_adamw
 from jaxspec.training.passages import Passages

@@ -13,8 +13,8 @@ from jaxtyping import Array
 from jaxspec.core.modes import jit
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import AnyArray, PyTree
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.transformer import Transformer
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.corpus import Corpus
 from jaxspec.training.optimizer import clipped_adamw
 

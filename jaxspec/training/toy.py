@@ -5,8 +5,8 @@ from pathlib import Path
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.types import IntLike, PathLike
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.saving import check_replaceable, save_model
+from jaxspec.models.checkpoints.saving import check_replaceable, save_model
+from jaxspec.models.network.config import TransformerConfig
 from jaxspec.training.corpus import python_corpus
 from jaxspec.training.pair import PairReport, Recipe, train_pair
 

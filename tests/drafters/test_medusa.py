@@ -8,7 +8,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples
-from jaxspec.models.target_profile import TargetProfile
+from jaxspec.models.network.target_profile import TargetProfile
 from tests.tables import random_model, table_model
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

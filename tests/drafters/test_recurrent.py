@@ -5,7 +5,7 @@ from flax import nnx
 from scipy.special import log_softmax
 
 import jaxspec as js
-from jaxspec.models.target_profile import TargetProfile
+from jaxspec.models.network.target_profile import TargetProfile
 from tests.tables import VOCAB, random_model
 
 pytestmark = pytest.mark.usefixtures("quick_compilation")

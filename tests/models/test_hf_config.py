@@ -4,9 +4,9 @@ import re
 
 import pytest
 
-from jaxspec.models.checkpoint import reading_config
-from jaxspec.models.hf_config import from_transformers
-from jaxspec.models.settings import Settings
+from jaxspec.models.checkpoints.checkpoint import reading_config
+from jaxspec.models.checkpoints.hf_config import from_transformers
+from jaxspec.models.checkpoints.settings import Settings
 from tests.models.checkpoints import LLAMA
 
 FULL, SLIDING = "full_attention", "sliding_attention"

@@ -15,7 +15,7 @@ import pytest
 from safetensors.numpy import save_file
 
 import jaxspec as js
-from jaxspec.models import hf_weights
+from jaxspec.models.checkpoints import hf_weights
 from tests.models.checkpoints import EMBEDDING, LLAMA, llama_tensors, random_tensors, write_llama
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")

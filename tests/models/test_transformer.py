@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.models.rotary import rotation
+from jaxspec.models.network.rotary import rotation
 from jaxspec.testing import check_model
 from tests.models.tiny import SIZES, extend, full_pass, random_heads, reference_logits, tiny_model
 

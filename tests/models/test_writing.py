@@ -13,7 +13,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.models import writing
+from jaxspec.models.checkpoints import writing
 from tests.models.tiny import random_heads, tiny_model
 
 

@@ -8,11 +8,11 @@ import numpy as np
 from flax import nnx
 
 from jaxspec.core.model import Block
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.heads import MedusaHeads
-from jaxspec.models.target_profile import TargetProfile
-from jaxspec.models.transformer import Transformer
-from jaxspec.models.weights import named_weights
+from jaxspec.models.checkpoints.weights import named_weights
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.heads import MedusaHeads
+from jaxspec.models.network.target_profile import TargetProfile
+from jaxspec.models.network.transformer import Transformer
 
 SIZES = {
     "vocab_size": 16,

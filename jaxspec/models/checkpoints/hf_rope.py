@@ -6,9 +6,9 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxspec.core.checks import positive
-from jaxspec.models.config import MAX_CONTEXT
-from jaxspec.models.rotary import frequencies
-from jaxspec.models.settings import Settings, first_stated
+from jaxspec.models.checkpoints.settings import Settings, first_stated
+from jaxspec.models.network.config import MAX_CONTEXT
+from jaxspec.models.network.rotary import frequencies
 
 _ORIGINAL = "original_max_position_embeddings"
 _KINDS = ("default", "dynamic", "linear", "llama3", "yarn")

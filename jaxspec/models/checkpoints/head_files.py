@@ -13,7 +13,7 @@ from jax.typing import DTypeLike
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.types import PathLike
-from jaxspec.models.checkpoint import (
+from jaxspec.models.checkpoints.checkpoint import (
     CONFIG_FILE,
     JsonObject,
     check_format_version,
@@ -21,12 +21,12 @@ from jaxspec.models.checkpoint import (
     read_json,
     reading_config,
 )
-from jaxspec.models.heads import MedusaHeads, RecurrentHead
-from jaxspec.models.settings import Settings, warnings_about
-from jaxspec.models.target_profile import TargetProfile
-from jaxspec.models.tensors import Tensors
-from jaxspec.models.weights import as_dtype, cast, named_weights
-from jaxspec.models.writing import Layout, write_checkpoint
+from jaxspec.models.checkpoints.settings import Settings, warnings_about
+from jaxspec.models.checkpoints.tensors import Tensors
+from jaxspec.models.checkpoints.weights import as_dtype, cast, named_weights
+from jaxspec.models.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.network.target_profile import TargetProfile
 
 FORMAT_VERSION = 1
 # Each `model_type`, its class, and the arguments that give it its shape.

@@ -2,8 +2,8 @@
 
 import re
 
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.settings import Settings
+from jaxspec.models.checkpoints.settings import Settings
+from jaxspec.models.network.config import TransformerConfig
 
 # Switches that would change the logits, and the one position of each that is implemented.
 _FIXED = {

@@ -11,7 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.checks import static_int
 from jaxspec.core.pytree import pytree
 from jaxspec.core.types import Backend, IntLike
-from jaxspec.models.window import Window, as_windows
+from jaxspec.models.network.window import Window, as_windows
 from jaxspec.ops.attention import append, cache_slots
 from jaxspec.ops.backend import check_backend
 

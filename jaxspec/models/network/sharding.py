@@ -9,7 +9,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
 from jaxspec.core.mesh import call_on_automatic_axes, spec_of
 from jaxspec.core.types import PyTree
-from jaxspec.models.config import TransformerConfig
+from jaxspec.models.network.config import TransformerConfig
 
 Method = TypeVar("Method", bound=Callable[..., object])
 

@@ -12,7 +12,7 @@ from jaxspec.core.checks import as_logits, static_int
 from jaxspec.core.modes import standard_promotion
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike, PyTree, TokenIds
-from jaxspec.models.eos import as_eos
+from jaxspec.models.network.eos import as_eos
 
 
 @dataclass(frozen=True, init=False)

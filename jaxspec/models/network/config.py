@@ -10,8 +10,8 @@ import numpy as np
 
 from jaxspec.core.checks import positive, static_int
 from jaxspec.core.types import FloatLike, IntLike, TokenIds
-from jaxspec.models.eos import as_eos
-from jaxspec.models.window import WindowSizes, as_windows
+from jaxspec.models.network.eos import as_eos
+from jaxspec.models.network.window import WindowSizes, as_windows
 
 ACTIVATIONS = {
     "silu": jax.nn.silu,

@@ -8,7 +8,7 @@ from pathlib import Path
 from jax.typing import DTypeLike
 
 from jaxspec.core.types import PathLike
-from jaxspec.models.checkpoint import (
+from jaxspec.models.checkpoints.checkpoint import (
     CONFIG_FILE,
     INDEX_FILE,
     MODEL_TYPE,
@@ -17,10 +17,10 @@ from jaxspec.models.checkpoint import (
     check_format_version,
     read_json,
 )
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.transformer import Transformer
-from jaxspec.models.weights import as_dtype, cast, named_weights
-from jaxspec.models.writing import Layout, write_checkpoint
+from jaxspec.models.checkpoints.weights import as_dtype, cast, named_weights
+from jaxspec.models.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.transformer import Transformer
 
 FORMAT_VERSION = 1
 _LAYOUT = Layout(

@@ -8,10 +8,10 @@ import json
 import warnings
 from pathlib import Path
 
-from jaxspec.models.chat import import_transformers
-from jaxspec.models.checkpoint import CONFIG_FILE, JsonObject, import_extra, read_json
-from jaxspec.models.tokenizer_config import TokenizerConfig
-from jaxspec.models.vocabulary import SentencePieceVocabulary, Vocabulary
+from jaxspec.models.checkpoints.checkpoint import CONFIG_FILE, JsonObject, import_extra, read_json
+from jaxspec.models.text.chat import import_transformers
+from jaxspec.models.text.tokenizer_config import TokenizerConfig
+from jaxspec.models.text.vocabulary import SentencePieceVocabulary, Vocabulary
 
 TOKENIZER_FILE = "tokenizer.json"
 _SENTENCEPIECE, _VOCAB, _MERGES = "tokenizer.model", "vocab.json", "merges.txt"

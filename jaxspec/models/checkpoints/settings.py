@@ -7,7 +7,7 @@ from contextlib import contextmanager
 
 from jaxspec.core.checks import positive
 from jaxspec.core.types import PathLike
-from jaxspec.models.checkpoint import JsonValue
+from jaxspec.models.checkpoints.checkpoint import JsonValue
 
 
 class Settings:

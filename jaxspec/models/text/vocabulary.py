@@ -5,7 +5,7 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from jaxspec.models.checkpoint import JsonObject, import_extra
+from jaxspec.models.checkpoints.checkpoint import JsonObject, import_extra
 
 _BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 _NO_ID = 2**32 - 1

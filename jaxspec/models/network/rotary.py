@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxspec.models.config import TransformerConfig
+from jaxspec.models.network.config import TransformerConfig
 
 _TURN = 2**32
 

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from jaxspec.models.checkpoint import JsonObject, JsonValue, read_json
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue, read_json
 
 _CONFIG, _NAMES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"

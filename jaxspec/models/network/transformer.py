@@ -15,13 +15,13 @@ from jaxspec.core.model import Block, ModelOutput, causal_block
 from jaxspec.core.modes import standard_promotion
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.kv_cache import KVCache, PendingKV
-from jaxspec.models.layers import Layer, Norm, random_matrix
-from jaxspec.models.matmul import project
-from jaxspec.models.rotary import rotation
-from jaxspec.models.sharding import partitioned_by_xla
-from jaxspec.models.window import WindowSizes, as_windows
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.kv_cache import KVCache, PendingKV
+from jaxspec.models.network.layers import Layer, Norm, random_matrix
+from jaxspec.models.network.matmul import project
+from jaxspec.models.network.rotary import rotation
+from jaxspec.models.network.sharding import partitioned_by_xla
+from jaxspec.models.network.window import WindowSizes, as_windows
 
 
 class Transformer(nnx.Module):

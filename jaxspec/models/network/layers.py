@@ -7,11 +7,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
-from jaxspec.models.attention import tree_attention
-from jaxspec.models.config import ACTIVATIONS, TransformerConfig
-from jaxspec.models.kv_cache import LayerCache, PendingKV
-from jaxspec.models.matmul import project
-from jaxspec.models.rotary import Rotation
+from jaxspec.models.network.attention import tree_attention
+from jaxspec.models.network.config import ACTIVATIONS, TransformerConfig
+from jaxspec.models.network.kv_cache import LayerCache, PendingKV
+from jaxspec.models.network.matmul import project
+from jaxspec.models.network.rotary import Rotation
 
 
 def random_matrix(rows: int, columns: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:

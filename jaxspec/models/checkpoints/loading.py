@@ -13,8 +13,8 @@ from jax.typing import DTypeLike
 from jaxspec.core.checks import static_int
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import IntLike, PathLike
-from jaxspec.models import hf_weights
-from jaxspec.models.checkpoint import (
+from jaxspec.models.checkpoints import hf_weights
+from jaxspec.models.checkpoints.checkpoint import (
     CONFIG_FILE,
     GENERATION_FILE,
     MODEL_TYPE,
@@ -23,15 +23,20 @@ from jaxspec.models.checkpoint import (
     read_json,
     reading_config,
 )
-from jaxspec.models.config import MAX_CONTEXT, TransformerConfig
-from jaxspec.models.hf_config import from_transformers
-from jaxspec.models.hf_files import ADAPTER_FILE, adapter_files, find_tensors, weight_files
-from jaxspec.models.saving import from_saved, saved_weight_files
-from jaxspec.models.settings import Settings, warnings_about
-from jaxspec.models.sharding import check_mesh, weight_sharding
-from jaxspec.models.tensors import Tensors
-from jaxspec.models.transformer import Transformer
-from jaxspec.models.weights import as_dtype, cast, named_weights
+from jaxspec.models.checkpoints.hf_config import from_transformers
+from jaxspec.models.checkpoints.hf_files import (
+    ADAPTER_FILE,
+    adapter_files,
+    find_tensors,
+    weight_files,
+)
+from jaxspec.models.checkpoints.saving import from_saved, saved_weight_files
+from jaxspec.models.checkpoints.settings import Settings, warnings_about
+from jaxspec.models.checkpoints.tensors import Tensors
+from jaxspec.models.checkpoints.weights import as_dtype, cast, named_weights
+from jaxspec.models.network.config import MAX_CONTEXT, TransformerConfig
+from jaxspec.models.network.sharding import check_mesh, weight_sharding
+from jaxspec.models.network.transformer import Transformer
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 _MERGE = "merge it into its base model first, with PEFT's merge_and_unload"

@@ -12,8 +12,8 @@ from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import append, gather
 from jaxspec.core.types import IntLike, PyTree, TokenIds
-from jaxspec.models.black_box import BlackBox
-from jaxspec.models.paths import run_as_paths
+from jaxspec.models.adapters.black_box import BlackBox
+from jaxspec.models.adapters.paths import run_as_paths
 
 
 @pytree

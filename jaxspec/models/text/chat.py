@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TypeAlias
 
-from jaxspec.models.checkpoint import JsonObject, JsonValue, import_extra
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
 
 Messages: TypeAlias = Sequence[Mapping[str, JsonValue]]
 """A conversation, such as `[{"role": "user", "content": "Hello"}]`."""

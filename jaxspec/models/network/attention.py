@@ -4,7 +4,7 @@ from jaxtyping import Array
 
 from jaxspec.core.model import Block
 from jaxspec.core.types import Backend, FloatLike
-from jaxspec.models.kv_cache import LayerCache, PendingKV
+from jaxspec.models.network.kv_cache import LayerCache, PendingKV
 from jaxspec.ops.attention import attend
 from jaxspec.ops.backend import check_backend
 from jaxspec.ops.operands import Nodes, Operands

@@ -4,9 +4,9 @@ import glob
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from jaxspec.models.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_json
-from jaxspec.models.settings import Settings
-from jaxspec.models.tensors import Tensors
+from jaxspec.models.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_json
+from jaxspec.models.checkpoints.settings import Settings
+from jaxspec.models.checkpoints.tensors import Tensors
 
 ADAPTER_FILE = "adapter_config.json"
 _INDEX_SUFFIX = ".safetensors.index.json"

@@ -5,8 +5,8 @@ import re
 
 import numpy as np
 
-from jaxspec.models.config import TransformerConfig
-from jaxspec.models.tensors import Tensors
+from jaxspec.models.checkpoints.tensors import Tensors
+from jaxspec.models.network.config import TransformerConfig
 
 # Our modules' names, then theirs. Several of theirs are fused into one of ours.
 _LLAMA = {

@@ -19,7 +19,7 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from jaxspec.models.checkpoint import CONFIG_FILE, JsonObject, read_json
+from jaxspec.models.checkpoints.checkpoint import CONFIG_FILE, JsonObject, read_json
 
 _SCRATCH, _LOCK = ".partial-", ".saving"
 _DIGITS = 16

@@ -7,17 +7,21 @@ from dataclasses import dataclass
 from typing import Protocol, SupportsInt, runtime_checkable
 
 from jaxspec.core.types import AnyArray, IntLike, PathLike
-from jaxspec.models.chat import ChatTemplate, Messages
-from jaxspec.models.checkpoint import (
+from jaxspec.models.checkpoints.checkpoint import (
     CONFIG_FILE,
     MODEL_TYPE,
     JsonValue,
     find_checkpoint,
     read_json,
 )
-from jaxspec.models.tokenizer_config import CONFIG_FILES, TokenizerConfig, read_tokenizer_config
-from jaxspec.models.vocabulary import Vocabulary
-from jaxspec.models.vocabulary_files import (
+from jaxspec.models.text.chat import ChatTemplate, Messages
+from jaxspec.models.text.tokenizer_config import (
+    CONFIG_FILES,
+    TokenizerConfig,
+    read_tokenizer_config,
+)
+from jaxspec.models.text.vocabulary import Vocabulary
+from jaxspec.models.text.vocabulary_files import (
     OLDER_FILES,
     TOKENIZER_FILE,
     VOCABULARY_FILES,

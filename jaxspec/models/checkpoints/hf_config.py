@@ -4,11 +4,11 @@ import dataclasses
 from typing import NamedTuple
 
 from jaxspec.core.checks import static_int
-from jaxspec.models.checkpoint import JsonObject, JsonValue
-from jaxspec.models.config import MAX_LAYERS, TransformerConfig
-from jaxspec.models.hf_keys import refuse_unsupported, report_the_rest
-from jaxspec.models.hf_rope import read_rope
-from jaxspec.models.settings import Settings, first_stated
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue
+from jaxspec.models.checkpoints.hf_keys import refuse_unsupported, report_the_rest
+from jaxspec.models.checkpoints.hf_rope import read_rope
+from jaxspec.models.checkpoints.settings import Settings, first_stated
+from jaxspec.models.network.config import MAX_LAYERS, TransformerConfig
 
 
 class _Family(NamedTuple):

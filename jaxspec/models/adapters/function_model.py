@@ -8,8 +8,8 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import append, gather
-from jaxspec.models.black_box import BlackBox
-from jaxspec.models.paths import PathNodes, run_as_paths
+from jaxspec.models.adapters.black_box import BlackBox
+from jaxspec.models.adapters.paths import PathNodes, run_as_paths
 
 
 @pytree

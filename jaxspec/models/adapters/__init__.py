@@ -1,0 +1,1 @@
+"""Wrappers that make a model of a user's own functions."""

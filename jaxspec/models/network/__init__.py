@@ -1,0 +1,1 @@
+"""The transformer, its cache and draft heads."""
