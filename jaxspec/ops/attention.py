@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -11,8 +12,9 @@ from jaxspec.core.mesh import mesh_of
 from jaxspec.core.modes import jit
 from jaxspec.core.types import Backend
 from jaxspec.ops.choice import choose
-from jaxspec.ops.operands import Operands, WindowRule, by_head, group, ungroup
+from jaxspec.ops.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
 from jaxspec.ops.xla.append import append as append_in_xla
+from jaxspec.ops.xla.attention import _by_head, _group, _prepare
 from jaxspec.ops.xla.attention import attend as attend_in_xla
 from pallas_kernels.support import ATTENTION_TILE, target
 
@@ -26,20 +28,21 @@ def cache_slots(capacity: int, head_dim: int, dtype: DTypeLike) -> int:
     return capacity + -capacity % ATTENTION_TILE if suits else capacity
 
 
-@functools.partial(jit, static_argnames=("scale", "window", "backend"), inline=True)
+@functools.partial(jit, static_argnames=("window", "backend"), inline=True)
 def attend(
-    operands: Operands, *, scale: float, window: WindowRule | None, backend: Backend
-) -> Array:
+    operands: Operands, settings: HeadSettings, *, window: WindowRule | None, backend: Backend
+) -> Attended:
     """Each query's attention to the cache, and to the nodes that its mask shows."""
     *_, slots, head_dim = operands.keys.shape
-    needs = _cache_needs(operands.keys, operands.query) | {
+    needs = _cache_needs(operands.keys, operands.groups) | {
         "a head_dim of 64 or 128": head_dim in _HEAD_DIMS,
         f"a multiple of {ATTENTION_TILE} slots": slots % ATTENTION_TILE == 0,
         "a layer without a window": window is None,
+        "plain scores": settings.logit_cap is None and settings.sink_logits is None,
         "a Hopper GPU (H100, H200)": target().has_wgmma,
     }
     run = choose(backend, _attend_by_kernel, attend_in_xla, needs=needs, transforms_by_twin=True)
-    return run(operands, scale=scale, window=window)
+    return run(operands, settings, window=window)
 
 
 @functools.partial(jit, static_argnames="backend", inline=True)
@@ -64,19 +67,25 @@ def _cache_needs(stored: Array, nodes: Array) -> dict[str, bool]:
     }
 
 
-def _attend_by_kernel(operands: Operands, *, scale: float, window: WindowRule | None) -> Array:
+def _attend_by_kernel(
+    operands: Operands, settings: HeadSettings, *, window: WindowRule | None
+) -> Attended:
     from pallas_kernels import attention  # Mosaic GPU is slow to import, and absent from older JAX.
 
-    query, heads = operands.query, operands.keys.shape[1]
+    query, _, key, value = _prepare(operands, settings)
+    heads, nodes = operands.keys.shape[1], Nodes(key, value, None)
+    if operands.pending is not None:
+        nodes = jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), operands.pending, nodes)
     output = attention.attend(
-        group(query, heads).astype(operands.keys.dtype),
-        attention.KeysAndValues(*by_head(operands.nodes())),
+        _group(query, heads).astype(operands.keys.dtype),
+        attention.KeysAndValues(*_by_head(nodes)),
         jnp.tile(operands.block.mask, (1, query.shape[2] // heads, 1)),
         attention.KeysAndValues(operands.keys, operands.values),
         operands.lengths,
-        scale=scale,
+        scale=settings.scale,
     )
-    return ungroup(output, query.shape).astype(query.dtype)
+    output = output.reshape(query.swapaxes(1, 2).shape).swapaxes(1, 2)
+    return Attended(output.astype(query.dtype), key, value)
 
 
 def _append_by_kernel(

@@ -1,16 +1,20 @@
-"""What attention's kernel and its twin both take, and the layouts that they work in."""
+"""What attention's kernel and its twin both take and give."""
 
+from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
 
-import jax
-import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
+from jaxspec.core.pytree import pytree
+from jaxspec.ops.parts import Normalisation, Rotation
 
 
 class WindowRule(Protocol):
     """What attention asks of a layer's `Window`."""
+
+    @property
+    def size(self) -> int: ...
 
     @property
     def sinks(self) -> int: ...
@@ -28,37 +32,42 @@ class Nodes(NamedTuple):
     positions: Array | None
 
 
+@pytree
+@dataclass(frozen=True)
+class HeadSettings:
+    """What a layer's attention does alike in all rows.
+
+    Attributes:
+        scale: Multiplies the scores.
+        query_norm: Of each head, before the rotation.
+        key_norm: Likewise.
+        logit_cap: Scaled scores become `logit_cap * tanh(score / logit_cap)`.
+        sink_logits: `[num_heads]`: a score for each head that takes weight and has no value.
+    """
+
+    scale: float = field(metadata={"static": True})
+    query_norm: Normalisation | None = None
+    key_norm: Normalisation | None = None
+    logit_cap: float | None = field(default=None, metadata={"static": True})
+    sink_logits: Array | None = None
+
+
 class Operands(NamedTuple):
-    query: Array
-    sink_query: Array | None
-    own: Nodes
+    """All that has the batch first."""
+
+    groups: Array  # `[B, N, H, G + 2, D]`: each group's queries, then its key and its value.
+    rotation: Rotation | None
+    for_sinks: Rotation | Array | None  # The query against sink tokens, or how to rotate it.
     pending: Nodes | None
     keys: Array  # The cache's, `[B, H, slots, D]`.
     values: Array
     lengths: Array
     block: Block
 
-    def nodes(self) -> Nodes:
-        """The pending nodes, then the block's own."""
-        if self.pending is None:
-            return self.own
-        return jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), self.pending, self.own)
 
+class Attended(NamedTuple):
+    """The output `[B, N, H * G, D]`, and the nodes' keys and values as a cache would hold them."""
 
-def group(query: Array, num_kv_heads: int) -> Array:
-    """`[B, N, heads, D]` as `[B, num_kv_heads, R, D]`, with `R` running over heads, then nodes."""
-    return query.swapaxes(1, 2).reshape(len(query), num_kv_heads, -1, query.shape[-1])
-
-
-def ungroup(output: Array, shape: tuple[int, ...]) -> Array:
-    """The inverse of `group`, for a query of this shape."""
-    batch, count, heads, head_dim = shape
-    return output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
-
-
-def by_head(nodes: Nodes) -> tuple[Array, Array]:
-    """Keys and values `[B, H, N, D]`."""
-    keys, values = nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2)
-    # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
-    finite = jnp.isfinite(values)
-    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
+    output: Array
+    keys: Array
+    values: Array

@@ -1,15 +1,19 @@
 """Attention of a block of tree nodes to the cache, to pending nodes and to one another."""
 
+import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
+from jaxspec.core.modes import standard_promotion
 from jaxspec.core.types import Backend, FloatLike
 from jaxspec.models.network.kv_cache import LayerCache, PendingKV
 from jaxspec.ops.attention import attend
 from jaxspec.ops.backend import check_backend
-from jaxspec.ops.operands import Nodes, Operands
+from jaxspec.ops.operands import HeadSettings, Nodes, Operands
+from jaxspec.ops.parts import Rotation
 
 
+@standard_promotion
 def tree_attention(
     query: Array,
     key: Array,
@@ -43,15 +47,39 @@ def tree_attention(
     """
     check_backend(backend)
     _check_shapes(query, key, value, cache, block, pending)
-    own = PendingKV(
-        key.astype(cache.keys.dtype),
-        value.astype(cache.values.dtype),
-        block.positions if cache.window else None,
+    queries = query.reshape(*key.shape[:3], query.shape[2] // key.shape[2], key.shape[3])
+    parts = [queries, key[..., None, :], value[..., None, :]]
+    groups = jnp.concatenate(parts, axis=3)
+    settings = HeadSettings(float(query.shape[-1] ** -0.5 if scale is None else scale))
+    output, own = packed_attention(
+        groups, cache, block, pending, settings, sink_rotation=sink_query, backend=backend
     )
-    nodes = Nodes(**vars(own)), None if pending is None else Nodes(**vars(pending))
-    operands = Operands(query, sink_query, *nodes, cache.keys, cache.values, cache.lengths, block)
-    factor = float(query.shape[-1] ** -0.5 if scale is None else scale)
-    return attend(operands, scale=factor, window=cache.window, backend=backend), own
+    return output.astype(query.dtype), own
+
+
+def packed_attention(
+    groups: Array,
+    cache: LayerCache,
+    block: Block,
+    pending: PendingKV | None,
+    settings: HeadSettings,
+    *,
+    rotation: Rotation | None = None,
+    sink_rotation: Rotation | Array | None = None,
+    backend: Backend = "auto",
+) -> tuple[Array, PendingKV]:
+    """`tree_attention` on a projection as it comes, with its norms and rotation still to apply.
+
+    Args:
+        groups: `[B, N, num_kv_heads, G + 2, head_dim]`: a group's queries, its key and its value.
+        sink_rotation: Makes the query against sink tokens, or is that query.
+    """
+    nodes = None if pending is None else Nodes(**vars(pending))
+    operands = Operands(
+        groups, rotation, sink_rotation, nodes, cache.keys, cache.values, cache.lengths, block
+    )
+    output, keys, values = attend(operands, settings, window=cache.window, backend=backend)
+    return output, PendingKV(keys, values, block.positions if cache.window else None)
 
 
 def _check_shapes(

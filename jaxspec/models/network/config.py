@@ -2,23 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
-from functools import partial
 from typing import TYPE_CHECKING
 
-import jax
 import numpy as np
 
 from jaxspec.core.checks import positive, static_int
 from jaxspec.core.types import FloatLike, IntLike, TokenIds
 from jaxspec.models.network.eos import as_eos
 from jaxspec.models.network.window import WindowSizes, as_windows
+from jaxspec.ops.parts import ACTIVATIONS
 
-ACTIVATIONS = {
-    "silu": jax.nn.silu,
-    "relu": jax.nn.relu,
-    "gelu": partial(jax.nn.gelu, approximate=False),
-    "gelu_tanh": partial(jax.nn.gelu, approximate=True),
-}
 MAX_CONTEXT = 2**31 - 1
 """Positions are int32."""
 MAX_LAYERS = 2**16

@@ -7,11 +7,12 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
-from jaxspec.models.network.attention import tree_attention
-from jaxspec.models.network.config import ACTIVATIONS, TransformerConfig
+from jaxspec.models.network.attention import packed_attention
+from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.kv_cache import LayerCache, PendingKV
-from jaxspec.models.network.matmul import project
-from jaxspec.models.network.rotary import Rotation
+from jaxspec.ops.linear import linear, normalise
+from jaxspec.ops.operands import HeadSettings
+from jaxspec.ops.parts import Normalisation, Rotation
 
 
 def random_matrix(rows: int, columns: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:
@@ -28,9 +29,24 @@ class Linear(nnx.Module):
         self.weight = random_matrix(outputs, inputs, dtype, rngs)
         self.bias = nnx.Param(jnp.zeros(outputs, dtype)) if bias else None
 
-    def __call__(self, inputs: Array) -> Array:
-        outputs = project(inputs, self.weight[...], inputs.dtype)
-        return outputs if self.bias is None else outputs + self.bias[...]
+    def __call__(
+        self,
+        inputs: Array,
+        *,
+        norm: Normalisation | None = None,
+        activation: str | None = None,
+        gated: bool = False,
+        residual: Array | None = None,
+    ) -> Array:
+        return linear(
+            inputs,
+            self.weight[...],
+            bias=None if self.bias is None else self.bias[...],
+            norm=norm,
+            activation=activation,
+            gated=gated,
+            residual=residual,
+        )
 
 
 class Norm(nnx.Module):
@@ -41,13 +57,13 @@ class Norm(nnx.Module):
         self.weight = nnx.Param(jnp.ones(size, dtype))
         self.bias = nnx.Param(jnp.zeros(size, dtype)) if config.norm == "layer" else None
 
+    def fused(self) -> Normalisation:
+        """This norm, for a product or attention to apply."""
+        bias = None if self.bias is None else self.bias[...]
+        return Normalisation(self.weight[...], bias, self.eps)
+
     def __call__(self, inputs: Array) -> Array:
-        x = inputs.astype(jnp.float32)
-        if self.bias is not None:
-            x -= x.mean(axis=-1, keepdims=True)
-        x *= jax.lax.rsqrt(jnp.square(x).mean(axis=-1, keepdims=True) + self.eps)
-        x *= self.weight[...]
-        return (x if self.bias is None else x + self.bias[...]).astype(inputs.dtype)
+        return normalise(inputs, self.fused())
 
 
 class Attention(nnx.Module):
@@ -68,23 +84,25 @@ class Attention(nnx.Module):
     def __call__(
         self,
         hidden: Array,
+        norm: Normalisation,
         cache: LayerCache,
         block: Block,
         pending: PendingKV | None,
         rotation: Rotation | None,
         sink_rotation: Rotation | None,
     ) -> tuple[Array, PendingKV]:
+        """`hidden` plus the attention of its norm, and the nodes' keys and values."""
         nodes = hidden.shape[:2]
-        groups = self.qkv(hidden).reshape(*nodes, self.num_kv_heads, -1, self.head_dim)
-        query = groups[..., :-2, :].reshape(*nodes, -1, self.head_dim)
-        key, value = groups[..., -2, :], groups[..., -1, :]
-        if self.query_norm is not None and self.key_norm is not None:
-            query, key = self.query_norm(query), self.key_norm(key)
-        sink_query = None if sink_rotation is None else sink_rotation.apply(query)
-        if rotation is not None:
-            query, key = rotation.apply(query), rotation.apply(key)
-        mixed, own = tree_attention(query, key, value, cache, block, pending, sink_query=sink_query)
-        return self.output(mixed.reshape(*nodes, -1)), own
+        groups = self.qkv(hidden, norm=norm).reshape(*nodes, self.num_kv_heads, -1, self.head_dim)
+        settings = HeadSettings(
+            query_norm=None if self.query_norm is None else self.query_norm.fused(),
+            key_norm=None if self.key_norm is None else self.key_norm.fused(),
+            scale=self.head_dim**-0.5,
+        )
+        mixed, own = packed_attention(
+            groups, cache, block, pending, settings, rotation=rotation, sink_rotation=sink_rotation
+        )
+        return self.output(mixed.reshape(*nodes, -1), residual=hidden), own
 
 
 class MLP(nnx.Module):
@@ -96,12 +114,10 @@ class MLP(nnx.Module):
         self.up = Linear(config.width, inner, config.mlp_bias, dtype, rngs)
         self.down = Linear(config.mlp_width, config.width, config.mlp_bias, dtype, rngs)
 
-    def __call__(self, hidden: Array) -> Array:
-        activation, inner = ACTIVATIONS[self.activation], self.up(hidden)
-        if not self.gated:
-            return self.down(activation(inner))
-        pairs = inner.reshape(*inner.shape[:-1], -1, 2)
-        return self.down(activation(pairs[..., 0]) * pairs[..., 1])
+    def __call__(self, hidden: Array, norm: Normalisation) -> Array:
+        """`hidden` plus the MLP of its norm."""
+        inner = self.up(hidden, norm=norm, activation=self.activation, gated=self.gated)
+        return self.down(inner, residual=hidden)
 
 
 class Layer(nnx.Module):
@@ -122,6 +138,6 @@ class Layer(nnx.Module):
         pending: PendingKV | None,
         rotations: tuple[Rotation | None, Rotation | None],
     ) -> tuple[Array, PendingKV]:
-        mixed, own = self.attention(self.attention_norm(hidden), cache, block, pending, *rotations)
-        hidden += mixed
-        return hidden + self.mlp(self.mlp_norm(hidden)), own
+        norm = self.attention_norm.fused()
+        hidden, own = self.attention(hidden, norm, cache, block, pending, *rotations)
+        return self.mlp(hidden, self.mlp_norm.fused()), own

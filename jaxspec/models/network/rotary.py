@@ -1,27 +1,14 @@
 """Rotary position encoding that is as precise at the millionth token as at the first."""
 
-from typing import NamedTuple
-
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxspec.models.network.config import TransformerConfig
+from jaxspec.ops.parts import Rotation
 
 _TURN = 2**32
-
-
-class Rotation(NamedTuple):
-    """The cosines and sines at some positions, `[B, N, 1, head_dim // 2]`."""
-
-    cos: Array
-    sin: Array
-
-    def apply(self, heads: Array) -> Array:
-        """Rotates `[B, N, heads, head_dim]`, pairing each half of a head with the other."""
-        x, y = jnp.split(heads, 2, axis=-1)
-        rotated = [x * self.cos - y * self.sin, y * self.cos + x * self.sin]
-        return jnp.concatenate(rotated, axis=-1).astype(heads.dtype)
 
 
 def frequencies(theta: float, head_dim: int) -> np.ndarray:
@@ -36,6 +23,8 @@ def rotation(config: TransformerConfig, positions: Array) -> Rotation:
     # Angles are integer fractions of a turn, so overflow drops whole turns exactly. A float32
     # product would be off by a twentieth of a radian after a million tokens.
     steps = np.round(speeds / (2 * np.pi) % 1 * _TURN).astype(np.uint32)
+    # The compiler's cosine of a constant has other bits than the device's.
+    positions = jax.lax.optimization_barrier(positions)
     phases = (positions.astype(jnp.uint32)[..., None, None] * steps).astype(jnp.int32)
     angles = phases.astype(jnp.float32) * (2 * np.pi / _TURN)
     return Rotation(*(config.rope_magnitude * f(angles) for f in (jnp.cos, jnp.sin)))

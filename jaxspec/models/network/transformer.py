@@ -18,10 +18,10 @@ from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.kv_cache import KVCache, PendingKV
 from jaxspec.models.network.layers import Layer, Norm, random_matrix
-from jaxspec.models.network.matmul import project
 from jaxspec.models.network.rotary import rotation
 from jaxspec.models.network.sharding import partitioned_by_xla
 from jaxspec.models.network.window import WindowSizes, as_windows
+from jaxspec.ops.linear import linear
 
 
 class Transformer(nnx.Module):
@@ -71,6 +71,10 @@ class Transformer(nnx.Module):
     def dtype(self) -> np.dtype:
         """The dtype of the weights, the hidden states and the cache."""
         return self.embedding.dtype
+
+    def inexact_parts(self) -> tuple[str, ...]:
+        """Its sums that pass by the library's products, norms and attention, in words."""
+        return ()
 
     def with_window(self, window: WindowSizes, *, sinks: IntLike = 0) -> "Transformer":
         """A model that shares these weights, and attends within a window.
@@ -165,4 +169,4 @@ class Transformer(nnx.Module):
     def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         """Float32 logits from hidden states."""
         weight = self.embedding if self.unembedding is None else self.unembedding
-        return project(hidden, weight[...], jnp.float32)
+        return linear(hidden, weight[...], dtype=jnp.float32)

@@ -7,7 +7,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.ops.operands import Nodes, Operands, WindowRule, by_head, group, ungroup
+from jaxspec.ops.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
+from jaxspec.ops.parts import Rotation
 from jaxspec.ops.xla.contract import contract
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
@@ -37,7 +38,7 @@ class _Queries(NamedTuple):
     sink_query: Array | None
     positions: Array
     window: WindowRule | None
-    scale: float
+    settings: HeadSettings
 
     def attend(
         self, keys: Array, values: Array, visible: Array, positions: Array | None, sinks: int
@@ -62,12 +63,16 @@ class _Queries(NamedTuple):
         return _Softmax(peak, total, contract("bhrk,bhkd->bhrd", weights, values))
 
     def _score(self, query: Array, keys: Array) -> Array:
-        return contract("bhrd,bhkd->bhrk", group(query, keys.shape[1]), keys) * self.scale
+        scores = contract("bhrd,bhkd->bhrk", _group(query, keys.shape[1]), keys)
+        scores, cap = scores * self.settings.scale, self.settings.logit_cap
+        return scores if cap is None else cap * jnp.tanh(scores / cap)
 
 
-def attend(operands: Operands, *, scale: float, window: WindowRule | None) -> Array:
-    query, sink_query, own, pending, keys, values, lengths, block = operands
-    queries = _Queries(query, sink_query, block.positions, window, scale)
+def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
+    *_, pending, keys, values, lengths, block = operands
+    query, sink_query, key, value = _prepare(operands, settings)
+    own = Nodes(key, value, block.positions if window else None)
+    queries = _Queries(query, sink_query, block.positions, window, settings)
     chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
 
     def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
@@ -77,7 +82,7 @@ def attend(operands: Operands, *, scale: float, window: WindowRule | None) -> Ar
         return queries.attend(cut(keys, 2), cut(values, 2), filled, positions, sinks)
 
     def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:
-        return queries.attend(*by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
+        return queries.attend(*_by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
 
     def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
         nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
@@ -88,11 +93,52 @@ def attend(operands: Operands, *, scale: float, window: WindowRule | None) -> Ar
         seen = to_nodes(own, block.mask[..., num_pending:])
         in_use = jnp.max(block.mask[..., :num_pending] * jnp.arange(1, num_pending + 1))
         seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk)
+    elif pending is None:
+        seen = to_nodes(own, block.mask)
     else:
-        seen = to_nodes(operands.nodes(), block.mask)
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
+        seen = to_nodes(joined, block.mask)
     seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
+    if settings.sink_logits is not None:
+        by_row = jnp.repeat(settings.sink_logits.astype(jnp.float32), query.shape[1])
+        logits = by_row.reshape(seen.peak.shape[1:])
+        peak = jax.lax.stop_gradient(jnp.maximum(logits, seen.peak))
+        seen = seen.join(_Softmax(peak, jnp.exp(logits - peak), jnp.zeros((), jnp.float32)))
     output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
-    return ungroup(output, query.shape).astype(query.dtype)
+    batch, count, heads, head_dim = query.shape
+    output = output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
+    return Attended(output.astype(query.dtype), key, value)
+
+
+def _prepare(
+    operands: Operands, settings: HeadSettings
+) -> tuple[Array, Array | None, Array, Array]:
+    """The query, the query against sink tokens, the key and the value, normalised and rotated."""
+    groups, rotation, for_sinks = operands[:3]
+    batch, count, heads, parts, head_dim = groups.shape
+    query = groups[..., :-2, :].reshape(batch, count, heads * (parts - 2), head_dim)
+    key, value = groups[..., -2, :], groups[..., -1, :]
+    if settings.query_norm is not None:
+        query = settings.query_norm.apply(query)
+    if settings.key_norm is not None:
+        key = settings.key_norm.apply(key)
+    sink_query = for_sinks.apply(query) if isinstance(for_sinks, Rotation) else for_sinks
+    if rotation is not None:
+        query, key = rotation.apply(query), rotation.apply(key)
+    return query, sink_query, key.astype(operands.keys.dtype), value.astype(operands.values.dtype)
+
+
+def _group(query: Array, num_kv_heads: int) -> Array:
+    """`[B, N, heads, D]` as `[B, num_kv_heads, R, D]`, with `R` running over heads, then nodes."""
+    return query.swapaxes(1, 2).reshape(len(query), num_kv_heads, -1, query.shape[-1])
+
+
+def _by_head(nodes: Nodes) -> tuple[Array, Array]:
+    """Keys and values `[B, H, N, D]`."""
+    keys, values = nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2)
+    # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
+    finite = jnp.isfinite(values)
+    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 
 
 def _join_chunks(

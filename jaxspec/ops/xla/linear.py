@@ -6,6 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.mesh import compiler_devices
+from jaxspec.ops.parts import Projection
 from jaxspec.ops.xla.contract import contract
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
@@ -13,7 +14,18 @@ _FEW_ROWS = 64
 _VECTOR = 8
 
 
-def project(
+def linear(rows: tuple[Array, Array | None], projection: Projection, *, dtype: DTypeLike) -> Array:
+    inputs, residual = rows
+    if projection.norm is not None:
+        inputs = projection.norm.apply(inputs)
+    products = _project(inputs, projection.weight, dtype)
+    if projection.bias is not None:
+        products += projection.bias
+    outputs = projection.activate(products)
+    return (outputs if residual is None else residual + outputs).astype(dtype)
+
+
+def _project(
     inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: DTypeLike
 ) -> Float[Array, "*rows O"]:
     """`inputs @ weight.T`, in `dtype`."""
