@@ -1,3 +1,4 @@
+import contextlib
 import os
 import re
 
@@ -8,6 +9,7 @@ import jax
 import pytest
 
 from pallas_kernels.support import OLDEST_JAX, assuming, interpreting, obstacle, target
+from tests.xla_effort import compile_quickly, optimising
 
 # The tests are for kernels that may not have run on this GPU yet.
 os.environ.setdefault("JAXSPEC_UNTESTED_GPU", "1")
@@ -19,16 +21,25 @@ def pytest_addoption(parser):
         action="store_true",
         help="also interpret and lower the kernels without a GPU; fail if this JAX cannot",
     )
+    parser.addoption(
+        "--optimised", action="store_true", help="compile for a CPU as XLA does by default"
+    )
     add = parser.getgroup("Treat the GPU as a lesser one").addoption
     add("--no-clusters", action="store_true", help="build the kernels without clusters")
     add("--multiprocessors", type=int, metavar="N", help="size the launches for this many")
     add("--old-assembler", action="store_true", help="use only what CUDA 12.6 assembles")
 
 
+def _asks_for(marker, config):
+    return re.search(rf"(?<!not )\b{marker}", config.getoption("markexpr"))
+
+
 def pytest_configure(config):
-    if re.search(r"(?<!not )\bsharding", config.getoption("markexpr")):
+    if _asks_for("sharding", config):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
+    if not (config.getoption("--optimised") or _asks_for("compile", config)):
+        compile_quickly()
     config.addinivalue_line(
         "markers", "compile: needs JAX's CUDA plugin and no GPU; runs only with -m compile"
     )
@@ -57,7 +68,7 @@ def pytest_collection_modifyitems(config, items):
     no_gpu, wanted = obstacle(1), config.getoption("--kernels")
     if wanted and jax.__version_info__ < OLDEST_JAX:
         raise pytest.UsageError(f"--kernels needs JAX {OLDEST_JAX}; this is {jax.__version__}")
-    if not re.search(r"(?<!not )\bcompile", config.getoption("markexpr")):
+    if not _asks_for("compile", config):
         unwanted = [item for item in items if item.get_closest_marker("compile")]
         config.hook.pytest_deselected(items=unwanted)
         items[:] = [item for item in items if item not in unwanted]
@@ -81,10 +92,12 @@ def compiled_backend(request):
     return request.param
 
 
+@pytest.fixture(autouse=True)
+def _optimised_if_marked(request):
+    with optimising() if request.node.get_closest_marker("optimised") else contextlib.nullcontext():
+        yield
+
+
 @pytest.fixture
 def quick_compilation():
-    """For tests that compile many programs and run each briefly, where optimising does not pay."""
-    before = jax.config.read("jax_disable_most_optimizations")
-    jax.config.update("jax_disable_most_optimizations", before or jax.default_backend() == "cpu")
-    yield
-    jax.config.update("jax_disable_most_optimizations", before)
+    """Now the default."""

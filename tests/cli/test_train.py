@@ -4,8 +4,6 @@ import jaxspec as js
 from jaxspec.cli import main
 from tests.models.tiny import tiny_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MODEL = {"vocab_size": 256, "num_layers": 1}
 
 

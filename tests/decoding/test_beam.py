@@ -12,8 +12,6 @@ from scipy.special import log_softmax
 import jaxspec as js
 from tests.models.tiny import reference_logits, tiny_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 V, EOS = 5, 4
 PROMPTS = [[0, 1, 2], [3], [2, 2]]
 LIMITS = [7, 6, 4]

@@ -11,8 +11,6 @@ import jaxspec as js
 from jaxspec import FinishReason
 from tests.tables import VOCAB, FixedDrafter, random_model, table_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY, GREEDY = jax.random.key(0), js.SamplingParams(0.0)
 COUNTING = table_model(9 * np.roll(np.eye(VOCAB), 1, axis=1))  # 0, 1, 2, 3, 4, 0, ...
 

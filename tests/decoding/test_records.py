@@ -22,7 +22,6 @@ def test_alternatives_include_filtered_tokens_but_not_impossible_ones():
     np.testing.assert_allclose(out.top_logprobs[0, 0], [*raw[:2], -np.inf, -np.inf], rtol=1e-5)
 
 
-@pytest.mark.usefixtures("quick_compilation")
 @pytest.mark.parametrize("way", ["plain", "match", "rejection"])
 def test_records_of_long_rows(backend, way):
     """The model's row is the same at every position, so each record is the oracle's for it."""

@@ -13,8 +13,6 @@ from tests import oracle
 from tests.decoding.cases import Case, next_probs, processed
 from tests.tables import BUSHY, CHECKSUMS, noisy_copy, random_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MODEL = random_model(2)
 SHARED = {"prompt": (1, 2), "frequency": 0.5, "min_length": 5, "eos": (0,), "max_new_tokens": 12}
 CASES = [

@@ -21,8 +21,6 @@ from tests.decoding.cases import Case, outcomes
 from tests.stats import SIGNIFICANCE, p_value
 from tests.tables import VOCAB, StatelessDrafter, noisy_copy, random_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 BATCH, LARGE_BATCH, CAPACITY, PROMPT_CAPACITY = 80, 2048, 16, 8
 TARGET = random_model(3)
 DRAFT = noisy_copy(TARGET, 1.0)

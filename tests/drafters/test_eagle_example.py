@@ -3,13 +3,10 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 import jaxspec as js
 from examples.eagle_drafter import EagleDrafter, chain, empty_cache
 from tests.tables import random_model
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 @jax.jit

@@ -11,8 +11,6 @@ from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples
 from jaxspec.models.network.target_profile import TargetProfile
 from tests.tables import random_model, table_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 CHOICES = [(0,), (1,), (0, 0), (0, 1), (1, 0)]
 ROOT, A, B, C, D, Z = range(6)
 # The target writes b, c, z after the root.

@@ -1,11 +1,8 @@
 import jax.numpy as jnp
 import numpy as np
-import pytest
 
 from jaxspec.drafters.ranking import best_tokens
 from tests import oracle
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 
 def test_both_backends_rank_alike(backend):

@@ -8,8 +8,6 @@ import jaxspec as js
 from jaxspec.models.network.target_profile import TargetProfile
 from tests.tables import VOCAB, random_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TARGET = random_model(0)
 
 

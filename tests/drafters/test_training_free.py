@@ -10,8 +10,6 @@ from jaxspec.core.processor import as_processors
 from jaxspec.drafters.ngram_pool import NgramPool
 from tests.tables import random_model, table_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 LETTERS = table_model(np.zeros(26))
 
 

@@ -34,7 +34,7 @@ def read(name):
 
 
 @pytest.fixture
-def run(monkeypatch, tmp_path, quick_compilation):
+def run(monkeypatch, tmp_path):
     def run(name, program):
         monkeypatch.chdir(tmp_path)
         if NEEDS_A_PROCESS.search(program):
@@ -51,11 +51,10 @@ def run(monkeypatch, tmp_path, quick_compilation):
 
 @pytest.mark.manual
 @pytest.mark.parametrize("name", files("notebooks/*.ipynb"))
-def test_notebook(name, tmp_path, monkeypatch):
+def test_notebook(name, tmp_path):
     import nbclient
     import nbformat
 
-    monkeypatch.setenv("JAX_DISABLE_MOST_OPTIMIZATIONS", "1")  # As `quick_compilation` does.
     notebook = nbformat.reads(read(name), as_version=4)
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
 

@@ -46,7 +46,6 @@ def test_follows_the_protocol(model):
 
 
 @both_models
-@pytest.mark.usefixtures("quick_compilation")
 def test_rollouts_are_rescored_through_a_call(model):
     params = js.SamplingParams(temperature=4.0)
     options = {"max_new_tokens": 4, "capacity": 4, "prompt_capacity": 2, "logprobs": True}

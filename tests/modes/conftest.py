@@ -4,7 +4,7 @@ import pytest
 
 
 @pytest.fixture(autouse=True)
-def _quick_and_without_warnings(quick_compilation):
+def _without_warnings():
     with warnings.catch_warnings():
         for category in (UserWarning, FutureWarning, RuntimeWarning):
             warnings.simplefilter("error", category)

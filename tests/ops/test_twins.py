@@ -11,8 +11,6 @@ import jaxspec as js
 from jaxspec import ops
 from tests import oracle, rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 SIZE = 151_936
 
 

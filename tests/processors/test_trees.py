@@ -11,8 +11,6 @@ import pytest
 import jaxspec as js
 from jaxspec.core.processor import ProcessorChain
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 PROMPTS, OUTPUT = [[1, 2, 2], [0]], np.int32([[3, 2, -1], [5, 5, 0]])
 TOKENS, PARENTS = np.int32([[2, 2, 7, 2, 0], [0, 9, 5, 9, 9]]), [-1, 0, 0, 1, 3]
 LINEAGES = [[], [1], [2], [1, 3], [1, 3, 4]]

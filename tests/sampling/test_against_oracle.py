@@ -12,8 +12,6 @@ from jaxspec import ops
 from pallas_kernels.support import interpreting
 from tests import oracle, rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 LIMIT = 40
 FULL_SIZE = [
     pytest.param((size, dtype), marks=pytest.mark.gpu)

@@ -11,6 +11,8 @@ import jaxspec as js
 from tests import oracle, rows
 from tests.stats import assert_distribution, p_value
 
+pytestmark = pytest.mark.optimised
+
 DRAWS = 200_000
 ROW = np.float32([0.3, 2.0, -1.0, 1.2, 1.2, -np.inf, 0.0, 1.2, -2.5])
 

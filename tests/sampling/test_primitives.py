@@ -2,11 +2,8 @@
 
 import jax
 import numpy as np
-import pytest
 
 import jaxspec as js
-
-pytestmark = pytest.mark.usefixtures("quick_compilation")
 
 LOGITS = np.arange(12, dtype=np.float32).reshape(2, 6)
 

@@ -9,8 +9,6 @@ import pytest
 import jaxspec as js
 from tests import rows
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(3)
 LOGITS = np.random.default_rng(0).normal(size=(4, 200)).astype(np.float32)
 PARAMS = js.SamplingParams([0.0, 0.7, 1.0, 1.5], [0, 20, 0, 5], [1.0, 0.9, 0.6, 1.0])

@@ -12,7 +12,7 @@ import jaxspec as js
 from tests.models.tiny import tiny_model
 from tests.sharding.layouts import AUTO, EXPLICIT, traffic
 
-pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.sharding
 
 KEY = jax.random.key(4)
 PROMPTS = np.random.default_rng(0).integers(200, size=(4, 3), dtype=np.int32)

@@ -15,8 +15,6 @@ from jaxspec.ops import xla
 from pallas_kernels.support import OLDEST_JAX, interpreting
 from tests.sharding.layouts import Layout, traffic
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(5)
 RNG = np.random.default_rng(0)
 LOGITS = RNG.normal(size=(16, 2, 136)).astype(np.float32)

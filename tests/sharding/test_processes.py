@@ -23,7 +23,6 @@ def generate(model):
 
 
 def serve(address, index, folder):
-    jax.config.update("jax_disable_most_optimizations", True)
     jax.distributed.initialize(
         address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
@@ -35,7 +34,6 @@ def serve(address, index, folder):
 
 
 @pytest.mark.sharding
-@pytest.mark.usefixtures("quick_compilation")
 def test_two_processes_generate_what_one_does(tmp_path):
     model = tiny_model(num_layers=1, vocab_size=200)
     js.save_model(model, tmp_path)

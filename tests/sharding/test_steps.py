@@ -14,7 +14,7 @@ from tests import oracle, rows
 from tests.sharding.layouts import AUTO, EXPLICIT, MANUAL, Layout, traffic
 from tests.stats import assert_distribution
 
-pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.sharding
 
 KEY = jax.random.key(1)
 BATCH, LIMIT = 192, 40

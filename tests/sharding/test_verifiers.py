@@ -13,7 +13,7 @@ from tests import oracle
 from tests.sharding.layouts import AUTO, EXPLICIT, MANUAL, traffic
 from tests.stats import assert_distribution
 
-pytestmark = [pytest.mark.sharding, pytest.mark.usefixtures("quick_compilation")]
+pytestmark = pytest.mark.sharding
 
 KEY = jax.random.key(2)
 BATCH = 64

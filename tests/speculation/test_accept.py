@@ -11,7 +11,6 @@ from tests.stats import assert_distribution
 KEY, DRAWS = jax.random.key(11), 200_000
 P, Q = np.float32([0.1, 0.5, 0.4]), np.float32([0.6, 0.35, 0.05])
 NAN = np.nan
-compiled_quickly = pytest.mark.usefixtures("quick_compilation")
 
 
 def chain(row, length, batch=DRAWS):
@@ -127,7 +126,6 @@ def test_each_row_chooses_its_rule(compiled_backend):
         assert_distribution(verdict.num_accepted[half], [1 - rate, rate])
 
 
-@compiled_quickly
 def test_a_draft_equal_to_the_target_is_always_accepted(compiled_backend):
     logits, params, _ = rows.cases(1001, jnp.bfloat16)
     target = jnp.repeat(logits[:, None], 5, axis=1)
@@ -136,7 +134,6 @@ def test_a_draft_equal_to_the_target_is_always_accepted(compiled_backend):
     assert np.all(verdict.ok & (verdict.num_accepted == 4))
 
 
-@compiled_quickly
 def test_logprobs_are_the_targets(backend):
     logits, params, _ = rows.cases(300, jnp.bfloat16, stride=47)
     target = jnp.stack([logits, logits[:, ::-1]], axis=1)
@@ -151,7 +148,6 @@ def test_logprobs_are_the_targets(backend):
             np.testing.assert_allclose(getattr(result, name), values, atol=1e-5)
 
 
-@compiled_quickly
 def test_a_constant_threshold(backend):
     target, draft = chain(np.log([0.5, 0.3, 0.2]), 2, 4), chain(np.log([0.2, 0.3, 0.5]), 1, 4)
     draft = draft.at[3].set(target[3, :1])
@@ -176,7 +172,6 @@ def run_traced(backend, by_probability, target, tokens, count, draft=None, activ
 
 
 @pytest.mark.parametrize("by_probability", [True, False])
-@compiled_quickly
 def test_counts_bonus_tokens_and_inactive_rows(backend, by_probability):
     target = certain([[1, 2, 3]] * 6)
     target[5] = NAN
@@ -198,7 +193,6 @@ def test_counts_bonus_tokens_and_inactive_rows(backend, by_probability):
 
 
 @pytest.mark.parametrize("by_probability", [True, False])
-@compiled_quickly
 def test_only_nodes_that_are_reached_flag_a_row(backend, by_probability):
     target = certain([[1, 2, 3]] * 6)
     target[0, 1], target[1, 1:] = NAN, NAN
@@ -210,7 +204,6 @@ def test_only_nodes_that_are_reached_flag_a_row(backend, by_probability):
     assert np.all((last >= 0) & (last < 5))
 
 
-@compiled_quickly
 def test_invalid_draft_logits_flag_a_row_where_they_are_used(backend):
     draft = certain([[1, 2]] * 6)
     draft[:, 1] = NAN
@@ -220,14 +213,12 @@ def test_invalid_draft_logits_flag_a_row_where_they_are_used(backend):
     assert verdict.tokens[1].tolist() == [1, 2, -1]
 
 
-@compiled_quickly
 def test_no_drafts_is_plain_sampling():
     logits = chain(np.log(P), 1, 50)
     verdict = js.accept_drafts(KEY, logits, np.zeros((50, 0), int), logits[:, :0])
     chex.assert_trees_all_equal(verdict.tokens[:, 0], js.sample(KEY, logits[:, 0]).tokens)
 
 
-@compiled_quickly
 def test_under_vmap_and_scan(compiled_backend):
     target, draft, keys = chain(np.log(P), 3, 40), chain(np.log(Q), 2, 40), js.request_keys(KEY, 40)
     tokens = sample_drafts(draft)

@@ -4,8 +4,6 @@ import pytest
 
 import jaxspec as js
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 R, A, B, C, D = range(5)
 PATHS = [[R, A, B], [R, A, C], [R, D, B]]
 

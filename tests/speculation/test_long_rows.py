@@ -10,8 +10,6 @@ import jaxspec as js
 from tests import oracle, rows
 from tests.stats import assert_distribution
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 KEY = jax.random.key(4)
 PARENTS = np.int32([-1, 0, 0, 0, 1])
 SETTING = (1.2, 0, 0.9, 0.0)

@@ -4,8 +4,6 @@ import pytest
 
 import jaxspec as js
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def ids(text):
     return list(text.encode())

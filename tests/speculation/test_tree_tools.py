@@ -5,8 +5,6 @@ import pytest
 
 import jaxspec as js
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def tree_of(parents, tokens=None, num_nodes=None):
     tokens = range(len(parents)) if tokens is None else tokens

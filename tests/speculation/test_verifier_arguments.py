@@ -8,8 +8,6 @@ import pytest
 import jaxspec as js
 from tests.stats import assert_distribution
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 ROWS, KEY = 4000, jax.random.key(0)
 P, Q = np.array([0.1, 0.5, 0.4]), np.array([0.6, 0.3, 0.1])
 EXACT = {

@@ -97,7 +97,6 @@ def test_false_alarms_are_as_rare_as_stated_where_chi_square_fits_worst():
     assert 0 < stats.binom.pmf(counts[alarms], SAMPLES, share).sum() < 1e-6 / 3
 
 
-@pytest.mark.usefixtures("quick_compilation")
 class TestOtherSubjects:
     def test_a_verifier_alone(self):
         with pytest.raises(AssertionError, match="ModelDrafter with verifier 'typical' fails the"):

@@ -11,8 +11,6 @@ from jaxspec.training.passages import read_passages
 from tests.models.tiny import SIZES
 from tests.tables import VOCAB, random_model, table_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 TARGET = table_model(5.0 * np.roll(np.eye(VOCAB), 1, axis=1))
 TEXT = np.arange(640) % VOCAB
 CONFIG = js.TrainingConfig(steps=150, learning_rate=0.03, batch_tokens=32, passage_length=16)

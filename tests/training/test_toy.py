@@ -10,8 +10,6 @@ from jaxspec.training import toy
 from jaxspec.training.corpus import python_corpus
 from tests.models.tiny import reference_logits
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 
 def test_training_learns_and_writes_models_that_load(tmp_path, monkeypatch):
     sizes = {"context_length": 16, "num_layers": 1, "num_heads": 1, "num_kv_heads": 1}

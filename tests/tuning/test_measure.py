@@ -14,8 +14,6 @@ from jaxspec.decoding.loop import run_in_place
 from jaxspec.tuning import measure, search
 from tests.tables import noisy_copy, random_model
 
-pytestmark = pytest.mark.usefixtures("quick_compilation")
-
 MODEL = random_model(0)
 PROMPTS = [[1], [2, 3], [4] * 20]
 DRAFTER = js.ModelDrafter(noisy_copy(MODEL, 1.0), length=2)
