@@ -24,13 +24,13 @@ JsonValue: TypeAlias = Annotated[Any, "JSON"]
 JsonObject: TypeAlias = dict[str, JsonValue]
 
 
-def import_extra(module: str, purpose: str) -> Any:
-    """A module of the `hf` extra, or an error that says how to get it."""
+def import_extra(module: str, purpose: str, extra: str = "hf") -> Any:
+    """A module of an extra, or an error that says how to get it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:
         raise ImportError(
-            f"{purpose} needs {module}: pip install 'jaxspec-decoding[hf]'"
+            f"{purpose} needs {module}: pip install 'jaxspec-decoding[{extra}]'"
         ) from error
 
 

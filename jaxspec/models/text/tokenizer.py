@@ -78,6 +78,7 @@ class ByteTokenizer:
 
     vocab_size = 256
     eos = ()
+    token_bytes = tuple(bytes([byte]) for byte in range(256))
 
     @property
     def has_chat_template(self) -> bool:
@@ -140,6 +141,11 @@ class PretrainedTokenizer:
                 index for index, text in self.special_tokens.items() if closing.startswith(text)
             ]
         return tuple(dict.fromkeys(ids))
+
+    @functools.cached_property
+    def token_bytes(self) -> tuple[bytes, ...]:
+        """What each id adds in the middle of a text, in UTF-8; nothing if special or unknown."""
+        return tuple(self._vocabulary.spell())
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, with the special tokens that go around it, unless it spells them."""

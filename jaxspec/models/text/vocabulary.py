@@ -9,6 +9,11 @@ from jaxspec.models.checkpoints.checkpoint import JsonObject, import_extra
 
 _BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 _NO_ID = 2**32 - 1
+# A byte-level vocabulary writes a visible byte as itself, and numbers the others from 256.
+_VISIBLE = [byte for byte in range(256) if chr(byte).isprintable() and byte != ord(" ")]
+_BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
+    chr(code): byte for code, byte in enumerate(sorted({*range(256)} - {*_VISIBLE}), 256)
+}
 
 
 class Vocabulary:
@@ -34,8 +39,10 @@ class Vocabulary:
 
         decoder = json.dumps(spec.get("decoder"))
         self._has_byte_tokens = '"ByteFallback"' in decoder
+        self._is_byte_level = '"ByteLevel"' in decoder
+        self._marks_spaces = '"Metaspace"' in decoder or '"Replace"' in decoder
         self._respelled: dict[int, str] = {}
-        if '"ByteLevel"' in decoder:  # It would take the é of an added token for one byte.
+        if self._is_byte_level:  # It would take the é of an added token for one byte.
             spell = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             self._respelled = {
                 index: spell.pre_tokenize_str(token.content)[0][0]
@@ -58,6 +65,24 @@ class Vocabulary:
             tokens = list(_with_valid_bytes(tokens))
         decoder = self._backend.decoder
         return " ".join(tokens) if decoder is None else decoder.decode(tokens)
+
+    def spell(self) -> list[bytes]:
+        """The bytes that each id adds in the middle of a text; none if special or unknown."""
+        decoder, spelled = self._backend.decoder, [b""] * (max(self.ids.values()) + 1)
+        if not (self._is_byte_level or self._marks_spaces):
+            raise ValueError("the tokenizer must be byte-level or SentencePiece's; got another")
+        for token, index in self.ids.items():
+            if index in self.special:
+                continue
+            if self._has_byte_tokens and _BYTE.fullmatch(token):
+                spelled[index] = bytes.fromhex(token[3:5])
+            elif not self._is_byte_level:
+                spelled[index] = decoder.decode(["a", token])[1:].encode()
+            elif index in self._added or not _BYTE_OF.keys() >= set(token):
+                spelled[index] = token.encode()
+            else:
+                spelled[index] = bytes(map(_BYTE_OF.__getitem__, token))
+        return spelled
 
     def frame(self) -> tuple[list[int], list[int]]:
         """The ids that the pipeline puts before a text, and after it."""
