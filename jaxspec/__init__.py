@@ -74,6 +74,7 @@ from jaxspec.models.text.tokenizer import (
 from jaxspec.ops import BackendInfo, backend_info
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
+from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.min_length import MinLength
 from jaxspec.processors.no_repeat import NoRepeatNgram
 from jaxspec.processors.penalties import Penalties
@@ -156,6 +157,7 @@ __all__ = [
     "Candidates",
     "Chunk",
     "Completion",
+    "Constraint",
     "CursorModel",
     "DecodingState",
     "DraftContext",

@@ -2,6 +2,8 @@
 
 import argparse
 import itertools
+import json
+from pathlib import Path
 
 import jax
 import numpy as np
@@ -13,8 +15,11 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
+from jaxspec.models.checkpoints.checkpoint import JsonObject, read_json
+from jaxspec.models.text.tokenizer import ByteTokenizer
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
+from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.min_length import MinLength
 from jaxspec.processors.no_repeat import NoRepeatNgram
 from jaxspec.processors.penalties import Penalties
@@ -40,6 +45,10 @@ def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True)
     add("--top-p-decay", type=float, metavar="D", help="multiply top-p by D after each token")
     add("--top-p-floor", type=float, metavar="P", help="where the decay stops")
     add("--top-p-reset", type=int, metavar="ID", help="the token that restores top-p")
+
+    add = parser.add_argument_group("structured output").add_mutually_exclusive_group().add_argument
+    add("--json-schema", type=_schema, metavar="FILE", help="write valid JSON; a file, or the JSON")
+    add("--regex", metavar="PATTERN", help="write a full match of this Python pattern")
 
     group = parser.add_argument_group("stopping")
     add = group.add_argument
@@ -77,9 +86,14 @@ def text_only(
 
 
 def _eos(args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer) -> list[int]:
-    if args.eos is not None:
-        return args.eos
-    return sorted({*model.eos, *(token for token in tokenizer.eos if token < model.vocab_size)})
+    eos = args.eos
+    if eos is None:
+        eos = sorted({*model.eos, *(token for token in tokenizer.eos if token < model.vocab_size)})
+    if eos or (args.json_schema is None and args.regex is None):
+        return eos
+    if args.eos is None and isinstance(tokenizer, ByteTokenizer):
+        return [0]  # No text has this byte.
+    raise ValueError("--json-schema and --regex need an EOS to end the text with; pass --eos ID")
 
 
 def processors(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Processor]:
@@ -102,7 +116,20 @@ def processors(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Pro
         chosen.append(TopPDecay(args.top_p_decay, floor, args.top_p_reset))
     elif args.top_p_floor is not None or args.top_p_reset is not None:
         raise ValueError("--top-p-floor and --top-p-reset need --top-p-decay")
+    if args.json_schema is not None:
+        chosen.append(Constraint.json(args.json_schema, tokenizer))
+    if args.regex is not None:
+        chosen.append(Constraint.regex(args.regex, tokenizer))
     return chosen
+
+
+def _schema(text: str) -> JsonObject:
+    """Read at once, so that a resumed run is held to the schema and not to its file's name."""
+    try:
+        is_inline = text.lstrip().startswith("{")
+        return json.loads(text) if is_inline else read_json(Path(text).expanduser())
+    except (OSError, ValueError, RecursionError) as error:
+        raise argparse.ArgumentTypeError(f"must be a JSON schema or its file: {error}") from None
 
 
 def _spellings(word: str, tokenizer: LoadedTokenizer) -> list[tuple[int, ...]]:

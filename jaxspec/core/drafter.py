@@ -52,6 +52,18 @@ class DraftContext:
         """The root's index in its sequence, which is the number of committed tokens."""
         return self.sequences.total_lengths - 1
 
+    def amend(self, drafts: Int[Array, "B *paths K"]) -> Int[Array, "B *paths K"]:
+        """Paths of drafts from the root, with the text that a `Constraint` forces.
+
+        That takes the place of a banned draft, and of a -1. Never amend drafts that come with their
+        `logits`: apply `processors` to those instead.
+        """
+        if not drafts.size:
+            return drafts
+        paths = drafts.reshape(len(drafts), -1, drafts.shape[-1]) if drafts.ndim != 3 else drafts
+        amended = self.processors.amend_drafts(self.processor_state, paths)
+        return drafts if amended is paths else amended.reshape(drafts.shape)
+
     def address(self, node: int | Array, depth: int | Array) -> tuple[Array, Array | int]:
         """The `key` and `position` with which `sample` should draw the draft at `node`.
 

@@ -37,6 +37,10 @@ class Processor(Protocol):
     - `advance_through(state, tokens)`: the state after `[B, M]` tokens, skipping those below 0.
     - `apply_to_tree(state, drafts, logits, params)`: `apply` at every node, for `[B, N, V]` logits
       and `[B, N]` parameters. `drafts[b, n]` are the tokens since `state`, then -1.
+
+    One that knows what must come next may tell drafters, with `amend_drafts(state, drafts)`: the
+    `[B, N, K]` paths of drafts that follow `state`, with better tokens where it has any, also for
+    a -1. Each token may depend only on itself and those before it.
     """
 
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> PyTree:
@@ -100,6 +104,13 @@ class ProcessorChain:
             return map_nodes(at_node, drafts, logits, params)
 
         return self._in_turn(at_every_node, state, logits, params.broadcast(logits.shape[:2]))
+
+    def amend_drafts(self, state: PyTree, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
+        """Paths of drafts from the root, as each processor that can has amended them."""
+        for each, own in zip(self.processors, state, strict=True):
+            if amend := getattr(each, "amend_drafts", None):
+                drafts = amend(own, drafts)
+        return drafts
 
     def _in_turn(
         self,

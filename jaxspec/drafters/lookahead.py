@@ -111,7 +111,7 @@ class LookaheadDrafter:
         return state
 
     def propose(self, state: _State, context: DraftContext) -> DraftTree:
-        guesses = state.pool.continuations(context.root, self.max_guesses)
+        guesses = context.amend(state.pool.continuations(context.root, self.max_guesses))
         root = _Branch(context.root, jnp.zeros_like(context.root), jnp.ones_like(state.lanes, bool))
         branches = (root, _fillers(state), _window(state), _guesses(state, guesses))
         tokens, depths, present = (
@@ -179,6 +179,7 @@ def _window(state: _State) -> _Branch:
 def _guesses(state: _State, guesses: Int[Array, "B G C"]) -> _Branch:
     slots, columns = jnp.indices(guesses.shape[1:])
     wanted = slots >= guesses.shape[1] - state.guesses[:, None, None]
+    wanted &= columns < state.ngram[:, None, None] - 1
     return _Branch(guesses, jnp.broadcast_to(columns + 1, guesses.shape), wanted & (guesses >= 0))
 
 

@@ -16,6 +16,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
 from jaxspec.drafters.fields import static
+from jaxspec.drafters.forced import amended_tree
 from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
 from jaxspec.drafters.ranking import best_tokens
@@ -95,7 +96,7 @@ class MedusaDrafter:
         best = jnp.maximum(best_tokens(logits, int(layout.ranks.max()) + 1, context.backend), 0)
         tokens = jnp.column_stack([context.root, best[:, layout.heads, layout.ranks]])
         parents = jnp.broadcast_to(layout.parents, tokens.shape)
-        return DraftTree(tokens, parents, state.active_nodes, self.max_depth)
+        return amended_tree(context, DraftTree(tokens, parents, state.active_nodes, self.max_depth))
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
         return self.prefill(state, target, seen)

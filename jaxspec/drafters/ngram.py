@@ -14,6 +14,7 @@ from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.fields import static
+from jaxspec.drafters.forced import amended_chain
 
 _LONGEST_NGRAM = 64
 
@@ -59,8 +60,8 @@ class NgramDrafter:
         found = jnp.max(jnp.where(matched == longest, positions, 0), axis=1, keepdims=True)
         # A copy that catches up with the root goes round again, so a short loop drafts in full.
         sources = found + 1 + jnp.arange(self.length) % jnp.maximum(end - found, 1)
-        num_drafts = jnp.where(longest[:, 0] >= self.min_ngram, self.length, 0)
-        return DraftTree.chain(context.root, jnp.maximum(gather(history, sources), 0), num_drafts)
+        drafts = jnp.where(longest >= self.min_ngram, gather(history, sources), -1)
+        return amended_chain(context, drafts)
 
     def update(
         self, state: tuple[()], target: Model, tree: DraftTree, seen: TargetPass

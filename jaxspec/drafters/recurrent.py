@@ -81,7 +81,7 @@ class RecurrentDrafter:
             lambda depth, beams: self._extend(beams, depth, context),
             vary_alike(beams),
         )
-        return merge_paths(beams.tokens).tree
+        return merge_paths(beams.tokens.at[..., 1:].set(context.amend(beams.tokens[..., 1:]))).tree
 
     def update(self, state: Array, target: Model, tree: DraftTree, seen: TargetPass) -> Array:
         return last_hidden(state, seen)

@@ -19,6 +19,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.drafters.fields import static
+from jaxspec.drafters.forced import amended_tree
 from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
 from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_prefixes
@@ -134,7 +135,8 @@ class RecyclingDrafter:
             tokens = jnp.column_stack([tokens, state[rows, tokens[:, parents], ranks]])
         parents = jnp.broadcast_to(layout.parents, tokens.shape)
         full = DraftTree(tokens, parents, jnp.full(len(tokens), tokens.shape[1]), self.max_depth)
-        return merge_prefixes(full, keep=tokens >= 0).tree
+        full = amended_tree(context, full)
+        return merge_prefixes(full, keep=full.tokens >= 0).tree
 
     def update(
         self, state: Array, target: Model, tree: DraftTree, seen: TargetPass

@@ -12,6 +12,7 @@ from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import FloatArrayLike, PyTree
+from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.min_length import MinLength
 
 
@@ -33,7 +34,7 @@ def process_logits(
         sequences: The history.
         logits: `[B, V]`, without padding.
         params: A `SamplingParams`.
-        stop: A `Stop`. `MinLength` needs one that names the EOS ids.
+        stop: A `Stop`. `MinLength` and `Constraint` need one that names the EOS ids.
     """
     logits = as_logits("logits", logits)
     if not isinstance(sequences, Sequences):
@@ -58,9 +59,11 @@ def _process(
 def stop_for(chain: ProcessorChain, stop: Stop | None, vocab_size: int) -> Stop:
     """The argument `stop`, checked, where there is no model to supply the EOS ids."""
     checked = as_stop(stop, vocab_size=vocab_size)
-    needs_eos = any(isinstance(each, MinLength) for each in chain.processors)
-    if needs_eos and (stop is None or stop.eos is None):
-        raise ValueError("stop must name the ids that MinLength bans, as in Stop(eos=model.eos)")
+    for each in chain.processors:
+        if isinstance(each, MinLength | Constraint) and (stop is None or stop.eos is None):
+            raise ValueError(
+                f"stop must name the ids that {type(each).__name__} bans, as in Stop(eos=model.eos)"
+            )
     return checked
 
 

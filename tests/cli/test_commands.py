@@ -255,3 +255,31 @@ def test_the_program_keeps_a_compilation_cache_but_a_call_does_not(monkeypatch, 
     assert settings == {}
     cli.main()
     assert settings == ({} if moved else {"jax_compilation_cache_dir": str(tmp_path / "jaxspec")})
+
+
+def test_generate_follows_a_pattern_or_a_schema(run, tmp_path):
+    line = "generate a --model toy --draft toy --verifier match --max-new-tokens 16"
+    status, out, err = run(line, "--regex", r"[a-z]{3}-é")
+    assert (status, out) == (0, "bcd-é\n")
+    assert "ended by EOS" in err
+
+    schema = {"properties": {"é": {"const": True}}, "required": ["é"]}
+    (tmp_path / "schema.json").write_text(json.dumps(schema, ensure_ascii=False), "utf-16")
+    for given in (json.dumps(schema), str(tmp_path / "schema.json")):
+        assert run(line, "--json-schema", given)[:2] == (0, '{"é": true}\n')
+
+
+@pytest.mark.parametrize(
+    ("flags", "status", "message"),
+    [
+        ("--regex (", 1, "pattern must be a regex"),
+        ("--regex a --ignore-eos", 1, "need an EOS to end the text with"),
+        ("--regex a --json-schema {}", 2, "not allowed with argument --regex"),
+        ("--json-schema absent.json", 2, "has no absent.json"),
+        ('--json-schema {"not":{}}', 1, "the keyword not is not supported"),
+    ],
+)
+def test_a_bad_constraint(run, flags, status, message):
+    got, _, err = run(f"generate a --model toy {flags}")
+    assert (got, err.count("\n")) == (status, 1)
+    assert message in err

@@ -6,6 +6,7 @@ All runs of a drafter share one set of shapes, so that it compiles once for each
 import functools
 import itertools
 import operator
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -174,6 +175,42 @@ def test_a_row_that_waits_loses_nothing(name):
 def test_the_size_of_a_prefill_chunk_changes_nothing(name):
     whole = finish(name, start(name, MIXED, prefill_chunk_size=PROMPT_CAPACITY))
     assert_same(whole.output, mixed_run(name).output)
+
+
+# Two free tokens, seven that are forced, a free one and maybe an EOS.
+PATTERN, LETTERS, EOS = "[ab][abc]dcbadcb[bd]a?", "abcd", 4
+
+
+def constrained_run(name, verifier="match", seed=0):
+    constraint = js.Constraint.regex(PATTERN, [letter.encode() for letter in LETTERS])
+    prompts, options = [PROMPTS[-1]] * BATCH, {"max_new_tokens": CAPACITY, "stop": js.Stop(EOS)}
+    options |= {"drafter": drafter(name), "processors": [constraint], "verifier": verifier}
+    options |= {"prompt_capacity": PROMPT_CAPACITY, "prefill_chunk_size": 3}
+    return js.generate(jax.random.key(seed), TARGET, prompts, **options)
+
+
+@every_drafter
+def test_a_constraint_gives_the_text_of_plain_sampling_and_forced_text_in_runs(name):
+    output = constrained_run(name)
+    assert_same(output.tokens, constrained_run("plain").tokens)
+    # Row 0 drafts two deep at least, so the seven take at most three rounds.
+    assert output.stats.rounds[0] <= output.num_drawn[0] - 4
+
+
+def test_rejection_sampling_keeps_the_constrained_distribution():
+    texts = [f"{a}{b}dcbadcb{c}{d}" for a in "ab" for b in "abc" for c in "bd" for d in ("", "a")]
+    assert all(re.fullmatch(PATTERN, text) for text in texts)
+    outputs = [(*map(LETTERS.index, text), EOS) for text in texts]
+
+    def chance(tokens, index):
+        weights = np.exp(TARGET.logits_after([*PROMPTS[-1], *tokens[:index]]))
+        allowed = {each[index] for each in outputs if each[:index] == tokens[:index]}
+        return weights[tokens[index]] / weights[[*allowed]].sum()
+
+    expected = [np.prod([chance(each, index) for index in range(len(each))]) for each in outputs]
+    runs = (constrained_run("model", "rejection", seed) for seed in range(25))
+    seen = [outputs.index(tuple(row)) for run in runs for row in run.to_lists(include_eos=True)]
+    assert p_value(seen, expected) > SIGNIFICANCE
 
 
 @functools.partial(jax.jit, static_argnames="size")

@@ -1,0 +1,103 @@
+"""Which schemas are supported, and how two of them combine."""
+
+import json
+import re
+
+from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
+
+BY_TYPE = {
+    "string": ("minLength", "maxLength", "pattern", "format"),
+    "number": ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"),
+    "array": ("items", "prefixItems", "minItems", "maxItems"),
+    "object": (
+        *("properties", "additionalProperties", "propertyNames", "required"),
+        *("minProperties", "maxProperties"),
+    ),
+}
+_TYPES = {
+    **{str: "string", int: "number", float: "number", bool: "boolean", type(None): "null"},
+    **{list: "array", dict: "object"},
+}
+_GENERAL = ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf")
+_SUPPORTED = frozenset(_GENERAL).union(*BY_TYPE.values())
+_UNSUPPORTED = frozenset(
+    {"not", "if", "multipleOf", "uniqueItems", "contains", "patternProperties", "dependencies"}
+    | {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
+    | {"$dynamicRef", "$recursiveRef"}
+)
+_BY_LETTERS = {re.sub("[^a-z]", "", name.lower()): name for name in _SUPPORTED | _UNSUPPORTED}
+# The meaning of one of these depends on whether the other stands in the same schema.
+_LINKED = ({"properties", "additionalProperties"}, {"prefixItems", "items"})
+
+
+def as_schema(schema: object) -> JsonValue:
+    """The argument `schema`, as JSON that is a valid schema."""
+    export = getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None)
+    schema = schema if export is None else export()
+    try:
+        value = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+    except (TypeError, ValueError) as error:
+        raise (ValueError if isinstance(schema, str) else TypeError)(
+            f"schema must be a dict, JSON text or a Pydantic class; got {schema!r:.80} ({error})"
+        ) from None
+    check_valid(value)
+    if isinstance(value, dict) and value and not keywords(value):
+        raise ValueError(
+            f'schema must have a keyword such as "type", or be {{}}; got only {[*value]!s:.200}'
+        )
+    return value
+
+
+def check_valid(schema: JsonValue) -> None:
+    """Raises unless `schema` is one by the specification."""
+    jsonschema = import_extra("jsonschema", "Constraint.json", "grammar")
+    try:
+        jsonschema.Draft202012Validator.check_schema(schema, format_checker=None)
+    except jsonschema.SchemaError as error:
+        place = "/".join(map(str, ("#", *error.path)))
+        raise ValueError(
+            f"schema must follow JSON Schema 2020-12; at {place}: {error.message:.200}"
+        ) from None
+
+
+def keywords(schema: JsonObject) -> JsonObject:
+    """The part of `schema` that restricts values. Raises if it cannot all be enforced."""
+    for name, value in schema.items():
+        if name in _UNSUPPORTED and (name, value) != ("uniqueItems", False):
+            raise ValueError(f"the keyword {name} is not supported")
+        meant = _BY_LETTERS.get(re.sub("[^a-z]", "", name.lower()), name)
+        if meant != name:
+            raise ValueError(f"{name!r} is no keyword; write {meant!r}")
+    return {name: value for name, value in schema.items() if name in _SUPPORTED}
+
+
+def combined(one: JsonValue, other: JsonValue) -> JsonValue:
+    """A schema of the values that both allow."""
+    if one is False or other is False:
+        return False
+    one, other = (keywords({} if each is True else each) for each in (one, other))
+    both = one | other
+    for linked in _LINKED:
+        mine, theirs = ({name: x[name] for name in linked & x.keys()} for x in (one, other))
+        if mine and theirs and mine != theirs and {*mine, *theirs} != {"properties"}:
+            raise ValueError(f"schemas that each have {' or '.join(sorted(linked))} cannot combine")
+    for name in one.keys() & other.keys():
+        mine, theirs = one[name], other[name]
+        if name == "required":
+            both[name] = [*dict.fromkeys(mine + theirs)]
+        elif name == "properties":
+            shared = {key: {"allOf": [mine[key], theirs[key]]} for key in mine if key in theirs}
+            both[name] = mine | theirs | shared
+        elif name == "type":
+            both[name] = sorted(types_of(one) & types_of(other))
+        elif json.dumps(mine) != json.dumps(theirs):
+            raise ValueError(f"schemas that each have their own {name} cannot combine")
+    return both
+
+
+def types_of(schema: JsonObject) -> set[str]:
+    """The types that `schema` names, or else lists values of, or all. An integer is a number."""
+    values = [schema["const"]] if "const" in schema else schema.get("enum")
+    named = schema.get("type", [_TYPES[kind] for kind in (map(type, values) if values else _TYPES)])
+    types = {named} if isinstance(named, str) else set(named)
+    return types | {"integer"} if "number" in types else types

@@ -1,0 +1,146 @@
+"""A pattern or a choice allows exactly what `re.fullmatch` would, or gets an error."""
+
+import itertools
+import re
+import sys
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+import jaxspec as js
+from jaxspec.grammar.patterns import pattern_regex
+from tests.grammar.automata import accepts, automaton, wander
+
+BYTES = js.ByteTokenizer()
+# Among them, an Arabic digit, the Kelvin sign, and two that only some libraries call a space or a
+# letter.
+ALPHABET = "abK\n é\u0663\u212a\x1c\u0301"
+TEXTS = ["".join(each) for size in range(4) for each in itertools.product(ALPHABET, repeat=size)]
+
+atoms = st.sampled_from([*"abkÉ.", "", "[ab]", "[^a]", r"\d", r"\s", r"\S", r"[^\Wb]", r"\n"])
+patterns = st.recursive(
+    atoms,
+    lambda inner: st.one_of(
+        st.lists(inner, min_size=2, max_size=3).map("".join),
+        st.lists(inner, min_size=2, max_size=3).map(lambda options: f"({'|'.join(options)})"),
+        st.builds("(?:{}){}".format, inner, st.sampled_from(["*", "+?", "?", "{2}", "{,2}"])),
+        st.builds("(?{}:{})".format, st.sampled_from(["i", "s", "a", "ai"]), inner),
+    ),
+    max_leaves=6,
+)
+
+
+def assert_as_python(pattern):
+    built, compiled = automaton(pattern_regex(pattern)), re.compile(pattern)
+    assert [text for text in TEXTS if accepts(built, text) != bool(compiled.fullmatch(text))] == []
+    rng = np.random.default_rng(0)
+    assert all(compiled.fullmatch(bytes(wander(built, rng)).decode()) for _ in range(5))
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(patterns)
+def test_any_pattern(pattern):
+    assert_as_python(pattern)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "(a|ab|b)",
+        "a*?",
+        "",
+        r"^a$|(\Ab)?K\Z",
+        r"(?x) a \  b  # A comment",
+        r"\w\W?",
+        r"(?a)\w(?u:\w)",
+        "[]a-]b{,}|{",
+        re.compile("k.", re.I | re.S),
+    ],
+)
+def test_what_other_libraries_read_otherwise(pattern):
+    assert_as_python(pattern)
+
+
+def test_a_long_count_is_exact():
+    built = automaton(pattern_regex('"[^"]{2,300}"'))
+    sizes = [size for size in range(310) if accepts(built, f'"{"é" * size}"')]
+    assert sizes == [*range(2, 301)]
+
+
+def test_every_way_to_split_a_text_into_tokens_and_no_dead_end():
+    tokens = [b"", b"a", b"b", b"ab", b"ab", b"ba", b"\xc3", b"\xa9", b"\xa9a", b"c", b"x"]
+    pattern = "(ab|é)*a?|cd"  # No token has a d.
+    built = automaton(pattern_regex(pattern), tokens)
+    for ids in (each for size in range(4) for each in itertools.product(range(11), repeat=size)):
+        text = b"".join(tokens[each] for each in ids).decode(errors="replace")
+        assert accepts(built, ids) == (0 not in ids and bool(re.fullmatch(pattern, text))), ids
+    assert built.classes[0] == built.classes[9] == built.classes[10]
+    assert built.classes[3] == built.classes[4]
+
+
+def test_forced_text_is_the_longest_token_that_it_begins_with():
+    tokens = [b"a", b"b", b"c", b"d", b"ab", b"abc", b"abcd"]
+    built = automaton(pattern_regex("abc[cd]"), tokens)
+    assert built.forced[0] == 5
+    assert built.forced[built.moves[0, built.classes[5]]] == -1
+
+
+@pytest.mark.parametrize(
+    ("pattern", "message"),
+    [
+        ("(a", "pattern must be a regex; got '.a': missing"),
+        (r"(a)\1", "must not have a backreference"),
+        ("(?=a)a", "must not have a lookahead"),
+        (r"a\b", r"must not have \\b"),
+        ("a$\n", "an anchor that is not at an end"),
+        ("(^a)*", "an anchor that is not at an end"),
+        ("a*+a", "must not have a possessive repeat"),
+        (r"[^\s\S]", "matches no character"),
+        ("\ud800", "matches no character"),
+        ("a{40000}", "more than 32767 states"),
+        ("(a{200}){200}", "more than 32767 states"),
+        ("(a" * 300 + ")*" * 300, "nested too deeply"),
+        ("(" * 2000 + ")" * 2000, "nested too deeply"),
+    ],
+    ids=lambda value: ascii(value[:20]),
+)
+def test_refused_patterns(pattern, message):
+    with pytest.raises(ValueError, match=message):
+        js.Constraint.regex(pattern, BYTES)
+
+
+def test_a_pattern_with_billions_of_states_is_given_up(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.byte_automaton.MAX_SECONDS", 0.3)
+    with pytest.raises(ValueError, match=r"more than 0\.3 seconds"):
+        js.Constraint.regex("[ab]*a[ab]{40}", BYTES)
+
+
+def test_a_table_past_the_limit_is_refused(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.token_automaton.MAX_ENTRIES", 100)
+    with pytest.raises(ValueError, match="entries in its table"):
+        js.Constraint.regex("abcdefghijk", BYTES)
+
+
+@pytest.mark.parametrize(
+    ("make", "error", "message"),
+    [
+        (lambda: js.Constraint.regex(b"a", BYTES), TypeError, "pattern must be a string; got"),
+        (lambda: js.Constraint.regex("a", "gpt2"), TypeError, "tokenizer must come from"),
+        (lambda: js.Constraint.regex("ab", [b"a"]), ValueError, "cannot spell any text"),
+        (lambda: js.Constraint.choice("ab", BYTES), TypeError, "strings must be a list of str"),
+        (lambda: js.Constraint.choice([], BYTES), ValueError, "strings must hold at least one"),
+        (lambda: js.Constraint.choice(["a", "ab"], [b"a"]), ValueError, "can spell; got 'ab'"),
+        (lambda: js.Constraint.stack([None]), TypeError, "must be a list of Constraint"),
+    ],
+)
+def test_bad_arguments(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+def test_without_the_extra(monkeypatch):
+    monkeypatch.setitem(sys.modules, "outlines_core", None)
+    with pytest.raises(ImportError, match=r"jaxspec-decoding\[grammar\]"):
+        js.Constraint.regex("never built before", BYTES)
