@@ -57,10 +57,13 @@ from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.models.adapters.cursor_model import CursorModel
 from jaxspec.models.adapters.function_model import FunctionModel
+from jaxspec.models.adapters.recurrent_model import RecurrentModel
 from jaxspec.models.checkpoints.checkpoint import JsonValue
+from jaxspec.models.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.target_profile import TargetProfile
 from jaxspec.models.network.window import Window, WindowSizes
 from jaxspec.models.text.chat import Messages
@@ -147,6 +150,7 @@ _LAZY = {
 
 __all__ = [
     "AnyArray",
+    "AttentionConfig",
     "Backend",
     "BackendInfo",
     "BadWords",
@@ -160,9 +164,11 @@ __all__ = [
     "Constraint",
     "CursorModel",
     "DecodingState",
+    "DeltaNetConfig",
     "DraftContext",
     "DraftTree",
     "Drafter",
+    "ExpertsConfig",
     "ExplicitDrafts",
     "FinishReason",
     "FloatArrayLike",
@@ -201,6 +207,7 @@ __all__ = [
     "PyTree",
     "RecurrentDrafter",
     "RecurrentHead",
+    "RecurrentModel",
     "RecyclingDrafter",
     "Request",
     "Role",
@@ -245,6 +252,7 @@ __all__ = [
     "leaf_paths",
     "load_heads",
     "load_model",
+    "load_sampling_params",
     "load_tokenizer",
     "mask_from_positions",
     "mask_logits",

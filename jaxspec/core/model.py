@@ -20,7 +20,8 @@ class Block:
         positions: Each node's index in its sequence: the row's committed length plus the node's
             number of uncommitted ancestors.
         mask: Which pending nodes (the first `P` columns) and which nodes of this block a node
-            sees: its ancestors and itself. It always sees the committed tokens.
+            sees: its ancestors and itself. It always sees the committed tokens. Along a path, an
+            ancestor's column comes before its descendant's.
     """
 
     tokens: Int[Array, "B N"]

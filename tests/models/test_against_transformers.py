@@ -47,22 +47,6 @@ ARCHITECTURES = {
 }
 
 
-@pytest.fixture(scope="module")
-def torch():
-    import torch
-
-    torch.set_num_threads(1)  # Its idle threads spin, against XLA's.
-    with torch.no_grad():
-        yield torch
-
-
-@pytest.fixture(scope="module")
-def transformers():
-    import transformers
-
-    return transformers
-
-
 def look_up(bigrams, tokens):
     return jax.nn.one_hot(bigrams[tokens], len(bigrams))
 

@@ -1,4 +1,4 @@
-"""The two adapters in examples/. Each checks itself against its original, then generates."""
+"""The adapters in examples/. Each checks itself against its original, then generates."""
 
 import json
 import runpy
@@ -9,7 +9,7 @@ import pytest
 EXAMPLES = Path(__file__).parents[2] / "examples"
 
 
-@pytest.mark.parametrize("name", ["own_model_jax", "own_model_linen"])
+@pytest.mark.parametrize("name", ["own_model_jax", "own_model_linen", "own_model_recurrent"])
 def test_adapter(name, capsys):
     path = EXAMPLES / f"{name}.py"
     runpy.run_path(str(path), run_name="__main__")

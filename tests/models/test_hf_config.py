@@ -14,13 +14,14 @@ YARN = {"rope_type": "yarn", "factor": 4}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}
 ORIGINAL = "original_max_position_embeddings"
 BASE = LLAMA | {"num_hidden_layers": 2, "max_position_embeddings": 64}
+GEMMA4 = {"model_type": "gemma4_text", "vocab_size_per_layer_input": 10}
 MISTRAL = {"model_type": "mistral", "sliding_window": 4}
 
 
 def read(changes):
     doubts = []
     with reading_config("a model"):
-        return from_transformers(Settings(BASE | changes, doubts), {}), doubts
+        return from_transformers(Settings(BASE | changes, doubts), {}).config, doubts
 
 
 @pytest.mark.parametrize(
@@ -98,6 +99,20 @@ def test_gpt2_takes_the_common_names_too():
         ({"rope_theta": None}, "rope_theta must be a number; got None"),
         ({"rms_norm_eps": None}, "rms_norm_eps must be a number; got None"),
         ({"rope_scaling": "yarn"}, "rope_scaling must be an object"),
+        (
+            GEMMA4 | {"use_bidirectional_attention": "all"},
+            "use_bidirectional_attention must be off",
+        ),
+        (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 2}}}, "config.1 must be no more"),
+        (GEMMA4 | {"num_kv_shared_layers": 1}, "few enough to leave a layer of each type"),
+        (
+            {"model_type": "qwen3_5_text", "attn_output_gate": False},
+            "attn_output_gate must be true",
+        ),
+        ({"model_type": "qwen3_5_text", "layer_types": [FULL, SLIDING]}, "linear_attention; got"),
+        ({"model_type": "phi3", "partial_rotary_factor": 0.5}, "leaves an even part of 6"),
+        ({"model_type": "gemma3", "text_config": LLAMA}, "text_config.model_type must be one of"),
+        ({"model_type": "qwen3_moe", "num_experts": 4, "moe_intermediate_size": 2}, "at most 4"),
     ],
 )
 def test_what_is_refused(changes, message):

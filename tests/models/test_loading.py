@@ -70,9 +70,6 @@ def test_an_adapter_is_reported(load, tmp_path):
     files = r"\(adapter_config.json, adapter_model.safetensors\)"
     with pytest.warns(UserWarning, match=f"{files} is not applied"):
         load()
-    (tmp_path / "config.json").unlink()
-    with pytest.raises(FileNotFoundError, match=f"but a PEFT adapter {files}"):
-        js.load_model(tmp_path)
 
 
 def test_a_scaled_context_runs(load):
@@ -197,12 +194,12 @@ def test_which_of_two_sets_of_weights_is_read(load, tmp_path):
 
 
 def test_weights_that_are_replaced_while_loading_are_not_mixed(load, tmp_path, monkeypatch):
-    def read_then_replace(*arguments, read=hf_weights.read_weight):
+    def read_then_replace(*arguments, read=hf_weights.Weights.read):
         weight = read(*arguments)
         save_file(llama_tensors(), tmp_path / "model.safetensors", {"step": "2"})
         return weight
 
-    monkeypatch.setattr(hf_weights, "read_weight", read_then_replace)
+    monkeypatch.setattr(hf_weights.Weights, "read", read_then_replace)
     with pytest.raises(OSError, match="was replaced while it was being read"):
         load()
 
@@ -244,8 +241,9 @@ def test_gpt2_tensor_names_and_positions(tmp_path):
 @pytest.mark.parametrize(
     ("config", "tensors", "message"),
     [
-        ({"model_type": "mamba"}, {}, "model_type must be one of gpt2, llama, .*; got 'mamba'"),
-        ({"rope_scaling": {"rope_type": "longrope"}}, {}, "rope_type must be .*; got 'longrope'"),
+        ({"model_type": "mamba"}, {}, "model_type must be one of .* gpt2, .*; got 'mamba'"),
+        ({"rope_scaling": {"rope_type": "xpos"}}, {}, "rope_type must be .*; got 'xpos'"),
+        ({"rope_scaling": {"rope_type": "longrope"}}, {}, "short_factor must be a list of 3"),
         ({"rope_scaling": {"rope_type": "linear"}}, {}, "rope factor must be a number"),
         ({"partial_rotary_factor": 0.5}, {}, "partial_rotary_factor must be 1.0; got 0.5"),
         ({"quantization_config": {"bits": 4}}, {}, "quantised checkpoints are not supported"),

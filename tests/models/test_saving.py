@@ -12,6 +12,7 @@ import jaxspec as js
 from tests.models.tiny import full_pass, tiny_model
 
 VERSION_1 = Path(__file__).parent / "version_1"
+VERSION_2 = Path(__file__).parent / "version_2"
 
 
 def test_a_saved_model_comes_back_the_same(tmp_path):
@@ -29,8 +30,8 @@ def test_a_saved_model_comes_back_the_same(tmp_path):
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     js.save_model(tiny_model(), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 2, "new": 1}))
-    with pytest.raises(ValueError, match=r"format_version is 2.*upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3, "new": 1}))
+    with pytest.raises(ValueError, match=r"format_version is 3.*upgrade"):
         js.load_model(tmp_path)
 
 
@@ -60,3 +61,12 @@ def test_files_of_the_first_release_give_what_they_gave_there(tmp_path):
 
     js.save_model(model, tmp_path, dtype="float16")
     assert (tmp_path / "config.json").read_text() == (VERSION_1 / "model/config.json").read_text()
+
+
+def test_a_file_of_version_2_gives_what_it_gave(tmp_path):
+    model = js.load_model(VERSION_2 / "model")
+    wanted = json.loads((VERSION_2 / "outputs.json").read_text())["model"]
+    logits = full_pass(model, np.array([[1, 2, 3, 4, 5, 6]]))[0, -1]
+    np.testing.assert_allclose(logits, wanted, atol=1e-4)
+    js.save_model(model, tmp_path, dtype="float16")
+    assert (tmp_path / "config.json").read_text() == (VERSION_2 / "model/config.json").read_text()

@@ -12,7 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxspec as js
-from tests.models.tiny import extend, reference_logits, tiny_model
+from tests.models.tiny import extend, full_pass, reference_logits, tiny_hybrid, tiny_model
 
 
 def check_on_eight_devices(folder):
@@ -41,6 +41,17 @@ def check_on_eight_devices(folder):
 
     layer = load((2, 4), AxisType.Auto).layers[0]  # Four devices cannot share two groups of heads.
     assert (pieces(layer.attention.qkv.weight[...]), pieces(layer.mlp.up.weight[...])) == (1, 4)
+
+    # Experts are cut by their inner units, and a recurrent layer and its state by heads.
+    js.save_model(tiny_hybrid(), folder)
+    wanted = full_pass(tiny_hybrid(), tokens)
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        model = load((4, 2), kind)
+        cache, logits = extend(model, tiny_hybrid().init_cache(2, 8), tokens, 6)
+        np.testing.assert_allclose(logits, wanted, atol=1e-4)
+    experts, net = model.layers[0].experts, model.layers[0].delta_net
+    cut = [part.weight[...] for part in (experts.up, experts.down, net.inputs, net.output)]
+    assert [pieces(array) for array in (*cut, cache.states[0].matrices)] == [2] * 5
 
 
 def test_a_sharded_model_gives_the_same_logits(tmp_path):

@@ -14,6 +14,7 @@ from jaxspec.testing import check_model
 from tests.models.tiny import SIZES, extend, full_pass, random_heads, reference_logits, tiny_model
 
 TOKENS = np.random.default_rng(0).integers(16, size=(2, 12))
+OWNING, SHARING = (js.AttentionConfig(num_kv_heads=2, head_dim=4, keys_from=x) for x in (None, 0))
 
 
 def reference(model):
@@ -85,7 +86,7 @@ def test_float32_products_ask_accelerators_for_full_precision():
 
 def test_rotary_angles_are_exact_far_into_a_sequence():
     positions = np.array([[5, 2, 10**9 + 5, 10**9 + 2]])
-    cos, sin = jax.jit(rotation, static_argnums=0)(tiny_model().config, positions)
+    cos, sin = jax.jit(rotation, static_argnums=0)(tiny_model().config.attention, positions)
     turns = (np.asarray(cos) + 1j * np.asarray(sin))[0, :, 0]
     np.testing.assert_allclose(turns[0] / turns[1], np.exp([3j, 0.03j]), atol=1e-6)
     np.testing.assert_allclose(turns[2] / turns[3], np.exp([3j, 0.03j]), atol=1e-6)
@@ -117,6 +118,12 @@ def test_a_window_shares_the_weights_and_lifts_the_context_limit():
         ({"window": 4, "sinks": 4}, "sinks must be fewer than window"),
         ({"sinks": 1}, "sinks must be fewer than window"),
         ({"window": 4, "sinks": 1, "rope_theta": None}, "sinks must be 0 with learned positions"),
+        ({"mlps": [8]}, "mlps must be None, or have an entry for each of the 2 layers"),
+        ({"mixers": ["attention"] * 2}, "mixers must each be an AttentionConfig or a DeltaNet"),
+        ({"mixers": [SHARING, OWNING]}, "keys_from of layer 0 must be an earlier layer"),
+        ({"mixers": [OWNING, SHARING], "window": (4, None)}, "the same heads, .* and window"),
+        ({"norm_place": "pre"}, "norm_place must be one of"),
+        ({"logit_cap": 0}, "logit_cap must be finite and above 0"),
     ],
 )
 def test_bad_config(changes, message):

@@ -11,6 +11,7 @@ from jaxspec.core.model import Block
 from jaxspec.models.checkpoints.weights import named_weights
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.heads import MedusaHeads
+from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.target_profile import TargetProfile
 from jaxspec.models.network.transformer import Transformer
 
@@ -99,3 +100,19 @@ def reference_logits(model, tokens):
         gate, value = inner[:, ::2], inner[:, 1::2]
         x = x + (gate / (1 + np.exp(-gate)) * value) @ weights[layer + "mlp.down.weight"].T
     return norm(x, "norm.weight") @ weights["embedding"].T
+
+
+DELTA_NET = DeltaNetConfig(num_key_heads=2, num_value_heads=4, key_dim=4, value_dim=3, conv_size=3)
+EXPERTS = ExpertsConfig(num_experts=4, num_chosen=2, width=6, shared_width=4)
+
+
+@functools.cache
+def tiny_hybrid(dtype="float32"):
+    """A recurrent layer with experts, then gated attention with a partial rotation."""
+    attention = AttentionConfig(num_kv_heads=2, head_dim=4, rope_scaling=(1, 0))
+    layers = {"mixers": (DELTA_NET, attention), "mlps": (EXPERTS, 8)}
+    model = tiny_model(dtype=dtype, context_length=256, attention_gate=True, **layers)
+    model = jax.tree.map(lambda weight: weight, model)
+    # From heads that remember everything to one that forgets at once.
+    model.layers[0].delta_net.log_rate[...] = jax.device_put(np.array([-6, -3, 0, 4], model.dtype))
+    return model

@@ -255,6 +255,29 @@ def transformer():
 
 
 @call
+def hybrid():
+    """One pass: without `jit`, each of its many operations compiles on its own."""
+    from tests.models.tiny import DELTA_NET, EXPERTS, tiny_model
+
+    with tempfile.TemporaryDirectory() as folder:
+        js.save_model(tiny_model(num_layers=1, mixers=(DELTA_NET,), mlps=(EXPERTS,)), folder)
+        model, defaults = js.load_model(folder), js.load_sampling_params(folder)
+    return model([[1, 2]]), defaults
+
+
+def recurrent_step(weights, token, state):
+    state += weights[token].astype(state.dtype)
+    return state, state
+
+
+@call
+def recurrent_model():
+    weights, start = jax.device_put((numbers(VOCAB, VOCAB), np.zeros(VOCAB, np.float32)))
+    model = js.RecurrentModel(recurrent_step, VOCAB, weights, initial_state=start)
+    return js.generate(jax.random.key(0), model, PROMPTS, js.SamplingParams(0.0), **SIZES).tokens
+
+
+@call
 def toys():
     target, heads = js.toy_pair()[0], js.toy_heads()
     with tempfile.TemporaryDirectory() as folder:

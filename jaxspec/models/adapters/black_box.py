@@ -17,7 +17,7 @@ from jaxspec.models.network.eos import as_eos
 
 @dataclass(frozen=True, init=False)
 class BlackBox(abc.ABC):
-    """The fields, checks and methods that `FunctionModel` and `CursorModel` share."""
+    """The fields, checks and methods that the wrappers share."""
 
     fn: Callable[..., PyTree] = field(metadata={"static": True})
     vocab_size: int = field(metadata={"static": True})
@@ -69,9 +69,10 @@ class BlackBox(abc.ABC):
 
     def _checked(self, logits: PyTree, tokens: Array) -> Array:
         shape = getattr(logits, "shape", ())
-        if len(shape) != 3 or shape[:2] != tokens.shape or shape[2] < self.vocab_size:
+        if not shape or shape[:-1] != tokens.shape or shape[-1] < self.vocab_size:
+            axes = "[B, T, V]" if tokens.ndim else "[V]"
             raise ValueError(
-                f"fn must return logits [B, T, V] with V >= vocab_size ({self.vocab_size}); "
+                f"fn must return logits {axes} with V >= vocab_size ({self.vocab_size}); "
                 f"for tokens {tokens.shape} it gave {shape or type(logits).__name__}"
             )
         if not jnp.issubdtype(logits.dtype, jnp.floating):

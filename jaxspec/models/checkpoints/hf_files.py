@@ -5,17 +5,11 @@ from collections.abc import Callable, Sequence
 from pathlib import Path
 
 from jaxspec.models.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_json
+from jaxspec.models.checkpoints.quantised import OpenTensors
 from jaxspec.models.checkpoints.settings import Settings
 from jaxspec.models.checkpoints.tensors import Tensors
 
-ADAPTER_FILE = "adapter_config.json"
 _INDEX_SUFFIX = ".safetensors.index.json"
-
-
-def adapter_files(folder: Path) -> str:
-    """The names of a PEFT adapter's files in `folder`; empty if there are none."""
-    paths = [*folder.glob(ADAPTER_FILE), *sorted(folder.glob("adapter_model*"))]
-    return ", ".join(path.name for path in paths)
 
 
 def weight_files(settings: Settings) -> tuple[str, ...]:
@@ -29,7 +23,11 @@ def weight_files(settings: Settings) -> tuple[str, ...]:
 
 
 def find_tensors(
-    name: str, files: Sequence[str], fetch: Callable[[list[str]], Path], doubts: list[str]
+    name: str,
+    files: Sequence[str],
+    fetch: Callable[[list[str]], Path],
+    doubts: list[str],
+    reader: OpenTensors,
 ) -> Tensors:
     """The tensors of the first of `files` that exists.
 
@@ -38,6 +36,7 @@ def find_tensors(
         files: From `weight_files`.
         fetch: Gives a folder with those of the checkpoint's files that match some patterns.
         doubts: Collects what the user should be warned of.
+        reader: Opens the files.
     """
     # One at a time, so that a stale index is neither followed nor missed from an offline cache.
     path = next(filter(Path.is_file, (fetch([glob.escape(file)]) / file for file in files)), None)
@@ -47,14 +46,18 @@ def find_tensors(
             "(.bin, .pt) or GGUF; transformers' save_pretrained converts those"
         )
     if path.name.endswith(_INDEX_SUFFIX):
-        return _sharded(name, path, fetch, doubts)
+        return _sharded(name, path, fetch, doubts, reader)
     if path.name == WEIGHTS_FILE and any(path.parent.glob("model-*-of-*.safetensors")):
         doubts.append(f"it has both {WEIGHTS_FILE} and shards; {WEIGHTS_FILE} is used")
-    return Tensors(name, [path])
+    return reader(name, [path], None)
 
 
 def _sharded(
-    name: str, path: Path, fetch: Callable[[list[str]], Path], doubts: list[str]
+    name: str,
+    path: Path,
+    fetch: Callable[[list[str]], Path],
+    doubts: list[str],
+    reader: OpenTensors,
 ) -> Tensors:
     index = read_json(path).get("weight_map")
     if not isinstance(index, dict) or not index:
@@ -67,7 +70,7 @@ def _sharded(
     for shard in shards:
         if not (folder / shard).is_file():
             raise FileNotFoundError(f"{name} lacks {shard}, which {path.name} names")
-    tensors = Tensors(name, [folder / shard for shard in shards], index)
+    tensors = reader(name, [folder / shard for shard in shards], index)
     listed = {(key, folder / shard) for key, shard in index.items()}
     held = {(key, copy) for key, copies in tensors.copies.items() for copy in copies}
     if disputed := {key for key, _ in listed ^ held}:

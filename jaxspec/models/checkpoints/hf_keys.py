@@ -23,15 +23,20 @@ _HARMLESS = {
     "how PyTorch computes": r"""
         (torch_)?dtype use_bfloat16 use_cache torchscript pretraining_tp chunk_size_feed_forward
         reorder_and_upcast_attn _?(attn|experts)_implementation\w* _flash_attn_2_enabled
-        is_decoder return_dict output_(attentions|hidden_states|past)
+        is_decoder return_dict output_(attentions|hidden_states|past|router_logits)
+        cache_implementation
     """,
     "training": r"""
         initializer_range \w*dropout \w+_pdrop gradient_checkpointing tf_legacy_loss loss_type
-        n_ctx max_sequence_length predict_special_tokens tie_encoder_decoder
+        router_aux_loss_coef n_ctx max_sequence_length predict_special_tokens tie_encoder_decoder
     """,
     "the heads of other tasks": r"""
         summary_\w+ _?num_labels id2label label2id problem_type finetuning_task
         task_specific_params prefix
+    """,
+    "images, sound and draft heads": r"""
+        (vision|audio)_config (image|video|audio|vision_start|vision_end|[be]o[ia])_token_(id|index)
+        mm_tokens_per_image vision_soft_tokens_per_image mtp_\w+
     """,
     "the tokenizer's ids": r"(bos|pad|sep|unk|cls|mask|decoder_start)_token_id",
     "defaults for decoding": r"""
@@ -47,9 +52,7 @@ _HARMLESS_KEY = re.compile("|".join(" ".join(_HARMLESS.values()).split()))
 
 def refuse_unsupported(settings: Settings) -> None:
     """Raises if a key asks for a function that is not implemented."""
-    if settings.get("quantization_config"):
-        raise ValueError("quantization_config is set, but quantised checkpoints are not supported")
-    if settings.get("per_layer_config"):
+    if settings.unread.get("per_layer_config"):
         raise settings.refusal("per_layer_config", "empty, as all layers share one shape")
     for key, implemented in _FIXED.items():
         if settings.flag(key, implemented) != implemented:
@@ -76,12 +79,17 @@ def report_the_rest(settings: Settings, config: TransformerConfig, family: str) 
         "use_mrope": False,
         "n_special": 0,
         "pruned_heads": {},
+        "per_layer_config": {},
+        "hidden_size": config.width,
+        "vocab_size": config.vocab_size,
     }
     for key, value in already_so.items():
         settings.accept(key, value)
 
     classes = settings.get("architectures") or []
-    ours = re.compile(f"({family})(ForCausalLM|LMHeadModel|Model)", re.IGNORECASE)
+    ours = re.compile(
+        f"({family})(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)", re.IGNORECASE
+    )
     if not (isinstance(classes, list) and all(ours.fullmatch(str(name)) for name in classes)):
         settings.doubts.append(
             f"its config states {settings.describe('architectures')}, but it is loaded as a "

@@ -17,23 +17,29 @@ class Settings:
         stated: The object.
         doubts: Collects what the user should be warned of.
         prefix: What messages put before a key's name.
+
+    Attributes:
+        defaults: Values for absent keys, which come before the defaults that methods are given.
+        unread: The stated keys that nothing has asked for yet.
     """
 
     def __init__(
         self, stated: Mapping[str, JsonValue], doubts: list[str], prefix: str = ""
     ) -> None:
         self.stated, self.doubts, self.prefix = stated, doubts, prefix
-        self._unread = {key: value for key, value in stated.items() if value is not None}
+        self.defaults: Mapping[str, JsonValue] = {}
+        self.unread = {key: value for key, value in stated.items() if value is not None}
 
     def get(self, key: str, default: JsonValue = None) -> JsonValue:
         """The value of `key`, null included, or `default` if it is absent."""
-        self._unread.pop(key, None)
-        return self.stated.get(key, default)
+        self.unread.pop(key, None)
+        return self.stated.get(key, self.defaults.get(key, default))
 
     def size(self, key: str, default: int | None = None, largest: int = 2**31 - 1) -> int:
         """A positive integer."""
         value = self.get(key)
-        value = default if value is None else value
+        if value is None:
+            value = self.defaults.get(key) if default is None else default
         if value is None:
             raise ValueError(f"{self.prefix}{key} is missing")
         if type(value) is not int or value < 1:
@@ -41,6 +47,10 @@ class Settings:
         if value > largest:
             raise self.refusal(key, f"at most {largest}")
         return value
+
+    def count(self, key: str, default: int) -> int:
+        """An integer that may be 0, as a null is."""
+        return self.size(key, default) if self.get(key, default) else 0
 
     def number(self, key: str, default: float | None = None) -> float:
         """A positive number. A null is refused."""
@@ -83,9 +93,9 @@ class Settings:
 
     def report_unread(self) -> None:
         """Adds a doubt that names every key that has not been read."""
-        if self._unread:
+        if self.unread:
             self.doubts.append(
-                f"its config states {', '.join(map(self.describe, self._unread))}, which jaxspec "
+                f"its config states {', '.join(map(self.describe, self.unread))}, which jaxspec "
                 "does not use; the output is wrong if the model depends on that"
             )
 

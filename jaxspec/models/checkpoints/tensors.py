@@ -1,12 +1,16 @@
 """The one reader of safetensors files. It holds one tensor at a time."""
 
-from collections.abc import Iterator, Mapping, Sequence
+import json
+import math
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 
+import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
+FP8 = "F8_E4M3"
 _FLOATS = ("F64", "F32", "F16", "BF16")
 
 
@@ -45,23 +49,35 @@ class Tensors:
 
     def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         """The floating-point tensor `key`, which must have `shape`."""
+        return self.read_as(_FLOATS, key, shape)
+
+    def dtype(self, key: str) -> str:
+        """The name that safetensors has for the dtype of `key`."""
+        with self._open(self.copies[key][-1]) as file:
+            return file.get_slice(key).get_dtype()
+
+    def read_as(self, dtypes: Collection[str], key: str, shape: tuple[int, ...]) -> np.ndarray:
+        """The tensor `key` as it is stored, which must be in one of `dtypes` and have `shape`."""
         if key not in self:
             raise ValueError(f"{self.name} lacks the tensor {key}, which its config calls for")
         self.unread.discard(key)
         # Opened for each tensor: a file that stayed mapped would stay in memory as it was read.
-        with self._open(self.copies[key][-1]) as file:
+        with self._open(path := self.copies[key][-1]) as file:
             header = file.get_slice(key)
-            if header.get_dtype() not in _FLOATS:
+            if header.get_dtype() not in dtypes:
                 raise ValueError(
-                    f"{key} of {self.name} must be one of {', '.join(_FLOATS)}; got "
-                    f"{header.get_dtype()}. Quantised checkpoints are not supported"
+                    f"{key} of {self.name} must be one of {', '.join(dtypes)}; got "
+                    f"{header.get_dtype()}. Quantised tensors need a quantization_config, of fp8 "
+                    "or mxfp4"
                 )
             if tuple(header.get_shape()) != shape:
                 raise ValueError(
                     f"{key} of {self.name} must have shape {shape} to fit its config; "
                     f"got {tuple(header.get_shape())}"
                 )
-            return file.get_tensor(key)
+            return (
+                _read_fp8(path, key, shape) if header.get_dtype() == FP8 else file.get_tensor(key)
+            )
 
     def check_all_read(self) -> None:
         """Raises if a tensor is left over, as the function may depend on it."""
@@ -82,6 +98,16 @@ class Tensors:
             raise ValueError(
                 f"cannot read {path}, which may be damaged or partial: {error}"
             ) from error
+
+
+def _read_fp8(path: Path, key: str, shape: tuple[int, ...]) -> np.ndarray:
+    """safetensors has checked the file, but gives 8-bit floats only to PyTorch."""
+    with path.open("rb") as file:
+        header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
+        stored = np.fromfile(
+            file, np.uint8, math.prod(shape), offset=header[key]["data_offsets"][0]
+        )
+    return stored.view(jnp.float8_e4m3fn).reshape(shape)
 
 
 def _version(path: Path) -> tuple[int, int]:

@@ -1,31 +1,39 @@
 """The shape and the architectural choices of a `Transformer`."""
 
 from collections.abc import Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
 
-from jaxspec.core.checks import positive, static_int
+from jaxspec.core.checks import positive
 from jaxspec.core.types import FloatLike, IntLike, TokenIds
 from jaxspec.models.network.eos import as_eos
-from jaxspec.models.network.window import WindowSizes, as_windows
+from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
+from jaxspec.models.network.limits import (
+    MAX_CONTEXT,
+    MAX_HEADS,
+    MAX_LAYERS,
+    MAX_WIDTH,
+    bounded_size,
+)
+from jaxspec.models.network.window import Window, WindowSizes, as_windows
 from jaxspec.ops.parts import ACTIVATIONS
 
-MAX_CONTEXT = 2**31 - 1
-"""Positions are int32."""
-MAX_LAYERS = 2**16
-MAX_WIDTH = 2**24
-# Far above any real model's, and low enough that a damaged config costs no time or memory.
 _LARGEST = {
     "vocab_size": 2**31 - 1,
     "context_length": MAX_CONTEXT,
     "width": MAX_WIDTH,
     "num_layers": MAX_LAYERS,
-    "num_heads": 2**16,
+    "num_heads": MAX_HEADS,
     "mlp_width": MAX_WIDTH,
 }
-_LARGEST_HEAD = 2**16
+_CHOICES = {
+    "norm": ("rms", "layer"),
+    "activation": (*ACTIVATIONS,),
+    "norm_place": ("before", "after", "both"),
+}
+_ATTENTION = ("num_kv_heads", "head_dim", "rope_theta", "rope_scaling", "rope_magnitude")
 _FLAGS = (
     "tied_head",
     "gated_mlp",
@@ -34,12 +42,18 @@ _FLAGS = (
     "mlp_bias",
     "qk_norm",
     "fixed_context",
+    "norm_offset",
+    "qk_norm_across_heads",
+    "value_norm",
+    "attention_gate",
+    "sink_logits",
+    "layer_scale",
 )
 
 
 @dataclass(frozen=True)
 class TransformerConfig:
-    """A pre-norm decoder. The defaults are those of the Llama family, with a tied head.
+    """A decoder. The defaults are those of the Llama family, with a tied head.
 
     Attributes:
         vocab_size: The number of ids.
@@ -61,13 +75,28 @@ class TransformerConfig:
         mlp_bias: Whether the MLP has them.
         qk_norm: Whether each head's query and key are normalised.
         rope_theta: The base of the rotary encoding, or None for learned positions.
-        rope_scaling: A factor for each of the `head_dim // 2` rotary frequencies, or None.
-        rope_magnitude: Multiplies rotated queries and keys, as in YaRN.
+        rope_scaling: A factor for each of the `head_dim // 2` rotary frequencies, or None. A
+            factor of 0 leaves its pair of entries as it is.
+        rope_magnitude: Multiplies the pairs that are rotated, as in YaRN.
         window: How many tokens a query sees, itself and the sinks included: one number, or one
             for each layer. None means all.
         sinks: How many tokens from the start of the sequence stay in every window.
         fixed_context: Whether this is the model's function only within `context_length`, so that
             neither a window nor `load_model` lifts the limit.
+        mixers: How each layer mixes tokens. If None, all attend as the fields above say.
+        mlps: Each layer's experts, or the inner size of its MLP; `mlp_width` in all if None.
+        norm_place: Whether a layer's norms come `"before"` its mixer and its MLP, `"after"` them,
+            or `"both"`.
+        norm_offset: Whether norms multiply by one plus their weight.
+        qk_norm_across_heads: Whether `qk_norm` takes all heads as one vector.
+        value_norm: Whether each head's value is normalised, without a weight.
+        attention_scale: Multiplies the scores; `head_dim ** -0.5` if None.
+        attention_gate: Whether a sigmoid of the layer's input multiplies what attention finds.
+        sink_logits: Whether each head has a learned score that takes weight and has no value.
+        embedding_scale: Multiplies the embeddings.
+        logit_cap: If given, the logits are `logit_cap * tanh(logits / logit_cap)`.
+        layer_input_width: The size of a second embedding, of which each layer has its own, or 0.
+        layer_scale: Whether a learned number multiplies each layer's output.
     """
 
     _: KW_ONLY
@@ -95,6 +124,19 @@ class TransformerConfig:
     window: int | tuple[int | None, ...] | None = None
     sinks: int = 0
     fixed_context: bool = False
+    mixers: tuple[AttentionConfig | DeltaNetConfig, ...] | None = None
+    mlps: tuple[int | ExpertsConfig, ...] | None = None
+    norm_place: str = "before"
+    norm_offset: bool = False
+    qk_norm_across_heads: bool = False
+    value_norm: bool = False
+    attention_scale: float | None = None
+    attention_gate: bool = False
+    sink_logits: bool = False
+    embedding_scale: float = 1.0
+    logit_cap: float | None = None
+    layer_input_width: int = 0
+    layer_scale: bool = False
 
     if TYPE_CHECKING:  # The fields have the types that are stored; these are what may be given.
 
@@ -125,63 +167,120 @@ class TransformerConfig:
             window: WindowSizes = ...,
             sinks: IntLike = ...,
             fixed_context: bool = ...,
+            mixers: Sequence[AttentionConfig | DeltaNetConfig] | None = ...,
+            mlps: Sequence[IntLike | ExpertsConfig] | None = ...,
+            norm_place: str = ...,
+            norm_offset: bool = ...,
+            qk_norm_across_heads: bool = ...,
+            value_norm: bool = ...,
+            attention_scale: FloatLike | None = ...,
+            attention_gate: bool = ...,
+            sink_logits: bool = ...,
+            embedding_scale: FloatLike = ...,
+            logit_cap: FloatLike | None = ...,
+            layer_input_width: IntLike = ...,
+            layer_scale: bool = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:
         fields = vars(self)
         for name, largest in _LARGEST.items():
-            fields[name] = _size(name, fields[name], largest)
+            fields[name] = bounded_size(name, fields[name], largest)
         defaults = {"num_kv_heads": self.num_heads, "head_dim": self.width // self.num_heads}
-        for name, default in defaults.items():
-            size = default if fields[name] is None else fields[name]
-            fields[name] = _size(name, size, _LARGEST_HEAD)
-        if self.num_heads % self.num_kv_heads:
-            raise ValueError(
-                f"num_kv_heads must divide num_heads ({self.num_heads}); got {self.num_kv_heads}"
-            )
+        fields |= {name: size for name, size in defaults.items() if fields[name] is None}
+        fields |= {name: getattr(self.attention, name) for name in _ATTENTION}
         for name in _FLAGS:
             if not isinstance(fields[name], bool):
                 raise TypeError(f"{name} must be true or false; got {fields[name]!r}")
-        for name, choices in {"norm": ("rms", "layer"), "activation": (*ACTIVATIONS,)}.items():
+        for name, choices in _CHOICES.items():
             if fields[name] not in choices:
                 raise ValueError(f"{name} must be one of {choices}; got {fields[name]!r}")
         fields["eos"] = as_eos(self.eos, self.vocab_size)
-        fields["norm_eps"] = positive("norm_eps", self.norm_eps)
-        windows = as_windows(self.window, self.sinks, self.num_layers)
-        sizes = tuple(window and window.size for window in windows)
-        fields["window"] = sizes if isinstance(self.window, Sequence) else sizes[0]
-        fields["sinks"] = int(self.sinks)
-        self._check_positions()
+        for name in ("norm_eps", "embedding_scale"):
+            fields[name] = positive(name, fields[name])
+        for name in ("attention_scale", "logit_cap"):
+            fields[name] = None if fields[name] is None else positive(name, fields[name])
+        fields["layer_input_width"] = bounded_size(
+            "layer_input_width", self.layer_input_width, MAX_WIDTH, 0
+        )
+        self._check_windows()
+        self._check_layers()
 
     @property
     def context_can_grow(self) -> bool:
         """Whether positions past `context_length` have an encoding."""
         return self.rope_theta is not None and not self.fixed_context
 
-    def _check_positions(self) -> None:
+    @property
+    def attention(self) -> AttentionConfig:
+        """The mixer of every layer, if `mixers` is None."""
+        return AttentionConfig(**{name: getattr(self, name) for name in _ATTENTION})
+
+    @property
+    def windows(self) -> tuple[Window | None, ...]:
+        """Each layer's window, which only attention has any use for."""
+        return as_windows(self.window, self.sinks, self.num_layers)
+
+    def mixer(self, layer: int) -> AttentionConfig | DeltaNetConfig:
+        """How a layer mixes tokens."""
+        return self.attention if self.mixers is None else self.mixers[layer]
+
+    def mlp(self, layer: int) -> int | ExpertsConfig:
+        """A layer's experts, or the inner size of its MLP."""
+        return self.mlp_width if self.mlps is None else self.mlps[layer]
+
+    def _check_windows(self) -> None:
+        sizes = tuple(window and window.size for window in self.windows)
+        vars(self)["window"] = sizes if isinstance(self.window, Sequence) else sizes[0]
+        vars(self)["sinks"] = int(self.sinks)
+        if self.sinks and self.rope_theta is None:
+            raise ValueError(
+                "sinks must be 0 with learned positions, which cannot be renumbered as "
+                f"tokens leave the window; got {self.sinks}"
+            )
+
+    def _check_layers(self) -> None:
         fields = vars(self)
-        if self.rope_theta is None:
-            if self.sinks:
+        for name in ("mixers", "mlps"):
+            parts = fields[name]
+            if not (
+                parts is None or (isinstance(parts, Sequence) and len(parts) == self.num_layers)
+            ):
                 raise ValueError(
-                    "sinks must be 0 with learned positions, which cannot be renumbered as "
-                    f"tokens leave the window; got {self.sinks}"
+                    f"{name} must be None, or have an entry for each of the {self.num_layers} "
+                    f"layers; got {parts!r:.200}"
                 )
+        if self.mlps is not None:
+            fields["mlps"] = tuple(
+                mlp if isinstance(mlp, ExpertsConfig) else bounded_size("mlps", mlp, MAX_WIDTH)
+                for mlp in self.mlps
+            )
+        if self.mixers is not None:
+            fields["mixers"] = tuple(self.mixers)
+        windows = self.windows
+        for layer, mixer in enumerate(self.mixers or [self.attention]):
+            if isinstance(mixer, AttentionConfig):
+                self._check_attention(layer, mixer, windows)
+            elif not isinstance(mixer, DeltaNetConfig):
+                raise TypeError(
+                    f"mixers must each be an AttentionConfig or a DeltaNetConfig; got {mixer!r:.80}"
+                )
+
+    def _check_attention(
+        self, layer: int, mixer: AttentionConfig, windows: Sequence[Window | None]
+    ) -> None:
+        if self.num_heads % mixer.num_kv_heads:
+            raise ValueError(
+                f"num_kv_heads must divide num_heads ({self.num_heads}); got {mixer.num_kv_heads}"
+            )
+        if (owner := mixer.keys_from) is None:
             return
-        for name in ("rope_theta", "rope_magnitude"):
-            fields[name] = positive(name, fields[name])
-        if self.head_dim % 2:
-            raise ValueError(f"head_dim must be even for rotary encoding; got {self.head_dim}")
-        if self.rope_scaling is not None:
-            fields["rope_scaling"] = tuple(positive("rope_scaling", x) for x in self.rope_scaling)
-            if len(self.rope_scaling) != self.head_dim // 2:
-                raise ValueError(
-                    f"rope_scaling must have head_dim // 2 = {self.head_dim // 2} factors; "
-                    f"got {len(self.rope_scaling)}"
-                )
-
-
-def _size(name: str, value: IntLike, largest: int) -> int:
-    size = static_int(name, value, 1)
-    if size > largest:
-        raise ValueError(f"{name} must be at most {largest}; got {size}")
-    return size
+        if not (
+            owner < layer
+            and self.mixer(owner) == replace(mixer, keys_from=None)
+            and windows[owner] == windows[layer]
+        ):
+            raise ValueError(
+                f"keys_from of layer {layer} must be an earlier layer that has its own keys, and "
+                f"the same heads, rotary encoding and window; got {owner}"
+            )

@@ -13,8 +13,8 @@ from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
 from jaxspec.core.modes import standard_promotion
 from jaxspec.core.types import IntLike
-from jaxspec.models.network.config import MAX_WIDTH
 from jaxspec.models.network.layers import Linear
+from jaxspec.models.network.limits import MAX_WIDTH
 from jaxspec.models.network.target_profile import TargetProfile
 
 NUM_RANKS = 16

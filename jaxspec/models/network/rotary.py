@@ -1,11 +1,14 @@
 """Rotary position encoding that is as precise at the millionth token as at the first."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
+from jaxspec.models.network.window import Window
 from jaxspec.ops.parts import Rotation
 
 _TURN = 2**32
@@ -16,7 +19,7 @@ def frequencies(theta: float, head_dim: int) -> np.ndarray:
     return theta ** -(np.arange(0, head_dim, 2) / head_dim)
 
 
-def rotation(config: TransformerConfig, positions: Array) -> Rotation:
+def rotation(config: AttentionConfig, positions: Array) -> Rotation:
     """The rotation at `positions`, `[B, N]`."""
     assert config.rope_theta is not None
     speeds = frequencies(config.rope_theta, config.head_dim) * np.array(config.rope_scaling or 1)
@@ -27,4 +30,30 @@ def rotation(config: TransformerConfig, positions: Array) -> Rotation:
     positions = jax.lax.optimization_barrier(positions)
     phases = (positions.astype(jnp.uint32)[..., None, None] * steps).astype(jnp.int32)
     angles = phases.astype(jnp.float32) * (2 * np.pi / _TURN)
-    return Rotation(*(config.rope_magnitude * f(angles) for f in (jnp.cos, jnp.sin)))
+    magnitude = np.where(speeds, config.rope_magnitude, 1).astype(np.float32)
+    return Rotation(*(f(angles) * magnitude for f in (jnp.cos, jnp.sin)))
+
+
+class Rotations:
+    """The rotations at some positions, each computed once however many layers share it."""
+
+    def __init__(self, positions: Array) -> None:
+        self._positions = positions
+        self._known: dict[tuple[AttentionConfig, int | None], Rotation] = {}
+
+    def of(
+        self, mixer: AttentionConfig | DeltaNetConfig, window: Window | None
+    ) -> tuple[Rotation | None, Rotation | None]:
+        """A layer's rotation, and that of its queries against sink tokens."""
+        if isinstance(mixer, DeltaNetConfig) or mixer.rope_theta is None:
+            return None, None
+        # To the sinks, a query stands at its rank within the window, not at its position.
+        for_sinks = self._up_to(mixer, window.size - 1) if window and window.sinks else None
+        return self._up_to(mixer, None), for_sinks
+
+    def _up_to(self, mixer: AttentionConfig, last: int | None) -> Rotation:
+        key = replace(mixer, keys_from=None), last
+        if key not in self._known:
+            positions = self._positions if last is None else jnp.minimum(self._positions, last)
+            self._known[key] = rotation(mixer, positions)
+        return self._known[key]

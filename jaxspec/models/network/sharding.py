@@ -10,6 +10,7 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxspec.core.mesh import call_on_automatic_axes, spec_of
 from jaxspec.core.types import PyTree
 from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 
 Method = TypeVar("Method", bound=Callable[..., object])
 
@@ -23,24 +24,41 @@ def check_mesh(mesh: object, axis: object) -> None:
 
 
 def weight_sharding(name: str, config: TransformerConfig, mesh: Mesh, axis: str) -> NamedSharding:
-    """Cuts attention by heads, the MLP by inner units and the embeddings by ids.
+    """Cuts mixers by heads, MLPs and each expert by inner units, and the embeddings by ids.
 
     Each half of a layer then ends in one sum across devices. A part whose count the axis does not
     divide is replicated.
     """
-    cuts = {
-        "embedding": (config.vocab_size, PartitionSpec(axis)),
-        "unembedding": (config.vocab_size, PartitionSpec(axis)),
-        "attention.qkv.weight": (config.num_kv_heads, PartitionSpec(axis)),
-        "attention.qkv.bias": (config.num_kv_heads, PartitionSpec(axis)),
-        "attention.output.weight": (config.num_kv_heads, PartitionSpec(None, axis)),
-        "mlp.up.weight": (config.mlp_width, PartitionSpec(axis)),
-        "mlp.up.bias": (config.mlp_width, PartitionSpec(axis)),
-        "mlp.down.weight": (config.mlp_width, PartitionSpec(None, axis)),
-    }
-    part = name.split(".", 2)[-1] if name.startswith("layers.") else name
-    count, spec = cuts.get(part, (0, PartitionSpec()))
-    return NamedSharding(mesh, PartitionSpec() if count % mesh.shape[axis] else spec)
+    if name.startswith("layers."):
+        _, layer, name = name.split(".", 2)
+        cuts = _layer_cuts(config.mixer(int(layer)), config.mlp(int(layer)))
+    else:
+        tables: list[str] = ["embedding", "unembedding", "layer_inputs.embedding"]
+        cuts = dict.fromkeys(tables, (config.vocab_size, 0))
+    if name not in cuts or cuts[name][0] % mesh.shape[axis]:
+        return NamedSharding(mesh, PartitionSpec())
+    return NamedSharding(mesh, PartitionSpec(*[None] * cuts[name][1], axis))
+
+
+def _layer_cuts(
+    mixer: AttentionConfig | DeltaNetConfig, mlp: int | ExpertsConfig
+) -> dict[str, tuple[int, int]]:
+    """For each weight that is cut, the number of units that must stay whole, and their axis."""
+
+    def pair(first: str, last: str, units: int, axis: int = 0) -> dict[str, tuple[int, int]]:
+        opening = dict.fromkeys((f"{first}.weight", f"{first}.bias"), (units, axis))
+        return opening | {f"{last}.weight": (units, axis + 1)}
+
+    if isinstance(mixer, AttentionConfig):
+        cuts = pair("attention.qkv", "attention.output", mixer.num_kv_heads)
+        cuts |= pair("attention.gate", "attention.output", mixer.num_kv_heads)
+    else:
+        cuts = pair("delta_net.inputs", "delta_net.output", mixer.num_key_heads)
+        cuts["delta_net.convolution"] = (mixer.num_key_heads, 0)
+    if not isinstance(mlp, ExpertsConfig):
+        return cuts | pair("mlp.up", "mlp.down", mlp)
+    cuts |= pair("experts.up", "experts.down", mlp.width, axis=1)
+    return cuts | pair("experts.shared.up", "experts.shared.down", mlp.shared_width)
 
 
 def partitioned_by_xla(method: Method) -> Method:

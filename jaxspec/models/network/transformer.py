@@ -1,4 +1,4 @@
-"""One Flax NNX transformer for the Llama family and GPT-2."""
+"""One Flax NNX transformer, whose layers each choose a mixer and an MLP."""
 
 import dataclasses
 from collections.abc import Sequence
@@ -16,11 +16,21 @@ from jaxspec.core.modes import standard_promotion
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.kv_cache import KVCache, PendingKV
-from jaxspec.models.network.layers import Layer, Norm, random_matrix
-from jaxspec.models.network.rotary import rotation
+from jaxspec.models.network.delta_net import Chain
+from jaxspec.models.network.layer import Layer
+from jaxspec.models.network.layer_caches import (
+    Cache,
+    Pending,
+    commit,
+    empty_cache,
+    key_owner,
+    layer_caches,
+)
+from jaxspec.models.network.layer_inputs import LayerInputs
+from jaxspec.models.network.layers import Norm, random_matrix, rounded
+from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
-from jaxspec.models.network.window import WindowSizes, as_windows
+from jaxspec.models.network.window import WindowSizes
 from jaxspec.ops.linear import linear
 
 
@@ -45,9 +55,10 @@ class Transformer(nnx.Module):
         self.embedding = random_matrix(config.vocab_size, config.width, dtype, rngs)
         self.position_embedding = table(config.context_length, config.rope_theta is None)
         # Not stacked and scanned: XLA would copy each layer's weights out of the stack every step.
-        self.layers = nnx.List([Layer(config, dtype, rngs) for _ in range(config.num_layers)])
+        self.layers = nnx.List([Layer(config, i, dtype, rngs) for i in range(config.num_layers)])
         self.norm = Norm(config.width, config, dtype)
         self.unembedding = table(config.vocab_size, not config.tied_head)
+        self.layer_inputs = LayerInputs(config, dtype, rngs) if config.layer_input_width else None
 
     @property
     def vocab_size(self) -> int:
@@ -56,9 +67,11 @@ class Transformer(nnx.Module):
 
     @property
     def context_length(self) -> int | None:
-        """The config's, or None if it can grow and every layer's window fits in it."""
+        """The config's, or None if it can grow and every attention layer's window fits in it."""
         config = self.config
-        windows = as_windows(config.window, config.sinks, config.num_layers)
+        windows = [
+            w for w, layer in zip(config.windows, self.layers, strict=True) if layer.attention
+        ]
         bounded = all(window and window.size <= config.context_length for window in windows)
         return None if bounded and config.context_can_grow else config.context_length
 
@@ -74,7 +87,11 @@ class Transformer(nnx.Module):
 
     def inexact_parts(self) -> tuple[str, ...]:
         """Its sums that pass by the library's products, norms and attention, in words."""
-        return ()
+        parts = {
+            "its experts": any(layer.experts for layer in self.layers),
+            "its recurrent layers": any(layer.delta_net for layer in self.layers),
+        }
+        return tuple(part for part, is_there in parts.items() if is_there)
 
     def with_window(self, window: WindowSizes, *, sinks: IntLike = 0) -> "Transformer":
         """A model that shares these weights, and attends within a window.
@@ -94,30 +111,20 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
-        output = self.forward(self.init_cache(len(tokens), 0), causal_block(tokens))
+        output = self.forward(self.init_cache(len(tokens), 0), Chain(**vars(causal_block(tokens))))
         return self.head(output.hidden)
 
-    def init_cache(self, batch_size: int, capacity: int) -> KVCache:
+    def init_cache(self, batch_size: int, capacity: int) -> Cache:
         """An empty cache for `capacity` tokens a row. A layer keeps no more than its window."""
-        config = self.config
-        return KVCache.empty(
-            batch_size,
-            capacity,
-            num_layers=config.num_layers,
-            num_kv_heads=config.num_kv_heads,
-            head_dim=config.head_dim,
-            dtype=self.dtype,
-            window=config.window,
-            sinks=config.sinks,
-        )
+        return empty_cache(self.config, batch_size, capacity, self.dtype)
 
     @standard_promotion
     @partitioned_by_xla
     def forward(
         self,
-        cache: KVCache,
+        cache: Cache,
         block: Block,
-        pending: Sequence[PendingKV] | None = None,
+        pending: Sequence[Pending] | None = None,
         *,
         layers: tuple[int, ...] = (),
     ) -> ModelOutput:
@@ -125,22 +132,24 @@ class Transformer(nnx.Module):
         config = self.config
         for index in layers:
             static_int("layers", index, -config.num_layers, config.num_layers - 1)
-        hidden, rotations = self.embed(block.tokens), {}
+        hidden = self.embed(block.tokens)
+        inputs = self.layer_inputs(block.tokens, hidden) if self.layer_inputs else None
         if self.position_embedding is not None:
             hidden += self.position_embedding[...].at[block.positions].get(mode="clip")
-        else:
-            rotations[None] = rotation(config, block.positions)
-            # To the sinks, a query stands at its rank within the window, not at its position.
-            for window in filter(None, set(cache.windows) if config.sinks else ()):
-                rotations[window] = rotation(config, jnp.minimum(block.positions, window.size - 1))
-        states, entries = [], []
-        for index, (layer, window) in enumerate(zip(self.layers, cache.windows, strict=True)):
-            hidden, own = layer.run(
+        rotations, windows = Rotations(block.positions), config.windows
+        states, entries, lent = [], [], {}
+        for index, (layer, held) in enumerate(
+            zip(self.layers, layer_caches(config, cache), strict=True)
+        ):
+            owner = key_owner(config, index)
+            hidden, own, lent[index] = layer.run(
                 hidden,
-                cache.layer(index),
+                held,
                 block,
-                None if pending is None else pending[index],
-                (rotations.get(None), rotations.get(window) if window else None),
+                None if pending is None else pending[owner],
+                rotations.of(config.mixer(index), windows[index]),
+                lent.get(owner),
+                None if inputs is None else inputs[:, :, index],
             )
             states.append(hidden)
             entries.append(own)
@@ -150,23 +159,25 @@ class Transformer(nnx.Module):
     @partitioned_by_xla
     def commit(
         self,
-        cache: KVCache,
-        pending: Sequence[PendingKV],
+        cache: Cache,
+        pending: Sequence[Pending],
         nodes: Int[Array, "B M"],
         count: Int[Array, " B"],
-    ) -> KVCache:
+    ) -> Cache:
         """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
-        return cache.commit(pending, nodes, count)
+        return commit(cache, pending, nodes, count)
 
     @standard_promotion
     @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
-        return self.embedding[...].at[tokens].get(mode="clip")
+        rows, scale = self.embedding[...].at[tokens].get(mode="clip"), self.config.embedding_scale
+        return rows if scale == 1 else rounded(rows * scale)
 
     @standard_promotion
     @partitioned_by_xla
     def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         """Float32 logits from hidden states."""
         weight = self.embedding if self.unembedding is None else self.unembedding
-        return linear(hidden, weight[...], dtype=jnp.float32)
+        logits, cap = linear(hidden, weight[...], dtype=jnp.float32), self.config.logit_cap
+        return logits if cap is None else rounded(cap * jnp.tanh(rounded(logits / cap)))

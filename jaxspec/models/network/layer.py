@@ -1,0 +1,87 @@
+"""One layer: a mixer of tokens, then an MLP or experts, each added to the residual stream."""
+
+import jax
+import jax.numpy as jnp
+from flax import nnx
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxspec.core.model import Block
+from jaxspec.core.types import PyTree
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.delta_net import DeltaNet
+from jaxspec.models.network.experts import Experts, NormedExperts
+from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
+from jaxspec.models.network.layer_inputs import InputGate
+from jaxspec.models.network.layers import MLP, Norm, rounded
+from jaxspec.models.network.self_attention import Attention, OwnKeys
+from jaxspec.ops.parts import Normalisation, Rotation
+
+
+class Layer(nnx.Module):
+    """It has `attention` or a `delta_net`, and an `mlp` or `experts`; the others are None."""
+
+    def __init__(
+        self, config: TransformerConfig, index: int, dtype: DTypeLike, rngs: nnx.Rngs
+    ) -> None:
+        def norm(place: str) -> Norm | None:
+            is_there = config.norm_place in (place, "both")
+            return Norm(config.width, config, dtype) if is_there else None
+
+        mixer, mlp, rest = config.mixer(index), config.mlp(index), (config, dtype, rngs)
+        self.attention = Attention(mixer, *rest) if isinstance(mixer, AttentionConfig) else None
+        self.delta_net = None if isinstance(mixer, AttentionConfig) else DeltaNet(mixer, *rest)
+        self.mlp = None if isinstance(mlp, ExpertsConfig) else MLP(mlp, *rest)
+        self.experts = _experts(mlp, *rest) if isinstance(mlp, ExpertsConfig) else None
+        self.attention_norm, self.attention_output_norm = norm("before"), norm("after")
+        self.mlp_norm, self.mlp_output_norm = norm("before"), norm("after")
+        self.input_gate = InputGate(*rest) if config.layer_input_width else None
+        self.output_scale = nnx.Param(jnp.ones(1, dtype)) if config.layer_scale else None
+
+    @jax.jit  # Layers of one shape are then traced once, however many there are.
+    def run(
+        self,
+        hidden: Array,
+        cache: PyTree,
+        block: Block,
+        pending: PyTree,
+        rotations: tuple[Rotation | None, Rotation | None],
+        borrowed: OwnKeys | None,
+        own_input: Array | None,
+    ) -> tuple[Array, PyTree, OwnKeys | None]:
+        """The new hidden states, what `commit` would store, and the keys for layers to borrow."""
+        inputs = *_opening(hidden, self.attention_norm, self.attention_output_norm), cache, block
+        if self.attention is not None:
+            mixed, own, keys = self.attention(*inputs, pending, rotations, borrowed)
+        else:
+            assert self.delta_net is not None
+            (mixed, own), keys = self.delta_net(*inputs, pending), None
+        hidden = _closing(hidden, mixed, self.attention_output_norm)
+
+        mlp = self.mlp or self.experts
+        assert mlp is not None
+        output = mlp(*_opening(hidden, self.mlp_norm, self.mlp_output_norm))
+        hidden = _closing(hidden, output, self.mlp_output_norm)
+
+        if self.input_gate is not None and own_input is not None:
+            hidden = self.input_gate(hidden, own_input)
+        if self.output_scale is not None:
+            hidden = rounded(hidden * self.output_scale[...])
+        return hidden, own, keys
+
+
+def _experts(
+    own: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+) -> Experts:
+    return (NormedExperts if own.normed_branches else Experts)(own, config, dtype, rngs)
+
+
+def _opening(
+    hidden: Array, before: Norm | None, after: Norm | None
+) -> tuple[Array, Normalisation | None, Array | None]:
+    """A half's input, norm and residual. Its last product adds that, unless a norm comes first."""
+    return hidden, None if before is None else before.fused(), hidden if after is None else None
+
+
+def _closing(hidden: Array, output: Array, after: Norm | None) -> Array:
+    return output if after is None else rounded(hidden + after(output))
