@@ -22,7 +22,7 @@ def pytest_addoption(parser):
         help="also interpret and lower the kernels without a GPU; fail if this JAX cannot",
     )
     parser.addoption(
-        "--optimised", action="store_true", help="compile for a CPU as XLA does by default"
+        "--xla-defaults", action="store_true", help="compile for a CPU as XLA does by default"
     )
     add = parser.getgroup("Treat the GPU as a lesser one").addoption
     add("--no-clusters", action="store_true", help="build the kernels without clusters")
@@ -38,7 +38,7 @@ def pytest_configure(config):
     if _asks_for("sharding", config):
         jax.config.update("jax_platforms", "cpu")
         jax.config.update("jax_num_cpu_devices", 8)
-    if not (config.getoption("--optimised") or _asks_for("compile", config)):
+    if not config.getoption("--xla-defaults"):
         compile_quickly()
     config.addinivalue_line(
         "markers", "compile: needs JAX's CUDA plugin and no GPU; runs only with -m compile"
@@ -94,7 +94,8 @@ def compiled_backend(request):
 
 @pytest.fixture(autouse=True)
 def _optimised_if_marked(request):
-    with optimising() if request.node.get_closest_marker("optimised") else contextlib.nullcontext():
+    marked = request.node.get_closest_marker("optimised")
+    with optimising() if marked else contextlib.nullcontext():
         yield
 
 

@@ -2,28 +2,32 @@
 
 import contextlib
 import os
+from importlib.metadata import entry_points
 
 import jax
 
-# Without the MLIR emitters compiling takes a third as long. JAX 0.12 ignores the request.
 FLAGS = (
+    # Without the MLIR emitters, compiling takes a third as long. JAX 0.12 ignores the request.
     "--xla_backend_extra_options="
     "xla_cpu_disable_new_fusion_emitters=true,xla_cpu_disable_tiled_emitter=true "
-    "--xla_cpu_parallel_codegen_split_count=1"
+    "--xla_cpu_parallel_codegen_split_count=1 "
+    # What `optimising` falls back to.
+    "--xla_backend_optimization_level=1 --xla_llvm_disable_expensive_passes=true"
 )
 
 
 def compile_quickly():
     """For this process, where JAX must not have started, and for those that it starts."""
+    if entry_points(group="jax_plugins"):  # A GPU's compiler reads some of the same flags.
+        return
     os.environ["XLA_FLAGS"] = f"{FLAGS} {os.environ.get('XLA_FLAGS', '').removeprefix(FLAGS)}"
-    if jax.default_backend() == "cpu":
-        os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
-        jax.config.update("jax_disable_most_optimizations", True)
+    os.environ["JAX_DISABLE_MOST_OPTIMIZATIONS"] = "1"
+    jax.config.update("jax_disable_most_optimizations", True)
 
 
 @contextlib.contextmanager
 def optimising():
-    """Turns LLVM's optimisations back on, for what has not been compiled yet."""
+    """What is compiled here takes twice as long to compile, and a third as long to run."""
     before = jax.config.read("jax_disable_most_optimizations")
     jax.config.update("jax_disable_most_optimizations", False)
     try:

@@ -14,6 +14,8 @@ from tests import stats
 from tests.decoding.cases import BATCH, CAPACITY, Case, arguments, assert_logprobs, outcomes, run
 from tests.tables import BUSHY, VOCAB, FixedDrafter, noisy_copy, random_model, table_model
 
+pytestmark = pytest.mark.optimised
+
 TARGET = random_model(0)
 LENGTH = 3
 NEVER = -np.inf

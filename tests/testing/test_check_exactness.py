@@ -21,6 +21,8 @@ from tests.decoding import cases
 from tests.tables import TableModel, random_model, table_model
 from tests.testing.faults import FAULTS, with_fault
 
+pytestmark = pytest.mark.optimised
+
 SAMPLES, PROMPT = 2**15, (6, 5, 4, 2, 2, 0, 0, 0, 1, 6, 5, 7, 4, 4, 7, 5)
 BRIEFLY = {"samples": 2000, "batch_size": 256}
 
