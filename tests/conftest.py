@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import os
 import re
 
@@ -13,6 +14,8 @@ from tests.xla_effort import compile_quickly, optimising
 
 # The tests are for kernels that may not have run on this GPU yet.
 os.environ.setdefault("JAXSPEC_UNTESTED_GPU", "1")
+# Tracing makes millions of objects that JAX's caches keep, and each collection visits them.
+gc.set_threshold(50_000, 20, 20)
 
 
 def pytest_addoption(parser):
@@ -97,8 +100,3 @@ def _optimised_if_marked(request):
     marked = request.node.get_closest_marker("optimised")
     with optimising() if marked else contextlib.nullcontext():
         yield
-
-
-@pytest.fixture
-def quick_compilation():
-    """Now the default."""
