@@ -9,7 +9,7 @@ import jax
 import numpy as np
 
 from jaxspec.cli.counts import count
-from jaxspec.cli.models import LoadedTokenizer
+from jaxspec.cli.models import LoadedTokenizer, sampling_defaults
 from jaxspec.core.checks import static_int
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
@@ -26,12 +26,19 @@ from jaxspec.processors.penalties import Penalties
 from jaxspec.processors.top_p_decay import TopPDecay
 
 
+class _Usual(float):
+    """A flag's default, as against the same number typed in."""
+
+
 def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, default=1.0, metavar="T", help="0 is greedy; default: 1")
+    add("--temperature", type=float, default=_Usual(1), metavar="T", help="0 is greedy; default: 1")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="keep the fewest tokens whose mass reaches P")
     add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
+    add(
+        "--model-defaults", action="store_true", help="the publisher's, for those four if not given"
+    )
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
 
     add = parser.add_argument_group("processors").add_argument
@@ -68,7 +75,9 @@ def key(seed: int) -> jax.Array:
 
 
 def params(args: argparse.Namespace) -> SamplingParams:
-    return SamplingParams(args.temperature, args.top_k, args.top_p, args.min_p)
+    usual = sampling_defaults(args) if args.model_defaults else SamplingParams()
+    flags = {name: getattr(args, name) for name in vars(usual)}
+    return usual.replace(**{k: v for k, v in flags.items() if not isinstance(v, _Usual | None)})
 
 
 def stop(args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer) -> Stop:

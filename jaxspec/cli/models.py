@@ -9,6 +9,8 @@ from typing import TYPE_CHECKING, TypeAlias
 from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.models.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.models.text.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
 from jaxspec.ops.backend import BACKENDS, backend_info
 
@@ -26,6 +28,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     group = parser.add_argument_group("model")
     add = group.add_argument
     add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{_TOY}`")
+    add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
     add("--dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
     return group
@@ -49,12 +52,22 @@ def tokenizer(args: argparse.Namespace) -> LoadedTokenizer:
     return _tokenizer_of(args.model)
 
 
+def sampling_defaults(args: argparse.Namespace) -> SamplingParams:
+    """Those of the model's publisher."""
+    if args.model == _TOY:
+        raise ValueError("--model-defaults does not apply to the toy models")
+    return load_sampling_params(args.model)
+
+
 def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Transformer":
     from jaxspec.models.checkpoints.loading import load_model  # Flax takes a while to import.
     from jaxspec.models.toy import toy_pair
 
+    adapter = None if is_draft else args.adapter
     if name != _TOY:
-        return load_model(name, dtype=args.dtype, context_length=args.context_length)
+        return load_model(name, args.dtype, context_length=args.context_length, adapter=adapter)
+    if adapter is not None:
+        raise ValueError("--adapter does not apply to the toy models")
     if args.context_length is not None:
         raise ValueError("--context-length does not apply to the toy models")
     if args.dtype != "float32":

@@ -104,6 +104,7 @@ def test_gpt2_takes_the_common_names_too():
             "use_bidirectional_attention must be off",
         ),
         (GEMMA4 | {"per_layer_config": {"1": {"sliding_window": 2}}}, "config.1 must be no more"),
+        ({"model_type": "gemma3_text", "attn_logit_softcapping": 50.0}, "softcapping must be null"),
         (GEMMA4 | {"num_kv_shared_layers": 1}, "few enough to leave a layer of each type"),
         (
             {"model_type": "qwen3_5_text", "attn_output_gate": False},

@@ -157,6 +157,16 @@ def test_drafts_and_beams_after_a_long_prompt(make):
             assert total == pytest.approx(wanted, abs=1e-4)
 
 
+def test_a_hybrids_slot_keeps_nothing_of_its_last_request():
+    model, prompts = tiny_hybrid(), [[1, 2, 3], [4, 5, 6], [7, 8, 9]]
+    options = {"max_new_tokens": 3, "batch_size": 1, "logprobs": True}
+    completions = js.generate_many(KEY, model, prompts, GREEDY, **options)
+    for prompt, done in zip(prompts, completions, strict=True):
+        logits = full_pass(model, np.array([[*prompt, *done.tokens]]))[0, 2:-1]
+        wanted = jax.nn.log_softmax(logits).max(axis=-1)
+        np.testing.assert_allclose(done.output.raw_logprobs[0, :3], wanted, atol=1e-4)
+
+
 @pytest.mark.parametrize(
     ("fn", "error", "message"),
     [

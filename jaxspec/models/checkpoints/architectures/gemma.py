@@ -32,6 +32,8 @@ def _gemma(settings: Settings, **fields: JsonValue) -> TransformerConfig:
     # With "vision", only the tokens of an image see one another.
     if settings.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise settings.refusal("use_bidirectional_attention", "off, as generation is causal")
+    if settings.get("attn_logit_softcapping") is not None:
+        raise settings.refusal("attn_logit_softcapping", "null, as attention's scores have no cap")
     cap = settings.get("final_logit_softcapping")
     return decoder(
         settings,

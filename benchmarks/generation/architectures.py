@@ -1,0 +1,108 @@
+"""`python -m benchmarks.generation.architectures`: experts and recurrent layers at batch 1."""
+
+import argparse
+import dataclasses
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxspec as js
+from benchmarks.generation.large_model import CONTEXT, DATASHEET_BANDWIDTH, DRAFTS, PARAMS
+from benchmarks.generation.stand_ins import FreeDrafter
+from benchmarks.generation.timing import print_table, seconds_a_round
+
+_GATED_ATTENTION = js.AttentionConfig(
+    num_kv_heads=4, head_dim=256, rope_theta=1e7, rope_scaling=(1.0,) * 32 + (0.0,) * 96
+)
+_DELTA_NET = js.DeltaNetConfig(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128)
+SHAPES = {
+    "Qwen3-30B-A3B": js.TransformerConfig(
+        vocab_size=151_936,
+        context_length=40_960,
+        width=2048,
+        num_layers=24,  # Half of them, to leave room on one GPU.
+        num_heads=32,
+        num_kv_heads=4,
+        head_dim=128,
+        mlp_width=6144,
+        tied_head=False,
+        qk_norm=True,
+        mlps=[js.ExpertsConfig(num_experts=128, num_chosen=8, width=768)] * 24,
+    ),
+    "Qwen3.5-9B": js.TransformerConfig(
+        vocab_size=248_320,
+        context_length=262_144,
+        width=4096,
+        num_layers=32,
+        num_heads=16,
+        mlp_width=12_288,
+        tied_head=False,
+        qk_norm=True,
+        norm_offset=True,
+        attention_gate=True,
+        mixers=[_DELTA_NET, _DELTA_NET, _DELTA_NET, _GATED_ATTENTION] * 8,
+    ),
+}
+
+
+def first_layers(config: js.TransformerConfig, count: int) -> js.TransformerConfig:
+    mixers, mlps = (parts and parts[:count] for parts in (config.mixers, config.mlps))
+    return dataclasses.replace(config, num_layers=count, mixers=mixers, mlps=mlps)
+
+
+def active_bytes(model: js.Transformer) -> float:
+    """The weights that one token reads: all but the embedding and the experts that it passes by."""
+
+    def size(tree: js.PyTree) -> int:
+        return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
+
+    idle = sum(
+        size((each.up, each.down)) * (1 - each.settings.num_chosen / each.settings.num_experts)
+        for each in (layer.experts for layer in model.layers)
+        if each is not None
+    )
+    return size(model) - size(model.embedding) - idle
+
+
+def measure(name: str, config: js.TransformerConfig) -> list[str]:
+    model = js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
+    prompt = np.random.default_rng(0).integers(config.vocab_size, size=(1, CONTEXT))
+
+    def seconds(drafter: FreeDrafter | None) -> float:
+        key = jax.random.key(0)
+        state = js.init(key, model, prompt, PARAMS, max_new_tokens=512, drafter=drafter)
+        return seconds_a_round(state, model, drafter)
+
+    step, verifying, size = seconds(None), seconds(FreeDrafter(DRAFTS)), active_bytes(model)
+    return [
+        f"{name}, {config.num_layers} layers",
+        f"{size / 1e9:.2f}",
+        f"{1e3 * step:.2f}",
+        f"{size / DATASHEET_BANDWIDTH / step:.1%}",
+        f"{verifying / step:.2f}",
+    ]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--shape", choices=SHAPES, action="append", help="default: both")
+    parser.add_argument("--layers", type=int, help="fewer, for a quick run")
+    args = parser.parse_args()
+    configs = {
+        name: first_layers(SHAPES[name], args.layers or SHAPES[name].num_layers)
+        for name in args.shape or SHAPES
+    }
+    header = [
+        "Shape",
+        "Active GB",
+        "ms a step",
+        "Of the H100's bandwidth",
+        f"Steps for {DRAFTS} drafts",
+    ]
+    print_table("Random bfloat16 weights", header, map(measure, configs, configs.values()))
+
+
+if __name__ == "__main__":
+    main()
