@@ -127,7 +127,10 @@ class Drafter(Protocol):
         ...
 
     def prefill(self, state: PyTree, target: Model, seen: TargetPass) -> PyTree:
-        """The state after a chunk of the prompts. A prompt's last token is in no chunk."""
+        """The state after a chunk of the prompts. A prompt's last token is in no chunk.
+
+        `extend` calls it too, after `update`, with chunks that begin at the row's root.
+        """
         ...
 
     def propose(self, state: PyTree, context: DraftContext) -> DraftTree:

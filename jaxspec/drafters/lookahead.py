@@ -36,6 +36,7 @@ class _State(NamedTuple):
     fillers: Int[Array, "B F"]
     tail: Int[Array, "B C"]
     pool: NgramPool
+    prompt_lengths: Int[Array, " B"]
 
 
 @pytree
@@ -104,11 +105,14 @@ class LookaheadDrafter:
             fillers=jnp.maximum(gather(sequences.prompts, jnp.arange(columns - 1) % lengths), 0),
             tail=jnp.full((batch_size, columns), -1, jnp.int32),
             pool=NgramPool.empty(batch_size, room, columns + 1),
+            prompt_lengths=sequences.prompt_lengths,
         )
         return _accept(state, sequences.prompts, sequences.prompt_lengths)
 
     def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
-        return state
+        # The pool has had the prompt from the start, so only a later turn's tokens are new.
+        is_new = seen.positions[:, 0] + 1 >= state.prompt_lengths
+        return _accept(state, seen.next_tokens, jnp.where(is_new, seen.count, 0))
 
     def propose(self, state: _State, context: DraftContext) -> DraftTree:
         guesses = context.amend(state.pool.continuations(context.root, self.max_guesses))

@@ -15,6 +15,7 @@ from jaxspec.core.modes import scan
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
@@ -26,6 +27,7 @@ class _State(NamedTuple):
     cache: PyTree
     # The last draft is never run. When it is accepted, the next round runs it beside the root.
     behind: Bool[Array, " B"]
+    before_root: Int[Array, " B"]
 
 
 # The last draft, the pending nodes and the processors' state.
@@ -64,12 +66,17 @@ class ModelDrafter:
     def init(self, target: Model, sequences: Sequences) -> _State:
         batch_size, capacity = len(sequences.tokens), sequences.total_capacity
         capacity = min(capacity, self.model.context_length or capacity)
-        return _State(self.model.init_cache(batch_size, capacity), jnp.zeros(batch_size, bool))
+        cache = self.model.init_cache(batch_size, capacity)
+        return _State(cache, jnp.zeros(batch_size, bool), jnp.zeros(batch_size, jnp.int32))
 
     def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
-        block = Block(self._known(seen.tokens), seen.positions, seen.mask)
-        pending = self.model.forward(state.cache, block).pending
-        return state._replace(cache=self.model.commit(state.cache, pending, seen.path, seen.count))
+        # A row that ended its last turn one token behind stays so.
+        behind = state.behind[:, None]
+        earlier = jnp.column_stack([state.before_root, seen.tokens[:, :-1]])
+        tokens = self._known(jnp.where(behind, earlier, seen.tokens))
+        output = self.model.forward(state.cache, Block(tokens, seen.positions - behind, seen.mask))
+        cache = self.model.commit(state.cache, output.pending, seen.path, seen.count)
+        return _State(cache, state.behind, _before_root(state, seen))
 
     def propose(self, state: _State, context: DraftContext) -> DraftTree:
         # Slot 0 of the pending nodes is the token before the root; slot d + 1 is depth d.
@@ -113,7 +120,8 @@ class ModelDrafter:
         nodes = jnp.minimum(jnp.arange(self.length + 1) + ~state.behind[:, None], self.length)
         count = jnp.where(moved, state.behind + jnp.minimum(seen.count, self.length), 0)
         cache = self.model.commit(state.cache, tree.scratch, nodes, count)
-        return _State(cache, jnp.where(moved, seen.count > self.length, state.behind))
+        behind = jnp.where(moved, seen.count > self.length, state.behind)
+        return _State(cache, behind, _before_root(state, seen))
 
     def _opening(self, state: _State, context: DraftContext) -> Block:
         """The root, after the token before it, which it sees only if the cache lacks that."""
@@ -140,6 +148,11 @@ class ModelDrafter:
     def _known(self, tokens: Int[Array, "B N"]) -> Int[Array, "B N"]:
         """Ids that the draft model lacks become 0, which costs only acceptance."""
         return jnp.where((tokens >= 0) & (tokens < self.model.vocab_size), tokens, 0)
+
+
+def _before_root(state: _State, seen: TargetPass) -> Int[Array, " B"]:
+    latest = gather(seen.tokens, gather(seen.path, seen.count - 1))
+    return jnp.where(seen.count > 0, latest, state.before_root)
 
 
 def _pad_nodes(leaf: Array, size: int) -> Array:
