@@ -18,43 +18,66 @@ Messages: TypeAlias = Sequence[Mapping[str, JsonValue]]
 
 _MARK = "MARK{}KRAM"
 """Stands in for a text, to see what a template does with it."""
+ANSWER = _MARK.format("ANSWER")
+_EXCHANGE = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": ANSWER}]
 
 
 @dataclass(frozen=True)
 class ChatTemplate:
-    """A template, which transformers renders in its sandbox, and the special tokens by role."""
+    """A template, which transformers renders in its sandbox, and the special tokens by role.
+
+    Attributes:
+        source_for_tools: Some checkpoints have a second template, for conversations with `tools`.
+    """
 
     source: str
     special_tokens: Mapping[str, str]
+    source_for_tools: str | None = None
 
     def render(self, messages: Messages, variables: Mapping[str, JsonValue]) -> str:
         """The text up to the assistant's next turn."""
-        if isinstance(messages, str) or not (isinstance(messages, Sequence) and messages):
-            raise _not_messages(messages)
-        chat = [_as_dict(message) for message in messages]
-        if any(map(_parts, chat)) and not self._reads_parts(chat, variables):
-            chat = [_with_plain_content(message) for message in chat]
-        text = self._run(chat, variables)
-        for place, message in enumerate(chat):
-            for key in ("role",) if "tool_calls" in message else ("role", "content"):
-                if key not in message and key in self.source:
-                    warnings.warn(f'messages[{place}] has no "{key}"', stacklevel=3)
-        return text
+        return self._render([], messages, variables)
+
+    def render_after_answer(self, messages: Messages, variables: Mapping[str, JsonValue]) -> str:
+        """`ANSWER`, in place of what the assistant has said, and all the text that follows it.
+
+        The real conversation would not do: templates rewrite earlier turns, as by dropping their
+        reasoning, so its text need not begin with what the model has seen.
+        """
+        _, answer, text = self._render(_EXCHANGE, messages, variables).partition(ANSWER)
+        if not answer:
+            raise ValueError("the chat template does not show what the assistant said")
+        return answer + text
 
     def after_answer(self) -> str:
         """The text that follows what the assistant says; empty if the template will not tell."""
-        answer = _MARK.format(0)
-        chat = [{"role": "user", "content": "Hi"}, {"role": "assistant", "content": answer}]
         try:
-            return self._run(chat, {"add_generation_prompt": False}).partition(answer)[2]
+            return self._run(_EXCHANGE, {"add_generation_prompt": False}).partition(ANSWER)[2]
         except ValueError:
             return ""
 
+    def _render(
+        self, earlier: list[JsonObject], messages: Messages, variables: Mapping[str, JsonValue]
+    ) -> str:
+        if isinstance(messages, str) or not (isinstance(messages, Sequence) and messages):
+            raise _not_messages(messages)
+        chat = [*earlier, *map(_as_dict, messages)]
+        if any(map(_parts, chat)) and not self._reads_parts(chat, variables):
+            chat = [_with_plain_content(message) for message in chat]
+        text = self._run(chat, variables)
+        for place, message in enumerate(chat[len(earlier) :]):
+            for key in ("role",) if "tool_calls" in message else ("role", "content"):
+                if key not in message and key in self.source:
+                    warnings.warn(f'messages[{place}] has no "{key}"', stacklevel=4)
+        return text
+
     def _run(self, chat: list[JsonObject], variables: Mapping[str, JsonValue]) -> str:
-        options = {"add_generation_prompt": True, **self.special_tokens, **variables}
+        opens_a_turn = not variables.get("continue_final_message")
+        options = {"add_generation_prompt": opens_a_turn, **self.special_tokens, **variables}
+        source = (variables.get("tools") is not None and self.source_for_tools) or self.source
         render = _renderer()
         try:
-            return render(chat, chat_template=self.source, tokenize=False, **options)
+            return render(chat, chat_template=source, tokenize=False, **options)
         except ImportError:
             raise
         except Exception as error:  # A template may raise anything.

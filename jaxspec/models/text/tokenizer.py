@@ -14,7 +14,7 @@ from jaxspec.models.checkpoints.checkpoint import (
     find_checkpoint,
     read_json,
 )
-from jaxspec.models.text.chat import ChatTemplate, Messages
+from jaxspec.models.text.chat import ANSWER, ChatTemplate, Messages
 from jaxspec.models.text.tokenizer_config import (
     CONFIG_FILES,
     TokenizerConfig,
@@ -93,9 +93,15 @@ class ByteTokenizer:
         """The text that the bytes spell."""
         return bytes(_as_ids(ids, 256)).decode(errors="replace")
 
-    def encode_chat(self, messages: Messages) -> list[int]:
+    def encode_chat(self, messages: Messages, **variables: JsonValue) -> list[int]:
         """Raises, as there is no chat template."""
         raise ValueError("a ByteTokenizer has no chat template; use encode(text)")
+
+    def encode_turn(
+        self, messages: Messages, *, after_eos: bool = True, **variables: JsonValue
+    ) -> list[int]:
+        """Raises likewise."""
+        return self.encode_chat(messages)
 
     def unknown_ids(self, vocab_size: IntLike) -> list[int]:
         """The ids below a model's `vocab_size` that are not bytes."""
@@ -117,7 +123,7 @@ class PretrainedTokenizer:
         self.special_tokens: Mapping[int, str] = vocabulary.special
         self._named = _named_tokens(config, vocabulary)
         source = config.chat_template
-        self._template = ChatTemplate(source, self._named) if source else None
+        self._template = ChatTemplate(source, self._named, config.tool_template) if source else None
         before, after = vocabulary.frame()
         self._before = self._edge("bos_token", config.add_bos_token, before)
         self._after = self._edge("eos_token", config.add_eos_token, after)
@@ -163,15 +169,43 @@ class PretrainedTokenizer:
 
         Args:
             messages: Each has a `role`, and a `content` that is text or a list of parts.
-            **variables: For the template, such as `tools` or `enable_thinking`.
+            **variables: For the template, such as `tools` or `enable_thinking`. With
+                `continue_final_message=True`, the last message is left open, to be continued.
         """
-        if self._template is None:
-            raise ValueError(f"{self.name} has no chat template; use encode(text)")
-        return self._split(self._template.render(messages, variables))
+        return self._split(self._chat_template().render(messages, variables))
+
+    def encode_turn(
+        self, messages: Messages, *, after_eos: bool = True, **variables: JsonValue
+    ) -> list[int]:
+        """The ids to append to the assistant's answer, as by `extend`, for new `messages`.
+
+        They end ready for its next turn. The answer's own ids stay as they were drawn.
+
+        Args:
+            messages: Only the new ones, such as a tool's result.
+            after_eos: Whether the answer ended with an EOS. If not, the ids begin by closing it.
+            **variables: As in `encode_chat`.
+        """
+        text = self._chat_template().render_after_answer(messages, variables)
+        # Split after other text, since SentencePiece would put a space at the very start.
+        lead, ids = self._split(ANSWER), self._split(text)
+        ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._split(text[len(ANSWER) :])
+        if after_eos:
+            for place, token in enumerate(ids):
+                if token in self.eos and not self.decode(ids[:place]).strip():
+                    return ids[place + 1 :]
+                if token in self.special_tokens:
+                    break
+        return ids
 
     def unknown_ids(self, vocab_size: IntLike) -> list[int]:
         """The ids below a model's `vocab_size` that stand for no token, such as its padding."""
         return sorted(set(range(vocab_size)).difference(self._vocabulary.ids.values()))
+
+    def _chat_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise ValueError(f"{self.name} has no chat template; use encode(text)")
+        return self._template
 
     def _split(self, text: str) -> list[int]:
         text.encode()  # Names a lone surrogate, for which the libraries have no clear error.

@@ -30,6 +30,7 @@ class TokenizerConfig:
     unnamed: list[JsonObject]
     added: dict[int, JsonObject]
     chat_template: str | None
+    tool_template: str | None
     add_bos_token: bool | None
     add_eos_token: bool | None
     add_prefix_space: bool | None
@@ -66,6 +67,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         unnamed=unnamed,
         added=added,
         chat_template=_chat_template(folder, config),
+        tool_template=_named_template(config, "tool_use"),
         add_bos_token=_field(config, "add_bos_token", bool),
         add_eos_token=_field(config, "add_eos_token", bool),
         add_prefix_space=_field(config, "add_prefix_space", bool),
@@ -91,9 +93,13 @@ def _token(key: str, value: JsonValue) -> JsonObject:
 def _chat_template(folder: Path, config: JsonObject) -> str | None:
     if (folder / _TEMPLATE).is_file():
         return (folder / _TEMPLATE).read_text(encoding="utf-8-sig")
+    return _named_template(config, "default")
+
+
+def _named_template(config: JsonObject, name: str) -> str | None:
     templates = config.get("chat_template")
     if isinstance(templates, list):
         templates = {each["name"]: each["template"] for each in templates}
-    if isinstance(templates, dict):
-        config = {"chat_template": templates.get("default")}
-    return _field(config, "chat_template", str)
+    if not isinstance(templates, dict):
+        templates = {"default": templates}
+    return _field({"chat_template": templates.get(name)}, "chat_template", str)
