@@ -17,8 +17,7 @@ def reward(rollouts: js.Generation) -> np.ndarray:
 
 
 def loss(policy: js.Transformer, rollouts: js.Generation, advantages: jax.Array) -> jax.Array:
-    logits = rollouts.align(policy(rollouts.history(pad=0)))
-    logprobs = js.rescore(logits, rollouts, PARAMS).logprobs
+    logprobs = js.score(policy, rollouts, params=PARAMS).logprobs
     return -(advantages[:, None] * logprobs).sum() / rollouts.mask.sum()
 
 

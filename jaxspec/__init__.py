@@ -34,6 +34,7 @@ from jaxspec.core.verdict import Verdict
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.beam import beam_search
 from jaxspec.decoding.beam_results import Beams
+from jaxspec.decoding.extend import extend
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.loop import decode, generate
 from jaxspec.decoding.many import Completion, generate_many
@@ -43,6 +44,7 @@ from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
 from jaxspec.decoding.rescore import rescore
 from jaxspec.decoding.round import Round, step
+from jaxspec.decoding.score import Scores, score
 from jaxspec.decoding.slots import replace_rows
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState
@@ -214,6 +216,7 @@ __all__ = [
     "Round",
     "Sample",
     "SamplingParams",
+    "Scores",
     "Sequences",
     "Stats",
     "Stop",
@@ -243,6 +246,7 @@ __all__ = [
     "compact_cache",
     "decode",
     "draw_keys",
+    "extend",
     "format_tree",
     "forward_tokens",
     "generate",
@@ -269,6 +273,7 @@ __all__ = [
     "sample",
     "save_heads",
     "save_model",
+    "score",
     "softmax",
     "sorted_candidates",
     "step",

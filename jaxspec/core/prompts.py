@@ -21,7 +21,7 @@ def as_prompts(prompts: Prompts, capacity: IntLike | None = None) -> tuple[AnyAr
     """
     if is_padded(prompts):
         tokens, lengths = _from_arrays(*prompts)
-    elif _is_matrix(prompts):
+    elif is_matrix(prompts):
         tokens, lengths = _from_arrays(prompts, None)
     elif isinstance(prompts, list | tuple):
         tokens, lengths = _from_lists(prompts)
@@ -62,10 +62,10 @@ def check_prompt_ids(tokens: AnyArray, lengths: AnyArray, vocab_size: int | None
 
 def is_padded(prompts: object) -> TypeGuard[tuple[AnyArray, AnyArray]]:
     """Whether `prompts` is a pair of tokens `[B, T]` and their lengths."""
-    return isinstance(prompts, tuple) and len(prompts) == 2 and _is_matrix(prompts[0])
+    return isinstance(prompts, tuple) and len(prompts) == 2 and is_matrix(prompts[0])
 
 
-def _is_matrix(value: object) -> TypeGuard[AnyArray]:
+def is_matrix(value: object) -> TypeGuard[AnyArray]:
     return isinstance(value, np.ndarray | jax.Array) and value.ndim == 2
 
 

@@ -42,19 +42,21 @@ class FinishReason(enum.IntEnum):
 @pytree
 @dataclass(frozen=True)
 class Sequences:
-    """Prompts, and the tokens drawn after them, in buffers of fixed size.
+    """Prompts, and the tokens that follow them, in buffers of fixed size.
 
     Attributes:
         prompts: Padded at the end with -1.
         prompt_lengths: The number of tokens in each prompt.
-        max_new_tokens: Each row's limit on drawn tokens.
-        tokens: The new tokens, a final EOS included, then -1.
-        lengths: The number of new tokens, not counting an EOS.
+        max_new_tokens: Each row's limit on `lengths`.
+        tokens: The new tokens, a final EOS included, then -1. Those of `extend` are among them.
+        lengths: The number of new tokens, not counting a final EOS.
         finish_reason: Values of `FinishReason`.
         logprobs: Of `tokens`, under the target's processed, tempered and filtered distribution;
             0 outside `mask`. This and the next two are None unless asked for.
         tempered_logprobs: The same without the filters.
         raw_logprobs: The model's own.
+        given: Which of `tokens` came from `extend`. This and the next are None outside the loop.
+        turn_limits: At the place of each turn's first draw, its `max_new_tokens`; elsewhere -1.
     """
 
     prompts: Int[Array, "B P"]
@@ -66,6 +68,8 @@ class Sequences:
     logprobs: Float[Array, "B C"] | None = None
     tempered_logprobs: Float[Array, "B C"] | None = None
     raw_logprobs: Float[Array, "B C"] | None = None
+    given: Bool[Array, "B C"] | None = None
+    turn_limits: Int[Array, "B C"] | None = None
 
     @staticmethod
     def start(
@@ -107,7 +111,7 @@ class Sequences:
 
     @property
     def num_drawn(self) -> RowArray:
-        """`[B]`: the number of new tokens, counting an EOS."""
+        """`[B]`: the number of new tokens, counting a final EOS, and any from `extend`."""
         return self.lengths + (self.finish_reason == int(FinishReason.EOS))
 
     @property
@@ -122,8 +126,8 @@ class Sequences:
 
     @property
     def mask(self) -> RowArray:
-        """`[B, capacity]`: true at every drawn token, EOS included."""
-        return self.tokens >= 0
+        """`[B, capacity]`: true at every drawn token, EOS included, and at no given one."""
+        return self.tokens >= 0 if self.given is None else (self.tokens >= 0) & ~self.given
 
     @property
     def cumulative_logprobs(self) -> RowArray:
@@ -159,6 +163,11 @@ class Sequences:
         """The new tokens of each row."""
         lengths = np.asarray(self.num_drawn if include_eos else self.lengths)
         return [row[:n].tolist() for row, n in zip(np.asarray(self.tokens), lengths, strict=True)]
+
+
+def starting_reason(limits: Int[Array, " B"]) -> Int[Array, " B"]:
+    """The `FinishReason` of rows that may draw `limits` tokens, and have drawn none."""
+    return jnp.where(limits == 0, FinishReason.LENGTH, FinishReason.RUNNING).astype(jnp.int32)
 
 
 def output_capacity(limits: PerRowInt, capacity: IntLike | None) -> int:
@@ -214,7 +223,6 @@ def _start(
     ok &= (limits >= 0) & (limits <= capacity)
     if context_length is not None:
         ok &= lengths + limits <= context_length
-    reason = jnp.where(limits == 0, FinishReason.LENGTH, FinishReason.RUNNING)
     scores = jnp.zeros((batch_size, capacity), jnp.float32) if logprobs else None
     return Sequences(
         prompts=jnp.where(inside, jnp.where(known, tokens, 0), -1),
@@ -222,7 +230,7 @@ def _start(
         max_new_tokens=limits,
         tokens=jnp.full((batch_size, capacity), -1, jnp.int32),
         lengths=jnp.zeros(batch_size, jnp.int32),
-        finish_reason=jnp.where(ok, reason, FinishReason.INVALID).astype(jnp.int32),
+        finish_reason=jnp.where(ok, starting_reason(limits), int(FinishReason.INVALID)),
         logprobs=scores,
         tempered_logprobs=scores,
         raw_logprobs=scores,

@@ -26,8 +26,9 @@ from jaxspec.decoding.output import Generation
 from jaxspec.decoding.prefill import CHUNK_SIZE
 from jaxspec.decoding.reading import RowReader, Snapshot
 from jaxspec.decoding.requests import CheckedRequest, Request, as_requests, check_one_row, checked
+from jaxspec.decoding.samples import repeat_rows, sample_keys
 from jaxspec.decoding.slots import put_in_place
-from jaxspec.decoding.start import init, repeat_rows, sample_keys
+from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.text import as_stop_strings
 from jaxspec.models.text.tokenizer import TextDecoder

@@ -35,7 +35,7 @@ class Stats:
 class Generation(Sequences):
     """`Sequences`, with statistics and whatever else was asked for about each drawn token.
 
-    Outside `mask`, ids are -1 and numbers are 0.
+    In those records, outside `mask`, ids are -1 and numbers are 0.
 
     Attributes:
         stats: Rounds and acceptance.
@@ -61,7 +61,7 @@ class Generation(Sequences):
     @property
     def tokens_per_round(self) -> Float[Array, ""]:
         """Drawn tokens for each pass of the target, over all rows: 1 without speculation."""
-        return _ratio(self.num_drawn, self.stats.rounds)
+        return _ratio(self.mask, self.stats.rounds)
 
     @property
     def kept_overflow(self) -> RowArray:

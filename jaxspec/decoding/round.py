@@ -91,7 +91,7 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
     safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
     target = model.forward(state.cache, block, layers=target_layers(drafter))
-    raw_logits = _logits(model, target.hidden)
+    raw_logits = head_logits(model, target.hidden)
     logits, params = processors.apply_to_tree(
         state.processor_states, safe_tree, raw_logits, state.params
     )
@@ -162,7 +162,8 @@ def _propose(
     )
 
 
-def _logits(model: Model, hidden: Array) -> Array:
+def head_logits(model: Model, hidden: Array) -> Array:
+    """The logits of the real ids, checked."""
     logits = model.head(hidden)
     if logits.shape[-1] < model.vocab_size:
         raise ValueError(

@@ -55,10 +55,10 @@ def _put(state: DecodingState, rows: AnyArray | int, fresh: DecodingState) -> De
             )
         return old.at[rows].set(new, mode="drop")
 
-    return jax.tree.map_with_path(put_leaf, _with_room(state, fresh), _with_room(fresh, state))
+    return jax.tree.map_with_path(put_leaf, with_room(state, fresh), with_room(fresh, state))
 
 
-def _with_room(state: DecodingState, other: DecodingState) -> DecodingState:
+def with_room(state: PyTree, other: PyTree) -> PyTree:
     """`state`, with each table of ids at least as large as `other`'s."""
 
     def is_tables(node: object) -> bool:

@@ -4,13 +4,11 @@ import functools
 from collections.abc import Sequence
 from dataclasses import replace
 
-import jax
 import jax.numpy as jnp
-from jaxtyping import Array
 
 from jaxspec.core.checks import flag, static_int
 from jaxspec.core.drafter import Drafter
-from jaxspec.core.keys import Role, draw_keys, request_keys
+from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.model import Model
@@ -18,10 +16,12 @@ from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.turns import with_turns
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.records import Records
+from jaxspec.decoding.samples import repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
 from jaxspec.ops.backend import backend_scope
 
@@ -66,8 +66,8 @@ def init(
             log-probs.
         entropy: Whether to record the entropy of each draw.
         kept_tokens: How many ids of each draw's kept set to record.
-        capacity: Room for new tokens, which is static. Defaults to a concrete `max_new_tokens`,
-            rounded up to a bucket.
+        capacity: Room for new tokens, those of later turns included, which is static. Defaults
+            to a concrete `max_new_tokens`, rounded up to a bucket.
         prompt_capacity: Room for a prompt. Defaults to the longest, rounded up likewise.
         prefill_chunk_size: How many tokens of each prompt one pass of prefill takes.
         backend: `"xla"` keeps the models' attention and caches off the kernels during prefill.
@@ -116,7 +116,7 @@ def _blank_state(
     stop = stop.broadcast(batch_size)
     return DecodingState(
         output=Generation(
-            **vars(sequences), stats=stats, **records.buffers(sequences.tokens.shape)
+            **vars(with_turns(sequences)), stats=stats, **records.buffers(sequences.tokens.shape)
         ),
         keys=request_keys(key, batch_size),
         params=params.broadcast((batch_size,)),
@@ -126,15 +126,3 @@ def _blank_state(
         processor_states=decoder.processors.init(sequences, stop, decoder.model.vocab_size),
         _kinds=decoder.kinds,
     )
-
-
-@functools.partial(jit_with_state, static_argnames="count")
-def repeat_rows(state: DecodingState, count: int) -> DecodingState:
-    """Each row `count` times over."""
-    return jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), state)
-
-
-@jit_on_mesh(["keys"], static_argnames="num_samples")
-def sample_keys(keys: KeyLike, num_samples: int) -> Array:
-    """The keys of several samples of each request, next to each other."""
-    return draw_keys(keys, jnp.arange(num_samples)[None], Role.SAMPLE).reshape(-1)

@@ -1,16 +1,20 @@
 """Processors outside the loop, where their state is rebuilt from the sequences."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float
+from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import as_logits
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, ProcessorChain, as_processors
+from jaxspec.core.rows import gather, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.turns import as_first_turn, last_turn_start, turn_limits_at
 from jaxspec.core.types import FloatArrayLike, PyTree
 from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.min_length import MinLength
@@ -51,8 +55,7 @@ def process_logits(
 def _process(
     chain: ProcessorChain, sequences: Sequences, logits: Array, params: SamplingParams, stop: Stop
 ) -> tuple[Array, SamplingParams]:
-    state = state_after_prompts(chain, sequences, stop, logits.shape[-1])
-    state = chain.advance_through(state, sequences.tokens)
+    state = state_after_all(chain, sequences, stop, logits.shape[-1])
     return chain.apply(state, logits, params.broadcast(logits.shape[:1]))
 
 
@@ -67,17 +70,60 @@ def stop_for(chain: ProcessorChain, stop: Stop | None, vocab_size: int) -> Stop:
     return checked
 
 
-def state_after_prompts(
+def state_after_all(
     chain: ProcessorChain, sequences: Sequences, stop: Stop, vocab_size: int
 ) -> PyTree:
-    """The state that `chain` had before `sequences` had any output."""
-    zeros = jnp.zeros(len(sequences.tokens), jnp.int32)
-    prompts_only = Sequences(
-        prompts=sequences.prompts,
-        prompt_lengths=sequences.prompt_lengths,
-        max_new_tokens=sequences.max_new_tokens,
-        tokens=jnp.full(sequences.tokens.shape, -1, jnp.int32),
-        lengths=zeros,
-        finish_reason=zeros,
-    )
-    return chain.init(prompts_only, stop.broadcast(len(zeros)), vocab_size)
+    """The state that `chain` has after each row's last token."""
+    start = last_turn_start(sequences)
+    state = Replay(chain, sequences, stop, vocab_size).restarted(start)
+    in_turn = jnp.arange(sequences.tokens.shape[1]) >= start[:, None]
+    return chain.advance_through(state, jnp.where(in_turn, sequences.tokens, -1))
+
+
+@dataclass(frozen=True)
+class Replay:
+    """Takes processors along finished sequences, and restarts them wherever a turn began."""
+
+    chain: ProcessorChain
+    sequences: Sequences
+    stop: Stop
+    vocab_size: int
+
+    def restarted(self, start: Int[Array, " B"]) -> PyTree:
+        """The state with all that came before `start` in `tokens` as the prompt."""
+        request, stop = as_first_turn(self.sequences, start), self.stop.broadcast(len(start))
+        return vary(self.chain.init(request, stop, self.vocab_size), varying_axes(self.sequences))
+
+    def first_state(self) -> PyTree:
+        """The state at place 0 of `tokens`."""
+        return self.restarted(jnp.zeros_like(self.sequences.lengths))
+
+    def advance(self, place: Int[Array, ""] | int, state: PyTree) -> PyTree:
+        """From the state at `place` in `tokens`, that at the next."""
+        sequences, here = self.sequences, jnp.full_like(self.sequences.lengths, place)
+        drawn = jnp.where(gather(sequences.mask, here), gather(sequences.tokens, here), -1)
+        state = self.chain.advance_through(state, drawn[:, None])
+        begins = turn_limits_at(sequences, here + 1) >= 0
+        return jax.lax.cond(
+            begins.any(), lambda: select(begins, self.restarted(here + 1), state), lambda: state
+        )
+
+    def process(
+        self,
+        state: PyTree,
+        start: Int[Array, ""] | int,
+        logits: Float[Array, "B M V"],
+        params: SamplingParams,
+    ) -> tuple[Float[Array, "B M V"], SamplingParams]:
+        """The logits and parameters of the places from `start` on, given the state there."""
+        if not self.chain.processors:
+            return logits, params.broadcast(logits.shape[:2])
+
+        def at_place(state: PyTree, inputs: tuple[Array, Array]) -> tuple[PyTree, PyTree]:
+            place, logits = inputs
+            edited = self.chain.apply(state, logits, params.broadcast(logits.shape[:1]))
+            return self.advance(place, state), edited
+
+        places = start + jnp.arange(logits.shape[1])
+        _, edited = jax.lax.scan(at_place, state, (places, logits.swapaxes(0, 1)))
+        return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), edited)

@@ -185,6 +185,16 @@ def rounds(keys):
     return first.verdict, js.decode(state, model, drafter=BUSHY, max_rounds=2).output
 
 
+@call
+def turns(keys):
+    model, options = table(), {"drafter": BUSHY, "processors": [js.MinLength(2)]}
+    state = js.init(keys, model, PROMPTS, params(), max_new_tokens=1, capacity=4, **options)
+    state = js.extend(state, model, [[1, 2], None], max_new_tokens=2, **options)
+    state = js.extend(state, model, np.array([[-1], [3]]), max_new_tokens=[2, 1], **options)
+    out = js.decode(state, model, **options).output
+    return out, js.score(model, PROMPTS, out, params(), options["processors"], stop())
+
+
 def drafting_with(make):
     def run():
         options = {"params": js.SamplingParams(0.0), "drafter": make(), **SIZES}
