@@ -12,10 +12,11 @@ from typing import Any, NoReturn
 import jax
 
 from jaxspec import __version__
-from jaxspec.cli import check, demo, generate, info, train, train_toy, tune
+from jaxspec.cli import chat, check, demo, generate, info, train, train_toy, tune
 from jaxspec.cli.interrupts import INTERRUPTED
 
 _COMMANDS = {
+    "chat": chat,
     "check": check,
     "demo": demo,
     "generate": generate,

@@ -2,8 +2,6 @@
 
 import argparse
 import sys
-import time
-from collections.abc import Iterator
 from dataclasses import replace
 from itertools import product
 
@@ -11,10 +9,9 @@ from jaxspec.cli import controls, drafters, json_lines, models, prompts
 from jaxspec.cli.interrupts import stopping_at_once
 from jaxspec.cli.models import LoadedTokenizer
 from jaxspec.cli.output_file import open_output
+from jaxspec.cli.printing import print_text
 from jaxspec.cli.prompt_file import Entry, read_prompts
-from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.many import generate_many
-from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
 from jaxspec.decoding.stream import stream
 
@@ -86,7 +83,8 @@ def _run(args: argparse.Namespace) -> int:
         wants_details = args.logprobs or args.top_logprobs or args.num_samples != 1
         if args.prompts is None and not (args.json or args.output or wants_details):
             ids = prompts.encode(entries[0], args, tokenizer, model.context_length)
-            return _print_text(stream(key, model, [ids], params, **options))
+            print_text(stream(key, model, [ids], params, **options))
+            return 0
 
         if unused := {name for entry in entries for name in entry.fields}.difference(_FIELDS):
             print(f"Not settings, so only copied to the output: {sorted(unused)}", file=sys.stderr)
@@ -131,26 +129,4 @@ def _without_ids(entry: Entry, args: argparse.Namespace, tokenizer: LoadedTokeni
 def _status(failures: list[str]) -> int:
     if failures:
         raise ValueError(f"{len(failures)} failed; the first, {failures[0]}")
-    return 0
-
-
-def _print_text(chunks: Iterator[Chunk]) -> int:
-    """Streams the text to standard output, and a summary to standard error."""
-    first = last = next(chunks)
-    print(first.text, end="", flush=True)
-    start = time.perf_counter()  # The first round also compiles and prefills.
-    for last in chunks:
-        print(last.text, end="", flush=True)
-    seconds = time.perf_counter() - start
-    print(flush=True)
-    if last.finish_reason == FinishReason.INVALID or last.output is None:
-        raise ValueError(json_lines.NO_VALID_TOKEN)
-    output, count = last.output, int(last.output.lengths[0])
-    facts = [f"{count} tokens", f"ended by {last.finish_reason.name}"]
-    if output.stats.reached_by_depth.size:
-        facts.append(f"{float(output.tokens_per_round):.2f} tokens a round")
-        facts.append(f"{float(output.stats.acceptance_rate):.0%} of drafts accepted")
-    if last is not first:
-        facts.append(f"{(count - len(first.tokens)) / seconds:.1f} tokens/s")
-    print(f"[{', '.join(facts)}]", file=sys.stderr)
     return 0

@@ -16,11 +16,13 @@ _LONG = 2**16
 """Characters. A longer text is tokenized whole only if its beginning fits the model."""
 
 
-def add_arguments(group: argparse._ArgumentGroup) -> None:
+def add_arguments(group: argparse._ArgumentGroup, *, from_file: bool = True) -> None:
     add = group.add_mutually_exclusive_group().add_argument
     add("--system", metavar="TEXT", help="a system message before each prompt")
     add("--raw", action="store_true", help="do not apply the model's chat template")
-    group.add_argument("--format", choices=FORMATS, default="auto", help="of the --prompts file")
+    if from_file:
+        described = "of the --prompts file"
+        group.add_argument("--format", choices=FORMATS, default="auto", help=described)
 
 
 def settings(entry: Entry) -> JsonObject:

@@ -70,6 +70,12 @@ class RowReader:
         self._text = None if tokenizer is None else TextStream(tokenizer, stop_strings, prompt)
         self._counts: _Counts = (0, 0)
 
+    def skip(self, snapshot: Snapshot) -> None:
+        """Passes over what the row has so far: its earlier turns."""
+        row, stats = self._row, snapshot.stats
+        self._length = int(snapshot.lengths[row])
+        self._counts = stats.reached_by_depth[row], stats.accepted_by_depth[row]
+
     def read(self, snapshot: Snapshot, output: Generation) -> Chunk:
         """What the row has gained since the last call; `snapshot` is that of `output`."""
         row, start = self._row, self._length
