@@ -15,12 +15,9 @@ INST = (
 )
 PLAIN = "{% for m in messages %}{{ m.role }}:\n{{ m.content }}\n{% endfor %}assistant:\n"
 # Only the last answer keeps its reasoning, so an earlier text is no prefix of a later one.
-THINKING = (
-    CHATML.replace(
-        "{{ m.content }}", "{{ '<think>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
-    )
-    + "{{ '</think>' if enable_thinking is false }}"
-)
+CONTENT = "{{ '<think>' if loop.last and m.role == 'assistant' }}{{ m.content }}"
+THINKING = CHATML.replace("{{ m.content }}", CONTENT)
+THINKING += "{{ '</think>' if enable_thinking is false }}"
 
 
 @pytest.fixture
@@ -56,7 +53,7 @@ def test_a_final_message_can_be_left_open(load):
     assert tokenizer.encode_turn([USER, ANSWER], continue_final_message=True)[1:] == ids
 
 
-def test_tools_reach_the_template_that_is_meant_for_them(load, tmp_path):
+def test_tools_reach_the_template_that_is_meant_for_them(load):
     def weather(city: str):
         """Tells the weather.
 
@@ -64,10 +61,8 @@ def test_tools_reach_the_template_that_is_meant_for_them(load, tmp_path):
             city: Where.
         """
 
-    listing = "{{ tools[0].function.name }}"
-    tokenizer = load(
-        [{"name": "default", "template": "a"}, {"name": "tool_use", "template": listing}]
-    )
+    templates = {"default": "a", "tool_use": "{{ tools[0].function.name }}"}
+    tokenizer = load([{"name": name, "template": each} for name, each in templates.items()])
     assert tokenizer.decode(tokenizer.encode_chat([USER])) == "a"
     assert tokenizer.decode(tokenizer.encode_chat([USER], tools=[weather])) == "weather"
 
