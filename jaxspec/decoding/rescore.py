@@ -49,7 +49,7 @@ def rescore(
             `output.align(model(output.history(pad=0)))`.
         output: From `generate`, or a state's.
         params: Those that `output` was drawn with, like `processors` and `stop`, but with settings
-            for each of its rows. Only `MinLength` needs `stop`, which must then name the EOS ids.
+            for each of its rows. `MinLength` and `Constraint` need a `stop` that names the EOS ids.
         vocab_size: The number of real ids, if the logits are padded.
         backend: As in `generate`.
     """

@@ -158,6 +158,17 @@ def test_a_users_processor_sees_all_earlier_tokens_as_its_prompt_and_the_turns_l
     np.testing.assert_allclose(js.score(MODEL, out, **parts).tempered_logprobs, 0, atol=1e-6)
 
 
+def test_each_turn_has_a_constraint_of_its_own():
+    pytest.importorskip("outlines_core")
+    spellings, stop = [b"", b"a", b"b", b"c", b"d"], js.Stop(0)
+    first, second = ([js.Constraint.choice([text], spellings)] for text in ("ab", "d"))
+    state = js.decode(start(stop=stop, processors=first), MODEL, processors=first)
+    for given, processors in (([[3]] * 4, first), ([[]] * 4, second)):
+        state = js.extend(state, MODEL, given, max_new_tokens=3, processors=processors)
+        state = js.decode(state, MODEL, processors=processors)
+    assert state.output.to_lists() == [[1, 2, 0, 3, 1, 2, 0, 4]] * 4
+
+
 def test_lookahead_takes_given_tokens_into_its_pool():
     drafter, prompts = js.LookaheadDrafter(1, 3, 1), [[1, 2], [4]]
     sizes = {"max_new_tokens": 0, "drafter": drafter, "prefill_chunk_size": 2}
@@ -224,3 +235,16 @@ def test_a_turn_must_fit_the_context():
     state = start(capacity=64)
     with pytest.raises(ValueError, match=r"context of 40 tokens; got 5 \+ 1 \+ 35 in row 2"):
         js.extend(state, MODEL, [[1]] * 4, max_new_tokens=35)
+
+
+def test_a_recurrent_state_takes_in_the_given_tokens_and_no_padding():
+    pytest.importorskip("flax")
+    from tests.models.tiny import tiny_hybrid
+
+    model, parts = tiny_hybrid(), {"drafter": js.NgramDrafter(2), "max_new_tokens": 5}
+    state = js.init(KEY, model, PROMPTS, capacity=16, logprobs=True, **parts)
+    state = js.decode(state, model, drafter=parts["drafter"])
+    state = js.extend(state, model, [[7, 8, 9], [], None, [5]], prefill_chunk_size=2, **parts)
+    out = js.decode(state, model, drafter=parts["drafter"]).output
+    assert out.lengths.tolist() == [13, 10, 5, 11]
+    np.testing.assert_allclose(out.raw_logprobs, js.score(model, out).raw_logprobs, atol=1e-4)

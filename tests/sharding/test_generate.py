@@ -147,3 +147,18 @@ def test_a_function_written_for_explicit_axes():
     wanted = generate(lambda table, tokens: table[tokens], table, PROMPTS)
     with jax.set_mesh(EXPLICIT.mesh):
         assert generate(bigram, *jax.device_put((table, PROMPTS), specs)) == wanted
+
+
+def turns(keys, prompts):
+    parts = {"processors": [js.Penalties(frequency=9.0)]}
+    state = js.init(keys, ONE_HOT, prompts, max_new_tokens=0, capacity=8, **parts)
+    state = js.extend(state, ONE_HOT, prompts, max_new_tokens=2, **parts)
+    return js.score(ONE_HOT, js.decode(state, ONE_HOT, **parts).output, **parts)
+
+
+@pytest.mark.parametrize("kind", ["explicit", "manual"])
+def test_extend_and_score_are_typed_for_a_mesh(kind):
+    arguments = EXPLICIT.place((js.request_keys(KEY, 4), PROMPTS))
+    mapped = jax.shard_map(turns, mesh=EXPLICIT.mesh, out_specs=P("data"))
+    scores = jax.jit(turns if kind == "explicit" else mapped).trace(*arguments).out_info
+    assert scores.logprobs.sharding.spec[0] == "data"
