@@ -115,6 +115,8 @@ class Drafter(Protocol):
     `prefill` and `update` leave a row as it is where `seen.count` is 0.
 
     A drafter that reads inner hidden states names them in an attribute `target_layers`, a tuple.
+    One whose `prefill` needs the target's hidden states at no token but the last that it is given
+    may say so with `reads_prompt_states = False`, so that the target need not run a cached prefix.
     """
 
     @property

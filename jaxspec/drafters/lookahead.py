@@ -87,6 +87,10 @@ class LookaheadDrafter:
     def max_depth(self) -> int:
         return 0 if self.max_ngram == 1 else self.max_ngram - 1 + max(self.max_window - 2, 0)
 
+    @property
+    def reads_prompt_states(self) -> bool:
+        return False
+
     def init(self, target: Model, sequences: Sequences) -> _State:
         batch_size, capacity = sequences.tokens.shape
         lanes, ngram, guesses = (self._per_row(name, batch_size) for name in _RANGES)

@@ -81,6 +81,10 @@ class MedusaDrafter:
     def max_depth(self) -> int:
         return len(self.tree[-1])
 
+    @property
+    def reads_prompt_states(self) -> bool:
+        return False
+
     def init(self, target: Model, sequences: Sequences) -> _State:
         self.heads.profile.check_sizes("heads", target)
         count = per_row("active_nodes", self.active_nodes, sequences.lengths.shape, jnp.int32)

@@ -63,6 +63,10 @@ class ModelDrafter:
     def max_depth(self) -> int:
         return self.length
 
+    @property
+    def reads_prompt_states(self) -> bool:
+        return False
+
     def init(self, target: Model, sequences: Sequences) -> _State:
         batch_size, capacity = len(sequences.tokens), sequences.total_capacity
         capacity = min(capacity, self.model.context_length or capacity)

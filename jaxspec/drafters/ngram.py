@@ -45,6 +45,10 @@ class NgramDrafter:
     def max_depth(self) -> int:
         return self.length
 
+    @property
+    def reads_prompt_states(self) -> bool:
+        return False
+
     def init(self, target: Model, sequences: Sequences) -> tuple[()]:
         return ()
 

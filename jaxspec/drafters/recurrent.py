@@ -60,6 +60,10 @@ class RecurrentDrafter:
     def max_depth(self) -> int:
         return self.length
 
+    @property
+    def reads_prompt_states(self) -> bool:
+        return False
+
     def init(self, target: Model, sequences: Sequences) -> Array:
         self.head.profile.check_sizes("head", target)
         return blank_hidden(target, sequences)

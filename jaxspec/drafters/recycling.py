@@ -85,6 +85,10 @@ class RecyclingDrafter:
     def max_depth(self) -> int:
         return len(self.tree[-1])
 
+    @property
+    def reads_prompt_states(self) -> bool:
+        return self.from_prompt
+
     def seeded(self, tables: IntArrayLike) -> "RecyclingDrafter":
         """A copy that starts from what a run of this drafter learnt.
 
