@@ -36,14 +36,16 @@ from jaxspec.decoding.beam import beam_search
 from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.extend import extend
 from jaxspec.decoding.forward import forward_tokens
+from jaxspec.decoding.jobs import Completion
 from jaxspec.decoding.loop import decode, generate
-from jaxspec.decoding.many import Completion, generate_many
+from jaxspec.decoding.many import generate_many
 from jaxspec.decoding.options import Options
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
 from jaxspec.decoding.rescore import rescore
 from jaxspec.decoding.round import Round, step
+from jaxspec.decoding.scheduler import Scheduler, SchedulerStats
 from jaxspec.decoding.score import Scores, score
 from jaxspec.decoding.slots import replace_rows
 from jaxspec.decoding.start import init
@@ -216,6 +218,8 @@ __all__ = [
     "Round",
     "Sample",
     "SamplingParams",
+    "Scheduler",
+    "SchedulerStats",
     "Scores",
     "Sequences",
     "Stats",

@@ -8,7 +8,7 @@ from typing import TextIO
 from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
-from jaxspec.decoding.many import Completion
+from jaxspec.decoding.jobs import Completion
 from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue
 
 NO_VALID_TOKEN = "the logits held a NaN, or every token was banned"

@@ -116,7 +116,12 @@ def request_words(key: KeyLike, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]
     check_key_shape(words, rows)
     if words.ndim > 1 or not rows:
         return words
-    return derive(words, np.uint32(REQUEST_TAG), jnp.arange(math.prod(rows)).reshape(rows))
+    return words_by_index(words, jnp.arange(math.prod(rows)).reshape(rows))
+
+
+def words_by_index(words: UInt32[Array, " 2"], index: ArrayLike) -> UInt32[Array, "... 2"]:
+    """The words of the requests at `index`, from those of the one key that all share."""
+    return derive(words, np.uint32(REQUEST_TAG), index)
 
 
 def request_keys(key: KeyLike, batch_size: IntLike) -> Shaped[PRNGKeyArray, " B"]:

@@ -95,13 +95,7 @@ class ProcessorChain:
         def at_every_node(
             each: Processor, own: PyTree, logits: Array, params: SamplingParams
         ) -> _Edited:
-            if hook := _hook(each, "apply_to_tree"):
-                return hook(own, drafts, logits, params)
-
-            def at_node(drafts: Array, logits: Array, params: SamplingParams) -> _Edited:
-                return _apply(each, _advance_through(each, own, drafts), logits, params)
-
-            return map_nodes(at_node, drafts, logits, params)
+            return apply_at_nodes(each, own, drafts, logits, params)
 
         return self._in_turn(at_every_node, state, logits, params.broadcast(logits.shape[:2]))
 
@@ -127,6 +121,23 @@ class ProcessorChain:
                 logits, params = flag_unless(~flagged, logits, params)
             flagged = jnp.isnan(params.temperature)
         return logits, params
+
+
+def apply_at_nodes(
+    processor: Processor,
+    state: PyTree,
+    drafts: Int[Array, "B N K"],
+    logits: Float[Array, "B N V"],
+    params: SamplingParams,
+) -> _Edited:
+    """A processor's `apply_to_tree`, or the same from its other methods if it has none."""
+    if hook := _hook(processor, "apply_to_tree"):
+        return hook(state, drafts, logits, params)
+
+    def at_node(drafts: Array, logits: Array, params: SamplingParams) -> _Edited:
+        return _apply(processor, _advance_through(processor, state, drafts), logits, params)
+
+    return map_nodes(at_node, drafts, logits, params)
 
 
 def flag_unless(

@@ -24,6 +24,12 @@ def gather(tree: T, index: Int[Array, "B ..."]) -> T:
     return jax.tree.map(take, tree)
 
 
+@jit_on_mesh()
+def take_row(tree: T, row: int | Array) -> T:
+    """One row of every leaf, as a batch of one."""
+    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, row, 1), tree)
+
+
 def put(rows: Array, index: Int[Array, "..."], values: Array | float) -> Array:
     """Writes `values` at `index` along the last axis, skipping indices past the end.
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.rows import take_row
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.types import AnyArray, TokenIds
 from jaxspec.decoding.output import Generation, Stats
@@ -66,23 +66,23 @@ class RowReader:
     def __init__(
         self, row: int, tokenizer: TextDecoder | None, stop_strings: Sequence[str], prompt: TokenIds
     ) -> None:
-        self._row, self._length = row, 0
+        self.row, self._length = row, 0
         self._text = None if tokenizer is None else TextStream(tokenizer, stop_strings, prompt)
         self._counts: _Counts = (0, 0)
 
     def skip(self, snapshot: Snapshot) -> None:
         """Passes over what the row has so far: its earlier turns."""
-        row, stats = self._row, snapshot.stats
+        row, stats = self.row, snapshot.stats
         self._length = int(snapshot.lengths[row])
         self._counts = stats.reached_by_depth[row], stats.accepted_by_depth[row]
 
     def read(self, snapshot: Snapshot, output: Generation) -> Chunk:
         """What the row has gained since the last call; `snapshot` is that of `output`."""
-        row, start = self._row, self._length
+        row, start = self.row, self._length
         reason = FinishReason(snapshot.finish_reason[row])
         tokens, text = snapshot.tokens[row, start : snapshot.lengths[row]].tolist(), None
         if self._text is not None:
-            text, count = _decode(self._text, tokens, is_last=reason != FinishReason.RUNNING)
+            text, count = decode_text(self._text, tokens, is_last=reason != FinishReason.RUNNING)
             tokens = tokens[:count]
         end = self._length = start + len(tokens)
 
@@ -91,9 +91,9 @@ class RowReader:
         whole = None
         if self._text is not None and self._text.stopped:
             reason = FinishReason.STOP_WORD
-            whole = _cut(_fetch_row(output, row), end, len(tokens), before)
+            whole = _cut(fetch_row(output, row), end, len(tokens), before)
         elif reason != FinishReason.RUNNING:
-            whole = _fetch_row(output, row)
+            whole = fetch_row(output, row)
         return Chunk(
             row=row,
             tokens=tokens,
@@ -107,26 +107,24 @@ class RowReader:
         )
 
 
-def _decode(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[str, int]:
+def decode_text(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[str, int]:
     """The text of `tokens` up to a stop string, and how many of them that took."""
     pieces = [stream.push(token) for token in tokens if not stream.stopped]
     return "".join(pieces) + (stream.flush() if is_last else ""), len(pieces)
 
 
-@jit_on_mesh()
-def _take_row(output: Generation, row: int) -> Generation:
-    return jax.tree.map(lambda leaf: jax.lax.dynamic_slice_in_dim(leaf, row, 1), output)
-
-
-def _fetch_row(output: Generation, row: int) -> Generation:
-    return jax.tree.map(np.array, jax.device_get(_take_row(output, row)))
+def fetch_row(output: Generation, row: int) -> Generation:
+    """A copy of one row on the host, as a batch of one."""
+    if isinstance(output.tokens, np.ndarray):
+        return jax.tree.map(lambda leaf: leaf[row : row + 1].copy(), output)
+    return jax.tree.map(np.array, jax.device_get(take_row(output, row)))
 
 
 def _cut(output: Generation, length: int, last_round: int, counts_before: _Counts) -> Generation:
     """Ends a fetched row at `length` tokens, of which `last_round` came in its last round."""
     for field in fields(output):
         buffer = getattr(output, field.name)
-        if field.name != "prompts" and getattr(buffer, "ndim", 0) >= 2:
+        if field.name not in ("prompts", "turn_limits") and getattr(buffer, "ndim", 0) >= 2:
             buffer[0, length:] = -1 if field.name.endswith("tokens") else 0
     np.asarray(output.lengths)[0] = length
     np.asarray(output.finish_reason)[0] = FinishReason.STOP_WORD

@@ -50,6 +50,12 @@ class Records:
         return buffers
 
 
+def keeps_logprobs(logprobs: bool, records: Records) -> bool:
+    """The argument `logprobs`, checked. The alternatives need them too."""
+    hint = ". For the N best alternatives, pass top_logprobs=N"
+    return flag("logprobs", logprobs, hint) or records.top_logprobs > 0
+
+
 def keeps_records(output: Generation) -> bool:
     """Whether anything is recorded beside the tokens."""
     return any(each is not None for each in (output.logprobs, output.entropy, output.kept_tokens))

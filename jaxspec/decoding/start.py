@@ -1,12 +1,11 @@
 """Makes the state that the first round starts from."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
-from jaxspec.core.checks import flag, static_int
+from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
@@ -20,7 +19,7 @@ from jaxspec.core.turns import with_turns
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
-from jaxspec.decoding.records import Records
+from jaxspec.decoding.records import Records, keeps_logprobs
 from jaxspec.decoding.samples import repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
 from jaxspec.ops.backend import backend_scope
@@ -74,11 +73,10 @@ def init(
     """
     decoder = as_decoder(model, drafter, processors)
     records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
-    logprobs = flag("logprobs", logprobs, ". For the N best alternatives, pass top_logprobs=N")
     sequences = Sequences.start(
         prompts,
         max_new_tokens,
-        logprobs=logprobs or records.top_logprobs > 0,
+        logprobs=keeps_logprobs(logprobs, records),
         capacity=capacity,
         prompt_capacity=prompt_capacity,
         vocab_size=model.vocab_size,
@@ -89,7 +87,8 @@ def init(
     chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
 
     # Apart from prefill, so that settings of a new shape do not compile the model again.
-    state = _blank_state(decoder, key, sequences, params, stop, records)
+    outline = Outline.of(decoder)
+    state = _blank_state(key, sequences, params, stop, decoder.processors, outline, records)
     with backend_scope(backend):
         cache, drafter_state = _prefill(model, sequences, drafter, chunk_size)
     state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
@@ -101,17 +100,31 @@ def init(
 _prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
 
 
-@functools.partial(jit_with_state, like="sequences", static_argnames="records")
-def _blank_state(
-    decoder: Decoder,
+@dataclass(frozen=True)
+class Outline:
+    """What a blank state needs of a `Decoder`, whose weights are slow to pass to `jit`."""
+
+    vocab_size: int
+    max_depth: int
+    kinds: tuple[str, ...]
+
+    @staticmethod
+    def of(decoder: Decoder) -> "Outline":
+        return Outline(decoder.model.vocab_size, decoder.max_depth, decoder.kinds)
+
+
+def blank_state(
     key: KeyLike,
     sequences: Sequences,
     params: SamplingParams,
     stop: Stop,
+    processors: ProcessorChain,
+    outline: Outline,
     records: Records,
 ) -> DecodingState:
+    """The state before the first round, but for the cache and the drafter's state."""
     batch_size = len(sequences.tokens)
-    by_depth = jnp.zeros((batch_size, decoder.max_depth), jnp.int32)
+    by_depth = jnp.zeros((batch_size, outline.max_depth), jnp.int32)
     stats = Stats(jnp.zeros(batch_size, jnp.int32), by_depth, by_depth)
     stop = stop.broadcast(batch_size)
     return DecodingState(
@@ -123,6 +136,9 @@ def _blank_state(
         stop=stop,
         cache=None,
         drafter_state=None,
-        processor_states=decoder.processors.init(sequences, stop, decoder.model.vocab_size),
-        _kinds=decoder.kinds,
+        processor_states=processors.init(sequences, stop, outline.vocab_size),
+        _kinds=outline.kinds,
     )
+
+
+_blank_state = jit_with_state(blank_state, "sequences", static_argnames=("outline", "records"))

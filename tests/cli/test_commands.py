@@ -197,7 +197,7 @@ def call_of(run, monkeypatch):
     monkeypatch.setattr(models, "load_tokenizer", lambda name: Chatty())
     monkeypatch.setattr(models, "load", lambda name, args: table_model(np.eye(256)))
     monkeypatch.setattr(generate, "stream", lambda *args, **options: calls.append((args, options)))
-    monkeypatch.setattr(generate, "_print_text", lambda chunks: 0)
+    monkeypatch.setattr(generate, "print_text", lambda chunks: 0)
 
     def call_of(flags):
         assert run(f"generate hi --model name {flags}")[0] == 0

@@ -216,8 +216,8 @@ def test_the_device_returns_to_the_host_often_enough_for_ctrl_c(monkeypatch, sec
         return loop.run_in_place(decoder, state, active, rounds, until_any)
 
     clock = SimpleNamespace(perf_counter=lambda: sum(asked) * seconds_a_round)
-    monkeypatch.setattr("jaxspec.decoding.many.time", clock)
-    monkeypatch.setattr("jaxspec.decoding.many.run_in_place", run)
+    monkeypatch.setattr("jaxspec.decoding.dispatcher.time", clock)
+    monkeypatch.setattr("jaxspec.decoding.batch.run_in_place", run)
     assert [each.tokens for each in by_index(many())] == generate().to_lists()
     assert max(asked) == most
 
@@ -264,7 +264,7 @@ def test_a_request_may_bring_its_own_drafter_settings():
         (js.Request([1], max_new_tokens=-1), "max_new_tokens must be from 0"),
         (js.Request([1], max_new_tokens=[1, 2]), "max_new_tokens must be a Python integer"),
         (js.Request([1], params=js.SamplingParams([1, 1])), "those of one request"),
-        (js.Request([1], processors=[]), r"processors must be of the call's kinds, \['BadWords'\]"),
+        (js.Request([1], processors=[max]), r"processors\[0\] must be a Processor"),
         (js.Request([1], drafter=js.NgramDrafter()), "the call's kind, ModelDrafter; got Ngram"),
         (js.Request([1], drafter=js.ModelDrafter(DRAFTING["drafter"].model, 3)), "static settings"),
         (js.Request([1], drafter=js.ModelDrafter(noisy_copy(MODEL, 1.0), 2)), "the weights of"),

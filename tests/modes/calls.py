@@ -226,6 +226,16 @@ def streams(keys):
 
 
 @call
+def scheduling(keys):
+    pool = js.Scheduler(keys[0], table(), batch_size=2, logprobs=True, **SIZES)
+    pool.add(PROMPTS[0])
+    pool.add(js.Request(PROMPTS[1], processors=[js.MinLength(2)]))
+    done = pool.step()
+    pool.set_model(table())
+    return [each.output for each in (*done, *pool)]
+
+
+@call
 def tuning(keys):
     js.tune(keys, table(), PROMPTS, max_new_tokens=2, drafters=[FixedDrafter.of([1], size=2)])
 

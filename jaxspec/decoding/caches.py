@@ -1,0 +1,61 @@
+"""Fills the caches of the jobs that join a batch, several in one pass."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.limits import bucket
+from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.model import Model
+from jaxspec.core.rows import take_row
+from jaxspec.core.types import PyTree
+from jaxspec.decoding.jobs import Job
+from jaxspec.decoding.layout import Histories, Layout
+from jaxspec.decoding.prefill import prefill
+
+_TOKENS_A_PASS = 2048
+_PROMPTS_A_PASS = 16
+
+
+class SlotCaches:
+    """Each slot has a cache of its own, in its row of the state. Any model can run so."""
+
+    def __init__(self, batch_size: int, chunk_size: int) -> None:
+        self._batch_size, self._chunk_size = batch_size, chunk_size
+        self.prefilled_tokens = self.reused_tokens = self.prefill_passes = 0
+
+    def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
+        """Gives each job's `prefill` its memory."""
+        lacking = {job.prefill: job for job in jobs if job.prefill.memory is None}
+        self._prefill_all(model, layout, dict.fromkeys(lacking.values(), 0))
+        self.reused_tokens += sum(job.known for job in {*jobs} - {*lacking.values()})
+
+    def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
+        """Takes each job from its `cached` tokens on, beside others that lack about as many."""
+        alike: dict[tuple[int, int], list[Job]] = defaultdict(list)
+        for job in sorted(cached, key=lambda job: cached[job] - job.known):
+            size = min(self._chunk_size, bucket(job.known + 1 - cached[job]))
+            alike[size, id(job.request.drafter)].append(job)
+        for (size, _), jobs in alike.items():
+            most = max(min(self._batch_size, _PROMPTS_A_PASS, _TOKENS_A_PASS // size), 1)
+            while jobs:
+                rows = most if 2 * len(jobs) > most else 1  # Two programs, mostly full.
+                group, jobs = jobs[:rows], jobs[rows:]
+                memory = self._prefill(model, layout.histories(group, rows), group, size)
+                for row, job in enumerate(group):
+                    job.prefill.memory = memory if rows == 1 else take_row(memory, row)
+                lacking = [job.known - cached[job] for job in group]
+                self.prefilled_tokens += sum(lacking)
+                self.prefill_passes += -(-max(lacking) // size)
+
+    def _prefill(
+        self, model: Model, histories: Histories, jobs: Sequence[Job], size: int
+    ) -> tuple[PyTree, PyTree]:
+        return _prefill_rows(model, histories, jobs[0].request.drafter, size)
+
+
+@jit_on_mesh(static_argnames="size")
+def _prefill_rows(
+    model: Model, histories: Histories, drafter: Drafter | None, size: int
+) -> tuple[PyTree, PyTree]:
+    return prefill(model, histories.so_far(), drafter, size)
