@@ -59,6 +59,7 @@ from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
+from jaxspec.drafters.suffix import SuffixDrafter
 from jaxspec.models.adapters.cursor_model import CursorModel
 from jaxspec.models.adapters.function_model import FunctionModel
 from jaxspec.models.adapters.recurrent_model import RecurrentModel
@@ -224,6 +225,7 @@ __all__ = [
     "Sequences",
     "Stats",
     "Stop",
+    "SuffixDrafter",
     "TargetPass",
     "TargetProfile",
     "TextDecoder",

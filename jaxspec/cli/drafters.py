@@ -16,6 +16,7 @@ from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
+from jaxspec.drafters.suffix import SuffixDrafter
 from jaxspec.speculation.verifiers import RULES
 
 _LENGTH = 4
@@ -23,13 +24,15 @@ _UNTRAINED: dict[str, Callable[[argparse.Namespace], Drafter]] = {
     "ngram": lambda args: NgramDrafter(_length(args)),
     "lookahead": lambda args: LookaheadDrafter(ngram=_length(args, MAX_NGRAM - 1) + 1),
     "recycling": lambda args: RecyclingDrafter(args.draft_nodes or RecyclingDrafter.tree),
+    "suffix": lambda args: SuffixDrafter(_length(args)),
 }
+_TUNED_BY_DEFAULT = ("ngram", "lookahead", "recycling")
 _SIZED_BY_NODES = MedusaDrafter | RecyclingDrafter
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> None:
     """With `several`, the flags that name a drafter may be mixed and repeated."""
-    about = "Name any number of drafters; by default, the three that need no weights."
+    about = f"Name any number of drafters; by default, {', '.join(_TUNED_BY_DEFAULT)}."
     group = parser.add_argument_group("speculation", about if several else None)
     if several:
         add = functools.partial(group.add_argument, action="append", default=[])
@@ -85,7 +88,7 @@ def candidates(
         found["--draft", name] = ModelDrafter(load_draft(name), length=_length(args))
     for folder in args.heads:
         found["--heads", folder] = _from_heads(folder, args, target)
-    for name in args.drafter if args.drafter or found else _UNTRAINED:
+    for name in args.drafter if args.drafter or found else _TUNED_BY_DEFAULT:
         found["--drafter", name] = _UNTRAINED[name](args)
     _check_sizes_apply(args, [*found.values()])
     return {shlex.join(flag): drafter for flag, drafter in found.items()}

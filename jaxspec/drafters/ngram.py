@@ -3,7 +3,6 @@
 from dataclasses import dataclass
 
 import jax.numpy as jnp
-from jaxtyping import Array, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
@@ -15,8 +14,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.fields import static
 from jaxspec.drafters.forced import amended_chain
-
-_LONGEST_NGRAM = 64
+from jaxspec.drafters.matching import LONGEST_NGRAM, match_lengths
 
 
 @pytree
@@ -38,7 +36,7 @@ class NgramDrafter:
 
     def __post_init__(self) -> None:
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
-        vars(self)["max_ngram"] = static_int("max_ngram", self.max_ngram, 1, _LONGEST_NGRAM)
+        vars(self)["max_ngram"] = static_int("max_ngram", self.max_ngram, 1, LONGEST_NGRAM)
         vars(self)["min_ngram"] = static_int("min_ngram", self.min_ngram, 1, self.max_ngram)
 
     @property
@@ -58,7 +56,7 @@ class NgramDrafter:
     def propose(self, state: tuple[()], context: DraftContext) -> DraftTree:
         history, end = context.sequences.history(), context.root_position[:, None]
         positions = jnp.arange(history.shape[1])
-        matched = self._match_lengths(history, context.sequences.last(self.max_ngram))
+        matched = match_lengths(history, context.sequences.last(self.max_ngram))
         matched = jnp.where(positions < end, matched, 0)
         longest = matched.max(axis=1, keepdims=True)
         found = jnp.max(jnp.where(matched == longest, positions, 0), axis=1, keepdims=True)
@@ -71,13 +69,3 @@ class NgramDrafter:
         self, state: tuple[()], target: Model, tree: DraftTree, seen: TargetPass
     ) -> tuple[()]:
         return state
-
-    def _match_lengths(
-        self, history: Int[Array, "B T"], suffix: Int[Array, "B M"]
-    ) -> Int[Array, "B T"]:
-        """How many of the last tokens of `suffix` are also the last up to each position."""
-        lengths = jnp.zeros_like(history)
-        for token in suffix.T[..., None]:
-            before = jnp.pad(lengths[:, :-1], ((0, 0), (1, 0)))
-            lengths = jnp.where(history == token, before + 1, 0)
-        return lengths

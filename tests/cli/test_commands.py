@@ -44,6 +44,7 @@ def test_generate_builds_the_drafter_that_the_flags_name():
     assert built("") is None
     assert built("--drafter ngram --draft-length 6") == js.NgramDrafter(6)
     assert built("--drafter lookahead --draft-length 2") == js.LookaheadDrafter(ngram=3)
+    assert built("--drafter suffix --draft-length 3") == js.SuffixDrafter(3)
     assert built("--drafter recycling") == js.RecyclingDrafter()
     assert built("--drafter recycling --draft-nodes 9") == js.RecyclingDrafter(9)
     with pytest.raises(SystemExit):

@@ -70,6 +70,9 @@ def fresh(heads):
 DRAFTERS = {
     "model": lambda: js.ModelDrafter(DRAFT, length=3),
     "ngram": lambda: js.NgramDrafter(length=3),
+    "suffix": lambda: js.SuffixDrafter(
+        3, rollouts=[[0, 1, 2, 3, 4], [4, 4]], siblings=3, max_ngram=4
+    ),
     "lookahead": lambda: js.LookaheadDrafter(by_row(3, 1, 2), by_row(3, 2, 1, 3, 3), 2),
     "recycling": lambda: js.RecyclingDrafter(tree=8),
     "medusa": lambda: js.MedusaDrafter(
@@ -78,7 +81,7 @@ DRAFTERS = {
     "recurrent": lambda: js.RecurrentDrafter(fresh(js.RecurrentHead), paths=3, length=2),
     "eagle": lambda: jax.jit(EagleDrafter.create)(jax.random.key(0), TARGET),
 }
-CHAINS = ["model", "ngram", "eagle"]
+CHAINS = ["model", "ngram", "suffix", "eagle"]
 OTHERS = {"plain": lambda: None, "siblings": lambda: SiblingDrafter(DRAFT.table[0])}
 
 every_drafter = pytest.mark.parametrize("name", DRAFTERS)
@@ -168,7 +171,10 @@ def test_a_request_runs_alike_in_any_slot_after_any_other(name):
 def test_a_row_that_waits_loses_nothing(name):
     state = finish(name, start(name, MIXED), max_rounds=1)
     state = finish(name, state, active=np.arange(BATCH) % 7 < 3)
-    assert_same(finish(name, state).output, mixed_run(name).output)
+    outputs = finish(name, state).output, mixed_run(name).output
+    if name == "suffix":  # Its drafts, though not its text, depend on how far its siblings are.
+        outputs = [replace(output, stats=None) for output in outputs]
+    assert_same(*outputs)
 
 
 @every_drafter

@@ -1,4 +1,6 @@
-"""What the n-gram, recycling and lookahead drafters propose."""
+"""What the n-gram, suffix, recycling and lookahead drafters propose."""
+
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -71,6 +73,48 @@ def test_ngram_copies_after_the_longest_match_then_the_latest():
     assert [["", *branches(tree, row)][-1] for row in range(5)] == list(cases.values())
     tree = propose(js.NgramDrafter(3, min_ngram=2), (), sequences(*cases))
     assert tree.num_nodes.tolist() == [4, 1, 4, 1, 1]
+
+
+def suffix_drafts(drafter, *texts):
+    """Each row's chain. A text is a prompt, a space and the output so far."""
+    prompts, outputs = zip(*(text.split(" ") for text in texts), strict=True)
+    tree = propose(drafter, (), js.forward_tokens(sequences(*prompts), [*map(ids, outputs)]))
+    return [["", *branches(tree, row)][-1] for row in range(len(texts))]
+
+
+def test_suffix_matches_vote_by_their_length():
+    cases = {
+        "axbaxcaya ": "xc",  # Two against one, and then the later of two.
+        "baxcaydayba ": "xc",  # A longer match outweighs two,
+        "baxayayayayayba ": "ya",  # but not five.
+        "abc ": "",
+    }
+    assert suffix_drafts(js.SuffixDrafter(2), *cases) == [*cases.values()]
+
+
+def test_suffix_reads_the_rows_with_the_same_prompt():
+    texts = "p ", "q abz", "p abcd", "p abc"
+    assert suffix_drafts(js.SuffixDrafter(2), *texts) == ["ab", "", "", "d"]
+    assert suffix_drafts(js.SuffixDrafter(2, siblings=0), *texts) == [""] * 4
+
+
+@pytest.mark.parametrize(
+    "rollouts",
+    [[ids("abc"), ids("xy"), [25, 99]], np.array([[0, 1, 2], [23, 24, -1], [25, 99, -1]])],
+)
+def test_suffix_reads_each_rollout_to_its_end_within_the_vocabulary(rollouts):
+    drafter = js.SuffixDrafter(2, rollouts=rollouts)
+    assert suffix_drafts(drafter, "a ", "b ", "x ", "z ") == ["bc", "c", "y", ""]
+    np.testing.assert_array_equal(replace(drafter, length=3).rollouts, drafter.rollouts)
+
+
+@pytest.mark.parametrize(
+    ("rollouts", "error"),
+    [("ab", TypeError), ([[0.5]], TypeError), ([1, 2], ValueError), ([[1, -2]], ValueError)],
+)
+def test_bad_rollouts(rollouts, error):
+    with pytest.raises(error, match="rollouts must"):
+        js.SuffixDrafter(rollouts=rollouts)
 
 
 def test_pool_drops_a_repeat_then_the_oldest():

@@ -205,6 +205,7 @@ def drafting_with(make):
 
 CALLS["draft_model"] = drafting_with(lambda: js.ModelDrafter(table(1), 2))
 CALLS["ngram"] = drafting_with(lambda: js.NgramDrafter(2, 2))
+CALLS["suffix"] = drafting_with(lambda: js.SuffixDrafter(2, rollouts=[[1, 2]], max_ngram=2))
 CALLS["lookahead"] = drafting_with(lambda: js.LookaheadDrafter(2, 2, 2))
 CALLS["recycling"] = drafting_with(lambda: js.RecyclingDrafter(3))
 
