@@ -52,6 +52,8 @@ from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState
 from jaxspec.decoding.stream import stream
 from jaxspec.decoding.text import TextStream
+from jaxspec.drafters.block import BlockDrafter
+from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.lookahead import LookaheadDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.medusa_tree import best_medusa_tree
@@ -125,10 +127,14 @@ from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
     from jaxspec import testing as testing
+    from jaxspec.drafters.loading import load_drafter
     from jaxspec.models.checkpoints.head_files import load_heads, save_heads
     from jaxspec.models.checkpoints.loading import load_model
     from jaxspec.models.checkpoints.saving import save_model
+    from jaxspec.models.network.block import BlockNetwork
+    from jaxspec.models.network.eagle import EagleNetwork
     from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
+    from jaxspec.models.network.mtp import MtpNetwork
     from jaxspec.models.network.transformer import Transformer
     from jaxspec.models.toy import toy_heads, toy_pair
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
@@ -139,9 +145,13 @@ register_named_tuples()
 
 # These need Flax, so they are imported on first use.
 _LAZY = {
+    "BlockNetwork": "jaxspec.models.network.block",
+    "EagleNetwork": "jaxspec.models.network.eagle",
     "MedusaHeads": "jaxspec.models.network.heads",
+    "MtpNetwork": "jaxspec.models.network.mtp",
     "RecurrentHead": "jaxspec.models.network.heads",
     "Transformer": "jaxspec.models.network.transformer",
+    "load_drafter": "jaxspec.drafters.loading",
     "load_heads": "jaxspec.models.checkpoints.head_files",
     "load_model": "jaxspec.models.checkpoints.loading",
     "save_heads": "jaxspec.models.checkpoints.head_files",
@@ -161,6 +171,8 @@ __all__ = [
     "BadWords",
     "Beams",
     "Block",
+    "BlockDrafter",
+    "BlockNetwork",
     "BoolArrayLike",
     "ByteTokenizer",
     "Candidates",
@@ -173,6 +185,8 @@ __all__ = [
     "DraftContext",
     "DraftTree",
     "Drafter",
+    "EagleDrafter",
+    "EagleNetwork",
     "ExpertsConfig",
     "ExplicitDrafts",
     "FinishReason",
@@ -196,6 +210,7 @@ __all__ = [
     "Model",
     "ModelDrafter",
     "ModelOutput",
+    "MtpNetwork",
     "NgramDrafter",
     "NoRepeatNgram",
     "Options",
@@ -260,6 +275,7 @@ __all__ = [
     "init",
     "keep_tokens",
     "leaf_paths",
+    "load_drafter",
     "load_heads",
     "load_model",
     "load_sampling_params",

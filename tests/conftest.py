@@ -100,3 +100,19 @@ def _optimised_if_marked(request):
     marked = request.node.get_closest_marker("optimised")
     with optimising() if marked else contextlib.nullcontext():
         yield
+
+
+@pytest.fixture(scope="module")
+def torch():
+    import torch
+
+    torch.set_num_threads(1)  # Its idle threads spin, against XLA's.
+    with torch.no_grad():
+        yield torch
+
+
+@pytest.fixture(scope="module")
+def transformers():
+    import transformers
+
+    return transformers

@@ -4,12 +4,16 @@ import argparse
 import functools
 import shlex
 from collections.abc import Callable
+from dataclasses import replace
+from typing import TYPE_CHECKING
 
 from jaxspec.cli.counts import count
+from jaxspec.cli.models import TOY
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.model import Model
+from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.lookahead import MAX_NGRAM, LookaheadDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.model import ModelDrafter
@@ -18,6 +22,9 @@ from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
 from jaxspec.drafters.suffix import SuffixDrafter
 from jaxspec.speculation.verifiers import RULES
+
+if TYPE_CHECKING:
+    from jaxspec.drafters.loading import AttachedDrafter
 
 _LENGTH = 4
 _UNTRAINED: dict[str, Callable[[argparse.Namespace], Drafter]] = {
@@ -38,7 +45,11 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
         add = functools.partial(group.add_argument, action="append", default=[])
     else:
         add = group.add_mutually_exclusive_group().add_argument
-    add("--draft", metavar="NAME", help="a smaller model with the same tokenizer")
+    add(
+        "--draft",
+        metavar="NAME",
+        help="a smaller model, EAGLE-3, DFlash, DSpark, heads, or the model for its own MTP layer",
+    )
     add("--heads", metavar="FOLDER", help="Medusa heads or a recurrent head, from `jaxspec train`")
     add("--drafter", choices=_UNTRAINED, help="a method that needs no weights")
     add = group.add_argument
@@ -46,13 +57,14 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
         "--draft-length",
         type=count(1, MAX_DEPTH),
         metavar="K",
-        help=f"drafts in a path; default: {_LENGTH}",
+        help=f"drafts in a path; default: {_LENGTH}, or a whole block",
     )
     add(
         "--draft-nodes",
         type=count(2, MAX_NODES),
         metavar="N",
-        help=f"of a Medusa ({MedusaDrafter.tree}) or recycling ({RecyclingDrafter.tree}) tree",
+        help=f"of a Medusa ({MedusaDrafter.tree}) or recycling ({RecyclingDrafter.tree}) tree; "
+        "makes EAGLE-3 and MTP draft one",
     )
     add(
         "--verifier",
@@ -68,7 +80,7 @@ def from_arguments(
     """The drafter that the flags ask for, or None."""
     drafter = None
     if args.draft is not None:
-        drafter = ModelDrafter(load_draft(args.draft), length=_length(args))
+        drafter = _from_draft(args.draft, args, target, load_draft)
     elif args.heads is not None:
         drafter = _from_heads(args.heads, args, target)
     elif args.drafter is not None:
@@ -85,7 +97,7 @@ def candidates(
     """Each of `several` drafters, under the flag that names it."""
     found = {}
     for name in args.draft:
-        found["--draft", name] = ModelDrafter(load_draft(name), length=_length(args))
+        found["--draft", name] = _from_draft(name, args, target, load_draft)
     for folder in args.heads:
         found["--heads", folder] = _from_heads(folder, args, target)
     for name in args.drafter if args.drafter or found else _TUNED_BY_DEFAULT:
@@ -98,7 +110,12 @@ def size_flag(drafter: Drafter, args: argparse.Namespace) -> str:
     """The flag that gives one of the `candidates` its size, which tuning may have changed."""
     if isinstance(drafter, _SIZED_BY_NODES):
         return f"--draft-nodes {len(drafter.tree) + 1}"
-    return f"--draft-length {getattr(drafter, 'length', _length(args))}"
+    nodes = (
+        f" --draft-nodes {drafter.tree}"
+        if isinstance(drafter, EagleDrafter) and drafter.tree
+        else ""
+    )
+    return f"--draft-length {getattr(drafter, 'length', _length(args))}{nodes}"
 
 
 def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
@@ -118,14 +135,30 @@ def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     }
 
 
-def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter:
-    from jaxspec.models.checkpoints.head_files import load_heads  # Flax takes a while to import.
-    from jaxspec.models.network.heads import MedusaHeads
+def _from_draft(
+    name: str, args: argparse.Namespace, target: Model, load_draft: Callable[[str], Model]
+) -> Drafter:
+    from jaxspec.drafters.loading import load_attached  # Flax takes a while to import.
 
-    heads = load_heads(folder, target)
-    if isinstance(heads, MedusaHeads):
-        return MedusaDrafter(heads, args.draft_nodes or MedusaDrafter.tree)
-    return RecurrentDrafter(heads, length=_length(args))
+    attached = None if name == TOY else load_attached(name, target)
+    return _sized(attached or ModelDrafter(load_draft(name)), args)
+
+
+def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter:
+    from jaxspec.drafters.loading import with_heads  # Flax takes a while to import.
+    from jaxspec.models.checkpoints.head_files import load_heads
+
+    return _sized(with_heads(load_heads(folder, target)), args)
+
+
+def _sized(drafter: "AttachedDrafter | ModelDrafter", args: argparse.Namespace) -> Drafter:
+    if isinstance(drafter, MedusaDrafter):
+        return MedusaDrafter(drafter.heads, args.draft_nodes or MedusaDrafter.tree)
+    if isinstance(drafter, EagleDrafter):
+        drafter = replace(drafter, tree=args.draft_nodes)
+    if args.draft_length is None:
+        return drafter
+    return replace(drafter, length=_length(args, getattr(drafter, "max_length", MAX_DEPTH)))
 
 
 def _length(args: argparse.Namespace, most: int = MAX_DEPTH) -> int:
@@ -134,7 +167,8 @@ def _length(args: argparse.Namespace, most: int = MAX_DEPTH) -> int:
 
 def _check_sizes_apply(args: argparse.Namespace, drafters: list[Drafter]) -> None:
     by_nodes = [isinstance(drafter, _SIZED_BY_NODES) for drafter in drafters]
-    if args.draft_nodes is not None and not any(by_nodes):
-        raise ValueError("--draft-nodes needs Medusa heads or --drafter recycling")
+    trees = any(isinstance(drafter, _SIZED_BY_NODES | EagleDrafter) for drafter in drafters)
+    if args.draft_nodes is not None and not trees:
+        raise ValueError("--draft-nodes needs Medusa heads, EAGLE-3, MTP or --drafter recycling")
     if args.draft_length is not None and all(by_nodes):
         raise ValueError("--draft-length needs a drafter other than Medusa and recycling")

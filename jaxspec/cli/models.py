@@ -19,7 +19,7 @@ if TYPE_CHECKING:
 
 LoadedTokenizer: TypeAlias = PretrainedTokenizer | ByteTokenizer
 
-_TOY = "toy"
+TOY = "toy"
 _IDS_COMPARED = 4096
 
 
@@ -27,7 +27,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     """Adds the flags that `read` and `tokenizer` need, and returns their group."""
     group = parser.add_argument_group("model")
     add = group.add_argument
-    add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{_TOY}`")
+    add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{TOY}`")
     add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
     add("--dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
@@ -54,7 +54,7 @@ def tokenizer(args: argparse.Namespace) -> LoadedTokenizer:
 
 def sampling_defaults(args: argparse.Namespace) -> SamplingParams:
     """Those of the model's publisher."""
-    if args.model == _TOY:
+    if args.model == TOY:
         raise ValueError("--model-defaults does not apply to the toy models")
     return load_sampling_params(args.model)
 
@@ -64,7 +64,7 @@ def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Tra
     from jaxspec.models.toy import toy_pair
 
     adapter = None if is_draft else args.adapter
-    if name != _TOY:
+    if name != TOY:
         return load_model(name, args.dtype, context_length=args.context_length, adapter=adapter)
     if adapter is not None:
         raise ValueError("--adapter does not apply to the toy models")
@@ -100,7 +100,7 @@ def draft_loader(args: argparse.Namespace, target: LoadedTokenizer) -> Callable[
 
 
 def _tokenizer_of(name: str) -> LoadedTokenizer:
-    return ByteTokenizer() if name == _TOY else load_tokenizer(name)
+    return ByteTokenizer() if name == TOY else load_tokenizer(name)
 
 
 def _differ(one: LoadedTokenizer, other: LoadedTokenizer) -> bool:

@@ -1,6 +1,6 @@
 """Drafting with a smaller model."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -11,8 +11,6 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Block, Model, ModelOutput
-from jaxspec.core.modes import scan
-from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
@@ -20,7 +18,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
 from jaxspec.drafters.fields import static
-from jaxspec.sampling import sample
+from jaxspec.drafters.sampled import sampled_chain
 
 
 class _State(NamedTuple):
@@ -30,24 +28,13 @@ class _State(NamedTuple):
     before_root: Int[Array, " B"]
 
 
-# The last draft, the pending nodes and the processors' state.
-_Carry = tuple[Array, PyTree, PyTree]
-
-
-class _Draft(NamedTuple):
-    token: Int[Array, "..."]
-    ok: Bool[Array, "..."]
-    logits: Float[Array, "..."]
-    params: SamplingParams
-
-
 @pytree
 @dataclass(frozen=True)
 class ModelDrafter:
     """Samples a chain of drafts from a smaller model, with the target's parameters and processors.
 
     Attributes:
-        model: Model model whose ids mean the same as the target's. It may have more or fewer, and a
+        model: A model whose ids mean the same as the target's. It may have more or fewer, and a
             shorter context.
         length: The number of drafts a round, each at the cost of one pass of `model`.
     """
@@ -87,8 +74,7 @@ class ModelDrafter:
         slots = jnp.arange(self.length + 1)
         in_use = state.behind[:, None] | (slots > 0)
 
-        def extend(carry: _Carry, depth: Array) -> tuple[_Carry, _Draft]:
-            token, pending, processor_state = carry
+        def follow(pending: PyTree, token: Array, depth: Array) -> tuple[PyTree, Array]:
             seen = jnp.column_stack([in_use & (slots <= depth), jnp.ones_like(state.behind)])
             positions = context.root_position + depth
             block = Block(self._known(token[:, None]), positions[:, None], seen[:, None])
@@ -96,28 +82,13 @@ class ModelDrafter:
             pending = jax.tree.map(
                 lambda old, new: old.at[:, depth + 1].set(new[:, 0]), pending, output.pending
             )
-            processor_state = context.processors.advance(processor_state, token)
-            draft = self._draw(context, processor_state, output, depth + 1)
-            return (draft.token, pending, processor_state), draft
+            return pending, self._logits(output, context.target.vocab_size)
 
         output = self.model.forward(state.cache, self._opening(state, context))
-        first = self._draw(context, context.processor_state, output, 1)
+        logits = self._logits(output, context.target.vocab_size)
         pending = jax.tree.map(lambda leaf: _pad_nodes(leaf, len(slots)), output.pending)
-        carry = (first.token, pending, context.processor_state)
-        (_, pending, _), rest = scan(extend, carry, jnp.arange(1, self.length))
-        drafts = jax.tree.map(
-            lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest
-        )
-        # A draft model that fails ends its chain there, and the target carries on.
-        num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)
-        return DraftTree.chain(
-            context.root,
-            drafts.token,
-            num_drafts,
-            logits=None if context.matched else drafts.logits,
-            params=drafts.params,
-            scratch=pending,
-        )
+        tree, pending = sampled_chain(context, self.length, logits, follow, pending)
+        return replace(tree, scratch=pending)
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
         moved = seen.count > 0
@@ -133,21 +104,11 @@ class ModelDrafter:
         mask = jnp.eye(2, dtype=bool) | (state.behind[:, None, None] & jnp.tri(2, dtype=bool))
         return Block(self._known(context.sequences.last(2)), positions, mask)
 
-    def _draw(
-        self,
-        context: DraftContext,
-        processor_state: PyTree,
-        output: ModelOutput,
-        depth: int | Array,
-    ) -> _Draft:
-        vocab_size = context.target.vocab_size
+    def _logits(self, output: ModelOutput, vocab_size: int) -> Float[Array, "B V"]:
+        """Those after the last node, over the target's ids."""
         logits = self.model.head(output.hidden[:, -1])[:, : min(vocab_size, self.model.vocab_size)]
         missing = vocab_size - logits.shape[1]
-        logits = jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
-        logits, params = context.processors.apply(processor_state, logits, context.params)
-        key, position = context.address(node=depth, depth=depth)
-        drawn = sample(key, logits, params, position=position, backend=context.backend)
-        return _Draft(drawn.tokens, drawn.ok, logits, params)
+        return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
 
     def _known(self, tokens: Int[Array, "B N"]) -> Int[Array, "B N"]:
         """Ids that the draft model lacks become 0, which costs only acceptance."""

@@ -40,7 +40,8 @@ def _speeds(plain: Trial, measured: dict[int, Trial]) -> Iterator[tuple[int, flo
     """Tokens a second at each other length, up to twice the longest that was measured."""
     seconds = {0: plain.round_seconds} | {k: each.round_seconds for k, each in measured.items()}
     longest = max(seconds)
-    for length in range(1, min(2 * longest, max(longest, _LONGEST)) + 1):
+    limit = getattr(measured[longest].drafter, "max_length", _LONGEST) if measured else 0
+    for length in range(1, min(2 * longest, max(longest, min(limit, _LONGEST))) + 1):
         if length not in measured:
             yield length, _yield_at(measured[longest], length) / _hoped_seconds(seconds, length)
 

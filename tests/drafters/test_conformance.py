@@ -19,6 +19,7 @@ from flax import nnx
 import jaxspec as js
 from examples.eagle_drafter import EagleDrafter
 from tests.decoding.cases import Case, outcomes
+from tests.models.tiny import random_like
 from tests.stats import SIGNIFICANCE, p_value
 from tests.tables import VOCAB, StatelessDrafter, noisy_copy, random_model
 
@@ -67,6 +68,15 @@ def fresh(heads):
     return heads(TARGET, rngs=nnx.Rngs(0))
 
 
+def network(cls, *args, **options):
+    sizes = {"context_length": 32, "num_layers": 1, "num_heads": 1, "head_dim": 2, "mlp_width": 4}
+    config, profile = (
+        js.TransformerConfig(vocab_size=VOCAB, width=VOCAB, **sizes),
+        js.TargetProfile.of(TARGET),
+    )
+    return random_like(lambda: cls(profile, config, *args, **options, rngs=nnx.Rngs(0)))
+
+
 DRAFTERS = {
     "model": lambda: js.ModelDrafter(DRAFT, length=3),
     "ngram": lambda: js.NgramDrafter(length=3),
@@ -80,8 +90,13 @@ DRAFTERS = {
     ),
     "recurrent": lambda: js.RecurrentDrafter(fresh(js.RecurrentHead), paths=3, length=2),
     "eagle": lambda: jax.jit(EagleDrafter.create)(jax.random.key(0), TARGET),
+    "eagle3": lambda: js.EagleDrafter(network(js.EagleNetwork, [0, -1]), length=3),
+    "mtp_tree": lambda: js.EagleDrafter(network(js.MtpNetwork), length=3, tree=12, paths=3),
+    "dspark": lambda: js.BlockDrafter(
+        network(js.BlockNetwork, [0, 1], block_size=4, mask_token=0, markov_rank=2)
+    ),
 }
-CHAINS = ["model", "ngram", "suffix", "eagle"]
+CHAINS = ["model", "ngram", "suffix", "eagle", "eagle3", "dspark"]
 OTHERS = {"plain": lambda: None, "siblings": lambda: SiblingDrafter(DRAFT.table[0])}
 
 every_drafter = pytest.mark.parametrize("name", DRAFTERS)

@@ -26,18 +26,21 @@ SIZES = {
 }
 
 
-@functools.cache
-def tiny_model(seed=0, dtype="float32", **changes):
+def random_like(build, seed=0, dtype="float32"):
     """Its weights are large, so that every token of the context moves the logits."""
-    config = TransformerConfig(**SIZES | changes)
-    skeleton = jax.eval_shape(lambda: Transformer(config, rngs=nnx.Rngs(0)))
     rng = np.random.default_rng(seed)
 
     def fill(leaf):
         values = rng.normal(1.0 if leaf.ndim == 1 else 0.0, 0.3, leaf.shape)
         return jax.device_put(values.astype(jnp.dtype(dtype)))
 
-    return jax.tree.map(fill, skeleton)
+    return jax.tree.map(fill, jax.eval_shape(build))
+
+
+@functools.cache
+def tiny_model(seed=0, dtype="float32", **changes):
+    config = TransformerConfig(**SIZES | changes)
+    return random_like(lambda: Transformer(config, rngs=nnx.Rngs(0)), seed, dtype)
 
 
 @functools.cache

@@ -275,6 +275,22 @@ def transformer():
     return out.tokens, model(out.history(pad=0)[:, :3]), fresh.dtype.name
 
 
+def published(writer, **sizes):
+    from tests.drafters import published
+
+    write = getattr(published, writer)
+    target = WideTableModel(jax.device_put(numbers(CHECKSUMS, 16, 16)), 16)
+    with tempfile.TemporaryDirectory() as folder:
+        drafter = dataclasses.replace(js.load_drafter(write(folder), target), length=2, **sizes)
+    options = {"max_new_tokens": 2, "capacity": 2, "prompt_capacity": 2, "drafter": drafter}
+    state = js.init(jax.random.key(0), target, [[1, 2]], js.SamplingParams(0.0), **options)
+    return js.step(state, target, drafter=drafter).tree.tokens
+
+
+CALLS["eagle_tree"] = lambda: published("write_eagle", tree=4, paths=2)
+CALLS["dflash"] = lambda: published("write_dflash")
+
+
 @call
 def hybrid():
     """One pass: without `jit`, each of its many operations compiles on its own."""

@@ -1,6 +1,7 @@
 """Whole generations on a mesh, with a tensor-parallel model."""
 
 import functools
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -9,6 +10,7 @@ from flax import nnx
 from jax import P
 
 import jaxspec as js
+from tests.drafters.published import write_dflash, write_eagle
 from tests.models.tiny import tiny_model
 from tests.sharding.layouts import AUTO, EXPLICIT, traffic
 
@@ -89,12 +91,24 @@ def test_generate_under_shard_map(load, manual):
     ids=lambda drafter: type(drafter).__name__,
 )
 def test_every_loop_is_typed_for_shard_map(drafter):
+    assert_typed_for_shard_map(ONE_HOT, drafter)
+
+
+def assert_typed_for_shard_map(model, drafter):
     def generate(keys, prompts):
         options = {"drafter": drafter, "processors": [js.NoRepeatNgram(2), js.MinLength(1)]}
-        return js.generate(keys, ONE_HOT, prompts, max_new_tokens=2, **options).tokens
+        return js.generate(keys, model, prompts, max_new_tokens=2, **options).tokens
 
     mapped = jax.shard_map(generate, mesh=AUTO.mesh, in_specs=P("data"), out_specs=P("data"))
     assert jax.eval_shape(mapped, js.request_keys(KEY, 4), PROMPTS).shape == (4, 16)
+
+
+@pytest.mark.parametrize(
+    ("write", "sizes"), [(write_eagle, {}), (write_eagle, {"tree": 4}), (write_dflash, {})]
+)
+def test_published_drafters_are_typed_for_shard_map(tmp_path, write, sizes):
+    drafter = replace(js.load_drafter(write(tmp_path), tiny_model()), **sizes)
+    assert_typed_for_shard_map(tiny_model(), drafter)
 
 
 def test_a_head_that_returns_a_shard_is_refused():

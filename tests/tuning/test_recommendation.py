@@ -57,6 +57,12 @@ def test_the_search_is_bounded_and_keeps_the_other_settings(tuned):
     assert str(report).endswith("Use lookup with length 8: 9.00x the speed of plain decoding.")
 
 
+def test_no_length_past_a_drafters_own_limit_is_tried(tuned, monkeypatch):
+    monkeypatch.setattr(js.NgramDrafter, "max_length", 3, raising=False)
+    report = tuned(lookup=(js.NgramDrafter(1), 1.0, lambda depth: 1))
+    assert [each.length for each in report.trials] == [None, 1, 2, 3]
+
+
 def test_no_length_is_compiled_for_a_drafter_that_cannot_win(tuned):
     tree = js.RecyclingDrafter(8)
     report = tuned(poor=(js.NgramDrafter(4), 0.5, COSTS["dear drafts"]), tree=(tree, 0.8, np.sqrt))

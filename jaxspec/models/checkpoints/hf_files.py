@@ -28,6 +28,7 @@ def find_tensors(
     fetch: Callable[[list[str]], Path],
     doubts: list[str],
     reader: OpenTensors,
+    conversion: str = "transformers' save_pretrained converts those",
 ) -> Tensors:
     """The tensors of the first of `files` that exists.
 
@@ -37,13 +38,14 @@ def find_tensors(
         fetch: Gives a folder with those of the checkpoint's files that match some patterns.
         doubts: Collects what the user should be warned of.
         reader: Opens the files.
+        conversion: What to advise if there are no safetensors.
     """
     # One at a time, so that a stale index is neither followed nor missed from an offline cache.
     path = next(filter(Path.is_file, (fetch([glob.escape(file)]) / file for file in files)), None)
     if path is None:
         raise FileNotFoundError(
             f"{name} has no {' or '.join(files)}. Only safetensors are read, never pickles "
-            "(.bin, .pt) or GGUF; transformers' save_pretrained converts those"
+            f"(.bin, .pt) or GGUF; {conversion}"
         )
     if path.name.endswith(_INDEX_SUFFIX):
         return _sharded(name, path, fetch, doubts, reader)

@@ -30,6 +30,10 @@ class BareNames:
     def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         return self._tensors.read(self.stored(key), shape)
 
+    def rename(self, old: str, new: str) -> None:
+        """Lets the names that begin with `old` begin with `new`."""
+        self._stored = {re.sub(f"^{re.escape(old)}", new, k): v for k, v in self._stored.items()}
+
     def share(self, *keys: str) -> None:
         """Lets all `keys` stand for the one of them that is stored."""
         for key in filter(self.__contains__, keys):

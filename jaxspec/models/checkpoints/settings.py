@@ -75,6 +75,11 @@ class Settings:
         if self.stated.get(key) == value:
             self.get(key)
 
+    def drop(self, *keys: str) -> None:
+        """From here on, counts `keys` as unstated."""
+        self.stated = {key: value for key, value in self.stated.items() if key not in keys}
+        self.unread = {key: value for key, value in self.unread.items() if key not in keys}
+
     def section(self, key: str) -> "Settings":
         """The object under `key`, which is empty if unstated."""
         value = self.get(key) or {}

@@ -6,7 +6,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import FLOAT_DTYPES, static_int
 from jaxspec.core.model import Model, causal_inputs
 from jaxspec.core.modes import standard_promotion
 from jaxspec.core.protocols import check_protocol
@@ -66,6 +66,12 @@ def hidden_state_shape(target: Model) -> jax.ShapeDtypeStruct:
     """The shape `[D]` and dtype of one hidden state."""
     output = jax.eval_shape(lambda token: target.forward(*causal_inputs(target, token)), _ONE_TOKEN)
     return jax.ShapeDtypeStruct(output.hidden.shape[2:], output.hidden.dtype)
+
+
+def draft_dtype(target: Model) -> np.dtype:
+    """That of the target's hidden states, or float32 if weights cannot have that."""
+    dtype = np.dtype(hidden_state_shape(target).dtype)
+    return dtype if dtype.name in FLOAT_DTYPES else np.dtype(np.float32)
 
 
 @standard_promotion

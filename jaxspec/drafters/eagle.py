@@ -1,0 +1,156 @@
+"""Drafting with EAGLE-3 or multi-token prediction: a layer after the target's own."""
+
+from dataclasses import KW_ONLY, dataclass
+from typing import TYPE_CHECKING, NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
+from jaxspec.core.mesh import vary_alike
+from jaxspec.core.model import Block, Model
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather, select
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.tree import DraftTree
+from jaxspec.drafters.dynamic_tree import dynamic_tree
+from jaxspec.drafters.features import committed_features, path_steps
+from jaxspec.drafters.fields import static
+from jaxspec.drafters.sampled import sampled_chain
+from jaxspec.models.network.kv_cache import KVCache, PendingKV
+
+if TYPE_CHECKING:
+    from jaxspec.models.network.eagle import EagleNetwork
+    from jaxspec.models.network.mtp import MtpNetwork
+
+_MOST_PATHS = 64
+
+
+class _State(NamedTuple):
+    cache: KVCache  # Entry t pairs the target's features at t with token t + 1.
+    guess: Float[Array, "B D"]  # At the root's state, which the target has not computed yet.
+
+
+class _Level(NamedTuple):
+    """The drafts of one depth, after their pass. Each depth has `W` of the pending slots."""
+
+    guesses: Float[Array, "B W D"]
+    sees: Bool[Array, "B W P"]
+    pending: tuple[PendingKV, ...]
+
+
+@pytree
+@dataclass(frozen=True)
+class EagleDrafter:
+    """Drafts a token at a time, from the target's hidden states and then from its own guesses.
+
+    `load_drafter` gives one, and `dataclasses.replace` changes its sizes.
+
+    Attributes:
+        network: Made for the target.
+        length: The drafts in a path, each at the cost of one pass of `network`.
+        tree: If None, one chain is sampled. Otherwise the most nodes, root included, of a tree
+            that grows where the network is most confident.
+        paths: How many nodes of each level of a tree get children, and how many each gets.
+    """
+
+    network: "EagleNetwork | MtpNetwork"
+    length: int = static(4)
+    _: KW_ONLY
+    tree: int | None = static(None)
+    paths: int = static(10)
+
+    def __post_init__(self) -> None:
+        from jaxspec.models.network import eagle, mtp  # Late: `import jaxspec` loads no Flax.
+
+        if not isinstance(self.network, eagle.EagleNetwork | mtp.MtpNetwork):
+            kind = type(self.network).__name__
+            raise TypeError(f"network must be an EagleNetwork or an MtpNetwork; got {kind}")
+        vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
+        vars(self)["paths"] = static_int("paths", self.paths, 1, _MOST_PATHS)
+        if self.tree is not None:
+            vars(self)["tree"] = static_int("tree", self.tree, 2, MAX_NODES)
+
+    @property
+    def max_depth(self) -> int:
+        return self.length
+
+    @property
+    def target_layers(self) -> tuple[int, ...]:
+        """The target's layers whose outputs it reads."""
+        return self.network.target_layers
+
+    def init(self, target: Model, sequences: Sequences) -> _State:
+        network, rows = self.network, len(sequences.tokens)
+        network.check(target)
+        blank = jnp.zeros((rows, network.config.width), network.dtype)
+        return _State(network.init_cache(rows, sequences.total_capacity), blank)
+
+    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+        network, steps = self.network, path_steps(seen)
+        states = network.read(committed_features(network, target, seen))
+        causal = steps[:, :, None] >= steps[:, None]
+        block = Block(seen.next_tokens, state.cache.lengths[:, None] + steps, causal)
+        guesses, entries = network(target, states, state.cache, block)
+        guess = select(seen.count > 0, gather(guesses, seen.count - 1), state.guess)
+        return _State(state.cache.commit(entries, steps, seen.count), guess)
+
+    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+        network, target = self.network, context.target
+
+        def grow(
+            level: _Level, tokens: Array, origins: Array, depth: Array
+        ) -> tuple[_Level, Array]:
+            level = self._next_level(target, state.cache, level, tokens, origins, depth)
+            return level, network.logits(target, level.guesses)
+
+        def follow(level: _Level, token: Array, depth: Array) -> tuple[_Level, Array]:
+            level, logits = grow(level, token[:, None], jnp.zeros_like(token[:, None]), depth)
+            return level, logits[:, 0]
+
+        logits = network.logits(target, state.guess)
+        if self.tree is None:
+            return sampled_chain(context, self.length, logits, follow, self._root(state, 1))[0]
+        sizes = {"length": self.length, "paths": self.paths, "nodes": self.tree}
+        return dynamic_tree(context, logits, grow, self._root(state, self.paths), **sizes)
+
+    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+        """Caches the target's own states, in place of the guesses at the accepted drafts."""
+        return self.prefill(state, target, seen)
+
+    def _root(self, state: _State, width: int) -> _Level:
+        shape = len(state.guess), width * max(self.length - 1, 1)
+
+        def blank(keys: Array, window: object) -> PendingKV:
+            zeros = jnp.zeros((*shape, keys.shape[1], keys.shape[3]), keys.dtype)
+            return PendingKV(zeros, zeros, jnp.zeros(shape, jnp.int32) if window else None)
+
+        guesses = jnp.repeat(state.guess[:, None], width, axis=1)
+        sees = jnp.zeros((shape[0], width, shape[1]), bool)
+        pending = tuple(map(blank, state.cache.keys, state.cache.windows))
+        return vary_alike(_Level(guesses, sees, pending))
+
+    def _next_level(
+        self,
+        target: Model,
+        cache: KVCache,
+        level: _Level,
+        tokens: Array,
+        origins: Array,
+        depth: Array,
+    ) -> _Level:
+        """Runs the drafts at `depth`, whose parents are at `origins` in `level`."""
+        rows, width = tokens.shape
+        states, sees = gather((level.guesses, level.sees), origins)
+        itself = jnp.broadcast_to(jnp.eye(width, dtype=bool), (rows, width, width))
+        positions = jnp.full(tokens.shape, cache.lengths[:, None] + depth - 1, jnp.int32)
+        block = Block(tokens, positions, jnp.concatenate([sees, itself], axis=2))
+        guesses, entries = self.network(target, states, cache, block, level.pending)
+
+        def store(old: Array, new: Array, axis: int = 1) -> Array:
+            return jax.lax.dynamic_update_slice_in_dim(old, new, (depth - 1) * width, axis)
+
+        return _Level(guesses, store(sees, itself, 2), jax.tree.map(store, level.pending, entries))

@@ -1,0 +1,88 @@
+"""A ready drafter from a name, whatever kind the checkpoint holds."""
+
+from collections.abc import Sequence
+
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.model import Model
+from jaxspec.core.protocols import check_protocol
+from jaxspec.core.types import IntLike, PathLike
+from jaxspec.drafters.block import BlockDrafter
+from jaxspec.drafters.eagle import EagleDrafter
+from jaxspec.drafters.medusa import MedusaDrafter
+from jaxspec.drafters.model import ModelDrafter
+from jaxspec.drafters.recurrent import RecurrentDrafter
+from jaxspec.models.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, read_json
+from jaxspec.models.checkpoints.drafters.loading import load_network
+from jaxspec.models.checkpoints.head_files import load_heads
+from jaxspec.models.checkpoints.loading import load_model
+from jaxspec.models.checkpoints.opening import Source
+from jaxspec.models.checkpoints.settings import warnings_about
+from jaxspec.models.network.block import BlockNetwork
+from jaxspec.models.network.draft_network import as_features
+from jaxspec.models.network.eagle import EagleNetwork
+from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.network.mtp import MtpNetwork
+from jaxspec.models.network.target_profile import draft_dtype
+
+AttachedDrafter = EagleDrafter | BlockDrafter | MedusaDrafter | RecurrentDrafter
+
+
+def load_drafter(
+    name: PathLike,
+    target: Model,
+    *,
+    revision: str | None = None,
+    target_layers: Sequence[IntLike] | None = None,
+    progress: bool | None = None,
+) -> Drafter:
+    """The drafter that a checkpoint holds, in the target's dtype and at its default sizes.
+
+    EAGLE-3 gives an `EagleDrafter`, and so does the target's own checkpoint, if that is one of
+    Qwen's hybrids with its MTP layer. DFlash and DSpark give a `BlockDrafter`. What `save_heads`
+    wrote gives a `MedusaDrafter` or a `RecurrentDrafter`, and any other model a `ModelDrafter`. No
+    pickle is opened, and none of the checkpoint's code is run.
+
+    Args:
+        name: A folder, or a name on the Hugging Face Hub, which needs the `hf` extra.
+        target: The model that it was made for, or a fine-tuned copy of it.
+        revision: A branch, tag or commit on the hub.
+        target_layers: The layers whose outputs it reads, counted from 0, in place of those that
+            its config names. Here -1 is the embedding.
+        progress: Whether to show a progress bar; if None, only on a terminal or in a notebook.
+    """
+    check_protocol("target", target, Model)
+    features = None if target_layers is None else as_features("target_layers", target_layers)
+    drafter = load_attached(name, target, revision, features, progress)
+    if features is not None and not (
+        isinstance(drafter, EagleDrafter | BlockDrafter) and drafter.network.features
+    ):
+        raise ValueError(f"target_layers must be None, as {name} reads no inner layer")
+    if drafter is not None:
+        return drafter
+    dtype = draft_dtype(target)
+    return ModelDrafter(load_model(name, dtype, revision=revision, progress=progress))
+
+
+def load_attached(
+    name: PathLike,
+    target: Model,
+    revision: str | None = None,
+    features: tuple[int, ...] | None = None,
+    progress: bool | None = None,
+) -> AttachedDrafter | None:
+    """A drafter that reads the target's hidden states, or None if `name` is a model of its own."""
+    source = Source(name, revision, progress)
+    if source.is_adapter():
+        return None
+    stated = read_json(source.folder / CONFIG_FILE)
+    if str(stated.get("model_type")).startswith(f"{MODEL_TYPE}-"):
+        return with_heads(load_heads(name, target, revision=revision))
+    with warnings_about(name) as doubts:
+        network = load_network(source, stated, target, features, doubts)
+    if isinstance(network, EagleNetwork | MtpNetwork):
+        return EagleDrafter(network)
+    return BlockDrafter(network) if isinstance(network, BlockNetwork) else None
+
+
+def with_heads(heads: MedusaHeads | RecurrentHead) -> AttachedDrafter:
+    return MedusaDrafter(heads) if isinstance(heads, MedusaHeads) else RecurrentDrafter(heads)

@@ -1,0 +1,1 @@
+"""Reads the drafters that others publish."""

@@ -1,0 +1,74 @@
+"""Reads a drafter's embedding, its head and the ids that the head stands for."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+
+from jaxspec.core.model import Model
+from jaxspec.core.modes import standard_promotion
+from jaxspec.models.checkpoints.drafters.common import Plan
+from jaxspec.models.checkpoints.hf_names import HEAD, BareNames
+from jaxspec.models.checkpoints.tensors import Tensors
+from jaxspec.models.checkpoints.weights import cast
+from jaxspec.models.network.draft_network import DraftNetwork, DraftVocabulary
+from jaxspec.models.network.transformer import Transformer
+
+EMBEDDING_TENSOR = "embed_tokens.weight"
+
+_OFFSETS = "d2t"
+_PROBED_IDS = 64
+# Rounding and fine-tuning leave an embedding's cosine far higher; another model's is near 0.
+_LEAST_COSINE = 0.7
+
+
+def read_vocabulary(
+    tensors: Tensors, names: BareNames, plan: Plan, network: DraftNetwork, target: Model
+) -> DraftVocabulary:
+    """What the checkpoint stores. The rest is borrowed, without the target's scale and cap."""
+    size, width, profile = target.vocab_size, network.config.width, network.profile
+    embedding = head = columns = None
+    if isinstance(target, Transformer):
+        if target.config.embedding_scale != 1:
+            embedding = target.embedding[...]
+        if target.config.logit_cap is not None:
+            head = (target.embedding if target.unembedding is None else target.unembedding)[...]
+
+    def on_device(key: str, weight: np.ndarray) -> jax.Array:
+        return jax.device_put(cast(key, weight, network.dtype))
+
+    if EMBEDDING_TENSOR in names or width != profile.embedding_width:
+        stored = names.read(EMBEDDING_TENSOR, (size, width))
+        if plan.has_targets_embedding and width == profile.embedding_width:
+            check_embedding(tensors.name, stored, target)
+        embedding = on_device(EMBEDDING_TENSOR, stored)
+    if HEAD in names or (plan.draft_ids, width) != (size, profile.hidden_width):
+        head = on_device(HEAD, names.read(HEAD, (plan.draft_ids, width)))
+    if _OFFSETS in tensors or plan.draft_ids != size:
+        columns = _columns(tensors, plan.draft_ids, size)
+    return DraftVocabulary(embedding, head, columns)
+
+
+@standard_promotion
+def check_embedding(name: str, stored: np.ndarray, target: Model) -> None:
+    """Raises unless `stored` is the target's embedding, or that of a fine-tuned copy."""
+    ids = np.linspace(0, len(stored) - 1, _PROBED_IDS).astype(np.int32)
+    ours, theirs = (
+        np.asarray(x, np.float64) for x in (stored[ids], target.embed(jnp.asarray(ids)))
+    )
+    if not np.vdot(ours, theirs) >= _LEAST_COSINE * np.linalg.norm(ours) * np.linalg.norm(theirs):
+        raise ValueError(
+            f"{name} was made for another target, with the same sizes but a different embedding"
+        )
+
+
+def _columns(tensors: Tensors, draft_ids: int, size: int) -> jax.Array | None:
+    own = np.arange(draft_ids)
+    ids = own + tensors.read_as(("I64", "I32"), _OFFSETS, (draft_ids,))
+    if ids.min() < 0 or ids.max() >= size or len(np.unique(ids)) < draft_ids:
+        raise ValueError(
+            f"{_OFFSETS} of {tensors.name} must hold the offset of each draft id to a different "
+            f"one of the target's {size}"
+        )
+    columns = np.full(size, draft_ids, np.int32)
+    columns[ids] = own
+    return None if np.array_equal(columns, np.arange(size)) else jax.device_put(columns)
