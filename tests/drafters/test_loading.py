@@ -75,6 +75,8 @@ def test_target_layers_come_before_the_configs(tmp_path):
         (write_eagle, {"speculators_model_type": "peagle"}, "one of eagle3, dflash, dspark"),
         (write_dflash, {"model_type": "gemma4_text"}, "model_type must be one of llama"),
         (write_dflash, {"dflash_config": {"target_layer_ids": [0]}}, "mask_token_id must be an id"),
+        (write_eagle, {"architectures": ["PEagleDraftModel"]}, "other than P-EAGLE"),
+        (write_dflash, {"dflash_config": {"projector_type": "domino"}}, "type must be null"),
         (write_dflash, {"block_size": 1}, "block_size must be from 2"),
         (
             write_dflash,
@@ -93,6 +95,13 @@ def test_what_is_refused(tmp_path, write, changes, message):
 def test_an_unknown_key_is_reported(tmp_path):
     with pytest.warns(UserWarning, match="states shift_label = True"):
         load(write_dflash(tmp_path, shift_label=True))
+
+
+@pytest.mark.parametrize("kind", ["llama", "phi3", "qwen3"])
+def test_llamas_layer_under_a_config_copied_from_the_target(tmp_path, kind):
+    copied = {"max_window_layers": 28, "sliding_window": 4, "use_sliding_window": False}
+    config = load(write_eagle(tmp_path)).network.config
+    assert load(write_eagle(tmp_path, model_type=kind, **copied)).network.config == config
 
 
 def test_a_stored_embedding_tells_the_target_from_another_of_its_size(tmp_path):

@@ -24,6 +24,8 @@ _OUTPUTS, _INPUTS = "target_layer_ids", "aux_hidden_state_layer_ids"
 
 def plan_z_lab(settings: Settings, target: Target) -> Plan:
     extra = settings.section("dflash_config")
+    if extra.get("projector_type") is not None:
+        raise extra.refusal("projector_type", "null, as SpecForge's other heads are not read")
 
     def place(key: str) -> Settings:
         return first_stated((extra, key), (settings, key))[0]

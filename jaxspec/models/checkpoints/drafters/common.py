@@ -18,7 +18,7 @@ _LAYER_KINDS = ("llama", "mistral", "qwen2", "qwen3")
 _HARMLESS = (
     *("architectures", "auto_map", "dtype", "torch_dtype", "transformers_version"),
     *("speculators_config", "speculators_version", "has_no_defaults_at_init"),
-    *("target_model_name_or_path", "draft_num_hidden_layers"),
+    *("target_model_name_or_path", "target_model_type", "draft_num_hidden_layers"),
     *("ttt_length", "step_loss_decay", "num_anchors"),
     "tie_word_embeddings",  # Its tensors tell whether it has a head.
 )
@@ -57,11 +57,22 @@ class Plan:
     has_targets_embedding: bool = True
 
 
+def class_names(settings: Settings) -> str:
+    """Those under `architectures`, in lower case."""
+    return str(settings.stated.get("architectures")).lower()
+
+
 def read_layers(settings: Settings, target: Target) -> TextModel:
     """The drafter's layers, once its own keys have been read. They must fit the target."""
     own = (
         settings.section("transformer_layer_config") if SPECULATORS in settings.stated else settings
     )
+    if own is settings and "llama" in class_names(settings):
+        # SpecForge builds Llama's layer from a copy of the target's config, of whatever family.
+        own.stated = {**own.stated, "model_type": "llama"}
+        own.drop("max_window_layers", "decoder_sparse_step")
+        if own.get("use_sliding_window") is False:
+            own.drop("sliding_window")
     kind = own.choice("model_type", _LAYER_KINDS)
     # speculators gives windows to Llama's layers too.
     window = windows(own, lambda _: False) if kind == "llama" and own is not settings else None

@@ -9,7 +9,7 @@ from flax import nnx
 from jaxspec.core.model import Model
 from jaxspec.models.checkpoints.checkpoint import JsonObject, reading_config
 from jaxspec.models.checkpoints.drafters.block import plan_deepspec, plan_speculators, plan_z_lab
-from jaxspec.models.checkpoints.drafters.common import SPECULATORS, Plan, Target
+from jaxspec.models.checkpoints.drafters.common import SPECULATORS, Plan, Target, class_names
 from jaxspec.models.checkpoints.drafters.eagle import plan_eagle
 from jaxspec.models.checkpoints.drafters.mtp import MTP_KINDS, is_shaped_like, plan_mtp
 from jaxspec.models.checkpoints.drafters.vocabulary import (
@@ -75,7 +75,9 @@ def load_network(
 def _planner(settings: Settings) -> _Planner | None:
     if SPECULATORS in settings.stated:
         return _SPECULATORS_KINDS[settings.choice(SPECULATORS, _SPECULATORS_KINDS)]
-    classes = str(settings.stated.get("architectures")).lower()
+    classes = class_names(settings)
+    if "peagle" in classes or "dflash2" in classes:
+        raise settings.refusal("architectures", "other than P-EAGLE and DFlash 2")
     if "dflash" in classes or "dflash_config" in settings.stated:
         return plan_z_lab
     if "dspark" in classes:
