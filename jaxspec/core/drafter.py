@@ -147,3 +147,8 @@ class Drafter(Protocol):
 def target_layers(drafter: Drafter | None) -> tuple[int, ...]:
     """The layers whose hidden states a drafter reads; none without a drafter."""
     return tuple(getattr(drafter, "target_layers", ()))
+
+
+def reads_prompt_states(drafter: Drafter) -> bool:
+    """Whether the target must run a whole prompt for this drafter. So it must, unless told."""
+    return getattr(drafter, "reads_prompt_states", True)

@@ -53,6 +53,9 @@ class Model(Protocol):
     Its cache is a pytree too. Every leaf has the batch as its first axis, so that the loop can
     copy and replace rows, and every row has its own length. Only `commit` changes a cache, so a
     rejected draft leaves nothing to roll back.
+
+    One whose cache is a `KVCache`, used only through `layer`, `commit` and `lengths`, may say so
+    with `supports_pages = True`. A `Scheduler` then keeps it in pages.
     """
 
     @property

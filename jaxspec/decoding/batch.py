@@ -72,7 +72,8 @@ class Batch:
         assert self._state is not None
         occupied = np.isin(np.arange(self.size), list(self.jobs))
         decoder = self._with_processors(decoder)
-        self._state = run_in_place(decoder, self._state, occupied, rounds, True)
+        state = self._caches.lend(self._state, self.jobs)
+        self._state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, True))
         self.is_busy = True
 
     def collect(self) -> list[Job]:
@@ -90,6 +91,7 @@ class Batch:
 
     def vacate(self, slot: int) -> Job:
         """Frees a slot."""
+        self._caches.release(self.jobs[slot])
         return self.jobs.pop(slot)
 
     def suspend(self, slot: int) -> Job:

@@ -1,7 +1,7 @@
 """Fills the caches of the jobs that join a batch, several in one pass."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import bucket
@@ -12,23 +12,58 @@ from jaxspec.core.types import PyTree
 from jaxspec.decoding.jobs import Job
 from jaxspec.decoding.layout import Histories, Layout
 from jaxspec.decoding.prefill import prefill
+from jaxspec.decoding.requests import CheckedRequest
+from jaxspec.decoding.state import DecodingState
 
 _TOKENS_A_PASS = 2048
 _PROMPTS_A_PASS = 16
 
 
 class SlotCaches:
-    """Each slot has a cache of its own, in its row of the state. Any model can run so."""
+    """Each slot has a cache of its own, in its row of the state. Any model can run so.
+
+    There is then always room, so most of these steps have work only in `PagedCaches`.
+    """
 
     def __init__(self, batch_size: int, chunk_size: int) -> None:
         self._batch_size, self._chunk_size = batch_size, chunk_size
         self.prefilled_tokens = self.reused_tokens = self.prefill_passes = 0
 
+    @property
+    def page_counts(self) -> tuple[int, int]:
+        """The pages in all, and those in use."""
+        return 0, 0
+
+    def clear(self) -> None:
+        """Forgets all that it holds."""
+
+    def check(self, request: CheckedRequest) -> None:
+        """Raises for a request that could never fit."""
+
+    def reserve(self, layout: Layout, job: Job) -> bool:
+        """Sets room aside for a job that is to join, or says that it must wait."""
+        return True
+
     def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
-        """Gives each job's `prefill` its memory."""
+        """Gives the `prefill` of each job that was just reserved its memory."""
         lacking = {job.prefill: job for job in jobs if job.prefill.memory is None}
         self._prefill_all(model, layout, dict.fromkeys(lacking.values(), 0))
         self.reused_tokens += sum(job.known for job in {*jobs} - {*lacking.values()})
+
+    def extend(self, tokens: int) -> bool:
+        """Makes room for each running job to gain `tokens`, or says that there is none."""
+        return True
+
+    def release(self, job: Job) -> None:
+        """Takes back the room of a job that has left its slot."""
+
+    def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
+        """The state with the caches of `jobs`, which are by slot, for one call."""
+        return state
+
+    def take_back(self, state: DecodingState) -> DecodingState:
+        """Undoes `lend`, for the state that the call gave."""
+        return state
 
     def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
         """Takes each job from its `cached` tokens on, beside others that lack about as many."""

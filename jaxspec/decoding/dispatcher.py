@@ -87,6 +87,7 @@ class Dispatcher:
                 self.enqueue(self.batch.vacate(slot))
             self._collect()
             self._suspend_all()
+            self.caches.clear()
             self.decoder = replace(self.decoder, model=model)
 
     def _launch(self, rounds: int) -> int:
@@ -94,6 +95,12 @@ class Dispatcher:
         self._admit()
         if any(job.request.stop_strings for job in self.batch.jobs.values()):
             rounds = 1
+        # Any job fits the pool on its own, so this ends, and the oldest always goes on.
+        while not self.caches.extend(rounds * (self.decoder.max_depth + 1)):
+            if rounds > 1:
+                rounds //= 2
+            else:
+                self._suspend(max(self.batch.jobs, key=self.batch.jobs.__getitem__))
         self.batch.launch(self.decoder, rounds)
         return rounds
 
@@ -106,7 +113,8 @@ class Dispatcher:
             self._lay_out_anew()
         batch, jobs = self.batch, []
         while self.waiting and len(batch.jobs) + len(jobs) < batch.size:
-            if not batch.layout.fits(self.waiting[0]):
+            first = self.waiting[0]
+            if not (batch.layout.fits(first) and self.caches.reserve(batch.layout, first)):
                 break
             jobs.append(heapq.heappop(self.waiting))
         if jobs:
@@ -145,6 +153,7 @@ class Dispatcher:
                 job.restart()
                 self.enqueue(job)
             self._suspend_all()
+            self.caches.clear()
             raise
 
 

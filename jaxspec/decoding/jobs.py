@@ -77,6 +77,10 @@ class Job:
         """How many tokens its cache holds between rounds: all but the last."""
         return len(self.request.prompt) + len(self.drawn) - 1
 
+    def known_tokens(self) -> list[int]:
+        """Those that `known` counts."""
+        return np.concatenate([self.request.prompt, self.drawn])[:-1].tolist()
+
     def read(self, slot: int, snapshot: Snapshot, output: Generation) -> bool:
         """Takes in the rounds that ran, and tells whether they ended it."""
         reason, strings = snapshot.finish_reason[slot], self.request.stop_strings

@@ -17,6 +17,7 @@ from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, To
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.jobs import Completion
 from jaxspec.decoding.options import Options, check_options
+from jaxspec.decoding.paged_caches import PAGE_SIZE
 from jaxspec.decoding.requests import Request, as_iterable, entry, filled, settings_by_row
 from jaxspec.decoding.scheduler import Scheduler
 from jaxspec.models.text.tokenizer import TextDecoder
@@ -41,6 +42,9 @@ def generate_many(
     skip: Container[tuple[int, int]] = (),
     progress: bool | None = None,
     lazy: bool = False,
+    paged: bool = False,
+    page_size: IntLike = PAGE_SIZE,
+    cache_bytes: IntLike | None = None,
     **options: Unpack[Options],
 ) -> Iterator[Completion]:
     """Runs each prompt in the first free slot of one batch, and yields each as it finishes.
@@ -62,6 +66,8 @@ def generate_many(
         lazy: Whether to read `prompts` as it goes, about a batch ahead, so that they may be
             endless. No setting may then have one entry a prompt, and a bad request raises only
             once those before it have been yielded.
+        paged: As in `Scheduler`, like `page_size` and `cache_bytes`. It pays where prompts share
+            a long prefix, or differ much in length.
     """
     check_options("generate_many", options)
     check_protocol("model", model, Model)
@@ -87,6 +93,9 @@ def generate_many(
         stop_strings=stop_strings,
         on_invalid=on_invalid,
         skip=skip,
+        paged=paged,
+        page_size=page_size,
+        cache_bytes=cache_bytes,
         **options,
     )
     requests = (filled(each, entry(by_row, index)) for index, each in enumerate(requests))

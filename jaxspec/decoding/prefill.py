@@ -1,12 +1,14 @@
 """Runs given tokens through a model, a chunk at a time."""
 
+from collections.abc import Callable
+
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
-from jaxspec.core.drafter import Drafter, TargetPass, target_layers
+from jaxspec.core.drafter import Drafter, TargetPass, reads_prompt_states, target_layers
 from jaxspec.core.mesh import vary, varying_axes
-from jaxspec.core.model import Block, Model
+from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.rows import check_batch_first
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import PyTree
@@ -21,11 +23,36 @@ def prefill(
     batch_size, width = sequences.prompts.shape
     capacity = min(sequences.total_capacity, model.context_length or sequences.total_capacity)
     cache = model.init_cache(batch_size, capacity)
-    drafter_state = None if drafter is None else drafter.init(model, sequences)
     check_batch_first("the model's cache", cache, batch_size)
-    check_batch_first("the drafter's state", drafter_state, batch_size)
+    drafter_state = _start_drafter(drafter, model, sequences)
     cached, size = jnp.zeros(batch_size, jnp.int32), min(chunk_size, width)
     return prefill_from(cached, (cache, drafter_state), model, sequences, drafter, size)
+
+
+def prefill_after_prefix(
+    cached: Int[Array, " B"],
+    cache: PyTree,
+    model: Model,
+    sequences: Sequences,
+    drafter: Drafter | None,
+    size: int,
+    prefix_size: int,
+) -> tuple[PyTree, PyTree]:
+    """`prefill`, on a cache that has each row's first `cached` tokens from elsewhere.
+
+    The drafter takes those in alone, in chunks of `prefix_size`, with zeros for hidden states.
+    """
+
+    def run_drafter(state: PyTree, block: Block, count: Array) -> PyTree:
+        assert drafter is not None
+        shapes = jax.eval_shape(lambda: model.forward(cache, block, layers=target_layers(drafter)))
+        blank = jax.tree.map(jnp.zeros_like, shapes)
+        return drafter.prefill(state, model, _seen(sequences, block, blank, count))
+
+    state = _start_drafter(drafter, model, sequences)
+    if drafter is not None and not reads_prompt_states(drafter):
+        state = _in_chunks(run_drafter, state, sequences, 0 * cached, cached, prefix_size)
+    return prefill_from(cached, (cache, state), model, sequences, drafter, size)
 
 
 def prefill_from(
@@ -41,36 +68,57 @@ def prefill_from(
     That token is the next round's root. No logits are computed, and the work follows the row that
     lacks most, in chunks of `size`.
     """
-    batch_size = len(cached)
+
+    def run(memory: tuple[PyTree, PyTree], block: Block, count: Array) -> tuple[PyTree, PyTree]:
+        cache, drafter_state = memory
+        output = model.forward(cache, block, layers=target_layers(drafter))
+        seen = _seen(sequences, block, output, count)
+        if drafter is not None:
+            drafter_state = drafter.prefill(drafter_state, model, seen)
+        return model.commit(cache, output.pending, seen.path, count), drafter_state
+
     lengths = jnp.where(sequences.finish_reason == FinishReason.INVALID, 0, sequences.total_lengths)
-    lengths = jnp.maximum(lengths - 1, cached)
-    nodes = jax.lax.broadcasted_iota(jnp.int32, (batch_size, size), 1)
+    return _in_chunks(run, memory, sequences, cached, jnp.maximum(lengths - 1, cached), size)
+
+
+def _start_drafter(drafter: Drafter | None, model: Model, sequences: Sequences) -> PyTree:
+    state = None if drafter is None else drafter.init(model, sequences)
+    check_batch_first("the drafter's state", state, len(sequences.tokens))
+    return state
+
+
+def _in_chunks(
+    run: Callable[[PyTree, Block, Array], PyTree],
+    carry: PyTree,
+    sequences: Sequences,
+    first: Int[Array, " B"],
+    end: Int[Array, " B"],
+    size: int,
+) -> PyTree:
+    """Calls `run` with each chunk of the tokens from `first` to `end`, and how many it holds."""
+    nodes = jax.lax.broadcasted_iota(jnp.int32, (len(first), size), 1)
     causal = nodes[:, :, None] >= nodes[:, None]
 
-    def run_chunk(index: Array | int, carry: tuple[PyTree, PyTree]) -> tuple[PyTree, PyTree]:
-        cache, drafter_state = carry
-        start = jnp.minimum(cached + index * size, lengths)
-        count = jnp.minimum(size, lengths - start)
+    def run_chunk(index: Array | int, carry: PyTree) -> PyTree:
+        start = jnp.minimum(first + index * size, end)
         positions = start[:, None] + nodes
         block = Block(_tokens_at(sequences, positions), positions, causal)
-        output = model.forward(cache, block, layers=target_layers(drafter))
-        if drafter is not None:
-            seen = TargetPass(
-                tokens=block.tokens,
-                positions=positions,
-                mask=causal,
-                hidden=output.hidden,
-                layers=output.layers,
-                logits=None,
-                path=nodes,
-                next_tokens=_tokens_at(sequences, positions + 1),
-                count=count,
-            )
-            drafter_state = drafter.prefill(drafter_state, model, seen)
-        return model.commit(cache, output.pending, nodes, count), drafter_state
+        return run(carry, block, jnp.minimum(size, end - start))
 
-    memory = vary(memory, varying_axes(sequences))
-    return jax.lax.fori_loop(0, -(-(lengths - cached).max() // size), run_chunk, memory)
+    carry = vary(carry, varying_axes(sequences))
+    return jax.lax.fori_loop(0, -(-(end - first).max() // size), run_chunk, carry)
+
+
+def _seen(sequences: Sequences, block: Block, output: ModelOutput, count: Array) -> TargetPass:
+    return TargetPass(
+        **vars(block),
+        hidden=output.hidden,
+        layers=output.layers,
+        logits=None,
+        path=jax.lax.broadcasted_iota(jnp.int32, block.tokens.shape, 1),
+        next_tokens=_tokens_at(sequences, block.positions + 1),
+        count=count,
+    )
 
 
 def _tokens_at(sequences: Sequences, positions: Array) -> Array:

@@ -8,7 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import flag, static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
 from jaxspec.core.model import Model
@@ -24,10 +24,12 @@ from jaxspec.decoding.caches import SlotCaches
 from jaxspec.decoding.dispatcher import Dispatcher
 from jaxspec.decoding.jobs import Completion, Job, Prefill
 from jaxspec.decoding.options import Options, check_options
+from jaxspec.decoding.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.decoding.prefill import CHUNK_SIZE
 from jaxspec.decoding.records import Records, keeps_logprobs
 from jaxspec.decoding.requests import Request, RequestChecker
 from jaxspec.decoding.state import as_decoder
+from jaxspec.models.network.paged_cache import PagedCache
 from jaxspec.models.text.tokenizer import TextDecoder
 
 
@@ -43,6 +45,8 @@ class SchedulerStats:
         reused_tokens: Those that did not have to, since their cache was there.
         prefill_passes: The passes of the model that prefill took.
         suspensions: How often a sample left its slot unfinished, to go on later.
+        pages: In the pool, once it has run; 0 without pages.
+        pages_in_use: Those that running samples hold, a shared one counted once.
     """
 
     waiting: int
@@ -51,6 +55,8 @@ class SchedulerStats:
     reused_tokens: int
     prefill_passes: int
     suspensions: int
+    pages: int = 0
+    pages_in_use: int = 0
 
 
 class Scheduler:
@@ -59,7 +65,14 @@ class Scheduler:
     Requests may be added and cancelled, and weights set, at any point of that loop, and a later
     loop goes on where it stopped. `len` counts the completions to come. Use it from one thread.
 
-    The arguments are those of `generate_many`, but none may have an entry for each prompt.
+    The other arguments are those of `generate_many`, but none may have an entry for each prompt.
+
+    Args:
+        paged: Whether to keep the cache in pages, where a prefix is stored and prefilled once. A
+            model that cannot, such as one with windows, has a cache for each slot in any case.
+        page_size: The tokens in a page.
+        cache_bytes: The size of the pool of pages. By default it grows to twice what the slots
+            could hold, but on an accelerator to no more than half the memory that is free now.
     """
 
     def __init__(
@@ -79,6 +92,9 @@ class Scheduler:
         stop_strings: str | Sequence[str] = (),
         on_invalid: Literal["raise", "flag"] = "raise",
         skip: Container[tuple[int, int]] = (),
+        paged: bool = True,
+        page_size: IntLike = PAGE_SIZE,
+        cache_bytes: IntLike | None = None,
         **options: Unpack[Options],
     ) -> None:
         check_options("Scheduler", options)
@@ -100,7 +116,14 @@ class Scheduler:
         self._num_samples = rows.num_samples
         chunk_size = options.get("prefill_chunk_size", CHUNK_SIZE)
         chunk_size = static_int("prefill_chunk_size", chunk_size, 1, MAX_TOKENS)
-        self._dispatcher = Dispatcher(decoder, batch_size, rows, SlotCaches(batch_size, chunk_size))
+        page_size = static_int("page_size", page_size, 1, MAX_TOKENS)
+        budget = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
+        if not flag("paged", paged) and budget is not None:
+            raise ValueError(f"cache_bytes needs paged=True; got {budget} without it")
+        blank = PagedCache.without_pages(model, page_size) if paged else None
+        sizes = batch_size, chunk_size
+        caches = SlotCaches(*sizes) if blank is None else PagedCaches(*sizes, blank, budget)
+        self._dispatcher = Dispatcher(decoder, batch_size, rows, caches)
 
     def add(self, request: TokenIds | Request) -> int:
         """Queues a list of ids or a `Request`, and returns its index, which counts from 0.
@@ -112,6 +135,7 @@ class Scheduler:
         samples = [each for each in range(self._num_samples) if (index, each) not in self._skip]
         try:
             checked = checker.checked(request, index, dispatcher.decoder.model)
+            dispatcher.caches.check(checked)
         except (TypeError, ValueError) as error:
             if self._raises:
                 raise type(error)(f"request {index}: {error}") from error
@@ -140,7 +164,8 @@ class Scheduler:
     def set_model(self, model: Model) -> None:
         """Takes new weights, of the same shapes, from the next round on. Nothing recompiles.
 
-        Running requests keep their tokens and those tokens' log-probs, and are prefilled again.
+        Cached prefixes are dropped. Running requests keep their tokens and those tokens'
+        log-probs, and are prefilled again.
         """
         check_protocol("model", model, Model)
         _check_same_but_for_weights(model, self._dispatcher.decoder.model)
@@ -162,6 +187,8 @@ class Scheduler:
             reused_tokens=caches.reused_tokens,
             prefill_passes=caches.prefill_passes,
             suspensions=dispatcher.suspensions,
+            pages=caches.page_counts[0],
+            pages_in_use=caches.page_counts[1],
         )
 
     def __len__(self) -> int:

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
@@ -14,6 +14,9 @@ from jaxspec.core.types import Backend, IntLike
 from jaxspec.models.network.window import Window, as_windows
 from jaxspec.ops.attention import append, cache_slots
 from jaxspec.ops.backend import check_backend
+
+NOWHERE = 2**31 - 1
+"""A slot past the end of any cache."""
 
 
 @pytree
@@ -124,19 +127,28 @@ class KVCache:
             alike[window, array.shape, array.dtype].append(index)
         for (window, *_), indices in alike.items():
             old, new = [stored[i] for i in indices], [fresh[i] for i in indices]
-            written = append(old, new, nodes, _slots(window, positions, lengths), backend=backend)
+            written = self._append(old, new, nodes, _slots(window, positions, lengths), backend)
             for index, array in zip(indices, written, strict=True):
                 stored[index] = array
-        layers = len(pending)
-        return KVCache(tuple(stored[:layers]), tuple(stored[layers:]), lengths, self.windows)
+        keys, values = tuple(stored[: len(pending)]), tuple(stored[len(pending) :])
+        return replace(self, keys=keys, values=values, lengths=lengths)
+
+    def _append(
+        self,
+        stored: Sequence[Array],
+        fresh: Sequence[Array],
+        nodes: Int[Array, "B M"],
+        slots: Int[Array, "B M"],
+        backend: Backend,
+    ) -> list[Array]:
+        return append(stored, fresh, nodes, slots, backend=backend)
 
 
 def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
-    """Where each position goes, or past the end of any cache if it is not to be kept."""
+    """Where each position goes, or `NOWHERE` if it is not to be kept."""
     last = lengths[:, None] - 1
-    nowhere = jnp.iinfo(jnp.int32).max
     if window is None:
-        return jnp.where(positions <= last, positions, nowhere)
+        return jnp.where(positions <= last, positions, NOWHERE)
     # A block may be longer than the ring. Writing only its survivors keeps the slots distinct.
     kept = (positions <= last) & window.reaches(last, positions)
-    return jnp.where(kept, window.slot(positions), nowhere)
+    return jnp.where(kept, window.slot(positions), NOWHERE)

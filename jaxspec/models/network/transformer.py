@@ -85,6 +85,11 @@ class Transformer(nnx.Module):
         """The dtype of the weights, the hidden states and the cache."""
         return self.embedding.dtype
 
+    @property
+    def supports_pages(self) -> bool:
+        """True: a `Scheduler` may page its cache, unless it has windows or recurrent layers."""
+        return True
+
     def inexact_parts(self) -> tuple[str, ...]:
         """Its sums that pass by the library's products, norms and attention, in words."""
         parts = {

@@ -1,0 +1,135 @@
+"""A key-value cache whose rows are lists of pages in one pool, which several rows may share."""
+
+import functools
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Int
+
+from jaxspec.core.mesh import mesh_of
+from jaxspec.core.model import Model
+from jaxspec.core.modes import jit
+from jaxspec.core.pytree import pytree
+from jaxspec.core.rows import gather
+from jaxspec.core.types import AnyArray, Backend
+from jaxspec.models.network.kv_cache import NOWHERE, KVCache, LayerCache
+from jaxspec.ops.attention import append
+
+
+@pytree
+@dataclass(frozen=True)
+class PagedCache(KVCache):
+    """Its `keys` and `values` are the pool: `[1, num_kv_heads, pages * page_size, head_dim]`.
+
+    To `commit` that is one long row. A page that a row writes to must be in no other row.
+
+    Attributes:
+        table: `[B, W]`: each row's pages in order, then -1.
+    """
+
+    table: Array
+    page_size: int = field(metadata={"static": True})
+
+    @staticmethod
+    def without_pages(model: Model, page_size: int) -> "PagedCache | None":
+        """A pool of no pages for `model`, or None if it cannot run on pages."""
+        if not getattr(model, "supports_pages", False) or mesh_of(model).size > 1:
+            return None
+        cache = jax.eval_shape(lambda: model.init_cache(1, 1))
+        if type(cache) is not KVCache or any(cache.windows):
+            return None
+        keys, values = jax.tree.map(
+            lambda leaf: jnp.zeros((1, leaf.shape[1], 0, leaf.shape[3]), leaf.dtype),
+            (cache.keys, cache.values),
+        )
+        lengths, table = jnp.zeros(0, jnp.int32), jnp.zeros((0, 0), jnp.int32)
+        return PagedCache(keys, values, lengths, cache.windows, table, page_size)
+
+    @property
+    def num_pages(self) -> int:
+        return self.keys[0].shape[2] // self.page_size
+
+    @property
+    def page_bytes(self) -> int:
+        """Of one page, over all layers."""
+        return sum(self._page_entries(each) * each.itemsize for each in (*self.keys, *self.values))
+
+    @property
+    def most_pages(self) -> int:
+        """As many as 32-bit offsets can address."""
+        return (NOWHERE - 1) // max(map(self._page_entries, self.keys))
+
+    def grown(self, num_pages: int) -> "PagedCache":
+        """The pool with blank pages at its end, up to `num_pages`."""
+        more = ((0, 0), (0, 0), (0, (num_pages - self.num_pages) * self.page_size), (0, 0))
+        keys, values = jax.tree.map(lambda pool: jnp.pad(pool, more), (self.keys, self.values))
+        return replace(self, keys=keys, values=values)
+
+    def with_rows(self, table: np.ndarray, lengths: np.ndarray) -> "PagedCache":
+        """The same pool, for other rows."""
+        on_device = jax.device_put({"table": table, "lengths": lengths})
+        return replace(self, **on_device)
+
+    def copied(self, sources: AnyArray, targets: AnyArray) -> "PagedCache":
+        """With the pages `sources` written over `targets`. It consumes the pool."""
+        keys, values = _copy((self.keys, self.values), sources, targets, self.page_size)
+        return replace(self, keys=keys, values=values)
+
+    def layer(self, index: int) -> LayerCache:
+        """The part that layer `index` attends to, gathered through the table."""
+        keys, values = (
+            _by_row(pools[index], self.table, self.lengths, self.page_size)
+            for pools in (self.keys, self.values)
+        )
+        return LayerCache(keys, values, self.lengths)
+
+    def _append(
+        self,
+        stored: Sequence[Array],
+        fresh: Sequence[Array],
+        nodes: Int[Array, "B M"],
+        slots: Int[Array, "B M"],
+        backend: Backend,
+    ) -> list[Array]:
+        places, offsets = jnp.divmod(slots, self.page_size)
+        pages = gather(self.table, places)
+        exists = (places < self.table.shape[1]) & (pages >= 0)
+        slots = jnp.where(exists, pages * self.page_size + offsets, NOWHERE)
+        rows, count = fresh[0].shape[:2]
+        nodes = jnp.clip(nodes, 0, count - 1) + count * jnp.arange(rows, dtype=jnp.int32)[:, None]
+        fresh = [each.reshape(1, -1, *each.shape[2:]) for each in fresh]
+        return append(stored, fresh, nodes.reshape(1, -1), slots.reshape(1, -1), backend=backend)
+
+    def _page_entries(self, pool: Array) -> int:
+        return pool.shape[1] * self.page_size * pool.shape[3]
+
+
+def _tiles(pool: Array, pages: Array, page_size: int) -> tuple[Array, Array]:
+    """The pool as `[tiles, page_size, D]`, and `[..., H, W]` tiles for `[..., W]` pages."""
+    _, heads, slots, head_dim = pool.shape
+    first = jnp.arange(heads, dtype=jnp.int32)[:, None] * (slots // page_size)
+    return pool.reshape(-1, page_size, head_dim), first + pages[..., None, :]
+
+
+@functools.partial(jit, static_argnames="page_size")  # Traced once, not twice a layer.
+def _by_row(pool: Array, table: Array, lengths: Array, page_size: int) -> Array:
+    tiles, index = _tiles(pool, jnp.maximum(table, 0), page_size)
+    rows = tiles.at[index].get(mode="clip").reshape(*index.shape[:2], -1, tiles.shape[-1])
+    # What another request left past a row's end may be NaN, which no weight of 0 would hide.
+    filled = jnp.arange(rows.shape[2]) < lengths[:, None]
+    return jnp.where(filled[:, None, :, None], rows, 0)
+
+
+_Pools = tuple[tuple[Array, ...], tuple[Array, ...]]
+
+
+@functools.partial(jit, static_argnames="page_size", donate_argnames="pools")
+def _copy(pools: _Pools, sources: AnyArray, targets: AnyArray, page_size: int) -> _Pools:
+    def copy(pool: Array) -> Array:
+        tiles, (old, new) = _tiles(pool, jnp.stack([sources, targets]), page_size)
+        return tiles.at[new].set(tiles[old]).reshape(pool.shape)
+
+    return jax.tree.map(copy, pools)
