@@ -57,6 +57,35 @@ class TableModel:
         return row[: self.vocab_size].astype(np.float64)
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class KeyedModel(TableModel):
+    """The same function, with the terms of the checksum in a `KVCache` of two heads."""
+
+    supports_pages = True
+
+    def init_cache(self, batch_size, capacity):
+        return js.KVCache.empty(batch_size, capacity, num_layers=1, num_kv_heads=2, head_dim=1)
+
+    def forward(self, cache, block, pending=None, *, layers=()):
+        layer = cache.layer(0)
+        filled = jnp.arange(layer.keys.shape[2]) < layer.lengths[:, None]
+        # As in attention, the values past the end get a weight of 0.
+        total = (filled * (layer.keys[:, 0, :, 0] + layer.values[:, 1, :, 0])).sum(axis=1)
+        output = super().forward(total.astype(jnp.int32), block, None, layers=layers)
+        # The stamp makes a cache that other weights wrote useless, and NaN logits poison it.
+        stamp = self.table[0, 0, 0]
+        stale = (filled * jnp.abs(layer.keys[:, 1, :, 0] - stamp)).sum(axis=1) + 0 * total
+        own = output.pending + 0 * output.hidden[..., 0]
+        keys = jnp.stack([3 * own, jnp.full_like(own, stamp)], axis=-1)[..., None]
+        values = jnp.stack([own, -2 * own], axis=-1)[..., None]
+        hidden = jnp.where(stale[:, None, None] == 0, output.hidden, jnp.nan)
+        return js.ModelOutput(hidden, [js.PendingKV(keys, values)], output.layers)
+
+    def commit(self, cache, pending, nodes, count):
+        return cache.commit(pending, nodes, count)
+
+
 def table_model(logits, **fields):
     """A model with constant logits `[V]`, or logits for each last token, `[V, V]`."""
     width = np.shape(logits)[-1]

@@ -52,15 +52,16 @@ class Batch:
         self.is_busy = False
         self._state: DecodingState | None = None
 
-    def seat(self, decoder: Decoder, jobs: Sequence[Job]) -> None:
-        """Prefills `jobs`, and puts them in free slots."""
-        free = (slot for slot in range(self.size) if slot not in self.jobs)
-        seats = dict(zip(free, jobs, strict=False))
-        self.jobs |= seats
+    def free_slots(self) -> list[int]:
+        return [slot for slot in range(self.size) if slot not in self.jobs]
+
+    def start(self, decoder: Decoder, slots: Sequence[int]) -> None:
+        """Prefills the jobs that were just given these slots, and writes their rows."""
+        jobs = [self.jobs[slot] for slot in slots]
         with backend_scope(decoder.backend):
             self._caches.fill(decoder.model, self.layout, jobs)
         outline = Outline.of(self._with_processors(decoder))
-        for slot, job in seats.items():
+        for slot, job in zip(slots, jobs, strict=True):
             row = self._row(job, outline)
             if self._state is None:
                 self._state = repeat_rows(row, self.size)
@@ -76,8 +77,8 @@ class Batch:
         self._state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, True))
         self.is_busy = True
 
-    def collect(self) -> list[Job]:
-        """Waits for the device, and returns the jobs that have ended. Their slots are free."""
+    def collect(self) -> list[int]:
+        """Waits for the device, and returns the slots of the jobs that have ended, oldest first."""
         if not self.is_busy:
             return []
         assert self._state is not None
@@ -87,7 +88,7 @@ class Batch:
             output = jax.tree.map(np.array, jax.device_get(output))
         ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output)]
         self.is_busy = False
-        return sorted(map(self.vacate, ended))
+        return sorted(ended, key=self.jobs.__getitem__)
 
     def vacate(self, slot: int) -> Job:
         """Frees a slot."""

@@ -105,20 +105,22 @@ class Dispatcher:
         return rounds
 
     def _collect(self) -> None:
-        self.finished += self.batch.collect()
+        for slot in self.batch.collect():
+            self.finished.append(self.batch.vacate(slot))
 
     def _admit(self) -> None:
         free = self.batch.size - len(self.batch.jobs)
         if not all(map(self.batch.layout.fits, heapq.nsmallest(free, self.waiting))):
             self._lay_out_anew()
-        batch, jobs = self.batch, []
-        while self.waiting and len(batch.jobs) + len(jobs) < batch.size:
+        batch, taken = self.batch, []
+        for slot in batch.free_slots()[: len(self.waiting)]:
             first = self.waiting[0]
             if not (batch.layout.fits(first) and self.caches.reserve(batch.layout, first)):
                 break
-            jobs.append(heapq.heappop(self.waiting))
-        if jobs:
-            batch.seat(self.decoder, jobs)
+            batch.jobs[slot] = heapq.heappop(self.waiting)
+            taken.append(slot)
+        if taken:
+            batch.start(self.decoder, taken)
 
     def _lay_out_anew(self) -> None:
         """Makes room for all that wait, but for kinds past the limit, which need an empty batch."""

@@ -59,7 +59,9 @@ class PagedCaches(SlotCaches):
         self._blank, self._page_size = blank, blank.page_size
         self._is_fixed, self._width = cache_bytes is not None, 0
         budget = _default_budget() if cache_bytes is None else cache_bytes
-        self._most_pages = min(blank.most_pages, (budget or 2**62) // blank.page_bytes)
+        self._most_pages = blank.most_pages
+        if budget is not None:
+            self._most_pages = min(self._most_pages, budget // blank.page_bytes)
         if self._is_fixed and not self._most_pages:
             raise ValueError(
                 f"cache_bytes must hold at least one page, {blank.page_bytes}; got {cache_bytes}"

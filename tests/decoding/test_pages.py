@@ -1,6 +1,9 @@
 """The scheduler's pages, on a table model whose logits show any fault in its keys or values."""
 
-from dataclasses import dataclass
+import itertools
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
 
 import chex
 import jax
@@ -10,42 +13,15 @@ import pytest
 
 import jaxspec as js
 from jaxspec.decoding.page_pool import PagePool
+from jaxspec.decoding.paged_caches import PagedCaches
+from jaxspec.models.network.paged_cache import PagedCache
 from tests.decoding.cases import Case, outcomes
-from tests.tables import BUSHY, TableModel, noisy_copy, random_model
+from tests.tables import BUSHY, KeyedModel, TableModel, noisy_copy, random_model
 
 KEY, GREEDY = jax.random.key(0), js.SamplingParams(0.0)
 PAGE, PAGE_BYTES = 4, 4 * 2 * 2 * 4
 SIZES = {"max_new_tokens": 6, "capacity": 16, "prompt_capacity": 32, "prefill_chunk_size": 3}
 SYSTEM = [1, 2, 3, 4, 0, 1, 2, 3, 3, 2]
-
-
-@jax.tree_util.register_dataclass
-@dataclass(frozen=True)
-class KeyedModel(TableModel):
-    """The same function, with the terms of the checksum in a `KVCache` of two heads."""
-
-    supports_pages = True
-
-    def init_cache(self, batch_size, capacity):
-        return js.KVCache.empty(batch_size, capacity, num_layers=1, num_kv_heads=2, head_dim=1)
-
-    def forward(self, cache, block, pending=None, *, layers=()):
-        layer = cache.layer(0)
-        filled = jnp.arange(layer.keys.shape[2]) < layer.lengths[:, None]
-        # As in attention, the values past the end get a weight of 0.
-        total = (filled * (layer.keys[:, 0, :, 0] + layer.values[:, 1, :, 0])).sum(axis=1)
-        output = super().forward(total.astype(jnp.int32), block, None, layers=layers)
-        # The stamp makes a cache that other weights wrote useless, and NaN logits poison it.
-        stamp = self.table[0, 0, 0]
-        stale = (filled * jnp.abs(layer.keys[:, 1, :, 0] - stamp)).sum(axis=1) + 0 * total
-        own = output.pending + 0 * output.hidden[..., 0]
-        keys = jnp.stack([3 * own, jnp.full_like(own, stamp)], axis=-1)[..., None]
-        values = jnp.stack([own, -2 * own], axis=-1)[..., None]
-        hidden = jnp.where(stale[:, None, None] == 0, output.hidden, jnp.nan)
-        return js.ModelOutput(hidden, [js.PendingKV(keys, values)], output.layers)
-
-    def commit(self, cache, pending, nodes, count):
-        return cache.commit(pending, nodes, count)
 
 
 MODEL, OTHER = (KeyedModel(random_model(seed).table) for seed in (1, 2))
@@ -136,6 +112,26 @@ def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_runs():
     for prompt in prompts:
         pool.add(prompt)
     assert [each.tokens for each in pool] == [greedy(prompt, 16) for prompt in prompts]
+
+
+@pytest.mark.parametrize("step", ["reserve", "fill", "take_back", "release"])
+def test_an_interruption_at_any_step_loses_no_request_and_no_page(monkeypatch, step):
+    calls, method = itertools.count(), getattr(PagedCaches, step)
+
+    def interrupted(*arguments):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return method(*arguments)
+
+    monkeypatch.setattr(PagedCaches, step, interrupted)
+    pool, done, prompts = scheduler(), [], [[*SYSTEM, own] for own in range(5)]
+    for prompt in prompts:
+        pool.add(prompt)
+    with pytest.raises(KeyboardInterrupt):
+        done += pool
+    done += pool
+    assert [each.tokens for each in done] == [greedy(prompt) for prompt in prompts]
+    check_accounts(pool)
 
 
 def check_accounts(pool):
@@ -231,6 +227,20 @@ def test_evicting_a_page_forgets_those_after_it_but_frees_none_in_use():
     pool.release([second])
     assert sorted(pool.take(2)) == sorted([first, second])
     assert (pool.available, pool.index.match([1, 2]), pool.users[third]) == (0, ([], 0), 1)
+
+
+def test_pages_hold_the_bits_that_rows_would_and_take_nothing_past_their_table(backend):
+    sizes = {"num_layers": 1, "num_kv_heads": 2, "head_dim": 4, "dtype": jnp.bfloat16}
+    model = SimpleNamespace(supports_pages=True, init_cache=partial(js.KVCache.empty, **sizes))
+    lengths, table = np.int32([3, 7, 3]), np.int32([[4, 1], [2, 0], [3, -1]])
+    paged = PagedCache.without_pages(model, PAGE).grown(5).with_rows(table, lengths)
+    rows = replace(model.init_cache(3, 8), lengths=jnp.asarray(lengths))
+    fresh = jnp.arange(1, 73, dtype=jnp.bfloat16).reshape(3, 3, 2, 4)
+    chosen = [js.PendingKV(fresh, -fresh)], jnp.array([[2, 0], [1, 2], [0, 1]]), jnp.full(3, 2)
+    paged, rows = paged.commit(*chosen, backend=backend), rows.commit(*chosen, backend="xla")
+    np.testing.assert_array_equal(paged.layer(0).keys[:2], rows.keys[0][:2])
+    np.testing.assert_array_equal(paged.layer(0).values[2, :, :4], rows.values[0][2, :, :4])
+    assert np.flatnonzero(paged.keys[0][0, 0, :, 0]).tolist() == [3, 4, 15, 19]
 
 
 def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():

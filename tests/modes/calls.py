@@ -8,7 +8,7 @@ import numpy as np
 
 import jaxspec as js
 from jaxspec import testing
-from tests.tables import BUSHY, CHECKSUMS, VOCAB, FixedDrafter, TableModel
+from tests.tables import BUSHY, CHECKSUMS, VOCAB, FixedDrafter, KeyedModel, TableModel
 
 CALLS = {}
 
@@ -234,6 +234,14 @@ def scheduling(keys):
     done = pool.step()
     pool.set_model(table())
     return [each.output for each in (*done, *pool)]
+
+
+@call
+def paging(keys):
+    model = KeyedModel(table().table)
+    pool = js.Scheduler(keys[0], model, batch_size=1, page_size=2, num_samples=2, max_new_tokens=2)
+    pool.add([1, 2, 3, 4])
+    return [each.tokens for each in pool]
 
 
 @call
