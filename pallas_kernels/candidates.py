@@ -32,7 +32,7 @@ def select_sorted(source: Source, summary: Summary, *, vocab_size: int, limit: i
     rows = source.logits.shape[0]
 
     def body(place: Place, inputs: tuple[list[Source], Summary], outputs: Candidates) -> None:
-        row = load_row(place, *inputs, vocab_size)
+        row = load_row(place, *inputs, vocab_size, details=True)
         best, kept = _best_kept(place, row, limit)
         place.write(outputs[2:], [kept.size, row.ok])
 

@@ -35,11 +35,17 @@ class Cutoffs(NamedTuple):
         dtypes += [jnp.int32, jnp.float32, jnp.float32] if details else []
         return Cutoffs(*(jax.ShapeDtypeStruct((rows,), dtype) for dtype in dtypes))
 
+    @staticmethod
+    def blank() -> list[Array]:
+        """The entries, without details, of a row that keeps nothing."""
+        zero = jnp.float32(0)
+        return [jnp.float32(jnp.inf), jnp.int32(0), zero, zero, jnp.float32(1), jnp.bool_(False)]
 
-def cutoff_values(row: Row, kept: Prefix, details: bool) -> list[Array]:
+
+def cutoff_values(row: Row, kept: Prefix, details: bool) -> list[Array | None]:
     """One row's entries of `Cutoffs`."""
     values = [kept.value, kept.last_id, row.peak, kept.mass, row.scale, row.ok]
-    return [*values, kept.size, row.total, row.raw_total()] if details else values
+    return [*values, kept.size, row.total, row.raw_total] if details else values
 
 
 def find_cutoffs(
@@ -49,7 +55,7 @@ def find_cutoffs(
     rows = count_rows(sources)
 
     def body(place: Place, inputs: tuple[Sequence[Source], Summary], outputs: Cutoffs) -> None:
-        row = load_row(place, *inputs, vocab_size)
+        row = load_row(place, *inputs, vocab_size, details)
         place.write(outputs, cutoff_values(row, find_kept(place, row).whole, details))
 
     outputs, blocks = Cutoffs.shapes(rows, details), cluster_size(rows, vocab_size)

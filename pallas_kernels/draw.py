@@ -54,7 +54,7 @@ def draw(
     ) -> None:
         (sources, summary, seeds), (draws, cutoffs) = inputs, outputs
         request, position = seeds.address(place)
-        row = load_row(place, sources, summary, vocab_size)
+        row = load_row(place, sources, summary, vocab_size, details)
         key = threefry(request, np.uint32(tag), position)
         known = find_kept(place, row) if details else None
         token, stands = _propose(place, row, key, known and known.whole)
@@ -135,23 +135,31 @@ def _judge(
 ) -> tuple[Array, Array]:
     """Whether top-p keeps `token`, given its own chunk; and whether the summary left that open."""
     logit, chunk, chunks = row.logits.at(token), token >> 7, simt.iota(row.masses.size)
-    ahead = (logits > logit) | ((logits == logit) & (ids < token))
-    rivals = jnp.where(chunks < chunk, row.maxima >= logit, (row.maxima > logit) & (chunks > chunk))
-    room = row.top_p * row.total - jnp.sum(jnp.where(ahead, row.weight(logits), 0.0))
-    most = jnp.sum(jnp.where(rivals, row.masses, 0.0))
-    least = jnp.sum(jnp.where(rivals, row.weight(row.maxima), 0.0))
-    unsure = (least < room) & (most >= room)
+
+    def bound() -> tuple[Array, Array, Array]:
+        ahead = (logits > logit) | ((logits == logit) & (ids < token))
+        room = row.top_p * row.total - jnp.sum(jnp.where(ahead, row.weight(logits), 0.0))
+        most = jnp.sum(jnp.where(rivals(), row.masses, 0.0))
+        least = jnp.sum(jnp.where(rivals(), row.weight(row.maxima), 0.0))
+        return room, most < room, (least < room) & (most >= room)
+
+    def rivals() -> Array:
+        later = (row.maxima > logit) & (chunks > chunk)
+        return jnp.where(chunks < chunk, row.maxima >= logit, later)
+
+    if kept is not None:  # The bounds then only end the attempts where they would have ended.
+        unsure = simt.cond(row.top_p < _LIKELY, lambda: bound()[2], lambda: jnp.bool_(False))
+        return kept.holds(logit, token), unsure
+    room, sure, unsure = bound()
 
     def weights_ahead(chunks: Array, tile: Array) -> list[Array]:
         ties = simt.equal(tile, logit) * simt.across(jnp.where(chunks < chunk, 1.0, 0.0))
         return [row.weight(tile) * (simt.greater(tile, logit) + ties)]
 
     def look_closer() -> Array:
-        if kept is not None:
-            return kept.holds(logit, token)
-        return jnp.sum(sum_chunks(place, [row.logits], rivals, weights_ahead)[0]) < room
+        return jnp.sum(sum_chunks(place, [row.logits], rivals(), weights_ahead)[0]) < room
 
-    return simt.cond(unsure, look_closer, lambda: most < room), unsure
+    return simt.cond(unsure, look_closer, lambda: sure), unsure
 
 
 def _draw_from(kept: Kept, row: Row, key: Key) -> Array:

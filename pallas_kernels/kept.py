@@ -14,19 +14,19 @@ from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
 from pallas_kernels.floor import fewest_above, first_floor
 from pallas_kernels.launch import Place
-from pallas_kernels.row import Row, load_chunks
+from pallas_kernels.row import Row
 from pallas_kernels.selection import Last, select_last
 from pallas_kernels.shortlist import CAPACITY, Shortlist, shortlist
 from pallas_kernels.simt import CHUNK
 from pallas_kernels.sweep import sum_chunks
 
 _TIE_BITS = 8  # A chunk's count of ties, up to 128, shares a number with its count above them.
-_LIKELY_TO_FIT = 0.8 * CAPACITY
+_LIKELY_TO_FIT = CAPACITY * 4 // 5
 
 
 class Prefix(NamedTuple):
     """The tokens above `value`, and those equal to it up to `last_id`. In an unfiltered row,
-    their `size` needs a summary with details."""
+    their `size` needs its details."""
 
     value: Array
     last_id: Array
@@ -65,8 +65,7 @@ class _Band(NamedTuple):
 
 
 def everything(row: Row) -> Kept:
-    ref = row.summary.counts
-    count = jnp.int32(0) if ref is None else jnp.sum(load_chunks(ref).astype(jnp.int32))
+    count = jnp.int32(0) if row.finite is None else row.finite
     whole = Prefix(jnp.float32(LOWEST), jnp.int32(row.logits.size - 1), row.total, count)
     return Kept(whole, whole, row.masses, Shortlist.empty())
 
@@ -76,13 +75,13 @@ def nothing(row: Row) -> Kept:
     return Kept(none, none, simt.full(row.masses.shape, 0, jnp.float32), Shortlist.empty())
 
 
-def find_kept(place: Place, row: Row, needed: Array | bool = True) -> Kept:
+def find_kept(place: Place, row: Row) -> Kept:
     """Every block of the cluster must call this, and each gets the whole result."""
-    needed, greedy = needed & row.ok, row.top_k == 1
+    greedy = row.top_k == 1
     filtered = (row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST)
-    kept = simt.cond(needed & ~filtered, lambda: everything(row), lambda: nothing(row))
-    kept = simt.cond(needed & greedy, lambda: _best_alone(row), lambda: kept)
-    return simt.cond(needed & filtered & ~greedy, lambda: _search(place, row), lambda: kept)
+    kept = simt.cond(row.ok & ~filtered, lambda: everything(row), lambda: nothing(row))
+    kept = simt.cond(row.ok & greedy, lambda: _best_alone(row), lambda: kept)
+    return simt.cond(row.ok & filtered & ~greedy, lambda: _search(place, row), lambda: kept)
 
 
 def _best_alone(row: Row) -> Kept:
@@ -115,7 +114,11 @@ def _search(place: Place, row: Row) -> Kept:
         )
         return jnp.where(listed.size > CAPACITY, narrow + 1, 2), band, listed
 
-    narrow = jnp.where(fewest_above(row, floor) <= _LIKELY_TO_FIT, 0, 1)
+    narrow = simt.cond(
+        row.top_k <= CAPACITY,
+        lambda: jnp.where(fewest_above(row, floor) <= _LIKELY_TO_FIT, 0, 1),
+        lambda: jnp.int32(1),
+    )
     _, band, listed = lax.while_loop(lambda s: s[0] < 2, turn, (narrow, above_floor, none.listed))
     settled = Kept(band.tallied, band.tallied, band.masses, listed)
     return simt.cond(listed.size > 0, lambda: _cut(row, settled), lambda: settled)
@@ -143,11 +146,15 @@ def _cut(row: Row, kept: Kept) -> Kept:
 
 
 def _tally(place: Place, row: Row, last: Last) -> _Band:
-    def terms(_: Array, tile: Array) -> tuple[Array, Array]:
-        above, below = simt.greater(tile, last.value), simt.greater(last.low, tile)
-        return above * row.weight(tile), above * ((1 << _TIE_BITS) - 1) + (1 - below)
+    def terms(logits: Array) -> tuple[Array, Array]:
+        above, below = simt.greater(logits, last.value), simt.greater(last.low, logits)
+        return above * row.weight(logits), above * ((1 << _TIE_BITS) - 1) + (1 - below)
 
-    masses, counts = sum_chunks(place, [row.logits], row.maxima >= last.low, terms, count=2)
+    crowded = (row.maxima >= last.low) & ~row.lone(last.low)
+    sums = sum_chunks(place, [row.logits], crowded, lambda _, tile: terms(tile), count=2)
+    masses, counts = (
+        jnp.where(crowded, *either) for either in zip(sums, terms(row.maxima), strict=True)
+    )
     counts = counts.astype(jnp.int32)
     ties = counts & ((1 << _TIE_BITS) - 1)
 
@@ -159,13 +166,13 @@ def _tally(place: Place, row: Row, last: Last) -> _Band:
         packed = jnp.max(jnp.where(kept_ties > 0, packed, 0))
         ids, logits = row.logits.chunk(packed >> _TIE_BITS)
         tied = logits == last.value
-        seen, _ = simt.cumsum(jnp.where(tied, 1, 0))
+        seen, _ = simt.cumsum(tied)
         wanted = tied & (seen <= (packed & ((1 << _TIE_BITS) - 1)))
         return kept_ties, jnp.max(jnp.where(wanted, ids, 0))
 
     decided = last.ties > 0
     kept_ties, last_id = simt.cond(
-        decided & (jnp.sum(ties) > last.ties),
+        decided & (last.ties < row.logits.size),
         drop_surplus,
         lambda: (ties * decided.astype(jnp.int32), jnp.where(decided, row.logits.size - 1, -1)),
     )

@@ -1,7 +1,7 @@
 """The target's and the draft's distributions at a node, and what one leaves of the other."""
 
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax
@@ -16,7 +16,7 @@ from pallas_kernels.launch import Place
 from pallas_kernels.noise import Key, race, race_speeds
 from pallas_kernels.row import load_chunks
 from pallas_kernels.simt import CHUNK, Ref
-from pallas_kernels.sources import Logits
+from pallas_kernels.sources import Logits, row_of
 from pallas_kernels.sweep import sum_chunks
 
 # Where nothing is left of `p - q`, this much of `p` is; it is too little to win otherwise.
@@ -27,13 +27,14 @@ _LEAST_RESIDUAL = 2.0**-60
 @dataclasses.dataclass(frozen=True)
 class Side:
     """The target's or the draft's `[rows, nodes, width]` logits, of which `size` are real. Their
-    `rows * nodes` cutoffs and chunks' maxima start at the entry `first`."""
+    cutoffs and chunks' maxima start at the entry `first`, with `strides` for a row and a node."""
 
     logits: Ref
     cutoffs: Cutoffs
-    maxima: Ref
+    maxima: Sequence[Ref]
     size: int = dataclasses.field(metadata={"static": True})
     first: int = dataclasses.field(metadata={"static": True})
+    strides: tuple[int, int] = dataclasses.field(metadata={"static": True})
 
     def score(self, place: Place, nodes: Array, tokens: Array) -> tuple[Array, Array]:
         """The probability of each token at its node, and whether that node's row is valid."""
@@ -48,13 +49,13 @@ class Side:
         odds, node = self._odds(place, node), jnp.minimum(node, self.logits.shape[1] - 1)
         return Distribution(
             Logits(self.logits.at[place.row, node], self.size),
-            self.maxima.at[self._entries(place, node)],
+            row_of(self.maxima, self._entries(place, node)),
             odds._replace(factor=odds.factor * factor),
         )
 
     def _entries(self, place: Place, nodes: Array) -> Array:
-        length = self.logits.shape[1]
-        return self.first + place.row * length + jnp.minimum(nodes, length - 1)
+        nodes = jnp.minimum(nodes, self.logits.shape[1] - 1)
+        return self.first + place.row * self.strides[0] + nodes * self.strides[1]
 
     def _odds(self, place: Place, nodes: Array) -> "_Odds":
         entries = self._entries(place, nodes)

@@ -9,7 +9,7 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.floats import from_key, key_grain, to_key
 from pallas_kernels.floor import likely_floor
-from pallas_kernels.histogram import BIN_BITS, BINS, Bins, count_bins, weigh_bins
+from pallas_kernels.histogram import BINS, Bins, count_bins, weigh_bins
 from pallas_kernels.launch import Place
 from pallas_kernels.row import Row
 from pallas_kernels.shortlist import CAPACITY
@@ -18,6 +18,7 @@ from pallas_kernels.shortlist import CAPACITY
 # for tokens that are a smaller share of the row than this.
 _FEW = CAPACITY - 16
 _LEAST_SHARE = 2.0**-33
+_FEW_TIED = 96  # Sixteen-bit logits need just one more pass, which beats a longer list.
 
 
 class Last(NamedTuple):
@@ -73,45 +74,46 @@ def _select(place: Place, row: Row, last: Last, by_mass: Array) -> Last:
 
     def narrow(state: _Range) -> _Range:
         top, span, target, _, first_pass = state
-        width = 32 - lax.clz(span).astype(jnp.int32)
-        shift = jnp.maximum(width - BIN_BITS, grain).astype(jnp.uint32)
-        has_rim = after_top_k & (top - span.astype(jnp.int32) == to_key(last.value))
-        bins = Bins(top, jnp.where(has_rim, span - step, span), shift)
-        ids = simt.iota(BINS)
+        low, ids = top - span.astype(jnp.int32), simt.iota(BINS)
+        has_rim = after_top_k & (low == to_key(last.value))
+        # Only once by value: ties at 0 would take a pass for each eight bits of the exponent.
+        by_key = Bins.by_key(top, span, grain)
+        bins = simt.cond(first_pass & (row.top_k == 0), by_key.by_value, lambda: by_key)
+        counted_bins = bins._replace(span=jnp.where(has_rim, span - step, bins.span))
+
+        def lowest_key(index: Array) -> Array:
+            return (to_key(bins.lowest(index)) + ((1 << grain) - 1)) & -(1 << grain)
 
         def counted() -> Array:
             each = row.weight(from_key(top - (ids << grain)))
-            return count_bins(place, row, bins) * jnp.where(by_mass, each, 1.0)
+            return count_bins(place, row, counted_bins) * jnp.where(by_mass, each, 1.0)
 
         # Where a bin holds a single value, its count gives its mass.
-        weigh = by_mass & (shift > grain)
+        weigh = by_mass & ((bins.shift > grain) | (bins.offset > 0))
         amounts = simt.cond(
             weigh,
-            lambda: weigh_bins(place, row, bins),
+            lambda: weigh_bins(place, row, counted_bins),
             lambda: simt.full((BINS,), 0.0, jnp.float32),
         )
         amounts = simt.cond(~weigh, counted, lambda: amounts)
-        amounts += jnp.where(has_rim & (ids == (span >> shift).astype(jnp.int32)), rim, 0.0)
+        amounts += jnp.where(has_rim & (ids == (span >> bins.shift).astype(jnp.int32)), rim, 0.0)
 
         reached, total = simt.cumsum(amounts)
         target = jnp.where(after_top_k & first_pass, row.top_p * total, target)
-        bin_span = (jnp.uint32(1) << shift) - step
-        depths = jnp.minimum((ids.astype(jnp.uint32) << shift) + bin_span, span)
-        lightest = jnp.where(by_mass, row.weight(from_key(top - depths.astype(jnp.int32))), 1.0)
+        lightest = jnp.where(by_mass, row.weight(from_key(lowest_key(ids))), 1.0)
         # A bin that cannot spare a token is kept whole, which ends the search. Top-p after top-k
         # needs the true last logit, though.
         whole = (reached - target < lightest) & (by_mass | (row.top_p >= 1))
-        few = only_stage & (amounts <= _FEW * lightest)
+        few = only_stage & (amounts <= (_FEW_TIED if grain else _FEW) * lightest)
         few &= ~by_mass | (lightest >= _LEAST_SHARE * row.total)
         index, few = _crossing(amounts, reached >= target, few)
         needed = jnp.where(whole, jnp.inf, jnp.minimum(target - (reached - amounts), amounts))
-        left = simt.pick(needed, index)
-        skipped = jnp.minimum(index.astype(jnp.uint32) << shift, span)
-        rest = jnp.minimum(bin_span, span - skipped)
-        passed = jnp.where(left == jnp.inf, rest, jnp.uint32(0))
-        low, start = top - span.astype(jnp.int32), top - (skipped + passed).astype(jnp.int32)
-        narrower = _Range(start, rest - passed, left, few, jnp.bool_(False))
+        left, end = simt.pick(needed, index), lowest_key(index)
+        start = jnp.where(index > 0, lowest_key(index - 1) - (1 << grain), top)
+        start = jnp.where(left == jnp.inf, end, start)
+        narrower = _Range(start, (start - end).astype(jnp.uint32), left, few, jnp.bool_(False))
         # Where the guess was too high, the search goes on under it.
+        low = lowest_key(jnp.int32(BINS - 1))
         missed, under = first_pass & (total < target) & (low > bottom), low - (1 << grain)
         lower = _Range(under, (under - bottom).astype(jnp.uint32), target - total, ~missed, ~missed)
         return jax.tree.map(lambda *either: jnp.where(missed, *either), lower, narrower)

@@ -46,17 +46,28 @@ def count_rows(sources: Sequence[Source]) -> int:
     return sum(source.logits.shape[0] for source in sources)
 
 
+def row_of(parts: Sequence[Ref], row: Array) -> Ref:
+    """A row of matrices of one width and dtype, whose rows count on from one to the next."""
+    if len(parts) == 1:
+        return parts[0].at[row]
+    refs, index = [], jnp.int32(-1)
+    for part in parts:
+        refs.append(part.at[jnp.clip(row, 0, part.shape[0] - 1)])
+        index, row = index + jnp.where(row >= 0, 1, 0), row - part.shape[0]
+    return simt.OneOf(index, refs)
+
+
 def locate(sources: Sequence[Source], row: Array, size: int) -> tuple[Logits, Filters]:
     """Inside a kernel: a row's logits, and the values of its filters."""
+    logits = Logits(row_of([source.logits for source in sources], row), size)
+
+    def filters(source: Source, row: Array) -> Filters:
+        return Filters(*(read_run(ref, row, source.logits.shape[0]) for ref in source.filters))
+
     if len(sources) == 1:
-        logits, filters = sources[0]
-        values = Filters(*(read_run(ref, row, logits.shape[0]) for ref in filters))
-        return Logits(logits.at[row], size), values
+        return logits, filters(sources[0], row)
     split = count_rows(sources[:1])
-    first, its_filters = locate(sources[:1], jnp.minimum(row, split - 1), size)
-    second, other_filters = locate(sources[1:], jnp.maximum(row - split, 0), size)
-    values = Filters(
-        *(jnp.where(row < split, *pair) for pair in zip(its_filters, other_filters, strict=True))
-    )
-    ref = simt.OneOf(jnp.where(row < split, 0, 1), [first.ref, second.ref])
-    return Logits(ref, size), values
+    first = filters(sources[0], jnp.minimum(row, split - 1))
+    second = filters(sources[1], jnp.maximum(row - split, 0))
+    pairs = zip(first, second, strict=True)
+    return logits, Filters(*(jnp.where(row < split, *pair) for pair in pairs))

@@ -1,7 +1,8 @@
 """The one full read of the logits, which summarises every chunk of 128 tokens."""
 
-from collections.abc import Sequence
-from typing import Any, NamedTuple
+import functools
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +12,10 @@ from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E, finite_exponent, scale_of, weight
 from pallas_kernels.launch import Place, count_tiles, launch
 from pallas_kernels.simt import TILE
-from pallas_kernels.sources import Source, count_rows, locate
+from pallas_kernels.sources import Filters, Logits, Source, count_rows, locate, row_of
+
+T = TypeVar("T")
+Read = Callable[[Logits, Filters], None]
 
 
 class Summary(NamedTuple):
@@ -27,32 +31,55 @@ class Summary(NamedTuple):
 def summarise(
     sources: Sequence[Source], *, vocab_size: int, details: bool, moments: bool = False
 ) -> Summary:
-    """Runs one block for each tile of each row. The moments come with the details only."""
-    rows, tiles = count_rows(sources), count_tiles(vocab_size)
+    """The moments come with the details only."""
 
-    def body(place: Place, sources: Sequence[Source], outputs: Summary) -> None:
+    def visit(sources: Sequence[Source], row: Array, read: Read) -> None:
+        read(*locate(sources, row, vocab_size))
+
+    fields = 4 + moments if details else 2
+    return summarise_some(visit, sources, count_rows(sources), vocab_size, fields)
+
+
+def summarise_some(
+    visit: Callable[[T, Array, Read], None], inputs: T, rows: int, vocab_size: int, fields: int
+) -> Summary:
+    """The first `fields`, by one block for each tile of each row.
+
+    `visit(inputs, row, read)` calls `read` on that row's logits, or leaves its summary unwritten.
+    """
+    tiles = count_tiles(vocab_size)
+
+    def body(place: Place, inputs: T, outputs: Summary) -> None:
         row = lax.div(place.row, jnp.int32(tiles))
         chunks = (place.row - row * tiles) * TILE + simt.iota(TILE)
-        logits, filters = locate(sources, row, vocab_size)
-        stored = simt.load_tile(logits.ref, chunks, vocab_size)
-        tile = simt.as_float32(stored, logits.ref, chunks, vocab_size)
-        scale = scale_of(filters.temperature)
-        maxima = simt.max_or_nan(tile)
+        visit(inputs, row, functools.partial(_read_tile, summary_of([outputs], row), chunks))
 
-        def sums_at(scale: Any) -> Array:
-            return jnp.sum(weight(tile, simt.across(maxima), scale), axis=1)
+    outputs = Summary(*[jax.ShapeDtypeStruct((rows, tiles * TILE), jnp.float32)] * fields)
+    return launch(body, inputs, outputs, name="summarise", rows=rows * tiles)
 
-        results = [maxima, sums_at(scale)]
-        if details:
-            tempered = (filters.temperature != 1) & (filters.temperature != 0)
-            results.append(simt.cond(tempered, lambda: sums_at(LOG2_E), lambda: results[1]))
-            results.append(jnp.sum(simt.greater(tile, -jnp.inf), axis=1))
-        if moments:
-            depths = finite_exponent(tile, simt.across(maxima), scale)
-            results.append(jnp.sum(lax.exp2(depths) * depths, axis=1))
-        for output, values in zip(outputs, results, strict=False):
-            simt.scatter(output.at[row], chunks, values)
 
-    shape = jax.ShapeDtypeStruct((rows, tiles * TILE), jnp.float32)
-    outputs = Summary(*[shape] * (4 + moments if details else 2))
-    return launch(body, sources, outputs, name="summarise", rows=rows * tiles)
+def summary_of(parts: Sequence[Summary], row: Array) -> Summary:
+    """Inside a kernel: one row's. The rows count on from one part to the next."""
+    fields = zip(*parts, strict=True)
+    return Summary(*(None if refs[0] is None else row_of(refs, row) for refs in fields))
+
+
+def _read_tile(outputs: Summary, chunks: Array, logits: Logits, filters: Filters) -> None:
+    stored = simt.load_tile(logits.ref, chunks, logits.size)
+    tile = simt.as_float32(stored, logits.ref, chunks, logits.size)
+    scale = scale_of(filters.temperature)
+    maxima = simt.max_or_nan(tile)
+
+    def sums_at(scale: Any) -> Array:
+        return jnp.sum(weight(tile, simt.across(maxima), scale), axis=1)
+
+    results = [maxima, sums_at(scale)]
+    if outputs.raw_sums is not None:
+        tempered = (filters.temperature != 1) & (filters.temperature != 0)
+        results.append(simt.cond(tempered, lambda: sums_at(LOG2_E), lambda: results[1]))
+        results.append(jnp.sum(simt.greater(tile, -jnp.inf), axis=1))
+    if outputs.moments is not None:
+        depths = finite_exponent(tile, simt.across(maxima), scale)
+        results.append(jnp.sum(lax.exp2(depths) * depths, axis=1))
+    for output, values in zip(outputs, results, strict=False):
+        simt.scatter(output, chunks, values)

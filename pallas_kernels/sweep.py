@@ -23,7 +23,7 @@ def sweep(place: Place, rows: Sequence[Logits], chosen: Array, visit: Callable[.
     Returns:
         For each chosen chunk, the rank of the block that visited it.
     """
-    seen, count = simt.cumsum(jnp.where(chosen, 1, 0))
+    seen, count = simt.cumsum(chosen)
     stride, first = TILE * place.blocks, TILE * place.rank
 
     def run(queue: Ref) -> None:

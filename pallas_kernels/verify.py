@@ -9,17 +9,25 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, cluster_size, launch
-from pallas_kernels.noise import Seeds, node_key, uniform
+from pallas_kernels.noise import Key, Seeds, node_key, uniform
 from pallas_kernels.residual import Residual, Side
 from pallas_kernels.simt import Ref
 
 
 class Chain(NamedTuple):
-    """`[rows, K]` draft ids, how many are in use, and what stands in for the uniform draw."""
+    """`[rows, K]` draft ids, how many are in use, what stands in for the uniform draw, and how many
+    are known to pass, whose nodes need no cutoffs."""
 
     tokens: Ref
     count: Ref
     threshold: Ref = None
+    passed: Ref = None
+
+    def bars(self, place: Place, address: tuple[Key, Array], tag: int, nodes: Array) -> Array:
+        """A draft passes if `bar * q < p`."""
+        if self.threshold is None:
+            return uniform(node_key(address, tag, nodes))
+        return place.read(self.threshold)
 
 
 class Verdicts(NamedTuple):
@@ -40,10 +48,7 @@ def verify(
         slots, count = simt.iota(simt.padded(length + 1)), place.read(chain.count)
         tokens = simt.gather(chain.tokens.at[place.row], slots, slots < length, -1)
         address = seeds.address(place)
-        if chain.threshold is None:
-            bars = uniform(node_key(address, tags[0], slots))
-        else:
-            bars = place.read(chain.threshold)
+        bars = chain.bars(place, address, tags[0], slots)
 
         p, target_ok = target.score(place, slots, tokens)
         q, draft_ok = draft.score(place, slots, tokens)
@@ -52,6 +57,8 @@ def verify(
         goes_on = sound & (slots < count)
         if not as_block:
             goes_on &= bars * q < p
+        if chain.passed is not None:
+            goes_on |= slots < place.read(chain.passed)
         # One minimum finds both where the row stops and whether that node is sound.
         stop = jnp.min(jnp.where(~goes_on, 2 * slots + jnp.where(sound, 1, 0), 2 * length + 1))
         end, ok = stop >> 1, (stop & 1) == 1

@@ -18,6 +18,7 @@ from benchmarks.kernels.inputs import pool
 from jaxspec.decoding.options import Options
 
 BATCH, VOCAB_SIZE, PROMPT_LENGTH, CAPACITY, DRAFTS = 64, 151_936, 512, 512, 4
+TURNS = 7
 SETTINGS = {"top-p": js.SamplingParams(top_p=0.9), "no filter": js.SamplingParams()}
 
 
@@ -132,14 +133,14 @@ def measure(names: Sequence[str]) -> dict[str, list[float]]:
 
     first = next(iter(SETTINGS.values()))
     side_by_side(functools.partial(start, name, first, each) for name in names for each in drafters)
-    return {
-        name: [
-            1e6 * seconds_a_round(start(name, params, each), model, each, CONTROLS[name].processors)
-            for params in SETTINGS.values()
-            for each in drafters
-        ]
-        for name in names
-    }
+
+    def column(params: js.SamplingParams, drafter: js.Drafter | None) -> np.ndarray:
+        """The controls take turns, so that a drift in the host's speed reaches them all."""
+        runs = [(start(n, params, drafter), model, drafter, CONTROLS[n].processors) for n in names]
+        return np.median([[seconds_a_round(*run) for run in runs] for _ in range(TURNS)], axis=0)
+
+    columns = [column(params, each) for params in SETTINGS.values() for each in drafters]
+    return dict(zip(names, (1e6 * np.transpose(columns)).tolist(), strict=True))
 
 
 def main() -> None:

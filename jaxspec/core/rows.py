@@ -31,7 +31,7 @@ def take_row(tree: T, row: int | Array) -> T:
 
 
 def put(rows: Array, index: Int[Array, "..."], values: Array | float) -> Array:
-    """Writes `values` at `index` along the last axis, skipping indices past the end.
+    """Writes `values` at `index`, along its last axis, skipping indices past the end.
 
     Unlike `jnp.put_along_axis`, this keeps each row's indices on the device that has the row.
     """
@@ -39,17 +39,16 @@ def put(rows: Array, index: Int[Array, "..."], values: Array | float) -> Array:
     def write(row: Array, index: Array, values: Array) -> Array:
         return row.at[index].set(values, mode="drop")
 
-    for _ in rows.shape[:-1]:
+    for _ in index.shape[:-1]:
         write = jax.vmap(write)
-    return write(rows, index, jnp.full(index.shape, values, rows.dtype))
+    return write(rows, index, jnp.full(index.shape + rows.shape[index.ndim :], values, rows.dtype))
 
 
 def append(buffer: Array, start: Int[Array, " B"], block: Array, count: Int[Array, " B"]) -> Array:
     """Writes `block[b, :count[b]]` into `buffer[b]` from `start[b]` on."""
     offsets = jnp.arange(block.shape[1])
     index = jnp.where(offsets < count[:, None], start[:, None] + offsets, buffer.shape[1])
-    write = jax.vmap(lambda row, i, values: row.at[i].set(values, mode="drop"))
-    return write(buffer, index, block.astype(buffer.dtype))
+    return put(buffer, index, block)
 
 
 def select(rows: Bool[Array, "..."], new: T, old: T) -> T:

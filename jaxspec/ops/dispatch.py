@@ -42,7 +42,7 @@ class Operations(Protocol):
         *,
         as_block: bool,
         details: bool,
-    ) -> tuple[Verdict, Cutoff]: ...
+    ) -> tuple[Verdict, Cutoff | None]: ...
 
     def verify_tree(
         self, target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool

@@ -13,7 +13,7 @@ from jaxspec.core.keys import REQUEST_TAG, Role, role_tag
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
 from jaxspec.ops.xla.candidates import best_kept
-from pallas_kernels import candidates, cutoff, entropy, noise, siblings, summary, verify
+from pallas_kernels import candidates, cutoff, entropy, noise, siblings, stages, summary, verify
 from pallas_kernels import draw as drawing
 from pallas_kernels.kept import Prefix
 from pallas_kernels.residual import Side
@@ -65,19 +65,21 @@ def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]:
 
 def verify_chain(
     target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
-) -> tuple[Verdict, Cutoff]:
-    rows, sides = target.shape[:-1], _sides(target, draft, details)
+) -> tuple[Verdict, Cutoff | None]:
+    rows = target.shape[:-1]
     threshold = None if chain.threshold is None else _compact(chain.threshold, rows, jnp.float32)
-    count = _compact(chain.count, rows, jnp.int32)
-    verdicts = verify.verify(
-        *sides,
-        verify.Chain(_flatten(chain.tokens, rows), count, threshold),
-        _seeds(seeds, rows),
-        tags=_VERIFYING_TAGS,
-        as_block=as_block,
-    )
+    count, address = _compact(chain.count, rows, jnp.int32), _seeds(seeds, rows)
+    flat = verify.Chain(_flatten(chain.tokens, rows), count, threshold)
+    if not details and _are_alike(target, draft) and stages.pays(target.logits, draft.logits):
+        sources, tag = [_source(target), _source(draft)], _VERIFYING_TAGS[0]
+        p, q, flat = stages.read_in_stages(
+            sources, flat, address, tag=tag, size=target.size, as_block=as_block
+        )
+    else:
+        p, q = _sides(target, draft, details)
+    verdicts = verify.verify(p, q, flat, address, tags=_VERIFYING_TAGS, as_block=as_block)
     verdict = Verdict(**_unflatten(verdicts, rows)._asdict())
-    return verdict, _as_cutoff(sides[0].cutoffs, target.shape)
+    return verdict, _as_cutoff(p.cutoffs, target.shape) if details else None
 
 
 def verify_tree(
@@ -92,21 +94,28 @@ def verify_tree(
 def _side(rows: Rows, details: bool) -> Side:
     chunks = summarise(rows, details=details)
     found = cutoff.find_cutoffs([_source(rows)], chunks, vocab_size=rows.size, details=details)
-    return Side(_flatten(rows.logits, rows.shape[:-1]), found, chunks.maxima, rows.size, first=0)
+    return _as_side(rows, found, chunks, first=0)
 
 
 def _sides(target: Rows, draft: Rows, details: bool) -> tuple[Side, Side]:
-    """Rows that are alike share their launches."""
-    kinds = {(each.logits.shape[-1], each.logits.dtype, each.size) for each in (target, draft)}
-    if len(kinds) > 1 or target.summary:
+    if not _are_alike(target, draft):
         return _side(target, details), _side(draft, details=False)
-    sources, rows, size = [_source(target), _source(draft)], target.shape[:-1], target.size
+    sources, size = [_source(target), _source(draft)], target.size
     chunks = summary.summarise(sources, vocab_size=size, details=details)
     found = cutoff.find_cutoffs(sources, chunks, vocab_size=size, details=details)
-    return (
-        Side(_flatten(target.logits, rows), found, chunks.maxima, size, first=0),
-        Side(_flatten(draft.logits, rows), found, chunks.maxima, size, math.prod(target.shape)),
-    )
+    first_draft = math.prod(target.shape)
+    return _as_side(target, found, chunks, 0), _as_side(draft, found, chunks, first_draft)
+
+
+def _are_alike(target: Rows, draft: Rows) -> bool:
+    """Whether they can share their launches."""
+    kinds = {(each.logits.shape[-1], each.logits.dtype, each.size) for each in (target, draft)}
+    return len(kinds) == 1 and not target.summary
+
+
+def _as_side(rows: Rows, found: cutoff.Cutoffs, chunks: summary.Summary, first: int) -> Side:
+    logits = _flatten(rows.logits, rows.shape[:-1])
+    return Side(logits, found, [chunks.maxima], rows.size, first, strides=(logits.shape[1], 1))
 
 
 def _as_cutoff(found: cutoff.Cutoffs, rows: tuple[int, ...]) -> Cutoff:

@@ -33,12 +33,12 @@ def select_sorted(rows: Rows, *, limit: int) -> Candidates:
 
 def verify_chain(
     target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
-) -> tuple[Verdict, Cutoff]:
-    """Rejection sampling, token by token or `as_block`; and the cutoffs of the target's nodes."""
+) -> tuple[Verdict, Cutoff | None]:
+    """Rejection sampling, token by token or `as_block`. The target's cutoffs are details."""
 
     def verify(
         ops: Operations, target: Rows, draft: Rows, chain: Chain, seeds: Seeds
-    ) -> tuple[Verdict, Cutoff]:
+    ) -> tuple[Verdict, Cutoff | None]:
         return ops.verify_chain(target, draft, chain, seeds, as_block=as_block, details=details)
 
     return run(verify, target, draft, chain, seeds, by_request=True)

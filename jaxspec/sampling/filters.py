@@ -7,6 +7,7 @@ from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.rows import put
 from jaxspec.core.types import (
     Backend,
     FloatArrayLike,
@@ -140,6 +141,5 @@ def _keep_tokens(logits: Array, tokens: Array, count: Array | None, vocab_size: 
         whole = (count == 0) & jnp.all(listed, axis=-1, keepdims=True)
         listed &= (count == 0) | (jnp.arange(tokens.shape[-1]) < count)
     ids = jnp.where(listed & (tokens >= 0), tokens, width)
-    nothing = jnp.zeros_like(logits, bool)
-    kept = jnp.put_along_axis(nothing, ids, True, axis=-1, inplace=False, mode="drop")
+    kept = put(jnp.zeros_like(logits, bool), ids, True)
     return jnp.where((kept | whole) & (jnp.arange(width) < vocab_size), logits, -jnp.inf)

@@ -7,7 +7,7 @@ One trap: Mosaic treats `jnp.where(vector, scalar_integer, ...)` as unsigned. Ke
 at 0 or above, and out of the results of a loop or branch.
 """
 
-from pallas_kernels.simt.branchless import equal, fmin, greater, max_or_nan
+from pallas_kernels.simt.branchless import add_down, equal, fmin, greater, max_or_nan
 from pallas_kernels.simt.layouts import (
     CHUNK,
     THREADS,
@@ -16,6 +16,7 @@ from pallas_kernels.simt.layouts import (
     cond,
     full,
     iota,
+    lanes,
     layout_of,
     padded,
     pick,
@@ -23,7 +24,7 @@ from pallas_kernels.simt.layouts import (
 from pallas_kernels.simt.lists import append_pairs, pair_list
 from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
 from pallas_kernels.simt.pointers import OneOf, Ref
-from pallas_kernels.simt.registers import regroup
+from pallas_kernels.simt.registers import regroup, thread_sums
 from pallas_kernels.simt.scan import cumsum
 from pallas_kernels.simt.tiles import as_float32, load_tile, token_ids
 
@@ -34,6 +35,7 @@ __all__ = [
     "OneOf",
     "Ref",
     "across",
+    "add_down",
     "append_pairs",
     "as_float32",
     "cond",
@@ -44,6 +46,7 @@ __all__ = [
     "gather",
     "greater",
     "iota",
+    "lanes",
     "layout_of",
     "load_tile",
     "max_or_nan",
@@ -53,6 +56,7 @@ __all__ = [
     "regroup",
     "scatter",
     "sync",
+    "thread_sums",
     "token_ids",
     "with_shared",
 ]

@@ -1,4 +1,4 @@
-"""Float32 comparisons that use no predicate register.
+"""Float32 comparisons and roundings that use no predicate register.
 
 A thread has only seven of those, so a tile's worth of `jnp.where` runs one element after another.
 """
@@ -28,6 +28,16 @@ def equal(left: Any, right: Any) -> Array:
 def fmin(left: Any, right: Any) -> Array:
     """The minimum, which ignores a NaN."""
     return _apply("min.f32", jnp.fmin, left, right)
+
+
+def add_down(small: Array, large: Array) -> Array:
+    """The sum, rounded down. Unless `large` is 0, the sum must have its exponent to be exact."""
+
+    def twin(small: Array, large: Array) -> Array:
+        nearest = small + large
+        return jnp.where(nearest - large > small, jnp.nextafter(nearest, -jnp.inf), nearest)
+
+    return _apply("add.rm.f32", twin, small, large)
 
 
 def max_or_nan(values: Array) -> Array:

@@ -41,6 +41,13 @@ def iota(shape: int | tuple[int, ...], axis: int = 0) -> Array:
     return laid_out(lax.broadcasted_iota(jnp.int32, shape, axis))
 
 
+def lanes(shape: tuple[int, ...]) -> Array:
+    """For each element of a vector or a tile, its thread's place in the warp."""
+    if len(shape) == 1:
+        return iota(shape) & 31
+    return (iota(shape, 0) & 7) * 4 + ((iota(shape, 1) >> 3) & 3)
+
+
 def full(shape: tuple[int, ...], value: Any, dtype: Any = None) -> Array:
     return laid_out(jnp.full(shape, value, dtype))
 

@@ -25,3 +25,9 @@ def regroup(vectors: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
 
     results = [jax.ShapeDtypeStruct((size,), vectors[0].dtype) for size in sizes]
     return list(inline(emit, None, vectors, results))
+
+
+def thread_sums(values: Array) -> Array:
+    """What each thread's elements of a vector add up to."""
+    parts = regroup([values], [THREADS] * (values.size // THREADS))
+    return sum(parts[1:], parts[0])

@@ -8,14 +8,21 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.layouts import iota, padded
 from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
-from pallas_kernels.simt.pointers import Ref, Register
+from pallas_kernels.simt.pointers import Ref, Register, integer
 from pallas_kernels.support import interpreting
 
 WARP = 32
+_COUNT_FLAGS = """{
+    .reg .b32 flags, lanes;
+    vote.sync.ballot.b32 flags, $1, -1;
+    mov.b32 lanes, %lanemask_le;
+    and.b32 flags, flags, lanes;
+    popc.b32 $0, flags;
+}"""
 
 
 def cumsum(values: Array) -> tuple[Array, Array]:
-    """The inclusive prefix sums of an int32 or float32 vector, and its total."""
+    """The inclusive prefix sums of a boolean, int32 or float32 vector, and its total."""
     warps = values.size // WARP
     ids, slots = iota(values.size), iota(padded(warps))
     within = _warp_cumsum(values)
@@ -28,12 +35,14 @@ def cumsum(values: Array) -> tuple[Array, Array]:
         sync()
         return within + gather(totals, (ids >> 5) - 1, ids >= WARP), totals[warps - 1]
 
-    return with_shared(join_warps, plgpu.SMEM(slots.shape, values.dtype))
+    return with_shared(join_warps, plgpu.SMEM(slots.shape, within.dtype))
 
 
 def _warp_cumsum(values: Array) -> Array:
+    flags = values.dtype == jnp.bool_
+    result = jax.ShapeDtypeStruct(values.shape, jnp.int32 if flags else values.dtype)
     if interpreting.value:
-        return jnp.cumsum(values.reshape(-1, WARP), axis=1).reshape(-1)
+        return jnp.cumsum(values.reshape(-1, WARP), axis=1, dtype=result.dtype).reshape(-1)
     kind, register = ("f32", "f") if values.dtype == jnp.float32 else ("s32", "r")
     steps = "".join(
         f"shfl.sync.up.b32 lower|p, $0, {2**step}, 0, -1; @p add.{kind} $0, $0, lower;"
@@ -41,7 +50,9 @@ def _warp_cumsum(values: Array) -> Array:
     )
     code = f"{{ .reg .pred p; .reg .{kind} lower; mov.b32 $0, $1; {steps} }}"
 
-    def emit(elements: list[Register]) -> list[list[Register]]:
-        return [[ptx(code, f"={register},{register}", e, out=e.type) for e in elements]]
+    def scan(element: Register) -> Register:
+        if flags:
+            return ptx(_COUNT_FLAGS, "=r,b", element, out=integer(32))
+        return ptx(code, f"={register},{register}", element, out=element.type)
 
-    return inline(emit, None, [values], [jax.ShapeDtypeStruct(values.shape, values.dtype)])[0]
+    return inline(lambda elements: [list(map(scan, elements))], None, [values], [result])[0]

@@ -79,6 +79,15 @@ def repeat(
     )
 
 
+def in_turn(
+    stage: Callable[[Array, T], T], state: T, both: Bool[Array, ""], vocab: Vocabulary
+) -> T:
+    """`stage(0, ...)`, then `stage(1, ...)`. The first may be left out unless `both` are needed."""
+    if _needs_straight_code(vocab):
+        return stage(jnp.int32(1), stage(jnp.int32(0), state))
+    return lax.fori_loop(1 - both.astype(jnp.int32), jnp.int32(2), stage, state)
+
+
 def _needs_straight_code(vocab: Vocabulary) -> bool:
     """Whether to keep collectives out of loops and branches.
 

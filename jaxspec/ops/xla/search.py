@@ -13,7 +13,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jaxspec.core.rows import select
 from jaxspec.ops.types import in_prefix
 from jaxspec.ops.xla.chunks import in_whole_parts, nth_true, row_sums
-from jaxspec.ops.xla.control import on_cpu, repeat, where_needed
+from jaxspec.ops.xla.control import in_turn, on_cpu, repeat, where_needed
 from jaxspec.ops.xla.row import LOWEST, Prefix, Row
 
 Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
@@ -46,27 +46,33 @@ def search(row: Row, needed: Bool[Array, "*R"]) -> Prefix:
     lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
     by_count, by_mass = needed & (row.top_k > 0), needed & (row.top_p < 1)
 
-    def measured(last: _Last) -> Prefix:
-        kept = in_prefix(row.logits, vocab.ids(row.logits), *(each[..., None] for each in last))
-        mass = vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
-        return Prefix(*last, mass, vocab.sum(kept, jnp.int32))
-
-    def top_k() -> tuple[_Last, Array]:
-        target = row.top_k.astype(jnp.float32)
-        last = _select(row, by_count, _ones, target, lowest, bits)
-        return last, measured(last).mass
-
-    last, mass = where_needed(by_count, top_k, (_Last(lowest, all_ties), row.total), vocab)
-
-    def top_p() -> _Last:
+    def apply(stage: Array, kept: Prefix) -> Prefix:
+        """Top-k, or top-p and min-p. They share one copy of the code, which is slow to compile."""
+        second, last = stage == 1, _Last(kept.value, kept.last_id)
         # Even a whole vocabulary of tokens this light would weigh less than top-p drops.
-        light = row.peak + row.temperature * (jnp.log((1 - row.top_p) * mass / row.size) - 0.1)
-        low = jnp.where(light > last.value, light, last.value)
-        return last.or_stricter(_select(row, by_mass, row.weights, row.top_p * mass, low, bits))
+        light = row.peak + row.temperature * (jnp.log((1 - row.top_p) * kept.mass / row.size) - 0.1)
+        low = jnp.where(second & (light > last.value), light, last.value)
+        target = jnp.where(second, row.top_p * kept.mass, row.top_k.astype(jnp.float32))
+        filtered = jnp.where(second, by_mass, by_count)
 
-    return measured(
-        where_needed(by_mass, top_p, last, vocab).or_stricter(_Last(row.floor, all_ties))
-    )
+        def amounts(logits: Array) -> Array:
+            return jnp.where(second, row.weights(logits), 1)
+
+        def stricter() -> _Last:
+            return last.or_stricter(_select(row, filtered, amounts, target, low, bits))
+
+        found = where_needed(filtered, stricter, last, vocab)
+        found = found.or_stricter(_Last(jnp.where(second, row.floor, LOWEST), all_ties))
+        return select(filtered | second, _measured(row, found), kept)
+
+    everything = Prefix(lowest, all_ties, row.total, all_ties)
+    return in_turn(apply, everything, by_count.any(), vocab)
+
+
+def _measured(row: Row, last: _Last) -> Prefix:
+    kept = in_prefix(row.logits, row.vocab.ids(row.logits), *(each[..., None] for each in last))
+    mass = row.vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
+    return Prefix(*last, mass, row.vocab.sum(kept, jnp.int32))
 
 
 def _select(
@@ -74,10 +80,11 @@ def _select(
 ) -> _Last:
     """The token at which `amounts`, summed in rank order, reach `target`. It is not under `low`."""
     dtype, vocab = row.logits.dtype, row.vocab
+    stored = amounts(row.logits) if on_cpu() else None  # Elsewhere, a second read costs more.
 
     def narrow(old: _Range) -> _Range:
-        ranks = _ranks_to_try(old, bits)
-        each, bars = amounts(row.logits), jnp.split(_value_of(ranks, dtype), ranks.shape[-1], -1)
+        ranks, each = _ranks_to_try(old, bits), amounts(row.logits) if stored is None else stored
+        bars = jnp.split(_value_of(ranks, dtype), ranks.shape[-1], -1)
         sums = row_sums([jnp.where(row.logits >= bar, each, 0) for bar in bars], vocab)
         reaches = sums >= target[..., None]
         low = jnp.max(jnp.where(reaches, ranks, old.low[..., None]), axis=-1)
@@ -101,10 +108,6 @@ def _select(
     ties = jnp.clip(jnp.ceil((target - found.above) / amounts(value)[..., 0]), 1, row.size)
     index = nth_true(row.logits == value, ties.astype(jnp.int32), vocab)
     return _Last(value[..., 0], jnp.minimum(index, row.size - 1))
-
-
-def _ones(logits: Array) -> Array:
-    return jnp.ones_like(logits, jnp.float32)
 
 
 def _ranks_to_try(among: _Range, bits: int) -> UInt32[Array, "... n"]:

@@ -15,7 +15,7 @@ from jaxspec.ops.xla.race import draw_words, race
 
 def verify_chain(
     target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
-) -> tuple[Verdict, Cutoff]:
+) -> tuple[Verdict, Cutoff | None]:
     rows, length, tokens = target.shape[:-1], chain.tokens.shape[-1], chain.tokens
     p, q = Distributions.of(target, target.size, details), Distributions.of(draft, target.size)
     if chain.threshold is None:
@@ -42,7 +42,7 @@ def verify_chain(
 
     words = draw_words(seeds, rows, draw_tag(Role.RESIDUAL, node))
     last = race(words, weigh, [here.logits, drafted.logits], target.vocab)[..., 0]
-    return chain_verdict(tokens, node, last, ok), p.cutoff
+    return chain_verdict(tokens, node, last, ok), p.cutoff if details else None
 
 
 def _weights(p: Float[Array, "*R K"], q: Float[Array, "*R K"]) -> Float[Array, "*R K1"]:
