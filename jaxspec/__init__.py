@@ -71,6 +71,7 @@ from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.kv_cache import KVCache, LayerCache, PendingKV
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
+from jaxspec.models.network.products import linear, rms_norm
 from jaxspec.models.network.target_profile import TargetProfile
 from jaxspec.models.network.window import Window, WindowSizes
 from jaxspec.models.text.chat import Messages
@@ -275,6 +276,7 @@ __all__ = [
     "init",
     "keep_tokens",
     "leaf_paths",
+    "linear",
     "load_drafter",
     "load_heads",
     "load_model",
@@ -292,6 +294,7 @@ __all__ = [
     "replace_rows",
     "request_keys",
     "rescore",
+    "rms_norm",
     "sample",
     "save_heads",
     "save_model",

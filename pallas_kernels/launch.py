@@ -2,15 +2,18 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.simt import CHUNK, TILE, Ref, scatter
 from pallas_kernels.support import interpreting, target
+
+T = TypeVar("T")
 
 _LARGEST_CLUSTER = 8
 _PAIRS_PER_MULTIPROCESSOR = 0.73  # Pairs of blocks pack well enough to share some of them.
@@ -23,6 +26,7 @@ class Place(NamedTuple):
     rows: int
     rank: Array
     blocks: int
+    warpgroup: Array | None = None  # If a block has several.
 
     def read(self, ref: Ref, *index: int) -> Array:
         return read_run(ref, self.row, self.rows, *index)
@@ -30,6 +34,11 @@ class Place(NamedTuple):
     def alone(self) -> "Place":
         """For work that this block does without the rest of its cluster."""
         return self._replace(rank=jnp.int32(0), blocks=1)
+
+    def with_shared(self, body: Callable[..., T], *buffers: object) -> T:
+        """Calls `body` with shared memory, which all of the block's warpgroups share."""
+        axes = () if self.warpgroup is None else "warpgroup"
+        return pl.run_scoped(body, *buffers, collective_axes=axes)
 
     def write(self, refs: Sequence[Ref], values: Sequence[Array]) -> None:
         """Stores this row's results, from the first of its blocks. Spare refs are left alone."""
@@ -40,6 +49,12 @@ class Place(NamedTuple):
 def read_run(ref: Ref, row: Array, rows: int, *index: int) -> Array:
     """A row's entry of an operand whose entries each serve an equal run of rows."""
     return ref[lax.div(row, jnp.int32(rows // ref.shape[0])), *index]
+
+
+def divide(values: Array, divisor: Array | int) -> tuple[Array, Array]:
+    """`divmod` for values from 0 up, which spares its care for signs."""
+    quotient = lax.div(values, jnp.full_like(values, divisor))
+    return quotient, values - quotient * divisor
 
 
 def count_tiles(vocab_size: int) -> int:
@@ -66,6 +81,7 @@ def launch(
     name: str,
     rows: int,
     blocks: int = 1,
+    warpgroups: int = 1,
 ) -> Any:
     """Runs `body(place, input_refs, output_refs)`. Both are pytrees, the second of shapes."""
     operands, input_tree = jax.tree.flatten(inputs)
@@ -73,7 +89,8 @@ def launch(
 
     def kernel(*refs: Ref) -> None:
         rank = lax.axis_index("block") if blocks > 1 else jnp.int32(0)
-        place = Place(lax.axis_index("row"), rows, rank, blocks)
+        warpgroup = lax.axis_index("warpgroup") if warpgroups > 1 else None
+        place = Place(lax.axis_index("row"), rows, rank, blocks, warpgroup)
         input_refs, output_refs = refs[: len(operands)], refs[len(operands) :]
         body(place, input_tree.unflatten(input_refs), output_tree.unflatten(output_refs))
 
@@ -84,7 +101,14 @@ def launch(
         grid_names=("row",),
         cluster=(blocks,) if blocks > 1 else (),
         cluster_names=("block",) if blocks > 1 else (),
-        **kernel_options(name),
+        num_threads=warpgroups if warpgroups > 1 else None,
+        thread_name="warpgroup" if warpgroups > 1 else None,
+        kernel_name=f"jaxspec_{name}",
+        # Every layout here is explicit, so lane semantics spare the time of inferring them.
+        compiler_params=plgpu.CompilerParams(
+            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+        ),
+        interpret=plgpu.InterpretGPUParams() if interpreting.value else None,
     )
     with default_modes():
         return output_tree.unflatten(call(*operands))
@@ -95,15 +119,3 @@ def default_modes() -> Iterator[None]:
     """For tracing a kernel, whose indices have 32 bits and whose loops cannot run in Python."""
     with jax.enable_x64(False), jax.disable_jit(False):
         yield
-
-
-def kernel_options(name: str) -> dict[str, Any]:
-    """The arguments of `plgpu.kernel` that all kernels share."""
-    return {
-        "kernel_name": f"jaxspec_{name}",
-        # Every layout here is explicit, so lane semantics spare the time of inferring them.
-        "compiler_params": plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
-        ),
-        "interpret": plgpu.InterpretGPUParams() if interpreting.value else None,
-    }

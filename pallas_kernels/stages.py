@@ -35,7 +35,7 @@ _BLOCKS = 2  # For a cutoff. Most rows need none, and the launch waits for the w
 
 
 class _Pair(NamedTuple):
-    """The target's and the draft's rows. An entry numbers one by its node, its side, its request."""
+    """The target's and the draft's rows. An entry numbers one by node, side and request."""
 
     target: Source
     draft: Source

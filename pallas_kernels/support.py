@@ -8,7 +8,6 @@ import jax
 
 OLDEST_JAX = (0, 11, 2)
 MAX_VOCAB_SIZE = 2**20  # A block holds the summary of a row in its registers.
-ATTENTION_TILE = 64  # Attention reads this many slots of a cache at a time.
 # Shared memory, of which a row kernel may take five words for each chunk, beside Mosaic's own.
 _CHUNK, _BYTES_PER_CHUNK, _SCRATCH_BYTES = 128, 20, 2048
 

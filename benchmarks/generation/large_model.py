@@ -14,17 +14,25 @@ from benchmarks.clock import median_seconds, timed
 from benchmarks.generation.stand_ins import FreeDrafter, Recording
 from benchmarks.generation.timing import print_table, seconds_a_round, side_by_side
 
-CONFIG = js.TransformerConfig(
-    vocab_size=128_256,
-    context_length=131_072,
-    width=4096,
-    num_layers=32,
-    num_heads=32,
-    num_kv_heads=8,
-    mlp_width=14_336,
-    tied_head=False,
-    rope_theta=500_000.0,
+_LLAMA = functools.partial(
+    js.TransformerConfig, vocab_size=128_256, context_length=131_072, num_heads=32, num_kv_heads=8
 )
+SHAPES = {
+    "Qwen3-0.6B": js.TransformerConfig(
+        vocab_size=151_936,
+        context_length=40_960,
+        width=1024,
+        num_layers=28,
+        num_heads=16,
+        num_kv_heads=8,
+        head_dim=128,
+        mlp_width=3072,
+        qk_norm=True,
+    ),
+    "Llama-3.2-1B": _LLAMA(width=2048, num_layers=16, mlp_width=8192),
+    "Llama-3.1-8B": _LLAMA(width=4096, num_layers=32, mlp_width=14_336, tied_head=False),
+}
+CONFIG = SHAPES["Llama-3.1-8B"]
 CONTEXT, NEW_TOKENS, DRAFTS = 1024, 128, 4
 PARAMS = js.SamplingParams(temperature=0.8, top_p=0.9)
 DATASHEET_BANDWIDTH = 3.35e12  # Of an H100 SXM, in bytes a second.
@@ -65,8 +73,7 @@ def prepare(model: js.Transformer, case: Case) -> tuple[js.DecodingState, Record
     return state, recording
 
 
-def report_rounds(model: js.Transformer, batch: int) -> float:
-    """Returns the seconds of a plain step."""
+def report_rounds(model: js.Transformer, batch: int) -> None:
     cases = [case for case in CASES if case.batch == batch]
     prepared = side_by_side(functools.partial(prepare, model, case) for case in cases)
     rows, wholes = [], []
@@ -77,24 +84,6 @@ def report_rounds(model: js.Transformer, batch: int) -> float:
         rows.append([case.drafts, f"{CONTEXT + case.capacity:,}", *figures])
     header = ["Drafts", "Cache slots", "ms a round", "Plain steps", "Outside the forward pass"]
     print_table(f"Rounds at batch {batch}", header, rows)
-    return wholes[0]
-
-
-def report_limit(model: js.Transformer, step: float) -> None:
-    size = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) - model.embedding[...].nbytes
-    bytes_a_read = 2**32
-    block, read = jax.random.bits(jax.random.key(0), (bytes_a_read // 4,)), jax.jit(jnp.max)
-    seconds = median_seconds(lambda: [read(block) for _ in range(20)]) / 20
-    bandwidths = {
-        "the datasheet": DATASHEET_BANDWIDTH,
-        "a maximum over 4 GiB": bytes_a_read / seconds,
-    }
-    rows = [
-        [name, f"{rate / 1e12:.2f}", f"{1e3 * size / rate:.2f}", f"{size / rate / step:.1%}"]
-        for name, rate in bandwidths.items()
-    ]
-    header = ["Bandwidth from", "TB/s", "ms to read the weights", "A plain step reaches"]
-    print_table(f"The limit, for {size / 1e9:.1f} GB of weights", header, rows)
 
 
 def report_generate(model: js.Transformer) -> None:
@@ -113,10 +102,12 @@ def report_generate(model: js.Transformer) -> None:
         agreement = np.corrcoef(ours, peer.last_logits(llama, prompt[:64]))[0, 1]
         assert agreement > 0.95, f"the two models' logits correlate by only {agreement}"
         options = {"temperature": PARAMS.temperature, "top_p": PARAMS.top_p, "top_k": 0}
-        calls["transformers"] = lambda: peer.generate(
-            llama, prompt, NEW_TOKENS, do_sample=True, **options
-        )
-        firsts["transformers"] = timed(calls["transformers"])[1]
+        run = functools.partial(peer.generate, llama, prompt, NEW_TOKENS, do_sample=True, **options)
+        # With a static cache, transformers compiles its decoding step.
+        caches = {"transformers": None, "transformers, compiled": "static"}
+        for name, cache in caches.items():
+            calls[name] = functools.partial(run, cache_implementation=cache)
+            firsts[name] = timed(calls[name])[1]
     seconds = {name: median_seconds(call) for name, call in calls.items()}
     rows = [
         [
@@ -136,7 +127,7 @@ def main() -> None:
     report_generate(model)
     if HAS_PEER:
         importlib.import_module("torch").cuda.empty_cache()  # Batch 64 needs the room.
-    report_limit(model, report_rounds(model, batch=1))
+    report_rounds(model, batch=1)
     report_rounds(model, batch=64)
 
 

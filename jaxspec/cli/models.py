@@ -12,7 +12,8 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.models.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.models.text.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
-from jaxspec.ops.backend import BACKENDS, backend_info
+from jaxspec.ops import backend_info
+from jaxspec.ops.backend import BACKENDS
 
 if TYPE_CHECKING:
     from jaxspec.models.network.transformer import Transformer

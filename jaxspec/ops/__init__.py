@@ -1,6 +1,7 @@
 """The few hot operations, each as a Pallas kernel and as its XLA twin."""
 
-from jaxspec.ops.backend import BackendInfo, backend_info
+from jaxspec.ops.backend import BackendInfo
+from jaxspec.ops.bits import backend_info
 from jaxspec.ops.dispatch import summarised
 from jaxspec.ops.steps import (
     differentiable,

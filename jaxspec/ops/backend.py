@@ -15,15 +15,21 @@ BACKENDS = ("auto", "xla", "pallas")
 OPT_IN = "JAXSPEC_UNTESTED_GPU"
 
 # A part of `jit`'s cache key, so a model that was traced with the kernels is traced again without.
-_twins_only = jax.make_user_context(default_value=False)
+_auto_means = jax.make_user_context(default_value="auto")
 
 
 @dataclass(frozen=True)
 class BackendInfo:
-    """Which backend runs ("pallas" or "xla"), and why."""
+    """Which backend runs ("pallas" or "xla"), and why.
+
+    Attributes:
+        bit_exact: For a model, whether a position's logits depend on nothing but the weights and
+            the tokens before it. If not, `reason` says why. None if no model was asked about.
+    """
 
     name: str
     reason: str
+    bit_exact: bool | None = None
 
 
 class KernelUnavailableError(ValueError):
@@ -37,17 +43,10 @@ class KernelUnavailableError(ValueError):
         return f"backend='pallas' cannot run: {self.reason}. Use 'auto' or 'xla'."
 
 
-def backend_info(backend: Backend = "auto", *, vocab_size: IntLike = 1) -> BackendInfo:
-    """Tells what `backend` means on this machine, for rows of `vocab_size` tokens.
-
-    `"auto"` takes the kernels on a Hopper GPU. On other NVIDIA GPUs from Ampere on, it does so if
-    the environment has `JAXSPEC_UNTESTED_GPU=1`, and `"pallas"` does in any case.
-
-    Raises:
-        ValueError: For an unknown name, or for "pallas" where the kernels cannot run.
-    """
-    check_backend(backend)
-    if backend == "xla" or (backend == "auto" and _twins_only.value):
+def choose_backend(backend: Backend, *, vocab_size: IntLike = 1) -> BackendInfo:
+    """What `backend` means here, for rows of `vocab_size` tokens. Raises if it cannot run."""
+    backend = in_scope(backend)
+    if backend == "xla":
         return BackendInfo("xla", "it was asked for")
     if backend == "auto" and interpreting.value:
         return BackendInfo("xla", "the kernels' interpreter runs only when asked for")
@@ -70,7 +69,18 @@ def backend_scope(backend: Backend) -> AbstractContextManager[None]:
     `"pallas"` is not passed on: it would refuse every cache that the kernels do not take.
     """
     check_backend(backend)
-    return _twins_only(_twins_only.value or backend == "xla")
+    return _auto_means("xla" if backend == "xla" else _auto_means.value)
+
+
+def insisting() -> AbstractContextManager[None]:
+    """Inside this, `"auto"` means `"pallas"`: a model runs on the kernels alone, or raises."""
+    return _auto_means("pallas")
+
+
+def in_scope(backend: Backend) -> Backend:
+    """`backend`, or what the scope has made of `"auto"`."""
+    check_backend(backend)
+    return _auto_means.value if backend == "auto" else backend
 
 
 def check_backend(backend: object) -> None:

@@ -56,6 +56,13 @@ class Rotation(NamedTuple):
         return jnp.concatenate(rotated, axis=-1).astype(heads.dtype)
 
 
+class Stream(NamedTuple):
+    """The rows that go into a product, and those that its results are added to."""
+
+    inputs: Array
+    residual: Array | None
+
+
 @pytree
 @dataclass(frozen=True)
 class Projection:

@@ -15,6 +15,7 @@ from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
 from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.network.products import linear, rms_norm
 from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logprobs
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.block import verify_block
@@ -67,11 +68,11 @@ def cases(rows: Rows) -> list[Case]:
         Case("accept_drafts", _accept, (chain, logits)),
         Case("verify_block", _verify_block, (chain, logits)),
         Case("verify_rejection, on a tree", _verify_rejection, (tree, logits)),
-        *_cache_cases(tree),
+        *_model_cases(tree),
     ]
 
 
-def _cache_cases(tree: DraftTree) -> list[Case]:
+def _model_cases(tree: DraftTree) -> list[Case]:
     rng, batch_size = np.random.default_rng(0), len(tree.tokens)
 
     def normal(*shape: int) -> Array:
@@ -87,7 +88,11 @@ def _cache_cases(tree: DraftTree) -> list[Case]:
     stored = [tuple(normal(2, 64) for _ in range(4)) for _ in range(2)]
     cache = KVCache(stored[0], stored[1], lengths(64), (None,) * 4)
     path = jnp.asarray(np.tile(np.array([0, 1, 4], np.int32), (batch_size, 1)))
+    hidden = query.reshape(batch_size, NODES, -1)
+    weight = jnp.asarray((rng.standard_normal((2048, 1024)) / 32).astype(jnp.bfloat16))
     return [
+        Case("rms_norm", _normalise, (hidden, hidden[0, 0] / 4), tolerance=2**-5),
+        Case("linear", _multiply, (hidden, weight), tolerance=1e-3),
         Case("tree_attention", _attend, (query, own, layer, block), tolerance=2**-5),
         Case("KVCache.commit", _commit, (cache, own, path, lengths(3)), tolerance=0),
     ]
@@ -126,6 +131,14 @@ def _verify_block(turn: Turn, chain: DraftTree, logits: Array, *, backend: str) 
 
 def _verify_rejection(turn: Turn, tree: DraftTree, logits: Array, *, backend: str) -> PyTree:
     return verify_rejection(turn.key, tree, logits, turn.params, backend=backend)
+
+
+def _normalise(_: Turn, inputs: Array, weight: Array, *, backend: str) -> PyTree:
+    return rms_norm(inputs, weight, backend=backend)
+
+
+def _multiply(_: Turn, inputs: Array, weight: Array, *, backend: str) -> PyTree:
+    return linear(inputs, weight, activation="silu", gated=True, dtype="float32", backend=backend)
 
 
 def _attend(

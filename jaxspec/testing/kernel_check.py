@@ -11,7 +11,8 @@ from jax.stages import Compiled
 from jax.typing import DTypeLike
 
 from jaxspec.core.checks import static_int
-from jaxspec.ops.backend import KernelUnavailableError, backend_info
+from jaxspec.ops import backend_info
+from jaxspec.ops.backend import KernelUnavailableError
 from jaxspec.testing.kernel_cases import Case, Turn, cases
 from jaxspec.testing.kernel_faults import Run, faults_in_draws, faults_in_values
 from jaxspec.testing.kernel_rows import FEWEST_TOKENS, Rows

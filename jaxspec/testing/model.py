@@ -7,9 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import flag, static_int
 from jaxspec.core.model import Model
 from jaxspec.core.types import AnyArray, FloatLike, IntLike
+from jaxspec.testing.loose_sums import first_loose_sum
 from jaxspec.testing.model_probe import BLOCK, ROWS, Pass, Probe, check_structure
 
 _CHAIN = [-1, 0, 1, 2, 3]
@@ -17,6 +18,11 @@ _TREE = [-1, 0, 0, 1, 2]
 # Five more nodes, hung from the first five. Node 7's path is 0, 2, 4, 5, 7.
 _GRAFTED = [*_TREE, 4, 1, 5, 3, 0]
 _LONGEST = 4 * BLOCK
+_OTHER_SIZES = {
+    "a row alone": (1, _LONGEST),
+    "a larger batch": (35, _LONGEST),
+    "a longer pass": (2, 150),
+}
 
 _CAUSES = {
     "full pass": "forward and head disagree with `reference` before any cache is involved",
@@ -32,6 +38,7 @@ _CAUSES = {
     "compaction": "commit must store the nodes that `nodes` names, not the first `count`",
     "capacity": "nodes past the capacity disturb the others; dynamic_update_slice shifts such a "
     "write back over earlier entries",
+    **dict.fromkeys(_OTHER_SIZES, "a result follows the size of the pass that it is part of"),
 }
 
 
@@ -41,6 +48,7 @@ def check_model(
     *,
     tolerance: FloatLike | None = None,
     seed: IntLike = 0,
+    bitwise: bool = False,
 ) -> dict[str, float]:
     """Runs a `Model` as decoding would, and compares every node's logits with a full pass.
 
@@ -53,6 +61,9 @@ def check_model(
         tolerance: The largest error allowed, as a share of the spread (standard deviation) of the
             logits. By default 0.001, or 0.1 if any weight has 16 bits or fewer.
         seed: Decides the tokens.
+        bitwise: Whether all logits must have equal bits, also in passes of other sizes, with up to
+            35 rows or 150 tokens. A failure then names the line of the first sum that is not on
+            the kernels. It takes no `tolerance`.
 
     Returns:
         The largest error of each check, in the same unit.
@@ -62,12 +73,14 @@ def check_model(
     """
     if tolerance is not None and not tolerance >= 0:
         raise ValueError(f"tolerance must be at least 0, or None; got {tolerance}")
+    if flag("bitwise", bitwise) and tolerance is not None:
+        raise ValueError(f"tolerance must be None with bitwise=True; got {tolerance}")
     if reference is not None and not callable(reference):
         raise TypeError(f"reference must be a function or None; got {type(reference).__name__}")
     rng = np.random.default_rng(static_int("seed", seed, 0))
     check_structure(model, _LONGEST)
     probe = Probe(model, reference, _LONGEST)
-    default = 0.1 if has_coarse_weights(model) else 1e-3
+    default = 0 if bitwise else 0.1 if has_coarse_weights(model) else 1e-3
     allowed = default if tolerance is None else tolerance
     errors: dict[str, float] = {}
 
@@ -79,10 +92,11 @@ def check_model(
         errors[check] = float(by_node.max())
         if not errors[check] <= allowed:
             row, node = np.unravel_index(by_node.argmax(), by_node.shape)
+            loss = f" Or it is rounding. {first_loose_sum(model)}." if bitwise else ""
             raise AssertionError(
                 f"{type(model).__name__} fails the check of {check}: at row {row}, node {node}, "
                 f"logits are off by {errors[check]:.3g} of their spread, and {allowed:g} is "
-                f"allowed. Likely cause: {_CAUSES[check]}."
+                f"allowed. Likely cause: {_CAUSES[check]}.{loss}"
             )
 
     def check_isolation(
@@ -116,6 +130,13 @@ def check_model(
     fits = np.array([[len(path) <= _LONGEST for path in row] for row in done.sequences])
     wanted = probe.expected(done)
     compare("capacity", np.where(fits[..., None], done.logits, wanted), wanted)
+    if bitwise:
+        tokens = draw(_LONGEST)
+        for check, (rows, length) in _OTHER_SIZES.items():
+            larger = np.resize(tokens, (rows, _LONGEST))
+            padding = min(length, model.context_length or length) - _LONGEST
+            got = probe.first_logits(np.pad(larger, ((0, 0), (0, padding))))
+            compare(check, got, probe.first_logits(tokens)[: len(got)])
     return errors
 
 

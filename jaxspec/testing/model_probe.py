@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
-from jaxspec.core.model import Block, Model, ModelOutput, causal_block
+from jaxspec.core.model import Block, Model, ModelOutput, causal_block, causal_inputs
 from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.rows import check_batch_first
@@ -74,6 +74,11 @@ class Probe:
             last = [min(len(sequence), self._capacity) - 1 for sequence in sequences]
             columns.append(logits[np.arange(ROWS), last, : self._model.vocab_size])
         return np.stack(columns, axis=1)
+
+    def first_logits(self, tokens: np.ndarray) -> np.ndarray:
+        """From a pass over `[B, T]` of any size, as many rows and tokens as the cache has."""
+        logits, _ = _forward(self._model, *causal_inputs(self._model, jnp.array(tokens)), None)
+        return np.asarray(logits[:ROWS, : self._capacity])
 
     def _full_pass(self, tokens: Array) -> Array:
         cache = self._model.init_cache(ROWS, self._capacity)

@@ -17,31 +17,33 @@ from pallas_kernels.simt.pointers import OneOf, Pointer, Ref, Register, constant
 
 def inline(
     emit: Callable[..., Sequence[Sequence[Register]] | None],
-    ref: Ref | None,
+    ref: Ref | list[Ref] | None,
     arrays: Sequence[Any],
     results: Sequence[jax.ShapeDtypeStruct] = (),
     *,
     writes: bool = False,
 ) -> Any:
-    """Calls `emit` with a pointer to `ref`, if any, and each array as one thread's elements.
+    """Calls `emit` with a pointer to each ref, and each array as one thread's elements.
 
     `emit` returns such a list of elements for each result.
     """
-    refs = [] if ref is None else [ref]
+    refs = [] if ref is None else ref if isinstance(ref, list) else [ref]
     if isinstance(ref, OneOf):
         refs, arrays = ref.refs, [*arrays, ref.index]
     arrays = [laid_out(jnp.asarray(array)) for array in arrays]
-    itemsize = refs[0].dtype.itemsize if refs else 0
+    itemsizes = [each.dtype.itemsize for each in refs]
 
     def body(_: Any, *operands: Any) -> Any:
-        pointers = [Pointer.to(memref, itemsize) for memref in operands[: len(refs)]]
+        pointers = list(map(Pointer.to, operands, itemsizes))
         elements = [_elements(array) for array in operands[len(refs) :]]
         if isinstance(ref, OneOf):
             pointers = [_choose(elements.pop()[0], pointers)]
         return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
 
+    # Of a list of refs, only the first is written.
+    ref_types = [_ref_type(writes and (ref is not refs or i == 0)) for i in range(len(refs))]
     return plgpu.inline_mgpu(
-        arg_types=[_ref_type(writes) for _ in refs] + [layout_of(a.shape) for a in arrays],
+        arg_types=ref_types + [layout_of(a.shape) for a in arrays],
         return_type=tuple(
             plgpu.ShapeDtypeStruct(r.shape, r.dtype, layout_of(r.shape)) for r in results
         ),

@@ -11,17 +11,25 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 THREADS = 128
 CHUNK = 128  # Tokens that share a summary.
 TILE = 32  # Chunks that a block reads at once, four threads to each.
+WARPS = 4  # A matrix of this height has a warp to each row.
+PRODUCT_ROWS = 64  # A matrix of this height lies as the tensor cores want it.
 
 
 def layout_of(shape: tuple[int, ...]) -> Any:
     """Scalars are held by all threads, vectors dealt out in turn, and each row of a matrix is
-    split among four threads."""
+    split among four threads, or among a warp."""
     if not shape:
         return plgpu.Layout.WG_SPLAT(())
-    if shape == (TILE,):
-        return layout_of((TILE, CHUNK)).reduce(1)
+    if shape in ((TILE,), (WARPS,), (PRODUCT_ROWS,)):
+        return layout_of((*shape, CHUNK)).reduce(1)
     if len(shape) == 1:
         return plgpu.Layout.WG_STRIDED(shape, vec_size=1)
+    if shape[0] == PRODUCT_ROWS:
+        return plgpu.Layout.WGMMA
+    if shape[0] == WARPS:
+        run = min(8, shape[1] // 32)
+        tiling = plgpu.Tiling(((WARPS, 32 * run), (run,)))
+        return plgpu.Layout.TILED(tiling, warp_dims=(-3,), lane_dims=(-2,), vector_dim=-1)
     run = min(8, shape[1] // 4)
     tiling = plgpu.Tiling(((TILE, 4 * run), (8, 4 * run), (run,)))
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)

@@ -90,8 +90,11 @@ def scatter(
     )
 
 
-def sync(blocks: int = 1) -> None:
-    """Waits for all threads of a cluster of `blocks`, whose shared stores are then visible."""
+def sync(blocks: int = 1, *, remote: bool = False) -> None:
+    """Waits for all threads of a cluster of `blocks`, whose shared stores are then visible.
+
+    Stores into another block's memory count only with `remote`.
+    """
     if interpreting.value:
         return
 
@@ -99,7 +102,8 @@ def sync(blocks: int = 1) -> None:
         if blocks == 1:
             mgpu.warpgroup_barrier()
         else:
-            ptx(_LIGHT_CLUSTER_BARRIER if ptx_version() >= 86 else _CLUSTER_BARRIER, "")
+            is_light = ptx_version() >= 86 and not remote
+            ptx(_LIGHT_CLUSTER_BARRIER if is_light else _CLUSTER_BARRIER, "")
 
     inline(emit, None, [])
 

@@ -56,7 +56,7 @@ class Pointer(NamedTuple):
         )
 
     def address(self, index: Register) -> Register:
-        index = index if self.space == "shared" else arith.extsi(integer(64), index)
+        index = arith.extsi(integer(64), index) if self.space == "global" else index
         return arith.addi(self.start, arith.muli(index, constant(self.itemsize, index)))
 
 

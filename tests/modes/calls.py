@@ -270,6 +270,13 @@ def attention():
 
 
 @call
+def products():
+    inputs, weight = jax.device_put((np.float32(numbers(2, 3, 4)), np.float32(numbers(8, 4))))
+    normalised = js.rms_norm(inputs, jax.device_put(np.float16(numbers(4))))
+    return js.linear(normalised, weight, activation="silu", gated=True, residual=inputs)
+
+
+@call
 def transformer():
     from flax import nnx
 

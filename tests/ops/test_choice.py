@@ -4,8 +4,9 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxspec.ops.backend import backend_scope
+from jaxspec.ops.backend import backend_scope, insisting
 from jaxspec.ops.choice import choose
+from jaxspec.ops.rowwise import run_rowwise
 from pallas_kernels.support import H100, assuming
 
 pytestmark = pytest.mark.kernels
@@ -41,14 +42,17 @@ def test_an_unmet_need_takes_the_twin_or_is_named():
     assert choose("auto", kernel, twin, vocab_size=2**20 + 1) is twin
 
 
-@pytest.mark.parametrize(("by_twin", "sign"), [(False, -1), (True, 1)])
-def test_derivatives_and_vmap_are_the_twins_if_asked(by_twin, sign):
-    def run(x):
-        return choose("pallas", kernel, twin, transforms_by_twin=by_twin)(x, power=2)
+def test_a_model_s_kernel_gives_the_values_and_its_twin_the_tangents():
+    def run(x, scale):
+        operations = lambda x, scale, _: scale * kernel(x, power=2), lambda x, scale: scale * x**2
+        return run_rowwise("pallas", *operations, (x, scale), needs={}, cuts=None)
 
-    assert run(3.0) == -9
-    assert jax.grad(run)(3.0) == sign * 6
-    assert jax.vmap(run)(jnp.array([3.0])) == sign * 9
+    x, scales = jnp.array([3.0]), jnp.array([1.0, 2.0])
+    assert jax.value_and_grad(lambda x: run(x, 1.0)[0])(x) == (-9, 6)
+    assert jax.jvp(lambda scale: run(x, scale), (1.0,), (1.0,)) == (-9, 9)
+    assert jax.hessian(lambda x: run(x, 1.0)[0])(x) == 2
+    assert jax.vmap(run, (0, None))(scales[:, None], 1.0).tolist() == [[-1], [-4]]
+    assert jax.vmap(run, (None, 0))(x, scales).tolist() == [[-9], [-18]]
 
 
 def test_a_scope_of_xla_holds_through_inner_scopes_and_leaves_pallas_alone():
@@ -58,3 +62,8 @@ def test_a_scope_of_xla_holds_through_inner_scopes_and_leaves_pallas_alone():
     with backend_scope("pallas"):
         assert choose("auto", kernel, twin) is not twin
         assert choose("auto", kernel, twin, needs={"this": False}) is twin
+
+
+def test_insisting_leaves_no_twin():
+    with insisting(), pytest.raises(ValueError, match="the kernel needs this"):
+        choose("auto", kernel, twin, needs={"this": False})

@@ -36,11 +36,11 @@ def make_case(lengths, capacity, nodes, *, pending=0, heads=1, group=2, head_dim
     }
 
 
-def attend(case, backend):
-    return jax.jit(functools.partial(js.tree_attention, backend=backend))(**case)[0]
+def attend(case, backend, **options):
+    return jax.jit(functools.partial(js.tree_attention, backend=backend, **options))(**case)[0]
 
 
-def reference(case):
+def reference(case, logit_cap=None):
     query, key, value, cache, block, pending = jax.tree.map(np.asarray, tuple(case.values()))
     if pending is not None:
         key, value = np.hstack([pending.keys, key]), np.hstack([pending.values, value])
@@ -52,6 +52,7 @@ def reference(case):
             for stored, own in ((cache.keys, key), (cache.values, value))
         )
         scores = query[row, :, head].astype(float) @ keys.astype(float).T / query.shape[-1] ** 0.5
+        scores = scores if logit_cap is None else logit_cap * np.tanh(scores / logit_cap)
         seen = np.pad(block.mask[row], ((0, 0), (length, 0)), constant_values=True)
         weights = np.exp(scores) * seen
         output[row, :, head] = weights @ values.astype(float) / weights.sum(axis=1, keepdims=True)
@@ -83,6 +84,8 @@ def test_attention_matches_the_reference(backend, case):
         ([9000], 16_384, 1, {"heads": 8, "group": 4, "head_dim": 128}),
         ([1, 63, 64, 1024] * 10, 1024, 5, {"heads": 8, "group": 4, "head_dim": 128}),
         ([0, 700], 768, 256, {"heads": 5, "group": 3}),
+        ([0, 600], 700, 9, {"heads": 2, "head_dim": 256}),
+        ([5, 600], 601, 3, {"heads": 3, "group": 7, "head_dim": 80}),
         ([300] * 300, 320, 1, {"pending": 100, "group": 1}),
     ],
 )
@@ -91,6 +94,13 @@ def test_the_kernel_matches_at_full_sizes(lengths, capacity, nodes, options):
     output = attend(case, "pallas")
     assert_close(output, reference(case))
     np.testing.assert_array_equal(attend(case, "pallas"), output)
+
+
+def test_a_logit_cap_bounds_the_scores(backend):
+    case = make_case([5], 64, nodes=2)
+    assert_close(attend(case, backend, logit_cap=1.5), reference(case, logit_cap=1.5))
+    with pytest.raises(ValueError, match="logit_cap must be"):
+        attend(case, backend, logit_cap=0)
 
 
 def test_a_hidden_nan_does_no_harm_and_a_node_that_sees_nothing_gives_zero(backend):
@@ -121,14 +131,8 @@ def test_the_kernel_has_its_twins_gradient(backend):
 @pytest.mark.kernels
 @pytest.mark.parametrize("backend", ["pallas"], indirect=True)
 def test_the_kernel_names_what_it_lacks(backend):
-    with pytest.raises(ValueError, match="float16 cache and a head_dim of 64 or 128"):
-        attend(make_case([5], 64, nodes=2, head_dim=32, dtype=np.float32), backend)
-
-
-def test_a_cache_that_suits_the_kernel_holds_whole_tiles():
-    sizes = {"num_layers": 1, "num_kv_heads": 1, "head_dim": 64}
-    assert js.KVCache.empty(1, 100, dtype=jnp.bfloat16, **sizes).keys[0].shape[2] == 128
-    assert js.KVCache.empty(1, 100, dtype=jnp.float32, **sizes).keys[0].shape[2] == 100
+    with pytest.raises(ValueError, match="or float16 and a head_dim of at most 256"):
+        attend(make_case([5], 64, nodes=2, head_dim=264, dtype=np.float32), backend)
 
 
 @pytest.mark.kernels
@@ -170,7 +174,7 @@ def test_the_kernel_lowers_and_its_blocks_fit_side_by_side(
     # The driver keeps 1 KiB for each block, beyond what one block alone may have.
     share = (H100.shared_memory + 1024) // blocks_a_multiprocessor - 1024
     with assuming(H100), artificial_shared_memory_limit(share):
-        assert kernels_in(lambda case: js.tree_attention(**case), case) == {"attend"}
+        assert kernels_in(lambda case: js.tree_attention(**case), case) >= {"attend"}
 
 
 @pytest.mark.parametrize(

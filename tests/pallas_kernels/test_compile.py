@@ -43,7 +43,8 @@ def test_every_kernel_compiles(capability):
     # The oldest GPU has the fewest instructions, so every step is compiled for it.
     kernels = assembled(capability, "all" if capability == "8.0" else "each", NEW_CUDA)
     assert kernels >= {"summarise", "draw", "candidates", "verify", "append"}
-    assert ("attend" in kernels) == (capability == "9.0")
+    for_hopper = {"attend", "linear", "norm"}
+    assert kernels & for_hopper == (for_hopper if capability == "9.0" else set())
 
 
 def test_clusters_compile_with_the_oldest_assembler_that_jax_takes():

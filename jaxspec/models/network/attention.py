@@ -3,6 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxspec.core.checks import positive
 from jaxspec.core.model import Block
 from jaxspec.core.modes import standard_promotion
 from jaxspec.core.types import Backend, FloatLike
@@ -25,6 +26,7 @@ def tree_attention(
     scale: FloatLike | None = None,
     sink_query: Array | None = None,
     backend: Backend = "auto",
+    logit_cap: FloatLike | None = None,
 ) -> tuple[Array, PendingKV]:
     """One layer's attention. It reads the cache and writes nothing.
 
@@ -38,9 +40,11 @@ def tree_attention(
         scale: Multiplies the scores; `head_dim ** -0.5` by default.
         sink_query: Stands in for `query` against sink tokens. A rotary model passes the query
             rotated to `minimum(position, window - 1)`, which closes the gap after the sinks.
-        backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes a 16-bit cache without a window,
-            with a `head_dim` of 64 or 128, on one Hopper GPU. Inside a call such as
-            `generate(backend="xla")`, `"auto"` means `"xla"`.
+        backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes a 16-bit cache without sink
+            tokens, and a `head_dim` up to 256 that 8 divides, on a Hopper GPU. There a node's bits
+            depend only on its query and on the keys and values that it sees. Inside a call such
+            as `generate(backend="xla")`, `"auto"` means `"xla"`.
+        logit_cap: If given, scaled scores become `logit_cap * tanh(score / logit_cap)`.
 
     Returns:
         The output, shaped like `query`, and this layer's entry of `ModelOutput.pending`.
@@ -50,7 +54,10 @@ def tree_attention(
     queries = query.reshape(*key.shape[:3], query.shape[2] // key.shape[2], key.shape[3])
     parts = [queries, key[..., None, :], value[..., None, :]]
     groups = jnp.concatenate(parts, axis=3)
-    settings = HeadSettings(float(query.shape[-1] ** -0.5 if scale is None else scale))
+    settings = HeadSettings(
+        float(query.shape[-1] ** -0.5 if scale is None else scale),
+        logit_cap=None if logit_cap is None else positive("logit_cap", logit_cap),
+    )
     output, own = packed_attention(
         groups, cache, block, pending, settings, sink_rotation=sink_query, backend=backend
     )

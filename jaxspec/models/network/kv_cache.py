@@ -12,7 +12,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.pytree import pytree
 from jaxspec.core.types import Backend, IntLike
 from jaxspec.models.network.window import Window, as_windows
-from jaxspec.ops.attention import append, cache_slots
+from jaxspec.ops.attention import append
 from jaxspec.ops.backend import check_backend
 
 NOWHERE = 2**31 - 1
@@ -88,8 +88,7 @@ class KVCache:
         heads = static_int("num_kv_heads", num_kv_heads, 1)
         head_dim = static_int("head_dim", head_dim, 1)
         windows = as_windows(window, sinks, static_int("num_layers", num_layers, 1))
-        slots = cache_slots(capacity, head_dim, dtype)
-        sizes = [min(capacity, window.size) if window else slots for window in windows]
+        sizes = [min(capacity, window.size) if window else capacity for window in windows]
 
         def zeros() -> tuple[Array, ...]:
             return tuple(jnp.zeros((rows, heads, size, head_dim), dtype) for size in sizes)

@@ -6,7 +6,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.mesh import compiler_devices
-from jaxspec.ops.parts import Projection
+from jaxspec.ops.parts import Projection, Stream
 from jaxspec.ops.xla.contract import contract
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
@@ -14,13 +14,29 @@ _FEW_ROWS = 64
 _VECTOR = 8
 
 
-def linear(rows: tuple[Array, Array | None], projection: Projection, *, dtype: DTypeLike) -> Array:
-    inputs, residual = rows
+def linear(
+    stream: Stream,
+    projection: Projection,
+    *,
+    dtype: DTypeLike,
+    with_products: bool,
+) -> list[Array]:
+    """The outputs; then, `with_products`, what went into the activation."""
+    products = multiply(stream.inputs, projection, dtype=dtype)
+    outputs = finish(projection, products, stream.residual, dtype=dtype)
+    return [outputs, products.astype(dtype)] if with_products else [outputs]
+
+
+def multiply(inputs: Array, projection: Projection, *, dtype: DTypeLike) -> Array:
     if projection.norm is not None:
         inputs = projection.norm.apply(inputs)
     products = _project(inputs, projection.weight, dtype)
-    if projection.bias is not None:
-        products += projection.bias
+    return products if projection.bias is None else products + projection.bias
+
+
+def finish(
+    projection: Projection, products: Array, residual: Array | None, *, dtype: DTypeLike
+) -> Array:
     outputs = projection.activate(products)
     return (outputs if residual is None else residual + outputs).astype(dtype)
 

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-import jax.numpy as jnp
-from jax import Array, lax
+from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
-from pallas_kernels.launch import Place, launch
+from pallas_kernels.launch import Place, divide, launch
 
 _MOST_ARRAYS = 128  # A launch takes 4 KiB of pointers.
 
@@ -39,8 +38,8 @@ def _append_in_place(
         place: Place, inputs: tuple[Sequence[simt.Ref], simt.Ref, simt.Ref], _: tuple[()]
     ) -> None:
         fresh, nodes, slots = inputs
-        entry, array = _divmod(place.row, len(stored))
-        row, entry = _divmod(entry, nodes.shape[1])
+        entry, array = divide(place.row, len(stored))
+        row, entry = divide(entry, nodes.shape[1])
         node, slot = nodes[row, entry], slots[row, entry]
 
         @pl.when(slot < capacity)
@@ -49,13 +48,8 @@ def _append_in_place(
                 simt.OneOf(array, [ref.at[row] for ref in refs]) for refs in (fresh, stored)
             )
             ids = simt.iota(simt.padded(size))
-            head, offset = _divmod(ids, head_dim)
+            head, offset = divide(ids, head_dim)
             values = simt.gather(source, node * size + ids, ids < size)
             simt.scatter(target, (head * capacity + slot) * head_dim + offset, values, ids < size)
 
     launch(body, (fresh, nodes, slots), (), name="append", rows=nodes.size * len(stored))
-
-
-def _divmod(values: Array, divisor: int) -> tuple[Array, Array]:
-    quotient = lax.div(values, jnp.int32(divisor))
-    return quotient, values - quotient * divisor

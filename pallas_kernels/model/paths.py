@@ -1,0 +1,55 @@
+"""Lays each node's ancestors out in the slots that they would have in the cache. Plain XLA.
+
+Every layer asks for the same paths, and the compiler computes them once.
+"""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels.simt import Ref
+
+
+class Paths(NamedTuple):
+    """For `R` runs of `n` nodes. A node whose path begins another's in its run travels with that.
+
+    Arrays, or inside the kernel their refs.
+    """
+
+    columns: Ref  # `[B, R * n, C]`: the columns that a node sees, in order, and then -1.
+    nodes: Ref  # `[B, 2, R * n]`: how many it sees, and which of its run's paths it travels on.
+    runs: Ref  # `[B, R, 3]`: a run's number of paths, and the fewest and most that its nodes see.
+    # `[B, R, n, 2]`: the node at a path's end, and its length if its columns are 0, 1, 2, ...
+    ends: Ref
+
+
+def find_paths(mask: Array, run: int) -> Paths:
+    """From `[B, N, C]`, for runs of `run` nodes."""
+    batch, count, width = mask.shape
+    mask = jnp.pad(mask, ((0, 0), (0, -count % run), (0, 0)), mode="edge")
+    ids = jnp.arange(width, dtype=jnp.int32)
+    slots = jnp.where(mask, jnp.cumsum(mask, axis=2, dtype=jnp.int32) - 1, width)
+    none = jnp.full(mask.shape, -1, jnp.int32)
+    columns = jnp.put_along_axis(none, slots, ids, axis=2, inplace=False, mode="drop")
+
+    seen = mask.reshape(batch, -1, run, width)
+    lengths, lasts = seen.sum(axis=3, dtype=jnp.int32), jnp.where(seen, ids + 1, 0).max(axis=3)
+    # Node i's path begins node j's if they agree up to i's last column.
+    differ = (seen[:, :, :, None] != seen[:, :, None]) & (ids < lasts[..., None, None])
+    own = jnp.arange(run, dtype=jnp.int32)
+    end = jnp.where(differ.any(axis=4), -1, lengths[:, :, None] * run + own).max(axis=3) % run
+    is_end = (end == own)[:, :, None]
+    number = (is_end & (own < end[..., None])).sum(axis=3, dtype=jnp.int32)
+
+    def of_ends(values: Array) -> Array:
+        chosen = is_end & (number[:, :, None] == own[:, None])
+        return jnp.where(chosen, values[:, :, None], 0).max(axis=3)
+
+    index = jnp.arange(mask.shape[1], dtype=jnp.int32).reshape(1, -1, run)
+    return Paths(
+        columns,
+        jnp.stack([lengths, number], axis=1).reshape(batch, 2, -1),
+        jnp.stack([number.max(axis=2) + 1, lengths.min(axis=2), lengths.max(axis=2)], axis=2),
+        jnp.stack([of_ends(index), of_ends(jnp.where(lasts == lengths, lengths, 0))], axis=3),
+    )

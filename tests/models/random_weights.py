@@ -1,0 +1,25 @@
+"""16-bit models for the kernels."""
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
+
+import jaxspec as js
+
+
+def small_config(vocab_size, width, num_heads, mlp_width, **options):
+    sizes = {"vocab_size": vocab_size, "width": width, "num_heads": num_heads, "num_layers": 2}
+    return js.TransformerConfig(context_length=2048, mlp_width=mlp_width, **sizes | options)
+
+
+def random_model(config, dtype=jnp.bfloat16):
+    """Every weight is random, norms and biases too."""
+    shapes = nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype=dtype))
+    rng = np.random.default_rng(0)
+
+    def draw(leaf):
+        scale = leaf.shape[-1] ** -0.5 if leaf.ndim > 1 else 0.7
+        return jax.device_put((scale * rng.standard_normal(leaf.shape, np.float32)).astype(dtype))
+
+    return jax.tree.map(draw, shapes)

@@ -1,0 +1,251 @@
+"""A position's logits are a function of the weights and the tokens before it, bit for bit."""
+
+import dataclasses
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from flax import nnx
+
+import jaxspec as js
+from jaxspec.ops.backend import insisting
+from jaxspec.testing.loose_sums import first_loose_sum
+from pallas_kernels.support import H100, assuming, interpreting, obstacle, target
+from tests.gpus import GPUS, kernels_in
+from tests.models.random_weights import random_model, small_config
+
+pytestmark = [
+    pytest.mark.kernels,
+    pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper"),
+]
+
+
+GPT2 = {"rope_theta": None, "norm": "layer", "activation": "gelu_tanh", "gated_mlp": False}
+BIASES = dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), True)
+GEMMA = {"norm_place": "both", "norm_offset": True, "embedding_scale": 31.0, "logit_cap": 30.0}
+SHAPES = {
+    "Qwen3": small_config(8192, 1024, 16, 3072, num_kv_heads=8, head_dim=128, qk_norm=True),
+    "SmolLM2": small_config(8192, 576, 9, 1536, num_kv_heads=3),
+    "GPT-2": small_config(50_257, 960, 15, 3840, **GPT2, **BIASES),
+    "Gemma": small_config(8192, 960, 4, 2560, num_kv_heads=1, head_dim=256, window=100, **GEMMA),
+}
+TINY = small_config(24, 24, 2, 40, num_kv_heads=1, head_dim=16, num_layers=1)
+# Decoding crosses the end of a tile, of a window, and of all eight lanes' first and second tiles.
+LENGTHS, NEW_TOKENS = (1, 50, 90, 500, 1010, 64, 513, 7), 24
+PARAMS = js.SamplingParams(temperature=np.tile([0, 0.7], 4), top_p=0.9)
+RECORDS = "tokens", "logprobs", "tempered_logprobs", "raw_logprobs"
+every_shape = pytest.mark.parametrize("shape", SHAPES)
+
+
+class Rollout:
+    """Eight requests, decoded plainly in one batch: what every other way must give."""
+
+    def __init__(self, shape):
+        rng = np.random.default_rng(1)
+        self.model, self.keys = random_model(SHAPES[shape]), js.request_keys(jax.random.key(0), 8)
+        self.prompts = [rng.integers(40, size=length).tolist() for length in LENGTHS]
+        self.output = self.generate()
+
+    def generate(self, rows=range(8), call=js.generate, **options):
+        rows = np.array(rows)
+        params = PARAMS.replace(temperature=PARAMS.temperature[rows])
+        prompts = [self.prompts[row] for row in rows]
+        options = {"max_new_tokens": NEW_TOKENS, "logprobs": True, **options}
+        return call(self.keys[rows], self.model, prompts, params, **options)
+
+    def assert_equal(self, output, rows=range(8)):
+        for name in RECORDS:
+            got, wanted = (np.asarray(getattr(each, name)) for each in (output, self.output))
+            np.testing.assert_array_equal(got[:, :NEW_TOKENS], wanted[rows, :NEW_TOKENS], name)
+
+
+rollout_of = functools.cache(Rollout)
+
+
+@pytest.mark.gpu
+@every_shape
+def test_the_batch_the_capacities_and_the_chunk_change_nothing(shape):
+    rollout = rollout_of(shape)
+    assert js.backend_info(model=rollout.model).bit_exact
+    assert len(np.unique(rollout.output.raw_logprobs)) > 100
+    rollout.assert_equal(rollout.generate([4], prefill_chunk_size=7, capacity=700), [4])
+    rows = np.random.default_rng(2).integers(8, size=256)
+    rollout.assert_equal(rollout.generate(rows, prefill_chunk_size=100), rows)
+
+
+@jax.tree_util.register_dataclass
+@dataclasses.dataclass(frozen=True)
+class KnowingDrafter:
+    """Hides the true tokens at shifting places in a tree of 40 nodes, so that deep ones count."""
+
+    truth: jax.Array
+    max_depth = 5
+
+    def init(self, target, sequences):
+        return None
+
+    def propose(self, state, context):
+        depth, place = np.divmod(np.arange(39), 8)
+        made = context.sequences.lengths[:, None]
+        true_place = (3 * (made + depth) + made) % 8
+        tokens = jnp.take_along_axis(self.truth, made + depth, axis=1, mode="clip")
+        tokens = jnp.where(place == true_place, tokens, 100 + place)
+        parents = jnp.where(depth > 0, 1 + 8 * (depth - 1) + (true_place + 5) % 8, 0)
+        root = context.root[:, None]
+        nodes = jnp.hstack([root, tokens]), jnp.hstack([jnp.full_like(root, -1), parents])
+        return js.DraftTree(*nodes, jnp.full(len(root), 40), self.max_depth)
+
+    def prefill(self, state, *_):
+        return state
+
+    update = prefill
+
+
+@pytest.mark.gpu
+@every_shape
+@pytest.mark.parametrize("rows", [[3], list(range(8))], ids=["alone", "batch"])
+def test_a_place_in_a_tree_changes_nothing(shape, rows):
+    rollout = rollout_of(shape)
+    output = rollout.generate(rows, drafter=KnowingDrafter(rollout.output.tokens[np.array(rows)]))
+    rollout.assert_equal(output, rows)
+    assert output.stats.rounds.max() <= NEW_TOKENS // 4
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("drafter", ["n-gram", "model", "lookahead"])
+def test_a_drafter_changes_nothing(drafter):
+    rollout = rollout_of("SmolLM2")
+    drafter = {
+        "n-gram": js.NgramDrafter(),
+        "model": js.ModelDrafter(rollout.model),
+        "lookahead": js.LookaheadDrafter(),
+    }[drafter]
+    rollout.assert_equal(rollout.generate(drafter=drafter, verifier="match"))
+
+
+@pytest.mark.gpu
+def test_streams_and_slots_change_nothing():
+    rollout = rollout_of("Qwen3")
+    wanted = jax.device_get(rollout.output)
+    chunks = list(rollout.generate(call=js.stream))
+    for row in range(8):
+        streamed = np.concatenate([chunk.logprobs for chunk in chunks if chunk.row == row])
+        np.testing.assert_array_equal(streamed, wanted.logprobs[row, :NEW_TOKENS])
+    requests = [
+        js.Request(prompt, PARAMS.replace(temperature=temperature))
+        for prompt, temperature in zip(rollout.prompts, PARAMS.temperature, strict=True)
+    ]
+    options = {"max_new_tokens": NEW_TOKENS, "logprobs": True, "batch_size": 3}
+    for done in js.generate_many(jax.random.key(0), rollout.model, requests, **options):
+        rollout.assert_equal(done.output, [done.index])
+
+
+@pytest.mark.gpu
+@every_shape
+def test_every_importance_ratio_is_one_in_a_training_step(shape):
+    model, output = rollout_of(shape).model, rollout_of(shape).output
+
+    def loss(model, output):
+        scores = js.rescore(output.align(model(output.history(pad=0))), output, PARAMS)
+        return scores.tempered_logprobs.sum(), scores
+
+    gradient, scores = jax.jit(jax.grad(loss, has_aux=True))(model, output)
+    for name in RECORDS[1:]:
+        np.testing.assert_array_equal(getattr(scores, name), getattr(output, name), name)
+    exact, _ = jax.jit(jax.grad(loss, has_aux=True))(jax.tree.map(jnp.float32, model), output)
+    for got, wanted in zip(*map(jax.tree.leaves, jax.device_get((gradient, exact))), strict=True):
+        assert np.linalg.norm(np.float32(got) - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+@pytest.mark.gpu
+def test_score_vmap_and_jvp_keep_the_bits():
+    model, output = rollout_of("SmolLM2").model, rollout_of("SmolLM2").output
+    scores = js.score(model, output, params=PARAMS)
+    for name in RECORDS[1:]:
+        np.testing.assert_array_equal(getattr(scores, name), getattr(output, name), name)
+    tokens, call = output.history(pad=0)[:, :70], jax.jit(js.Transformer.__call__)
+    wanted = call(model, tokens)
+    mapped = jax.jit(jax.vmap(call, (None, 0)))(model, tokens.reshape(2, 4, 70))
+    np.testing.assert_array_equal(mapped.reshape(wanted.shape), wanted)
+    moved = jax.jit(lambda model: jax.jvp(lambda m: m(tokens), (model,), (model,)))(model)
+    np.testing.assert_array_equal(moved[0], wanted)
+    assert np.isfinite(moved[1]).all()
+
+
+@pytest.mark.gpu
+def test_check_model_holds_a_model_to_its_bits():
+    config = dataclasses.replace(SHAPES["SmolLM2"], num_layers=1, sink_logits=True)
+    model = random_model(config, jnp.float16)
+    assert set(js.testing.check_model(model, model, bitwise=True).values()) == {0}
+
+
+def test_a_tree_on_a_cache_has_the_bits_of_one_pass():
+    """Small enough for the interpreter. The path of nodes 0, 2 and 3 crosses the end of a tile."""
+    model, tokens = random_model(TINY), np.random.default_rng(0).integers(24, size=(1, 66))
+
+    @jax.jit
+    def both(model):
+        first = js.Block(tokens[:, :63], jnp.arange(63)[None], jnp.tri(63, dtype=bool)[None])
+        cache = model.init_cache(1, 63)
+        cache = model.commit(
+            cache, model.forward(cache, first).pending, first.positions, jnp.array([63])
+        )
+        tree = js.DraftTree(
+            tokens[:, [63, 0, 64, 65]], jnp.array([[-1, 0, 0, 2]]), jnp.array([4]), 2
+        )
+        nodes = model.forward(cache, js.Block(tree.tokens, 63 + tree.depths, tree.mask)).hidden
+        return model.head(nodes)[0, [0, 2, 3]], model(tokens)[0, 63:]
+
+    with interpreting(obstacle(1) is not None), insisting():
+        np.testing.assert_array_equal(*both(model))
+
+
+def test_a_layer_is_five_launches_and_xla_means_none():
+    model, tokens = random_model(TINY), np.zeros((1, 1), np.int32)
+    with assuming(H100):
+        traced = jax.jit(js.Transformer.__call__).trace(model, tokens)
+        launches = traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu")
+        plain = functools.partial(js.generate, max_new_tokens=2, backend="xla")
+        assert kernels_in(plain, jax.random.key(0), model, tokens) == set()
+    assert launches == 5 + 2
+
+
+@pytest.mark.parametrize(
+    ("change", "reason"),
+    [
+        (lambda: random_model(TINY, jnp.float32), "the kernel needs bfloat16 or float16"),
+        (lambda: random_model(dataclasses.replace(TINY, mlp_width=41)), "a width that 8 divides"),
+        (lambda: random_model(TINY).with_window(8, sinks=2), "a window without sink tokens"),
+        (lambda: js.FunctionModel(jnp.sin, vocab_size=8), "check_model(model, bitwise=True)"),
+    ],
+)
+def test_backend_info_says_why_the_bits_vary(change, reason):
+    with assuming(H100):
+        info = js.backend_info(model=change())
+    assert (info.name, info.bit_exact) == ("pallas", False)
+    assert reason in info.reason
+
+
+def test_backend_info_promises_the_bits_on_hopper_alone():
+    model = random_model(TINY)
+    with assuming(H100):
+        assert js.backend_info(model=model).bit_exact is True
+        assert js.backend_info("xla", model=model).bit_exact is False
+        assert js.backend_info().bit_exact is None
+    with assuming(GPUS["8.0"]):
+        assert "needs a Hopper GPU" in js.backend_info(model=model).reason
+
+
+class LooseHead(js.Transformer):
+    def head(self, hidden):
+        return jnp.dot(hidden, self.embedding[...].T, preferred_element_type="float32")
+
+
+def test_the_first_sum_off_the_kernels_is_found():
+    with assuming(H100):
+        assert first_loose_sum(random_model(TINY)).startswith("Every sum runs on the kernels")
+        found = first_loose_sum(LooseHead(TINY, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
+    assert "dot_general at" in found
+    assert "LooseHead.head" in found
