@@ -52,8 +52,22 @@ class HeadSettings:
     sink_logits: Array | None = None
 
 
+@pytree
+@dataclass(frozen=True)
+class Pages:
+    """Where each row's slots lie in a pool.
+
+    Attributes:
+        table: `[B, W]`: each row's pages in order, then -1.
+        size: The slots of a page.
+    """
+
+    table: Array
+    size: int = field(metadata={"static": True})
+
+
 class Operands(NamedTuple):
-    """All that has the batch first."""
+    """All that has the batch first. With `pages`, the cache is one row that all rows share."""
 
     groups: Array  # `[B, N, H, G + 2, D]`: each group's queries, then its key and its value.
     rotation: Rotation | None
@@ -63,6 +77,7 @@ class Operands(NamedTuple):
     values: Array
     lengths: Array
     block: Block
+    pages: Pages | None = None
 
 
 class Attended(NamedTuple):

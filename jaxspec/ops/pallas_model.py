@@ -11,7 +11,7 @@ from jaxspec.ops.parts import Normalisation, Projection, Stream
 from pallas_kernels.model import append as cache
 from pallas_kernels.model import attention, heads, norm
 from pallas_kernels.model import linear as product
-from pallas_kernels.model.tiles import KeysAndValues
+from pallas_kernels.model.tiles import KeysAndValues, PageTable
 
 
 def linear(
@@ -42,7 +42,7 @@ def normalise(inputs: Array, normalisation: Normalisation) -> Array:
 
 
 def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
-    groups, rotation, _, pending, keys, values, lengths, block = operands
+    groups, rotation, _, pending, keys, values, lengths, block, pages = operands
     batch, nodes, num_heads, parts, head_dim = groups.shape
     scoring = attention.Scoring(settings.scale, settings.logit_cap, window and window.size)
 
@@ -64,6 +64,7 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
         KeysAndValues(by_row(pending.keys), by_row(pending.values)) if has_pending else None,
         KeysAndValues(keys, values) if keys.size else None,
         lengths.astype(jnp.int32),
+        pages and PageTable(pages.table.astype(jnp.int32), pages.size),
         None if sinks is None else sinks.astype(jnp.float32) * (1 / scoring.unit),
     )
     shape = heads.HeadShape(nodes, num_heads, parts - 2)

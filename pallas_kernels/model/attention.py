@@ -18,7 +18,7 @@ from pallas_kernels.model.division import choose_division
 from pallas_kernels.model.heads import Heads, HeadShape, Projected, prepare
 from pallas_kernels.model.lanes import attend_alone, attend_in_cluster, lane_memory
 from pallas_kernels.model.paths import Paths, find_paths
-from pallas_kernels.model.tiles import KeysAndValues, Sources
+from pallas_kernels.model.tiles import KeysAndValues, PageTable, Sources
 from pallas_kernels.model.walk import TILE, Walk
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
@@ -33,6 +33,7 @@ class Operands(NamedTuple):
     pending: KeysAndValues | None  # `[B, P * H, D]`
     cache: KeysAndValues | None  # `[B, H, slots, D]`
     lengths: Ref
+    pages: PageTable | None  # With it, `cache` has a pool for each run of rows, as a rule just one.
     sink_scores: Ref | None  # `[H * G]`, in float32: logits divided by `Scoring.unit`.
 
 
@@ -111,12 +112,16 @@ def _sources(
     refs: Operands, paths: Paths, own: Heads, share: _Share, shape: HeadShape, window: int | None
 ) -> Sources:
     row, head, run = share
-    length = jnp.int32(0) if refs.cache is None else refs.lengths[row]
-    if refs.cache is not None and not window:
-        length = jnp.minimum(length, refs.cache.keys.shape[2])
+    cache, pages, length = refs.cache, refs.pages, jnp.int32(0)
+    if cache is not None:
+        stores, _, slots, _ = cache.keys.shape
+        store = divide(row, refs.lengths.shape[0] // stores)[0] if pages else row
+        cache, length = cache.at(store, head), refs.lengths[row]
+        length = length if window else jnp.minimum(length, pages.slots if pages else slots)
     ends = paths.ends.at[row, run]
     return Sources(
-        refs.cache and refs.cache.at(row, head),
+        cache,
+        pages and pages.of_row(row),
         refs.pending and refs.pending.at(row),
         KeysAndValues(own.keys, own.values).at(row),
         paths.columns.at[row],

@@ -1,8 +1,10 @@
 """Gathers a tile's keys and values by position: from the cache, then from a path of nodes."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
@@ -22,10 +24,30 @@ class KeysAndValues(NamedTuple):
         return KeysAndValues(self.keys.at[index], self.values.at[index])
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class PageTable:
+    pages: Ref  # `[B, W]`, or one row's.
+    size: int = field(metadata={"static": True})
+
+    @property
+    def slots(self) -> int:
+        return self.pages.shape[-1] * self.size
+
+    def of_row(self, row: Array) -> "PageTable":
+        return PageTable(self.pages.at[row], self.size)
+
+    def slots_of(self, positions: Array, length: Array) -> Array:
+        """In the pool, for the positions before `length`."""
+        places, offsets = divide(positions, self.size)
+        return simt.gather(self.pages, places, positions < length) * self.size + offsets
+
+
 class Sources(NamedTuple):
     """Where one head of one sequence has its keys."""
 
-    cache: KeysAndValues | None  # `[slots, D]`. Under a window, a ring.
+    cache: KeysAndValues | None  # `[slots, D]`. Under a window, a ring; with pages, a pool.
+    pages: PageTable | None
     pending: KeysAndValues | None  # `[P * heads, D]`
     own: KeysAndValues  # `[N * heads, D]`
     columns: Ref  # This row's `Paths.columns`.
@@ -39,6 +61,7 @@ class Sources(NamedTuple):
     def fetch(self, into: Sequence[Panel], team: Team, step: Step) -> None:
         positions = step.tile * TILE + into[0].rows(team)
         slots = divide(positions, self.window)[1] if self.window else positions
+        slots = self.pages.slots_of(slots, self.length) if self.pages else slots
 
         def copy(stores: Sequence[KeysAndValues], rows: Array, which: Array | None) -> None:
             for panel, sources in zip(into, zip(*stores, strict=True), strict=True):

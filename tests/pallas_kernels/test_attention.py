@@ -9,6 +9,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec.ops.backend import backend_scope
+from jaxspec.ops.operands import Pages
 from pallas_kernels.support import H100, assuming, target
 from tests.gpus import kernels_in
 
@@ -94,6 +95,35 @@ def test_the_kernel_matches_at_full_sizes(lengths, capacity, nodes, options):
     output = attend(case, "pallas")
     assert_close(output, reference(case))
     np.testing.assert_array_equal(attend(case, "pallas"), output)
+
+
+def in_pages(case, size):
+    """The same case with its cache in a shuffled pool, which holds NaN wherever no row reads."""
+    cache = case["cache"]
+    batch, heads, capacity, head_dim = cache.keys.shape
+    table = np.random.default_rng(1).permutation(batch * capacity // size).reshape(batch, -1)
+    rows, positions = np.nonzero(np.arange(capacity) < np.asarray(cache.lengths)[:, None])
+    pools = np.full((2, 1, heads, batch * capacity, head_dim), np.nan, cache.keys.dtype)
+    for pool, stored in zip(pools, map(np.asarray, (cache.keys, cache.values)), strict=True):
+        slots = table[rows, positions // size] * size + positions % size
+        pool[0, :, slots] = stored[rows, :, positions]
+    table[np.arange(0, capacity, size) >= np.asarray(cache.lengths)[:, None]] = -1
+    pages = Pages(jnp.asarray(table), size)
+    return case | {"cache": js.LayerCache(*map(jnp.asarray, pools), cache.lengths, pages=pages)}
+
+
+@pytest.mark.parametrize(
+    ("lengths", "capacity", "nodes", "size"),
+    [
+        ([7, 66], 70, 2, 5),
+        pytest.param([1000], 1024, 1, 64, marks=pytest.mark.gpu),
+        pytest.param([0, 63, 64, 1024] * 16, 1024, 5, 16, marks=pytest.mark.gpu),
+        pytest.param([0, 700] * 40, 768, 256, 256, marks=pytest.mark.gpu),
+    ],
+)
+def test_pages_change_no_bit(backend, lengths, capacity, nodes, size):
+    case = make_case(lengths, capacity, nodes)
+    np.testing.assert_array_equal(attend(in_pages(case, size), backend), attend(case, backend))
 
 
 def test_a_logit_cap_bounds_the_scores(backend):

@@ -82,9 +82,8 @@ def packed_attention(
         sink_rotation: Makes the query against sink tokens, or is that query.
     """
     nodes = None if pending is None else Nodes(**vars(pending))
-    operands = Operands(
-        groups, rotation, sink_rotation, nodes, cache.keys, cache.values, cache.lengths, block
-    )
+    stored = cache.keys, cache.values, cache.lengths
+    operands = Operands(groups, rotation, sink_rotation, nodes, *stored, block, cache.pages)
     output, keys, values = attend(operands, settings, window=cache.window, backend=backend)
     return output, PendingKV(keys, values, block.positions if cache.window else None)
 
@@ -97,7 +96,8 @@ def _check_shapes(
     block: Block,
     pending: PendingKV | None,
 ) -> None:
-    batch, heads, _, head_dim = cache.keys.shape
+    rows, heads, _, head_dim = cache.keys.shape
+    batch = rows if cache.pages is None else len(cache.pages.table)
     count = block.tokens.shape[1]
     wanted = (batch, count, heads, head_dim)
     for name, array in {"key": key, "value": value}.items():

@@ -14,6 +14,7 @@ from jaxspec.core.types import Backend, IntLike
 from jaxspec.models.network.window import Window, as_windows
 from jaxspec.ops.attention import append
 from jaxspec.ops.backend import check_backend
+from jaxspec.ops.operands import Pages
 
 NOWHERE = 2**31 - 1
 """A slot past the end of any cache."""
@@ -36,12 +37,17 @@ class PendingKV:
 @pytree
 @dataclass(frozen=True)
 class LayerCache:
-    """One layer's view of a `KVCache`: what `tree_attention` reads."""
+    """One layer's view of a `KVCache`: what `tree_attention` reads.
 
-    keys: Float[Array, "B H C D"]
-    values: Float[Array, "B H C D"]
+    Attributes:
+        pages: Only under a `Scheduler`. `keys` and `values` then have one row, which is its pool.
+    """
+
+    keys: Float[Array, "#B H C D"]
+    values: Float[Array, "#B H C D"]
     lengths: Int[Array, " B"]
     window: Window | None = field(default=None, metadata={"static": True})
+    pages: Pages | None = None
 
 
 @pytree

@@ -17,6 +17,8 @@ from jaxspec.core.rows import gather
 from jaxspec.core.types import AnyArray, Backend
 from jaxspec.models.network.kv_cache import NOWHERE, KVCache, LayerCache
 from jaxspec.ops.attention import append
+from jaxspec.ops.operands import Pages
+from jaxspec.ops.xla.pages import copy_pages
 
 
 @pytree
@@ -79,12 +81,8 @@ class PagedCache(KVCache):
         return replace(self, keys=keys, values=values)
 
     def layer(self, index: int) -> LayerCache:
-        """The part that layer `index` attends to, gathered through the table."""
-        keys, values = (
-            _by_row(pools[index], self.table, self.lengths, self.page_size)
-            for pools in (self.keys, self.values)
-        )
-        return LayerCache(keys, values, self.lengths)
+        """The part that layer `index` attends to: its pool, and the table."""
+        return replace(super().layer(index), pages=Pages(self.table, self.page_size))
 
     def _append(
         self,
@@ -107,29 +105,9 @@ class PagedCache(KVCache):
         return pool.shape[1] * self.page_size * pool.shape[3]
 
 
-def _tiles(pool: Array, pages: Array, page_size: int) -> tuple[Array, Array]:
-    """The pool as `[tiles, page_size, D]`, and `[..., H, W]` tiles for `[..., W]` pages."""
-    _, heads, slots, head_dim = pool.shape
-    first = jnp.arange(heads, dtype=jnp.int32)[:, None] * (slots // page_size)
-    return pool.reshape(-1, page_size, head_dim), first + pages[..., None, :]
-
-
-@functools.partial(jit, static_argnames="page_size")  # Traced once, not twice a layer.
-def _by_row(pool: Array, table: Array, lengths: Array, page_size: int) -> Array:
-    tiles, index = _tiles(pool, jnp.maximum(table, 0), page_size)
-    rows = tiles.at[index].get(mode="clip").reshape(*index.shape[:2], -1, tiles.shape[-1])
-    # What another request left past a row's end may be NaN, which no weight of 0 would hide.
-    filled = jnp.arange(rows.shape[2]) < lengths[:, None]
-    return jnp.where(filled[:, None, :, None], rows, 0)
-
-
 _Pools = tuple[tuple[Array, ...], tuple[Array, ...]]
 
 
 @functools.partial(jit, static_argnames="page_size", donate_argnames="pools")
-def _copy(pools: _Pools, sources: AnyArray, targets: AnyArray, page_size: int) -> _Pools:
-    def copy(pool: Array) -> Array:
-        tiles, (old, new) = _tiles(pool, jnp.stack([sources, targets]), page_size)
-        return tiles.at[new].set(tiles[old]).reshape(pool.shape)
-
-    return jax.tree.map(copy, pools)
+def _copy(pools: _Pools, sources: Array, targets: Array, page_size: int) -> _Pools:
+    return jax.tree.map(lambda pool: copy_pages(pool, sources, targets, page_size), pools)

@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxspec.ops.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
 from jaxspec.ops.parts import Rotation
 from jaxspec.ops.xla.contract import contract
+from jaxspec.ops.xla.pages import gather_rows
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
@@ -69,7 +70,9 @@ class _Queries(NamedTuple):
 
 
 def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
-    *_, pending, keys, values, lengths, block = operands
+    *_, pending, keys, values, lengths, block, pages = operands
+    if pages is not None:
+        keys, values = (gather_rows(pool, pages, lengths) for pool in (keys, values))
     query, sink_query, key, value = _prepare(operands, settings)
     own = Nodes(key, value, block.positions if window else None)
     queries = _Queries(query, sink_query, block.positions, window, settings)
