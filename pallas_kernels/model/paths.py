@@ -6,7 +6,7 @@ Every layer asks for the same paths, and the compiler computes them once.
 from typing import NamedTuple
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 
 from pallas_kernels.simt import Ref
 
@@ -36,7 +36,9 @@ def find_paths(mask: Array, run: int) -> Paths:
     seen = mask.reshape(batch, -1, run, width)
     lengths, lasts = seen.sum(axis=3, dtype=jnp.int32), jnp.where(seen, ids + 1, 0).max(axis=3)
     # Node i's path begins node j's if they agree up to i's last column.
-    differ = (seen[:, :, :, None] != seen[:, :, None]) & (ids < lasts[..., None, None])
+    words, compared = _as_bits(seen), _as_bits(ids < lasts[..., None])
+    differ = (words[:, :, :, None] ^ words[:, :, None]) & compared[:, :, :, None] != 0
+    differ = lax.optimization_barrier(differ)  # Fused with `any`, it takes XLA minutes to tune.
     own = jnp.arange(run, dtype=jnp.int32)
     end = jnp.where(differ.any(axis=4), -1, lengths[:, :, None] * run + own).max(axis=3) % run
     is_end = (end == own)[:, :, None]
@@ -53,3 +55,11 @@ def find_paths(mask: Array, run: int) -> Paths:
         jnp.stack([number.max(axis=2) + 1, lengths.min(axis=2), lengths.max(axis=2)], axis=2),
         jnp.stack([of_ends(index), of_ends(jnp.where(lasts == lengths, lengths, 0))], axis=3),
     )
+
+
+def _as_bits(mask: Array) -> Array:
+    """32 columns to a word."""
+    mask = jnp.pad(mask, [(0, 0)] * (mask.ndim - 1) + [(0, -mask.shape[-1] % 32)])
+    bits = mask.reshape(*mask.shape[:-1], -1, 32).astype(jnp.uint32)
+    places = lax.broadcasted_iota(jnp.uint32, bits.shape, bits.ndim - 1)
+    return (bits << places).sum(axis=-1, dtype=jnp.uint32)
