@@ -18,11 +18,17 @@ from pallas_kernels.launch import Place
 from pallas_kernels.matrix.rows import Access, below, lane, plus, row_address
 from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant
-from pallas_kernels.support import interpreting
+from pallas_kernels.support import interpreting, target
 
 LINE = 64  # The 16-bit elements of 128 bytes.
 _PIECE = 8  # Those of 16 bytes.
 _PIECES = LINE // _PIECE
+_DRIVER_BYTES = _ALIGNMENT = 1024  # What each block loses of shared memory.
+
+
+def bytes_for_panels(blocks: int) -> int:
+    """Of each block, if so many share a multiprocessor."""
+    return (target().shared_memory + _DRIVER_BYTES) // blocks - _DRIVER_BYTES - _ALIGNMENT
 
 
 def lines(count: int, dtype: jnp.dtype) -> object:
@@ -56,8 +62,9 @@ class Panel(NamedTuple):
 
     def strip(self, index: Array | int, height: int | None = None, top: Array | int = 0) -> Ref:
         """The columns from `64 * index`. A greater `height` runs on into what lies behind."""
-        start = jnp.asarray(self.first + index * self.height + top, jnp.int32)
-        return self.ref.at[pl.ds(pl.multiple_of(start, 8), height or self.height)]
+        start = self.first + index * self.height + top
+        start = start if isinstance(start, int) else pl.multiple_of(start.astype(jnp.int32), 8)
+        return self.ref.at[pl.ds(start, height or self.height)]
 
     def rows(self, team: Team) -> Array:
         """The row of each of this warpgroup's copies."""
@@ -90,7 +97,7 @@ class Panel(NamedTuple):
         reach = 256 if self.width == LINE < stride else 128
         code = f"cp.async.cg.shared.global.L2::{reach}B [$0], [$1], 16, $2;"
 
-        def emit(target: Pointer, *operands: Register) -> None:
+        def emit(panel: Pointer, *operands: Register) -> None:
             pointers, (lines, rows, (start,), *which) = operands[:count], operands[count:]
             piece = lane(lanes)
             column = arith.addi(start, arith.muli(piece, constant(_PIECE, piece)))
@@ -103,7 +110,7 @@ class Panel(NamedTuple):
                         start=arith.select(chosen, pointers[number].start, source.start)
                     )
                     exists = arith.select(chosen, below(row, sources[number].shape[0]), exists)
-                to = self._address(target, line, piece)
+                to = self._address(panel, line, piece)
                 at = row_address(source, row, stride, column)
                 for left in range(0, self.width, lanes * _PIECE):
                     wanted = exists
@@ -122,8 +129,8 @@ class Panel(NamedTuple):
             self._write(rows, start, values)
             return
 
-        def emit(target: Pointer, lines: list[Register], elements: list[Register]) -> None:
-            first, always = self._address(target, lines[0], lane(32)), below(lane(32), 32)
+        def emit(panel: Pointer, lines: list[Register], elements: list[Register]) -> None:
+            first, always = self._address(panel, lines[0], lane(32)), below(lane(32), 32)
             for index in range(0, len(elements), _PIECE):
                 address = plus(first, 2 * (start + 32 * index) * self.height)
                 Access(address, always, _PIECE).store("shared", elements[index : index + _PIECE])

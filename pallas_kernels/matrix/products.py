@@ -33,7 +33,11 @@ def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
 
 
 def add_product(sums: Ref, left: Array | Ref, right: Ref, *, transposed: bool) -> None:
-    """Starts `sums += left @ right`, or `left @ right.T`, over 64 terms."""
+    """Starts `sums += left @ right`, or `left @ right.T`, over 64 terms.
+
+    A `left` in registers must not be needed again. CUDA 12.9's and 13.0's assemblers may take it
+    for spent, and overwrite it before a loop's next turn.
+    """
     if not interpreting.value:
         plgpu.wgmma(sums, left, right.transpose((1, 0)) if transposed else right)
         return

@@ -12,14 +12,14 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch
-from pallas_kernels.matrix.panels import LINE, Team, lines
+from pallas_kernels.matrix.panels import LINE, Team
 from pallas_kernels.model.block import Block, Queries, Scoring
-from pallas_kernels.model.division import choose_division
+from pallas_kernels.model.division import Division, choose_division
 from pallas_kernels.model.heads import Heads, HeadShape, Projected, prepare
-from pallas_kernels.model.lanes import attend_alone, attend_in_cluster, lane_memory
+from pallas_kernels.model.lanes import attend_alone, attend_in_cluster
 from pallas_kernels.model.paths import Paths, find_paths
 from pallas_kernels.model.tiles import KeysAndValues, PageTable, Sources
-from pallas_kernels.model.walk import TILE, Walk
+from pallas_kernels.model.walk import Walk
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 
@@ -60,9 +60,7 @@ def attend(
     rounds = -(-shape.nodes * shape.group // WARPS) + -(-shape.nodes // WARPS)
     is_fused = rounds <= _MOST_PREPARED and division.warpgroups == 1
     prepared = None if is_fused else prepare(operands.projected, shape)
-    shared = [lines(2 * division.stages * TILE * width // LINE, operands.projected.groups.dtype)]
-    if division.blocks > 1:
-        shared.append(lane_memory(division.nodes * shape.group, width))
+    shared = division.memory(shape.group, width, operands.projected.groups.dtype)
 
     def body(
         place: Place, inputs: tuple[Operands, Paths, Heads], results: tuple[Ref, Heads]
@@ -74,9 +72,7 @@ def attend(
         share = _Share(*divide(rest, shape.heads), runs - 1 - index)
         sources = _sources(refs, paths, own, share, shape, scoring.window)
         first_node = (share.run * team.size + team.rank) * division.nodes
-        queries = _queries(
-            refs, paths, own, share, shape, first_node, division.nodes, sources.length
-        )
+        queries = _queries(refs, paths, own, share, shape, first_node, division, sources.length)
         count, fewest, most = (paths.runs[share.row, share.run, index] for index in range(3))
         stops = sources.length + fewest, sources.length + jnp.maximum(most, 1)
         start = stops[0] - scoring.window if scoring.window else jnp.int32(0)
@@ -141,15 +137,23 @@ def _queries(
     share: _Share,
     shape: HeadShape,
     first: Array,
-    count: int,
+    division: Division,
     length: Array,
 ) -> Queries:
-    """Those of `count` nodes from `first`."""
-    node, member = divide(simt.iota(PRODUCT_ROWS), shape.group)
-    is_real = (node < count) & (first + node < shape.nodes)
-    node, heads = first + node, share.head * shape.group + member
-    rows = node * shape.heads * shape.group + heads
-    rows = jnp.where(is_real, rows, simt.full(rows.shape, -1, jnp.int32))
+    """Those of a warpgroup's nodes, which start at `first`."""
+
+    def identify(index: Array) -> tuple[Array, Array, Array]:
+        node, member = divide(index, shape.group)
+        is_real = (node < division.nodes) & (first + node < shape.nodes)
+        return is_real, first + node, share.head * shape.group + member
+
+    def locate(index: Array) -> Array:
+        is_real, node, heads = identify(index)
+        rows = node * shape.heads * shape.group + heads
+        return jnp.where(is_real, rows, simt.full(rows.shape, -1, jnp.int32))
+
+    is_real, node, heads = identify(simt.iota(PRODUCT_ROWS))
     seen, path = (simt.gather(paths.nodes.at[share.row, i], node, is_real) for i in range(2))
     sinks = None if refs.sink_scores is None else simt.gather(refs.sink_scores, heads)
-    return Queries(own.queries.at[share.row], rows, length + seen, path, sinks)
+    height = division.query_rows(shape.group)
+    return Queries(own.queries.at[share.row], height, locate, length + seen, path, sinks)

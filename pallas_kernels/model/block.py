@@ -12,12 +12,13 @@ from pallas_kernels.floats import LOG2_E
 from pallas_kernels.matrix.panels import LINE, Panel, Team, await_batches, end_batch, ring_slot
 from pallas_kernels.matrix.products import accumulate, add_product
 from pallas_kernels.matrix.rounding import along
-from pallas_kernels.matrix.rows import Columns, load_rows
+from pallas_kernels.matrix.rows import Columns
 from pallas_kernels.model.activations import sigmoid
 from pallas_kernels.model.softmax import Softmax
 from pallas_kernels.model.tiles import Sources
 from pallas_kernels.model.walk import TILE, Step, Walk
 from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
 
 class Scoring(NamedTuple):
@@ -44,10 +45,15 @@ class Queries(NamedTuple):
     """A warpgroup's, one to each row of its matrices."""
 
     ref: Ref
-    rows: Array  # In `ref` and in the output, or -1.
+    height: int  # Of the panel that holds them all, for all warpgroups.
+    locate: Callable[[Array], Array]  # A matrix row's place in `ref` and in the output, or -1.
     stop: Array  # The position after each one's own.
     path: Array
     sink_scores: Array | None
+
+    @property
+    def rows(self) -> Array:
+        return self.locate(simt.iota(PRODUCT_ROWS))
 
     @property
     def columns(self) -> Columns:
@@ -85,7 +91,7 @@ class Block(NamedTuple):
         return self.queries.columns.least
 
     def start(self, walk: Walk, first: Step, steps: Array, prepares: Array | bool = True) -> Step:
-        """Fetches the first of `steps` tiles. Returns the step to fetch next."""
+        """Fetches the queries and the first of `steps` tiles. Returns the step to fetch next."""
 
         def fetch(index: Array, step: Step) -> Step:
             self._fetch(index, step, steps)
@@ -97,14 +103,16 @@ class Block(NamedTuple):
             ahead = lax.fori_loop(0, early, fetch, first)
             pl.when(prepares)(prepare)
             simt.sync()
-        return lax.fori_loop(early, self.stages - 1, fetch, ahead)
+        panel, team = self._query_panel, self.team
+        rows = self.queries.locate(panel.rows(team) - team.rank * PRODUCT_ROWS)
+        panel.fetch(team, [self.queries.ref], rows)
+        ahead = lax.fori_loop(early, self.stages - 1, fetch, ahead)
+        if prepare is not None:  # The queries may then have missed the first tile's batch.
+            end_batch()
+            await_batches(team, but=0)
+        return ahead
 
-    def load_query(self) -> Array:
-        return load_rows(self.queries.ref, self.queries.rows, self.queries.columns)
-
-    def add_lane(
-        self, query: Array, walk: Walk, start: Progress, count: Array, steps: Array
-    ) -> Progress:
+    def add_lane(self, walk: Walk, start: Progress, count: Array, steps: Array) -> Progress:
         """Takes the next `count` of `steps`."""
 
         def add_tile(index: Array, progress: Progress) -> Progress:
@@ -113,7 +121,8 @@ class Block(NamedTuple):
 
             def multiply(sums: Ref) -> None:
                 for strip in range(self.width // LINE):
-                    part = query[:, strip * LINE : (strip + 1) * LINE]
+                    top = self.team.rank * PRODUCT_ROWS
+                    part = self._query_panel.strip(strip, PRODUCT_ROWS, top)
                     add_product(sums, part, keys.strip(strip), transposed=True)
                 self._fetch(index + self.stages - 1, ahead, steps)
 
@@ -124,9 +133,16 @@ class Block(NamedTuple):
 
         return lax.fori_loop(start.done, start.done + count, add_tile, start)
 
+    @property
+    def _query_panel(self) -> Panel:
+        """It comes first, so that a product of 64 rows may run on into the stages."""
+        return Panel(self.shared, 0, self.queries.height, self.width)
+
     def _panels(self, index: Array) -> list[Panel]:
-        slot = ring_slot(index, self.stages)
-        return [Panel.stage(self.shared, 2 * slot + part, TILE, self.width) for part in range(2)]
+        tops = (
+            self.queries.height + (2 * ring_slot(index, self.stages) + i) * TILE for i in (0, 1)
+        )
+        return [Panel(self.shared, top * (self.width // LINE), TILE, self.width) for top in tops]
 
     def _fetch(self, index: Array, step: Step, steps: Array) -> None:
         pl.when(index < steps)(lambda: self.sources.fetch(self._panels(index), self.team, step))

@@ -3,7 +3,6 @@
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
-from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
@@ -19,21 +18,15 @@ def attend_alone(block: Block, outputs: Ref) -> None:
     walk, width = block.walk, block.width
     first, steps = walk.enter(0), walk.steps()
     ahead = block.start(walk, first, steps)
-    query = block.load_query()
 
     def add_lane(_: Array, before: Progress) -> Progress:
         start = before._replace(softmax=Softmax.empty(width))
-        after = block.add_lane(query, walk, start, walk.steps(before.step.tile), steps)
+        after = block.add_lane(walk, start, walk.steps(before.step.tile), steps)
         return after._replace(softmax=before.softmax.join(after.softmax, block.scoring.rate))
 
     start = Progress(jnp.int32(0), first, ahead, block.queries.sinks(width))
     softmax = lax.fori_loop(0, walk.lanes, add_lane, start).softmax
     store_rows(outputs, block.queries.rows, block.queries.columns, softmax.output())
-
-
-def lane_memory(queries: int, width: int) -> object:
-    """For a lane's softmax: each query's peak and total, spread over a share, and its sums."""
-    return plgpu.SMEM((queries, (LANES + 2) * width // LANES), jnp.float32)
 
 
 def attend_in_cluster(
@@ -56,7 +49,7 @@ def attend_in_cluster(
     def carry_on(walk: Walk, lane: Array, rows: Array, turn: Array | None) -> None:
         first, steps = walk.enter(lane), walk.steps(lane)
         ahead = block.start(walk, first, steps, True if turn is None else turn == 0)
-        query, softmax = block.load_query(), Softmax.empty(block.width)
+        softmax = Softmax.empty(block.width)
         if turn is not None:
             pl.when(turn == 1)(lambda: simt.sync(LANES, remote=True))
             stored = jnp.where(turn > 0, rows, simt.full(rows.shape, -1, jnp.int32))
@@ -65,7 +58,7 @@ def attend_in_cluster(
                 jnp.where(turn > 0, peak.max(axis=1), LOWEST), total.max(axis=1), weighted
             )
         start = Progress(jnp.int32(0), first, ahead, softmax)
-        softmax = block.add_lane(query, walk, start, steps, steps).softmax
+        softmax = block.add_lane(walk, start, steps, steps).softmax
         for part, values in zip(parts, softmax.spread(joined.weighted), strict=True):
             store_rows(memory, rows, part, values, None if turn is None else lane)
 

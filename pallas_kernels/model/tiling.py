@@ -2,11 +2,10 @@
 
 from typing import NamedTuple
 
-from pallas_kernels.matrix.panels import LINE
+from pallas_kernels.matrix.panels import LINE, bytes_for_panels
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import interpreting, target
 
-_DRIVER_BYTES = _ALIGNMENT = 1024  # What each block loses of shared memory.
 _FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
 _MOST_NORMALISED_BYTES = 96 * 1024
 _WIDEST, _WIDTH_OF_A_PAIR = 256, 64
@@ -65,7 +64,7 @@ def _with_stages(
     streamed = [width] if normalises else [width, height]
     kept = 2 * height * normalised_width(size) if normalises else 0
     overrun = 2 * LINE * max(PRODUCT_ROWS - height, 0)
-    share = (target().shared_memory + _DRIVER_BYTES) // blocks - _DRIVER_BYTES - _ALIGNMENT
+    share = bytes_for_panels(blocks)
     # All threads take part in each copy, which at the least depth covers 16 rows.
     for depth in (4 * LINE, 2 * LINE) + (() if any(n % 16 for n in streamed) else (LINE,)):
         steps, stages = -(-size // depth), (share - kept - overrun) // (2 * sum(streamed) * depth)
