@@ -30,12 +30,15 @@ class Division(NamedTuple):
         return [lines(panels // LINE, dtype), *lane]
 
     def fitted(self, group: int, width: int) -> "Division":
-        """With fewer stages, if that lets two warpgroups share a multiprocessor."""
+        """With fewer stages, if that lets two warpgroups share a multiprocessor.
+
+        Without the cluster, if even two stages leave no room for a lane's softmax.
+        """
         panels, (queries, columns) = self._shapes(group, width)
         size = 2 * panels + (4 * queries * columns if self.blocks > 1 else 0)
-        if self.stages == 2 or size <= bytes_for_panels(2 // self.warpgroups):
-            return self
-        return self._replace(stages=self.stages - 1).fitted(group, width)
+        if self.stages > 2 and size > bytes_for_panels(2 // self.warpgroups):
+            return self._replace(stages=self.stages - 1).fitted(group, width)
+        return self if size <= bytes_for_panels(1) else self._replace(blocks=1)
 
     def _shapes(self, group: int, width: int) -> tuple[int, tuple[int, int]]:
         """A softmax has each query's peak and total, spread over a share, and then its sums."""

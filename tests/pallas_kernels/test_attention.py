@@ -88,6 +88,7 @@ def test_attention_matches_the_reference(backend, case):
         ([256], 576, 256, {"heads": 15, "group": 1}),  # The assembler once lost its queries.
         ([100] * 9, 128, 256, {"heads": 4, "head_dim": 256}),
         ([0, 600], 700, 9, {"heads": 2, "head_dim": 256}),
+        ([0, 600], 700, 40, {"group": 4, "head_dim": 256}),  # Too much for a cluster's memory.
         ([5, 600], 601, 3, {"heads": 3, "group": 7, "head_dim": 80}),
         ([300] * 300, 320, 1, {"pending": 100, "group": 1}),
     ],
@@ -195,7 +196,7 @@ def test_a_scope_of_xla_reaches_a_function_that_was_already_traced():
 @pytest.mark.kernels
 @pytest.mark.parametrize(
     ("batch", "nodes", "head_dim", "blocks_a_multiprocessor"),
-    [(1, 9, 128, 2), (64, 24, 128, 2), (4, 256, 256, 1)],
+    [(1, 9, 128, 2), (64, 24, 128, 2), (4, 256, 256, 1), (1, 32, 256, 1)],
 )
 def test_the_kernel_lowers_and_its_blocks_fit_side_by_side(
     batch, nodes, head_dim, blocks_a_multiprocessor
