@@ -1,4 +1,4 @@
-"""A model and a drafter that are tables: quick to compile, and written with public names only."""
+"""A model and a drafter that are tables: quick to compile, and but for pages, all public names."""
 
 from dataclasses import dataclass, field
 from typing import Any
@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxspec as js
+from jaxspec.ops.xla.pages import gather_rows
 
 VOCAB = 5
 CHECKSUMS = 7
@@ -57,6 +58,14 @@ class TableModel:
         return row[: self.vocab_size].astype(np.float64)
 
 
+def by_row(layer):
+    """What `tree_attention` sees of a layer that may be in pages."""
+    if layer.pages is None:
+        return layer
+    rows = (gather_rows(pool, layer.pages, layer.lengths) for pool in (layer.keys, layer.values))
+    return js.LayerCache(*rows, layer.lengths)
+
+
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
 class KeyedModel(TableModel):
@@ -68,7 +77,7 @@ class KeyedModel(TableModel):
         return js.KVCache.empty(batch_size, capacity, num_layers=1, num_kv_heads=2, head_dim=1)
 
     def forward(self, cache, block, pending=None, *, layers=()):
-        layer = cache.layer(0)
+        layer = by_row(cache.layer(0))
         filled = jnp.arange(layer.keys.shape[2]) < layer.lengths[:, None]
         # As in attention, the values past the end get a weight of 0.
         total = (filled * (layer.keys[:, 0, :, 0] + layer.values[:, 1, :, 0])).sum(axis=1)

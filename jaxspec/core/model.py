@@ -54,8 +54,8 @@ class Model(Protocol):
     copy and replace rows, and every row has its own length. Only `commit` changes a cache, so a
     rejected draft leaves nothing to roll back.
 
-    One whose cache is a `KVCache`, used only through `layer`, `commit` and `lengths`, may say so
-    with `supports_pages = True`. A `Scheduler` then keeps it in pages.
+    One whose cache is a `KVCache`, and whose keys and values only `tree_attention` reads, may say
+    so with `supports_pages = True`. A `Scheduler` then keeps it in pages.
     """
 
     @property

@@ -16,7 +16,7 @@ from jaxspec.decoding.page_pool import PagePool
 from jaxspec.decoding.paged_caches import PagedCaches
 from jaxspec.models.network.paged_cache import PagedCache
 from tests.decoding.cases import Case, outcomes
-from tests.tables import BUSHY, KeyedModel, TableModel, noisy_copy, random_model
+from tests.tables import BUSHY, KeyedModel, TableModel, by_row, noisy_copy, random_model
 
 KEY, GREEDY = jax.random.key(0), js.SamplingParams(0.0)
 PAGE, PAGE_BYTES = 4, 4 * 2 * 2 * 4
@@ -238,8 +238,9 @@ def test_pages_hold_the_bits_that_rows_would_and_take_nothing_past_their_table(b
     fresh = jnp.arange(1, 73, dtype=jnp.bfloat16).reshape(3, 3, 2, 4)
     chosen = [js.PendingKV(fresh, -fresh)], jnp.array([[2, 0], [1, 2], [0, 1]]), jnp.full(3, 2)
     paged, rows = paged.commit(*chosen, backend=backend), rows.commit(*chosen, backend="xla")
-    np.testing.assert_array_equal(paged.layer(0).keys[:2], rows.keys[0][:2])
-    np.testing.assert_array_equal(paged.layer(0).values[2, :, :4], rows.values[0][2, :, :4])
+    layer = by_row(paged.layer(0))
+    np.testing.assert_array_equal(layer.keys[:2], rows.keys[0][:2])
+    np.testing.assert_array_equal(layer.values[2, :, :4], rows.values[0][2, :, :4])
     assert np.flatnonzero(paged.keys[0][0, 0, :, 0]).tolist() == [3, 4, 15, 19]
 
 
