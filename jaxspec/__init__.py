@@ -83,6 +83,7 @@ from jaxspec.models.text.tokenizer import (
     load_tokenizer,
 )
 from jaxspec.ops import BackendInfo, backend_info
+from jaxspec.ops.operands import Pages
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
 from jaxspec.processors.constraint import Constraint
@@ -215,6 +216,7 @@ __all__ = [
     "NgramDrafter",
     "NoRepeatNgram",
     "Options",
+    "Pages",
     "PathLike",
     "Penalties",
     "PendingKV",

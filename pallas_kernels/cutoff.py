@@ -42,7 +42,7 @@ class Cutoffs(NamedTuple):
         return [jnp.float32(jnp.inf), jnp.int32(0), zero, zero, jnp.float32(1), jnp.bool_(False)]
 
 
-def cutoff_values(row: Row, kept: Prefix, details: bool) -> list[Array | None]:
+def cutoff_values(row: Row, kept: Prefix, details: bool) -> Sequence[Array | None]:
     """One row's entries of `Cutoffs`."""
     values = [kept.value, kept.last_id, row.peak, kept.mass, row.scale, row.ok]
     return [*values, kept.size, row.total, row.raw_total] if details else values

@@ -40,9 +40,10 @@ class Place(NamedTuple):
         axes = () if self.warpgroup is None else "warpgroup"
         return pl.run_scoped(body, *buffers, collective_axes=axes)
 
-    def write(self, refs: Sequence[Ref], values: Sequence[Array]) -> None:
+    def write(self, refs: Sequence[Ref], values: Sequence[Array | None]) -> None:
         """Stores this row's results, from the first of its blocks. Spare refs are left alone."""
         for ref, value in zip(refs, values, strict=False):
+            assert value is not None
             scatter(ref, self.row, value, self.rank == 0)
 
 

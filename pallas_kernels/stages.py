@@ -153,7 +153,7 @@ def _find_cutoffs(pair: _Pair, parts: list[Summary], stops: _Stops, size: int) -
         pair, parts, stops = inputs
         node, side, request = pair.split(place.row)
 
-        def find() -> list[Array | None]:
+        def find() -> Sequence[Array | None]:
             row = read_row(*pair.locate(node, side, request, size), summary_of(parts, place.row))
             return cutoff_values(row, find_kept(place, row).whole, details=False)
 

@@ -2,12 +2,13 @@
 
 from typing import get_args
 
-from beartype import beartype
 from jaxtyping import AbstractArray
 
 
 def check(function):
     """Enforces shapes and the return type. Other parameters may hold a user's bad input."""
+    from beartype import beartype  # `--jaxtyping-packages=` runs the tests without it.
+
     function.__annotations__ = {
         name: annotation
         for name, annotation in function.__annotations__.items()

@@ -67,7 +67,7 @@ class RealRows:
     def head(self, hidden: Array) -> Array:
         return jnp.matmul(hidden, self.rows, preferred_element_type=jnp.float32)
 
-    def init_cache(self, batch_size: int, capacity: int) -> js.KVCache:
+    def init_cache(self, batch_size: int, capacity: int) -> js.PyTree:
         return self.layer.init_cache(batch_size, capacity)
 
     def commit(

@@ -35,7 +35,8 @@ def as_llama(model: js.Transformer) -> Any:
         "model.norm": tensor(model.norm.weight),
         "lm_head": tensor(model.unembedding),
     }
-    for index, layer in enumerate(model.layers):
+    layers: js.PyTree = model.layers  # All have attention, an MLP and both norms.
+    for index, layer in enumerate(layers):
         qkv = tensor(layer.attention.qkv.weight)
         qkv = qkv.reshape(config.num_kv_heads, -1, config.head_dim, config.width)
         up = tensor(layer.mlp.up.weight)

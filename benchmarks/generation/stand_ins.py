@@ -25,10 +25,13 @@ class FreeDrafter:
     def propose(self, state: Any, context: js.DraftContext) -> js.DraftTree:
         return js.DraftTree.chain(context.root, state[0], logits=state[1])
 
-    def prefill(self, state: Any, *_: Any) -> Any:
+    def prefill(self, state: js.PyTree, target: js.Model, seen: js.TargetPass) -> js.PyTree:
         return state
 
-    update = prefill
+    def update(
+        self, state: js.PyTree, target: js.Model, tree: js.DraftTree, seen: js.TargetPass
+    ) -> js.PyTree:
+        return state
 
 
 @jax.tree_util.register_dataclass

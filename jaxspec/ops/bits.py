@@ -3,6 +3,7 @@
 import jax
 import jax.numpy as jnp
 
+from jaxspec.core.checks import is_traced
 from jaxspec.core.model import Model, causal_inputs
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.types import Backend, IntLike
@@ -38,7 +39,7 @@ def _loss_of_bits(model: Model) -> str | None:
     if parts := inexact_parts():
         return f"XLA orders the sums of {' and of '.join(parts)}"
     for weight in jax.tree.leaves(model):
-        if isinstance(weight, jax.Array) and not isinstance(weight, jax.core.Tracer):
+        if isinstance(weight, jax.Array) and not is_traced(weight):
             if {device.platform for device in weight.devices()} != {jax.default_backend()}:
                 return "its weights are not on the GPU"
             if not weight.is_fully_replicated:

@@ -25,7 +25,7 @@ def linear(
     operands = product.Operands(
         _flat(inputs).astype(projection.weight.dtype),
         projection.weight,
-        _norm(projection.norm),
+        projection.norm and _norm(projection.norm),
         None if bias is None else bias.reshape(-1, parts).T,
         None if residual is None else _flat(residual),
     )
@@ -44,7 +44,7 @@ def normalise(inputs: Array, normalisation: Normalisation) -> Array:
 def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
     groups, rotation, _, pending, keys, values, lengths, block, pages = operands
     batch, nodes, num_heads, parts, head_dim = groups.shape
-    scoring = attention.Scoring(settings.scale, settings.logit_cap, window and window.size)
+    scoring = attention.Scoring(settings.scale, settings.logit_cap, window.size if window else None)
 
     def by_row(array: Array) -> Array:
         return array.astype(keys.dtype).reshape(batch, -1, head_dim)
@@ -54,14 +54,16 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
 
     projected = heads.Projected(
         by_row(groups),
-        _norm(settings.query_norm),
-        _norm(settings.key_norm),
+        settings.query_norm and _norm(settings.query_norm),
+        settings.key_norm and _norm(settings.key_norm),
         rotation and (table(rotation.cos), table(rotation.sin)),
     )
-    sinks, has_pending = settings.sink_logits, pending is not None and pending.keys.size
+    sinks, earlier = settings.sink_logits, None
+    if pending is not None and pending.keys.size:
+        earlier = KeysAndValues(by_row(pending.keys), by_row(pending.values))
     given = attention.Operands(
         projected,
-        KeysAndValues(by_row(pending.keys), by_row(pending.values)) if has_pending else None,
+        earlier,
         KeysAndValues(keys, values) if keys.size else None,
         lengths.astype(jnp.int32),
         pages and PageTable(pages.table.astype(jnp.int32), pages.size),
@@ -84,8 +86,6 @@ def _flat(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _norm(given: Normalisation | None) -> norm.Norm | None:
-    if given is None:
-        return None
+def _norm(given: Normalisation) -> norm.Norm:
     bias = None if given.bias is None else given.bias[None]
     return norm.Norm(given.weight[None], bias, given.eps, given.offset)

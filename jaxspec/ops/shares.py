@@ -60,7 +60,8 @@ def on_shares(
         axes = _axes_to_cut(mesh, words, specs, units)
         shardings = [NamedSharding(mesh, PartitionSpec(*map(axes.get, word))) for word in words]
         of_operands, of_results = structure.unflatten(shardings)
-        return mesh, lambda *share: kernel(*share, axes.get(SUMMED)), of_results, of_operands
+        axis = axes.get(SUMMED)
+        return mesh, lambda rows, weights: kernel(rows, weights, axis), of_results, of_operands
 
     def rule(_: Mesh, operands: PyTree, results: PyTree) -> tuple[str, dict[str, PyTree]]:
         shapes = [array.shape for array in (*operands, *results)]

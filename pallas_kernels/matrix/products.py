@@ -4,6 +4,7 @@ A result's bits so depend on its row and its column alone, and terms that are 0 
 """
 
 from collections.abc import Callable
+from typing import cast
 
 import jax.numpy as jnp
 from jax import Array
@@ -17,7 +18,7 @@ from pallas_kernels.support import interpreting
 
 def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
     """The sums after `body` has added its products to `start`, or to that many columns of 0."""
-    shape = (PRODUCT_ROWS, start) if isinstance(start, int) else start.shape
+    shape = PRODUCT_ROWS, start if isinstance(start, int) else start.shape[1]
 
     def run(sums: Ref) -> Array:
         if interpreting.value:
@@ -29,7 +30,7 @@ def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
         return pl.run_scoped(run, plgpu.SMEM(shape, jnp.float32))
     if isinstance(start, int):
         return pl.run_scoped(run, plgpu.WGMMAAccumulatorRef(shape, jnp.float32))
-    return pl.run_state(body)(plgpu.WGMMAAccumulatorRef.init(start))
+    return cast(Array, pl.run_state(body)(plgpu.WGMMAAccumulatorRef.init(start)))
 
 
 def add_product(sums: Ref, left: Array | Ref, right: Ref, *, transposed: bool) -> None:

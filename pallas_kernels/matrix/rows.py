@@ -70,7 +70,9 @@ def store_rows(
         pointer = _in_block(pointer, *peer)
         accesses = _accesses(ref, pointer, own_rows, len(rows), start[0], columns)
         for index, access in enumerate(accesses):
-            access.store(pointer.space, elements[index * access.count : (index + 1) * access.count])
+            access.store(
+                pointer.space, elements[index * access.length : (index + 1) * access.length]
+            )
 
     inline(
         emit, ref, [rows, columns.start, values] + ([] if block is None else [block]), writes=True
@@ -78,14 +80,14 @@ def store_rows(
 
 
 class Access(NamedTuple):
-    """One thread's load or store of `count` adjacent elements."""
+    """One thread's load or store of `length` adjacent elements."""
 
     address: Register
     wanted: Register
-    count: int
+    length: int
 
     def load(self, space: str, dtype: jnp.dtype) -> list[Register]:
-        size = self.count * dtype.itemsize
+        size = self.length * dtype.itemsize
         word, words, kind = _words(size)
         names = [f"${index}" for index in range(words)]
         code = "".join(f"mov.b{word.width} {name}, 0; " for name in names)
@@ -96,10 +98,10 @@ class Access(NamedTuple):
         parts = (
             [loaded] if words == 1 else [llvm.extractvalue(word, loaded, [i]) for i in range(words)]
         )
-        return _repacked(parts, mgpu.utils.dtype_to_ir_type(dtype), self.count)
+        return _repacked(parts, mgpu.utils.dtype_to_ir_type(dtype), self.length)
 
     def store(self, space: str, elements: Sequence[Register]) -> None:
-        size = self.count * mgpu.bytewidth(elements[0].type)
+        size = self.length * mgpu.bytewidth(elements[0].type)
         word, words, kind = _words(size)
         names = [f"${index + 2}" for index in range(words)]
         code = f"@$0 st.{space}.{_ACCESS_TYPE[size]} [$1], {_listed(names)};"

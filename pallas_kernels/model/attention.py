@@ -79,12 +79,12 @@ def attend(
         walk = Walk.of(sources.length, start, stops[1], count)
         fused = functools.partial(refs.projected.prepare, own, shape, *share[:2], 0, shape.nodes)
 
-        def work(stages: Ref, *memory: Ref) -> None:
+        def work(stages: Ref, memory: Ref | None = None) -> None:
             pipeline = team, stages, division.stages, fused if is_fused else None
             block = Block(queries, sources, scoring, walk, stops, *pipeline)
-            if memory:
+            if memory is not None:
                 attend_in_cluster(
-                    block, outputs.at[share.row], *memory, place.rank, is_plain=run == 1
+                    block, outputs.at[share.row], memory, place.rank, is_plain=run == 1
                 )
             else:
                 attend_alone(block, outputs.at[share.row])

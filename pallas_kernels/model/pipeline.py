@@ -64,7 +64,7 @@ class Pipeline(NamedTuple):
             def _(index: Array) -> None:
                 rows = index * WARPS + simt.iota(WARPS)
                 for part, values in norm.of_rows(self.inputs, rows):
-                    panel.store(rows, part.start, values())
+                    panel.store(rows, int(part.start), values())
 
     def multiply(self) -> Array:
         """This warpgroup's `[64, tiling.columns]` sums."""

@@ -109,5 +109,5 @@ _Pools = tuple[tuple[Array, ...], tuple[Array, ...]]
 
 
 @functools.partial(jit, static_argnames="page_size", donate_argnames="pools")
-def _copy(pools: _Pools, sources: Array, targets: Array, page_size: int) -> _Pools:
+def _copy(pools: _Pools, sources: AnyArray, targets: AnyArray, page_size: int) -> _Pools:
     return jax.tree.map(lambda pool: copy_pages(pool, sources, targets, page_size), pools)

@@ -4,6 +4,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.modes import jit
+from jaxspec.core.types import AnyArray
 from jaxspec.ops.operands import Pages
 
 
@@ -17,7 +18,7 @@ def gather_rows(pool: Array, pages: Pages, lengths: Array) -> Array:
     return jnp.where(filled[:, None, :, None], rows, 0)
 
 
-def copy_pages(pool: Array, sources: Array, targets: Array, page_size: int) -> Array:
+def copy_pages(pool: Array, sources: AnyArray, targets: AnyArray, page_size: int) -> Array:
     tiles, (old, new) = _tiles(pool, jnp.stack([sources, targets]), page_size)
     return tiles.at[new].set(tiles[old]).reshape(pool.shape)
 
