@@ -24,6 +24,7 @@ LINE = 64  # The 16-bit elements of 128 bytes.
 _PIECE = 8  # Those of 16 bytes.
 _PIECES = LINE // _PIECE
 _DRIVER_BYTES = _ALIGNMENT = 1024  # What each block loses of shared memory.
+_SWIZZLED = plgpu.TilingTransform((8, LINE)), plgpu.SwizzleTransform(128)  # pyright: ignore
 
 
 def bytes_for_panels(blocks: int) -> int:
@@ -33,8 +34,7 @@ def bytes_for_panels(blocks: int) -> int:
 
 def lines(count: int, dtype: jnp.dtype) -> object:
     """Shared memory for panels."""
-    swizzled = plgpu.TilingTransform((8, LINE)), plgpu.SwizzleTransform(128)  # pyright: ignore
-    return plgpu.SMEM((count, LINE), dtype, transforms=swizzled)
+    return plgpu.SMEM((count, LINE), dtype, transforms=_SWIZZLED)
 
 
 class Team(NamedTuple):
@@ -120,7 +120,7 @@ class Panel(NamedTuple):
                     ptx(code, "r,l,r", plus(to, 2 * left * self.height), plus(at, 2 * left), size)
 
         arrays = [self.first + self.rows(team), rows, start] + ([] if which is None else [which])
-        inline(emit, [self.ref.ref, *sources], arrays, writes=True)
+        inline(emit, [self.ref, *sources], arrays, writes=True, transforms=_SWIZZLED)
 
     def store(self, rows: Array, start: int, values: Array) -> None:
         """Writes `[WARPS, a multiple of 256]` values at column `start`."""
@@ -135,7 +135,7 @@ class Panel(NamedTuple):
                 address = plus(first, 2 * (start + 32 * index) * self.height)
                 Access(address, always, _PIECE).store("shared", elements[index : index + _PIECE])
 
-        inline(emit, self.ref.ref, [self.first + rows, values], writes=True)
+        inline(emit, self.ref, [self.first + rows, values], writes=True, transforms=_SWIZZLED)
 
     @property
     def _lanes(self) -> int:

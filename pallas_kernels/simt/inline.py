@@ -22,10 +22,11 @@ def inline(
     results: Sequence[jax.ShapeDtypeStruct] = (),
     *,
     writes: bool = False,
+    transforms: tuple[object, ...] = (),
 ) -> Any:
     """Calls `emit` with a pointer to each ref, and each array as one thread's elements.
 
-    `emit` returns such a list of elements for each result.
+    `emit` returns such a list of elements for each result. `transforms` are those of the first ref.
     """
     refs = [] if ref is None else ref if isinstance(ref, list) else [ref]
     if isinstance(ref, OneOf):
@@ -41,7 +42,10 @@ def inline(
         return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
 
     # Of a list of refs, only the first is written.
-    ref_types = [_ref_type(writes and (ref is not refs or i == 0)) for i in range(len(refs))]
+    ref_types = [
+        _ref_type(writes and (ref is not refs or i == 0), () if i else transforms)
+        for i in range(len(refs))
+    ]
     return plgpu.inline_mgpu(
         arg_types=ref_types + [layout_of(a.shape) for a in arrays],
         return_type=tuple(
@@ -70,10 +74,10 @@ def _choose(index: Register, pointers: Sequence[Pointer]) -> Pointer:
     return pointers[0]._replace(start=start)
 
 
-def _ref_type(writes: bool) -> Any:
+def _ref_type(writes: bool, transforms: tuple[object, ...]) -> Any:
     # Newer JAX refuses code that may write to an input, and lets it say that it does not.
     access: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
-    return plgpu.RefType(**access)
+    return plgpu.RefType(transforms, **access)  # pyright: ignore[reportArgumentType]
 
 
 def _elements(fragments: Any) -> list[Register]:
