@@ -63,36 +63,42 @@ class Runner(NamedTuple):
         return Result(output.to_lists(include_eos=True)[0], int(output.stats.rounds[0]), seconds)
 
 
-def parse_arguments() -> argparse.Namespace:
-    parser = argparse.ArgumentParser(description="Tokens a round and speed of every drafter.")
+def add_model_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
     add("--model", help="a chat model's hub name or folder; by default, the toy target")
     add("--draft", help="a smaller model for --model")
-    add("--heads", nargs="+", default=[], help="folders of heads trained for --model")
+    add("--heads", nargs="+", default=[], help="heads, EAGLE-3, DFlash or DSpark for --model")
     add("--dtype", default="float32")
     add("--drafters", nargs="+", help="by default, all; plain decoding always runs")
-    add("--sets", nargs="+", help="by default, all")
-    add("--temperatures", nargs="+", type=float, default=[0.0, 1.0])
     add("--max-new-tokens", type=int, default=128)
+
+
+def parse_arguments() -> argparse.Namespace:
+    parser = argparse.ArgumentParser(description="Tokens a round and speed of every drafter.")
+    add_model_arguments(parser)
+    parser.add_argument("--sets", nargs="+", help="by default, all")
+    parser.add_argument("--temperatures", nargs="+", type=float, default=[0.0, 1.0])
     return parser.parse_args()
 
 
 def load(args: argparse.Namespace) -> tuple[Any, Any, Sequence[Any], dict[str, list[list[int]]]]:
-    """The target, its draft model, its heads and the sets of prompts."""
+    """The target, its draft model, the drafters trained for it and the sets of prompts."""
     texts = json.loads(PROMPTS.read_text())
     if args.model is None:
         sets = {name: [list(text.encode()) for text in each] for name, each in texts["toy"].items()}
-        return *js.toy_pair(), js.toy_heads(), sets
+        medusa, recurrent = js.toy_heads()
+        heads = js.MedusaDrafter(medusa), js.RecurrentDrafter(recurrent)
+        return *js.toy_pair(), [*heads, js.toy_drafter("eagle"), js.toy_drafter("block")], sets
     model, tokenizer = js.load_model(args.model, dtype=args.dtype), js.load_tokenizer(args.model)
     draft = args.draft and js.load_model(args.draft, dtype=args.dtype)
     sets = {
         name: [tokenizer.encode_chat([{"role": "user", "content": text}]) for text in each]
         for name, each in texts["chat_model"].items()
     }
-    return model, draft, [js.load_heads(folder, model) for folder in args.heads], sets
+    return model, draft, [js.load_drafter(folder, model) for folder in args.heads], sets
 
 
-def line_up(model: Any, draft: Any, heads: Sequence[Any]) -> dict[str, Contender]:
+def line_up(model: Any, draft: Any, trained: Sequence[js.Drafter]) -> dict[str, Contender]:
     empty = js.RecyclingDrafter(80, table=np.full((model.vocab_size, 8), -1))
     contenders = {
         "ngram": Contender(js.NgramDrafter(length=8)),
@@ -103,11 +109,8 @@ def line_up(model: Any, draft: Any, heads: Sequence[Any]) -> dict[str, Contender
     if draft is not None:
         for verifier in ("match", "rejection", "block"):
             contenders[f"model-{verifier}"] = Contender(js.ModelDrafter(draft, length=4), verifier)
-    for each in heads:
-        if isinstance(each, js.MedusaHeads):
-            contenders["medusa"] = Contender(js.MedusaDrafter(each, tree=16))
-        else:
-            contenders["recurrent"] = Contender(js.RecurrentDrafter(each, paths=4, length=4))
+    for each in trained:
+        contenders[type(each).__name__.removesuffix("Drafter").lower()] = Contender(each)
     return contenders
 
 
@@ -142,11 +145,11 @@ def report(label: str, results: list[Result], plain: list[Result]) -> None:
 
 def main() -> None:
     args = parse_arguments()
-    model, draft, heads, sets = load(args)
+    model, draft, trained, sets = load(args)
     longest = max(len(prompt) for prompts in sets.values() for prompt in prompts)
     runner, seeding = Runner(model, args.max_new_tokens, longest), sets.pop("seeding")
     sets = choose("--sets", args.sets, sets)
-    contenders = choose("--drafters", args.drafters, line_up(model, draft, heads))
+    contenders = choose("--drafters", args.drafters, line_up(model, draft, trained))
 
     print(
         f"{jax.devices()[0].device_kind}, JAX {jax.__version__}, {args.model or 'toy target'}, "

@@ -37,21 +37,23 @@ from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.extend import extend
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.jobs import Completion
-from jaxspec.decoding.loop import decode, generate
+from jaxspec.decoding.loop import decode, generate, measure_costs
 from jaxspec.decoding.many import generate_many
 from jaxspec.decoding.options import Options
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.requests import Request
 from jaxspec.decoding.rescore import rescore
-from jaxspec.decoding.round import Round, step
+from jaxspec.decoding.round import Round
 from jaxspec.decoding.scheduler import Scheduler, SchedulerStats
 from jaxspec.decoding.score import Scores, score
 from jaxspec.decoding.slots import replace_rows
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState
+from jaxspec.decoding.step import step
 from jaxspec.decoding.stream import stream
 from jaxspec.decoding.text import TextStream
+from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.lookahead import LookaheadDrafter
@@ -129,7 +131,7 @@ from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
     from jaxspec import testing as testing
-    from jaxspec.drafters.loading import load_drafter
+    from jaxspec.drafters.loading import load_drafter, save_drafter, toy_drafter
     from jaxspec.models.checkpoints.head_files import load_heads, save_heads
     from jaxspec.models.checkpoints.loading import load_model
     from jaxspec.models.checkpoints.saving import save_model
@@ -140,6 +142,8 @@ if TYPE_CHECKING:
     from jaxspec.models.network.transformer import Transformer
     from jaxspec.models.toy import toy_heads, toy_pair
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
+    from jaxspec.training.learner import Learner, update_drafter
+    from jaxspec.training.networks import train_block, train_eagle
 
 __version__ = "0.1.0"
 
@@ -149,6 +153,7 @@ register_named_tuples()
 _LAZY = {
     "BlockNetwork": "jaxspec.models.network.block",
     "EagleNetwork": "jaxspec.models.network.eagle",
+    "Learner": "jaxspec.training.learner",
     "MedusaHeads": "jaxspec.models.network.heads",
     "MtpNetwork": "jaxspec.models.network.mtp",
     "RecurrentHead": "jaxspec.models.network.heads",
@@ -156,16 +161,22 @@ _LAZY = {
     "load_drafter": "jaxspec.drafters.loading",
     "load_heads": "jaxspec.models.checkpoints.head_files",
     "load_model": "jaxspec.models.checkpoints.loading",
+    "save_drafter": "jaxspec.drafters.loading",
     "save_heads": "jaxspec.models.checkpoints.head_files",
     "save_model": "jaxspec.models.checkpoints.saving",
+    "toy_drafter": "jaxspec.drafters.loading",
     "toy_heads": "jaxspec.models.toy",
     "toy_pair": "jaxspec.models.toy",
+    "train_block": "jaxspec.training.networks",
     "train_draft": "jaxspec.training.distil",
+    "train_eagle": "jaxspec.training.networks",
     "train_medusa": "jaxspec.training.distil",
     "train_recurrent": "jaxspec.training.distil",
+    "update_drafter": "jaxspec.training.learner",
 }
 
 __all__ = [
+    "Adaptive",
     "AnyArray",
     "AttentionConfig",
     "Backend",
@@ -202,6 +213,7 @@ __all__ = [
     "KVCache",
     "KeyLike",
     "LayerCache",
+    "Learner",
     "LogitBias",
     "LookaheadDrafter",
     "MedusaDrafter",
@@ -286,6 +298,7 @@ __all__ = [
     "load_tokenizer",
     "mask_from_positions",
     "mask_logits",
+    "measure_costs",
     "merge_paths",
     "merge_prefixes",
     "min_p",
@@ -298,6 +311,7 @@ __all__ = [
     "rescore",
     "rms_norm",
     "sample",
+    "save_drafter",
     "save_heads",
     "save_model",
     "score",
@@ -308,14 +322,18 @@ __all__ = [
     "token_logprobs",
     "top_k",
     "top_p",
+    "toy_drafter",
     "toy_heads",
     "toy_pair",
+    "train_block",
     "train_draft",
+    "train_eagle",
     "train_medusa",
     "train_recurrent",
     "tree_attention",
     "tune",
     "unpack_mask",
+    "update_drafter",
     "verify_block",
     "verify_match",
     "verify_rejection",

@@ -5,6 +5,7 @@ import sys
 from collections.abc import Iterator
 
 import jax
+import numpy as np
 
 from jaxspec.cli import controls, drafters, models, prompts
 from jaxspec.cli.interrupts import stopping_at_once
@@ -86,7 +87,7 @@ class _Chat:
         reader = RowReader(0, self._tokenizer, self._stop_strings, self._history)
         reader.skip(Snapshot.of(state.output))
         while True:
-            state = run_in_place(self._decoder, state, True, 1, False)
+            state = run_in_place(self._decoder, state, np.ones(1, bool), 1, False)
             chunk = reader.read(Snapshot.of(state.output), state.output)
             yield chunk
             if chunk.output is not None:

@@ -13,6 +13,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.model import Model
+from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.lookahead import MAX_NGRAM, LookaheadDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
@@ -57,7 +58,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
         "--draft-length",
         type=count(1, MAX_DEPTH),
         metavar="K",
-        help=f"drafts in a path; default: {_LENGTH}, or a whole block",
+        help=f"drafts in a path; default: what is fastest, up to {_LENGTH} or the drafter's own",
     )
     add(
         "--draft-nodes",
@@ -88,7 +89,9 @@ def from_arguments(
     elif args.verifier != "auto":
         raise ValueError("--verifier needs --draft, --heads or --drafter")
     _check_sizes_apply(args, [] if drafter is None else [drafter])
-    return drafter
+    # Under the other verifiers the text would depend on timing, and a seed could not repeat it.
+    is_fixed = args.draft_length or args.draft_nodes or args.verifier not in ("auto", "match")
+    return drafter if drafter is None or is_fixed else Adaptive(drafter)
 
 
 def candidates(

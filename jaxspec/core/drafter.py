@@ -10,6 +10,7 @@ from jaxspec.core.keys import Role, draw_keys
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
+from jaxspec.core.protocols import check_protocol
 from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
@@ -117,6 +118,10 @@ class Drafter(Protocol):
     A drafter that reads inner hidden states names them in an attribute `target_layers`, a tuple.
     One whose `prefill` needs the target's hidden states at no token but the last that it is given
     may say so with `reads_prompt_states = False`, so that the target need not run a cached prefix.
+
+    `Adaptive` uses two methods, if they exist. `shortened(length)` gives a copy of that
+    `max_depth`, which runs on the same state. `confidences(tree)` gives `[B, max_depth]` for a tree
+    that it proposed: the chance that each depth is accepted, if those before it are.
     """
 
     @property
@@ -142,6 +147,13 @@ class Drafter(Protocol):
     def update(self, state: PyTree, target: Model, tree: DraftTree, seen: TargetPass) -> PyTree:
         """The state after the target has verified `tree`."""
         ...
+
+
+def check_drafter(drafter: Drafter) -> None:
+    """Raises unless the argument `drafter` is one."""
+    if isinstance(drafter, Model):
+        raise TypeError("drafter must be a Drafter; got a model. Pass ModelDrafter(model)")
+    check_protocol("drafter", drafter, Drafter)
 
 
 def target_layers(drafter: Drafter | None) -> tuple[int, ...]:

@@ -1,7 +1,8 @@
 """Rounds in a loop that stays on the device."""
 
 from collections.abc import Sequence
-from typing import Unpack
+from dataclasses import replace
+from typing import NamedTuple, Unpack
 
 import jax
 import jax.numpy as jnp
@@ -16,13 +17,16 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts
+from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts, PyTree
 from jaxspec.core.verifier import Verifier
+from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
+from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
+from jaxspec.drafters.adaptive import Adaptive
 
 # On a GPU, each test of a loop's condition waits about 20 µs for the host. That is much of a
 # small model's round, whereas a large model loses more by running idle rounds at the end.
@@ -110,30 +114,87 @@ def decode(
     return _run_on_copy(decoder, state, active, limit, until_any)
 
 
-def _run(
-    decoder: Decoder,
+def measure_costs(
     state: DecodingState,
-    active: PerRowBool,
-    max_rounds: ArrayLike,
-    until_any: ArrayLike,
-) -> DecodingState:
-    watched = state.output.running & per_row("active", active, state.output.lengths.shape)
+    model: Model,
+    *,
+    drafter: Adaptive,
+    processors: Sequence[Processor] = (),
+    verifier: Verifier | str = "auto",
+    backend: Backend = "auto",
+) -> dict[int, float]:
+    """The `costs` that an `Adaptive` drafter needs under `jit`, for the shapes of `state`.
 
-    def goes_on(carry: tuple[DecodingState, Array]) -> Bool[Array, ""]:
-        state, rounds = carry
-        running = state.output.running
-        interrupted = jnp.any(watched & ~running) & until_any
-        return jnp.any(watched & running) & ~interrupted & (rounds < max_rounds)
+    They are a round's time at each length, as multiples of the first. It takes `step`'s arguments.
+    """
+    if not isinstance(drafter, Adaptive):
+        raise TypeError(f"drafter must be an Adaptive; got {type(drafter).__name__}")
+    decoder = as_decoder(model, replace(drafter, costs=None), processors, verifier, backend)
+    check_state(state, decoder)
+    priced: PyTree = with_costs(decoder, state, drill_on_copy)[0].drafter
+    return dict(zip(priced.lengths, priced.costs.tolist(), strict=True))
 
-    def one_round(carry: tuple[DecodingState, Array]) -> tuple[DecodingState, Array]:
-        state, rounds = carry
-        return run_round(decoder, state, watched & goes_on(carry)).state, rounds + 1
 
-    def several_rounds(carry: tuple[DecodingState, Array]) -> tuple[DecodingState, Array]:
-        return jax.lax.fori_loop(0, _ROUNDS_PER_TEST, lambda _, carry: one_round(carry), carry)
+class _Limits(NamedTuple):
+    """Those of `decode`. With a `drill`, rounds of the length of that index run in any case."""
 
-    body = several_rounds if _tests_are_costly(decoder) else one_round
-    return jax.lax.while_loop(goes_on, body, (state, jnp.int32(0)))[0]
+    active: PerRowBool
+    max_rounds: ArrayLike
+    until_any: ArrayLike
+    drill: ArrayLike = -1
+
+
+class _Progress(NamedTuple):
+    state: DecodingState
+    rounds: Array
+    choice: Array | None  # Among the lengths of an `Adaptive`, for the next round.
+
+
+def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+    watched = state.output.running & per_row("active", limits.active, state.output.lengths.shape)
+    is_adaptive, is_drill = isinstance(decoder.drafter, Adaptive), jnp.greater(limits.drill, -1)
+
+    def goes_on(now: _Progress) -> Bool[Array, ""]:
+        running = now.state.output.running
+        interrupted = jnp.any(watched & ~running) & limits.until_any
+        has_work = (jnp.any(watched & running) & ~interrupted) | (is_adaptive and is_drill)
+        return has_work & (now.rounds < limits.max_rounds)
+
+    def choose(state: DecodingState) -> Array | None:
+        if not is_adaptive:
+            return None
+        best = choose_length(decoder, state, watched, refilled=limits.until_any)
+        return jnp.where(is_drill, jnp.int32(limits.drill), best)
+
+    def repeat(fixed: Decoder, index: int | None, start: _Progress) -> _Progress:
+        """Runs rounds of one length, for as long as that is the choice."""
+
+        def one_round(now: _Progress) -> _Progress:
+            state = run_round(fixed, now.state, watched & goes_on(now)).state
+            return now._replace(state=state, rounds=now.rounds + 1)
+
+        def body(now: _Progress) -> _Progress:
+            if _tests_are_costly(decoder):
+                now = jax.lax.fori_loop(0, _ROUNDS_PER_TEST, lambda _, now: one_round(now), now)
+            else:
+                now = one_round(now)
+            return now._replace(choice=choose(now.state))
+
+        return jax.lax.while_loop(lambda now: goes_on(now) & (now.choice == index), body, start)
+
+    # Loops in a row, since XLA may copy a cache that passes through the branches of a switch.
+    def each_length_in_turn(now: _Progress) -> _Progress:
+        assert now.choice is not None
+        now = now._replace(state=caught_up(decoder, now.state, watched, now.choice))
+        # Length 0 comes last, as the drafter must catch up after it.
+        for index, fixed in reversed([*enumerate(at_each_length(decoder))]):
+            now = repeat(fixed, index, now)
+        return now
+
+    start = _Progress(state, jnp.int32(0), choose(state))
+    if is_adaptive:
+        return jax.lax.while_loop(goes_on, each_length_in_turn, start).state
+    return repeat(decoder, None, start).state
 
 
 def _tests_are_costly(decoder: Decoder) -> bool:
@@ -142,6 +203,38 @@ def _tests_are_costly(decoder: Decoder) -> bool:
     return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
 
 
-_run_on_copy = jit_with_state(_run)
-run_in_place = jit_with_state(_run, donate_argnames="state")
-"""`decode`, with its arguments already checked. It consumes the state."""
+_on_copy = jit_with_state(_run)
+_in_place = jit_with_state(_run, donate_argnames="state")
+
+
+def run_in_place(
+    decoder: Decoder,
+    state: DecodingState,
+    active: PerRowBool,
+    max_rounds: ArrayLike,
+    until_any: ArrayLike,
+) -> DecodingState:
+    """`decode`, with its arguments already checked. It consumes the state."""
+    decoder, state = with_costs(decoder, state, drill_in_place)
+    return _in_place(decoder, state, _Limits(active, max_rounds, until_any))
+
+
+def _run_on_copy(
+    decoder: Decoder,
+    state: DecodingState,
+    active: PerRowBool,
+    max_rounds: ArrayLike,
+    until_any: ArrayLike,
+) -> DecodingState:
+    decoder = with_costs(decoder, state, drill_on_copy)[0]
+    return _on_copy(decoder, state, _Limits(active, max_rounds, until_any))
+
+
+def drill_in_place(
+    decoder: Decoder, state: DecodingState, rounds: int, index: int
+) -> DecodingState:
+    return _in_place(decoder, state, _Limits(np.zeros(len(state.keys), bool), rounds, False, index))
+
+
+def drill_on_copy(decoder: Decoder, state: DecodingState, rounds: int, index: int) -> DecodingState:
+    return _on_copy(decoder, state, _Limits(False, rounds, False, index))

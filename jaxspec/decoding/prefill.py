@@ -43,16 +43,32 @@ def prefill_after_prefix(
     The drafter takes those in alone, in chunks of `prefix_size`, with zeros for hidden states.
     """
 
-    def run_drafter(state: PyTree, block: Block, count: Array) -> PyTree:
-        assert drafter is not None
+    def blank(block: Block) -> ModelOutput:
         shapes = jax.eval_shape(lambda: model.forward(cache, block, layers=target_layers(drafter)))
-        blank = jax.tree.map(jnp.zeros_like, shapes)
-        return drafter.prefill(state, model, _seen(sequences, block, blank, count))
+        return jax.tree.map(jnp.zeros_like, shapes)
 
     state = _start_drafter(drafter, model, sequences)
     if drafter is not None and not reads_prompt_states(drafter):
-        state = _in_chunks(run_drafter, state, sequences, 0 * cached, cached, prefix_size)
+        span = 0 * cached, cached
+        state = prefill_drafter(state, drafter, model, sequences, span, prefix_size, blank)
     return prefill_from(cached, (cache, state), model, sequences, drafter, size)
+
+
+def prefill_drafter(
+    state: PyTree,
+    drafter: Drafter,
+    model: Model,
+    sequences: Sequences,
+    span: tuple[Array, Array],
+    size: int,
+    output_of: Callable[[Block], ModelOutput],
+) -> PyTree:
+    """Takes a drafter's state over each row's `span` of tokens. The model does not run."""
+
+    def run(state: PyTree, block: Block, count: Array) -> PyTree:
+        return drafter.prefill(state, model, _seen(sequences, block, output_of(block), count))
+
+    return _in_chunks(run, state, sequences, *span, size)
 
 
 def prefill_from(

@@ -1,25 +1,22 @@
 """One round: draft, forward, process logits, verify, stop, commit."""
 
-from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.checks import as_logits, per_row, setting
+from jaxspec.core.checks import as_logits, per_row
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass, target_layers
 from jaxspec.core.keys import key_words
 from jaxspec.core.model import Block, Model
-from jaxspec.core.processor import Processor
 from jaxspec.core.tree import DraftTree, has_children
-from jaxspec.core.types import Backend, PerRowBool, PyTree
+from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.core.verdict import Verdict
-from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.output import Stats
 from jaxspec.decoding.records import Draws, keeps_records
-from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
+from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops import Cutoff, Rows, Seeds, summarised
 from jaxspec.ops.backend import backend_scope
 from jaxspec.speculation.verifiers import RULES
@@ -37,32 +34,6 @@ class Round(NamedTuple):
     state: DecodingState
     tree: DraftTree
     verdict: Verdict
-
-
-def step(
-    state: DecodingState,
-    model: Model,
-    *,
-    drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
-    verifier: str | Verifier = "auto",
-    active: PerRowBool = True,
-    backend: Backend = "auto",
-) -> Round:
-    """Runs one round. Under your own `jit`, donate `state` to update the cache in place.
-
-    Args:
-        state: From `init`, or from an earlier step.
-        model: The target.
-        drafter: The one that `init` was given.
-        processors: Those that `init` was given, which alone reads their settings.
-        verifier: A name or a `Verifier`.
-        active: `[B]`: which rows to advance. The others, and finished rows, stay as they are.
-        backend: `"auto"`, `"xla"` or `"pallas"`.
-    """
-    decoder = as_decoder(model, drafter, processors, verifier, backend)
-    check_state(state, decoder)
-    return _compiled_round(decoder, state, setting("active", active, bool))
 
 
 def run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
@@ -134,9 +105,6 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
         processor_states=processors.advance_through(state.processor_states, emitted),
     )
     return Round(state, replace(tree, scratch=None), verdict)
-
-
-_compiled_round = jit_with_state(run_round)
 
 
 def _propose(

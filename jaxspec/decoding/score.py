@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float
 from jaxspec.core.checks import concrete
 from jaxspec.core.continuations import Continuations, as_continuations
 from jaxspec.core.mesh import jit_on_mesh
-from jaxspec.core.model import Model, causal_inputs
+from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor
 from jaxspec.core.prompts import is_matrix, is_padded
@@ -24,7 +24,7 @@ from jaxspec.decoding.round import head_logits
 from jaxspec.decoding.samples import explaining_samples
 from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.adapters.black_box import BlackBox
-from jaxspec.models.network.kv_cache import KVCache
+from jaxspec.models.network.kv_cache import whole_pass
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.replay import Replay
 from jaxspec.sampling import TokenLogprobs
@@ -159,19 +159,7 @@ def _score(
 def _hidden_states(model: Model, tokens: Array) -> Float[Array, "B T D"]:
     if isinstance(model, BlackBox):  # Only this pass of theirs is differentiable.
         return model(tokens)
-
-    def is_ours(node: object) -> bool:
-        return isinstance(node, KVCache)
-
-    def without_slots(node: PyTree) -> PyTree:
-        # Nothing is committed, and the loop over a long cache has no reverse derivative.
-        if not is_ours(node):
-            return node
-        keys, values = jax.tree.map(lambda leaf: leaf[:, :, :0], (node.keys, node.values))
-        return replace(node, keys=keys, values=values)
-
-    cache, block = causal_inputs(model, tokens)
-    return model.forward(jax.tree.map(without_slots, cache, is_leaf=is_ours), block).hidden
+    return whole_pass(model, tokens).hidden
 
 
 def _in_pieces(

@@ -7,7 +7,7 @@ from typing import ParamSpec, TypeVar, Unpack
 import jax
 from jaxtyping import Array
 
-from jaxspec.core.drafter import Drafter
+from jaxspec.core.drafter import Drafter, check_drafter
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.modes import JitOptions
@@ -19,6 +19,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.output import Generation
+from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.speculation.verifiers import RULES, VERIFIERS
 
 P = ParamSpec("P")
@@ -75,7 +76,12 @@ class Decoder:
     def kinds(self) -> tuple[str, ...]:
         """The class names of the parts that keep a state: any drafter, then the processors."""
         parts = (self.drafter, *self.processors.processors)
-        return tuple(type(part).__name__ for part in parts if part is not None)
+        return tuple(_kind(part) for part in parts if part is not None)
+
+
+def _kind(part: object) -> str:
+    name = type(part).__name__
+    return f"{name}({_kind(part.drafter)})" if isinstance(part, Adaptive) else name
 
 
 def jit_with_state(
@@ -97,15 +103,14 @@ def as_decoder(
     """The arguments of those names, checked."""
     check_protocol("model", model, Model)
     if drafter is not None:
-        if isinstance(drafter, Model):
-            raise TypeError("drafter must be a Drafter; got a model. Pass ModelDrafter(model)")
-        check_protocol("drafter", drafter, Drafter)
+        check_drafter(drafter)
     if not isinstance(backend, str):
         raise TypeError(f"backend must be 'auto', 'xla' or 'pallas'; got {backend!r}")
     chain = as_processors(processors, model.vocab_size)
     name = next((name for name, known in VERIFIERS.items() if verifier is known), verifier)
     if isinstance(name, str) and name in RULES:
-        return Decoder(model, drafter, chain, None, "match" if drafter is None else name, backend)
+        is_plain_text = drafter is None or (name == "auto" and isinstance(drafter, Adaptive))
+        return Decoder(model, drafter, chain, None, "match" if is_plain_text else name, backend)
     if not callable(verifier):
         error = ValueError if isinstance(verifier, str) else TypeError
         names = ", ".join(map(repr, RULES))

@@ -12,7 +12,8 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, KeyLike, PerRowInt, Prompts
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.costs import with_costs
+from jaxspec.decoding.loop import drill_in_place, run_in_place
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
@@ -73,6 +74,7 @@ def _chunks(
     decoder: Decoder, state: DecodingState, readers: dict[int, RowReader]
 ) -> Iterator[Chunk]:
     rows = np.arange(len(readers))
+    decoder, state = with_costs(decoder, state, drill_in_place)  # Looked up once, not each round.
     while readers:
         state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1, False)
         snapshot = Snapshot.of(state.output)

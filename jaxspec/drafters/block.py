@@ -1,8 +1,9 @@
 """Drafting with DFlash or DSpark: a whole block of drafts from one pass."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING
 
+import jax
 from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
@@ -61,6 +62,10 @@ class BlockDrafter:
         """The target's layers whose outputs it reads."""
         return self.network.target_layers
 
+    def shortened(self, length: int) -> "BlockDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return replace(self, length=length)
+
     def init(self, target: Model, sequences: Sequences) -> KVCache:
         self.network.check(target)
         return self.network.init_cache(len(sequences.tokens), sequences.total_capacity)
@@ -72,13 +77,22 @@ class BlockDrafter:
 
     def propose(self, state: KVCache, context: DraftContext) -> DraftTree:
         network = self.network
-        unbiased = network(context.target, state, context.root, self.length)
+        root = context.root[:, None], state.lengths[:, None]
+        states = network.blocks(context.target, state, *root)[:, 0, : self.length]
+        unbiased = network.unbiased(context.target, states)
 
-        def follow(_: None, token: Array, depth: Array) -> tuple[None, Array]:
-            return None, network.logits(unbiased[:, depth], token)
+        def follow(_: None, token: Array, depth: Array | int) -> tuple[None, Array]:
+            return None, network.vocabulary.widen(network.biased(unbiased[:, depth], token))
 
-        first = network.logits(unbiased[:, 0], context.root)
-        return sampled_chain(context, self.length, first, follow, None)[0]
+        tree = sampled_chain(context, self.length, follow(None, context.root, 0)[1], follow, None)[
+            0
+        ]
+        return replace(tree, scratch=states)
+
+    def confidences(self, tree: DraftTree) -> Array | None:
+        """For `Adaptive`, from a confidence head: each draft's chance if those before it pass."""
+        logits = self.network.confidence(tree.scratch, tree.tokens[:, :-1])
+        return None if logits is None else jax.nn.sigmoid(logits)
 
     def update(self, state: KVCache, target: Model, tree: DraftTree, seen: TargetPass) -> KVCache:
         return self.prefill(state, target, seen)

@@ -1,6 +1,6 @@
 """Drafting with EAGLE-3 or multi-token prediction: a layer after the target's own."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -82,6 +82,11 @@ class EagleDrafter:
     def target_layers(self) -> tuple[int, ...]:
         """The target's layers whose outputs it reads."""
         return self.network.target_layers
+
+    def shortened(self, length: int) -> "EagleDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        nodes = self.tree and max(2, self.tree * length // self.length)
+        return replace(self, length=length, tree=nodes)
 
     def init(self, target: Model, sequences: Sequences) -> _State:
         network, rows = self.network, len(sequences.tokens)

@@ -1,6 +1,10 @@
-"""A ready drafter from a name, whatever kind the checkpoint holds."""
+"""Drafters as files: a ready one from a name, whatever kind the checkpoint holds, and back."""
 
 from collections.abc import Sequence
+from pathlib import Path
+from typing import Literal
+
+from jax.typing import DTypeLike
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.model import Model
@@ -11,18 +15,22 @@ from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
-from jaxspec.models.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, read_json
+from jaxspec.models.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, read_json, reading_config
+from jaxspec.models.checkpoints.drafters.common import OURS
 from jaxspec.models.checkpoints.drafters.loading import load_network
+from jaxspec.models.checkpoints.drafters.saving import save_network
 from jaxspec.models.checkpoints.head_files import load_heads
 from jaxspec.models.checkpoints.loading import load_model
 from jaxspec.models.checkpoints.opening import Source
 from jaxspec.models.checkpoints.settings import warnings_about
+from jaxspec.models.checkpoints.weights import as_dtype
 from jaxspec.models.network.block import BlockNetwork
 from jaxspec.models.network.draft_network import as_features
 from jaxspec.models.network.eagle import EagleNetwork
 from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.network.mtp import MtpNetwork
 from jaxspec.models.network.target_profile import draft_dtype
+from jaxspec.models.toy import TOY_DRAFTERS, toy_pair
 
 AttachedDrafter = EagleDrafter | BlockDrafter | MedusaDrafter | RecurrentDrafter
 
@@ -79,9 +87,56 @@ def load_attached(
         return with_heads(load_heads(name, target, revision=revision))
     with warnings_about(name) as doubts:
         network = load_network(source, stated, target, features, doubts)
-    if isinstance(network, EagleNetwork | MtpNetwork):
-        return EagleDrafter(network)
-    return BlockDrafter(network) if isinstance(network, BlockNetwork) else None
+    with reading_config(name):
+        sizes = [stated[OURS]["length"]] if network and OURS in stated else []
+        if isinstance(network, EagleNetwork | MtpNetwork):
+            return EagleDrafter(network, *sizes)
+        return BlockDrafter(network, *sizes) if isinstance(network, BlockNetwork) else None
+
+
+def save_drafter(
+    drafter: EagleDrafter | BlockDrafter,
+    folder: PathLike,
+    *,
+    dtype: DTypeLike | None = None,
+    target_name: str | None = None,
+) -> None:
+    """Writes EAGLE-3, DFlash or DSpark in speculators' layout, for `load_drafter` and for vLLM.
+
+    An earlier save is replaced whole, or stays whole if this one fails. Any other checkpoint in
+    `folder` is refused.
+
+    Args:
+        drafter: Its network and its `length` are stored.
+        folder: Created if need be.
+        dtype: What to store the weights as; their own dtype if None.
+        target_name: The target's hub name or folder, from which speculators and vLLM load it.
+    """
+    network = trainable_network(drafter)
+    if not isinstance(target_name, str | None):
+        raise TypeError(f"target_name must be a string or None; got {type(target_name).__name__}")
+    stored = as_dtype(network.dtype if dtype is None else dtype)
+    save_network(network, drafter.length, Path(folder).expanduser().resolve(), stored, target_name)
+
+
+def toy_drafter(kind: Literal["eagle", "block"]) -> EagleDrafter | BlockDrafter:
+    """EAGLE-3 or DSpark, trained for the target of `toy_pair`."""
+    if kind not in ("eagle", "block"):
+        raise ValueError(f"kind must be 'eagle' or 'block'; got {kind!r}")
+    drafter = load_attached(TOY_DRAFTERS / kind, toy_pair()[0], progress=False)
+    assert isinstance(drafter, EagleDrafter | BlockDrafter)
+    return drafter
+
+
+def trainable_network(drafter: object) -> EagleNetwork | BlockNetwork:
+    """That of the argument `drafter`, or an error."""
+    network = drafter.network if isinstance(drafter, EagleDrafter | BlockDrafter) else None
+    if not isinstance(network, EagleNetwork | BlockNetwork):
+        raise TypeError(
+            "drafter must be a BlockDrafter, or an EagleDrafter with an EagleNetwork; "
+            f"got {type(network or drafter).__name__}"
+        )
+    return network
 
 
 def with_heads(heads: MedusaHeads | RecurrentHead) -> AttachedDrafter:

@@ -85,6 +85,10 @@ class MedusaDrafter:
     def reads_prompt_states(self) -> bool:
         return False
 
+    def shortened(self, length: int) -> "MedusaDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return MedusaDrafter(self.heads, [path for path in self.tree if len(path) <= length])
+
     def init(self, target: Model, sequences: Sequences) -> _State:
         self.heads.profile.check_sizes("heads", target)
         count = per_row("active_nodes", self.active_nodes, sequences.lengths.shape, jnp.int32)
@@ -100,7 +104,8 @@ class MedusaDrafter:
         best = jnp.maximum(best_tokens(logits, int(layout.ranks.max()) + 1, context.backend), 0)
         tokens = jnp.column_stack([context.root, best[:, layout.heads, layout.ranks]])
         parents = jnp.broadcast_to(layout.parents, tokens.shape)
-        return amended_tree(context, DraftTree(tokens, parents, state.active_nodes, self.max_depth))
+        count = jnp.minimum(state.active_nodes, tokens.shape[1])
+        return amended_tree(context, DraftTree(tokens, parents, count, self.max_depth))
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
         return self.prefill(state, target, seen)

@@ -54,6 +54,10 @@ class ModelDrafter:
     def reads_prompt_states(self) -> bool:
         return False
 
+    def shortened(self, length: int) -> "ModelDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return replace(self, length=length)
+
     def init(self, target: Model, sequences: Sequences) -> _State:
         batch_size, capacity = len(sequences.tokens), sequences.total_capacity
         capacity = min(capacity, self.model.context_length or capacity)

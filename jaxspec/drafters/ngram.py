@@ -1,6 +1,6 @@
 """Drafting by copying from the text so far, also known as prompt lookup."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import jax.numpy as jnp
 
@@ -46,6 +46,10 @@ class NgramDrafter:
     @property
     def reads_prompt_states(self) -> bool:
         return False
+
+    def shortened(self, length: int) -> "NgramDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return replace(self, length=length)
 
     def init(self, target: Model, sequences: Sequences) -> tuple[()]:
         return ()

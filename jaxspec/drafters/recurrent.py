@@ -1,6 +1,6 @@
 """Drafting with a recurrent head: a beam search over it, merged into a tree."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -63,6 +63,10 @@ class RecurrentDrafter:
     @property
     def reads_prompt_states(self) -> bool:
         return False
+
+    def shortened(self, length: int) -> "RecurrentDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return replace(self, length=length)
 
     def init(self, target: Model, sequences: Sequences) -> Array:
         self.head.profile.check_sizes("head", target)

@@ -104,6 +104,10 @@ class RecyclingDrafter:
         rows = jnp.max(jnp.where(changed, jnp.arange(len(tables))[:, None], 0), axis=0)
         return replace(self, table=gather(tables.swapaxes(0, 1), rows))
 
+    def shortened(self, length: int) -> "RecyclingDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return replace(self, tree=[path for path in self.tree if len(path) <= length])
+
     def init(self, target: Model, sequences: Sequences) -> Int[Array, "B V R"]:
         size, table = target.vocab_size, self.table
         if table is None:

@@ -1,6 +1,6 @@
 """Drafting by a vote among the places where a row's last tokens have stood before."""
 
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import TYPE_CHECKING
 
 import jax
@@ -74,6 +74,10 @@ class SuffixDrafter:
     @property
     def reads_prompt_states(self) -> bool:
         return False
+
+    def shortened(self, length: int) -> "SuffixDrafter":
+        """The same drafter with fewer drafts in a path, for `Adaptive`."""
+        return replace(self, length=length)
 
     def init(self, target: Model, sequences: Sequences) -> tuple[()]:
         return ()

@@ -10,6 +10,7 @@ from jaxspec.models.network.transformer import Transformer
 
 _WEIGHTS = Path(__file__).parent / "toy_weights"
 _HEADS = Path(__file__).parent / "toy_heads"
+TOY_DRAFTERS = Path(__file__).parent / "toy_drafters"
 
 
 def toy_pair() -> tuple[Transformer, Transformer]:

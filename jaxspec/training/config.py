@@ -33,3 +33,9 @@ class TrainingConfig:
             fields[name] = static_int(name, fields[name], 1, 2**31 - 1)
         fields["learning_rate"] = positive("learning_rate", self.learning_rate)
         fields["seed"] = static_int("seed", self.seed, 0, 2**32 - 1)
+
+
+def as_config(config: TrainingConfig | None) -> TrainingConfig:
+    if not isinstance(config, TrainingConfig | None):
+        raise TypeError(f"config must be a TrainingConfig or None; got {type(config).__name__}")
+    return config or TrainingConfig()

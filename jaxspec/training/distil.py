@@ -13,7 +13,7 @@ from jaxspec.core.types import IntLike, TokenIds
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.training.config import TrainingConfig
+from jaxspec.training.config import TrainingConfig, as_config
 from jaxspec.training.fit import Student, Task, evaluate, fit
 from jaxspec.training.passages import read_passages
 from jaxspec.training.report import TrainingReport
@@ -32,7 +32,7 @@ def train_medusa(
     """Heads for `MedusaDrafter`, which carry their held-out accuracy.
 
     Args:
-        target: Model model whose `head` is differentiable. It stays as it is.
+        target: A model whose `head` is differentiable. It stays as it is.
         tokens: A text, as one sequence of ids. The closer to what the target writes, the better.
         config: A `TrainingConfig`, or None for the defaults.
         num_heads: As in `MedusaHeads`.
@@ -40,7 +40,7 @@ def train_medusa(
         held_out: The ids to measure on; by default, the last tenth of `tokens`.
         progress: Whether to show progress bars; if None, only on a terminal or in a notebook.
     """
-    config = _as_config(config)
+    config = as_config(config)
     heads = MedusaHeads(target, num_heads, mlp_width, rngs=nnx.Rngs(config.seed))
     task = Task(_medusa_logits, heads.num_heads)
     heads, report = _distil(heads, target, task, tokens, held_out, config, progress)
@@ -65,7 +65,7 @@ def train_recurrent(
         length: How many drafts in a row it practises. It can draft any number.
         num_layers: As in `RecurrentHead`.
     """
-    config = _as_config(config)
+    config = as_config(config)
     task = Task(_recurrent_logits, static_int("length", length, 1, MAX_DEPTH))
     head = RecurrentHead(target, num_layers, mlp_width, rngs=nnx.Rngs(config.seed))
     return _distil(head, target, task, tokens, held_out, config, progress)
@@ -86,7 +86,7 @@ def train_draft(
         draft: A `Transformer` to start from, which stays as it is, or the `TransformerConfig` of
             a new one, with the target's `vocab_size`. By default, two new layers of width 128.
     """
-    config = _as_config(config)
+    config = as_config(config)
     check_protocol("target", target, Model)
     if draft is None:
         draft = small_draft(target)
@@ -135,12 +135,6 @@ def _distil(
     train, rest = read_passages(target, tokens, held_out, length, config, progress)
     student = fit(student, target, task, train, config, progress)
     return student, evaluate(student, target, task, rest, train.tokens.size)
-
-
-def _as_config(config: TrainingConfig | None) -> TrainingConfig:
-    if not isinstance(config, TrainingConfig | None):
-        raise TypeError(f"config must be a TrainingConfig or None; got {type(config).__name__}")
-    return config or TrainingConfig()
 
 
 def _medusa_logits(

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from jaxtyping import Array
+from tqdm import tqdm
 
 from jaxspec.core.model import Model
 from jaxspec.core.modes import jit, standard_promotion
@@ -22,7 +23,7 @@ from jaxspec.training.passages import Passages
 from jaxspec.training.report import TrainingReport
 
 # A deep draft counts only if those before it were right.
-_DEPTH_DISCOUNT = 0.8
+DEPTH_DISCOUNT = 0.8
 # Heads need no context, so short windows from many passages make a more varied batch.
 _HEAD_WINDOW = 16
 _STEPS_A_CHECK = 10
@@ -60,7 +61,7 @@ def fit(
     window = min(length, _HEAD_WINDOW + task.lookahead) if task.lookahead else length
     batch_size = max(1, config.batch_tokens // (window - task.lookahead))
     random, state = np.random.default_rng(config.seed), _initial_state(student)
-    schedule = _schedule(config)
+    schedule = rate_schedule(config)
     with progress_bar(progress)(desc="Training", total=config.steps, unit="step") as bar:
         for step in range(1, config.steps + 1):
             rows = random.integers(count, size=batch_size)
@@ -68,16 +69,21 @@ def fit(
             batch = passages.windows(rows, starts, window)
             rate = jnp.asarray(schedule(step - 1), jnp.float32)
             student, state, loss = _update(student, state, target, batch, rate, task)
-            if step % _STEPS_A_CHECK == 0 or step == config.steps:
-                if not np.isfinite(loss):
-                    raise ValueError(
-                        f"the loss is {loss} by step {step}: learning_rate "
-                        f"({config.learning_rate}) is too high, or the target's hidden states "
-                        "are not finite"
-                    )
-                bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
+            check_loss(loss, step, config, bar)
             bar.update()
     return student
+
+
+def check_loss(loss: Array, step: int, config: TrainingConfig, bar: tqdm) -> None:
+    """Every few steps, since it waits for the device: shows the loss, or raises if that is lost."""
+    if step % _STEPS_A_CHECK and step != config.steps:
+        return
+    if not np.isfinite(loss):
+        raise ValueError(
+            f"the loss is {loss} by step {step}: learning_rate ({config.learning_rate}) is too "
+            "high, or the target's hidden states are not finite"
+        )
+    bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
 
 
 def evaluate(
@@ -93,7 +99,7 @@ def evaluate(
     return TrainingReport(accuracy, sampled, divergence, train_tokens, measured)
 
 
-def _schedule(config: TrainingConfig) -> optax.Schedule:
+def rate_schedule(config: TrainingConfig) -> optax.Schedule:
     """It runs outside `_update`, so that a longer run or another rate does not recompile."""
     peak, warmup = config.learning_rate, config.steps // 20
     last = max(config.steps - 1, 1)
@@ -115,7 +121,7 @@ def _update(
     task: Task,
 ) -> tuple[PyTree, optax.OptState, Array]:
     wanted = _wanted(target, batch, task)
-    weights = _DEPTH_DISCOUNT ** jnp.arange(wanted.shape[2])
+    weights = DEPTH_DISCOUNT ** jnp.arange(wanted.shape[2])
 
     def cross_entropy(student: PyTree) -> Array:
         by_depth = -(wanted * _guessed(student, target, batch, task)).sum(axis=-1).mean(axis=(0, 1))
@@ -130,15 +136,20 @@ def _update(
 def _measure(student: PyTree, target: Model, batch: Passages, task: Task) -> tuple[Array, ...]:
     """The arrays of a `TrainingReport`, on one batch."""
     wanted, guessed = _wanted(target, batch, task), _guessed(student, target, batch, task)
-    _, best = jax.lax.top_k(guessed, min(NUM_RANKS, target.vocab_size))
+    return tuple(each.mean(axis=(0, 1)) for each in figures(wanted, guessed, not task.lookahead))
+
+
+def figures(wanted: Array, guessed: Array, is_sampled: bool) -> tuple[Array, ...]:
+    """A `TrainingReport`'s for each draft, from the target's probabilities and its log-probs."""
+    _, best = jax.lax.top_k(guessed, min(NUM_RANKS, guessed.shape[-1]))
     hits = best == wanted.argmax(axis=-1, keepdims=True)
-    hits = jnp.pad(hits, [(0, 0)] * 3 + [(0, NUM_RANKS - best.shape[-1])])
-    if task.lookahead:
-        sampled = jnp.take_along_axis(wanted, best[..., :1], axis=-1)[..., 0]
-    else:
+    hits = jnp.pad(hits, [(0, 0)] * (hits.ndim - 1) + [(0, NUM_RANKS - best.shape[-1])])
+    if is_sampled:
         sampled = jnp.minimum(wanted, jnp.exp(guessed)).sum(axis=-1)
+    else:
+        sampled = jnp.take_along_axis(wanted, best[..., :1], axis=-1)[..., 0]
     divergence = (jax.scipy.special.xlogy(wanted, wanted) - wanted * guessed).sum(axis=-1)
-    return tuple(figure.mean(axis=(0, 1)) for figure in (hits, sampled, divergence))
+    return hits, sampled, divergence
 
 
 def _wanted(target: Model, batch: Passages, task: Task) -> Array:

@@ -15,7 +15,7 @@ from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import AnyArray, PyTree, TokenIds
 from jaxspec.training.config import TrainingConfig
 
-_HELD_OUT_SHARE = 10
+HELD_OUT_SHARE = 10
 _TOKENS_A_PASS = 1024
 
 
@@ -42,14 +42,14 @@ def read_passages(
     """Passages to train on, and others to measure on: by default, from the text's last tenth."""
     if held_out is None:
         passages = _cut("tokens", tokens, length, target.vocab_size, at_least=2)
-        parts = np.split(passages, [-max(1, len(passages) // _HELD_OUT_SHARE)])
+        parts = np.split(passages, [-max(1, len(passages) // HELD_OUT_SHARE)])
     else:
         texts = {"tokens": tokens, "held_out": held_out}
         parts = [_cut(name, ids, length, target.vocab_size) for name, ids in texts.items()]
     random = np.random.default_rng(config.seed)
     wanted = min(config.max_tokens, config.steps * config.batch_tokens) // length
     train = random.permutation(parts[0])[: max(1, wanted)]
-    rest = random.permutation(parts[1])[: max(1, wanted // _HELD_OUT_SHARE)]
+    rest = random.permutation(parts[1])[: max(1, wanted // HELD_OUT_SHARE)]
     hidden = _hidden_states(target, np.concatenate([train, rest]), progress)
     return Passages(train, hidden[: len(train)]), Passages(rest, hidden[len(train) :])
 
@@ -57,14 +57,27 @@ def read_passages(
 def _cut(
     name: str, tokens: TokenIds, length: int, vocab_size: int, at_least: int = 1
 ) -> np.ndarray:
+    ids = as_ids(name, tokens)
+    require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), f"from 0 to {vocab_size - 1}")
+    return as_passages(name, ids, length, at_least).astype(np.int32)
+
+
+def as_ids(name: str, tokens: TokenIds) -> np.ndarray:
+    """One sequence. An array of integers is not copied, so it may lie on disk."""
     if isinstance(tokens, str | bytes):
         raise TypeError(f"{name} must be token ids; got text, which a tokenizer must encode")
     if isinstance(tokens, list | tuple) and tokens and np.ndim(tokens[0]):
         raise ValueError(f"{name} must be one sequence of ids; got several. Join them end to end")
-    ids = np.asarray(setting(name, tokens, int))
+    is_ready = isinstance(tokens, np.ndarray) and tokens.dtype.kind in "iu"
+    ids = np.asarray(tokens if is_ready else setting(name, tokens, int))
     if ids.ndim != 1:
         raise ValueError(f"{name} must be one sequence of ids; got shape {ids.shape}")
-    require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), f"from 0 to {vocab_size - 1}")
+    return ids
+
+
+def as_passages(name: str, tokens: TokenIds, length: int, at_least: int = 1) -> np.ndarray:
+    """`[P, length]`, without what is left over."""
+    ids = as_ids(name, tokens)
     if len(ids) < at_least * length:
         raise ValueError(
             f"{name} must hold at least {at_least * length} ids with passages of {length}; "

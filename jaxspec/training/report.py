@@ -13,7 +13,7 @@ class TrainingReport:
         accuracy: `[depth, ranks]`: how often the best guess, the second best and so on is the
             target's likeliest token. Column 0 is a single draft's greedy acceptance.
         sampled_acceptance: `[depth]`: the chance that a single draft is accepted at temperature 1.
-            That is a sampled draft for a draft model, and the best guess for a head.
+            That is the best guess for a head, and a sampled draft for the others.
         divergence: `[depth]`: the KL divergence from the target's distribution, in nats.
         train_tokens: How many distinct positions of the text were there to learn from.
         held_out_tokens: On how many these figures were measured.

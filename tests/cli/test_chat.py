@@ -46,7 +46,9 @@ def test_only_a_new_line_is_prefilled_until_a_reset(chat):
 
 @pytest.mark.usefixtures("alphabet")
 def test_drafts_past_a_stop_string_leave_no_trace(chat):
-    _, out, _, calls = chat("--model toy --draft toy --max-new-tokens 6 --stop h", "f\np\n")
+    _, out, _, calls = chat(
+        "--model toy --draft toy --draft-length 4 --max-new-tokens 6 --stop h", "f\np\n"
+    )
     assert out == "gh\nqrstuv\n"
     assert texts(calls) == [("init", "f"), ("init", "fgh\np")]
 

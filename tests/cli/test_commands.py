@@ -29,7 +29,8 @@ def test_demo_colours_the_accepted_drafts_and_compares_speeds(run):
 
 
 def test_generate_streams_text_and_sums_up_apart(run):
-    line = "generate a --model toy --draft toy --verifier match --max-new-tokens 16 --stop gh"
+    line = "generate a --model toy --draft toy --draft-length 4 --max-new-tokens 16 --stop gh"
+    line += " --verifier match"
     status, out, err = run(line)
     assert (status, out) == (0, "bcdefgh\n")
     assert err.startswith("[7 tokens, ended by STOP_WORD, 3.50 tokens a round, 86% of drafts")
@@ -45,7 +46,9 @@ def test_generate_builds_the_drafter_that_the_flags_name():
     assert built("--drafter ngram --draft-length 6") == js.NgramDrafter(6)
     assert built("--drafter lookahead --draft-length 2") == js.LookaheadDrafter(ngram=3)
     assert built("--drafter suffix --draft-length 3") == js.SuffixDrafter(3)
-    assert built("--drafter recycling") == js.RecyclingDrafter()
+    assert built("--drafter recycling") == js.Adaptive(js.RecyclingDrafter())
+    assert built("--drafter ngram --verifier match") == js.Adaptive(js.NgramDrafter())
+    assert built("--drafter ngram --verifier rejection") == js.NgramDrafter()
     assert built("--drafter recycling --draft-nodes 9") == js.RecyclingDrafter(9)
     with pytest.raises(SystemExit):
         built("--drafter ngram --draft toy")

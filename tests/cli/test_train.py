@@ -37,6 +37,18 @@ def test_it_writes_a_draft_that_loads(train):
     assert (config.num_layers, config.width, config.vocab_size) == (1, 8, 256)
 
 
+def test_the_target_answers_prompts_for_a_drafter_that_loads(train, tmp_path, capsys):
+    (tmp_path / "prompts.txt").write_text("Ça va ?\nOù ?\nQui ?\n", encoding="utf-8")
+    flags = "--model model --prompts prompts.txt --steps 2 --batch-tokens 32 --depth 1"
+    assert main(["train", "eagle", "out", *flags.split()]) == 0
+    assert "Trained on 51 tokens. Acceptance on 27 others" in capsys.readouterr().out
+    assert sorted(path.name for path in (tmp_path / "out").iterdir()) == [
+        "config.json",
+        "model.safetensors",
+    ]
+    assert js.load_drafter("out", tiny_model(**MODEL)).length == 1
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -46,6 +58,9 @@ def test_it_writes_a_draft_that_loads(train):
         ("medusa out --text latin.txt", "latin.txt is not, at byte 0"),
         ("medusa out --text missing.txt", "missing.txt"),
         ("medusa out --text empty.txt", "Give more text"),
+        ("block out --raw", "need --prompts"),
+        ("block out --max-tokens 5", "--max-tokens does not apply to block"),
+        ("block out --depth 40", "passage_length must be at least 41; got 32"),
         ("medusa text.txt", "text.txt"),
     ],
 )

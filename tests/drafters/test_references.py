@@ -36,7 +36,7 @@ def speculators():
     with pytest.MonkeyPatch.context() as patch:
         for name in LEFT_OUT:
             patch.setitem(sys.modules, name, MagicMock())
-        return importlib.import_module("speculators")
+        yield importlib.import_module("speculators")
 
 
 class Pair:
@@ -45,6 +45,7 @@ class Pair:
     def __init__(self, torch, theirs, folder):
         theirs.save_pretrained(folder)
         self.torch, self.theirs, self.ours = torch, theirs, js.load_model(folder)
+        self.name = str(folder)
 
     def features(self, history, inputs, length):
         """The inputs of some layers at all tokens but the root, and then zeros up to `length`."""
@@ -130,7 +131,6 @@ def assert_same_drafter(one, other):
 
 
 def save_eagle(speculators, pair, folder, layer, inputs, draft_ids=None, **flags):
-    """Returns the reference. Row `n - 1` of its unrolled step `k` is that of draft `k`."""
     torch = pair.torch
     config = speculators.Eagle3SpeculatorConfig(
         transformer_layer_config=layer,
@@ -138,9 +138,15 @@ def save_eagle(speculators, pair, folder, layer, inputs, draft_ids=None, **flags
         eagle_aux_hidden_state_layer_ids=inputs,
         **flags,
     )
-    model, steps = filled(torch, speculators.Eagle3DraftModel(config), pair, draft_ids), []
+    model = filled(torch, speculators.Eagle3DraftModel(config), pair, draft_ids)
     model.lm_head.weight += 0.1 * torch.randn_like(model.lm_head.weight)
     model.save_pretrained(folder)
+    return eagle_reference(model, pair, inputs)
+
+
+def eagle_reference(model, pair, inputs):
+    """Row `n - 1` of its unrolled step `k` is that of draft `k`."""
+    torch, steps = pair.torch, []
     model.lm_head.register_forward_hook(lambda *call: steps.append(call[-1]))
 
     def reference(history, drafts):
@@ -247,6 +253,11 @@ def save_block(speculators, pair, folder, layer, kind, draft_ids=None, **options
     )
     model = filled(torch, getattr(speculators, f"{kind}DraftModel")(config), pair, draft_ids)
     model.save_pretrained(folder)
+    return block_reference(model, pair)
+
+
+def block_reference(model, pair):
+    torch = pair.torch
 
     def reference(history, drafts):
         tokens = torch.tensor([history + [0] * 4])
@@ -254,7 +265,7 @@ def save_block(speculators, pair, folder, layer, kind, draft_ids=None, **options
         features = pair.features(history, [0, 2], tokens.shape[1])
         call = features, tokens, is_anchor, features[..., :WIDTH], torch.zeros_like(tokens)
         logits = model._backbone_forward(*call, max_anchors=1)[1][0, -len(drafts) :]
-        if kind == "DSpark":
+        if getattr(model, "markov_head", None):
             before = torch.tensor([history[-1], *drafts[:-1]])
             logits += model.markov_head.block_bias(prev_token_ids=before, hidden_states=None)
         return widened(logits)
@@ -282,6 +293,27 @@ def test_dspark_in_deepspecs_layout(speculators, transformers, pair, tmp_path):
     own |= {"mask_token_id": 3, "markov_rank": 6, "enable_confidence_head": True, "num_anchors": 9}
     rewrite(tmp_path, layer.to_diff_dict() | own)
     assert_same_drafter(js.load_drafter(tmp_path, pair.ours), drafter)
+
+
+@pytest.mark.parametrize("kind", ["eagle", "block"])
+def test_speculators_loads_what_was_trained_here(speculators, torch, pair, tmp_path, kind):
+    config = js.TrainingConfig(steps=3, learning_rate=0.1, batch_tokens=16, passage_length=16)
+    call = pair.ours, np.tile(DRAFT_IDS, 2), config
+    if kind == "eagle":
+        drafter, _ = js.train_eagle(*call, length=3, draft_ids=len(DRAFT_IDS))
+    else:
+        drafter, _ = js.train_block(*call, length=4, mask_token=3, target_layers=[-1, 1])
+    js.save_drafter(drafter, tmp_path, target_name=pair.name)
+    theirs = speculators.SpeculatorModelConfig.from_pretrained(tmp_path)
+    theirs.transformer_layer_config._attn_implementation = "eager"
+    model = speculators.SpeculatorModel.from_pretrained(tmp_path, config=theirs).eval()
+    inputs = [layer + 1 for layer in drafter.network.features]
+    reference = (
+        eagle_reference(model, pair, inputs) if kind == "eagle" else block_reference(model, pair)
+    )
+    for history, tree, _ in rounds(pair.ours, drafter):
+        wanted = reference(history, tree.tokens[1:].tolist())
+        np.testing.assert_allclose(tree.logits, wanted, atol=1e-4, rtol=1e-4)
 
 
 MTP_NAMES = {

@@ -211,6 +211,17 @@ CALLS["recycling"] = drafting_with(lambda: js.RecyclingDrafter(3))
 
 
 @call
+def adaptive():
+    adaptive = js.Adaptive(js.ModelDrafter(table(1), 1), costs={0: 1, 1: 1.7})
+    state = js.init(
+        jax.random.key(0), table(), PROMPTS, js.SamplingParams(0.0), drafter=adaptive, **SIZES
+    )
+    state = js.step(state, table(), drafter=adaptive).state
+    measured = js.measure_costs(state, table(), drafter=adaptive)
+    return js.decode(state, table(), drafter=adaptive).output, [*measured]
+
+
+@call
 def beams():
     options = {"num_beams": 2, "diversity": 0.1, "processors": processors(), "stop": stop()}
     found = js.beam_search(table(), PROMPTS, **options, **SIZES)
@@ -334,7 +345,10 @@ def toys():
     target, heads = js.toy_pair()[0], js.toy_heads()
     with tempfile.TemporaryDirectory() as folder:
         js.save_heads(heads[0], folder)
-        return jax.tree.leaves(js.load_heads(folder, target))
+        js.save_drafter(js.toy_drafter("block"), f"{folder}/block")
+        return jax.tree.leaves(
+            (js.load_heads(folder, target), js.load_drafter(f"{folder}/block", target))
+        )
 
 
 TRAINING = js.TrainingConfig(steps=2, batch_tokens=8, passage_length=8)
@@ -351,6 +365,32 @@ def medusa():
 def recurrent():
     head, _ = js.train_recurrent(table(), TEXT, TRAINING, length=2, num_layers=1, mlp_width=4)
     return drafting_with(lambda: js.RecurrentDrafter(head, 2, 2))().tokens
+
+
+def learning_with(train):
+    def run():
+        shape = {"length": 1, "num_layers": 1, "mlp_width": 4, "target_layers": [0]}
+        drafter, report = train(dataclasses.replace(TRAINING, steps=1), shape)
+        rollouts = js.generate(
+            jax.random.key(0),
+            table(),
+            [[1, 2, 1, 0, 4]],
+            max_new_tokens=3,
+            capacity=3,
+            prompt_capacity=5,
+        )
+        learner, _ = js.update_drafter(
+            jax.random.key(0), js.Learner.start(drafter), table(), rollouts
+        )
+        return report.train_tokens, learner.drafter.network.dtype.name
+
+    return run
+
+
+CALLS["eagle"] = learning_with(lambda config, shape: js.train_eagle(table(), TEXT, config, **shape))
+CALLS["dspark"] = learning_with(
+    lambda config, shape: js.train_block(table(), TEXT, config, **shape)
+)
 
 
 @call

@@ -36,14 +36,14 @@ _KINDS: dict[str, tuple[type[MedusaHeads | RecurrentHead], tuple[str, ...]]] = {
 }
 
 
-def _stated_checksum(config: JsonObject) -> str:
-    checksum = config.get("sha256")
-    if not (isinstance(checksum, str) and re.fullmatch("[0-9a-f]{64}", checksum)):
-        raise ValueError(f"sha256 must be 64 hexadecimal digits; got {checksum!r:.80}")
-    return checksum
+def stated_checksum(config: JsonObject) -> str:
+    stated = config.get("sha256")
+    if not (isinstance(stated, str) and re.fullmatch("[0-9a-f]{64}", stated)):
+        raise ValueError(f"sha256 must be 64 hexadecimal digits; got {stated!r:.80}")
+    return stated
 
 
-_LAYOUT = Layout("heads", _stated_checksum)
+_LAYOUT = Layout("heads", stated_checksum)
 
 
 def save_heads(
@@ -70,7 +70,7 @@ def save_heads(
         return {
             "model_type": kind,
             "format_version": FORMAT_VERSION,
-            "sha256": _checksum(weights),
+            "sha256": checksum(weights),
             **{name: getattr(heads, name) for name in _KINDS[kind][1]},
             "target": dataclasses.asdict(heads.profile),
         }
@@ -96,7 +96,7 @@ def load_heads(
     skeleton.profile.check(f"the heads in {name}", target)
     if not path.is_file():
         raise FileNotFoundError(f"{name} lacks {path.name}, which its {CONFIG_FILE} names")
-    if _checksum(path) != config["sha256"]:
+    if checksum(path) != config["sha256"]:
         raise ValueError(f"{path} is damaged or partial: its checksum is not that in {CONFIG_FILE}")
     tensors = Tensors(str(name), [path])
     try:
@@ -136,6 +136,6 @@ def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:
     return jax.eval_shape(lambda: cls(profile, **arguments, rngs=nnx.Rngs(0)))
 
 
-def _checksum(path: Path) -> str:
+def checksum(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

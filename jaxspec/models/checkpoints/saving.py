@@ -29,7 +29,7 @@ FORMAT_VERSION = 2
 _FIELDS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
 _FIRST_RELEASE = list(_FIELDS)[: list(_FIELDS).index("fixed_context")]
 _PARTS = {"attention": AttentionConfig, "delta_net": DeltaNetConfig, "experts": ExpertsConfig}
-_LAYOUT = Layout(
+MODEL_LAYOUT = Layout(
     "model",
     lambda config: hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest(),
     final_name=WEIGHTS_FILE,
@@ -53,7 +53,7 @@ def save_model(model: Transformer, folder: PathLike, *, dtype: DTypeLike | None 
     folder = Path(folder).expanduser().resolve()
     check_replaceable(folder)
     tensors = {name: cast(name, weight, stored) for name, weight in named_weights(model).items()}
-    write_checkpoint(folder, _LAYOUT, tensors, lambda _: _to_saved(model.config))
+    write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: _to_saved(model.config))
 
 
 def check_replaceable(folder: Path) -> None:
@@ -79,7 +79,7 @@ def from_saved(stated: JsonObject) -> TransformerConfig:
 
 def saved_weight_files(stated: JsonObject, folder: Path) -> tuple[str, ...]:
     """The files to look for. A save that was killed at its last step left the weights unmoved."""
-    unmoved = _LAYOUT.own_name(stated)
+    unmoved = MODEL_LAYOUT.own_name(stated)
     return (unmoved,) if (folder / unmoved).is_file() else (WEIGHTS_FILE, INDEX_FILE)
 
 

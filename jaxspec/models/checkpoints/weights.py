@@ -3,15 +3,14 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
-from flax import nnx
 from jax.typing import DTypeLike
 
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.types import AnyArray, PyTree
 
 
-def named_weights(model: nnx.Module) -> dict[str, PyTree]:
-    """The leaves of an NNX module, in order, by names such as `layers.0.mlp.up.weight`."""
+def named_weights(model: PyTree) -> dict[str, PyTree]:
+    """The leaves of a module, in order, by names such as `layers.0.mlp.up.weight`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): weight
         for path, weight in jax.tree.leaves_with_path(model)

@@ -34,6 +34,7 @@ class BlockNetwork(DraftNetwork):
         from_anchor: Whether each slot drafts the token after it, the root's too, or its own.
         causal: Whether a slot sees only those before it. If None, in the layers with a window.
         markov_rank: The rank of a bias on each draft from the token before it, or 0 for none.
+        confidence_inputs: Of a confidence head: the width, with or without `markov_rank`; or 0.
         draft_ids: The size of its head, if that is not the target's.
         logit_scale: Multiplies the logits, before any cap.
         rngs: For the random weights.
@@ -51,6 +52,7 @@ class BlockNetwork(DraftNetwork):
         from_anchor: bool = False,
         causal: bool | None = None,
         markov_rank: int = 0,
+        confidence_inputs: int = 0,
         draft_ids: int | None = None,
         logit_scale: float = 1.0,
         rngs: nnx.Rngs,
@@ -68,12 +70,16 @@ class BlockNetwork(DraftNetwork):
         # Every layer's rows for keys and values once more, so that one product makes them all.
         rows = 2 * config.num_layers * config.num_kv_heads * config.head_dim
         self.context = Linear(config.width, rows, config.qkv_bias, dtype, rngs)
-        rank = static_int("markov_rank", markov_rank, 0, MAX_WIDTH)
+        self.markov_rank = rank = static_int("markov_rank", markov_rank, 0, MAX_WIDTH)
         ids = static_int("draft_ids", draft_ids or profile.vocab_size, 1, profile.vocab_size)
         self.markov_embedding = (
             random_matrix(profile.vocab_size, rank, dtype, rngs) if rank else None
         )
         self.markov_head = Linear(rank, ids, False, dtype, rngs) if rank else None
+        self.confidence_inputs = inputs = static_int("confidence_inputs", confidence_inputs, 0)
+        if inputs not in (allowed := {0, config.width, config.width + rank}):
+            raise ValueError(f"confidence_inputs must be one of {sorted(allowed)}; got {inputs}")
+        self.confidence_head = Linear(inputs, 1, True, dtype, rngs) if inputs else None
 
     @property
     def num_drafts(self) -> int:
@@ -89,37 +95,75 @@ class BlockNetwork(DraftNetwork):
         entries = []
         for index, layer in enumerate(self.layers):
             keys, norm = pairs[:, :, index, 0], layer.attention and layer.attention.key_norm
-            entries.append(
-                PendingKV(turn.apply(norm(keys) if norm else keys), pairs[:, :, index, 1])
-            )
+            keys, values = turn.apply(norm(keys) if norm else keys), pairs[:, :, index, 1]
+            entries.append(PendingKV(keys, values, positions if config.windows[index] else None))
         return entries
 
-    def __call__(
-        self, target: Model, cache: KVCache, root: Int[Array, " B"], count: int
-    ) -> Float[Array, "B K U"]:
-        """The logits of the first `count` drafts, over its own ids and without the bias."""
-        config, size = self.config, self.block_size
-        slots = jnp.arange(size, dtype=jnp.int32)
-        tokens = jnp.where(slots == 0, root[:, None], self.mask_token)
+    def copy_context(self) -> None:
+        """Sets `context` to the layers' rows for keys and values, after those have changed."""
+
+        def rows(parts: Sequence[Array]) -> Array:
+            heads, size = self.config.num_kv_heads, self.config.head_dim
+            pairs = [each.reshape(heads, -1, size, *each.shape[1:])[:, -2:] for each in parts]
+            return jnp.stack(pairs).swapaxes(1, 2).reshape(-1, *parts[0].shape[1:])
+
+        own = [layer.attention.qkv for layer in self.layers if layer.attention]
+        self.context.weight[...] = rows([each.weight[...] for each in own])
+        if self.context.bias is not None:
+            self.context.bias[...] = rows([each.bias[...] for each in own if each.bias is not None])
+
+    def blocks(
+        self,
+        target: Model,
+        cache: KVCache,
+        roots: Int[Array, "B A"],
+        starts: Int[Array, "B A"],
+        context: Sequence[PendingKV] | None = None,
+    ) -> Float[Array, "B A K D"]:
+        """The states of each draft, in a block for each of the `roots`, at the positions `starts`.
+
+        Args:
+            context: Entries from position 0 on, in place of the cache's. A block sees those before
+                its start.
+        """
+        config, size, (rows, count) = self.config, self.block_size, roots.shape
+        owners, slots = jnp.divmod(jnp.arange(count * size, dtype=jnp.int32), size)
+        tokens = jnp.where(slots == 0, roots[:, owners], self.mask_token)
+        earlier = jnp.arange(context[0].keys.shape[1] if context else 0) < starts[:, owners, None]
 
         def block(causal: bool) -> Block:
-            mask = jnp.tri(size, dtype=bool) | (not causal)
-            masks = jnp.broadcast_to(mask, (len(root), size, size))
-            return Block(tokens, cache.lengths[:, None] + slots, masks)
+            own = (owners[:, None] == owners) & ((slots[:, None] >= slots) | (not causal))
+            masks = [earlier, jnp.broadcast_to(own, (rows, *own.shape))]
+            return Block(tokens, starts[:, owners] + slots, jnp.concatenate(masks, axis=2))
 
         blocks = [block(bool(w) if self.causal is None else self.causal) for w in config.windows]
         embedded = self._embed(target, tokens) * config.embedding_scale
-        hidden = self._run_layers(embedded, cache, blocks)[0][:, size - self.num_drafts :][
-            :, :count
-        ]
-        logits = self.vocabulary.logits(target, self.norm(hidden)) * self.logit_scale
-        return logits if (cap := config.logit_cap) is None else cap * jnp.tanh(logits / cap)
+        hidden = self._run_layers(embedded, cache, blocks, context)[0]
+        return self.norm(hidden.reshape(rows, count, size, -1)[:, :, size - self.num_drafts :])
 
-    def logits(
-        self, unbiased: Float[Array, "B U"], before: Int[Array, " B"]
-    ) -> Float[Array, "B V"]:
-        """Those of one draft, over the target's ids, given the token `before` it."""
-        if self.markov_embedding is None or self.markov_head is None:
-            return self.vocabulary.widen(unbiased)
-        embedded = self.markov_embedding[...].at[before].get(mode="clip")
-        return self.vocabulary.widen(unbiased + self.markov_head(embedded, dtype=jnp.float32))
+    def unbiased(self, target: Model, states: Float[Array, "*R D"]) -> Float[Array, "*R U"]:
+        """The logits of some drafts, over its own ids and without the bias."""
+        logits = self.vocabulary.logits(target, states) * self.logit_scale
+        return logits if (cap := self.config.logit_cap) is None else cap * jnp.tanh(logits / cap)
+
+    def biased(
+        self, unbiased: Float[Array, "*R U"], before: Int[Array, "*R"]
+    ) -> Float[Array, "*R U"]:
+        """The same, given the token `before` each."""
+        if self.markov_head is None:
+            return unbiased
+        return unbiased + self.markov_head(self._markov_rows(before), dtype=jnp.float32)
+
+    def confidence(
+        self, states: Float[Array, "*R D"], before: Int[Array, "*R"]
+    ) -> Float[Array, "*R"] | None:
+        """The logit of each draft's chance to be accepted, if those before it are."""
+        if self.confidence_head is None:
+            return None
+        if self.confidence_inputs > self.config.width:
+            states = jnp.concatenate([states, self._markov_rows(before)], axis=-1)
+        return self.confidence_head(states, dtype=jnp.float32)[..., 0]
+
+    def _markov_rows(self, tokens: Array) -> Array:
+        assert self.markov_embedding is not None
+        return self.markov_embedding[...].at[tokens].get(mode="clip")

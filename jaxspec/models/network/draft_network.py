@@ -49,6 +49,23 @@ class DraftVocabulary(nnx.Module):
         self.head = None if head is None else nnx.Param(head)
         self.columns = None if columns is None else nnx.Variable(columns)
 
+    @staticmethod
+    def of(
+        ids: np.ndarray, size: int, embedding: Array | None, head: Array | None
+    ) -> "DraftVocabulary":
+        """With a head whose rows stand for these `ids`, of the target's `size`."""
+        columns = np.full(size, len(ids), np.int32)
+        columns[ids] = np.arange(len(ids))
+        is_whole = np.array_equal(columns, np.arange(size))
+        return DraftVocabulary(embedding, head, None if is_whole else jnp.asarray(columns))
+
+    @property
+    def ids(self) -> Int[Array, " U"] | None:
+        """The target's id for each row of `head`; None if they are the same."""
+        if self.columns is None or self.head is None:
+            return None
+        return jnp.argsort(self.columns[...])[: len(self.head[...])]
+
     def embed(self, target: Model, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         if self.embedding is None:
             return target.embed(tokens)

@@ -98,5 +98,8 @@ class EagleNetwork(DraftNetwork):
 
     def logits(self, target: Model, states: Array) -> Array:
         """Those of the token after each state, over the target's ids."""
-        normed = states if self.norm_output else self.norm(states)
-        return self.vocabulary.widen(self.vocabulary.logits(target, normed))
+        return self.vocabulary.widen(self.own_logits(target, states))
+
+    def own_logits(self, target: Model, states: Array) -> Array:
+        """The same, over its own ids."""
+        return self.vocabulary.logits(target, states if self.norm_output else self.norm(states))

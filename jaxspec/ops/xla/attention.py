@@ -95,7 +95,7 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
     if num_pending > chunk:  # As in beam search, where every new token is pending.
         seen = to_nodes(own, block.mask[..., num_pending:])
         in_use = jnp.max(block.mask[..., :num_pending] * jnp.arange(1, num_pending + 1))
-        seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk)
+        seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk, differentiable=True)
     elif pending is None:
         seen = to_nodes(own, block.mask)
     else:
@@ -145,7 +145,13 @@ def _by_head(nodes: Nodes) -> tuple[Array, Array]:
 
 
 def _join_chunks(
-    seen: _Softmax, attend: Callable[..., _Softmax], size: int, in_use: Array, chunk: int
+    seen: _Softmax,
+    attend: Callable[..., _Softmax],
+    size: int,
+    in_use: Array,
+    chunk: int,
+    *,
+    differentiable: bool = False,
 ) -> _Softmax:
     """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
     chunk = min(chunk, size)
@@ -159,6 +165,11 @@ def _join_chunks(
 
         return seen.join(attend(cut, slots, slots >= index * chunk))
 
+    def add_if_in_use(index: Array, seen: _Softmax) -> _Softmax:
+        return jax.lax.cond(index * chunk < in_use, add, lambda _, seen: seen, index, seen)
+
+    if differentiable:  # `jax.grad` needs a fixed number of turns.
+        return jax.lax.fori_loop(0, -(-size // chunk), add_if_in_use, seen)
     if size > chunk:
         return jax.lax.fori_loop(0, -(-jnp.minimum(in_use, size) // chunk), add, seen)
     return add(0, seen) if size else seen

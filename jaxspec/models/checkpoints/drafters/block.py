@@ -60,7 +60,7 @@ def plan_deepspec(settings: Settings, target: Target) -> Plan:
         "mask_token": _mask_token(settings),
         "from_anchor": True,  # Even its DFlash, whose config does not say so.
         "causal": False,
-        "markov_rank": _markov_rank(settings, 0),
+        **_heads(settings, is_dspark=False),
     }
     layers = read_layers(settings, target)
     return _plan(layers, target, features, target.profile.vocab_size, options)
@@ -74,7 +74,7 @@ def plan_speculators(settings: Settings, target: Target) -> Plan:
         "mask_token": _mask_token(settings),
         "from_anchor": settings.flag("sample_from_anchor", is_dspark),
         "causal": False if settings.flag("sliding_window_non_causal") else None,
-        "markov_rank": _markov_rank(settings, 256 if is_dspark else 0),
+        **_heads(settings, is_dspark=is_dspark),
     }
     draft_ids = settings.size("draft_vocab_size", 32_000)
     return _plan(read_layers(settings, target), target, features, draft_ids, options)
@@ -86,12 +86,16 @@ def _mask_token(settings: Settings) -> int:
     return token
 
 
-def _markov_rank(settings: Settings, default: int) -> int:
-    settings.drop("enable_confidence_head", "confidence_head_with_markov")  # It shapes no logit.
-    if rank := settings.count("markov_rank", default):
+def _heads(settings: Settings, *, is_dspark: bool) -> dict[str, JsonValue]:
+    """The sizes of the Markov and confidence heads, which speculators' DSpark has by default."""
+    if rank := settings.count("markov_rank", 256 if is_dspark else 0):
         settings.choice("markov_head_type", ["vanilla"], "vanilla")
     settings.get("markov_head_type")
-    return rank
+    is_nested = SPECULATORS in settings.stated
+    layers = settings.section("transformer_layer_config") if is_nested else settings
+    inputs = layers.size("hidden_size") + rank * settings.flag("confidence_head_with_markov", True)
+    has_confidence = settings.flag("enable_confidence_head", is_dspark)
+    return {"markov_rank": rank, "confidence_inputs": inputs * has_confidence}
 
 
 def _context(wanted: Wanted) -> np.ndarray:
@@ -114,6 +118,7 @@ def _plan(
         "context": _context,
         "markov_embedding": "markov_head.markov_w1.weight",
         "markov_head": "markov_head.markov_w2",
+        "confidence_head": "confidence_head.proj",
     }
     build = functools.partial(BlockNetwork, *arguments, draft_ids=draft_ids, **options)
     return Plan(layers, build, tensors, draft_ids)

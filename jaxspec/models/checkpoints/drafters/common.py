@@ -12,6 +12,9 @@ from jaxspec.models.network.draft_network import EMBEDDING, DraftNetwork, as_fea
 from jaxspec.models.network.target_profile import TargetProfile
 
 SPECULATORS = "speculators_model_type"
+OURS = "jaxspec"
+"""The section that `save_drafter` adds to speculators' config."""
+FORMAT_VERSION = 1
 
 _LAYER_KINDS = ("llama", "mistral", "qwen2", "qwen3")
 # How it was made and trained. The class that `architectures` names has already been chosen.
@@ -20,6 +23,7 @@ _HARMLESS = (
     *("speculators_config", "speculators_version", "has_no_defaults_at_init"),
     *("target_model_name_or_path", "target_model_type", "draft_num_hidden_layers"),
     *("ttt_length", "step_loss_decay", "num_anchors"),
+    OURS,  # `load_network` reads it.
     "tie_word_embeddings",  # Its tensors tell whether it has a head.
 )
 

@@ -7,9 +7,16 @@ import jax
 from flax import nnx
 
 from jaxspec.core.model import Model
-from jaxspec.models.checkpoints.checkpoint import JsonObject, reading_config
+from jaxspec.models.checkpoints.checkpoint import JsonObject, check_format_version, reading_config
 from jaxspec.models.checkpoints.drafters.block import plan_deepspec, plan_speculators, plan_z_lab
-from jaxspec.models.checkpoints.drafters.common import SPECULATORS, Plan, Target, class_names
+from jaxspec.models.checkpoints.drafters.common import (
+    FORMAT_VERSION,
+    OURS,
+    SPECULATORS,
+    Plan,
+    Target,
+    class_names,
+)
 from jaxspec.models.checkpoints.drafters.eagle import plan_eagle
 from jaxspec.models.checkpoints.drafters.mtp import MTP_KINDS, is_shaped_like, plan_mtp
 from jaxspec.models.checkpoints.drafters.vocabulary import (
@@ -22,6 +29,7 @@ from jaxspec.models.checkpoints.hf_names import BareNames
 from jaxspec.models.checkpoints.hf_weights import Weights
 from jaxspec.models.checkpoints.opening import Source, describe
 from jaxspec.models.checkpoints.quantised import tensor_reader
+from jaxspec.models.checkpoints.saving import saved_weight_files
 from jaxspec.models.checkpoints.settings import Settings
 from jaxspec.models.checkpoints.weights import cast, named_weights
 from jaxspec.models.network.draft_network import DraftNetwork
@@ -30,7 +38,7 @@ from jaxspec.models.network.transformer import Transformer
 
 _Planner = Callable[[Settings, Target], Plan]
 
-_SPECULATORS_KINDS: dict[str, _Planner] = {
+SPECULATORS_KINDS: dict[str, _Planner] = {
     "eagle3": plan_eagle,
     "dflash": plan_speculators,
     "dspark": plan_speculators,
@@ -62,7 +70,16 @@ def load_network(
     with reading_config(source.name):
         files, reader = weight_files(settings), tensor_reader(settings)
         plan = planner(settings, Target(TargetProfile.of(target), depth, features))
-        skeleton = _skeleton(plan, target)
+        skeleton, made_for = _skeleton(plan, target), None
+        if OURS in stated:
+            check_format_version(stated[OURS]["format_version"], FORMAT_VERSION)
+            made_for = TargetProfile(**stated[OURS]["target"])
+    if made_for is not None:
+        made_for.check(f"the drafter in {source.name}", target)
+        files, plan = (
+            saved_weight_files(stated, source.folder),
+            replace(plan, has_targets_embedding=False),
+        )
     tensors = find_tensors(str(source.name), files, source.fetch, doubts, reader, _CONVERSION)
     names = BareNames(tensors)
     names.rename("midlayer.", "layers.0.")
@@ -74,7 +91,7 @@ def load_network(
 
 def _planner(settings: Settings) -> _Planner | None:
     if SPECULATORS in settings.stated:
-        return _SPECULATORS_KINDS[settings.choice(SPECULATORS, _SPECULATORS_KINDS)]
+        return SPECULATORS_KINDS[settings.choice(SPECULATORS, SPECULATORS_KINDS)]
     classes = class_names(settings)
     if "peagle" in classes or "dflash2" in classes:
         raise settings.refusal("architectures", "other than P-EAGLE and DFlash 2")

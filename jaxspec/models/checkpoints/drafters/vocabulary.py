@@ -15,7 +15,7 @@ from jaxspec.models.network.transformer import Transformer
 
 EMBEDDING_TENSOR = "embed_tokens.weight"
 
-_OFFSETS = "d2t"
+OFFSETS = "d2t"
 _PROBED_IDS = 64
 # Rounding and fine-tuning leave an embedding's cosine far higher; another model's is near 0.
 _LEAST_COSINE = 0.7
@@ -24,14 +24,9 @@ _LEAST_COSINE = 0.7
 def read_vocabulary(
     tensors: Tensors, names: BareNames, plan: Plan, network: DraftNetwork, target: Model
 ) -> DraftVocabulary:
-    """What the checkpoint stores. The rest is borrowed, without the target's scale and cap."""
+    """What the checkpoint stores. The rest is borrowed."""
     size, width, profile = target.vocab_size, network.config.width, network.profile
-    embedding = head = columns = None
-    if isinstance(target, Transformer):
-        if target.config.embedding_scale != 1:
-            embedding = target.embedding[...]
-        if target.config.logit_cap is not None:
-            head = (target.embedding if target.unembedding is None else target.unembedding)[...]
+    embedding, head = borrowed_vocabulary(target)
 
     def on_device(key: str, weight: np.ndarray) -> jax.Array:
         return jax.device_put(cast(key, weight, network.dtype))
@@ -43,9 +38,20 @@ def read_vocabulary(
         embedding = on_device(EMBEDDING_TENSOR, stored)
     if HEAD in names or (plan.draft_ids, width) != (size, profile.hidden_width):
         head = on_device(HEAD, names.read(HEAD, (plan.draft_ids, width)))
-    if _OFFSETS in tensors or plan.draft_ids != size:
-        columns = _columns(tensors, plan.draft_ids, size)
-    return DraftVocabulary(embedding, head, columns)
+    if OFFSETS in tensors or plan.draft_ids != size:
+        return DraftVocabulary.of(_ids(tensors, plan.draft_ids, size), size, embedding, head)
+    return DraftVocabulary(embedding, head)
+
+
+def borrowed_vocabulary(target: Model) -> tuple[jax.Array | None, jax.Array | None]:
+    """The target's embedding and head, where its own methods would add a scale or a cap."""
+    if not isinstance(target, Transformer):
+        return None, None
+    head = target.embedding if target.unembedding is None else target.unembedding
+    return (
+        None if target.config.embedding_scale == 1 else target.embedding[...],
+        None if target.config.logit_cap is None else head[...],
+    )
 
 
 @standard_promotion
@@ -61,14 +67,11 @@ def check_embedding(name: str, stored: np.ndarray, target: Model) -> None:
         )
 
 
-def _columns(tensors: Tensors, draft_ids: int, size: int) -> jax.Array | None:
-    own = np.arange(draft_ids)
-    ids = own + tensors.read_as(("I64", "I32"), _OFFSETS, (draft_ids,))
+def _ids(tensors: Tensors, draft_ids: int, size: int) -> np.ndarray:
+    ids = np.arange(draft_ids) + tensors.read_as(("I64", "I32"), OFFSETS, (draft_ids,))
     if ids.min() < 0 or ids.max() >= size or len(np.unique(ids)) < draft_ids:
         raise ValueError(
-            f"{_OFFSETS} of {tensors.name} must hold the offset of each draft id to a different "
+            f"{OFFSETS} of {tensors.name} must hold the offset of each draft id to a different "
             f"one of the target's {size}"
         )
-    columns = np.full(size, draft_ids, np.int32)
-    columns[ids] = own
-    return None if np.array_equal(columns, np.arange(size)) else jax.device_put(columns)
+    return ids

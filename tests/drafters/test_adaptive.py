@@ -1,0 +1,213 @@
+"""`Adaptive` chooses by acceptance and cost, and its choice never shows in the text."""
+
+import functools
+from dataclasses import replace
+from types import SimpleNamespace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec as js
+from jaxspec.decoding import costs, loop
+from jaxspec.drafters.acceptance import Acceptance, fastest
+from tests.compilations import compilations
+from tests.decoding.cases import Case, outcomes
+from tests.drafters.test_conformance import DRAFT, DRAFTERS, TARGET, drafter
+from tests.stats import SIGNIFICANCE, p_value
+from tests.tables import BUSHY, table_model
+
+KEY, GREEDY, PROMPTS = jax.random.key(0), js.SamplingParams(0.0), [[3, 1, 4, 1], [2]]
+HOPELESS = table_model(np.log([1e-9, 1e-9, 1e-9, 1e-9, 1]))
+AVOIDS_4 = replace(TARGET, table=TARGET.table.at[..., 4].set(-30))
+RISING = {0: 1.0, 1: 1.3, 2: 1.5, 4: 2.0}
+
+
+def forced(inner, length, lengths):
+    return js.Adaptive(inner, costs={each: 1 if each == length else 1e6 for each in lengths})
+
+
+def run(draft, costs=RISING, target=AVOIDS_4, call=js.generate, **options):
+    adaptive = draft and js.Adaptive(js.ModelDrafter(draft), costs=costs)
+    return call(KEY, target, PROMPTS, max_new_tokens=200, drafter=adaptive, **options)
+
+
+@functools.cache
+def plain():
+    return run(None)
+
+
+def test_it_drafts_in_full_when_that_pays_and_rests_when_it_does_not():
+    right, wrong = run(AVOIDS_4), run(HOPELESS)
+    assert right.stats.rounds.tolist() == [40, 40]
+    # It tries again now and then, in under a twentieth of the rounds.
+    assert 1 < wrong.stats.reached_by_depth[0, 0] < 10
+    too_dear = run(AVOIDS_4, {0: 1.0, 1: 2.1, 2: 3.1, 4: 5.1})
+    assert not too_dear.stats.reached_by_depth.any()
+    for output in (right, wrong, too_dear, run(DRAFT)):
+        np.testing.assert_array_equal(output.tokens, plain().tokens)
+
+
+def test_a_dear_length_gives_way_to_a_shorter_one_and_new_costs_compile_nothing():
+    run(AVOIDS_4)
+    with compilations() as compiled:
+        stats = run(AVOIDS_4, {0: 1.0, 1: 1.3, 2: 1.5, 4: 9.0}).stats
+    assert not compiled
+    assert stats.accepted_by_depth[0].tolist() == [67, 66, 0, 0]  # The last two tokens need one.
+
+
+def test_speculation_turns_on_as_a_batch_drains():
+    """The slowest row sets a batch's time, unless finished rows are replaced."""
+    tried = jnp.full((8, 1), 60.0)
+    acceptance, cost = Acceptance(tried, (0.9 * tried).at[0].set(0)), jnp.array([1, 1.5])
+
+    def choice(remaining, refilled=False):
+        remaining = jnp.array(remaining)
+        yields = acceptance.tokens_a_round(remaining > 0)
+        return fastest(yields, cost, remaining, jnp.array(refilled))
+
+    assert choice([100] * 8) == 0
+    assert choice([0] + [100] * 7) == 1
+    assert choice([100] * 8, refilled=True) == 1
+    assert choice([0] + [1] * 7) == 0
+
+
+def test_confidences_speak_for_the_depths_past_a_rejection():
+    after = Acceptance.empty(2, 4).after(jnp.array([2, 0]), 3, jnp.array([[0.1, 0.9, 0.5]] * 2))
+    assert after.tried.tolist() == [[1, 1, 0.5, 0], [0] * 4]
+    assert after.passed.tolist() == [[1, 0, 0.25, 0], [0] * 4]
+
+
+@pytest.mark.parametrize("name", ["model", "recurrent", "eagle3", "dspark"])
+def test_after_a_rest_and_a_turn_a_drafter_proposes_what_it_would_have(name):
+    inner, lengths = drafter(name), (0, drafter(name).max_depth)
+    sizes = {"max_new_tokens": 6, "prefill_chunk_size": 3}
+
+    def second_turn(drafter, last):
+        state = js.init(KEY, TARGET, PROMPTS, drafter=drafter, capacity=16, **sizes)
+        while state.output.running.any():
+            state = js.step(state, TARGET, drafter=drafter, verifier="match").state
+        state = js.extend(state, TARGET, [[0, 2, 2, 1], []], drafter=drafter, **sizes)
+        return js.step(state, TARGET, drafter=last, verifier="match")
+
+    rested = second_turn(forced(inner, 0, lengths), forced(inner, lengths[1], lengths))
+    busy = second_turn(inner, inner)
+    assert rested.state.output.stats.rounds.tolist() == [7, 7]
+    assert not rested.state.drafter_state.backlog.missed.any()
+    np.testing.assert_array_equal(rested.tree.tokens, busy.tree.tokens)
+    if name != "model":  # Whose cache lags a token after a whole chain.
+        inner_states = rested.state.drafter_state.inner, busy.state.drafter_state
+        jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-5), *inner_states)
+
+
+@pytest.mark.parametrize("name", sorted(DRAFTERS.keys() - {"lookahead", "eagle", "medusa"}))
+def test_a_shortened_drafter_runs_on_the_same_state(name):
+    whole = drafter(name)
+    state = jax.eval_shape(
+        lambda: js.init(KEY, TARGET, PROMPTS, max_new_tokens=4, drafter=js.Adaptive(whole))
+    )
+    short = js.Adaptive(whole, costs={1: 1.0})
+    after = jax.eval_shape(lambda state: js.step(state, TARGET, drafter=short), state)
+    assert whole.shortened(1).max_depth == 1
+    assert jax.tree.flatten(after.state) == jax.tree.flatten(state)
+
+
+def test_a_step_pads_a_short_round_of_a_tree():
+    heads = drafter("medusa").heads
+    short = forced(js.MedusaDrafter(heads, [(0,), (1,), (0, 0), (1, 0)]), 1, (1, 2))
+    state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=short)
+    _, tree, verdict = js.step(state, AVOIDS_4, drafter=short)
+    assert (tree.parents[0].tolist(), tree.num_nodes[0]) == ([-1, 0, 0, -1, -1], 3)
+    count = int(verdict.num_emitted[0])
+    assert verdict.tokens[0].tolist() == [*plain().tokens[0, :count], *[-1] * (3 - count)]
+
+
+def test_rejection_sampling_stays_exact_while_the_length_changes():
+    case = Case((0, 1, 2, 0, 1), max_new_tokens=4, temperature=1.3)
+    expected = {tokens: chance for (tokens, _), chance in outcomes(TARGET, case).items()}
+    # Alone in its batch, a row's own luck decides its next length.
+    adaptive = js.Adaptive(js.ModelDrafter(DRAFT, 2), costs={0: 1.0, 1: 1.5, 2: 1.9})
+    options = {"max_new_tokens": 4, "drafter": adaptive, "verifier": "rejection"}
+
+    def alone(key):
+        out = js.generate(key, TARGET, [case.prompt], js.SamplingParams(1.3), **options)
+        return out.tokens[0, :4], out.stats.rounds[0] - out.stats.reached_by_depth[0, 0]
+
+    tokens, rests = jax.jit(jax.vmap(alone))(jax.random.split(KEY, 20_000))
+    bins = {tokens: index for index, tokens in enumerate(expected)}
+    seen = [bins[tuple(row)] for row in tokens.tolist()]
+    assert p_value(seen, list(expected.values())) > SIGNIFICANCE
+    assert len(np.unique(rests)) > 2
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A drill takes 5 ms, and 1 ms more for each round and each step up in length."""
+    now, drills = [0.0], []
+
+    def timed(drill):
+        def run(decoder, state, rounds, index):
+            drills.append(index)
+            now[0] += 0.005 + 0.001 * rounds * (1 + index)
+            return drill(decoder, state, rounds, index)
+
+        return run
+
+    monkeypatch.setattr(costs, "_measured", {})
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    for name in ("drill_in_place", "drill_on_copy"):
+        monkeypatch.setattr(loop, name, timed(getattr(loop, name)))
+    return drills
+
+
+def test_costs_are_measured_once_by_the_program_that_then_runs(clock):
+    run(AVOIDS_4)
+    with compilations() as compiled:
+        output = run(AVOIDS_4, costs=None)
+    assert set(clock) == {0, 1, 2, 3}
+    assert set(compiled) <= {"jit(prefill)"}
+    np.testing.assert_array_equal(output.tokens, plain().tokens)
+    clock.clear()
+    run(DRAFT, costs=None)
+    assert not clock
+
+
+def test_measured_costs_serve_under_jit(clock):
+    adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
+    state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive)
+    decode = jax.jit(lambda state, drafter: js.decode(state, AVOIDS_4, drafter=drafter))
+    with pytest.raises(ValueError, match="Adaptive needs costs= under jit"):
+        decode(state, adaptive)
+    measured = js.measure_costs(state, AVOIDS_4, drafter=adaptive)
+    assert measured == {0: 1, 2: pytest.approx(2)}
+    output = decode(state, replace(adaptive, costs=measured)).output
+    np.testing.assert_array_equal(output.tokens, plain().tokens)
+
+
+def test_streams_and_slots_give_the_plain_text():
+    wanted = plain().to_lists()
+    chunks = list(run(DRAFT, call=js.stream))
+    assert [[t for c in chunks if c.row == row for t in c.tokens] for row in (0, 1)] == wanted
+    done = run(DRAFT, costs=None, call=js.generate_many, batch_size=1)
+    assert [each.tokens for each in done] == wanted
+
+
+@pytest.mark.parametrize(
+    ("inner", "options", "error", "message"),
+    [
+        (TARGET, {}, TypeError, r"Pass ModelDrafter\(model\)"),
+        (js.Adaptive(BUSHY), {}, TypeError, "got an Adaptive"),
+        (BUSHY, {"lengths": [0, 2]}, ValueError, "0 or 5, as FixedDrafter has no shortened"),
+        (js.NgramDrafter(), {"lengths": [0, 5]}, ValueError, "each of lengths must be"),
+        (js.NgramDrafter(), {"lengths": [2, 1]}, ValueError, "numbers that rise"),
+        (js.NgramDrafter(), {"lengths": []}, ValueError, "one or more numbers"),
+        (js.NgramDrafter(), {"lengths": 3}, TypeError, "lengths must be a list"),
+        (js.NgramDrafter(), {"costs": [1, 2]}, ValueError, r"for each of \(0, 1, 2, 4\)"),
+        (js.NgramDrafter(), {"costs": {0: 1}, "lengths": [0, 1]}, ValueError, "for each of"),
+        (js.NgramDrafter(), {"costs": {0: 1, 4: 0}}, ValueError, "positive and finite"),
+    ],
+)
+def test_bad_arguments_are_named(inner, options, error, message):
+    with pytest.raises(error, match=message):
+        js.Adaptive(inner, **options)
