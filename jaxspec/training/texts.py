@@ -8,7 +8,6 @@ import numpy as np
 
 from jaxspec.core.checks import require
 from jaxspec.core.model import Model
-from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import TokenIds
 from jaxspec.decoding.many import generate_many
 from jaxspec.decoding.requests import Request
@@ -83,9 +82,10 @@ def write_answers(
         [Request(prompt, max_new_tokens=length - len(prompt)) for prompt in ids],
         max_new_tokens=length - int(sizes.min()),
         batch_size=min(len(ids), _ANSWERS_AT_ONCE),
+        progress=progress,
     )
     tokens, ends = np.zeros((len(ids), length), np.int32), np.zeros_like(sizes)
-    for done in progress_bar(progress)(answers, desc="Writing", total=len(ids), unit="answer"):
+    for done in answers:
         row = [*ids[done.index], *done.output.to_lists(include_eos=True)[0]]
         tokens[done.index, : len(row)], ends[done.index] = row, len(row)
     return Rows(tokens, np.column_stack([sizes, ends]))

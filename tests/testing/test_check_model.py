@@ -129,3 +129,14 @@ def test_what_is_no_model_is_named():
         check_model(reference)
     with pytest.raises(AssertionError, match="must be a pytree"):
         check_model(with_fault(kind=type("Unregistered", (Summing,), {})))
+
+
+def test_bitwise_allows_no_rounding_and_names_the_first_sum_that_xla_orders():
+    def rounded_otherwise(tokens):
+        return reference(tokens) * (1 + 1e-6)
+
+    check_model(with_fault(), rounded_otherwise)
+    with pytest.raises(AssertionError, match=r"full pass.* 0 is allowed.*XLA orders.*Summing"):
+        check_model(with_fault(), rounded_otherwise, bitwise=True)
+    with pytest.raises(ValueError, match="tolerance must be None with bitwise=True"):
+        check_model(with_fault(), tolerance=0.1, bitwise=True)
