@@ -67,7 +67,7 @@ def run(args: argparse.Namespace) -> int:
         _show_row(name, *_timed(partial(run_with, drafter=drafter)), plain, plain_seconds)
     print(f"\nSpeeds are the best of {_TIMED_RUNS} runs at batch 1, compilation aside.")
     if not args.all:
-        print("--all adds the n-gram, lookahead, recycling, Medusa and recurrent drafters.")
+        print("--all adds seven more drafters, from n-gram lookup to EAGLE-3 and DSpark.")
     return 0
 
 

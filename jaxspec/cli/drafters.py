@@ -123,7 +123,8 @@ def size_flag(drafter: Drafter, args: argparse.Namespace) -> str:
 
 def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     """The drafters that the demo compares on the toy pair. It shows the first one's text."""
-    from jaxspec.models.toy import toy_heads  # Flax takes a while to import.
+    from jaxspec.drafters.loading import toy_drafter  # Flax takes a while to import.
+    from jaxspec.models.toy import toy_heads
 
     drafters: dict[str, Drafter] = {"draft model": ModelDrafter(draft, length=4)}
     if not every:
@@ -135,6 +136,8 @@ def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
         "recycling": RecyclingDrafter(tree=16),
         "Medusa": MedusaDrafter(medusa, tree=16),
         "recurrent": RecurrentDrafter(recurrent, paths=4, length=4),
+        "EAGLE-3": toy_drafter("eagle"),
+        "DSpark": toy_drafter("block"),
     }
 
 

@@ -81,7 +81,9 @@ class Course:
             sums.append(jax.device_get(_measure(words, drafter, self.target, self._split(text))))
         *totals, counts = (np.sum(each, axis=0) for each in zip(*sums, strict=True))
         accuracy, sampled, divergence = ((each.T / np.maximum(counts, 1)).T for each in totals)
-        return TrainingReport(accuracy, sampled, divergence, self.train.num_counted, int(counts[0]))
+        share = min(self.config.steps * size / len(self.train), 1)
+        read = round(share * self.train.num_counted)
+        return TrainingReport(accuracy, sampled, divergence, read, int(counts[0]))
 
     def _fingerprint(self, drafter: EagleDrafter | BlockDrafter) -> str:
         network, config = drafter.network, replace(self.config, max_tokens=1)
