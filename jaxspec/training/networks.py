@@ -90,7 +90,9 @@ def train_eagle(
     ids = np.sort(np.argsort(-course.frequencies, kind="stable")[:count])
     # Its head starts as the target's, which is what that makes of each unit vector.
     head = target.head(jnp.eye(profile.hidden_width, dtype=network.dtype))[:, ids].T
-    embedding = borrowed_vocabulary(target)[0]
+    # It keeps the embedding, as speculators does not take EAGLE-3's from the target.
+    is_ours = isinstance(target, Transformer)
+    embedding = target.embedding[...] if is_ours else target.embed(jnp.arange(size))
     network.vocabulary = DraftVocabulary.of(ids, size, embedding, head.astype(network.dtype))
     drafter = course.fit(EagleDrafter(network, length))
     return drafter, course.evaluate(drafter)

@@ -75,6 +75,7 @@ def test_a_record_that_the_template_refuses_is_named_and_the_rest_run(generate, 
 @pytest.mark.parametrize("make", [byte_level, byte_fallback, None])
 def test_a_draft_with_another_tokenizer_gets_a_warning(generate, tmp_path, make):
     write(tmp_path / "draft", **({"tokenizer": make()} if make else {}))
+    (tmp_path / "draft" / "config.json").write_text('{"model_type": "llama"}')
     status, out, err = generate("go --draft draft", {"▁go": ["▁ok"]})
     assert (status, out) == (0, " ok\n")
     warning = "jaxspec generate: warning: draft has another tokenizer than model, so it will draft"

@@ -300,7 +300,9 @@ def test_speculators_loads_what_was_trained_here(speculators, torch, pair, tmp_p
     config = js.TrainingConfig(steps=3, learning_rate=0.1, batch_tokens=16, passage_length=16)
     call = pair.ours, np.tile(DRAFT_IDS, 2), config
     if kind == "eagle":
-        drafter, _ = js.train_eagle(*call, length=3, draft_ids=len(DRAFT_IDS))
+        drafter, _ = js.train_eagle(
+            *call, length=3, draft_ids=len(DRAFT_IDS), target_layers=[-1, 0, 1]
+        )
     else:
         drafter, _ = js.train_block(*call, length=4, mask_token=3, target_layers=[-1, 1])
     js.save_drafter(drafter, tmp_path, target_name=pair.name)
