@@ -12,7 +12,9 @@ from jaxspec.core.checks import is_traced
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.drafters.adaptive import Adaptive
 
-_ENOUGH_SECONDS, _MOST_ROUNDS, _REPEATS = 0.01, 64, 3
+_ENOUGH_SECONDS, _MOST_ROUNDS = 0.03, 64
+# Timings this short are noisy, so the lengths take turns, for as long as that is quick.
+_LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 2, 7, 2.0
 _measured: dict[Hashable, np.ndarray] = {}
 
 Drill = Callable[[Decoder, DecodingState, int, int], DecodingState]
@@ -56,6 +58,9 @@ def _measure(
     # A power of two, since a loop may run its rounds four at a time.
     rounds = 2 ** int(math.log2(np.clip(_ENOUGH_SECONDS / seconds(1), 1, _MOST_ROUNDS)))
     runs = [(0, 0), *((rounds, index) for index in range(len(decoder.drafter.lengths)))]
-    dispatch, *times = np.min([[seconds(*run) for run in runs] for _ in range(_REPEATS)], axis=0)
+    turns: list[list[float]] = []
+    while len(turns) < (_MOST_TURNS if np.sum(turns) < _SECONDS_OF_TURNS else _LEAST_TURNS):
+        turns.append([seconds(*run) for run in runs])
+    dispatch, *times = np.median(turns, axis=0)
     costs = np.maximum(np.subtract(times, dispatch), np.multiply(times, 0.01))
     return (costs / costs[0]).astype(np.float32), state
