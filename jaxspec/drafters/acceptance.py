@@ -40,7 +40,10 @@ class Acceptance(NamedTuple):
     def tokens_a_round(self, rows: Bool[Array, " B"]) -> Float[Array, "B K1"]:
         """What each length from 0 on should yield, by each row's counts and those of all `rows`."""
         tried, passed = (counts.sum(axis=0, where=rows[:, None]) for counts in self)
-        usual = (passed + _WEIGHT_OF_HOPE * _HOPE) / (tried + _WEIGHT_OF_HOPE)
+        first = (passed[:1] + _WEIGHT_OF_HOPE * _HOPE) / (tried[:1] + _WEIGHT_OF_HOPE)
+        # A depth that is seldom reached is taken to be like the first.
+        deeper = (passed[1:] + _WEIGHT_OF_HOPE * first) / (tried[1:] + _WEIGHT_OF_HOPE)
+        usual = jnp.concatenate([first, deeper])
         own = (self.passed + _WEIGHT_OF_THE_BATCH * usual) / (self.tried + _WEIGHT_OF_THE_BATCH)
         return jnp.cumsum(jnp.cumprod(jnp.pad(own, ((0, 0), (1, 0)), constant_values=1), 1), 1)
 

@@ -174,7 +174,8 @@ def test_the_command_line_sizes_each_kind(tmp_path):
         parser = argparse.ArgumentParser()
         drafters.add_arguments(parser)
         args = parser.parse_args(["--draft", str(tmp_path), *flags.split()])
-        return drafters.size_flag(drafters.from_arguments(args, tiny_model(), js.load_model), args)
+        drafter = drafters.from_arguments(args, tiny_model(), js.load_model)
+        return drafters.size_flag(drafter if flags else drafter.drafter, args)
 
     write_eagle(tmp_path)
     assert built() == "--draft-length 4"
