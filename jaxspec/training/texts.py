@@ -86,6 +86,7 @@ def write_answers(
     )
     tokens, ends = np.zeros((len(ids), length), np.int32), np.zeros_like(sizes)
     for done in answers:
+        assert done.output is not None  # A bad request would have raised.
         row = [*ids[done.index], *done.output.to_lists(include_eos=True)[0]]
         tokens[done.index, : len(row)], ends[done.index] = row, len(row)
     return Rows(tokens, np.column_stack([sizes, ends]))
