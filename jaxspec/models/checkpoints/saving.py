@@ -3,6 +3,7 @@
 import dataclasses
 import hashlib
 import json
+from collections.abc import Callable
 from pathlib import Path
 
 from jax.typing import DTypeLike
@@ -58,12 +59,17 @@ def save_model(model: Transformer, folder: PathLike, *, dtype: DTypeLike | None 
 
 def check_replaceable(folder: Path) -> None:
     """Raises if saving into `folder` would destroy something that `save_model` did not write."""
+    refuse_others(folder, "save_model", lambda stated: stated.get("model_type") == MODEL_TYPE)
+
+
+def refuse_others(folder: Path, writer: str, is_own: Callable[[JsonObject], bool]) -> None:
+    """Raises if `folder` holds a checkpoint, unless its config is the `writer`'s own."""
     if not any((folder / file).exists() for file in (CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE)):
         return
     config = folder / CONFIG_FILE
-    if not config.is_file() or read_json(config).get("model_type") != MODEL_TYPE:
+    if not config.is_file() or not is_own(read_json(config)):
         raise FileExistsError(
-            f"{folder} holds a checkpoint that save_model did not write; choose another folder"
+            f"{folder} holds a checkpoint that {writer} did not write; choose another folder"
         )
 
 

@@ -11,18 +11,12 @@ from flax import nnx
 
 from jaxspec.models.checkpoints.architectures.common import FULL, SLIDING
 from jaxspec.models.checkpoints.architectures.sources import LLAMA_TENSORS
-from jaxspec.models.checkpoints.checkpoint import (
-    CONFIG_FILE,
-    INDEX_FILE,
-    WEIGHTS_FILE,
-    JsonObject,
-    read_json,
-)
+from jaxspec.models.checkpoints.checkpoint import JsonObject
 from jaxspec.models.checkpoints.drafters.common import FORMAT_VERSION, OURS, SPECULATORS, Target
 from jaxspec.models.checkpoints.drafters.loading import SPECULATORS_KINDS
 from jaxspec.models.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
 from jaxspec.models.checkpoints.hf_names import HEAD
-from jaxspec.models.checkpoints.saving import MODEL_LAYOUT
+from jaxspec.models.checkpoints.saving import MODEL_LAYOUT, refuse_others
 from jaxspec.models.checkpoints.settings import Settings
 from jaxspec.models.checkpoints.weights import cast, named_weights
 from jaxspec.models.checkpoints.writing import write_checkpoint
@@ -60,12 +54,7 @@ def save_network(
 
 def check_replaceable(folder: Path) -> None:
     """Raises if saving into `folder` would destroy something that `save_drafter` did not write."""
-    config = folder / CONFIG_FILE
-    is_taken = any((folder / file).exists() for file in (CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE))
-    if is_taken and not (config.is_file() and OURS in read_json(config)):
-        raise FileExistsError(
-            f"{folder} holds a checkpoint that save_drafter did not write; choose another folder"
-        )
+    refuse_others(folder, "save_drafter", lambda stated: OURS in stated)
 
 
 def _describe(
