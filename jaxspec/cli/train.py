@@ -30,7 +30,7 @@ _SHAPES = {
     "block": {"depth": "length", "width": "mlp_width", "layers": "num_layers"},
 }
 _NETWORKS = ("eagle", "block")
-_RUN = "training"  # The folder, inside the output, of a run that has not ended.
+_RUN = "jaxspec-unfinished-run"  # Inside the output. It is removed, so it needs its own name.
 _SETTINGS = {
     "steps": "updates",
     "learning_rate": "at its peak",
