@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from typing import Any
+from typing import NamedTuple, TypedDict
 
 import jax
 
@@ -20,9 +20,23 @@ from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.stream import stream
 from jaxspec.decoding.text import TextStream
 from jaxspec.models.text.tokenizer import ByteTokenizer
+from jaxspec.processors.bad_words import BadWords
 
 _GREEN, _BOLD, _RESET = "\033[32m", "\033[1m", "\033[0m"
-_TIMED_RUNS = 3
+_TIMED_RUNS = 5
+# The toy models read more code than prose. These keep them from indenting, commenting and babbling.
+_MIN_P, _CODE = 0.1, (b"\n ", b"#")
+
+
+class _Options(TypedDict):
+    max_new_tokens: int
+    processors: list[BadWords]
+    verifier: str
+
+
+class _Timed(NamedTuple):
+    output: Generation
+    seconds: float
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -40,9 +54,14 @@ def run(args: argparse.Namespace) -> int:
 
     target, draft = toy_pair()
     prompts = [ByteTokenizer().encode(args.prompt)]
-    call = (controls.key(args.seed), target, prompts, SamplingParams(args.temperature))
+    params = SamplingParams(args.temperature, min_p=_MIN_P)
+    call = (controls.key(args.seed), target, prompts, params)
     # Under "match" a key gives the text of plain sampling, so the table can show that it does.
-    options: dict[str, Any] = {"max_new_tokens": args.max_new_tokens, "verifier": "match"}
+    options = _Options(
+        max_new_tokens=args.max_new_tokens,
+        processors=[BadWords([list(word) for word in _CODE])],
+        verifier="match",
+    )
     run_with = partial(generate, *call, **options)
     contenders = drafters.for_demo(draft, every=args.all)
     chunks = stream(*call, drafter=next(iter(contenders.values())), **options)
@@ -61,11 +80,12 @@ def run(args: argparse.Namespace) -> int:
         jax.block_until_ready(list(first_calls))
 
     print(f"{'':<14}{'tokens/round':>14}{'accepted':>10}{'tokens/s':>10}{'speed':>8}  same text")
-    plain, plain_seconds = _timed(run_with)
-    _show_row("plain", plain, plain_seconds, plain, plain_seconds)
-    for name, drafter in contenders.items():
-        _show_row(name, *_timed(partial(run_with, drafter=drafter)), plain, plain_seconds)
+    rows = _timed([partial(run_with, drafter=each) for each in (None, *contenders.values())])
+    for name, row in zip(("plain", *contenders), rows, strict=True):
+        _show_row(name, row, plain=rows[0])
     print(f"\nSpeeds are the best of {_TIMED_RUNS} runs at batch 1, compilation aside.")
+    if jax.default_backend() == "cpu":
+        print("A CPU pays for each draft that it checks, so it gains far less than a GPU does.")
     if not args.all:
         print("--all adds seven more drafters, from n-gram lookup to EAGLE-3 and DSpark.")
     return 0
@@ -88,22 +108,22 @@ def _show_text(prompt: str, chunks: Iterable[Chunk], colour: bool) -> None:
     print(text.flush(), end="\n\n")
 
 
-def _timed(call: Callable[[], Generation]) -> tuple[Generation, float]:
-    output, seconds = jax.block_until_ready(call()), []
-    for _ in range(_TIMED_RUNS):
+def _timed(calls: list[Callable[[], Generation]]) -> list[_Timed]:
+    """Each call's best run. They take turns, so that a busy moment of the machine slows all."""
+
+    def once(call: Callable[[], Generation]) -> _Timed:
         start = time.perf_counter()
-        jax.block_until_ready(call())
-        seconds.append(time.perf_counter() - start)
-    return output, min(seconds)
+        return _Timed(jax.block_until_ready(call()), time.perf_counter() - start)
+
+    turns = [[once(call) for call in calls] for _ in range(_TIMED_RUNS)]
+    return [min(runs, key=lambda run: run.seconds) for runs in zip(*turns, strict=True)]
 
 
-def _show_row(
-    name: str, output: Generation, seconds: float, plain: Generation, plain_seconds: float
-) -> None:
-    accepted = "-" if output is plain else f"{float(output.stats.acceptance_rate):.0%}"
-    same = "-" if output is plain else "yes" if output.to_lists() == plain.to_lists() else "no"
+def _show_row(name: str, row: _Timed, plain: _Timed) -> None:
+    output, seconds = row
+    accepted = "-" if row is plain else f"{float(output.stats.acceptance_rate):.0%}"
+    same = "-" if row is plain else "yes" if output.to_lists() == plain.output.to_lists() else "no"
     print(
         f"{name:<14}{float(output.tokens_per_round):>14.2f}{accepted:>10}"
-        f"{int(output.num_drawn.sum()) / seconds:>10.0f}{plain_seconds / seconds:>7.2f}x  {same}",
-        flush=True,
+        f"{int(output.num_drawn.sum()) / seconds:>10.0f}{plain.seconds / seconds:>7.2f}x  {same}"
     )

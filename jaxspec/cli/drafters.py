@@ -126,7 +126,7 @@ def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     from jaxspec.drafters.loading import toy_drafter  # Flax takes a while to import.
     from jaxspec.models.toy import toy_heads
 
-    drafters: dict[str, Drafter] = {"draft model": ModelDrafter(draft, length=4)}
+    drafters: dict[str, Drafter] = {"draft model": ModelDrafter(draft, length=3)}
     if not every:
         return drafters
     medusa, recurrent = toy_heads()

@@ -22,9 +22,9 @@ pytestmark = pytest.mark.usefixtures("alphabet")
 def test_demo_colours_the_accepted_drafts_and_compares_speeds(run):
     status, out, _ = run("demo a --max-new-tokens 9 --color always")
     assert status == 0
-    assert "\033[32mbcd\033[0me\033[32mfghi\033[0mj" in out
+    assert "\033[32mbcd\033[0me\033[32mfgh\033[0mi\033[32mj\033[0m" in out
     assert re.search(r"plain +1\.00 +- +\d+ +1\.00x", out)
-    assert re.search(r"draft model +4\.50 +88% +\d+ +[\d.]+x  yes", out)
+    assert re.search(r"draft model +3\.00 +100% +\d+ +[\d.]+x  yes", out)
     assert "\033" not in run("demo a --max-new-tokens 9")[1]
 
 

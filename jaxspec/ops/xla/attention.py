@@ -10,12 +10,15 @@ from jaxtyping import Array
 from jaxspec.ops.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
 from jaxspec.ops.parts import Rotation
 from jaxspec.ops.xla.contract import contract
+from jaxspec.ops.xla.control import on_cpu
 from jaxspec.ops.xla.pages import gather_rows
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
 _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
+# On a CPU, a product of fewer terms takes less time than the call of a matrix library.
+_FEW_TERMS = 2**14
 
 _Cut = Callable[[Array, int], Array]
 
@@ -61,10 +64,10 @@ class _Queries(NamedTuple):
         peak = jax.lax.stop_gradient(peak)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
-        return _Softmax(peak, total, contract("bhrk,bhkd->bhrd", weights, values))
+        return _Softmax(peak, total, _product(weights, values, inner=2))
 
     def _score(self, query: Array, keys: Array) -> Array:
-        scores = contract("bhrd,bhkd->bhrk", _group(query, keys.shape[1]), keys)
+        scores = _product(_group(query, keys.shape[1]), keys, inner=3)
         scores, cap = scores * self.settings.scale, self.settings.logit_cap
         return scores if cap is None else cap * jnp.tanh(scores / cap)
 
@@ -76,7 +79,7 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
     query, sink_query, key, value = _prepare(operands, settings)
     own = Nodes(key, value, block.positions if window else None)
     queries = _Queries(query, sink_query, block.positions, window, settings)
-    chunk = _CPU_CHUNK if jax.default_backend() == "cpu" else _ACCELERATOR_CHUNK
+    chunk = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
 
     def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
         filled = (unseen & (slots < lengths[:, None]))[:, None]
@@ -111,6 +114,15 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
     batch, count, heads, head_dim = query.shape
     output = output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
     return Attended(output.astype(query.dtype), key, value)
+
+
+def _product(rows: Array, entries: Array, inner: int) -> Array:
+    """`[B, H, R, _]` times keys or values `[B, H, K, D]`, summed over their axis `inner`."""
+    if not on_cpu() or rows.shape[2] * entries.size > _FEW_TERMS:
+        return contract("bhrk,bhkd->bhrd" if inner == 2 else "bhrd,bhkd->bhrk", rows, entries)
+    rows = rows.astype(entries.dtype).astype(jnp.float32)
+    rows = rows[..., None] if inner == 2 else rows[..., None, :]
+    return (rows * entries[:, :, None]).sum(axis=inner + 1)
 
 
 def _prepare(
@@ -154,7 +166,8 @@ def _join_chunks(
     differentiable: bool = False,
 ) -> _Softmax:
     """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
-    chunk = min(chunk, size)
+    if 2 * size <= 3 * chunk:  # Cutting copies, which would cost more than it leaves out.
+        chunk = size
 
     def add(index: Array | int, seen: _Softmax) -> _Softmax:
         start = jnp.minimum(index * chunk, size - chunk)  # The last chunk may overlap.

@@ -11,7 +11,7 @@ from jaxspec.ops.xla.contract import contract
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64
-_VECTOR = 8
+_VECTOR, _HALF_VECTOR = 8, 4
 
 
 def linear(
@@ -58,7 +58,7 @@ def _float32_on_cpu(rows: Array, weight: Array) -> Array:
         return contract("ni,oi->no", rows, weight)
     # XLA's kernels repack the right operand on every call and stream the left, so the weights go
     # left, and the barrier stops XLA from swapping them back. A ragged last vector is slow.
-    padding = -len(rows) % _VECTOR if len(rows) > 2 else 0
+    padding = -len(rows) % (_HALF_VECTOR if len(rows) <= _HALF_VECTOR else _VECTOR)
     columns = jnp.pad(rows, ((0, padding), (0, 0))).T
     return jax.lax.optimization_barrier(contract("oi,in->on", weight, columns)).T
 
