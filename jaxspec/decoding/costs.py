@@ -1,6 +1,5 @@
 """Times a round at each length of an `Adaptive` drafter, once for each shape."""
 
-import math
 import time
 from collections.abc import Callable, Hashable
 from dataclasses import replace
@@ -55,8 +54,11 @@ def _measure(
         return time.perf_counter() - start
 
     seconds(1)  # Compiles.
-    # A power of two, since a loop may run its rounds four at a time.
-    rounds = 2 ** int(math.log2(np.clip(_ENOUGH_SECONDS / seconds(1), 1, _MOST_ROUNDS)))
+    # A call's first rounds are slow, so a short drill would make all lengths look alike. The count
+    # is a power of two, since a loop may run its rounds four at a time.
+    rounds, idle = 1, min(seconds(0), seconds(0))
+    while rounds < _MOST_ROUNDS and seconds(rounds) - idle < _ENOUGH_SECONDS:
+        rounds *= 2
     runs = [(0, 0), *((rounds, index) for index in range(len(decoder.drafter.lengths)))]
     turns: list[list[float]] = []
     while len(turns) < (_MOST_TURNS if np.sum(turns) < _SECONDS_OF_TURNS else _LEAST_TURNS):

@@ -173,6 +173,21 @@ def test_costs_are_measured_once_by_the_program_that_then_runs(clock):
     assert not clock
 
 
+def test_slow_first_rounds_do_not_make_drafts_look_cheap(monkeypatch):
+    now = [0.0]
+
+    def drill(decoder, state, rounds, index):
+        now[0] += 0.004 + 0.002 * (rounds > 0) + 0.0004 * rounds * (1 + 2 * index)
+        return state
+
+    monkeypatch.setattr(costs, "_measured", {})
+    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: now[0]))
+    monkeypatch.setattr(loop, "drill_on_copy", drill)
+    adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
+    state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive)
+    assert js.measure_costs(state, AVOIDS_4, drafter=adaptive)[2] == pytest.approx(3, rel=0.06)
+
+
 def test_measured_costs_serve_under_jit(clock):
     adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
     state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive)
