@@ -145,7 +145,7 @@ if TYPE_CHECKING:
     from jaxspec.training.learner import Learner, update_drafter
     from jaxspec.training.networks import train_block, train_eagle
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 register_named_tuples()
 

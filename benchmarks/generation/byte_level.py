@@ -29,6 +29,8 @@ TARGET = js.TransformerConfig(
 DRAFT = replace(TARGET, width=256, num_layers=2, num_heads=4, num_kv_heads=2, mlp_width=768)
 RECIPE = Recipe(TARGET, DRAFT, steps=1000, batch_size=16, learning_rate=5e-4, dtype="bfloat16")
 HEAD_TRAINING = js.TrainingConfig(steps=1000, batch_tokens=4096, max_tokens=2**20)
+NETWORK_TRAINING = replace(HEAD_TRAINING, steps=2000, learning_rate=1e-3)
+NETWORKS = {"eagle": js.train_eagle, "block": js.train_block}
 DEPTH = 6
 PROMPT_LENGTH = NEW_TOKENS = 256
 BATCHES = (1, 8, 32, 64)
@@ -52,12 +54,23 @@ def train(corpus: Corpus, folder: Path) -> None:
         js.save_heads(heads, folder / name)
 
 
+def train_network(name: str, corpus: Corpus, folder: Path) -> None:
+    target = js.load_model(folder / "target", dtype="bfloat16")
+    (drafter, report), seconds = timed(
+        lambda: NETWORKS[name](target, corpus.train, NETWORK_TRAINING, held_out=corpus.held_out)
+    )
+    print(f"{name} took {seconds:.0f} s. {report}")
+    js.save_drafter(drafter, folder / name)
+
+
 def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
     """The target, and each contender's arguments to `generate`."""
     target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
     medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
     assert isinstance(medusa, js.MedusaHeads)
     assert isinstance(recurrent, js.RecurrentHead)
+    eagle, block = (js.load_drafter(folder / name, target) for name in NETWORKS)
+    assert isinstance(eagle, js.EagleDrafter)
     drafters = {
         "plain": None,
         "n-gram": js.NgramDrafter(length=8),
@@ -66,9 +79,13 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
         "Medusa": js.MedusaDrafter(medusa, tree=32),
         "recurrent": js.RecurrentDrafter(recurrent, paths=4, length=DEPTH),
         "draft model": js.ModelDrafter(draft, length=4),
+        "EAGLE-3": eagle,
+        "EAGLE-3, tree": replace(eagle, tree=32),
+        "DSpark": block,
     }
     contenders = {name: {"drafter": drafter} for name, drafter in drafters.items()}
     contenders["draft model, block"] = contenders["draft model"] | {"verifier": "block"}
+    contenders["EAGLE-3, adaptive"] = {"drafter": js.Adaptive(eagle, lengths=[0, 3, eagle.length])}
     return target, contenders
 
 
@@ -88,7 +105,9 @@ def measure(corpus: Corpus, target: js.Transformer, contenders: dict[str, Any]) 
             )
         ]
 
-    calls = [functools.partial(run, name, batch, 0.0) for name in contenders for batch in BATCHES]
+    # `Adaptive` times itself in its first call, which must therefore run alone.
+    fixed = [k for k, v in contenders.items() if not isinstance(v["drafter"], js.Adaptive)]
+    calls = [functools.partial(run, name, batch, 0.0) for name in fixed for batch in BATCHES]
     _, seconds = timed(lambda: side_by_side(calls))
     print(f"Compiling {len(calls)} loops side by side took {seconds:.0f} s.")
 
@@ -117,6 +136,9 @@ def main() -> None:
     args, corpus = parser.parse_args(), python_corpus()
     if not (args.folder / "recurrent").exists():
         train(corpus, args.folder)
+    for name in NETWORKS:
+        if not (args.folder / name).exists():
+            train_network(name, corpus, args.folder)
     if not args.train_only:
         measure(corpus, *load(args.folder))
 

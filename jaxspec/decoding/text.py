@@ -16,11 +16,6 @@ _LONGEST_CONTEXT = 16
 class TextStream:
     """Decodes one sequence a token at a time, never splitting a character.
 
-    >>> from jaxspec import ByteTokenizer
-    >>> text = TextStream(ByteTokenizer())
-    >>> [text.push(byte) for byte in "€".encode()]
-    ['', '', '€']
-
     Args:
         tokenizer: Anything with `decode(ids) -> str`.
         stop_strings: The text ends with the first of these to be complete, however it is split
@@ -30,6 +25,12 @@ class TextStream:
 
     Attributes:
         stopped: Whether a stop string has been found. Later tokens are ignored.
+
+    Examples:
+        >>> from jaxspec import ByteTokenizer
+        >>> text = TextStream(ByteTokenizer())
+        >>> [text.push(byte) for byte in "€".encode()]
+        ['', '', '€']
     """
 
     def __init__(

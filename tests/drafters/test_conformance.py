@@ -17,9 +17,9 @@ import pytest
 from flax import nnx
 
 import jaxspec as js
-from examples.eagle_drafter import EagleDrafter
 from tests.decoding.cases import Case, outcomes
 from tests.models.tiny import random_like
+from tests.releases.eagle_drafter import EagleDrafter
 from tests.stats import SIGNIFICANCE, p_value
 from tests.tables import VOCAB, StatelessDrafter, noisy_copy, random_model
 

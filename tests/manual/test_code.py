@@ -60,14 +60,14 @@ def test_notebook(name, tmp_path):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("name", files("examples/*.py"))
+@pytest.mark.parametrize("name", [*files("examples/*.py"), "tests/releases/eagle_drafter.py"])
 def test_example(name, run):
     run(name, read(name))
 
 
 @pytest.mark.manual
 @pytest.mark.parametrize(
-    "name", [name for name in ["README.md", *files("docs/*.md")] if BLOCK.search(read(name))]
+    "name", [name for name in ["README.md", *files("docs/**/*.md")] if BLOCK.search(read(name))]
 )
 def test_page(name, run):
     run(name, program_of(read(name)))

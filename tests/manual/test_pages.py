@@ -2,7 +2,6 @@
 
 import json
 import re
-import runpy
 from pathlib import Path
 
 import pytest
@@ -11,7 +10,7 @@ import jaxspec as js
 
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])
 
 
 def text_of(path):
@@ -26,14 +25,22 @@ def anchors(path):
     return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
 
 
-@pytest.mark.manual
-def test_the_api_reference_is_current():
-    written = runpy.run_path(str(ROOT / "docs/make_api.py"))["page"]()
-    assert text_of(ROOT / "docs/api.md") == written, "run python docs/make_api.py"
+def test_the_api_pages_list_each_public_name_once():
+    listed = re.findall(r"^::: jaxspec\.(.*)", "\n".join(map(text_of, PAGES)), re.MULTILINE)
+    public = [*js.__all__, *(f"testing.{name}" for name in js.testing.__all__)]
+    assert sorted(listed) == sorted(public)
 
 
-@pytest.mark.manual
-@pytest.mark.parametrize("path", PAGES + NOTEBOOKS, ids=lambda path: path.name)
+def test_the_site_lists_each_page():
+    listed = re.findall(r'"([^"]*\.md)"', text_of(ROOT / "zensical.toml"))
+    assert sorted(ROOT / "docs" / name for name in listed) == sorted(ROOT.glob("docs/**/*.md"))
+
+
+def test_the_changelog_begins_with_this_version():
+    assert re.search(r"^## (.*)", text_of(ROOT / "CHANGELOG.md"), re.MULTILINE)[1] == js.__version__
+
+
+@pytest.mark.parametrize("path", PAGES + NOTEBOOKS, ids=lambda path: str(path.relative_to(ROOT)))
 def test_links_lead_somewhere_and_names_exist(path):
     text = text_of(path)
     prose = re.sub(r"```.*?```|`[^`\n]*`", "", text, flags=re.DOTALL)
@@ -41,6 +48,8 @@ def test_links_lead_somewhere_and_names_exist(path):
         target = path.parent / file if file else path
         assert target.exists(), file
         assert not anchor or anchor in anchors(target), f"{file}#{anchor}"
+    for name in re.findall(r"`((?:examples|notebooks|jaxspec|tests)/[\w./]+)`", text):
+        assert (ROOT / name).exists(), name
     assert set(re.findall(r"\bjs\.(\w+)", text)) <= {*js.__all__, "testing"}
 
 

@@ -4,6 +4,7 @@ import json
 from pathlib import Path
 
 import chex
+import jax
 import numpy as np
 import pytest
 from safetensors.numpy import load_file
@@ -61,6 +62,19 @@ def test_files_of_the_first_release_give_what_they_gave_there(tmp_path):
 
     js.save_model(model, tmp_path, dtype="float16")
     assert (tmp_path / "config.json").read_text() == (VERSION_1 / "model/config.json").read_text()
+
+
+@pytest.mark.filterwarnings("error::UserWarning")
+@pytest.mark.parametrize("kind", ["eagle", "block"])
+def test_a_drafter_of_version_1_drafts_what_it_drafted(kind):
+    model = js.load_model(VERSION_1 / "model")
+    drafter, greedy = js.load_drafter(VERSION_1 / kind, model), js.SamplingParams(0)
+    state = js.init(
+        jax.random.key(0), model, [[1, 2, 3]], greedy, max_new_tokens=4, drafter=drafter
+    )
+    logits = js.step(state, model, drafter=drafter).tree.logits[0, :2]
+    wanted = json.loads((VERSION_1 / "drafts.json").read_text())[kind]
+    np.testing.assert_allclose(logits, wanted, atol=1e-4)
 
 
 def test_a_file_of_version_2_gives_what_it_gave(tmp_path):

@@ -1,4 +1,4 @@
-"""The kernels compile to machine code for GPUs that are not here. docs/devices.md has the setup."""
+"""The kernels compile for GPUs that are not here. docs/contributing/tests.md has the setup."""
 
 import os
 import re

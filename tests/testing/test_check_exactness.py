@@ -11,13 +11,13 @@ from flax import nnx
 from scipy import stats
 
 import jaxspec as js
-from examples.eagle_drafter import EagleDrafter
 from jaxspec.testing import check_exactness
 from jaxspec.testing.chi_square import SMALLEST_MEAN, rejects
 from jaxspec.testing.enumeration import Case, Group, enumerate_groups
 from jaxspec.testing.exactness import LEVEL
 from jaxspec.testing.tiny_models import tiny_pair
 from tests.decoding import cases
+from tests.releases.eagle_drafter import EagleDrafter
 from tests.tables import TableModel, random_model, table_model
 from tests.testing.faults import FAULTS, with_fault
 
