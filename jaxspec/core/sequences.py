@@ -32,9 +32,11 @@ class FinishReason(enum.IntEnum):
     RUNNING = 0
     """It has not."""
     EOS = 1
+    """It drew one of its EOS ids."""
     STOP_WORD = 2
     """A stop word or a stop string."""
     LENGTH = 3
+    """It reached its `max_new_tokens`."""
     INVALID = 4
     """Its logits, parameters, draft or prompt were invalid. The tokens before that stand."""
 

@@ -20,9 +20,11 @@ _auto_means = jax.make_user_context(default_value="auto")
 
 @dataclass(frozen=True)
 class BackendInfo:
-    """Which backend runs ("pallas" or "xla"), and why.
+    """Which backend runs, and why.
 
     Attributes:
+        name: `"pallas"` or `"xla"`.
+        reason: A sentence for a person to read.
         bit_exact: For a model, whether a position's logits depend on nothing but the weights and
             the tokens before it. If not, `reason` says why. None if no model was asked about.
     """
