@@ -22,22 +22,12 @@ from flax import nnx
 
 import jaxspec as js
 from benchmarks.clock import timed
+from benchmarks.generation.large_model import DATASHEET_BANDWIDTH, SHAPES
 
-CONFIG = js.TransformerConfig(
-    vocab_size=151_936,
-    context_length=40_960,
-    width=1024,
-    num_layers=28,
-    num_heads=16,
-    num_kv_heads=8,
-    head_dim=128,
-    mlp_width=3072,
-    qk_norm=True,
-    rope_theta=1e6,
-)
+CONFIG = SHAPES["Qwen3-0.6B"]
 TINY = replace(CONFIG, vocab_size=512, width=64, num_layers=2, head_dim=8, mlp_width=64)
 SLOTS = 128
-BANDWIDTH, PEAK_FLOPS = 3.35e12, 989e12  # An H100 SXM's datasheet, in bfloat16.
+PEAK_FLOPS = 989e12  # An H100 SXM's datasheet, in bfloat16.
 
 
 @dataclass(frozen=True)
@@ -109,7 +99,7 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     a_token = sum(leaf.size for leaf in jax.tree.leaves(cache)) // 64
     rounds = job.turns * job.limits.sum() / slots
     cached = (job.limits * (job.prompt_lengths + job.limits / 2)).sum()
-    reading = model.dtype.itemsize * (rounds * weights + cached * a_token) / BANDWIDTH
+    reading = model.dtype.itemsize * (rounds * weights + cached * a_token) / DATASHEET_BANDWIDTH
     return reading + 2 * (weights - model.embedding.size) * job.distinct_tokens / PEAK_FLOPS
 
 

@@ -79,9 +79,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 def run(args: argparse.Namespace) -> int:
     # Flax and Optax take a while to import.
     from jaxspec.drafters.loading import save_drafter
+    from jaxspec.models.checkpoints import head_files
+    from jaxspec.models.checkpoints import saving as model_files
     from jaxspec.models.checkpoints.drafters import saving as drafter_files
-    from jaxspec.models.checkpoints.head_files import replaceable_weights, save_heads
-    from jaxspec.models.checkpoints.saving import check_replaceable, save_model
     from jaxspec.training import distil, networks
 
     # Whatever can be refused is refused before the training.
@@ -91,10 +91,8 @@ def run(args: argparse.Namespace) -> int:
     if Path(args.model).expanduser().resolve() == output.resolve():
         raise ValueError(f"the output must not be the folder of --model; got {args.output}")
     _check_text_flags(args)
-    checks = {"draft": check_replaceable} | dict.fromkeys(
-        _NETWORKS, drafter_files.check_replaceable
-    )
-    checks.get(args.kind, replaceable_weights)(output)
+    formats = {"draft": model_files} | dict.fromkeys(_NETWORKS, drafter_files)
+    formats.get(args.kind, head_files).check_replaceable(output)
     questions = None if args.prompts is None else _read_prompts(args, config.passage_length)
     tokens, held_out = _read_text(args) if questions is None else (None, None)
     target = models.read(args.model, args)
@@ -115,12 +113,12 @@ def run(args: argparse.Namespace) -> int:
         assert tokens is not None
         draft = distil.small_draft(target, **shape)
         draft, report = distil.train_draft(target, tokens, config, draft=draft, held_out=held_out)
-        save_model(draft, output, dtype=args.save_dtype)
+        model_files.save_model(draft, output, dtype=args.save_dtype)
     else:
         assert tokens is not None
         train = distil.train_medusa if args.kind == "medusa" else distil.train_recurrent
         heads, report = train(target, tokens, config, held_out=held_out, progress=None, **shape)
-        save_heads(heads, output, dtype=args.save_dtype)
+        head_files.save_heads(heads, output, dtype=args.save_dtype)
     print(f"{report}\nWrote {output} after {time.perf_counter() - start:.0f} s.")
     return 0
 

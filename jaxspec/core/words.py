@@ -22,6 +22,10 @@ class IdTables:
     """
 
 
+def is_tables(node: object) -> bool:
+    return isinstance(node, IdTables)
+
+
 def id_table(name: str, value: object, rank: int) -> AnyArray:
     """An int32 table with a leading axis of rows, of size 1 if all rows share `value`.
 

@@ -14,7 +14,7 @@ from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import PyTree
-from jaxspec.core.words import IdTables
+from jaxspec.core.words import is_tables
 from jaxspec.processors.gated import Gated
 
 
@@ -58,9 +58,6 @@ def _inspect(
     def run(chain: ProcessorChain, state: PyTree) -> PyTree:
         logits, params = jnp.zeros((1, vocab_size), jnp.float32), SamplingParams().broadcast((1,))
         return chain.apply(chain.advance(state, jnp.zeros(1, jnp.int32)), logits, params)
-
-    def is_tables(node: object) -> bool:
-        return isinstance(node, IdTables)
 
     with jax.disable_jit(False):
         chain = structure.unflatten(jax.ShapeDtypeStruct(*each) for each in types)

@@ -6,7 +6,7 @@ import numpy as np
 
 from jaxspec.core.checks import concrete, require, setting
 from jaxspec.core.types import AnyArray, PerRowInt, PyTree
-from jaxspec.core.words import IdTables, pad_table
+from jaxspec.core.words import is_tables, pad_table
 from jaxspec.decoding.state import DecodingState, jit_with_state
 
 
@@ -60,9 +60,6 @@ def _put(state: DecodingState, rows: AnyArray | int, fresh: DecodingState) -> De
 
 def with_room(state: PyTree, other: PyTree) -> PyTree:
     """`state`, with each table of ids at least as large as `other`'s."""
-
-    def is_tables(node: object) -> bool:
-        return isinstance(node, IdTables)
 
     def grow(table: jax.Array, other: jax.Array) -> AnyArray:
         return pad_table(table, list(map(max, table.shape[1:], other.shape[1:])))

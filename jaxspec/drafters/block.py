@@ -84,9 +84,8 @@ class BlockDrafter:
         def follow(_: None, token: Array, depth: Array | int) -> tuple[None, Array]:
             return None, network.vocabulary.widen(network.biased(unbiased[:, depth], token))
 
-        tree = sampled_chain(context, self.length, follow(None, context.root, 0)[1], follow, None)[
-            0
-        ]
+        _, logits = follow(None, context.root, 0)
+        tree, _ = sampled_chain(context, self.length, logits, follow, None)
         return replace(tree, scratch=states)
 
     def confidences(self, tree: DraftTree) -> Array | None:

@@ -57,11 +57,9 @@ class MedusaDrafter:
         ) -> None: ...
 
     def __post_init__(self) -> None:
-        from jaxspec.models.network.heads import (
-            MedusaHeads,  # Late: `import jaxspec` loads no Flax.
-        )
+        from jaxspec.models.network import heads  # Late: `import jaxspec` loads no Flax.
 
-        if not isinstance(self.heads, MedusaHeads):
+        if not isinstance(self.heads, heads.MedusaHeads):
             raise TypeError(f"heads must be MedusaHeads; got {type(self.heads).__name__}")
         is_count = isinstance(self.tree, int | np.integer)
         vars(self)["tree"] = as_rank_tuples(self._best_tree() if is_count else self.tree)

@@ -1,25 +1,24 @@
 """Drafting by copying from the text so far, also known as prompt lookup."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import jax.numpy as jnp
 
 from jaxspec.core.checks import static_int
-from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.drafter import DraftContext
 from jaxspec.core.limits import MAX_DEPTH
-from jaxspec.core.model import Model
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
-from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.fields import static
 from jaxspec.drafters.forced import amended_chain
+from jaxspec.drafters.lookup import Lookup
 from jaxspec.drafters.matching import LONGEST_NGRAM, match_lengths
 
 
 @pytree
 @dataclass(frozen=True)
-class NgramDrafter:
+class NgramDrafter(Lookup):
     """Finds the last few tokens earlier in the prompt or output, and drafts what followed there.
 
     The longest match wins, then the most recent. A row without a match drafts nothing.
@@ -30,7 +29,6 @@ class NgramDrafter:
         min_ngram: The shortest match to draft from.
     """
 
-    length: int = static(4)
     max_ngram: int = static(4)
     min_ngram: int = static(1)
 
@@ -38,24 +36,6 @@ class NgramDrafter:
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
         vars(self)["max_ngram"] = static_int("max_ngram", self.max_ngram, 1, LONGEST_NGRAM)
         vars(self)["min_ngram"] = static_int("min_ngram", self.min_ngram, 1, self.max_ngram)
-
-    @property
-    def max_depth(self) -> int:
-        return self.length
-
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
-
-    def shortened(self, length: int) -> "NgramDrafter":
-        """The same drafter with fewer drafts in a path, for `Adaptive`."""
-        return replace(self, length=length)
-
-    def init(self, target: Model, sequences: Sequences) -> tuple[()]:
-        return ()
-
-    def prefill(self, state: tuple[()], target: Model, seen: TargetPass) -> tuple[()]:
-        return state
 
     def propose(self, state: tuple[()], context: DraftContext) -> DraftTree:
         history, end = context.sequences.history(), context.root_position[:, None]
@@ -68,8 +48,3 @@ class NgramDrafter:
         sources = found + 1 + jnp.arange(self.length) % jnp.maximum(end - found, 1)
         drafts = jnp.where(longest >= self.min_ngram, gather(history, sources), -1)
         return amended_chain(context, drafts)
-
-    def update(
-        self, state: tuple[()], target: Model, tree: DraftTree, seen: TargetPass
-    ) -> tuple[()]:
-        return state

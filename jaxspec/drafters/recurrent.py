@@ -47,11 +47,9 @@ class RecurrentDrafter:
     length: int = static(4)
 
     def __post_init__(self) -> None:
-        from jaxspec.models.network.heads import (
-            RecurrentHead,  # Late: `import jaxspec` loads no Flax.
-        )
+        from jaxspec.models.network import heads  # Late: `import jaxspec` loads no Flax.
 
-        if not isinstance(self.head, RecurrentHead):
+        if not isinstance(self.head, heads.RecurrentHead):
             raise TypeError(f"head must be a RecurrentHead; got {type(self.head).__name__}")
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
         vars(self)["paths"] = static_int("paths", self.paths, 1, (MAX_NODES - 1) // self.length)

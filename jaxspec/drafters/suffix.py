@@ -1,6 +1,6 @@
 """Drafting by a vote among the places where a row's last tokens have stood before."""
 
-from dataclasses import KW_ONLY, dataclass, replace
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
 
 import jax
@@ -9,9 +9,8 @@ import numpy as np
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import is_traced, require, setting, static_int
-from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.drafter import DraftContext
 from jaxspec.core.limits import MAX_DEPTH, MAX_ROWS
-from jaxspec.core.model import Model
 from jaxspec.core.modes import scan
 from jaxspec.core.pytree import pytree
 from jaxspec.core.rows import gather
@@ -20,6 +19,7 @@ from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntArrayLike, IntLike
 from jaxspec.drafters.fields import static
 from jaxspec.drafters.forced import amended_chain
+from jaxspec.drafters.lookup import Lookup
 from jaxspec.drafters.matching import LONGEST_NGRAM, extend_matches, match_lengths
 
 _LEAST_ROOM = 1024
@@ -29,7 +29,7 @@ _BALLOT_BOXES = 4096  # Ids this far apart share one, which at worst costs a dra
 
 @pytree
 @dataclass(frozen=True)
-class SuffixDrafter:
+class SuffixDrafter(Lookup):
     """Drafts what followed the last few tokens in the row, its siblings and earlier rollouts.
 
     Siblings are the rows of the batch with the same prompt, finished or not. Every match votes for
@@ -43,7 +43,6 @@ class SuffixDrafter:
         max_ngram: The longest match to look for.
     """
 
-    length: int = static(4)
     _: KW_ONLY
     rollouts: AnyArray | None = None
     siblings: int = static(15)
@@ -67,24 +66,6 @@ class SuffixDrafter:
         if self.rollouts is not None:
             vars(self)["rollouts"] = _as_one_row(self.rollouts)
 
-    @property
-    def max_depth(self) -> int:
-        return self.length
-
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
-
-    def shortened(self, length: int) -> "SuffixDrafter":
-        """The same drafter with fewer drafts in a path, for `Adaptive`."""
-        return replace(self, length=length)
-
-    def init(self, target: Model, sequences: Sequences) -> tuple[()]:
-        return ()
-
-    def prefill(self, state: tuple[()], target: Model, seen: TargetPass) -> tuple[()]:
-        return state
-
     def propose(self, state: tuple[()], context: DraftContext) -> DraftTree:
         text = self._text(context.sequences)
         text = jnp.where(text < context.target.vocab_size, text, -1)
@@ -96,11 +77,6 @@ class SuffixDrafter:
 
         matched = match_lengths(text, context.sequences.last(self.max_ngram))
         return amended_chain(context, scan(draft, matched, jnp.arange(self.length))[1].T)
-
-    def update(
-        self, state: tuple[()], target: Model, tree: DraftTree, seen: TargetPass
-    ) -> tuple[()]:
-        return state
 
     def _text(self, sequences: Sequences) -> Int[Array, "B T"]:
         """All that each row searches, its own history last, with -1 between the parts."""

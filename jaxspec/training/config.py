@@ -4,6 +4,9 @@ from dataclasses import dataclass
 
 from jaxspec.core.checks import positive, static_int
 
+USUAL_CONTEXT = 8192
+"""Of a drafter whose target has no limit."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class TrainingConfig:

@@ -13,7 +13,7 @@ from jaxspec.core.types import IntLike, TokenIds
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.training.config import TrainingConfig, as_config
+from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config
 from jaxspec.training.fit import Student, Task, evaluate, fit
 from jaxspec.training.passages import read_passages
 from jaxspec.training.report import TrainingReport
@@ -109,7 +109,7 @@ def small_draft(target: Model, width: int = 128, num_layers: int = 2) -> Transfo
     num_heads = max(1, width // 32)
     return TransformerConfig(
         vocab_size=target.vocab_size,
-        context_length=target.context_length or 8192,
+        context_length=target.context_length or USUAL_CONTEXT,
         width=width,
         num_layers=num_layers,
         num_heads=num_heads,

@@ -22,9 +22,10 @@ from jaxspec.models.network.block import BlockNetwork
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.draft_network import DraftVocabulary, as_features
 from jaxspec.models.network.eagle import EagleNetwork
+from jaxspec.models.network.sharding import check_mesh
 from jaxspec.models.network.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.training.config import TrainingConfig, as_config
+from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config
 from jaxspec.training.course import Course
 from jaxspec.training.passages import as_passages
 from jaxspec.training.report import TrainingReport
@@ -128,10 +129,8 @@ def train_block(
         target_layers: By default, up to five that are evenly spaced.
     """
     config, profile = as_config(config), TargetProfile.of(target)
-    features, length = (
-        _features(target, target_layers, 5),
-        static_int("length", length, 1, MAX_DEPTH),
-    )
+    features = _features(target, target_layers, 5)
+    length = static_int("length", length, 1, MAX_DEPTH)
     if num_layers is None:
         num_layers = min(max((max(features) + 3) // 7, 2), 5)
     rank = min(256, profile.hidden_width // 4) if markov_rank is None else markov_rank
@@ -174,7 +173,7 @@ def _layers(
         )
     config = TransformerConfig(
         vocab_size=profile.vocab_size,
-        context_length=target.context_length or 8192,
+        context_length=target.context_length or USUAL_CONTEXT,
         width=width,
         num_layers=static_int("num_layers", count, 1),
         num_heads=max(1, width // 64),
@@ -217,8 +216,8 @@ def _course(
 ) -> Course:
     """Refuses whatever it can before the target writes."""
     tokens, prompts, held_out = texts
-    if mesh is not None and not (isinstance(mesh, Mesh) and mesh_axis in mesh.axis_names):
-        raise ValueError(f"mesh must be a Mesh with the mesh_axis {mesh_axis!r}; got {mesh!r:.80}")
+    if mesh is not None:
+        check_mesh(mesh, mesh_axis)
     length = min(config.passage_length, target.context_length or config.passage_length)
     static_int("passage_length", length, lookahead + 1)
     rest = None if held_out is None else Rows(as_passages("held_out", held_out, length))

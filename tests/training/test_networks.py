@@ -207,7 +207,7 @@ def test_saving_refuses_what_it_would_lose_and_loading_a_later_format(tmp_path):
         ({"tokens": TEXT, "length": 16}, ValueError, "passage_length must be at least 17"),
         ({"tokens": TEXT, "target_layers": None}, ValueError, "target_layers must be given"),
         ({"tokens": TEXT, "draft_ids": 9}, ValueError, "draft_ids must be from 1 to 8"),
-        ({"tokens": TEXT, "mesh": "data"}, ValueError, "mesh must be a Mesh"),
+        ({"tokens": TEXT, "mesh": "data"}, TypeError, "mesh must be a jax.sharding.Mesh"),
         ({"prompts": ["Why?", "How?"]}, TypeError, r"prompts\[0\] must be token ids"),
         ({"prompts": [[1]]}, ValueError, "at least 2, as one is held out"),
         ({"prompts": [[1], [2] * 16]}, ValueError, "under passage_length, 16; got 16 at index"),

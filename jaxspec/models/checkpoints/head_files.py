@@ -21,6 +21,7 @@ from jaxspec.models.checkpoints.checkpoint import (
     read_json,
     reading_config,
 )
+from jaxspec.models.checkpoints.saving import refuse_others
 from jaxspec.models.checkpoints.settings import Settings, warnings_about
 from jaxspec.models.checkpoints.tensors import Tensors
 from jaxspec.models.checkpoints.weights import as_dtype, cast, named_weights
@@ -63,7 +64,7 @@ def save_heads(
     if kind is None:
         raise TypeError(f"heads must be MedusaHeads or a RecurrentHead; got {type(heads).__name__}")
     dtype, folder = as_dtype(dtype), Path(folder).expanduser()
-    replaceable_weights(folder)
+    check_replaceable(folder)
     tensors = {name: cast(name, weight, dtype) for name, weight in named_weights(heads).items()}
 
     def describe(weights: Path) -> JsonObject:
@@ -112,16 +113,10 @@ def load_heads(
     return jax.tree.unflatten(jax.tree.structure(skeleton), weights)
 
 
-def replaceable_weights(folder: Path) -> Path | None:
-    """The file of the heads in `folder`, if any. Raises if its config is of anything else."""
-    if not (folder / CONFIG_FILE).exists():
-        return None
-    config = read_json(folder / CONFIG_FILE)
-    if config.get("model_type") not in tuple(_KINDS):
-        raise FileExistsError(
-            f"{folder} holds a checkpoint that save_heads did not write; choose another folder"
-        )
-    return folder / _LAYOUT.own_name(config)
+def check_replaceable(folder: Path) -> None:
+    """Raises if saving into `folder` would replace a config that `save_heads` did not write."""
+    if (folder / CONFIG_FILE).exists():
+        refuse_others(folder, "save_heads", lambda stated: stated.get("model_type") in (*_KINDS,))
 
 
 def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:

@@ -8,6 +8,7 @@ from jaxtyping import Array, Float
 from jaxspec.core.mesh import compiler_devices
 from jaxspec.ops.parts import Projection, Stream
 from jaxspec.ops.xla.contract import contract
+from jaxspec.ops.xla.control import on_cpu
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64
@@ -47,7 +48,7 @@ def _project(
     """`inputs @ weight.T`, in `dtype`."""
     rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
     # On a mesh, padding the rows would move the results between devices.
-    if jax.default_backend() != "cpu" or len(rows) > _FEW_ROWS or compiler_devices(weight) > 1:
+    if not on_cpu() or len(rows) > _FEW_ROWS or compiler_devices(weight) > 1:
         return contract("...i,oi->...o", inputs, weight, dtype)
     product = _float32_on_cpu if weight.dtype == jnp.float32 else _narrow_on_cpu
     return product(rows, weight)[: len(rows)].reshape(*inputs.shape[:-1], len(weight)).astype(dtype)
