@@ -1,13 +1,15 @@
 """What the drafters that copy from a text have in common."""
 
 from dataclasses import dataclass, replace
-from typing import Self
+from typing import TypeVar
 
 from jaxspec.core.drafter import TargetPass
 from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.fields import static
+
+Same = TypeVar("Same", bound="Lookup")  # Run-time shape checks cannot read `typing.Self`.
 
 
 @dataclass(frozen=True)
@@ -24,7 +26,7 @@ class Lookup:
     def reads_prompt_states(self) -> bool:
         return False
 
-    def shortened(self, length: int) -> Self:
+    def shortened(self: Same, length: int) -> Same:
         """The same drafter with fewer drafts in a path, for `Adaptive`."""
         return replace(self, length=length)
 
