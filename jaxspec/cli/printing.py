@@ -24,9 +24,12 @@ def print_text(chunks: Iterator[Chunk]) -> None:
         raise ValueError(json_lines.NO_VALID_TOKEN)
     output = last.output
     facts = [f"{count} tokens", f"ended by {last.finish_reason.name}"]
-    if output.stats.reached_by_depth.size:
+    tested = output.stats.reached_by_depth
+    if tested.any():
         facts.append(f"{float(output.tokens_per_round):.2f} tokens a round")
         facts.append(f"{float(output.stats.acceptance_rate):.0%} of drafts accepted")
+    elif tested.size:
+        facts.append("no drafts, as none was found or worth its time")
     if last is not first:
         facts.append(f"{(count - len(first.tokens)) / seconds:.1f} tokens/s")
     print(f"[{', '.join(facts)}]", file=sys.stderr)

@@ -36,6 +36,11 @@ def test_generate_streams_text_and_sums_up_apart(run):
     assert err.startswith("[7 tokens, ended by STOP_WORD, 3.50 tokens a round, 86% of drafts")
 
 
+def test_generate_tells_no_drafts_from_rejected_ones(run):
+    _, _, err = run("generate a --model toy --drafter ngram --draft-length 2 --max-new-tokens 5")
+    assert err.startswith("[5 tokens, ended by LENGTH, no drafts, as none was found or worth")
+
+
 def test_generate_builds_the_drafter_that_the_flags_name():
     def built(line):
         parser = argparse.ArgumentParser()
