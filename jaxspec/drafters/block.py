@@ -15,6 +15,7 @@ from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntLike
 from jaxspec.drafters.features import committed_features, path_steps
 from jaxspec.drafters.fields import static
+from jaxspec.drafters.length import HasLength
 from jaxspec.drafters.sampled import sampled_chain
 from jaxspec.models.network.kv_cache import KVCache
 
@@ -24,7 +25,7 @@ if TYPE_CHECKING:
 
 @pytree
 @dataclass(frozen=True)
-class BlockDrafter:
+class BlockDrafter(HasLength):
     """Samples a chain from the logits that one pass of a `BlockNetwork` gives for a whole block.
 
     Attributes:
@@ -49,10 +50,6 @@ class BlockDrafter:
         vars(self)["length"] = static_int("length", length, 1, self.max_length)
 
     @property
-    def max_depth(self) -> int:
-        return self.length
-
-    @property
     def max_length(self) -> int:
         """The greatest `length`."""
         return self.network.num_drafts
@@ -61,10 +58,6 @@ class BlockDrafter:
     def target_layers(self) -> tuple[int, ...]:
         """The target's layers whose outputs it reads."""
         return self.network.target_layers
-
-    def shortened(self, length: int) -> "BlockDrafter":
-        """The same drafter with fewer drafts in a path, for `Adaptive`."""
-        return replace(self, length=length)
 
     def init(self, target: Model, sequences: Sequences) -> KVCache:
         self.network.check(target)

@@ -18,6 +18,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
 from jaxspec.drafters.fields import static
+from jaxspec.drafters.length import HasLength
 from jaxspec.drafters.sampled import sampled_chain
 
 
@@ -30,7 +31,7 @@ class _State(NamedTuple):
 
 @pytree
 @dataclass(frozen=True)
-class ModelDrafter:
+class ModelDrafter(HasLength):
     """Samples a chain of drafts from a smaller model, with the target's parameters and processors.
 
     Attributes:
@@ -47,16 +48,8 @@ class ModelDrafter:
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
 
     @property
-    def max_depth(self) -> int:
-        return self.length
-
-    @property
     def reads_prompt_states(self) -> bool:
         return False
-
-    def shortened(self, length: int) -> "ModelDrafter":
-        """The same drafter with fewer drafts in a path, for `Adaptive`."""
-        return replace(self, length=length)
 
     def init(self, target: Model, sequences: Sequences) -> _State:
         batch_size, capacity = len(sequences.tokens), sequences.total_capacity

@@ -1,6 +1,6 @@
 """Drafting with a recurrent head: a beam search over it, merged into a tree."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax
@@ -18,6 +18,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.fields import static
 from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
+from jaxspec.drafters.length import HasLength
 from jaxspec.drafters.ranking import best_tokens
 from jaxspec.speculation.merging import merge_paths
 
@@ -33,7 +34,7 @@ class _Beams(NamedTuple):
 
 @pytree
 @dataclass(frozen=True)
-class RecurrentDrafter:
+class RecurrentDrafter(HasLength):
     """Drafts the likeliest paths of a `RecurrentHead`. Shared prefixes are verified once.
 
     Attributes:
@@ -55,16 +56,8 @@ class RecurrentDrafter:
         vars(self)["paths"] = static_int("paths", self.paths, 1, (MAX_NODES - 1) // self.length)
 
     @property
-    def max_depth(self) -> int:
-        return self.length
-
-    @property
     def reads_prompt_states(self) -> bool:
         return False
-
-    def shortened(self, length: int) -> "RecurrentDrafter":
-        """The same drafter with fewer drafts in a path, for `Adaptive`."""
-        return replace(self, length=length)
 
     def init(self, target: Model, sequences: Sequences) -> Array:
         self.head.profile.check_sizes("head", target)
