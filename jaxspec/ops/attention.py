@@ -7,12 +7,13 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.modes import jit
-from jaxspec.core.types import Backend
+from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.operands import Attended, HeadSettings, Operands, WindowRule
 from jaxspec.ops.rowwise import kernels, product_needs, run_rowwise
 from jaxspec.ops.shares import Cuts
 from jaxspec.ops.xla.append import append as append_in_xla
 from jaxspec.ops.xla.attention import attend as attend_in_xla
+from jaxspec.ops.xla.attention_tangent import attention_tangent
 
 _BY_HEADS = Cuts(
     dict.fromkeys(("groups", "pending.keys", "pending.values"), "b.h")
@@ -36,6 +37,11 @@ def attend(
         "a positive scale": settings.scale > 0,
         "a window without sink tokens": window is None or not window.sinks,
     }
+
+    def derivative(at: PyTree, along: PyTree) -> tuple[Attended, Attended]:
+        result = attend(*at, window=window, backend=backend)
+        return result, attention_tangent(at, along, result, window=window)
+
     return run_rowwise(
         backend,
         lambda rows, weights, _: kernels().attend(rows, weights, window=window),
@@ -43,6 +49,7 @@ def attend(
         (operands, settings),
         needs=needs,
         cuts=_BY_HEADS,
+        derivative=derivative,
     )
 
 

@@ -8,8 +8,12 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.models.network.window import Window
 from jaxspec.ops.backend import backend_scope
-from jaxspec.ops.operands import Pages
+from jaxspec.ops.operands import HeadSettings, Operands, Pages
+from jaxspec.ops.parts import Normalisation
+from jaxspec.ops.xla.attention import attend as attend_in_xla
+from jaxspec.ops.xla.attention_tangent import attention_tangent
 from pallas_kernels.support import H100, assuming, target
 from tests.gpus import kernels_in
 
@@ -159,6 +163,38 @@ def test_the_kernel_has_its_twins_gradient(backend):
     wanted = gradient("xla")
     assert np.any(wanted)
     np.testing.assert_array_equal(gradient(backend), wanted)
+
+
+@pytest.mark.parametrize("window", [None, Window(4)], ids=["all", "window"])
+@pytest.mark.parametrize("extras", [False, True], ids=["plain", "cap, sinks and norm"])
+def test_a_training_pass_has_the_derivatives_of_the_twin_in_float32(window, extras):
+    rng, case = np.random.default_rng(1), make_case([0, 0], 0, nodes=9, heads=2, head_dim=8)
+    mask = case["block"].mask.at[0, 3].set(False)  # A node that sees nothing.
+    block = js.Block(case["block"].tokens, jnp.arange(18).reshape(2, 9), mask)
+    shapes = (2, 9, 2, 4, 8), (8,), (4,)
+    at, along = ([jnp.bfloat16(rng.standard_normal(shape)) for shape in shapes] for _ in range(2))
+
+    def inputs(groups, norm, sinks):
+        empty = case["cache"].keys.astype(groups.dtype)
+        given = (Normalisation(norm), None, 3.0, sinks) if extras else ()
+        rows = groups, None, None, None, empty, empty, case["cache"].lengths, block
+        return Operands(*rows), HeadSettings(0.4, *given)
+
+    twin = functools.partial(attend_in_xla, window=window)
+    ours = jax.custom_jvp(lambda *x: twin(*x))
+    ours.defjvp(lambda x, dx: (y := ours(*x), attention_tangent(x, dx, y, window=window)))
+
+    @functools.partial(jax.jit, static_argnums=0)
+    def derivatives(attend, at, along):
+        def loss(*leaves):
+            return sum(jnp.sin(jnp.float32(x)).sum() for x in attend(*inputs(*leaves)))
+
+        forward = jax.jvp(lambda *leaves: attend(*inputs(*leaves)), at, along)[1]
+        return forward, jax.jvp(jax.grad(loss, (0, 1, 2)), at, along)
+
+    both = derivatives(ours, at, along), derivatives(twin, *jax.tree.map(jnp.float32, (at, along)))
+    for got, wanted in zip(*map(jax.tree.leaves, both), strict=True):
+        assert np.linalg.norm(np.float32(got) - wanted) <= 0.03 * np.linalg.norm(wanted)
 
 
 @pytest.mark.kernels

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.ops.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
-from jaxspec.ops.parts import Rotation
 from jaxspec.ops.xla.contract import contract
 from jaxspec.ops.xla.control import on_cpu
+from jaxspec.ops.xla.heads import by_head, group, masked, prepare, scaled, sink_scores, ungroup
 from jaxspec.ops.xla.pages import gather_rows
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
@@ -48,7 +48,6 @@ class _Queries(NamedTuple):
         self, keys: Array, values: Array, visible: Array, positions: Array | None, sinks: int
     ) -> _Softmax:
         """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks."""
-        batch, heads, size, _ = keys.shape
         window = self.window
         scores = self._score(self.query, keys)
         if window and positions is not None:
@@ -58,8 +57,7 @@ class _Queries(NamedTuple):
                 to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
                 first = jnp.where(is_sink, to_sinks, scores[..., :sinks])
                 scores = scores.at[..., :sinks].set(first)
-        by_node = scores.reshape(batch, heads, -1, self.query.shape[1], size)
-        scores = jnp.where(visible[:, None, None], by_node, -jnp.inf).reshape(scores.shape)
+        scores = masked(scores, visible, self.query.shape[1])
         peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
         peak = jax.lax.stop_gradient(peak)
         weights = jnp.exp(scores - peak)
@@ -67,16 +65,14 @@ class _Queries(NamedTuple):
         return _Softmax(peak, total, _product(weights, values, inner=2))
 
     def _score(self, query: Array, keys: Array) -> Array:
-        scores = _product(_group(query, keys.shape[1]), keys, inner=3)
-        scores, cap = scores * self.settings.scale, self.settings.logit_cap
-        return scores if cap is None else cap * jnp.tanh(scores / cap)
+        return scaled(_product(group(query, keys.shape[1]), keys, inner=3), self.settings)
 
 
 def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
     *_, pending, keys, values, lengths, block, pages = operands
     if pages is not None:
         keys, values = (gather_rows(pool, pages, lengths) for pool in (keys, values))
-    query, sink_query, key, value = _prepare(operands, settings)
+    query, sink_query, key, value = prepare(operands, settings)
     own = Nodes(key, value, block.positions if window else None)
     queries = _Queries(query, sink_query, block.positions, window, settings)
     chunk = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
@@ -88,7 +84,7 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
         return queries.attend(cut(keys, 2), cut(values, 2), filled, positions, sinks)
 
     def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:
-        return queries.attend(*_by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
+        return queries.attend(*by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
 
     def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
         nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
@@ -106,14 +102,11 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
         seen = to_nodes(joined, block.mask)
     seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
     if settings.sink_logits is not None:
-        by_row = jnp.repeat(settings.sink_logits.astype(jnp.float32), query.shape[1])
-        logits = by_row.reshape(seen.peak.shape[1:])
+        logits = sink_scores(settings.sink_logits, key.shape[2], query.shape[1])
         peak = jax.lax.stop_gradient(jnp.maximum(logits, seen.peak))
         seen = seen.join(_Softmax(peak, jnp.exp(logits - peak), jnp.zeros((), jnp.float32)))
     output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
-    batch, count, heads, head_dim = query.shape
-    output = output.reshape(batch, heads, count, head_dim).swapaxes(1, 2)
-    return Attended(output.astype(query.dtype), key, value)
+    return Attended(ungroup(output, query.shape[1]).astype(query.dtype), key, value)
 
 
 def _product(rows: Array, entries: Array, inner: int) -> Array:
@@ -123,37 +116,6 @@ def _product(rows: Array, entries: Array, inner: int) -> Array:
     rows = rows.astype(entries.dtype).astype(jnp.float32)
     rows = rows[..., None] if inner == 2 else rows[..., None, :]
     return (rows * entries[:, :, None]).sum(axis=inner + 1)
-
-
-def _prepare(
-    operands: Operands, settings: HeadSettings
-) -> tuple[Array, Array | None, Array, Array]:
-    """The query, the query against sink tokens, the key and the value, normalised and rotated."""
-    groups, rotation, for_sinks = operands[:3]
-    batch, count, heads, parts, head_dim = groups.shape
-    query = groups[..., :-2, :].reshape(batch, count, heads * (parts - 2), head_dim)
-    key, value = groups[..., -2, :], groups[..., -1, :]
-    if settings.query_norm is not None:
-        query = settings.query_norm.apply(query)
-    if settings.key_norm is not None:
-        key = settings.key_norm.apply(key)
-    sink_query = for_sinks.apply(query) if isinstance(for_sinks, Rotation) else for_sinks
-    if rotation is not None:
-        query, key = rotation.apply(query), rotation.apply(key)
-    return query, sink_query, key.astype(operands.keys.dtype), value.astype(operands.values.dtype)
-
-
-def _group(query: Array, num_kv_heads: int) -> Array:
-    """`[B, N, heads, D]` as `[B, num_kv_heads, R, D]`, with `R` running over heads, then nodes."""
-    return query.swapaxes(1, 2).reshape(len(query), num_kv_heads, -1, query.shape[-1])
-
-
-def _by_head(nodes: Nodes) -> tuple[Array, Array]:
-    """Keys and values `[B, H, N, D]`."""
-    keys, values = nodes.keys.swapaxes(1, 2), nodes.values.swapaxes(1, 2)
-    # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
-    finite = jnp.isfinite(values)
-    return jnp.where(finite, keys, jnp.nan), jnp.where(finite, values, 0)
 
 
 def _join_chunks(
