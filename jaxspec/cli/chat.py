@@ -71,7 +71,7 @@ class _Chat:
         model = models.load(args.model, args)
         drafter = drafters.from_arguments(args, model, models.draft_loader(args, tokenizer))
         processors += controls.text_only(args, model, tokenizer)
-        self._decoder = as_decoder(model, drafter, processors, args.verifier, args.backend)
+        self._decoder = as_decoder(model, drafter, processors, args.verifier, args.backend).held()
         self._parts = {"drafter": drafter, "processors": processors, "backend": args.backend}
         self._stop = controls.stop(args, model, tokenizer)
         self.reset()

@@ -1,42 +1,27 @@
 """A batch on the device, whose slots jobs join and leave."""
 
-import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
 import numpy as np
-from jaxtyping import Array
 
-from jaxspec.core.keys import Role, draw_keys
-from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import ProcessorChain
-from jaxspec.core.stop import Stop
+from jaxspec.core.rows import take_row
 from jaxspec.decoding.caches import SlotCaches
-from jaxspec.decoding.jobs import Job, Prefill
+from jaxspec.decoding.fresh_rows import RowOptions, fresh_rows
+from jaxspec.decoding.jobs import Job
 from jaxspec.decoding.kinds import batch_chain
-from jaxspec.decoding.layout import Histories, Layout
+from jaxspec.decoding.layout import Layout
 from jaxspec.decoding.loop import run_in_place
-from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Snapshot, fetch_row
-from jaxspec.decoding.records import Records
 from jaxspec.decoding.samples import repeat_rows
 from jaxspec.decoding.slots import put_in_place
-from jaxspec.decoding.start import Outline, blank_state
-from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
+from jaxspec.decoding.start import Outline
+from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops.backend import backend_scope
 
 _FETCH_ALL_FROM = 1 / 8
 """When this share of the rows end together, one transfer of all is cheaper than one for each."""
-
-
-@dataclass(frozen=True)
-class RowOptions:
-    """What all of a scheduler's rows have in common, whatever the layout."""
-
-    logprobs: bool
-    records: Records
-    num_samples: int
 
 
 class Batch:
@@ -61,12 +46,11 @@ class Batch:
         with backend_scope(decoder.backend):
             self._caches.fill(decoder.model, self.layout, jobs)
         outline = Outline.of(self._with_processors(decoder))
-        for slot, job in zip(slots, jobs, strict=True):
-            row = self._row(job, outline)
+        joining = dict(zip(slots, jobs, strict=True))
+        for places, rows in fresh_rows(joining, self.layout, self.size, outline, self._options):
             if self._state is None:
-                self._state = repeat_rows(row, self.size)
-            self._state = put_in_place(self._state, slot, row)
-            job.prefill = Prefill()  # So the memory goes when the last sample has a slot.
+                self._state = repeat_rows(take_row(rows, 0), self.size)
+            self._state = put_in_place(self._state, places, rows)
 
     def launch(self, decoder: Decoder, rounds: int) -> None:
         """Starts up to `rounds` rounds, which end when a row does."""
@@ -104,40 +88,3 @@ class Batch:
     def _with_processors(self, decoder: Decoder) -> Decoder:
         kinds = self.layout.kinds
         return replace(decoder, processors=batch_chain(kinds, kinds[0]))
-
-    def _row(self, job: Job, outline: Outline) -> DecodingState:
-        request, histories = job.request, self.layout.histories([job], 1)
-        chain = batch_chain(self.layout.kinds, request.kind)
-        settings = request.key, job.sample, request.params, request.stop, chain
-        row = _started_row(histories, *settings, outline, self._options)
-        if job.output is not None:
-            row = _resumed(row, job.output, chain)
-        assert job.prefill.memory is not None
-        cache, drafter_state = job.prefill.memory
-        return replace(row, cache=cache, drafter_state=drafter_state)
-
-
-@functools.partial(jit_with_state, like="histories", static_argnames=("outline", "options"))
-def _started_row(
-    histories: Histories,
-    key: np.ndarray | Array,
-    sample: int | Array,
-    params: SamplingParams,
-    stop: Stop,
-    chain: ProcessorChain,
-    outline: Outline,
-    options: RowOptions,
-) -> DecodingState:
-    keys = key[None] if options.num_samples == 1 else draw_keys(key[None], sample, Role.SAMPLE)
-    sequences = histories.started(options.logprobs)
-    return blank_state(keys, sequences, params, stop, chain, outline, options.records)
-
-
-@jit_with_state
-def _resumed(state: DecodingState, saved: Generation, chain: ProcessorChain) -> DecodingState:
-    """A row that has just started, taken to the end of `saved`, whose buffers may be shorter."""
-    output = jax.tree.map(
-        lambda blank, old: blank.at[tuple(map(slice, old.shape))].set(old), state.output, saved
-    )
-    states = chain.advance_through(state.processor_states, output.tokens)
-    return replace(state, output=output, processor_states=states)

@@ -10,13 +10,12 @@ from jaxspec.core.model import Model
 from jaxspec.core.rows import take_row
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.jobs import Job
-from jaxspec.decoding.layout import Histories, Layout
+from jaxspec.decoding.layout import ROWS_AT_ONCE, Histories, Layout, in_groups
 from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.requests import CheckedRequest
 from jaxspec.decoding.state import DecodingState
 
 _TOKENS_A_PASS = 2048
-_PROMPTS_A_PASS = 16
 
 
 class SlotCaches:
@@ -72,10 +71,8 @@ class SlotCaches:
             size = min(self._chunk_size, bucket(job.known + 1 - cached[job]))
             alike[size, id(job.request.drafter)].append(job)
         for (size, _), jobs in alike.items():
-            most = max(min(self._batch_size, _PROMPTS_A_PASS, _TOKENS_A_PASS // size), 1)
-            while jobs:
-                rows = most if 2 * len(jobs) > most else 1  # Two programs, mostly full.
-                group, jobs = jobs[:rows], jobs[rows:]
+            most = max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_A_PASS // size), 1)
+            for group, rows in in_groups(jobs, most):
                 memory = self._prefill(model, layout.histories(group, rows), group, size)
                 for row, job in enumerate(group):
                     job.prefill.memory = memory if rows == 1 else take_row(memory, row)

@@ -8,8 +8,9 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from jaxspec.core.model import Model
-from jaxspec.decoding.batch import Batch, RowOptions
+from jaxspec.decoding.batch import Batch
 from jaxspec.decoding.caches import SlotCaches
+from jaxspec.decoding.fresh_rows import RowOptions
 from jaxspec.decoding.jobs import Completion, Job
 from jaxspec.decoding.layout import Layout
 from jaxspec.decoding.state import Decoder
@@ -33,7 +34,7 @@ class Dispatcher:
     def __init__(
         self, decoder: Decoder, batch_size: int, options: RowOptions, caches: SlotCaches
     ) -> None:
-        self.decoder, self.caches, self._options = decoder, caches, options
+        self.decoder, self.caches, self._options = decoder.held(), caches, options
         self.batch = Batch(batch_size, Layout(0, 0, ()), options, caches)
         self.waiting: list[Job] = []
         self.finished: deque[Job | Completion] = deque()
@@ -88,7 +89,7 @@ class Dispatcher:
             self._collect()
             self._suspend_all()
             self.caches.clear()
-            self.decoder = replace(self.decoder, model=model)
+            self.decoder = replace(self.decoder, model=model).held()
 
     def _launch(self, rounds: int) -> int:
         """Fills the free slots and starts up to `rounds` rounds. Returns how many."""

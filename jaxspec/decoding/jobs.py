@@ -83,8 +83,8 @@ class Job:
 
     def read(self, slot: int, snapshot: Snapshot, output: Generation) -> bool:
         """Takes in the rounds that ran, and tells whether they ended it."""
-        reason, strings = snapshot.finish_reason[slot], self.request.stop_strings
-        count = snapshot.lengths[slot] + (reason == FinishReason.EOS)
+        reason, strings = int(snapshot.finish_reason[slot]), self.request.stop_strings
+        count = int(snapshot.lengths[slot]) + (reason == FinishReason.EOS)
         self.drawn = snapshot.tokens[slot, :count].copy()
         if not (reason or strings):
             return False

@@ -1,8 +1,8 @@
 """The shapes of a scheduler's batch, and jobs as arrays of those shapes."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax.numpy as jnp
 import numpy as np
@@ -11,6 +11,10 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.types import AnyArray
 from jaxspec.decoding.jobs import Job
 from jaxspec.decoding.kinds import Kind
+
+T = TypeVar("T")
+
+ROWS_AT_ONCE = 16
 
 
 class Histories(NamedTuple):
@@ -64,3 +68,11 @@ class Layout:
             prompts[row, : len(prompt)], tokens[row, : len(job.drawn)] = prompt, job.drawn
             sizes[:, row] = len(prompt), job.request.max_new_tokens, len(job.drawn)
         return Histories(prompts, sizes[0], sizes[1], tokens, sizes[2])
+
+
+def in_groups(items: Sequence[T], most: int) -> Iterator[tuple[Sequence[T], int]]:
+    """Each group, and the rows to run it in: `most` or 1. So two programs serve, mostly full."""
+    while items:
+        rows = most if 2 * len(items) > most else 1
+        yield items[:rows], rows
+        items = items[rows:]

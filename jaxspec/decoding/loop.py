@@ -215,7 +215,7 @@ def run_in_place(
     until_any: ArrayLike,
 ) -> DecodingState:
     """`decode`, with its arguments already checked. It consumes the state."""
-    decoder, state = with_costs(decoder, state, drill_in_place)
+    decoder, state = with_costs(decoder.held(), state, drill_in_place)
     return _in_place(decoder, state, _Limits(active, max_rounds, until_any))
 
 
@@ -233,7 +233,8 @@ def _run_on_copy(
 def drill_in_place(
     decoder: Decoder, state: DecodingState, rounds: int, index: int
 ) -> DecodingState:
-    return _in_place(decoder, state, _Limits(np.zeros(len(state.keys), bool), rounds, False, index))
+    no_row = np.zeros(len(state.keys), bool)
+    return _in_place(decoder.held(), state, _Limits(no_row, rounds, False, index))
 
 
 def drill_on_copy(decoder: Decoder, state: DecodingState, rounds: int, index: int) -> DecodingState:

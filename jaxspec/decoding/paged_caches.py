@@ -15,7 +15,7 @@ from jaxspec.core.modes import jit
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.caches import SlotCaches
 from jaxspec.decoding.jobs import Job
-from jaxspec.decoding.layout import Histories, Layout
+from jaxspec.decoding.layout import ROWS_AT_ONCE, Histories, Layout
 from jaxspec.decoding.page_pool import PagePool
 from jaxspec.decoding.prefill import prefill_after_prefix
 from jaxspec.decoding.requests import CheckedRequest
@@ -28,7 +28,6 @@ PAGE_SIZE = 64
 _SHARE_OF_FREE_MEMORY = 0.5
 _POOL_OVER_SLOTS = 2
 """By default the pool grows to what the slots can hold, and as much again for idle prefixes."""
-_COPIES_AT_ONCE = 8
 _NARROWEST_TABLE = 256
 """In tokens. Each width of the table compiles the round again."""
 
@@ -92,7 +91,9 @@ class PagedCaches(SlotCaches):
         pool, tokens = self.pool, job.known_tokens()
         found, length = pool.index.match(tokens)
         # A job joins only if all can then go on for a page, or it would soon be suspended.
-        spare = pool.available - sum(self._lacking(each, self._page_size) for each in self._pages)
+        spare = pool.available - len(self._pages)  # Quick, but each may need less than a page.
+        if spare <= self._width:
+            spare = pool.available - sum(self._lacking(self._page_size).values())
         for cached, runs in self._ways_to_start(job, length):
             used = found[: self._count(cached)]
             own = self._wanted(job, self._page_size) - cached // self._page_size
@@ -115,7 +116,7 @@ class PagedCaches(SlotCaches):
         self._plans, self._writers = {}, {}
 
     def extend(self, tokens: int) -> bool:
-        lacking = {job: self._lacking(job, tokens) for job in self._pages}
+        lacking = self._lacking(tokens)
         if sum(lacking.values()) > self.pool.available:
             return False
         for job, count in lacking.items():
@@ -189,8 +190,8 @@ class PagedCaches(SlotCaches):
             for job, plan in plans.items()
             if plan.source is not None
         )
-        while some := list(itertools.islice(pairs, _COPIES_AT_ONCE)):
-            padded = np.resize(np.array(some, np.int32), (_COPIES_AT_ONCE, 2))  # By repeating.
+        while some := list(itertools.islice(pairs, ROWS_AT_ONCE)):
+            padded = np.resize(np.array(some, np.int32), (ROWS_AT_ONCE, 2))  # By repeating.
             self._cache = self._cache.copied(*padded.T)
 
     def _prefill(
@@ -218,8 +219,13 @@ class PagedCaches(SlotCaches):
         """The pages that a job needs for `more` tokens, or to its limit."""
         return self._count(job.known + min(more, job.request.max_new_tokens - len(job.drawn)))
 
-    def _lacking(self, job: Job, more: int) -> int:
-        return max(self._wanted(job, more) - len(self._pages[job]), 0)
+    def _lacking(self, more: int) -> dict[Job, int]:
+        """The running jobs that need pages for `more` tokens, and how many."""
+        return {
+            job: count
+            for job, pages in self._pages.items()
+            if (count := self._wanted(job, more) - len(pages)) > 0
+        }
 
 
 def _default_budget() -> int | None:

@@ -88,6 +88,7 @@ class RequestChecker:
         options: Options,
     ) -> None:
         model, self._drafter, self._tokenizer = decoder.model, decoder.drafter, tokenizer
+        self._context_length = model.context_length
         self.capacity, self.prompt_capacity = (
             None if (size := options.get(name)) is None else static_int(name, size, 1, MAX_TOKENS)
             for name in ("capacity", "prompt_capacity")
@@ -110,12 +111,12 @@ class RequestChecker:
         limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
         limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
         if isinstance(request.prompt, list | tuple):  # Before it is read, which may take seconds.
-            check_context(np.array([len(request.prompt)]), limit, model.context_length)
+            check_context(np.array([len(request.prompt)]), limit, self._context_length)
         tokens, lengths = as_prompts([request.prompt])
         check_prompt_ids(tokens, lengths, model.vocab_size)
         static_int("the prompt's length", lengths[0], 1, self.prompt_capacity)
         output_capacity(limit, self.capacity)
-        check_context(lengths, limit, model.context_length)
+        check_context(lengths, limit, self._context_length)
         params = as_params("params", request.params)
         stop = as_stop(request.stop, model.eos, model.vocab_size)
         if any(np.shape(leaf)[:1] not in ((), (1,)) for leaf in jax.tree.leaves((params, stop))):

@@ -19,9 +19,9 @@ from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, TokenIds
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.batch import RowOptions
 from jaxspec.decoding.caches import SlotCaches
 from jaxspec.decoding.dispatcher import Dispatcher
+from jaxspec.decoding.fresh_rows import RowOptions
 from jaxspec.decoding.jobs import Completion, Job, Prefill
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.paged_caches import PAGE_SIZE, PagedCaches
@@ -64,6 +64,7 @@ class Scheduler:
 
     Requests may be added and cancelled, and weights set, at any point of that loop, and a later
     loop goes on where it stopped. `len` counts the completions to come. Use it from one thread.
+    It holds the weights as they were given: after changing a model in place, call `set_model`.
 
     The other arguments are those of `generate_many`, but none may have an entry for each prompt.
 
@@ -221,7 +222,8 @@ def _row_options(options: Options, vocab_size: int) -> RowOptions:
     return RowOptions(keeps_logprobs(options.get("logprobs", False), records), records, num_samples)
 
 
-def _check_same_but_for_weights(model: Model, old: Model) -> None:
+def _check_same_but_for_weights(model: Model, held: Model) -> None:
+    old = jax.tree.map(lambda leaf: leaf, held)
     if jax.tree.structure(model) != jax.tree.structure(old):
         raise ValueError(
             f"model must have the class and the settings of the scheduler's {type(old).__name__}; "

@@ -1,13 +1,14 @@
 """What changes as a batch is decoded, and what stays the same."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import ParamSpec, TypeVar, Unpack
 
 import jax
 from jaxtyping import Array
 
 from jaxspec.core.drafter import Drafter, check_drafter
+from jaxspec.core.flattened import flattened
 from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.modes import JitOptions
@@ -77,6 +78,10 @@ class Decoder:
         """The class names of the parts that keep a state: any drafter, then the processors."""
         parts = (self.drafter, *self.processors.processors)
         return tuple(_kind(part) for part in parts if part is not None)
+
+    def held(self) -> "Decoder":
+        """For many calls of `jit`, with the model's weights as they are now."""
+        return replace(self, model=flattened(self.model))
 
 
 def _kind(part: object) -> str:

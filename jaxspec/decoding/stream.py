@@ -67,7 +67,7 @@ def stream(
         row: RowReader(row, tokenizer, stop_strings, ids[row, :length])
         for row, length in enumerate(lengths)
     }
-    return _chunks(decoder, state, readers)
+    return _chunks(decoder.held(), state, readers)
 
 
 def _chunks(

@@ -267,8 +267,9 @@ def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
         def memory_stats(self):
             return {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
 
-    monkeypatch.setattr(jax, "local_devices", lambda: [Device()])
-    pool = scheduler(cache_bytes=None)
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "local_devices", lambda: [Device()])
+        pool = scheduler(cache_bytes=None)
     run(pool, SYSTEM)
     assert pool.stats.pages == 12
 

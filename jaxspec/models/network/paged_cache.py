@@ -43,8 +43,9 @@ class PagedCache(KVCache):
         cache = jax.eval_shape(lambda: model.init_cache(1, 1))
         if type(cache) is not KVCache or any(cache.windows):
             return None
+        zeros = functools.cache(jnp.zeros)
         keys, values = jax.tree.map(
-            lambda leaf: jnp.zeros((1, leaf.shape[1], 0, leaf.shape[3]), leaf.dtype),
+            lambda leaf: zeros((1, leaf.shape[1], 0, leaf.shape[3]), leaf.dtype),
             (cache.keys, cache.values),
         )
         lengths, table = jnp.zeros(0, jnp.int32), jnp.zeros((0, 0), jnp.int32)
@@ -66,8 +67,8 @@ class PagedCache(KVCache):
 
     def grown(self, num_pages: int) -> "PagedCache":
         """The pool with blank pages at its end, up to `num_pages`."""
-        more = ((0, 0), (0, 0), (0, (num_pages - self.num_pages) * self.page_size), (0, 0))
-        keys, values = jax.tree.map(lambda pool: jnp.pad(pool, more), (self.keys, self.values))
+        slots = (num_pages - self.num_pages) * self.page_size
+        keys, values = _pad((self.keys, self.values), slots)
         return replace(self, keys=keys, values=values)
 
     def with_rows(self, table: np.ndarray, lengths: np.ndarray) -> "PagedCache":
@@ -106,6 +107,11 @@ class PagedCache(KVCache):
 
 
 _Pools = tuple[tuple[Array, ...], tuple[Array, ...]]
+
+
+@functools.partial(jit, static_argnames="slots")
+def _pad(pools: _Pools, slots: int) -> _Pools:
+    return jax.tree.map(lambda pool: jnp.pad(pool, ((0, 0), (0, 0), (0, slots), (0, 0))), pools)
 
 
 @functools.partial(jit, static_argnames="page_size", donate_argnames="pools")

@@ -1,5 +1,6 @@
 """Whole pages of a pool `[1, H, slots, D]`, read and copied in plain JAX."""
 
+import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -20,7 +21,8 @@ def gather_rows(pool: Array, pages: Pages, lengths: Array) -> Array:
 
 def copy_pages(pool: Array, sources: AnyArray, targets: AnyArray, page_size: int) -> Array:
     tiles, (old, new) = _tiles(pool, jnp.stack([sources, targets]), page_size)
-    return tiles.at[new].set(tiles[old]).reshape(pool.shape)
+    # Fused with the write, the read would make XLA copy the whole pool.
+    return tiles.at[new].set(jax.lax.optimization_barrier(tiles[old])).reshape(pool.shape)
 
 
 def _tiles(pool: Array, pages: Array, page_size: int) -> tuple[Array, Array]:
