@@ -10,6 +10,7 @@ import jax
 
 _REPEATS = 3
 _WALL_SECONDS = 0.01
+_LONG_MICROSECONDS = 100_000  # Such a run is timed once.
 
 
 def kernel_times(run: Callable[[], Any]) -> dict[str, float]:
@@ -30,7 +31,10 @@ def kernel_times(run: Callable[[], Any]) -> dict[str, float]:
         return totals
 
     run()
-    return dict(sorted((once() for _ in range(_REPEATS)), key=Counter.total)[_REPEATS // 2])
+    runs = [once()]
+    if runs[0].total() < _LONG_MICROSECONDS:
+        runs += [once() for _ in range(_REPEATS - 1)]
+    return dict(sorted(runs, key=Counter.total)[len(runs) // 2])
 
 
 def wall_time(call: Callable[[], Any]) -> float:

@@ -89,7 +89,7 @@ class _Chat:
         reader.skip(Snapshot.of(state.output))
         decoder, state = with_costs(self._decoder, state, drill_in_place)  # Not in each round.
         while True:
-            state = run_in_place(decoder, state, np.ones(1, bool), 1, False)
+            state = run_in_place(decoder, state, np.ones(1, bool), 1, 0)
             chunk = reader.read(Snapshot.of(state.output), state.output)
             yield chunk
             if chunk.output is not None:

@@ -20,8 +20,8 @@ from jaxspec.decoding.start import Outline
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops.backend import backend_scope
 
-_FETCH_ALL_FROM = 1 / 8
-"""When this share of the rows end together, one transfer of all is cheaper than one for each."""
+_BYTES_A_FETCH = 2**22
+"""Fetching one row takes about as long as a transfer of this size."""
 
 
 class Batch:
@@ -52,13 +52,13 @@ class Batch:
                 self._state = repeat_rows(take_row(rows, 0), self.size)
             self._state = put_in_place(self._state, places, rows)
 
-    def launch(self, decoder: Decoder, rounds: int) -> None:
-        """Starts up to `rounds` rounds, which end when a row does."""
+    def launch(self, decoder: Decoder, rounds: int, stride: int) -> None:
+        """Starts up to `rounds` rounds, which end at a multiple of `stride` after a row does."""
         assert self._state is not None
         occupied = np.isin(np.arange(self.size), list(self.jobs))
         decoder = self._with_processors(decoder)
         state = self._caches.lend(self._state, self.jobs)
-        self._state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, True))
+        self._state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
         self.is_busy = True
 
     def collect(self) -> list[int]:
@@ -68,7 +68,8 @@ class Batch:
         assert self._state is not None
         output, slots = self._state.output, list(self.jobs)
         snapshot = Snapshot.of(output)
-        if np.count_nonzero(snapshot.finish_reason[slots]) > max(self.size * _FETCH_ALL_FROM, 1):
+        size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
+        if np.count_nonzero(snapshot.finish_reason[slots]) * _BYTES_A_FETCH > size:
             output = jax.tree.map(np.array, jax.device_get(output))
         ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output)]
         self.is_busy = False

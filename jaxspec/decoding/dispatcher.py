@@ -14,9 +14,11 @@ from jaxspec.decoding.fresh_rows import RowOptions
 from jaxspec.decoding.jobs import Completion, Job
 from jaxspec.decoding.layout import Layout
 from jaxspec.decoding.state import Decoder
+from jaxspec.ops.xla.control import on_cpu
 
 _SECONDS_A_CALL = 0.25
 """About how long the device runs on its own, which is how long Ctrl-C may have to wait."""
+_SLOTS_A_ROUND, _LONGEST_STRIDE = 4, 32
 _MOST_KINDS = 8
 """In one batch, where every row pays for all."""
 
@@ -40,7 +42,7 @@ class Dispatcher:
         self.finished: deque[Job | Completion] = deque()
         self.room: tuple[int, int] = 0, 0
         self.suspensions = 0
-        self._rounds = 1
+        self._rounds = self._stride = _stride(batch_size)
 
     @property
     def has_work(self) -> bool:
@@ -58,7 +60,8 @@ class Dispatcher:
                 rounds = self._launch(self._rounds)
                 self._collect()
                 ran_them_all = rounds == self._rounds and not self.finished
-                self._rounds = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
+                paced = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
+                self._rounds = max(paced, self._stride)
             if self.has_work:
                 self._launch(1)
 
@@ -102,7 +105,7 @@ class Dispatcher:
                 rounds //= 2
             else:
                 self._suspend(max(self.batch.jobs, key=self.batch.jobs.__getitem__))
-        self.batch.launch(self.decoder, rounds)
+        self.batch.launch(self.decoder, rounds, self._stride)
         return rounds
 
     def _collect(self) -> None:
@@ -160,8 +163,16 @@ class Dispatcher:
             raise
 
 
+def _stride(batch_size: int) -> int:
+    """The rounds between two looks for rows that have ended. No clock decides when one is yielded.
+
+    A return to the host costs an accelerator a round or two, and an empty slot next to nothing.
+    """
+    return 1 if on_cpu() else min(max(batch_size // _SLOTS_A_ROUND, 1), _LONGEST_STRIDE)
+
+
 def _paced(rounds: int, seconds: float, ran_them_all: bool) -> int:
     """The most rounds for the next call, given how long the last one took."""
     if seconds > 2 * _SECONDS_A_CALL:
-        return max(rounds // 2, 1)
+        return rounds // 2
     return 2 * rounds if ran_them_all and seconds < _SECONDS_A_CALL else rounds

@@ -1,5 +1,6 @@
 """Rounds in a loop that stays on the device."""
 
+import functools
 from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple, Unpack
@@ -20,6 +21,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts, PyTree
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
+from jaxspec.decoding.ahead import running_ahead
 from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.output import Generation
@@ -27,6 +29,7 @@ from jaxspec.decoding.round import run_round
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
 from jaxspec.drafters.adaptive import Adaptive
+from jaxspec.models.network.paged_cache import PagedCache
 
 # On a GPU, each test of a loop's condition waits about 20 µs for the host. That is much of a
 # small model's round, whereas a large model loses more by running idle rounds at the end.
@@ -85,7 +88,7 @@ def generate(
     every_row = np.ones(len(state.keys), bool)
     # A tracer has no buffer to donate, and under `vmap` JAX warns of that.
     run = _run_on_copy if is_traced((decoder, state)) else run_in_place
-    return run(decoder, state, every_row, MAX_TOKENS, False).output
+    return run(decoder, state, every_row, MAX_TOKENS, 0).output
 
 
 def decode(
@@ -111,7 +114,7 @@ def decode(
     limit = setting("max_rounds", MAX_TOKENS if max_rounds is None else max_rounds, int)
     require("max_rounds", limit, lambda n: n >= 0, "at least 0")
     active, until_any = setting("active", active, bool), setting("until_any", until_any, bool)
-    return _run_on_copy(decoder, state, active, limit, until_any)
+    return _run_on_copy(decoder, state, active, limit, until_any * 1)
 
 
 def measure_costs(
@@ -136,11 +139,17 @@ def measure_costs(
 
 
 class _Limits(NamedTuple):
-    """Those of `decode`. With a `drill`, rounds of the length of that index run in any case."""
+    """Those of `decode`.
+
+    Attributes:
+        stride: If not 0, the loop ends at the next multiple of so many rounds after a row has.
+            So 1 is `until_any`.
+        drill: Rounds of the length of that index run in any case.
+    """
 
     active: PerRowBool
     max_rounds: ArrayLike
-    until_any: ArrayLike
+    stride: ArrayLike
     drill: ArrayLike = -1
 
 
@@ -153,25 +162,28 @@ class _Progress(NamedTuple):
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
     watched = state.output.running & per_row("active", limits.active, state.output.lengths.shape)
     is_adaptive, is_drill = isinstance(decoder.drafter, Adaptive), jnp.greater(limits.drill, -1)
+    is_refilled = jnp.greater(limits.stride, 0)
 
     def goes_on(now: _Progress) -> Bool[Array, ""]:
         running = now.state.output.running
-        interrupted = jnp.any(watched & ~running) & limits.until_any
+        is_due = is_refilled & (now.rounds % jnp.maximum(limits.stride, 1) == 0)
+        interrupted = jnp.any(watched & ~running) & is_due
         has_work = (jnp.any(watched & running) & ~interrupted) | (is_adaptive and is_drill)
         return has_work & (now.rounds < limits.max_rounds)
 
     def choose(state: DecodingState) -> Array | None:
         if not is_adaptive:
             return None
-        best = choose_length(decoder, state, watched, refilled=limits.until_any)
+        best = choose_length(decoder, state, watched, refilled=is_refilled)
         return jnp.where(is_drill, jnp.int32(limits.drill), best)
 
     def repeat(fixed: Decoder, index: int | None, start: _Progress) -> _Progress:
         """Runs rounds of one length, for as long as that is the choice."""
 
         def one_round(now: _Progress) -> _Progress:
-            state = run_round(fixed, now.state, watched & goes_on(now)).state
-            return now._replace(state=state, rounds=now.rounds + 1)
+            counts = goes_on(now)
+            state = run_round(fixed, now.state, watched & counts).state
+            return now._replace(state=state, rounds=now.rounds + counts)
 
         def body(now: _Progress) -> _Progress:
             if _tests_are_costly(decoder):
@@ -204,7 +216,13 @@ def _tests_are_costly(decoder: Decoder) -> bool:
 
 
 _on_copy = jit_with_state(_run)
-_in_place = jit_with_state(_run, donate_argnames="state")
+_consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
+_on_rows, _on_pages = _consuming(), running_ahead(_consuming)
+
+
+def _in_place(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+    run = _on_pages if isinstance(state.cache, PagedCache) else _on_rows
+    return run(decoder.held(), state, limits)
 
 
 def run_in_place(
@@ -212,11 +230,11 @@ def run_in_place(
     state: DecodingState,
     active: PerRowBool,
     max_rounds: ArrayLike,
-    until_any: ArrayLike,
+    stride: ArrayLike,
 ) -> DecodingState:
     """`decode`, with its arguments already checked. It consumes the state."""
     decoder, state = with_costs(decoder.held(), state, drill_in_place)
-    return _in_place(decoder, state, _Limits(active, max_rounds, until_any))
+    return _in_place(decoder, state, _Limits(active, max_rounds, stride))
 
 
 def _run_on_copy(
@@ -224,18 +242,18 @@ def _run_on_copy(
     state: DecodingState,
     active: PerRowBool,
     max_rounds: ArrayLike,
-    until_any: ArrayLike,
+    stride: ArrayLike,
 ) -> DecodingState:
     decoder = with_costs(decoder, state, drill_on_copy)[0]
-    return _on_copy(decoder, state, _Limits(active, max_rounds, until_any))
+    return _on_copy(decoder, state, _Limits(active, max_rounds, stride))
 
 
 def drill_in_place(
     decoder: Decoder, state: DecodingState, rounds: int, index: int
 ) -> DecodingState:
     no_row = np.zeros(len(state.keys), bool)
-    return _in_place(decoder.held(), state, _Limits(no_row, rounds, False, index))
+    return _in_place(decoder, state, _Limits(no_row, rounds, 0, index))
 
 
 def drill_on_copy(decoder: Decoder, state: DecodingState, rounds: int, index: int) -> DecodingState:
-    return _on_copy(decoder, state, _Limits(False, rounds, False, index))
+    return _on_copy(decoder, state, _Limits(False, rounds, 0, index))

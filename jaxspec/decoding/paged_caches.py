@@ -13,6 +13,7 @@ from jaxspec.core.drafter import Drafter, reads_prompt_states
 from jaxspec.core.model import Model
 from jaxspec.core.modes import jit
 from jaxspec.core.types import PyTree
+from jaxspec.decoding.ahead import running_ahead
 from jaxspec.decoding.caches import SlotCaches
 from jaxspec.decoding.jobs import Job
 from jaxspec.decoding.layout import ROWS_AT_ONCE, Histories, Layout
@@ -236,8 +237,7 @@ def _default_budget() -> int | None:
     return int(_SHARE_OF_FREE_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"]))
 
 
-@functools.partial(jit, static_argnames="sizes", donate_argnames="cache")
-def _prefill_pages(
+def _prefill_into(
     cache: PagedCache,
     model: Model,
     histories: Histories,
@@ -245,3 +245,8 @@ def _prefill_pages(
     sizes: tuple[int, int],
 ) -> tuple[PagedCache, PyTree]:
     return prefill_after_prefix(cache.lengths, cache, model, histories.so_far(), drafter, *sizes)
+
+
+_prefill_pages = running_ahead(
+    functools.partial(jit, _prefill_into, static_argnames="sizes", donate_argnames="cache")
+)

@@ -76,7 +76,7 @@ def _chunks(
     rows = np.arange(len(readers))
     decoder, state = with_costs(decoder, state, drill_in_place)  # Looked up once, not each round.
     while readers:
-        state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1, False)
+        state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1, 0)
         snapshot = Snapshot.of(state.output)
         for row in list(readers):
             chunk = readers[row].read(snapshot, state.output)

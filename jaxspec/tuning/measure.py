@@ -58,7 +58,7 @@ def _run(decoder: Decoder, prefill: Prefill, rows: np.ndarray, max_rounds: int) 
     start = time.perf_counter()
     state = jax.block_until_ready(prefill(decoder.drafter, rows))
     prefilled, every_row = time.perf_counter(), np.ones(len(rows), bool)
-    state = jax.block_until_ready(run_in_place(decoder, state, every_row, max_rounds, False))
+    state = jax.block_until_ready(run_in_place(decoder, state, every_row, max_rounds, 0))
     end = time.perf_counter()
 
     output = jax.device_get(state.output)

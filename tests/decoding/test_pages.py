@@ -12,9 +12,11 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.decoding.ahead import LOOPS_IN_GRAPHS
 from jaxspec.decoding.page_pool import PagePool
 from jaxspec.decoding.paged_caches import PagedCaches
 from jaxspec.models.network.paged_cache import PagedCache
+from jaxspec.ops.xla.pages import copy_pages
 from tests.decoding.cases import Case, outcomes
 from tests.tables import BUSHY, KeyedModel, TableModel, by_row, noisy_copy, random_model
 
@@ -260,6 +262,47 @@ def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():
     assert (pool.stats.reused_tokens, pool.stats.pages) == (20, 24)
     for unpaged in (model.with_window(4), tiny_hybrid(), random_model(0)):
         js.Scheduler(KEY, unpaged, max_new_tokens=6, cache_bytes=1).add(SYSTEM)
+
+
+def test_requests_that_start_in_one_call_keep_their_own_settings():
+    requests = [
+        js.Request([n % 5, 1], js.SamplingParams(n / 4, top_k=[n]), stop=js.Stop(eos=[n % 5] * n))
+        for n in range(12)
+    ]
+
+    def tokens(**options):
+        pool = scheduler(pages=40, num_samples=2, **options)
+        for request in requests:
+            pool.add(request)
+        return {(each.index, each.sample): each.tokens for each in pool}
+
+    assert tokens(batch_size=16) == tokens(batch_size=1)
+
+
+@pytest.mark.parametrize("seconds_a_call", [1e-9, 1e9])
+def test_an_accelerator_looks_for_ended_rows_at_strides_whatever_the_clock(
+    monkeypatch, seconds_a_call
+):
+    monkeypatch.setattr("jaxspec.decoding.dispatcher.on_cpu", lambda: False)
+    monkeypatch.setattr("jaxspec.decoding.dispatcher._SECONDS_A_CALL", seconds_a_call)
+    monkeypatch.setattr("jaxspec.decoding.loop._tests_are_costly", lambda _: True)
+    pool, limits = scheduler(pages=80, batch_size=12), [5, 6, 7, 9, 10, 15, 16]
+    for limit in limits:
+        pool.add(js.Request([1], max_new_tokens=limit))
+    yielded = [(each.tokens, pool.stats.running) for each in pool]
+    # It looks after every third round, and after the one that runs ahead: 6, 7, 8, 11, 12, 15, 16.
+    assert [tokens for tokens, _ in yielded] == [greedy([1], limit) for limit in limits]
+    assert [running for _, running in yielded] == [5, 5, 4, 2, 2, 1, 0]
+
+
+def test_copying_pages_leaves_the_rest_of_the_pool_where_it_is():
+    pool, pages = jnp.zeros((1, 2, 1000 * PAGE, 8)), np.arange(3)
+    copy = jax.jit(copy_pages, static_argnums=3, donate_argnums=0).lower(pool, pages, pages, PAGE)
+    assert copy.compile().memory_analysis().temp_size_in_bytes < pool.nbytes / 10
+
+
+def test_this_xla_knows_the_option_that_lets_a_gpu_run_ahead():
+    assert jax.jit(jnp.negative, compiler_options=LOOPS_IN_GRAPHS)(1) == -1
 
 
 def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):

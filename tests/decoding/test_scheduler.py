@@ -104,6 +104,26 @@ def test_new_weights_take_over_running_rows_and_compile_nothing():
     assert compiled == []
 
 
+def test_a_model_is_taken_apart_once_however_many_rounds_run():
+    flattenings = []
+
+    class Counted(type(MODEL)):
+        pass
+
+    jax.tree_util.register_pytree_node(
+        Counted,
+        lambda model: (flattenings.append(model) or [model.table], None),
+        lambda _, leaves: Counted(*leaves),
+    )
+    model = Counted(MODEL.table)
+    pool = js.Scheduler(KEY, model, max_new_tokens=8)
+    pool.add([1])
+    pool.step()
+    flattenings.clear()
+    assert len(next(pool).tokens) == 8
+    assert not flattenings
+
+
 def test_a_request_that_was_waiting_gets_only_the_new_weights():
     other, quick = random_model(2, context_length=40), js.Request([1], max_new_tokens=1)
     pool = scheduler([quick] * 3 + [PROMPTS[0]], GREEDY, stop=js.Stop(words=[[1, 1]]))

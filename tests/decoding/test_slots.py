@@ -116,7 +116,7 @@ def test_the_cache_is_updated_in_place_but_the_callers_arrays_survive():
         state,
         np.ones(3, bool),
         1,
-        False,
+        0,
     )
     assert state.cache.is_deleted()
     assert state.drafter_state.cache.is_deleted()
@@ -211,9 +211,9 @@ def test_skipping_some_samples_leaves_the_rest_as_they_were():
 def test_the_device_returns_to_the_host_often_enough_for_ctrl_c(monkeypatch, seconds_a_round, most):
     asked = []
 
-    def run(decoder, state, active, rounds, until_any):
+    def run(decoder, state, active, rounds, stride):
         asked.append(rounds)
-        return loop.run_in_place(decoder, state, active, rounds, until_any)
+        return loop.run_in_place(decoder, state, active, rounds, stride)
 
     clock = SimpleNamespace(perf_counter=lambda: sum(asked) * seconds_a_round)
     monkeypatch.setattr("jaxspec.decoding.dispatcher.time", clock)

@@ -143,6 +143,19 @@ def test_streams_and_slots_change_nothing():
 
 
 @pytest.mark.gpu
+def test_pages_and_shared_prefixes_change_nothing():
+    rollout = rollout_of("SmolLM2")
+    options = {"max_new_tokens": NEW_TOKENS, "logprobs": True, "batch_size": 3}
+    pool = js.Scheduler(jax.random.key(0), rollout.model, cache_bytes=2**27, **options)
+    for row in 2 * [*range(8)]:
+        params = PARAMS.replace(temperature=PARAMS.temperature[row])
+        pool.add(js.Request(rollout.prompts[row], params, key=rollout.keys[row]))
+    for done in pool:
+        rollout.assert_equal(done.output, [done.index % 8])
+    assert pool.stats.reused_tokens >= sum(LENGTHS) - 8
+
+
+@pytest.mark.gpu
 @every_shape
 def test_every_importance_ratio_is_one_in_a_training_step(shape):
     model, output = rollout_of(shape).model, rollout_of(shape).output
