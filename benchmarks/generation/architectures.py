@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import functools
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +10,7 @@ import numpy as np
 from flax import nnx
 
 import jaxspec as js
+from benchmarks.clock import median_seconds
 from benchmarks.generation.large_model import CONTEXT, DATASHEET_BANDWIDTH, DRAFTS, PARAMS
 from benchmarks.generation.stand_ins import FreeDrafter
 from benchmarks.generation.timing import print_table, seconds_a_round
@@ -70,10 +72,10 @@ def measure(name: str, config: js.TransformerConfig) -> list[str]:
     model = js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=(1, CONTEXT))
 
+    start = functools.partial(js.init, jax.random.key(0), model, prompt, PARAMS, max_new_tokens=512)
+
     def seconds(drafter: FreeDrafter | None) -> float:
-        key = jax.random.key(0)
-        state = js.init(key, model, prompt, PARAMS, max_new_tokens=512, drafter=drafter)
-        return seconds_a_round(state, model, drafter)
+        return seconds_a_round(start(drafter=drafter), model, drafter)
 
     step, verifying, size = seconds(None), seconds(FreeDrafter(DRAFTS)), active_bytes(model)
     return [
@@ -82,6 +84,7 @@ def measure(name: str, config: js.TransformerConfig) -> list[str]:
         f"{1e3 * step:.2f}",
         f"{size / DATASHEET_BANDWIDTH / step:.1%}",
         f"{verifying / step:.2f}",
+        f"{1e3 * median_seconds(start):.0f}",
     ]
 
 
@@ -100,6 +103,7 @@ def main() -> None:
         "ms a step",
         "Of the H100's bandwidth",
         f"Steps for {DRAFTS} drafts",
+        "ms to prefill",
     ]
     print_table("Random bfloat16 weights", header, map(measure, configs, configs.values()))
 

@@ -6,25 +6,33 @@ from jaxspec.core.types import PyTree
 
 
 class Flattened:
-    """Stands in for a pytree as it is now. Whatever rebuilds it, such as `jit`, gets the original.
+    """Stands in for a pytree. Whatever rebuilds it, such as `jit`, gets the original's class.
 
-    Flax takes milliseconds to flatten a model, which on a GPU is as long as a round.
+    Flax takes milliseconds to flatten a model, which on a GPU is as long as a round. Its variables
+    are still read each time, since users update them in place.
     """
 
     def __init__(self, tree: PyTree) -> None:
-        self.tree = tree
-        self.leaves, self.structure = jax.tree.flatten(tree)
+        self._tree, self.structure = tree, jax.tree.structure(tree)
+        self._parts = [(x, _is_variable(x)) for x in jax.tree.leaves(tree, _is_variable)]
 
     def __getattr__(self, name: str) -> PyTree:
-        return getattr(self.tree, name)
+        return getattr(self._tree, name)
+
+    def leaves(self) -> list[PyTree]:
+        return [part.get_raw_value() if is_variable else part for part, is_variable in self._parts]
 
 
 def flattened(tree: PyTree) -> PyTree:
     return tree if isinstance(tree, Flattened) else Flattened(tree)
 
 
+def _is_variable(node: PyTree) -> bool:
+    return hasattr(type(node), "get_raw_value") and jax.tree_util.all_leaves([node.get_raw_value()])
+
+
 jax.tree_util.register_pytree_node(
     Flattened,
-    lambda node: (node.leaves, node.structure),
+    lambda node: (node.leaves(), node.structure),
     lambda structure, leaves: structure.unflatten(leaves),
 )

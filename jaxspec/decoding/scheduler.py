@@ -64,7 +64,7 @@ class Scheduler:
 
     Requests may be added and cancelled, and weights set, at any point of that loop, and a later
     loop goes on where it stopped. `len` counts the completions to come. Use it from one thread.
-    It holds the weights as they were given: after changing a model in place, call `set_model`.
+    After changing a model in place, call `set_model` too, which drops the old weights' caches.
 
     The other arguments are those of `generate_many`, but none may have an entry for each prompt.
 

@@ -80,7 +80,7 @@ class Decoder:
         return tuple(_kind(part) for part in parts if part is not None)
 
     def held(self) -> "Decoder":
-        """For many calls of `jit`, with the model's weights as they are now."""
+        """For many calls of `jit`, which then need not each take the model apart."""
         return replace(self, model=flattened(self.model))
 
 

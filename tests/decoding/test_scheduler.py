@@ -8,6 +8,7 @@ import chex
 import jax
 import jax.numpy as jnp
 import pytest
+from flax import nnx
 
 import jaxspec as js
 from jaxspec.core.processor import ProcessorChain
@@ -122,6 +123,18 @@ def test_a_model_is_taken_apart_once_however_many_rounds_run():
     flattenings.clear()
     assert len(next(pool).tokens) == 8
     assert not flattenings
+
+
+@pytest.mark.parametrize("call", [js.stream, js.generate_many])
+def test_weights_that_are_changed_in_place_count_from_the_next_round(call):
+    config = js.TransformerConfig(
+        vocab_size=8, context_length=64, width=8, num_layers=1, num_heads=1, mlp_width=8
+    )
+    model, options = js.Transformer(config, rngs=nnx.Rngs(0)), {"max_new_tokens": [1, 8]}
+    results = call(KEY, model, [[1], [2]], **options)
+    assert next(results).finish_reason == js.FinishReason.LENGTH
+    model.norm.weight[...] *= jnp.nan
+    assert list(results)[-1].finish_reason == js.FinishReason.INVALID
 
 
 def test_a_request_that_was_waiting_gets_only_the_new_weights():
