@@ -15,7 +15,7 @@ from jaxspec.decoding.layout import Layout
 from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.reading import Snapshot, fetch_row
 from jaxspec.decoding.samples import repeat_rows
-from jaxspec.decoding.slots import put_in_place
+from jaxspec.decoding.slots import put_in_place, with_room
 from jaxspec.decoding.start import Outline
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops.backend import backend_scope
@@ -50,7 +50,8 @@ class Batch:
         for places, rows in fresh_rows(joining, self.layout, self.size, outline, self._options):
             if self._state is None:
                 self._state = repeat_rows(take_row(rows, 0), self.size)
-            self._state = put_in_place(self._state, places, rows)
+            # Tables grow first, since one that grew inside the call could not be donated.
+            self._state = put_in_place(with_room(self._state, rows), places, rows)
 
     def launch(self, decoder: Decoder, rounds: int, stride: int) -> None:
         """Starts up to `rounds` rounds, which end at a multiple of `stride` after a row does."""

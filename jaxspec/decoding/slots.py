@@ -62,7 +62,8 @@ def with_room(state: PyTree, other: PyTree) -> PyTree:
     """`state`, with each table of ids at least as large as `other`'s."""
 
     def grow(table: jax.Array, other: jax.Array) -> AnyArray:
-        return pad_table(table, list(map(max, table.shape[1:], other.shape[1:])))
+        sizes = tuple(map(max, table.shape[1:], other.shape[1:]))
+        return table if sizes == table.shape[1:] else pad_table(table, sizes)
 
     def visit(node: PyTree, other: PyTree) -> PyTree:
         return jax.tree.map(grow, node, other) if is_tables(node) else node

@@ -264,6 +264,7 @@ def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():
         js.Scheduler(KEY, unpaged, max_new_tokens=6, cache_bytes=1).add(SYSTEM)
 
 
+@pytest.mark.filterwarnings("error:Some donated buffers")
 def test_requests_that_start_in_one_call_keep_their_own_settings():
     requests = [
         js.Request([n % 5, 1], js.SamplingParams(n / 4, top_k=[n]), stop=js.Stop(eos=[n % 5] * n))
