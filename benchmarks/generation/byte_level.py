@@ -12,6 +12,7 @@ import numpy as np
 
 import jaxspec as js
 from benchmarks.clock import median_seconds, timed
+from benchmarks.drafters import choose
 from benchmarks.generation.timing import print_table, side_by_side
 from jaxspec.training.corpus import Corpus, python_corpus
 from jaxspec.training.pair import Recipe, train_pair
@@ -89,8 +90,11 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
     return target, contenders
 
 
-def measure(corpus: Corpus, target: js.Transformer, contenders: dict[str, Any]) -> None:
-    starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, max(BATCHES), dtype=int)
+def measure(
+    corpus: Corpus, target: js.Transformer, contenders: dict[str, Any], batches: list[int]
+) -> None:
+    most = max(*batches, LEAST_PROMPTS)
+    starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, most, dtype=int)
     prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
     prompts = np.random.default_rng(0).permutation(prompts)
 
@@ -107,23 +111,23 @@ def measure(corpus: Corpus, target: js.Transformer, contenders: dict[str, Any]) 
 
     # `Adaptive` times itself in its first call, which must therefore run alone.
     fixed = [k for k, v in contenders.items() if not isinstance(v["drafter"], js.Adaptive)]
-    calls = [functools.partial(run, name, batch, 0.0) for name in fixed for batch in BATCHES]
+    calls = [functools.partial(run, name, batch, 0.0) for name in fixed for batch in batches]
     _, seconds = timed(lambda: side_by_side(calls))
     print(f"Compiling {len(calls)} loops side by side took {seconds:.0f} s.")
 
     def rows(temperature: float) -> Iterator[list[str]]:
         plain: dict[int, float] = {}
         for name in contenders:
-            rounds = int(run(name, max(BATCHES), temperature)[0].stats.rounds.sum())
-            cells = [name, f"{max(BATCHES) * NEW_TOKENS / rounds:.2f}"]
-            for batch in BATCHES:
+            rounds = np.mean([each.stats.rounds for each in run(name, max(batches), temperature)])
+            cells = [name, f"{NEW_TOKENS / rounds:.2f}"]
+            for batch in batches:
                 seconds = median_seconds(functools.partial(run, name, batch, temperature))
                 rate = max(batch, LEAST_PROMPTS) * NEW_TOKENS / seconds
                 speed = rate / plain.setdefault(batch, rate)
                 cells.append(f"{rate:,.0f} tokens/s" if name == "plain" else f"{speed:.2f}x")
             yield cells
 
-    header = ["Drafter", "Tokens a round", *(f"Batch {batch}" for batch in BATCHES)]
+    header = ["Drafter", "Tokens a round", *(f"Batch {batch}" for batch in batches)]
     for temperature in TEMPERATURES:
         print_table(f"Temperature {temperature:g}", header, rows(temperature))
 
@@ -133,6 +137,8 @@ def main() -> None:
     default = Path(__file__).parents[1] / "data" / "byte_level"
     parser.add_argument("--folder", type=Path, default=default, help="keeps the trained weights")
     parser.add_argument("--train-only", action="store_true")
+    parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
+    parser.add_argument("--drafters", nargs="+", help="beside plain decoding; default: all")
     args, corpus = parser.parse_args(), python_corpus()
     if not (args.folder / "recurrent").exists():
         train(corpus, args.folder)
@@ -140,7 +146,9 @@ def main() -> None:
         if not (args.folder / name).exists():
             train_network(name, corpus, args.folder)
     if not args.train_only:
-        measure(corpus, *load(args.folder))
+        target, contenders = load(args.folder)
+        chosen = {"plain": contenders["plain"]} | choose("--drafters", args.drafters, contenders)
+        measure(corpus, target, chosen, args.batches)
 
 
 if __name__ == "__main__":
