@@ -45,14 +45,26 @@ def ancestry(parents):
     return mask
 
 
-def test_chunks_equal_the_rule_token_by_token():
-    tokens = random_tokens(150)
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_chunks_equal_the_rule_token_by_token(on_cpu, monkeypatch):
+    monkeypatch.setattr("jaxspec.models.network.delta_rule.on_cpu", lambda: on_cpu)
+    tokens, run = random_tokens(150), jax.jit(lambda state, tokens: run_chain(state, tokens))
+    # LAPACK's solver can deadlock a CPU.
+    assert ("triangular_solve" in str(run.trace(STATE, tokens).jaxpr)) != on_cpu
     wanted, states = token_by_token(tokens, range(-1, 149))
-    outputs, writes = jax.jit(run_chain)(STATE, tokens)
+    outputs, writes = run(STATE, tokens)
     np.testing.assert_allclose(outputs[0], wanted, atol=1e-5)
     for count, state in [(0, STATE[0]), (77, states[76])]:
         after = jax.jit(absorb)(STATE, writes, np.array([count]))
         np.testing.assert_allclose(after[0], state, atol=1e-5 if count else 0)
+
+
+def test_one_key_written_again_and_again_loses_no_precision():
+    """The worst case of the triangular system, whose powers grow like binomial coefficients."""
+    tokens = random_tokens(64)
+    tokens.keys[:], tokens.log_decays[:], tokens.strengths[:] = tokens.keys[:, :1], 0, 1
+    wanted = token_by_token(tokens, range(-1, 63))[0]
+    np.testing.assert_allclose(jax.jit(run_chain)(STATE, tokens)[0][0], wanted, atol=1e-5)
 
 
 @pytest.mark.parametrize("split", [4, 15])  # Each way to solve, with and without pending nodes.

@@ -17,12 +17,14 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.mesh import vary, varying_axes
 from jaxspec.core.modes import scan
 from jaxspec.core.pytree import pytree
 from jaxspec.ops.xla.contract import contract
+from jaxspec.ops.xla.control import on_cpu
 
 T = TypeVar("T")
 
@@ -133,14 +135,35 @@ def _fades(
 def _solve(lower: Float[Array, "*A N N"], right: Float[Array, "*A N V"]) -> Float[Array, "*A N V"]:
     """`x` with `x + tril(lower, -1) @ x == right`."""
     count = lower.shape[-1]
-    if count > _FEW_NODES:
-        return jax.lax.linalg.triangular_solve(
-            lower, right, left_side=True, lower=True, unit_diagonal=True
-        )
-    strict = jnp.tril(lower, -1)
-    for node in range(count - 1):
-        right -= strict[..., node, None] * right[..., node, None, :]
-    return right
+    if count <= _FEW_NODES:
+        strict = jnp.tril(lower, -1)
+        for node in range(count - 1):
+            right -= strict[..., node, None] * right[..., node, None, :]
+        return right
+    # On a CPU each call of the solver waits for XLA's other threads, so enough at once deadlock.
+    if on_cpu():
+        return _times(_inverse(lower), right)
+    return jax.lax.linalg.triangular_solve(
+        lower, right, left_side=True, lower=True, unit_diagonal=True
+    )
+
+
+def _inverse(lower: Float[Array, "*A N N"]) -> Float[Array, "*A N N"]:
+    """That of `I + tril(lower, -1)`. Each step joins the diagonal blocks in pairs."""
+    count = lower.shape[-1]
+    rows, columns = np.indices((count, count))
+
+    def joining(level: int) -> Array:
+        return jnp.where((rows > columns) & ((rows ^ columns) >> level == 1), lower, 0)
+
+    inverse = jnp.eye(count, dtype=lower.dtype) - joining(0)
+    for level in range(1, (count - 1).bit_length()):
+        inverse -= _times(inverse, _times(joining(level), inverse))
+    return inverse
+
+
+def _times(left: Array, right: Array) -> Array:
+    return contract("...nc,...cv->...nv", left, right)
 
 
 def _without_faults(nodes: T) -> tuple[T, Bool[Array, "B N H"]]:
