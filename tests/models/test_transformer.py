@@ -84,9 +84,11 @@ def test_float32_products_ask_accelerators_for_full_precision():
     assert all("precision = [HIGHEST, HIGHEST]" in product for product in products)
 
 
-def test_rotary_angles_are_exact_far_into_a_sequence():
-    positions = np.array([[5, 2, 10**9 + 5, 10**9 + 2]])
-    cos, sin = jax.jit(rotation, static_argnums=0)(tiny_model().config.attention, positions)
+@pytest.mark.parametrize("on_cpu", [True, False])
+def test_rotary_angles_are_exact_far_into_a_sequence(on_cpu, monkeypatch):
+    monkeypatch.setattr("jaxspec.models.network.rotary.on_cpu", lambda: on_cpu)
+    positions, config = np.array([[5, 2, 10**9 + 5, 10**9 + 2]]), tiny_model().config.attention
+    cos, sin = jax.jit(lambda positions: rotation(config, positions))(positions)
     turns = (np.asarray(cos) + 1j * np.asarray(sin))[0, :, 0]
     np.testing.assert_allclose(turns[0] / turns[1], np.exp([3j, 0.03j]), atol=1e-6)
     np.testing.assert_allclose(turns[2] / turns[3], np.exp([3j, 0.03j]), atol=1e-6)

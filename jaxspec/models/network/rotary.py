@@ -10,6 +10,7 @@ from jaxtyping import Array
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
 from jaxspec.models.network.window import Window
 from jaxspec.ops.parts import Rotation
+from jaxspec.ops.xla.control import on_cpu
 
 _TURN = 2**32
 
@@ -31,7 +32,15 @@ def rotation(config: AttentionConfig, positions: Array) -> Rotation:
     phases = (positions.astype(jnp.uint32)[..., None, None] * steps).astype(jnp.int32)
     angles = phases.astype(jnp.float32) * (2 * np.pi / _TURN)
     magnitude = np.where(speeds, config.rope_magnitude, 1).astype(np.float32)
-    return Rotation(*(f(angles) * magnitude for f in (jnp.cos, jnp.sin)))
+    return Rotation(*(each * magnitude for each in _cosine_and_sine(angles)))
+
+
+def _cosine_and_sine(angles: Array) -> tuple[Array, Array]:
+    if not on_cpu():
+        return jnp.cos(angles), jnp.sin(angles)
+    # XLA takes sines for cheap, and would compute them again in each head, whatever the barriers.
+    point = jnp.exp(jax.lax.complex(jnp.zeros_like(angles), angles))
+    return point.real, point.imag
 
 
 class Rotations:

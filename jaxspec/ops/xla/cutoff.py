@@ -8,7 +8,7 @@ from jaxspec.ops.weights import log_weights
 from jaxspec.ops.xla.chunks import chunk_sums
 from jaxspec.ops.xla.control import in_groups, where_needed
 from jaxspec.ops.xla.row import LOWEST, Prefix, Row, load
-from jaxspec.ops.xla.search import search
+from jaxspec.ops.xla.search import measured, search
 from jaxspec.ops.xla.shortlist import SHORT_ROW, cut_shortlist
 
 
@@ -40,9 +40,12 @@ def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: boo
 
 
 def _filter(row: Row, needed: Bool[Array, "*R"], kept: Prefix) -> Prefix:
+    if row.vocab.axis is None and row.size <= SHORT_ROW:
+        # The whole row would be sorted, which min-p alone can do without.
+        by_rank = needed & ((row.top_k > 0) | (row.top_p < 1))
+        by_floor = measured(row, row.floor, kept.last_id)
+        return where_needed(by_rank, lambda: cut_shortlist(row)[0], by_floor, row.vocab)
     if row.vocab.axis is None:
         kept, settled = cut_shortlist(row)
         needed &= ~settled
-        if row.size <= SHORT_ROW:
-            return kept
     return in_groups(needed, search, row, kept, row.vocab, row.size)

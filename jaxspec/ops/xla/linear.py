@@ -12,7 +12,7 @@ from jaxspec.ops.xla.control import on_cpu
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64
-_VECTOR, _HALF_VECTOR = 8, 4
+_VECTOR = 8
 
 
 def linear(
@@ -59,7 +59,7 @@ def _float32_on_cpu(rows: Array, weight: Array) -> Array:
         return contract("ni,oi->no", rows, weight)
     # XLA's kernels repack the right operand on every call and stream the left, so the weights go
     # left, and the barrier stops XLA from swapping them back. A ragged last vector is slow.
-    padding = -len(rows) % (_HALF_VECTOR if len(rows) <= _HALF_VECTOR else _VECTOR)
+    padding = -len(rows) % _VECTOR if 2 * len(rows) > _VECTOR else 0
     columns = jnp.pad(rows, ((0, padding), (0, 0))).T
     return jax.lax.optimization_barrier(contract("oi,in->on", weight, columns)).T
 

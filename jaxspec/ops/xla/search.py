@@ -63,16 +63,17 @@ def search(row: Row, needed: Bool[Array, "*R"]) -> Prefix:
 
         found = where_needed(filtered, stricter, last, vocab)
         found = found.or_stricter(_Last(jnp.where(second, row.floor, LOWEST), all_ties))
-        return select(filtered | second, _measured(row, found), kept)
+        return select(filtered | second, measured(row, *found), kept)
 
     everything = Prefix(lowest, all_ties, row.total, all_ties)
     return in_turn(apply, everything, by_count.any(), vocab)
 
 
-def _measured(row: Row, last: _Last) -> Prefix:
-    kept = in_prefix(row.logits, row.vocab.ids(row.logits), *(each[..., None] for each in last))
+def measured(row: Row, value: Float[Array, "*R"], last_id: Int[Array, "*R"]) -> Prefix:
+    """The prefix that ends there."""
+    kept = in_prefix(row.logits, row.vocab.ids(row.logits), value[..., None], last_id[..., None])
     mass = row.vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
-    return Prefix(*last, mass, row.vocab.sum(kept, jnp.int32))
+    return Prefix(value, last_id, mass, row.vocab.sum(kept, jnp.int32))
 
 
 def _select(
