@@ -1,5 +1,7 @@
 """Lets a large pytree pass to `jit` many times, and be taken apart only once."""
 
+from collections.abc import Iterable
+
 import jax
 
 from jaxspec.core.types import PyTree
@@ -13,8 +15,9 @@ class Flattened:
     """
 
     def __init__(self, tree: PyTree) -> None:
-        self._tree, self.structure = tree, jax.tree.structure(tree)
-        self._parts = [(x, _is_variable(x)) for x in jax.tree.leaves(tree, _is_variable)]
+        parts, outer = jax.tree.flatten(tree, _is_variable)
+        self._tree, self.structures = tree, (outer, jax.tree.structure(parts))
+        self._parts = [(part, _is_variable(part)) for part in parts]
 
     def __getattr__(self, name: str) -> PyTree:
         return getattr(self._tree, name)
@@ -31,8 +34,11 @@ def _is_variable(node: PyTree) -> bool:
     return hasattr(type(node), "get_raw_value") and jax.tree_util.all_leaves([node.get_raw_value()])
 
 
+def _rebuilt(structures: PyTree, leaves: Iterable[PyTree]) -> PyTree:
+    outer, of_parts = structures
+    return outer.unflatten(of_parts.unflatten(leaves))
+
+
 jax.tree_util.register_pytree_node(
-    Flattened,
-    lambda node: (node.leaves(), node.structure),
-    lambda structure, leaves: structure.unflatten(leaves),
+    Flattened, lambda node: (node.leaves(), node.structures), _rebuilt
 )

@@ -27,12 +27,12 @@ def with_costs(
     adaptive = decoder.drafter
     if not isinstance(adaptive, Adaptive) or adaptive.costs is not None:
         return decoder, state
-    if is_traced((decoder, state)) or jax.process_count() > 1:
+    leaves, structure = jax.tree.flatten((decoder, state))
+    if is_traced(leaves) or jax.process_count() > 1:
         raise ValueError(
             "Adaptive needs costs= under jit or vmap, and with several processes; got None. "
             "Get them from measure_costs, in one process and outside jit"
         )
-    leaves, structure = jax.tree.flatten((decoder, state))
     shapes = structure, *map(jax.typeof, leaves)
     if shapes not in _measured:
         # Costs are data, so the program that is timed is the one that then runs.

@@ -35,6 +35,8 @@ from jaxspec.models.network.paged_cache import PagedCache
 # small model's round, whereas a large model loses more by running idle rounds at the end.
 _SMALL_MODEL_BYTES = 2**28
 _ROUNDS_PER_TEST = 4
+# A plain round tells `Adaptive` little, and choosing anew after each would slow a small model.
+_ROUNDS_OF_A_REST = 8
 
 
 def generate(
@@ -72,10 +74,10 @@ def generate(
         **options: `num_samples`, `logprobs` and the other arguments of `init`.
     """
     check_options("generate", options)
-    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    decoder = as_decoder(model, drafter, processors, verifier, backend).held()
     state = init(
         key,
-        model,
+        decoder.model,
         prompts,
         params,
         max_new_tokens=max_new_tokens,
@@ -190,9 +192,17 @@ def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingSta
                 now = jax.lax.fori_loop(0, _ROUNDS_PER_TEST, lambda _, now: one_round(now), now)
             else:
                 now = one_round(now)
+            return now
+
+        def stint(now: _Progress) -> _Progress:
+            if is_adaptive and not fixed.max_depth:
+                end = now.rounds + _ROUNDS_OF_A_REST
+                now = jax.lax.while_loop(lambda now: goes_on(now) & (now.rounds < end), body, now)
+            else:
+                now = body(now)
             return now._replace(choice=choose(now.state))
 
-        return jax.lax.while_loop(lambda now: goes_on(now) & (now.choice == index), body, start)
+        return jax.lax.while_loop(lambda now: goes_on(now) & (now.choice == index), stint, start)
 
     # Loops in a row, since XLA may copy a cache that passes through the branches of a switch.
     def each_length_in_turn(now: _Progress) -> _Progress:

@@ -71,7 +71,7 @@ def init(
         prefill_chunk_size: How many tokens of each prompt one pass of prefill takes.
         backend: `"xla"` keeps the models' attention and caches off the kernels during prefill.
     """
-    decoder = as_decoder(model, drafter, processors)
+    decoder = as_decoder(model, drafter, processors).held()
     records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
     sequences = Sequences.start(
         prompts,
@@ -90,7 +90,7 @@ def init(
     outline = Outline.of(decoder)
     state = _blank_state(key, sequences, params, stop, decoder.processors, outline, records)
     with backend_scope(backend):
-        cache, drafter_state = _prefill(model, sequences, drafter, chunk_size)
+        cache, drafter_state = _prefill(decoder.model, sequences, drafter, chunk_size)
     state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
     if num_samples == 1:
         return state

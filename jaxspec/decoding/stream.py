@@ -48,11 +48,11 @@ def stream(
             text, and its text ends with that string.
     """
     check_options("stream", options)
-    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    decoder = as_decoder(model, drafter, processors, verifier, backend).held()
     stop_strings = as_stop_strings(stop_strings, tokenizer)
     state = init(
         key,
-        model,
+        decoder.model,
         prompts,
         params,
         max_new_tokens=max_new_tokens,
@@ -67,7 +67,7 @@ def stream(
         row: RowReader(row, tokenizer, stop_strings, ids[row, :length])
         for row, length in enumerate(lengths)
     }
-    return _chunks(decoder.held(), state, readers)
+    return _chunks(decoder, state, readers)
 
 
 def _chunks(

@@ -123,6 +123,10 @@ def test_a_model_is_taken_apart_once_however_many_rounds_run():
     flattenings.clear()
     assert len(next(pool).tokens) == 8
     assert not flattenings
+    for _ in range(2):  # The first call traces.
+        flattenings.clear()
+        js.generate(KEY, model, [[1]], max_new_tokens=8)
+    assert len(flattenings) == 1
 
 
 @pytest.mark.parametrize("call", [js.stream, js.generate_many])
