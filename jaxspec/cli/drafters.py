@@ -126,16 +126,17 @@ def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     from jaxspec.drafters.loading import toy_drafter  # Flax takes a while to import.
     from jaxspec.models.toy import toy_heads
 
-    drafters: dict[str, Drafter] = {"draft model": ModelDrafter(draft, length=3)}
+    medusa, recurrent = toy_heads()
+    # A CPU pays for each node and each pass of a drafter, and this has few of both.
+    drafters: dict[str, Drafter] = {"recurrent": RecurrentDrafter(recurrent, paths=1, length=3)}
     if not every:
         return drafters
-    medusa, recurrent = toy_heads()
     return drafters | {
+        "draft model": ModelDrafter(draft, length=3),
         "n-gram": NgramDrafter(),
         "lookahead": LookaheadDrafter(),
         "recycling": RecyclingDrafter(tree=16),
         "Medusa": MedusaDrafter(medusa, tree=16),
-        "recurrent": RecurrentDrafter(recurrent, paths=4, length=4),
         "EAGLE-3": toy_drafter("eagle"),
         "DSpark": toy_drafter("block"),
     }

@@ -19,7 +19,11 @@ from tests.tables import table_model
 pytestmark = pytest.mark.usefixtures("alphabet")
 
 
-def test_demo_colours_the_accepted_drafts_and_compares_speeds(run):
+def test_demo_colours_the_accepted_drafts_and_compares_speeds(run, monkeypatch):
+    def for_demo(draft, every):
+        return {"draft model": js.ModelDrafter(draft, length=3)}
+
+    monkeypatch.setattr(drafters, "for_demo", for_demo)  # The toy heads do not fit a table.
     status, out, _ = run("demo a --max-new-tokens 9 --color always")
     assert status == 0
     assert "\033[32mbcd\033[0me\033[32mfgh\033[0mi\033[32mj\033[0m" in out

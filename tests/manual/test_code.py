@@ -10,6 +10,8 @@ from pathlib import Path
 
 import pytest
 
+from jaxspec import cli
+
 ROOT = Path(__file__).parents[2]
 # Blocks fenced `py` are fragments, and do not run.
 BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
@@ -47,6 +49,12 @@ def run(monkeypatch, tmp_path):
         exec(compile(program, main.__file__, "exec"), vars(main))
 
     return run
+
+
+@pytest.mark.manual
+def test_the_demo_drafts_well_and_keeps_the_plain_text(capsys):
+    assert cli.main(["demo"]) == 0
+    assert re.search(r"recurrent +2\.\d\d .* yes\n", capsys.readouterr().out)
 
 
 @pytest.mark.manual
