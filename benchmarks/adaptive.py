@@ -16,7 +16,7 @@ import numpy as np
 import jaxspec as js
 from benchmarks.clock import timed
 from benchmarks.drafters import add_model_arguments, choose, line_up, load
-from benchmarks.generation.timing import print_table
+from benchmarks.generation.timing import print_table, side_by_side
 
 _TURNS = 5
 _LEAST_PROMPTS = 4
@@ -71,6 +71,9 @@ def main() -> None:
         return [name, str(batch), f"{adaptive:.2f}", speeds, f"{same.sum()}/{len(same)}"]
 
     chosen = choose("--drafters", args.drafters, named).items()
+    # Given costs, `Adaptive` compiles without timing itself, which it must do alone.
+    programs = [None, *([*contenders(each.drafter).values()][-1] for _, each in chosen)]
+    side_by_side(functools.partial(run, x, batch) for x in programs for batch in args.batches)
     rows = (row(name, each.drafter, batch) for name, each in chosen for batch in args.batches)
     header = ["Drafter", "Batch", "Adaptive", "Fixed lengths", "The plain text"]
     print_table("Times as fast as plain decoding", header, rows)

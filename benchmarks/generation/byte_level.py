@@ -5,7 +5,7 @@ import functools
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import NotRequired, TypedDict
 
 import jax
 import numpy as np
@@ -39,6 +39,13 @@ TEMPERATURES = (0.0, 1.0)
 LEAST_PROMPTS = 8
 
 
+class Options(TypedDict):
+    """A contender's arguments to `generate`."""
+
+    drafter: js.Drafter | None
+    verifier: NotRequired[str]
+
+
 def train(corpus: Corpus, folder: Path) -> None:
     ((target, draft), report), seconds = timed(lambda: train_pair(RECIPE, corpus))
     print(f"The target and its draft took {seconds:.0f} s. {report}")
@@ -64,8 +71,7 @@ def train_network(name: str, corpus: Corpus, folder: Path) -> None:
     js.save_drafter(drafter, folder / name)
 
 
-def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
-    """The target, and each contender's arguments to `generate`."""
+def load(folder: Path) -> tuple[js.Transformer, dict[str, Options]]:
     target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
     medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
     assert isinstance(medusa, js.MedusaHeads)
@@ -84,22 +90,30 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Any]]:
         "EAGLE-3, tree": replace(eagle, tree=32),
         "DSpark": block,
     }
-    contenders = {name: {"drafter": drafter} for name, drafter in drafters.items()}
-    contenders["draft model, block"] = contenders["draft model"] | {"verifier": "block"}
+    contenders = {name: Options(drafter=drafter) for name, drafter in drafters.items()}
+    for name in ("draft model", "EAGLE-3", "DSpark"):
+        contenders[f"{name}, block"] = {"drafter": drafters[name], "verifier": "block"}
     contenders["EAGLE-3, adaptive"] = {"drafter": js.Adaptive(eagle, lengths=[0, 3, eagle.length])}
     return target, contenders
 
 
+def untimed(options: Options) -> Options:
+    """The same program. Given costs, `Adaptive` does not time itself, which it must do alone."""
+    if not isinstance(drafter := options["drafter"], js.Adaptive):
+        return options
+    return {**options, "drafter": replace(drafter, costs=np.ones(len(drafter.lengths)))}
+
+
 def measure(
-    corpus: Corpus, target: js.Transformer, contenders: dict[str, Any], batches: list[int]
+    corpus: Corpus, target: js.Transformer, contenders: dict[str, Options], batches: list[int]
 ) -> None:
     most = max(*batches, LEAST_PROMPTS)
     starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, most, dtype=int)
     prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
     prompts = np.random.default_rng(0).permutation(prompts)
 
-    def run(name: str, batch: int, temperature: float) -> list[js.Generation]:
-        params, options = js.SamplingParams(temperature), contenders[name]
+    def run(options: Options, batch: int, temperature: float) -> list[js.Generation]:
+        params = js.SamplingParams(temperature)
         return [
             js.generate(
                 jax.random.key(n), target, part, params, max_new_tokens=NEW_TOKENS, **options
@@ -109,19 +123,21 @@ def measure(
             )
         ]
 
-    # `Adaptive` times itself in its first call, which must therefore run alone.
-    fixed = [k for k, v in contenders.items() if not isinstance(v["drafter"], js.Adaptive)]
-    calls = [functools.partial(run, name, batch, 0.0) for name in fixed for batch in batches]
+    calls = [
+        functools.partial(run, untimed(x), n, 0.0) for x in contenders.values() for n in batches
+    ]
     _, seconds = timed(lambda: side_by_side(calls))
     print(f"Compiling {len(calls)} loops side by side took {seconds:.0f} s.")
 
     def rows(temperature: float) -> Iterator[list[str]]:
         plain: dict[int, float] = {}
-        for name in contenders:
-            rounds = np.mean([each.stats.rounds for each in run(name, max(batches), temperature)])
+        for name, options in contenders.items():
+            rounds = np.mean(
+                [each.stats.rounds for each in run(options, max(batches), temperature)]
+            )
             cells = [name, f"{NEW_TOKENS / rounds:.2f}"]
             for batch in batches:
-                seconds = median_seconds(functools.partial(run, name, batch, temperature))
+                seconds = median_seconds(functools.partial(run, options, batch, temperature))
                 rate = max(batch, LEAST_PROMPTS) * NEW_TOKENS / seconds
                 speed = rate / plain.setdefault(batch, rate)
                 cells.append(f"{rate:,.0f} tokens/s" if name == "plain" else f"{speed:.2f}x")
