@@ -5,13 +5,17 @@ import time
 from collections.abc import Iterator
 
 from jaxspec.cli import json_lines
+from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.reading import Chunk
 
 
 def print_text(chunks: Iterator[Chunk]) -> None:
     """Streams the text to standard output, and a summary to standard error."""
-    first = last = next(chunks)
+    with progress_bar(None)(
+        bar_format="Preparing. A first round compiles, which can take minutes."
+    ):
+        first = last = next(chunks)
     print(first.text, end="", flush=True)
     start = time.perf_counter()  # The first round also compiles and prefills.
     count = len(first.tokens)

@@ -40,6 +40,13 @@ def test_generate_streams_text_and_sums_up_apart(run):
     assert err.startswith("[7 tokens, ended by STOP_WORD, 3.50 tokens a round, 86% of drafts")
 
 
+def test_a_terminal_is_told_why_it_waits_until_the_text_begins(run, monkeypatch):
+    monkeypatch.setattr("sys.stderr.isatty", lambda: True)
+    _, out, err = run("generate a --model toy --max-new-tokens 5")
+    assert out == "bcdef\n"
+    assert re.match(r"\rPreparing[^\r]+\r +\r\[5 tokens", err)
+
+
 def test_generate_tells_no_drafts_from_rejected_ones(run):
     _, _, err = run("generate a --model toy --drafter ngram --draft-length 2 --max-new-tokens 5")
     assert err.startswith("[5 tokens, ended by LENGTH, no drafts, as none was found or worth")
