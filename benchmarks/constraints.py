@@ -1,17 +1,32 @@
-"""What a `Constraint` costs a chat model: its automaton, and a round beside one without.
+"""What a `Constraint` costs: its automaton, and a round beside one without.
 
-python -m benchmarks.constraints [--model NAME] [--batch-size N]
+The tokenizer is SmolLM2's. The weights are random, in the shape of its smallest model, whose quick
+rounds hide the least.
+
+    python -m benchmarks.constraints [--batches 1 64] [--dtype bfloat16]
 """
 
 import argparse
-import statistics
-import time
+from collections.abc import Callable
 
 import jax
+import jax.numpy as jnp
+import numpy as np
+from flax import nnx
 
 import jaxspec as js
+from benchmarks.clock import timed
+from benchmarks.generation.timing import print_table, side_by_side
 
-ROUNDS, REPEATS = 4, 7
+CONFIG = js.TransformerConfig(
+    vocab_size=49_152,
+    context_length=8192,
+    width=576,
+    num_layers=30,
+    num_heads=9,
+    num_kv_heads=3,
+    mlp_width=1536,
+)
 SCHEMA = {
     "properties": {
         "name": {"type": "string"},
@@ -22,41 +37,56 @@ SCHEMA = {
     "required": ["name", "born", "height", "pets"],
 }
 QUESTION = "Invent a person, and give their name, birthday, height and pets in JSON."
+DRAFTERS = {"No drafts": None, "4 drafts": js.NgramDrafter(4)}
+_ROUNDS, _TURNS = 16, 7
 
 
 def cost_of_a_round(
     model: js.Model, prompts: list[list[int]], drafter: js.Drafter | None, constraint: js.Constraint
 ) -> float:
     """As a multiple of a round without the constraint. The two take turns, and so share noise."""
-    chains, options = ([constraint], []), {"max_new_tokens": 64, "drafter": drafter}
-    states = [js.init(jax.random.key(0), model, prompts, processors=x, **options) for x in chains]
 
-    def seconds(state: js.DecodingState, chain: list[js.Constraint]) -> float:
-        start = time.perf_counter()
-        state = js.decode(state, model, drafter=drafter, processors=chain, max_rounds=ROUNDS)
-        assert state.output.stats.rounds.max() == ROUNDS, "every row ended while it was being timed"
-        return time.perf_counter() - start
+    def prepare(processors: list[js.Constraint]) -> Callable[[int], jax.Array]:
+        parts: js.PyTree = {"drafter": drafter, "processors": processors}
+        state = js.init(jax.random.key(0), model, prompts, max_new_tokens=128, **parts)
 
-    pairs = [[*map(seconds, states, chains)] for _ in range(1 + REPEATS)]
-    return statistics.median(on / off for on, off in pairs[1:])
+        def run(rounds: int) -> jax.Array:
+            return js.decode(state, model, max_rounds=rounds, **parts).output.stats.rounds
+
+        assert run(_ROUNDS).max() == _ROUNDS, "every row ended too soon"
+        return run
+
+    def seconds(run: Callable[[int], jax.Array]) -> float:
+        """Less those of a call without rounds, which dispatches and copies the state."""
+        return timed(lambda: run(_ROUNDS))[1] - timed(lambda: run(0))[1]
+
+    on, off = side_by_side([lambda: prepare([constraint]), lambda: prepare([])])
+    return float(np.median([seconds(on) / seconds(off) for _ in range(_TURNS)]))
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description="What a Constraint costs a chat model.")
-    parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--batch-size", type=int, default=1)
+    parser = argparse.ArgumentParser(description="What a Constraint costs.")
+    add = parser.add_argument
+    add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a copy's folder")
+    add("--batches", nargs="+", type=int, default=[1])
+    add("--dtype", default="float32")
     args = parser.parse_args()
-    model, tokenizer = js.load_model(args.model), js.load_tokenizer(args.model)
+    tokenizer = js.load_tokenizer(args.tokenizer)
+    model = js.Transformer(CONFIG, rngs=nnx.Rngs(0), dtype=jnp.dtype(args.dtype))
     js.Constraint.json({"type": "null"}, tokenizer)  # Reads the vocabulary.
 
-    start = time.perf_counter()
-    constraint = js.Constraint.json(SCHEMA, tokenizer)
+    constraint, seconds = timed(lambda: js.Constraint.json(SCHEMA, tokenizer))
     size = sum(leaf.nbytes for leaf in jax.tree.leaves(constraint))
-    print(f"Built in {time.perf_counter() - start:.2f} s; {size / 1e6:.2f} MB a row, with padding")
-    prompts = [tokenizer.encode_chat([{"role": "user", "content": QUESTION}])] * args.batch_size
-    for name, drafter in {"no drafts": None, "4 drafts": js.NgramDrafter(4)}.items():
-        cost = cost_of_a_round(model, prompts, drafter, constraint)
-        print(f"A round with {name}: {cost:.2f} times one without the constraint", flush=True)
+    print(f"Built in {seconds:.2f} s; {size / 1e6:.2f} MB a row, with padding")
+    prompt = tokenizer.encode_chat([{"role": "user", "content": QUESTION}])
+
+    def row(batch: int) -> list[str]:
+        costs = (cost_of_a_round(model, [prompt] * batch, x, constraint) for x in DRAFTERS.values())
+        return [str(batch), *(f"{cost:.2f}" for cost in costs)]
+
+    print_table(
+        "A round, as a multiple of one without", ["Batch", *DRAFTERS], map(row, args.batches)
+    )
 
 
 if __name__ == "__main__":

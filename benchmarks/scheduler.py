@@ -103,7 +103,7 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     return reading + 2 * (weights - model.embedding.size) * job.distinct_tokens / PEAK_FLOPS
 
 
-def peer_seconds(config: js.TransformerConfig, job: Job) -> float:
+def time_peer(config: js.TransformerConfig, job: Job, slots: int) -> None:
     """transformers' continuous batching, on random weights of the same shape."""
     import torch
     import transformers
@@ -123,7 +123,9 @@ def peer_seconds(config: js.TransformerConfig, job: Job) -> float:
     model = model.to("cuda" if on_gpu else "cpu").eval()
     settings = transformers.GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1)
     sizes: dict = {} if on_gpu else {"num_blocks": 64, "max_batch_tokens": 256}
-    batching = transformers.ContinuousBatchingConfig(allow_block_sharing=False, **sizes)
+    batching = transformers.ContinuousBatchingConfig(
+        allow_block_sharing=False, max_requests_per_batch=slots, **sizes
+    )
 
     def generate(manager: js.PyTree) -> None:
         for request in job.requests:
@@ -134,7 +136,9 @@ def peer_seconds(config: js.TransformerConfig, job: Job) -> float:
     with model.continuous_batching_context_manager(
         generation_config=settings, continuous_batching_config=batching
     ) as manager:
-        return [timed(lambda: generate(manager))[1] for _ in range(2)][-1]
+        print(f"transformers {transformers.__version__}, {model.config._attn_implementation}")
+        for turn in ("first", "second"):
+            print(f"mixed, {turn} run: {timed(lambda: generate(manager))[1]:.2f} s", flush=True)
 
 
 def main() -> None:
@@ -149,7 +153,7 @@ def main() -> None:
     config, shrink = (TINY, 16) if args.tiny else (CONFIG, 1)
     jobs, slots = make_jobs(config.vocab_size, shrink), SLOTS // shrink
     if args.peer:  # Apart, since JAX would take most of the GPU's memory.
-        print(f"mixed, transformers: {peer_seconds(config, jobs['mixed']):.2f} s")
+        time_peer(config, jobs["mixed"], slots)
         return
 
     model = js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
