@@ -36,8 +36,8 @@ from jaxspec.decoding.beam import beam_search
 from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.extend import extend
 from jaxspec.decoding.forward import forward_tokens
+from jaxspec.decoding.generate import decode, generate, measure_costs
 from jaxspec.decoding.jobs import Completion
-from jaxspec.decoding.loop import decode, generate, measure_costs
 from jaxspec.decoding.many import generate_many
 from jaxspec.decoding.options import Options
 from jaxspec.decoding.output import Generation, Stats

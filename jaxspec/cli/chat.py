@@ -14,9 +14,8 @@ from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.checks import static_int
 from jaxspec.core.limits import MAX_TOKENS, bucket
 from jaxspec.core.sequences import FinishReason
-from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.extend import extend
-from jaxspec.decoding.loop import drill_in_place, run_in_place
+from jaxspec.decoding.loop import priced_in_place, run_in_place
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState, as_decoder
@@ -87,7 +86,7 @@ class _Chat:
         state = self._begin_turn(given)
         reader = RowReader(0, self._tokenizer, self._stop_strings, self._history)
         reader.skip(Snapshot.of(state.output))
-        decoder, state = with_costs(self._decoder, state, drill_in_place)  # Not in each round.
+        decoder, state = priced_in_place(self._decoder, state)  # Not in each round.
         while True:
             state = run_in_place(decoder, state, np.ones(1, bool), 1, 0)
             chunk = reader.read(Snapshot.of(state.output), state.output)

@@ -14,7 +14,7 @@ import jax
 from jaxspec.cli import controls, drafters
 from jaxspec.cli.info import describe_backend
 from jaxspec.core.params import SamplingParams
-from jaxspec.decoding.loop import generate
+from jaxspec.decoding.generate import generate
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.stream import stream

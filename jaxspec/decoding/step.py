@@ -16,8 +16,7 @@ from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, PerRowBool
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
-from jaxspec.decoding.costs import with_costs
-from jaxspec.decoding.loop import drill_on_copy
+from jaxspec.decoding.loop import priced_on_copy
 from jaxspec.decoding.round import Round, run_round
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
 from jaxspec.drafters.adaptive import Adaptive
@@ -50,7 +49,7 @@ def step(
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     check_state(state, decoder)
     active = setting("active", active, bool)
-    return _step(with_costs(decoder, state, drill_on_copy)[0], state, active)
+    return _step(priced_on_copy(decoder, state), state, active)
 
 
 @jit_with_state

@@ -12,8 +12,7 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, KeyLike, PerRowInt, Prompts
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.costs import with_costs
-from jaxspec.decoding.loop import drill_in_place, run_in_place
+from jaxspec.decoding.loop import priced_in_place, run_in_place
 from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
@@ -74,7 +73,7 @@ def _chunks(
     decoder: Decoder, state: DecodingState, readers: dict[int, RowReader]
 ) -> Iterator[Chunk]:
     rows = np.arange(len(readers))
-    decoder, state = with_costs(decoder, state, drill_in_place)  # Looked up once, not each round.
+    decoder, state = priced_in_place(decoder, state)  # Looked up once, not each round.
     while readers:
         state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1, 0)
         snapshot = Snapshot.of(state.output)

@@ -12,7 +12,7 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.stop import Stop
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.loop import decode
+from jaxspec.decoding.generate import decode
 from jaxspec.decoding.start import init
 from jaxspec.processors.penalties import Penalties
 from jaxspec.testing.enumeration import Case

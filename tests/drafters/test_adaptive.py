@@ -73,6 +73,15 @@ def test_speculation_turns_on_as_a_batch_drains():
     assert choice([0] + [1] * 7) == 0
 
 
+@pytest.mark.parametrize("rounds", [3, 11])
+def test_a_rest_ends_with_the_call(rounds):
+    adaptive = forced(js.ModelDrafter(DRAFT), 0, [0, 4])
+    state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=[5, 200], drafter=adaptive)
+    decode = functools.partial(js.decode, state, AVOIDS_4, drafter=adaptive)
+    assert decode(max_rounds=rounds).output.lengths.tolist() == [min(rounds, 5), rounds]
+    assert decode(until_any=True).output.lengths.tolist() == [5, 5]
+
+
 def test_confidences_speak_for_the_depths_past_a_rejection():
     after = Acceptance.empty(2, 4).after(jnp.array([2, 0]), 3, jnp.array([[0.1, 0.9, 0.5]] * 2))
     assert after.tried.tolist() == [[1, 1, 0.5, 0], [0] * 4]
@@ -156,7 +165,7 @@ def clock(monkeypatch):
 
     monkeypatch.setattr(costs, "_measured", {})
     monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    for name in ("drill_in_place", "drill_on_copy"):
+    for name in ("_drill_in_place", "_drill_on_copy"):
         monkeypatch.setattr(loop, name, timed(getattr(loop, name)))
     return drills
 
@@ -182,7 +191,7 @@ def test_slow_first_rounds_do_not_make_drafts_look_cheap(monkeypatch):
 
     monkeypatch.setattr(costs, "_measured", {})
     monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(loop, "drill_on_copy", drill)
+    monkeypatch.setattr(loop, "_drill_on_copy", drill)
     adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
     state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive)
     assert js.measure_costs(state, AVOIDS_4, drafter=adaptive)[2] == pytest.approx(3, rel=0.06)

@@ -1,0 +1,125 @@
+"""`generate` and `decode`: the checked ways into the loop."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Unpack
+
+import numpy as np
+from jaxtyping import Array
+
+from jaxspec.core.checks import is_traced, require, setting
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import Processor
+from jaxspec.core.stop import Stop
+from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts, PyTree
+from jaxspec.core.verifier import Verifier
+from jaxspec.decoding.loop import priced_on_copy, run_in_place, run_on_copy
+from jaxspec.decoding.options import Options, check_options
+from jaxspec.decoding.output import Generation
+from jaxspec.decoding.start import init
+from jaxspec.decoding.state import DecodingState, as_decoder, check_state
+from jaxspec.drafters.adaptive import Adaptive
+
+
+def generate(
+    key: KeyLike,
+    model: Model,
+    prompts: Prompts,
+    params: SamplingParams | None = None,
+    *,
+    max_new_tokens: PerRowInt,
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    verifier: Verifier | str = "auto",
+    backend: Backend = "auto",
+    **options: Unpack[Options],
+) -> Generation:
+    """Continues each prompt until an EOS, a stop word or its limit: `init`, then `decode`.
+
+    With any drafter, greedy output equals plain greedy output, and sampled output has the target's
+    distribution. New weights, parameters or ids of the same shapes do not recompile.
+
+    Args:
+        key: One key, from which each prompt's is derived by its index, or one for each prompt.
+        model: The target.
+        prompts: Lists of ids; an array `[B, T]`; or a tuple of such an array, padded at the end,
+            and lengths `[B]`. The last two may be traced.
+        params: A `SamplingParams`; by default, temperature 1 and no filter.
+        max_new_tokens: A scalar or `[B]`.
+        drafter: A `Drafter`, or None for plain decoding.
+        processors: A list of `Processor`s, run in order before the temperature.
+        stop: A `Stop`; by default, the model's EOS ids.
+        verifier: A name or a `Verifier`. `"auto"` takes rejection sampling for sampled drafts and
+            `"match"` for others. Under `"match"`, a key gives the text of plain sampling.
+        backend: `"auto"`, `"xla"` or `"pallas"`.
+        **options: `num_samples`, `logprobs` and the other arguments of `init`.
+    """
+    check_options("generate", options)
+    decoder = as_decoder(model, drafter, processors, verifier, backend).held()
+    state = init(
+        key,
+        decoder.model,
+        prompts,
+        params,
+        max_new_tokens=max_new_tokens,
+        drafter=drafter,
+        processors=decoder.processors,
+        stop=stop,
+        backend=backend,
+        **options,
+    )
+    every_row = np.ones(len(state.keys), bool)
+    # A tracer has no buffer to donate, and under `vmap` JAX warns of that.
+    run = run_on_copy if is_traced((decoder, state)) else run_in_place
+    return run(decoder, state, every_row, MAX_TOKENS, 0).output
+
+
+def decode(
+    state: DecodingState,
+    model: Model,
+    *,
+    drafter: Drafter | None = None,
+    processors: Sequence[Processor] = (),
+    verifier: Verifier | str = "auto",
+    active: PerRowBool = True,
+    backend: Backend = "auto",
+    max_rounds: IntLike | Array | None = None,
+    until_any: bool | Array = False,
+) -> DecodingState:
+    """Runs `step`, whose arguments it shares, until all active rows have finished.
+
+    Args:
+        max_rounds: If given, returns after this many rounds at the latest.
+        until_any: Whether to return as soon as one running row finishes.
+    """
+    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    check_state(state, decoder)
+    limit = setting("max_rounds", MAX_TOKENS if max_rounds is None else max_rounds, int)
+    require("max_rounds", limit, lambda n: n >= 0, "at least 0")
+    active, until_any = setting("active", active, bool), setting("until_any", until_any, bool)
+    return run_on_copy(decoder, state, active, limit, until_any * 1)
+
+
+def measure_costs(
+    state: DecodingState,
+    model: Model,
+    *,
+    drafter: Adaptive,
+    processors: Sequence[Processor] = (),
+    verifier: Verifier | str = "auto",
+    backend: Backend = "auto",
+) -> dict[int, float]:
+    """The `costs` that an `Adaptive` drafter needs under `jit`, for the shapes of `state`.
+
+    They are a round's time at each length, as multiples of the first. It takes `step`'s arguments.
+    """
+    if not isinstance(drafter, Adaptive):
+        raise TypeError(f"drafter must be an Adaptive; got {type(drafter).__name__}")
+    decoder = as_decoder(model, replace(drafter, costs=None), processors, verifier, backend)
+    check_state(state, decoder)
+    priced: PyTree = priced_on_copy(decoder, state).drafter
+    return dict(zip(priced.lengths, priced.costs.tolist(), strict=True))
