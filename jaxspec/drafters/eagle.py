@@ -101,7 +101,9 @@ class EagleDrafter:
         block = Block(seen.next_tokens, state.cache.lengths[:, None] + steps, causal)
         guesses, entries = network(target, states, state.cache, block)
         guess = select(seen.count > 0, gather(guesses, seen.count - 1), state.guess)
-        return _State(state.cache.commit(entries, steps, seen.count), guess)
+        # The new entries do not wait for attention, so XLA would copy the cache that it reads.
+        guess, count = jax.lax.optimization_barrier((guess, seen.count))
+        return _State(state.cache.commit(entries, steps, count), guess)
 
     def propose(self, state: _State, context: DraftContext) -> DraftTree:
         network, target = self.network, context.target
