@@ -78,7 +78,7 @@ class BlockDrafter(HasLength):
             return None, network.vocabulary.widen(network.biased(unbiased[:, depth], token))
 
         _, logits = follow(None, context.root, 0)
-        tree, _ = sampled_chain(context, self.length, logits, follow, None)
+        tree, _ = sampled_chain(context, self.length, logits, follow, None, is_quick=True)
         return replace(tree, scratch=states)
 
     def confidences(self, tree: DraftTree) -> Array | None:

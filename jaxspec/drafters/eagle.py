@@ -120,7 +120,8 @@ class EagleDrafter:
 
         logits = network.logits(target, state.guess)
         if self.tree is None:
-            return sampled_chain(context, self.length, logits, follow, self._root(state, 1))[0]
+            root = self._root(state, 1)
+            return sampled_chain(context, self.length, logits, follow, root, is_quick=True)[0]
         sizes = {"length": self.length, "paths": self.paths, "nodes": self.tree}
         return dynamic_tree(context, logits, grow, self._root(state, self.paths), **sizes)
 

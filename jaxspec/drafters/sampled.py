@@ -12,9 +12,12 @@ from jaxspec.core.modes import scan
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
+from jaxspec.ops.backend import choose_backend, is_partitioned
 from jaxspec.sampling import sample
 
 T = TypeVar("T")
+
+_UNROLLED = 16
 
 
 class _Draft(NamedTuple):
@@ -30,12 +33,15 @@ def sampled_chain(
     logits: Float[Array, "B V"],
     follow: Callable[[T, Array, Array], tuple[T, Array]],
     carry: T,
+    *,
+    is_quick: bool = False,
 ) -> tuple[DraftTree, T]:
     """A chain of `length` drafts, and the last carry.
 
     Args:
         logits: Those after the root.
         follow: Maps a carry, a draft `[B]` and its depth to a new carry and the logits after it.
+        is_quick: Whether `follow` is so short that a loop's own launches would matter on a GPU.
     """
 
     def extend(last: tuple[Array, T, PyTree], depth: Array) -> tuple[PyTree, _Draft]:
@@ -47,15 +53,23 @@ def sampled_chain(
 
     first = _draw(context, context.processor_state, logits, 1)
     start = first.token, carry, context.processor_state
-    (_, carry, _), rest = scan(extend, start, jnp.arange(1, length))
+    unroll = _UNROLLED if is_quick and _draws_on_kernels(context, logits) else 1
+    (_, carry, _), rest = scan(extend, start, jnp.arange(1, length), unroll)
     drafts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest)
     # A drafter that fails ends its chain there, and the target carries on.
     num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)
     drawn_from = None if context.matched else drafts.logits
-    tree = DraftTree.chain(
-        context.root, drafts.token, num_drafts, logits=drawn_from, params=drafts.params
-    )
+    # Stacking parameters that no processor has changed would take four launches a draft.
+    params = drafts.params if context.processors.processors else context.params
+    params = params.broadcast(drafts.token.shape)
+    tree = DraftTree.chain(context.root, drafts.token, num_drafts, logits=drawn_from, params=params)
     return tree, carry
+
+
+def _draws_on_kernels(context: DraftContext, logits: Array) -> bool:
+    """A twin's draw takes too long to compile for each depth to have its own."""
+    backend = choose_backend(context.backend, vocab_size=logits.shape[-1])
+    return backend.name == "pallas" and not is_partitioned(logits)
 
 
 def _draw(

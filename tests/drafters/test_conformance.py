@@ -10,6 +10,7 @@ import re
 from dataclasses import dataclass, replace
 from typing import Any
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -288,3 +289,17 @@ def test_a_verifier_refuses_the_drafters_that_it_is_not_exact_for(name, verifier
 
 def test_typical_acceptance_keeps_greedy_output_but_not_the_distribution():
     assert whole_sequence_p_value("ngram", "typical", 1) < SIGNIFICANCE
+
+
+@pytest.mark.parametrize("name", ["eagle3", "dspark"])
+def test_a_chain_that_is_unrolled_and_unprocessed_is_the_same(name, monkeypatch):
+    params = js.SamplingParams([0.5, 1.0, 2.0], top_p=[1.0, 0.6, 0.9])
+
+    def first_round(*processors):
+        parts = {"drafter": drafter(name), "processors": processors}
+        state = js.init(jax.random.key(0), TARGET, PROMPTS[:3], params, max_new_tokens=9, **parts)
+        return js.step(state, TARGET, **parts).tree
+
+    rolled = first_round(js.Penalties())
+    monkeypatch.setattr("jaxspec.drafters.sampled._draws_on_kernels", lambda *_: True)
+    chex.assert_trees_all_close(first_round(), rolled, atol=1e-5)

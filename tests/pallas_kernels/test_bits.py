@@ -113,15 +113,27 @@ def test_a_place_in_a_tree_changes_nothing(shape, rows):
     assert output.stats.rounds.max() <= NEW_TOKENS // 4
 
 
+def network(cls, model, **options):
+    config, profile = dataclasses.replace(model.config, num_layers=1), js.TargetProfile.of(model)
+    return cls(profile, config, [-1, 0], rngs=nnx.Rngs(0), dtype=model.dtype, **options)
+
+
+DRAFTERS = {
+    "n-gram": lambda model: js.NgramDrafter(),
+    "model": js.ModelDrafter,
+    "lookahead": lambda model: js.LookaheadDrafter(),
+    "EAGLE-3": lambda model: js.EagleDrafter(network(js.EagleNetwork, model), 3),
+    "DSpark": lambda model: js.BlockDrafter(
+        network(js.BlockNetwork, model, block_size=4, mask_token=0, markov_rank=64)
+    ),
+}
+
+
 @pytest.mark.gpu
-@pytest.mark.parametrize("drafter", ["n-gram", "model", "lookahead"])
+@pytest.mark.parametrize("drafter", DRAFTERS)
 def test_a_drafter_changes_nothing(drafter):
     rollout = rollout_of("SmolLM2")
-    drafter = {
-        "n-gram": js.NgramDrafter(),
-        "model": js.ModelDrafter(rollout.model),
-        "lookahead": js.LookaheadDrafter(),
-    }[drafter]
+    drafter = DRAFTERS[drafter](rollout.model)
     rollout.assert_equal(rollout.generate(drafter=drafter, verifier="match"))
 
 
