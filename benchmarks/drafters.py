@@ -102,6 +102,7 @@ def line_up(model: Any, draft: Any, trained: Sequence[js.Drafter]) -> dict[str, 
     empty = js.RecyclingDrafter(80, table=np.full((model.vocab_size, 8), -1))
     contenders = {
         "ngram": Contender(js.NgramDrafter(length=8)),
+        "suffix": Contender(js.SuffixDrafter()),
         "lookahead": Contender(js.LookaheadDrafter(window=7, ngram=5, guesses=7)),
         "recycling": Contender(empty),
         "recycling-seeded": Contender(empty),
