@@ -9,12 +9,12 @@ from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.decoding.reading import Chunk
 
+_WAITING = "Preparing. A first round compiles, which can take minutes."
+
 
 def print_text(chunks: Iterator[Chunk]) -> None:
     """Streams the text to standard output, and a summary to standard error."""
-    with progress_bar(None)(
-        bar_format="Preparing. A first round compiles, which can take minutes."
-    ):
+    with progress_bar(None)(bar_format=_WAITING):
         first = last = next(chunks)
     print(first.text, end="", flush=True)
     start = time.perf_counter()  # The first round also compiles and prefills.

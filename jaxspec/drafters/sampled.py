@@ -10,6 +10,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.drafter import DraftContext
 from jaxspec.core.modes import scan
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import choose_backend, is_partitioned
@@ -60,7 +61,7 @@ def sampled_chain(
     num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)
     drawn_from = None if context.matched else drafts.logits
     # Stacking parameters that no processor has changed would take four launches a draft.
-    params = drafts.params if context.processors.processors else context.params
+    params = context.params if context.processors == ProcessorChain() else drafts.params
     params = params.broadcast(drafts.token.shape)
     tree = DraftTree.chain(context.root, drafts.token, num_drafts, logits=drawn_from, params=params)
     return tree, carry
