@@ -10,6 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.mesh import vary, varying_axes
 from jaxspec.core.types import PerRowBool
 from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
 from jaxspec.decoding.ahead import running_ahead
@@ -102,7 +103,7 @@ def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingSta
             now = repeat(fixed, index, now)
         return now
 
-    start = _Progress(state, jnp.int32(0), choose(state))
+    start = _Progress(state, vary(jnp.int32(0), varying_axes(watched)), choose(state))
     if is_adaptive:
         return jax.lax.while_loop(goes_on, each_length_in_turn, start).state
     return repeat(decoder, None, start).state

@@ -11,7 +11,7 @@ from jax import P
 
 import jaxspec as js
 from tests.drafters.published import write_dflash, write_eagle
-from tests.models.tiny import tiny_model
+from tests.models.tiny import tiny_hybrid, tiny_model
 from tests.sharding.layouts import AUTO, EXPLICIT, traffic
 
 pytestmark = pytest.mark.sharding
@@ -87,11 +87,22 @@ def test_generate_under_shard_map(load, manual):
 
 @pytest.mark.parametrize(
     "drafter",
-    [js.NgramDrafter(), js.LookaheadDrafter(), js.RecyclingDrafter(), js.ModelDrafter(ONE_HOT)],
+    [
+        js.NgramDrafter(),
+        js.SuffixDrafter(),
+        js.LookaheadDrafter(),
+        js.RecyclingDrafter(),
+        js.ModelDrafter(ONE_HOT),
+        js.Adaptive(js.NgramDrafter(), costs={0: 1.0, 2: 1.2}),
+    ],
     ids=lambda drafter: type(drafter).__name__,
 )
 def test_every_loop_is_typed_for_shard_map(drafter):
     assert_typed_for_shard_map(ONE_HOT, drafter)
+
+
+def test_recurrent_layers_and_experts_are_typed_for_shard_map():
+    assert_typed_for_shard_map(tiny_hybrid(), js.RecyclingDrafter(tree=4))
 
 
 def assert_typed_for_shard_map(model, drafter):
