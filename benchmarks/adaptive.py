@@ -42,7 +42,7 @@ def main() -> None:
     prompts = [prompt for each in sets.values() for prompt in each]
     # Under `Adaptive` they all verify by match, so the draft model is there once.
     alike = ("recycling-seeded", "model-rejection", "model-block")
-    named = {k: v for k, v in line_up(model, draft, trained).items() if k not in alike}
+    named = {k: x for k, (x, _) in line_up(model, draft, trained).items() if x and k not in alike}
 
     def run(drafter: js.Adaptive | None, batch: int) -> list[js.Generation]:
         count = max(batch, _LEAST_PROMPTS)
@@ -72,9 +72,9 @@ def main() -> None:
 
     chosen = choose("--drafters", args.drafters, named).items()
     # Given costs, `Adaptive` compiles without timing itself, which it must do alone.
-    programs = [None, *([*contenders(each.drafter).values()][-1] for _, each in chosen)]
+    programs = [None, *([*contenders(each).values()][-1] for _, each in chosen)]
     side_by_side(functools.partial(run, x, batch) for x in programs for batch in args.batches)
-    rows = (row(name, each.drafter, batch) for name, each in chosen for batch in args.batches)
+    rows = (row(name, each, batch) for name, each in chosen for batch in args.batches)
     header = ["Drafter", "Batch", "Adaptive", "Fixed lengths", "The plain text"]
     print_table("Times as fast as plain decoding", header, rows)
 

@@ -3,7 +3,7 @@
 import statistics
 import time
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -17,5 +17,5 @@ def timed(call: Callable[[], T]) -> tuple[T, float]:
     return result, time.perf_counter() - start
 
 
-def median_seconds(call: Callable[[], Any], repeats: int = 3) -> float:
+def median_seconds(call: Callable[[], object], repeats: int = 3) -> float:
     return statistics.median(timed(call)[1] for _ in range(repeats))

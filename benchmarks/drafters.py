@@ -13,18 +13,20 @@ import json
 import time
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypeVar
 
 import jax
 import numpy as np
 
 import jaxspec as js
 
+T = TypeVar("T")
+
 PROMPTS = Path(__file__).with_name("drafter_prompts.json")
 
 
 class Contender(NamedTuple):
-    drafter: Any
+    drafter: js.Drafter | None
     verifier: str = "auto"
 
 
@@ -37,7 +39,7 @@ class Result(NamedTuple):
 class Runner(NamedTuple):
     """Runs prompts with one set of shapes, so that each contender compiles once."""
 
-    model: Any
+    model: js.Model
     max_new_tokens: int
     prompt_capacity: int
 
@@ -81,14 +83,17 @@ def parse_arguments() -> argparse.Namespace:
     return parser.parse_args()
 
 
-def load(args: argparse.Namespace) -> tuple[Any, Any, Sequence[Any], dict[str, list[list[int]]]]:
+def load(
+    args: argparse.Namespace,
+) -> tuple[js.Transformer, js.Transformer | None, list[js.Drafter], dict[str, list[list[int]]]]:
     """The target, its draft model, the drafters trained for it and the sets of prompts."""
     texts = json.loads(PROMPTS.read_text())
     if args.model is None:
         sets = {name: [list(text.encode()) for text in each] for name, each in texts["toy"].items()}
         medusa, recurrent = js.toy_heads()
         heads = js.MedusaDrafter(medusa), js.RecurrentDrafter(recurrent)
-        return *js.toy_pair(), [*heads, js.toy_drafter("eagle"), js.toy_drafter("block")], sets
+        target, draft = js.toy_pair()
+        return target, draft, [*heads, js.toy_drafter("eagle"), js.toy_drafter("block")], sets
     model, tokenizer = js.load_model(args.model, dtype=args.dtype), js.load_tokenizer(args.model)
     draft = args.draft and js.load_model(args.draft, dtype=args.dtype)
     sets = {
@@ -98,7 +103,9 @@ def load(args: argparse.Namespace) -> tuple[Any, Any, Sequence[Any], dict[str, l
     return model, draft, [js.load_drafter(folder, model) for folder in args.heads], sets
 
 
-def line_up(model: Any, draft: Any, trained: Sequence[js.Drafter]) -> dict[str, Contender]:
+def line_up(
+    model: js.Model, draft: js.Model | None, trained: Sequence[js.Drafter]
+) -> dict[str, Contender]:
     empty = js.RecyclingDrafter(80, table=np.full((model.vocab_size, 8), -1))
     contenders = {
         "ngram": Contender(js.NgramDrafter(length=8)),
@@ -115,7 +122,7 @@ def line_up(model: Any, draft: Any, trained: Sequence[js.Drafter]) -> dict[str, 
     return contenders
 
 
-def choose(flag: str, names: list[str] | None, options: dict[str, Any]) -> dict[str, Any]:
+def choose(flag: str, names: list[str] | None, options: dict[str, T]) -> dict[str, T]:
     if names and not set(names) <= set(options):
         raise SystemExit(f"{flag} must be among {', '.join(options)}; got {', '.join(names)}")
     return {name: options[name] for name in names or options}
@@ -124,6 +131,7 @@ def choose(flag: str, names: list[str] | None, options: dict[str, Any]) -> dict[
 def seeded(runner: Runner, contender: Contender, prompts: list[list[int]]) -> Contender:
     for prompt in prompts:
         tables = runner.run(contender, prompt, 0.0).drafter_state
+        assert isinstance(contender.drafter, js.RecyclingDrafter)
         contender = Contender(contender.drafter.seeded(tables))
     return contender
 

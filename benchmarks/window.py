@@ -17,17 +17,17 @@ REPEATS = 3
 
 
 class Case(NamedTuple):
-    run: Callable[[], Any]
+    run: Callable[[], jax.Array]
     cache_bytes: int
     peak_bytes: int
 
 
-def prepare(model: Any, tokens: int) -> Case:
+def prepare(model: js.Transformer, tokens: int) -> Case:
     """A whole generation of exactly `tokens`, compiled, and the memory that XLA plans for it."""
     options = {"max_new_tokens": tokens, "capacity": tokens, "stop": js.Stop(eos=[])}
     key, prompts = jax.random.key(0), [list(b"The ")]
 
-    def generate(model: Any) -> jax.Array:
+    def generate(model: js.Transformer) -> jax.Array:
         return js.generate(key, model, prompts, **options).lengths
 
     compiled: Any = jax.jit(generate).lower(model).compile()

@@ -1,11 +1,11 @@
 """Arithmetic on logits: their weights, and their order as integers."""
 
 import math
-from typing import Any
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import DTypeLike
 
 from pallas_kernels import simt
 
@@ -19,7 +19,7 @@ def scale_of(temperature: Array) -> Array:
     return LOG2_E / jnp.where(temperature > 0, jnp.clip(temperature, 2.0**-120, 2.0**120), 1.0)
 
 
-def exponent(logits: Array, peak: Array, scale: Any) -> Array:
+def exponent(logits: Array, peak: Array, scale: Array | float) -> Array:
     """The base-2 log of the weight. It is 0 at the peak, even at an infinite one."""
     return simt.fmin(logits - peak, 0.0) * scale
 
@@ -29,7 +29,7 @@ def finite_exponent(logits: Array, peak: Array, scale: Array) -> Array:
     return jnp.maximum(exponent(logits, peak, scale), -200.0)
 
 
-def weight(logits: Array, peak: Array, scale: Any) -> Array:
+def weight(logits: Array, peak: Array, scale: Array | float) -> Array:
     return lax.exp2(exponent(logits, peak, scale))
 
 
@@ -42,7 +42,7 @@ def from_key(keys: Array) -> Array:
     return lax.bitcast_convert_type(_flip_negatives(keys), jnp.float32)
 
 
-def key_grain(dtype: Any) -> int:
+def key_grain(dtype: DTypeLike) -> int:
     """How many low bits are zero in the key of every value of `dtype`."""
     return np.finfo(np.float32).nmant - jnp.finfo(dtype).nmant
 

@@ -1,16 +1,16 @@
 """Threefry-2x32 (Salmon et al., 2011), and the exponential races that turn it into draws."""
 
 import dataclasses
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
+from jax.typing import ArrayLike
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place
-from pallas_kernels.simt import CHUNK
+from pallas_kernels.simt import CHUNK, Ref
 
 Key = tuple[Array, Array]
 
@@ -26,8 +26,8 @@ class Seeds:
     With a `request_tag`, there is one key, and a row's own is its hash of `(request_tag, row)`.
     """
 
-    words: Any
-    position: Any
+    words: Ref
+    position: Ref
     request_tag: int | None = dataclasses.field(metadata={"static": True})
 
     def address(self, place: Place) -> tuple[Key, Array]:
@@ -39,7 +39,7 @@ class Seeds:
         return key, position
 
 
-def threefry(key: Key, high: Any, low: Any) -> Key:
+def threefry(key: Key, high: ArrayLike, low: ArrayLike) -> Key:
     """The same hash as JAX's own keys use."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
     left = jnp.asarray(high).astype(jnp.uint32) + schedule[0]
@@ -63,7 +63,7 @@ def uniform(key: Key) -> Array:
     return (key[0] >> 8).astype(jnp.float32) * 2.0**-24
 
 
-def race_speeds(key: Key, attempt: Any, chunks: int) -> list[Array]:
+def race_speeds(key: Key, attempt: ArrayLike, chunks: int) -> list[Array]:
     """Reciprocals of exponential variates: one a chunk, and one for each token of a chunk."""
     counters = simt.iota(simt.padded((chunks + CHUNK) // 2))
     return [
@@ -71,7 +71,7 @@ def race_speeds(key: Key, attempt: Any, chunks: int) -> list[Array]:
     ]
 
 
-def race(weights: Array, speeds: Any) -> Array:
+def race(weights: Array, speeds: Array) -> Array:
     """An index in proportion to `weights`: the first with the best score, or 0 if all are 0."""
     # Floats of one sign order as their bits do, and a warp reduces integers in one instruction.
     scores = jnp.where(weights > 0, lax.bitcast_convert_type(weights * speeds, jnp.int32), -1)

@@ -1,7 +1,7 @@
 """The rows that a launch works on: those of one array, or of two, one after the other."""
 
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array
@@ -14,16 +14,16 @@ from pallas_kernels.simt import CHUNK, Ref
 class Filters(NamedTuple):
     """Vectors whose length divides the number of rows; each entry serves a run of rows."""
 
-    temperature: Any
-    top_k: Any
-    top_p: Any
-    min_p: Any
+    temperature: Ref
+    top_k: Ref
+    top_p: Ref
+    min_p: Ref
 
 
 class Source(NamedTuple):
     """`[rows, width]` logits with their filters. Two sources must agree in width and dtype."""
 
-    logits: Any
+    logits: Ref
     filters: Filters
 
 

@@ -2,7 +2,7 @@
 
 import functools
 from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple, TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +11,7 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E, finite_exponent, scale_of, weight
 from pallas_kernels.launch import Place, count_tiles, launch
-from pallas_kernels.simt import TILE
+from pallas_kernels.simt import TILE, Ref
 from pallas_kernels.sources import Filters, Logits, Source, count_rows, locate, row_of
 
 T = TypeVar("T")
@@ -21,11 +21,11 @@ Read = Callable[[Logits, Filters], None]
 class Summary(NamedTuple):
     """`[rows, chunks]` arrays. Weights are relative to the chunk's own maximum."""
 
-    maxima: Any
-    sums: Any
-    raw_sums: Any = None  # At temperature 1.
-    counts: Any = None  # Of logits above -inf.
-    moments: Any = None  # The sum of each weight times its base-2 log.
+    maxima: Ref
+    sums: Ref
+    raw_sums: Ref | None = None  # At temperature 1.
+    counts: Ref | None = None  # Of logits above -inf.
+    moments: Ref | None = None  # The sum of each weight times its base-2 log.
 
 
 def summarise(
@@ -70,7 +70,7 @@ def _read_tile(outputs: Summary, chunks: Array, logits: Logits, filters: Filters
     scale = scale_of(filters.temperature)
     maxima = simt.max_or_nan(tile)
 
-    def sums_at(scale: Any) -> Array:
+    def sums_at(scale: Array | float) -> Array:
         return jnp.sum(weight(tile, simt.across(maxima), scale), axis=1)
 
     results = [maxima, sums_at(scale)]

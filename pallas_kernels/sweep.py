@@ -1,7 +1,6 @@
 """Reads chosen chunks of a row again, dealing their tiles out to the blocks of the cluster."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -14,6 +13,7 @@ from pallas_kernels.simt import CHUNK, TILE, Ref
 from pallas_kernels.sources import Logits
 from pallas_kernels.support import MAX_VOCAB_SIZE
 
+_Fetched = tuple[Array, list[Array]]  # A tile's chunks, and what each row stores there.
 _NO_CHUNK = MAX_VOCAB_SIZE // CHUNK + 1  # Past the end of every row, so it reads as -inf.
 
 
@@ -30,12 +30,12 @@ def sweep(place: Place, rows: Sequence[Logits], chosen: Array, visit: Callable[.
         simt.scatter(queue, seen - 1, simt.iota(chosen.size), chosen)
         simt.sync()
 
-        def fetch(start: Array) -> tuple[Array, list[Array]]:
+        def fetch(start: Array) -> _Fetched:
             slots = start + simt.iota(TILE)
             chunks = simt.gather(queue, slots, slots < count, _NO_CHUNK)
             return chunks, [simt.load_tile(row.ref, chunks, row.size) for row in rows]
 
-        def step(carry: tuple[Array, Any]) -> tuple[Array, Any]:
+        def step(carry: tuple[Array, _Fetched]) -> tuple[Array, _Fetched]:
             start, (chunks, stored) = carry
             # Each half has a branch of its own, or the assembler would put the loads last.
             ahead = simt.cond(start < count, lambda: fetch(start), lambda: carry[1])

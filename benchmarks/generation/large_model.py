@@ -2,7 +2,8 @@
 
 import functools
 import importlib.util
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
@@ -45,7 +46,7 @@ class Case(NamedTuple):
     capacity: int = 256
 
     @property
-    def drafter(self) -> Any:
+    def drafter(self) -> FreeDrafter | None:
         return FreeDrafter(self.drafts) if self.drafts else None
 
 
@@ -88,7 +89,7 @@ def report_rounds(model: js.Transformer, batch: int) -> None:
 
 def report_generate(model: js.Transformer) -> None:
     prompt = make_prompts(1)[0].tolist()
-    calls: dict[str, Any] = {
+    calls: dict[str, Callable[[], object]] = {
         "jaxspec": lambda: js.generate(
             jax.random.key(0), model, [prompt], PARAMS, max_new_tokens=NEW_TOKENS, capacity=256
         )

@@ -1,7 +1,7 @@
 """A drafter and a model that do no work, so that the rest of a round can be timed."""
 
 from dataclasses import dataclass, field
-from typing import Any
+from typing import NoReturn
 
 import jax
 import jax.numpy as jnp
@@ -22,7 +22,7 @@ class FreeDrafter:
         logits = jax.random.normal(jax.random.key(0), shape)
         return logits.argmax(axis=-1), logits
 
-    def propose(self, state: Any, context: js.DraftContext) -> js.DraftTree:
+    def propose(self, state: tuple[Array, Array], context: js.DraftContext) -> js.DraftTree:
         return js.DraftTree.chain(context.root, state[0], logits=state[1])
 
     def prefill(self, state: js.PyTree, target: js.Model, seen: js.TargetPass) -> js.PyTree:
@@ -56,7 +56,14 @@ class Recording:
     def vocab_size(self) -> int:
         return self.logits.shape[-1]
 
-    def forward(self, cache: Any, block: js.Block, *_: Any, **__: Any) -> js.ModelOutput:
+    def forward(
+        self,
+        cache: js.KVCache,
+        block: js.Block,
+        pending: js.PyTree = None,
+        *,
+        layers: tuple[int, ...] = (),
+    ) -> js.ModelOutput:
         # Tied to the block, so that XLA hoists none of the round out of the loop.
         output = js.ModelOutput(self.logits, self.output.pending)
         return jax.lax.optimization_barrier((output, block))[0]
@@ -64,10 +71,13 @@ class Recording:
     def head(self, hidden: Array) -> Array:
         return hidden
 
-    def commit(self, cache: js.KVCache, *chosen: Any) -> js.KVCache:
-        return cache.commit(*chosen)
+    def commit(
+        self, cache: js.KVCache, pending: js.PyTree, nodes: Array, count: Array
+    ) -> js.KVCache:
+        return cache.commit(pending, nodes, count)
 
-    def init_cache(self, *_: Any) -> Any:
+    def init_cache(self, batch_size: int, capacity: int) -> NoReturn:
         raise TypeError("a recording continues the state of the model that it was made from")
 
-    embed = init_cache
+    def embed(self, tokens: Array) -> NoReturn:
+        raise TypeError("a recording has no embedding")

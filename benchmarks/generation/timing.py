@@ -3,7 +3,7 @@
 import itertools
 from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import jax
 
@@ -16,7 +16,10 @@ _FEW_ROUNDS, _MANY_ROUNDS = 8, 72
 
 
 def seconds_a_round(
-    state: js.DecodingState, model: Any, drafter: Any, processors: Sequence[js.Processor] = ()
+    state: js.DecodingState,
+    model: js.Model,
+    drafter: js.Drafter | None,
+    processors: Sequence[js.Processor] = (),
 ) -> float:
     """From a long run less a short one, which cancels dispatch and the copy of the state."""
 
@@ -36,7 +39,7 @@ def side_by_side(calls: Iterable[Callable[[], T]]) -> list[T]:
         return list(pool.map(lambda call: jax.block_until_ready(call()), calls))
 
 
-def print_table(title: str, header: list[str], rows: Iterable[Iterable[Any]]) -> None:
+def print_table(title: str, header: list[str], rows: Iterable[Iterable[object]]) -> None:
     """Prints each row as it comes."""
     print(f"\n{title} ({jax.devices()[0].device_kind}, JAX {jax.__version__})\n")
     for cells in itertools.chain([header, ["---"] * len(header)], rows):

@@ -2,13 +2,14 @@
 
 import functools
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax import Array
 
+import jaxspec as js
 from benchmarks.kernels.cases import LIMIT, Case
 from benchmarks.kernels.inputs import Inputs, picks, pool
 from tests import oracle
@@ -31,7 +32,7 @@ def prepare_oracle(cases: list[Case]) -> None:
         list(threads.map(lambda key: _kept_range(*key), settings))
 
 
-def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
+def check(case: Case, inputs: list[Inputs], results: list[js.PyTree]) -> None:
     """Raises AssertionError unless the results agree with the oracle."""
     ranked = _ranked(case.rows, case.vocab_size, case.dtype)
     least, most = _kept_range(case.rows, case.vocab_size, case.dtype, case.setting)
@@ -87,7 +88,7 @@ def check(case: Case, inputs: list[Inputs], results: list[Any]) -> None:
 
 @jax.jit
 def _is_masked(
-    logits: Array, masked: Array, rows: Any, ranks: Array, least: Any, most: Any
+    logits: Array, masked: Array, rows: Array, ranks: Array, least: Array, most: Array
 ) -> Array:
     kept = (masked == logits) & (ranks[rows] < most[rows, None])
     dropped = (masked == -jnp.inf) & (ranks[rows] >= least[rows, None])
@@ -107,7 +108,9 @@ def _ranked(kind: str, size: int, dtype: str) -> _Ranked:
 
 
 @functools.cache
-def _kept_range(kind: str, size: int, dtype: str, setting: tuple[Any, ...]) -> np.ndarray:
+def _kept_range(
+    kind: str, size: int, dtype: str, setting: tuple[float, int, float, float]
+) -> np.ndarray:
     """How many tokens of each row must be kept, and how many may be."""
     return np.array(
         [oracle.kept_range(row, *setting) for row in _ranked(kind, size, dtype).logits]

@@ -28,7 +28,7 @@ def measure_cpu() -> list[Record]:
             "logsumexp": lambda x, _: jax.nn.logsumexp(x.logits.astype("float32"), axis=-1),
             "sorting": steps.top_p_by_sorting,
         }
-        calls: dict[str, list[Any]] = {
+        calls: dict[str, list[Callable[[], object]]] = {
             family: [functools.partial(jax.jit(step), call, params) for call in inputs]
             for family, step in programs.items()
         }
@@ -42,7 +42,7 @@ def measure_cpu() -> list[Record]:
     return records
 
 
-def _transformers_top_p(case: Case, inputs: Inputs) -> Callable[[], Any]:
+def _transformers_top_p(case: Case, inputs: Inputs) -> Callable[[], object]:
     """Its processor alone, on float32 logits: it is not charged for a softmax or a draw."""
     import torch
     from transformers import TopPLogitsWarper

@@ -4,6 +4,7 @@ import dataclasses
 import functools
 import importlib
 import time
+from collections.abc import Callable, Hashable
 from concurrent.futures import Future, ThreadPoolExecutor
 from typing import Any
 
@@ -78,13 +79,13 @@ def _contenders(case: Case) -> list[tuple[str, str, steps.Step]]:
     return [(family, *route) for family, routes in families.items() for route in routes.items()]
 
 
-def _signature(case: Case, step: steps.Step) -> tuple[Any, ...]:
+def _signature(case: Case, step: steps.Step) -> Hashable:
     """Parameters are traced, so cases that differ only in them or in their rows share a program."""
     return step, case.batch, case.vocab_size, case.dtype
 
 
-def _compile(cases: list[Case]) -> dict[tuple[Any, ...], Any]:
-    programs: dict[tuple[Any, ...], Future[Any]] = {}
+def _compile(cases: list[Case]) -> dict[Hashable, jax.stages.Compiled]:
+    programs: dict[Hashable, Future[jax.stages.Compiled]] = {}
     with ThreadPoolExecutor() as pool:
         for case in cases:
             for _, _, step in _contenders(case):
@@ -95,10 +96,12 @@ def _compile(cases: list[Case]) -> dict[tuple[Any, ...], Any]:
     return {signature: program.result() for signature, program in programs.items()}
 
 
-def _in_sequence(step: steps.Step, inputs: list[Inputs], params: js.SamplingParams) -> list[Any]:
+def _in_sequence(
+    step: steps.Step, inputs: list[Inputs], params: js.SamplingParams
+) -> list[js.PyTree]:
     """Makes every call, one after the other, `_LAPS` times; so dispatch costs next to nothing."""
 
-    def lap(_: Any, previous: list[Any]) -> list[Any]:
+    def lap(_: int, previous: list[js.PyTree]) -> list[js.PyTree]:
         results = []
         for call in inputs:
             call, _ = lax.optimization_barrier((call, (results or previous)[-1]))
@@ -109,6 +112,6 @@ def _in_sequence(step: steps.Step, inputs: list[Inputs], params: js.SamplingPara
     return lax.fori_loop(0, _LAPS, lap, [blank] * len(inputs))
 
 
-def _kernel_record(run: Any, calls: int) -> Record:
+def _kernel_record(run: Callable[[], object], calls: int) -> Record:
     kernels = {name: total / calls for name, total in kernel_times(run).items()}
     return {"time": sum(kernels.values()), "kernels": kernels}

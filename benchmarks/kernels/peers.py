@@ -5,10 +5,11 @@ import functools
 import importlib.util
 import itertools
 from collections.abc import Callable
-from typing import Any
 
 from benchmarks.kernels.cases import TOP_K_TOP_P, TOP_P, Case
 from benchmarks.kernels.inputs import Inputs
+
+_Route = Callable[..., object]
 
 
 def peer_routes(case: Case, inputs: list[Inputs]) -> dict[tuple[str, str], Callable[[], None]]:
@@ -26,7 +27,7 @@ def peer_routes(case: Case, inputs: list[Inputs]) -> dict[tuple[str, str], Calla
 
     tensors = [[torch.from_dlpack(x) for x in call[1:] if x is not None] for call in inputs]
 
-    def run(route: Callable[..., Any]) -> None:
+    def run(route: _Route) -> None:
         for arguments in tensors:
             route(*arguments)
         torch.cuda.synchronize()
@@ -34,7 +35,7 @@ def peer_routes(case: Case, inputs: list[Inputs]) -> dict[tuple[str, str], Calla
     return {name: functools.partial(run, route) for name, route in routes.items()}
 
 
-def _vllm_routes(case: Case) -> dict[str, Callable[..., Any]]:
+def _vllm_routes(case: Case) -> dict[str, _Route]:
     """Its kernel masks float32 logits in place, so it gets a copy, which is not charged to it."""
     if case.step != "mask" or case.dtype != "float32":
         return {}
@@ -50,7 +51,7 @@ def _vllm_routes(case: Case) -> dict[str, Callable[..., Any]]:
     return {"Triton": lambda x: apply_top_k_top_p_triton(x.clone(), k, p)}
 
 
-def _flashinfer_routes(case: Case) -> dict[str, Callable[..., Any]]:
+def _flashinfer_routes(case: Case) -> dict[str, _Route]:
     """It gets scalar parameters, its best case."""
     import torch
     from flashinfer import cake_sampling, sampling
@@ -61,13 +62,18 @@ def _flashinfer_routes(case: Case) -> dict[str, Callable[..., Any]]:
         "torch.softmax": lambda x: torch.softmax(x, -1, dtype=torch.float32),
     }
 
-    def verify(softmax: Callable[[Any], Any], target: Any, draft: Any, tokens: Any) -> Any:
+    def verify(
+        softmax: Callable[..., torch.Tensor],
+        target: torch.Tensor,
+        draft: torch.Tensor,
+        tokens: torch.Tensor,
+    ) -> object:
         probs = softmax(target)
         if p < 1:
             probs = sampling.top_p_renorm_probs(probs.flatten(0, 1), p).view(target.shape)
         return sampling.chain_speculative_sampling(softmax(draft), tokens, probs)
 
-    def after_softmax(**samplers: Callable[[Any], Any]) -> dict[str, Callable[..., Any]]:
+    def after_softmax(**samplers: _Route) -> dict[str, _Route]:
         pairs = itertools.product(softmaxes.items(), samplers.items())
         return {f"{a} + {b}": lambda x, f=f, g=g: g(f(x)) for (a, f), (b, g) in pairs}
 

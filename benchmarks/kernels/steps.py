@@ -1,7 +1,6 @@
 """The JAX contenders: jaxspec, the usual XLA recipes, and one read of the logits."""
 
 from collections.abc import Callable
-from typing import Any
 
 import jax
 import jax.numpy as jnp
@@ -11,7 +10,7 @@ import jaxspec as js
 from benchmarks.kernels.cases import DRAFT_LENGTH, LIMIT, NO_FILTER, TOP_K_TOP_P, TOP_P, TREE, Case
 from benchmarks.kernels.inputs import Inputs
 
-Step = Callable[[Inputs, js.SamplingParams], Any]
+Step = Callable[[Inputs, js.SamplingParams], object]
 
 
 def _chain(x: Inputs) -> js.DraftTree:
@@ -51,11 +50,12 @@ TWINS: dict[str, Step] = _steps("xla")
 def recipes(case: Case) -> dict[str, Step]:
     if case.step == "candidates":
         return {"lax.top_k": top_k}
-    return {
+    by_name: dict[str, dict[str, Step]] = {
         TOP_P.name: {"sort": top_p_by_sorting, "bisection": top_p_by_bisection},
         TOP_K_TOP_P.name: {"lax.top_k": top_k_top_p},
         NO_FILTER.name: {"categorical": categorical},
-    }.get(case.name, {})
+    }
+    return by_name.get(case.name, {})
 
 
 def reads(case: Case) -> dict[str, Step]:
@@ -67,7 +67,7 @@ def read_by_xla(x: Inputs, _: js.SamplingParams) -> Array:
     return jnp.max(x.logits, axis=-1)
 
 
-def read_by_kernel(x: Inputs, params: js.SamplingParams) -> Any:
+def read_by_kernel(x: Inputs, params: js.SamplingParams) -> object:
     from pallas_kernels.sources import Filters, Source
     from pallas_kernels.summary import summarise
 
@@ -79,7 +79,7 @@ def categorical(x: Inputs, params: js.SamplingParams) -> Array:
     return jax.random.categorical(x.key, _tempered(x.logits, params))
 
 
-def top_k(x: Inputs, _: js.SamplingParams) -> Any:
+def top_k(x: Inputs, _: js.SamplingParams) -> object:
     return lax.top_k(x.logits, LIMIT)
 
 

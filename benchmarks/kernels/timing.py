@@ -13,7 +13,7 @@ _WALL_SECONDS = 0.01
 _LONG_MICROSECONDS = 100_000  # Such a run is timed once.
 
 
-def kernel_times(run: Callable[[], Any]) -> dict[str, float]:
+def kernel_times(run: Callable[[], object]) -> dict[str, float]:
     """By kernel, in the median of a few runs of `run`, which must wait for its work."""
     from jax._src.lib import mosaic_gpu  # The public profiler times only JAX functions.
 
@@ -37,7 +37,7 @@ def kernel_times(run: Callable[[], Any]) -> dict[str, float]:
     return dict(sorted(runs, key=Counter.total)[len(runs) // 2])
 
 
-def wall_time(call: Callable[[], Any]) -> float:
+def wall_time(call: Callable[[], object]) -> float:
     """Of one asynchronous `call` among many in a row."""
 
     def mean_of(count: int) -> float:

@@ -97,8 +97,9 @@ class Panel(NamedTuple):
         reach = 256 if self.width == LINE < stride else 128
         code = f"cp.async.cg.shared.global.L2::{reach}B [$0], [$1], 16, $2;"
 
-        def emit(panel: Pointer, *operands: Register) -> None:
-            pointers, (lines, rows, (start,), *which) = operands[:count], operands[count:]
+        def emit(panel: Pointer, *operands: Pointer | list[Register]) -> None:
+            pointers = [each for each in operands if isinstance(each, Pointer)]
+            lines, rows, (start,), *which = (each for each in operands if isinstance(each, list))
             piece = lane(lanes)
             column = arith.addi(start, arith.muli(piece, constant(_PIECE, piece)))
             for index, (line, row) in enumerate(zip(lines, rows, strict=True)):

@@ -3,11 +3,12 @@
 A thread has only seven of those, so a tile's worth of `jnp.where` runs one element after another.
 """
 
-from typing import Any
+from collections.abc import Callable
 
 import jax
 import jax.numpy as jnp
 from jax import Array
+from jax.typing import ArrayLike
 from jaxlib.mlir.dialects import llvm
 
 from pallas_kernels.simt.inline import inline
@@ -15,17 +16,17 @@ from pallas_kernels.simt.pointers import Register
 from pallas_kernels.support import interpreting
 
 
-def greater(left: Any, right: Any) -> Array:
+def greater(left: ArrayLike, right: ArrayLike) -> Array:
     """1.0 or 0.0."""
     return _apply("set.gt.f32.f32", jnp.greater, left, right)
 
 
-def equal(left: Any, right: Any) -> Array:
+def equal(left: ArrayLike, right: ArrayLike) -> Array:
     """1.0 or 0.0."""
     return _apply("set.eq.f32.f32", jnp.equal, left, right)
 
 
-def fmin(left: Any, right: Any) -> Array:
+def fmin(left: ArrayLike, right: ArrayLike) -> Array:
     """The minimum, which ignores a NaN."""
     return _apply("min.f32", jnp.fmin, left, right)
 
@@ -46,7 +47,7 @@ def max_or_nan(values: Array) -> Array:
     return jnp.where(jnp.isnan(values).any(axis=-1), jnp.nan, most) if interpreting.value else most
 
 
-def _apply(instruction: str, twin: Any, *operands: Any) -> Array:
+def _apply(instruction: str, twin: Callable[[Array, Array], Array], *operands: ArrayLike) -> Array:
     arrays = jnp.broadcast_arrays(*(jnp.asarray(x, jnp.float32) for x in operands))
     if interpreting.value:
         return twin(*arrays).astype(jnp.float32)

@@ -1,13 +1,14 @@
 """The way down from Pallas arrays to registers and PTX."""
 
 from collections.abc import Callable, Sequence
-from typing import Any
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import Array
 from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
@@ -18,12 +19,12 @@ from pallas_kernels.simt.pointers import OneOf, Pointer, Ref, Register, constant
 def inline(
     emit: Callable[..., Sequence[Sequence[Register]] | None],
     ref: Ref | list[Ref] | None,
-    arrays: Sequence[Any],
+    arrays: Sequence[ArrayLike],
     results: Sequence[jax.ShapeDtypeStruct] = (),
     *,
     writes: bool = False,
     transforms: tuple[object, ...] = (),
-) -> Any:
+) -> tuple[Array, ...]:
     """Calls `emit` with a pointer to each ref, and each array as one thread's elements.
 
     `emit` returns such a list of elements for each result. `transforms` are those of the first ref.
@@ -34,9 +35,12 @@ def inline(
     arrays = [laid_out(jnp.asarray(array)) for array in arrays]
     itemsizes = [each.dtype.itemsize for each in refs]
 
-    def body(_: Any, *operands: Any) -> Any:
-        pointers = list(map(Pointer.to, operands, itemsizes))
-        elements = [_elements(array) for array in operands[len(refs) :]]
+    def body(
+        _: mgpu.LaunchContext, *operands: Register | mgpu.FragmentedArray
+    ) -> tuple[mgpu.FragmentedArray, ...]:
+        buffers = [each for each in operands if isinstance(each, Register)]
+        pointers = list(map(Pointer.to, buffers, itemsizes))
+        elements = [_elements(each) for each in operands if not isinstance(each, Register)]
         if isinstance(ref, OneOf):
             pointers = [_choose(elements.pop()[0], pointers)]
         return tuple(map(_fragments, emit(*pointers, *elements) or (), results))
@@ -54,7 +58,7 @@ def inline(
     )(body)(*refs, *arrays)
 
 
-def ptx(code: str, constraints: str, *operands: Register, out: Any = None) -> Register:
+def ptx(code: str, constraints: str, *operands: Register, out: ir.Type | None = None) -> Register:
     """One statement of inline PTX, which stays in order with other accesses to memory."""
     result = ir.Type.parse("!llvm.void") if out is None else out
     return llvm.inline_asm(
@@ -74,13 +78,13 @@ def _choose(index: Register, pointers: Sequence[Pointer]) -> Pointer:
     return pointers[0]._replace(start=start)
 
 
-def _ref_type(writes: bool, transforms: tuple[object, ...]) -> Any:
+def _ref_type(writes: bool, transforms: tuple[object, ...]) -> plgpu.RefType:
     # Newer JAX refuses code that may write to an input, and lets it say that it does not.
-    access: dict[str, Any] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
+    access: dict[str, bool] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(transforms, **access)  # pyright: ignore[reportArgumentType]
 
 
-def _elements(fragments: Any) -> list[Register]:
+def _elements(fragments: mgpu.FragmentedArray) -> list[Register]:
     elements = []
     for register in fragments.registers.flat:
         if isinstance(register.type, ir.VectorType):
@@ -90,7 +94,7 @@ def _elements(fragments: Any) -> list[Register]:
     return elements
 
 
-def _fragments(elements: Sequence[Register], result: jax.ShapeDtypeStruct) -> Any:
+def _fragments(elements: Sequence[Register], result: jax.ShapeDtypeStruct) -> mgpu.FragmentedArray:
     layout = layout_of(result.shape).to_mgpu()
     dtype = mgpu.utils.dtype_to_ir_type(result.dtype)
     elements = [e if e.type == dtype else arith.bitcast(dtype, e) for e in elements]

@@ -1,12 +1,15 @@
 """Which thread holds which element. An array's shape decides its layout."""
 
 from collections.abc import Callable
-from typing import Any
+from typing import Any, TypeVar
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import ArrayLike, DTypeLike
+
+T = TypeVar("T")
 
 THREADS = 128
 CHUNK = 128  # Tokens that share a summary.
@@ -35,7 +38,7 @@ def layout_of(shape: tuple[int, ...]) -> Any:
     return plgpu.Layout.TILED(tiling, warp_dims=(-5,), lane_dims=(-3, -2), vector_dim=-1)
 
 
-def laid_out(values: Any) -> Array:
+def laid_out(values: Array) -> Array:
     return plgpu.layout_cast(values, layout_of(values.shape)) if values.shape else values
 
 
@@ -56,7 +59,7 @@ def lanes(shape: tuple[int, ...]) -> Array:
     return (iota(shape, 0) & 7) * 4 + ((iota(shape, 1) >> 3) & 3)
 
 
-def full(shape: tuple[int, ...], value: Any, dtype: Any = None) -> Array:
+def full(shape: tuple[int, ...], value: ArrayLike, dtype: DTypeLike | None = None) -> Array:
     return laid_out(jnp.full(shape, value, dtype))
 
 
@@ -73,7 +76,7 @@ def pick(values: Array, index: Array) -> Array:
     return lax.bitcast_convert_type(chosen, values.dtype)
 
 
-def cond(condition: Array, if_true: Callable[[], Any], if_false: Callable[[], Any]) -> Any:
+def cond(condition: Array, if_true: Callable[[], T], if_false: Callable[[], T]) -> T:
     """`lax.cond`, with results in one layout. Mosaic lowers `if_false` twice: keep it short."""
     return lax.cond(
         condition,

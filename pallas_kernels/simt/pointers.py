@@ -10,8 +10,9 @@ from jax.experimental.mosaic import gpu as mgpu
 from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, memref
 
+# Pallas has no type that covers its refs, their views and the arrays that they stand for.
 Ref = Any
-Register = Any
+Register = ir.Value
 
 
 @dataclass(frozen=True)
@@ -26,13 +27,13 @@ class OneOf:
         return self.refs[0].shape
 
     @property
-    def dtype(self) -> Any:
+    def dtype(self) -> jnp.dtype:
         return self.refs[0].dtype
 
-    def __getitem__(self, where: Any) -> Array:
+    def __getitem__(self, where: object) -> Array:
         return jnp.stack([ref[where] for ref in self.refs])[self.index]
 
-    def __setitem__(self, where: Any, values: Array) -> None:
+    def __setitem__(self, where: object, values: Array) -> None:
         for index, ref in enumerate(self.refs):
             ref[where] = jnp.where(self.index == index, values, ref[where])
 
@@ -45,7 +46,7 @@ class Pointer(NamedTuple):
     itemsize: int
 
     @classmethod
-    def to(cls, ref: Any, itemsize: int) -> "Pointer":
+    def to(cls, ref: Register, itemsize: int) -> "Pointer":
         if mgpu.utils.is_smem_ref(ref):
             return cls(llvm.ptrtoint(integer(32), mgpu.utils.memref_ptr(ref)), "shared", itemsize)
         # Not `memref_ptr`, which counts a boolean as one bit where XLA gives it a byte.
@@ -60,7 +61,7 @@ class Pointer(NamedTuple):
         return arith.addi(self.start, arith.muli(index, constant(self.itemsize, index)))
 
 
-def integer(bits: int) -> Any:
+def integer(bits: int) -> ir.IntegerType:
     return ir.IntegerType.get_signless(bits)
 
 
