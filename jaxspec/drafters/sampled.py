@@ -13,7 +13,7 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
-from jaxspec.ops.backend import choose_backend, is_partitioned
+from jaxspec.ops.backend import runs_unsplit_on_kernels
 from jaxspec.sampling import sample
 
 T = TypeVar("T")
@@ -54,8 +54,9 @@ def sampled_chain(
 
     first = _draw(context, context.processor_state, logits, 1)
     start = first.token, carry, context.processor_state
-    unroll = _UNROLLED if is_quick and _draws_on_kernels(context, logits) else 1
-    (_, carry, _), rest = scan(extend, start, jnp.arange(1, length), unroll)
+    # A twin's draw takes too long to compile for each depth to have its own.
+    unrolls = is_quick and runs_unsplit_on_kernels(context.backend, logits, logits.shape[-1])
+    (_, carry, _), rest = scan(extend, start, jnp.arange(1, length), _UNROLLED if unrolls else 1)
     drafts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest)
     # A drafter that fails ends its chain there, and the target carries on.
     num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)
@@ -65,12 +66,6 @@ def sampled_chain(
     params = params.broadcast(drafts.token.shape)
     tree = DraftTree.chain(context.root, drafts.token, num_drafts, logits=drawn_from, params=params)
     return tree, carry
-
-
-def _draws_on_kernels(context: DraftContext, logits: Array) -> bool:
-    """A twin's draw takes too long to compile for each depth to have its own."""
-    backend = choose_backend(context.backend, vocab_size=logits.shape[-1])
-    return backend.name == "pallas" and not is_partitioned(logits)
 
 
 def _draw(

@@ -101,6 +101,12 @@ def is_partitioned(logits: PyTree) -> bool:
     return compiler_devices(logits) > 1
 
 
+def runs_unsplit_on_kernels(backend: Backend, logits: PyTree, vocab_size: int) -> bool:
+    """Whether `backend` means the kernels for these logits, which the compiler does not spread."""
+    on_kernels = choose_backend(backend, vocab_size=vocab_size).name == "pallas"
+    return on_kernels and not is_partitioned(logits)
+
+
 def _opted_in() -> bool:
     value = os.environ.get(OPT_IN) or "0"
     if value not in ("0", "1"):

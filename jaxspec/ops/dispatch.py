@@ -13,7 +13,7 @@ from jaxspec.core.mesh import mesh_of, vary, vary_alike, varying_axes
 from jaxspec.core.types import PyTree
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops import xla
-from jaxspec.ops.backend import choose_backend, is_partitioned, refuse
+from jaxspec.ops.backend import is_partitioned, refuse, runs_unsplit_on_kernels
 from jaxspec.ops.choice import choose
 from jaxspec.ops.partition import by_rows, in_pieces
 from jaxspec.ops.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
@@ -87,8 +87,7 @@ def summarised(rows: Rows, *, entropy: bool) -> Rows:
 
     Only the kernels need this. XLA finds by itself what the twins have in common.
     """
-    on_kernels = choose_backend(rows.backend, vocab_size=rows.size).name == "pallas"
-    if not on_kernels or rows.vocab_axis is not None or is_partitioned(rows):
+    if not runs_unsplit_on_kernels(rows.backend, rows, rows.size) or rows.vocab_axis is not None:
         return rows
     kernel = _on_kernels(lambda rows: _kernels().summarise(rows, entropy=entropy))
 
