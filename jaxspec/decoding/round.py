@@ -63,9 +63,9 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
     target = model.forward(state.cache, block, layers=target_layers(drafter))
     raw_logits = head_logits(model, target.hidden)
-    logits, params = processors.apply_to_tree(
-        state.processor_states, safe_tree, raw_logits, state.params
-    )
+    logits, params = raw_logits, state.params
+    if processors.processors:  # Spreading the parameters over the nodes takes four launches.
+        logits, params = processors.apply_to_tree(state.processor_states, safe_tree, logits, params)
 
     rows, recording = Rows(logits, params, model.vocab_size, decoder.backend), keeps_records(before)
     if recording:
@@ -148,7 +148,8 @@ def _verify(
     if decoder.verifier is not None:
         seeds = Seeds(key_words(state.keys), position, by_index=False)
         return RULES[decoder.verifier](seeds, replace(tree, scratch=None), rows, details)
-    verdict = decoder.custom_verifier(state.keys, tree, rows.logits, rows.params, position=position)
+    params = rows.params.broadcast(rows.shape)
+    verdict = decoder.custom_verifier(state.keys, tree, rows.logits, params, position=position)
     return _checked(verdict, tree, rows.size), None
 
 

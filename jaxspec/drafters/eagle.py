@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, NamedTuple
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float
 
 from jaxspec.core.checks import static_int
@@ -95,27 +96,20 @@ class EagleDrafter:
         return _State(network.init_cache(rows, sequences.total_capacity), blank)
 
     def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
-        network, steps = self.network, path_steps(seen)
-        states = network.read(committed_features(network, target, seen))
-        causal = steps[:, :, None] >= steps[:, None]
-        block = Block(seen.next_tokens, state.cache.lengths[:, None] + steps, causal)
-        guesses, entries = network(target, states, state.cache, block)
-        guess = select(seen.count > 0, gather(guesses, seen.count - 1), state.guess)
-        # The new entries do not wait for attention, so XLA would copy the cache that it reads.
-        guess, count = jax.lax.optimization_barrier((guess, seen.count))
-        return _State(state.cache.commit(entries, steps, count), guess)
+        steps = path_steps(seen)
+        return self._take_in(state, target, seen, steps[:, :, None] >= steps[:, None])
 
     def propose(self, state: _State, context: DraftContext) -> DraftTree:
         network, target = self.network, context.target
 
         def grow(
-            level: _Level, tokens: Array, origins: Array, depth: Array
+            level: _Level, tokens: Array, origins: Array | None, depth: Array
         ) -> tuple[_Level, Array]:
             level = self._next_level(target, state.cache, level, tokens, origins, depth)
             return level, network.logits(target, level.guesses)
 
         def follow(level: _Level, token: Array, depth: Array) -> tuple[_Level, Array]:
-            level, logits = grow(level, token[:, None], jnp.zeros_like(token[:, None]), depth)
+            level, logits = grow(level, token[:, None], None, depth)
             return level, logits[:, 0]
 
         logits = network.logits(target, state.guess)
@@ -127,7 +121,19 @@ class EagleDrafter:
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
         """Caches the target's own states, in place of the guesses at the accepted drafts."""
+        if tree.is_chain:  # Attention has already laid out this mask for the target.
+            return self._take_in(state, target, seen, seen.mask)
         return self.prefill(state, target, seen)
+
+    def _take_in(self, state: _State, target: Model, seen: TargetPass, causal: Array) -> _State:
+        network, steps = self.network, path_steps(seen)
+        states = network.read(committed_features(network, target, seen))
+        block = Block(seen.next_tokens, state.cache.lengths[:, None] + steps, causal)
+        guesses, entries = network(target, states, state.cache, block)
+        guess = select(seen.count > 0, gather(guesses, seen.count - 1), state.guess)
+        # The new entries do not wait for attention, so XLA would copy the cache that it reads.
+        guess, count = jax.lax.optimization_barrier((guess, seen.count))
+        return _State(state.cache.commit(entries, steps, count), guess)
 
     def _root(self, state: _State, width: int) -> _Level:
         shape = len(state.guess), width * max(self.length - 1, 1)
@@ -147,13 +153,14 @@ class EagleDrafter:
         cache: KVCache,
         level: _Level,
         tokens: Array,
-        origins: Array,
+        origins: Array | None,
         depth: Array,
     ) -> _Level:
-        """Runs the drafts at `depth`, whose parents are at `origins` in `level`."""
-        rows, width = tokens.shape
-        states, sees = gather((level.guesses, level.sees), origins)
-        itself = jnp.broadcast_to(jnp.eye(width, dtype=bool), (rows, width, width))
+        """Runs the drafts at `depth`, whose parents in `level` are at `origins`, if not a chain."""
+        (rows, width), states, sees = tokens.shape, level.guesses, level.sees
+        if origins is not None:
+            states, sees = gather((states, sees), origins)
+        itself = jnp.broadcast_to(np.eye(width, dtype=bool), (rows, width, width))
         positions = jnp.full(tokens.shape, cache.lengths[:, None] + depth - 1, jnp.int32)
         block = Block(tokens, positions, jnp.concatenate([sees, itself], axis=2))
         guesses, entries = self.network(target, states, cache, block, level.pending)

@@ -5,6 +5,7 @@ from typing import NamedTuple, TypeVar
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.drafter import DraftContext
@@ -56,7 +57,8 @@ def sampled_chain(
     start = first.token, carry, context.processor_state
     # A twin's draw takes too long to compile for each depth to have its own.
     unrolls = is_quick and runs_unsplit_on_kernels(context.backend, logits, logits.shape[-1])
-    (_, carry, _), rest = scan(extend, start, jnp.arange(1, length), _UNROLLED if unrolls else 1)
+    depths = np.arange(1, length, dtype=np.int32)  # Unrolled, these are constants to fold.
+    (_, carry, _), rest = scan(extend, start, depths, _UNROLLED if unrolls else 1)
     drafts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest)
     # A drafter that fails ends its chain there, and the target carries on.
     num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)

@@ -1,11 +1,13 @@
 """Lays each node's ancestors out in the slots that they would have in the cache. Plain XLA.
 
-Every layer asks for the same paths, and the compiler computes them once.
+Every layer asks for the same paths, and the compiler computes them once. From a constant mask it
+folds most of them away, if the ranges here are NumPy's.
 """
 
 from typing import NamedTuple
 
 import jax.numpy as jnp
+import numpy as np
 from jax import Array, lax
 
 from pallas_kernels.simt import Ref
@@ -28,7 +30,7 @@ def find_paths(mask: Array, run: int) -> Paths:
     """From `[B, N, C]`, for runs of `run` nodes."""
     batch, count, width = mask.shape
     mask = jnp.pad(mask, ((0, 0), (0, -count % run), (0, 0)), mode="edge")
-    ids = jnp.arange(width, dtype=jnp.int32)
+    ids = np.arange(width, dtype=np.int32)
     slots = jnp.where(mask, jnp.cumsum(mask, axis=2, dtype=jnp.int32) - 1, width)
     none = jnp.full(mask.shape, -1, jnp.int32)
     columns = jnp.put_along_axis(none, slots, ids, axis=2, inplace=False, mode="drop")
@@ -36,19 +38,19 @@ def find_paths(mask: Array, run: int) -> Paths:
     seen = mask.reshape(batch, -1, run, width)
     lengths, lasts = seen.sum(axis=3, dtype=jnp.int32), jnp.where(seen, ids + 1, 0).max(axis=3)
     # Node i's path begins node j's if they agree up to i's last column.
-    words, compared = _as_bits(seen), _as_bits(ids < lasts[..., None])
+    words, compared = _as_bits(seen), _as_bits(lasts[..., None] > ids)
     differ = (words[:, :, :, None] ^ words[:, :, None]) & compared[:, :, :, None] != 0
     differ = lax.optimization_barrier(differ)  # Fused with `any`, it takes XLA minutes to tune.
-    own = jnp.arange(run, dtype=jnp.int32)
+    own = np.arange(run, dtype=np.int32)
     end = jnp.where(differ.any(axis=4), -1, lengths[:, :, None] * run + own).max(axis=3) % run
     is_end = (end == own)[:, :, None]
     number = (is_end & (own < end[..., None])).sum(axis=3, dtype=jnp.int32)
 
-    def of_ends(values: Array) -> Array:
+    def of_ends(values: Array | np.ndarray) -> Array:
         chosen = is_end & (number[:, :, None] == own[:, None])
         return jnp.where(chosen, values[:, :, None], 0).max(axis=3)
 
-    index = jnp.arange(mask.shape[1], dtype=jnp.int32).reshape(1, -1, run)
+    index = np.arange(mask.shape[1], dtype=np.int32).reshape(1, -1, run)
     return Paths(
         columns,
         jnp.stack([lengths, number], axis=1).reshape(batch, 2, -1),

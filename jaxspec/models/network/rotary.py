@@ -27,10 +27,9 @@ def rotation(config: AttentionConfig, positions: Array) -> Rotation:
     # Angles are integer fractions of a turn, so overflow drops whole turns exactly. A float32
     # product would be off by a twentieth of a radian after a million tokens.
     steps = np.round(speeds / (2 * np.pi) % 1 * _TURN).astype(np.uint32)
-    # The compiler's cosine of a constant has other bits than the device's.
-    positions = jax.lax.optimization_barrier(positions)
     phases = (positions.astype(jnp.uint32)[..., None, None] * steps).astype(jnp.int32)
-    angles = phases.astype(jnp.float32) * (2 * np.pi / _TURN)
+    # The compiler's cosine of a constant has other bits than the device's.
+    angles = jax.lax.optimization_barrier(phases).astype(jnp.float32) * (2 * np.pi / _TURN)
     magnitude = np.where(speeds, config.rope_magnitude, 1).astype(np.float32)
     return Rotation(*(each * magnitude for each in _cosine_and_sine(angles)))
 
