@@ -127,18 +127,18 @@ def time_peer(config: js.TransformerConfig, job: Job, slots: int) -> None:
         allow_block_sharing=False, max_requests_per_batch=slots, **sizes
     )
 
-    def generate(manager: js.PyTree) -> None:
-        for request in job.requests:
-            manager.add_request(request.prompt, max_new_tokens=request.max_new_tokens)
-        results = [manager.get_result(timeout=600) for _ in job.requests]
-        assert sum(len(each.generated_tokens) for each in results) == job.limits.sum()
+    def generate(manager: js.PyTree, limits: list[int]) -> None:
+        for request, limit in zip(job.requests, limits, strict=False):
+            manager.add_request(request.prompt, max_new_tokens=limit)
+        results = [manager.get_result(timeout=600) for _ in limits]
+        assert sum(len(each.generated_tokens) for each in results) == sum(limits)
 
     with model.continuous_batching_context_manager(
         generation_config=settings, continuous_batching_config=batching
     ) as manager:
         print(f"transformers {transformers.__version__}, {model.config._attn_implementation}")
-        for turn in ("first", "second"):
-            print(f"mixed, {turn} run: {timed(lambda: generate(manager))[1]:.2f} s", flush=True)
+        generate(manager, [8] * (slots // 4))  # It compiles nothing, so a short warm-up does.
+        print(f"mixed: {timed(lambda: generate(manager, job.limits.tolist()))[1]:.2f} s")
 
 
 def main() -> None:
