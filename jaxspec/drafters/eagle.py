@@ -165,7 +165,11 @@ class EagleDrafter:
         block = Block(tokens, positions, jnp.concatenate([sees, itself], axis=2))
         guesses, entries = self.network(target, states, cache, block, level.pending)
 
-        def store(old: Array, new: Array, axis: int = 1) -> Array:
-            return jax.lax.dynamic_update_slice_in_dim(old, new, (depth - 1) * width, axis)
+        def store(old: Array, new: Array) -> Array:
+            """XLA would make the update of a slice a slower copy, on a second stream."""
+            levels = jax.lax.broadcasted_iota(jnp.int32, old.shape, 1) // width
+            repeated = jnp.concatenate([new] * (old.shape[1] // width), axis=1)
+            return jnp.where(levels == depth - 1, repeated, old)
 
-        return _Level(guesses, store(sees, itself, 2), jax.tree.map(store, level.pending, entries))
+        sees = jax.lax.dynamic_update_slice_in_dim(sees, itself, (depth - 1) * width, axis=2)
+        return _Level(guesses, sees, jax.tree.map(store, level.pending, entries))

@@ -61,7 +61,7 @@ def sampled_chain(
     (_, carry, _), rest = scan(extend, start, depths, _UNROLLED if unrolls else 1)
     drafts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest)
     # A drafter that fails ends its chain there, and the target carries on.
-    num_drafts = jnp.cumprod(drafts.ok, axis=1).sum(axis=1)
+    num_drafts = jnp.where(drafts.ok, length, jnp.arange(length)).min(axis=1)
     drawn_from = None if context.matched else drafts.logits
     # Stacking parameters that no processor has changed would take four launches a draft.
     params = context.params if context.processors == ProcessorChain() else drafts.params
