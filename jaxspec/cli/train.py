@@ -33,7 +33,7 @@ _NETWORKS = ("eagle", "block")
 _RUN = "jaxspec-unfinished-run"  # Inside the output. It is removed, so it needs its own name.
 _SETTINGS = {
     "steps": "updates",
-    "learning_rate": "at its peak",
+    "learning_rate": "at its peak; unless given, less for a wide eagle or block",
     "batch_tokens": "positions an update",
     "passage_length": "tokens that the target reads together",
     "max_tokens": "how much of the text to use",

@@ -25,7 +25,7 @@ from jaxspec.models.network.eagle import EagleNetwork
 from jaxspec.models.network.sharding import check_mesh
 from jaxspec.models.network.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config
+from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config, for_width
 from jaxspec.training.course import Course
 from jaxspec.training.passages import as_passages
 from jaxspec.training.report import TrainingReport
@@ -72,7 +72,8 @@ def train_eagle(
             there, with the same result.
         progress: Whether to show progress bars; if None, only on a terminal or in a notebook.
     """
-    config, profile = as_config(config), TargetProfile.of(target)
+    profile = TargetProfile.of(target)
+    config = for_width(as_config(config), profile.hidden_width)
     size, length = profile.vocab_size, static_int("length", length, 1, MAX_DEPTH)
     count = min(size, _USUAL_DRAFT_IDS) if draft_ids is None else draft_ids
     count = static_int("draft_ids", count, 1, size)
@@ -128,7 +129,8 @@ def train_block(
         mask_token: The id that fills a block after its root; by default, the last.
         target_layers: By default, up to five that are evenly spaced.
     """
-    config, profile = as_config(config), TargetProfile.of(target)
+    profile = TargetProfile.of(target)
+    config = for_width(as_config(config), profile.hidden_width)
     features = _features(target, target_layers, 5)
     length = static_int("length", length, 1, MAX_DEPTH)
     if num_layers is None:

@@ -60,6 +60,22 @@ def test_it_learns_what_the_drafter_asks_of_it(kind):
     assert rollouts(TARGET, drafter).stats.rounds.tolist() == [4, 4]
 
 
+@each_kind
+@pytest.mark.parametrize(
+    ("width", "given", "rate"),
+    [(16, {}, 3e-3), (384, {}, 1.5e-3), (384, {"learning_rate": 3e-3}, 3e-3)],
+)
+def test_a_wide_network_learns_more_slowly_unless_told(kind, width, given, rate, monkeypatch):
+    def fit(self, _):
+        raise InterruptedError(self.config.learning_rate)
+
+    monkeypatch.setattr(course.Course, "fit", fit)
+    config = dataclasses.replace(js.TrainingConfig(**given), passage_length=16)
+    with pytest.raises(InterruptedError) as stopped:
+        TRAINERS[kind](tiny_model(width=width), TEXT, config)
+    assert stopped.value.args == (rate,)
+
+
 def random_drafter(kind, **changes):
     target = tiny_model(context_length=512)
     options = {"num_layers": 2, "qk_norm": True, "tied_head": False} | changes
