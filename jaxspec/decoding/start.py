@@ -3,9 +3,10 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
+import jax
 import jax.numpy as jnp
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import is_traced, static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
@@ -16,7 +17,7 @@ from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.turns import with_turns
-from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts
+from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.records import Records, keeps_logprobs
@@ -91,6 +92,7 @@ def init(
     state = _blank_state(key, sequences, params, stop, decoder.processors, outline, records)
     with backend_scope(backend):
         cache, drafter_state = _prefill(decoder.model, sequences, drafter, chunk_size)
+    state = _beside(cache, state)
     state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
     if num_samples == 1:
         return state
@@ -98,6 +100,15 @@ def init(
 
 
 _prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
+
+
+def _beside(cache: PyTree, state: DecodingState) -> DecodingState:
+    """Committed to the cache's device, as after a round. Else the second call compiles again."""
+    leaf = next(iter(jax.tree.leaves(cache)), None)
+    if leaf is None or is_traced((leaf, state)) or not leaf.committed:
+        return state
+    is_on_one = isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
+    return jax.device_put(state, leaf.sharding) if is_on_one else state
 
 
 @dataclass(frozen=True)

@@ -178,6 +178,14 @@ def test_lookahead_takes_given_tokens_into_its_pool():
     chex.assert_trees_all_equal(state.cache, whole.cache)
 
 
+def test_a_model_that_was_put_on_a_device_compiles_its_loop_once():
+    model = jax.device_put(MODEL, jax.devices()[0])
+    state = js.decode(js.init(KEY, model, PROMPTS, max_new_tokens=4), model, max_rounds=1)
+    with compilations() as compiled:
+        js.decode(state, model, max_rounds=1)
+    assert compiled == []
+
+
 def test_turns_run_in_a_scan_on_traced_tokens():
     def turn(state, given):
         return js.decode(js.extend(state, MODEL, given, max_new_tokens=2), MODEL), None
