@@ -30,11 +30,16 @@ TARGET = js.TransformerConfig(
 DRAFT = replace(TARGET, width=256, num_layers=2, num_heads=4, num_kv_heads=2, mlp_width=768)
 RECIPE = Recipe(TARGET, DRAFT, steps=1000, batch_size=16, learning_rate=5e-4, dtype="bfloat16")
 HEAD_TRAINING = js.TrainingConfig(steps=1000, batch_tokens=4096, max_tokens=2**20)
-NETWORK_TRAINING = replace(HEAD_TRAINING, steps=2000, learning_rate=1e-3)
-NETWORKS = {"eagle": js.train_eagle, "block": js.train_block}
+# These attend to the text, so they learn on passages as long as those that they will draft in.
+BLOCK_TRAINING = replace(HEAD_TRAINING, steps=2000, learning_rate=1e-3, passage_length=512)
+EAGLE_TRAINING = replace(BLOCK_TRAINING, steps=6000, learning_rate=4e-4)
+NETWORKS = {
+    "eagle": functools.partial(js.train_eagle, config=EAGLE_TRAINING, length=3),
+    "block": functools.partial(js.train_block, config=BLOCK_TRAINING),
+}
 DEPTH = 6
 PROMPT_LENGTH = NEW_TOKENS = 256
-BATCHES = (1, 8, 32, 64)
+BATCHES = (1, 8, 64)
 TEMPERATURES = (0.0, 1.0)
 LEAST_PROMPTS = 8
 
@@ -65,7 +70,7 @@ def train(corpus: Corpus, folder: Path) -> None:
 def train_network(name: str, corpus: Corpus, folder: Path) -> None:
     target = js.load_model(folder / "target", dtype="bfloat16")
     (drafter, report), seconds = timed(
-        lambda: NETWORKS[name](target, corpus.train, NETWORK_TRAINING, held_out=corpus.held_out)
+        lambda: NETWORKS[name](target, corpus.train, held_out=corpus.held_out)
     )
     print(f"{name} took {seconds:.0f} s. {report}")
     js.save_drafter(drafter, folder / name)
@@ -78,22 +83,27 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Options]]:
     assert isinstance(recurrent, js.RecurrentHead)
     eagle, block = (js.load_drafter(folder / name, target) for name in NETWORKS)
     assert isinstance(eagle, js.EagleDrafter)
+    lookahead = js.LookaheadDrafter(window=4, ngram=5, guesses=4)
     drafters = {
         "plain": None,
         "n-gram": js.NgramDrafter(length=8),
-        "lookahead": js.LookaheadDrafter(window=4, ngram=5, guesses=4),
+        "lookahead": lookahead,
+        "lookahead, adaptive": js.Adaptive(lookahead),
         "recycling": js.RecyclingDrafter(32),
         "Medusa": js.MedusaDrafter(medusa, tree=32),
         "recurrent": js.RecurrentDrafter(recurrent, paths=4, length=DEPTH),
         "draft model": js.ModelDrafter(draft, length=4),
-        "EAGLE-3": eagle,
-        "EAGLE-3, tree": replace(eagle, tree=32),
-        "DSpark": block,
+        "EAGLE-3": replace(eagle, length=7),
+        "EAGLE-3, tree": replace(eagle, length=7, tree=32),
+        "EAGLE-3, adaptive": js.Adaptive(replace(eagle, length=11), lengths=[0, 5, 11]),
+    }
+    by_block = {
+        "draft model, block": drafters["draft model"],
+        "DSpark, block": block,
+        **{f"EAGLE-3, {length}, block": replace(eagle, length=length) for length in (5, 11)},
     }
     contenders = {name: Options(drafter=drafter) for name, drafter in drafters.items()}
-    for name in ("draft model", "EAGLE-3", "DSpark"):
-        contenders[f"{name}, block"] = {"drafter": drafters[name], "verifier": "block"}
-    contenders["EAGLE-3, adaptive"] = {"drafter": js.Adaptive(eagle, lengths=[0, 3, eagle.length])}
+    contenders |= {name: Options(drafter=each, verifier="block") for name, each in by_block.items()}
     return target, contenders
 
 
