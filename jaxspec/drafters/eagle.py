@@ -166,7 +166,7 @@ class EagleDrafter:
         guesses, entries = self.network(target, states, cache, block, level.pending)
 
         def store(old: Array, new: Array) -> Array:
-            """XLA would make the update of a slice a slower copy, on a second stream."""
+            """A select, as XLA would move the update of a slice to a second stream."""
             levels = jax.lax.broadcasted_iota(jnp.int32, old.shape, 1) // width
             repeated = jnp.concatenate([new] * (old.shape[1] // width), axis=1)
             return jnp.where(levels == depth - 1, repeated, old)
