@@ -105,7 +105,7 @@ _prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
 def _beside(cache: PyTree, state: DecodingState) -> DecodingState:
     """Committed to the cache's device, as after a round. Else the second call compiles again."""
     leaf = next(iter(jax.tree.leaves(cache)), None)
-    if leaf is None or is_traced((leaf, state)) or not leaf.committed:
+    if not isinstance(leaf, jax.Array) or is_traced((leaf, state)) or not leaf.committed:
         return state
     is_on_one = isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
     return jax.device_put(state, leaf.sharding) if is_on_one else state

@@ -121,7 +121,8 @@ class EagleDrafter:
 
     def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
         """Caches the target's own states, in place of the guesses at the accepted drafts."""
-        if tree.is_chain:  # Attention has already laid out this mask for the target.
+        # If the target ran just this chain, attention has already laid out its mask.
+        if tree.is_chain and tree.tokens.shape == seen.tokens.shape == seen.path.shape:
             return self._take_in(state, target, seen, seen.mask)
         return self.prefill(state, target, seen)
 
