@@ -62,6 +62,12 @@ def select(rows: Bool[Array, "..."], new: T, old: T) -> T:
     return jax.tree.map(choose, new, old)
 
 
+def count_leading(flags: Bool[Array, "B K"]) -> Int[Array, " B"]:
+    """How many of each row's flags are true before its first false one."""
+    size = flags.shape[1]
+    return jnp.where(flags, size, jnp.arange(size)).min(axis=1, initial=size)
+
+
 def map_nodes(function: Callable[..., T], *trees: PyTree) -> T:
     """`function`, mapped over axis 1 of every leaf.
 

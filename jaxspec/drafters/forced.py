@@ -6,15 +6,14 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.drafter import DraftContext
-from jaxspec.core.rows import gather
+from jaxspec.core.rows import count_leading, gather
 from jaxspec.core.tree import DraftTree
 
 
 def amended_chain(context: DraftContext, drafts: Int[Array, "B K"]) -> DraftTree:
     """The chain of the amended `drafts`, up to the first that is still -1."""
     drafts = context.amend(drafts)
-    num_drafts = jnp.cumprod(drafts >= 0, axis=1).sum(axis=1)
-    return DraftTree.chain(context.root, jnp.maximum(drafts, 0), num_drafts)
+    return DraftTree.chain(context.root, jnp.maximum(drafts, 0), count_leading(drafts >= 0))
 
 
 def amended_tree(context: DraftContext, tree: DraftTree) -> DraftTree:

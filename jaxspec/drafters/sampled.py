@@ -12,6 +12,7 @@ from jaxspec.core.drafter import DraftContext
 from jaxspec.core.modes import scan
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
+from jaxspec.core.rows import count_leading
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import runs_unsplit_on_kernels
@@ -61,7 +62,7 @@ def sampled_chain(
     (_, carry, _), rest = scan(extend, start, depths, _UNROLLED if unrolls else 1)
     drafts = jax.tree.map(lambda a, b: jnp.concatenate([a[None], b]).swapaxes(0, 1), first, rest)
     # A drafter that fails ends its chain there, and the target carries on.
-    num_drafts = jnp.where(drafts.ok, length, jnp.arange(length)).min(axis=1)
+    num_drafts = count_leading(drafts.ok)
     drawn_from = None if context.matched else drafts.logits
     # Stacking parameters that no processor has changed would take four launches a draft.
     params = context.params if context.processors == ProcessorChain() else drafts.params
