@@ -30,7 +30,7 @@ if TYPE_CHECKING:
 _MOST_PATHS = 64
 
 
-class _State(NamedTuple):
+class _EagleState(NamedTuple):
     cache: KVCache  # Entry t pairs the target's features at t with token t + 1.
     guess: Float[Array, "B D"]  # At the root's state, which the target has not computed yet.
 
@@ -89,17 +89,17 @@ class EagleDrafter:
         nodes = self.tree and max(2, self.tree * length // self.length)
         return replace(self, length=length, tree=nodes)
 
-    def init(self, target: Model, sequences: Sequences) -> _State:
+    def init(self, target: Model, sequences: Sequences) -> _EagleState:
         network, rows = self.network, len(sequences.tokens)
         network.check(target)
         blank = jnp.zeros((rows, network.config.width), network.dtype)
-        return _State(network.init_cache(rows, sequences.total_capacity), blank)
+        return _EagleState(network.init_cache(rows, sequences.total_capacity), blank)
 
-    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+    def prefill(self, state: _EagleState, target: Model, seen: TargetPass) -> _EagleState:
         steps = path_steps(seen)
         return self._take_in(state, target, seen, steps[:, :, None] >= steps[:, None])
 
-    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+    def propose(self, state: _EagleState, context: DraftContext) -> DraftTree:
         network, target = self.network, context.target
 
         def grow(
@@ -119,14 +119,18 @@ class EagleDrafter:
         sizes = {"length": self.length, "paths": self.paths, "nodes": self.tree}
         return dynamic_tree(context, logits, grow, self._root(state, self.paths), **sizes)
 
-    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+    def update(
+        self, state: _EagleState, target: Model, tree: DraftTree, seen: TargetPass
+    ) -> _EagleState:
         """Caches the target's own states, in place of the guesses at the accepted drafts."""
         # If the target ran just this chain, attention has already laid out its mask.
         if tree.is_chain and tree.tokens.shape == seen.tokens.shape == seen.path.shape:
             return self._take_in(state, target, seen, seen.mask)
         return self.prefill(state, target, seen)
 
-    def _take_in(self, state: _State, target: Model, seen: TargetPass, causal: Array) -> _State:
+    def _take_in(
+        self, state: _EagleState, target: Model, seen: TargetPass, causal: Array
+    ) -> _EagleState:
         network, steps = self.network, path_steps(seen)
         states = network.read(committed_features(network, target, seen))
         block = Block(seen.next_tokens, state.cache.lengths[:, None] + steps, causal)
@@ -134,9 +138,9 @@ class EagleDrafter:
         guess = select(seen.count > 0, gather(guesses, seen.count - 1), state.guess)
         # The new entries do not wait for attention, so XLA would copy the cache that it reads.
         guess, count = jax.lax.optimization_barrier((guess, seen.count))
-        return _State(state.cache.commit(entries, steps, count), guess)
+        return _EagleState(state.cache.commit(entries, steps, count), guess)
 
-    def _root(self, state: _State, width: int) -> _Level:
+    def _root(self, state: _EagleState, width: int) -> _Level:
         shape = len(state.guess), width * max(self.length - 1, 1)
 
         def blank(keys: Array, window: object) -> PendingKV:

@@ -24,7 +24,7 @@ MAX_NGRAM = 32
 _RANGES = {"window": (1, 64), "ngram": (1, MAX_NGRAM), "guesses": (0, 64)}
 
 
-class _State(NamedTuple):
+class _LookaheadState(NamedTuple):
     # Each row's own W, N and G.
     lanes: Int[Array, " B"]
     ngram: Int[Array, " B"]
@@ -91,7 +91,7 @@ class LookaheadDrafter:
     def reads_prompt_states(self) -> bool:
         return False
 
-    def init(self, target: Model, sequences: Sequences) -> _State:
+    def init(self, target: Model, sequences: Sequences) -> _LookaheadState:
         batch_size, capacity = sequences.tokens.shape
         lanes, ngram, guesses = (self._per_row(name, batch_size) for name in _RANGES)
         columns = max(self.max_ngram - 1, 1)
@@ -100,7 +100,7 @@ class LookaheadDrafter:
         starts = gather(sequences.prompts, slots * lengths // lanes[:, None] % lengths)
         # A round emits a token at least, and inserts an n-gram for each token and each lane.
         room = sequences.total_capacity + capacity * self.max_window
-        state = _State(
+        state = _LookaheadState(
             lanes,
             ngram,
             guesses,
@@ -113,12 +113,12 @@ class LookaheadDrafter:
         )
         return _accept(state, sequences.prompts, sequences.prompt_lengths)
 
-    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+    def prefill(self, state: _LookaheadState, target: Model, seen: TargetPass) -> _LookaheadState:
         # The pool has had the prompt from the start, so only a later turn's tokens are new.
         is_new = seen.positions[:, 0] + 1 >= state.prompt_lengths
         return _accept(state, seen.next_tokens, jnp.where(is_new, seen.count, 0))
 
-    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+    def propose(self, state: _LookaheadState, context: DraftContext) -> DraftTree:
         guesses = context.amend(state.pool.continuations(context.root, self.max_guesses))
         root = _Branch(context.root, jnp.zeros_like(context.root), jnp.ones_like(state.lanes, bool))
         branches = (root, _fillers(state), _window(state), _guesses(state, guesses))
@@ -140,7 +140,9 @@ class LookaheadDrafter:
             tree, tokens=tree.tokens[:, :width], parents=tree.parents[:, :width], scratch=lane_ends
         )
 
-    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+    def update(
+        self, state: _LookaheadState, target: Model, tree: DraftTree, seen: TargetPass
+    ) -> _LookaheadState:
         assert seen.logits is not None
         predictions = jnp.argmax(gather(seen.logits, tree.scratch), axis=-1).astype(jnp.int32)
         moved, full = seen.count > 0, state.filled == state.ngram - 1
@@ -171,27 +173,29 @@ class _Branch(NamedTuple):
     present: Bool[Array, "B ..."]
 
 
-def _fillers(state: _State) -> _Branch:
+def _fillers(state: _LookaheadState) -> _Branch:
     slots = jnp.arange(state.fillers.shape[1])
     depths = slots - state.filled[:, None] + 1
     return _Branch(state.fillers, depths, (depths > 0) & (slots < state.ngram[:, None] - 2))
 
 
-def _window(state: _State) -> _Branch:
+def _window(state: _LookaheadState) -> _Branch:
     lanes, columns = jnp.indices(state.window.shape[1:])
     depths = (state.ngram - 1 - state.filled)[:, None, None] + lanes + columns
     present = (lanes < state.lanes[:, None, None]) & (columns < state.filled[:, None, None])
     return _Branch(state.window, depths, present & (depths > 0))
 
 
-def _guesses(state: _State, guesses: Int[Array, "B G C"]) -> _Branch:
+def _guesses(state: _LookaheadState, guesses: Int[Array, "B G C"]) -> _Branch:
     slots, columns = jnp.indices(guesses.shape[1:])
     wanted = slots >= guesses.shape[1] - state.guesses[:, None, None]
     wanted &= columns < state.ngram[:, None, None] - 1
     return _Branch(guesses, jnp.broadcast_to(columns + 1, guesses.shape), wanted & (guesses >= 0))
 
 
-def _accept(state: _State, tokens: Int[Array, "B M"], count: Int[Array, " B"]) -> _State:
+def _accept(
+    state: _LookaheadState, tokens: Int[Array, "B M"], count: Int[Array, " B"]
+) -> _LookaheadState:
     """Inserts the n-gram that ends in each of the first `count` tokens."""
     text, before = jnp.column_stack([state.tail, tokens]), state.tail.shape[1]
     offsets, ngram = jnp.arange(before + 1), state.ngram[:, None, None]

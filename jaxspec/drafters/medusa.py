@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from jaxspec.models.network.heads import MedusaHeads
 
 
-class _State(NamedTuple):
+class _MedusaState(NamedTuple):
     hidden: Float[Array, "B D"]
     active_nodes: Int[Array, " B"]
 
@@ -87,15 +87,15 @@ class MedusaDrafter:
         """The same drafter with fewer drafts in a path, for `Adaptive`."""
         return MedusaDrafter(self.heads, [path for path in self.tree if len(path) <= length])
 
-    def init(self, target: Model, sequences: Sequences) -> _State:
+    def init(self, target: Model, sequences: Sequences) -> _MedusaState:
         self.heads.profile.check_sizes("heads", target)
         count = per_row("active_nodes", self.active_nodes, sequences.lengths.shape, jnp.int32)
-        return _State(blank_hidden(target, sequences), jnp.clip(count, 1, len(self.tree) + 1))
+        return _MedusaState(blank_hidden(target, sequences), jnp.clip(count, 1, len(self.tree) + 1))
 
-    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+    def prefill(self, state: _MedusaState, target: Model, seen: TargetPass) -> _MedusaState:
         return state._replace(hidden=last_hidden(state.hidden, seen))
 
-    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+    def propose(self, state: _MedusaState, context: DraftContext) -> DraftTree:
         target, layout = context.target, TreeLayout.of(self.tree)
         guesses = self.heads(state.hidden, target.embed(context.root))[:, : self.max_depth]
         logits = target.head(guesses)[..., : target.vocab_size]
@@ -105,7 +105,9 @@ class MedusaDrafter:
         count = jnp.minimum(state.active_nodes, tokens.shape[1])
         return amended_tree(context, DraftTree(tokens, parents, count, self.max_depth))
 
-    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+    def update(
+        self, state: _MedusaState, target: Model, tree: DraftTree, seen: TargetPass
+    ) -> _MedusaState:
         return self.prefill(state, target, seen)
 
     def _best_tree(self) -> list[tuple[int, ...]]:

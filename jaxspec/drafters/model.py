@@ -22,7 +22,7 @@ from jaxspec.drafters.length import HasLength
 from jaxspec.drafters.sampled import sampled_chain
 
 
-class _State(NamedTuple):
+class _DraftModelState(NamedTuple):
     cache: PyTree
     # The last draft is never run. When it is accepted, the next round runs it beside the root.
     behind: Bool[Array, " B"]
@@ -51,22 +51,24 @@ class ModelDrafter(HasLength):
     def reads_prompt_states(self) -> bool:
         return False
 
-    def init(self, target: Model, sequences: Sequences) -> _State:
+    def init(self, target: Model, sequences: Sequences) -> _DraftModelState:
         batch_size, capacity = len(sequences.tokens), sequences.total_capacity
         capacity = min(capacity, self.model.context_length or capacity)
         cache = self.model.init_cache(batch_size, capacity)
-        return _State(cache, jnp.zeros(batch_size, bool), jnp.zeros(batch_size, jnp.int32))
+        return _DraftModelState(
+            cache, jnp.zeros(batch_size, bool), jnp.zeros(batch_size, jnp.int32)
+        )
 
-    def prefill(self, state: _State, target: Model, seen: TargetPass) -> _State:
+    def prefill(self, state: _DraftModelState, target: Model, seen: TargetPass) -> _DraftModelState:
         # A row that ended its last turn one token behind stays so.
         behind = state.behind[:, None]
         earlier = jnp.column_stack([state.before_root, seen.tokens[:, :-1]])
         tokens = self._known(jnp.where(behind, earlier, seen.tokens))
         output = self.model.forward(state.cache, Block(tokens, seen.positions - behind, seen.mask))
         cache = self.model.commit(state.cache, output.pending, seen.path, seen.count)
-        return _State(cache, state.behind, _before_root(state, seen))
+        return _DraftModelState(cache, state.behind, _before_root(state, seen))
 
-    def propose(self, state: _State, context: DraftContext) -> DraftTree:
+    def propose(self, state: _DraftModelState, context: DraftContext) -> DraftTree:
         # Slot 0 of the pending nodes is the token before the root; slot d + 1 is depth d.
         slots = jnp.arange(self.length + 1)
         in_use = state.behind[:, None] | (slots > 0)
@@ -87,15 +89,17 @@ class ModelDrafter(HasLength):
         tree, pending = sampled_chain(context, self.length, logits, follow, pending)
         return replace(tree, scratch=pending)
 
-    def update(self, state: _State, target: Model, tree: DraftTree, seen: TargetPass) -> _State:
+    def update(
+        self, state: _DraftModelState, target: Model, tree: DraftTree, seen: TargetPass
+    ) -> _DraftModelState:
         moved = seen.count > 0
         nodes = jnp.minimum(jnp.arange(self.length + 1) + ~state.behind[:, None], self.length)
         count = jnp.where(moved, state.behind + jnp.minimum(seen.count, self.length), 0)
         cache = self.model.commit(state.cache, tree.scratch, nodes, count)
         behind = jnp.where(moved, seen.count > self.length, state.behind)
-        return _State(cache, behind, _before_root(state, seen))
+        return _DraftModelState(cache, behind, _before_root(state, seen))
 
-    def _opening(self, state: _State, context: DraftContext) -> Block:
+    def _opening(self, state: _DraftModelState, context: DraftContext) -> Block:
         """The root, after the token before it, which it sees only if the cache lacks that."""
         positions = context.root_position[:, None] - state.behind[:, None] * jnp.array([1, 0])
         mask = jnp.eye(2, dtype=bool) | (state.behind[:, None, None] & jnp.tri(2, dtype=bool))
@@ -112,7 +116,7 @@ class ModelDrafter(HasLength):
         return jnp.where((tokens >= 0) & (tokens < self.model.vocab_size), tokens, 0)
 
 
-def _before_root(state: _State, seen: TargetPass) -> Int[Array, " B"]:
+def _before_root(state: _DraftModelState, seen: TargetPass) -> Int[Array, " B"]:
     latest = gather(seen.tokens, gather(seen.path, seen.count - 1))
     return jnp.where(seen.count > 0, latest, state.before_root)
 

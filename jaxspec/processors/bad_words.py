@@ -18,7 +18,7 @@ from jaxspec.processors.masking import ban
 
 @pytree
 @dataclass(frozen=True)
-class _State(IdTables):
+class _BadWordsState(IdTables):
     words: Int[Array, "B W L"]
     recent: Int[Array, "B L"]
 
@@ -40,15 +40,15 @@ class BadWords:
     def check(self, vocab_size: int) -> None:
         check_ids("BadWords.words", self.words, vocab_size)
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _BadWordsState:
         words = table_rows("BadWords.words", self.words, len(sequences.tokens))
-        return _State(words, sequences.last(words.shape[-1]))
+        return _BadWordsState(words, sequences.last(words.shape[-1]))
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _BadWordsState, token: Array) -> _BadWordsState:
         return replace(state, recent=jnp.column_stack([state.recent, token])[:, 1:])
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _BadWordsState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         if not state.words.size:
             return logits, params

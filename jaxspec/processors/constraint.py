@@ -34,7 +34,7 @@ _UNROLL = 8
 
 @pytree
 @dataclass(frozen=True)
-class _State(IdTables):
+class _ConstraintState(IdTables):
     """Each row's automaton and its place in it.
 
     `moves` is flat and, like `forced`, is stored backwards, so padding in front changes nothing.
@@ -57,7 +57,9 @@ class _State(IdTables):
 
 
 @functools.partial(jit, static_argnames="amend")  # Or an eager call would compile its loop anew.
-def _walk(state: _State, tokens: Int[Array, "B N K"], amend: bool = False) -> tuple[Array, Array]:
+def _walk(
+    state: _ConstraintState, tokens: Int[Array, "B N K"], amend: bool = False
+) -> tuple[Array, Array]:
     """The state after each path of `tokens`, skipping the banned, and the tokens read.
 
     With `amend`, forced text takes the place of a token that is banned.
@@ -147,7 +149,7 @@ class Constraint:
                 f"got one that allows {vocab_size + beyond.max()}"
             )
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _ConstraintState:
         batch_size, count = len(sequences.tokens), len(self._moves)
         if count not in (1, batch_size):
             raise ValueError(f"a Constraint must be shared or one a row, {batch_size}; got {count}")
@@ -157,27 +159,35 @@ class Constraint:
         )
         eos = jnp.where(stop.eos >= 0, stop.eos, vocab_size)
         classes = put(jnp.asarray(_resized(classes, vocab_size)), eos, END)
-        return _State(moves, forced, classes, num_classes, jnp.zeros_like(num_classes))
+        return _ConstraintState(moves, forced, classes, num_classes, jnp.zeros_like(num_classes))
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _ConstraintState, token: Array) -> _ConstraintState:
         return self.advance_through(state, token[:, None])
 
-    def advance_through(self, state: _State, tokens: Int[Array, "B M"]) -> _State:
+    def advance_through(
+        self, state: _ConstraintState, tokens: Int[Array, "B M"]
+    ) -> _ConstraintState:
         return replace(state, current=_walk(state, tokens[:, None])[0][:, 0])
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _ConstraintState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         allowed = state.after(state.current[:, None], state.classes) >= 0
         return jnp.where(allowed, logits, -jnp.inf), params
 
     def apply_to_tree(
-        self, state: _State, drafts: Int[Array, "B N K"], logits: Array, params: SamplingParams
+        self,
+        state: _ConstraintState,
+        drafts: Int[Array, "B N K"],
+        logits: Array,
+        params: SamplingParams,
     ) -> tuple[Array, SamplingParams]:
         allowed = state.after(_walk(state, drafts)[0][..., None], state.classes[:, None]) >= 0
         return jnp.where(allowed, logits, -jnp.inf), params
 
-    def amend_drafts(self, state: _State, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
+    def amend_drafts(
+        self, state: _ConstraintState, drafts: Int[Array, "B N K"]
+    ) -> Int[Array, "B N K"]:
         return _walk(state, drafts, amend=True)[1]
 
     def _hold(self, automaton: TokenAutomaton) -> None:

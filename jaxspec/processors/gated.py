@@ -15,7 +15,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import PerRowBool, PyTree
 
 
-class _State(NamedTuple):
+class _GatedState(NamedTuple):
     is_on: Bool[Array, " B"]
     inner: PyTree
 
@@ -28,29 +28,29 @@ class Gated:
     inner: Processor
     is_on: PerRowBool
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _GatedState:
         is_on = per_row("is_on", self.is_on, sequences.lengths.shape)
-        return _State(is_on, self.inner.init(sequences, stop, vocab_size))
+        return _GatedState(is_on, self.inner.init(sequences, stop, vocab_size))
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _GatedState, token: Array) -> _GatedState:
         return state._replace(inner=self.inner.advance(state.inner, token))
 
-    def advance_through(self, state: _State, tokens: Int[Array, "B M"]) -> _State:
-        return _State(state.is_on, *self._chain.advance_through((state.inner,), tokens))
+    def advance_through(self, state: _GatedState, tokens: Int[Array, "B M"]) -> _GatedState:
+        return _GatedState(state.is_on, *self._chain.advance_through((state.inner,), tokens))
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _GatedState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         edited = self._chain.apply((state.inner,), logits, params)
         return select(state.is_on, edited, (logits, params))
 
     def apply_to_tree(
-        self, state: _State, drafts: Int[Array, "B N K"], logits: Array, params: SamplingParams
+        self, state: _GatedState, drafts: Int[Array, "B N K"], logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         edited, own = apply_at_nodes(self.inner, state.inner, drafts, logits, params)
         return select(state.is_on, (edited, own.broadcast(logits.shape[:2])), (logits, params))
 
-    def amend_drafts(self, state: _State, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
+    def amend_drafts(self, state: _GatedState, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
         return select(state.is_on, self._chain.amend_drafts((state.inner,), drafts), drafts)
 
     @property

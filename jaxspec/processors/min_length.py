@@ -20,7 +20,7 @@ from jaxspec.processors.masking import ban
 
 @pytree
 @dataclass(frozen=True)
-class _State(IdTables):
+class _MinLengthState(IdTables):
     eos: Int[Array, "B E"]
     minimum: Int[Array, " B"]
     length: Int[Array, " B"]
@@ -41,15 +41,15 @@ class MinLength:
         vars(self)["min_new_tokens"] = setting("min_new_tokens", self.min_new_tokens, int)
         require("min_new_tokens", self.min_new_tokens, lambda n: n >= 0, "at least 0")
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _MinLengthState:
         minimum = per_row("min_new_tokens", self.min_new_tokens, sequences.lengths.shape, jnp.int32)
-        return _State(stop.eos, minimum, jnp.zeros_like(minimum))
+        return _MinLengthState(stop.eos, minimum, jnp.zeros_like(minimum))
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _MinLengthState, token: Array) -> _MinLengthState:
         return replace(state, length=state.length + 1)
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _MinLengthState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         logits = ban(logits, state.eos, (state.length < state.minimum)[:, None])
         return flag_unless(state.minimum >= 0, logits, params)

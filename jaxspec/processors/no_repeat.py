@@ -20,7 +20,7 @@ from jaxspec.core.types import (
 from jaxspec.processors.masking import ban
 
 
-class _State(NamedTuple):
+class _NoRepeatState(NamedTuple):
     size: Int[Array, " B"]
     history: Int[Array, "B T"]
     length: Int[Array, " B"]
@@ -44,16 +44,18 @@ class NoRepeatNgram:
         vars(self)["size"] = setting("size", self.size, int)
         require("size", self.size, lambda n: n >= 0, "at least 0")
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _NoRepeatState:
         return _start(per_row("size", self.size, sequences.lengths.shape, jnp.int32), sequences)
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _NoRepeatState, token: Array) -> _NoRepeatState:
         is_next = jnp.arange(state.history.shape[1]) == state.length[:, None]
         history = jnp.where(is_next, token[:, None], state.history)
-        return _State(state.size, history, state.length + 1, _extend(state.matched, history, token))
+        return _NoRepeatState(
+            state.size, history, state.length + 1, _extend(state.matched, history, token)
+        )
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _NoRepeatState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         size = state.size[:, None]
         logits = ban(logits, state.history, (size > 0) & (state.matched >= size - 1))
@@ -61,7 +63,7 @@ class NoRepeatNgram:
 
 
 @jit  # Or an eager call would compile its loop anew.
-def _start(size: Int[Array, " B"], sequences: Sequences) -> _State:
+def _start(size: Int[Array, " B"], sequences: Sequences) -> _NoRepeatState:
     history, length = sequences.history(), sequences.prompt_lengths
 
     def read(offset: Array, matched: Array) -> Array:
@@ -69,7 +71,7 @@ def _start(size: Int[Array, " B"], sequences: Sequences) -> _State:
 
     needed = jnp.minimum(size - 1, length).max()
     matched = jax.lax.fori_loop(-needed, 0, read, jnp.zeros_like(history))
-    return _State(size, history, length, matched)
+    return _NoRepeatState(size, history, length, matched)
 
 
 def _extend(

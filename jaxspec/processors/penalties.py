@@ -23,7 +23,7 @@ from jaxspec.core.types import (
 _SPARSE = 8  # A logit that is edited by itself costs as much memory traffic as this many in a row.
 
 
-class _State(NamedTuple):
+class _PenaltiesState(NamedTuple):
     repetition: Float[Array, " B"]
     presence: Float[Array, " B"]
     frequency: Float[Array, " B"]
@@ -59,11 +59,11 @@ class Penalties:
         require("repetition", self.repetition, lambda r: r > 0, "above 0")
         vars(self)["include_prompt"] = setting("include_prompt", self.include_prompt, bool)
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _PenaltiesState:
         rows = sequences.lengths.shape
         zeros = jnp.zeros(vocab_size, jnp.int32)
         counts = jax.vmap(lambda ids: zeros.at[ids].add(ids >= 0))(sequences.prompts)
-        return _State(
+        return _PenaltiesState(
             repetition=per_row("repetition", self.repetition, rows, jnp.float32),
             presence=per_row("presence", self.presence, rows, jnp.float32),
             frequency=per_row("frequency", self.frequency, rows, jnp.float32),
@@ -73,10 +73,10 @@ class Penalties:
             length=sequences.prompt_lengths,
         )
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _PenaltiesState, token: Array) -> _PenaltiesState:
         return self.advance_through(state, token[:, None])
 
-    def advance_through(self, state: _State, tokens: Int[Array, "B M"]) -> _State:
+    def advance_through(self, state: _PenaltiesState, tokens: Int[Array, "B M"]) -> _PenaltiesState:
         given = tokens >= 0
         lengths = state.length[:, None] + jnp.cumsum(given, axis=1, dtype=jnp.int32)
         places = jnp.where(given, lengths - 1, state.history.shape[1])
@@ -87,13 +87,17 @@ class Penalties:
         )
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _PenaltiesState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         logits = _penalised(state, logits, state.counts, state.in_prompt)
         return flag_unless(_is_valid(state), logits, params)
 
     def apply_to_tree(
-        self, state: _State, drafts: Int[Array, "B N K"], logits: Array, params: SamplingParams
+        self,
+        state: _PenaltiesState,
+        drafts: Int[Array, "B N K"],
+        logits: Array,
+        params: SamplingParams,
     ) -> tuple[Array, SamplingParams]:
         *rows, vocab_size = logits.shape
 
@@ -116,12 +120,12 @@ class Penalties:
         return flag_unless(_is_valid(state), logits, params)
 
 
-def _penalised(state: _State, logits: Array, counts: Array, in_prompt: Array) -> Array:
+def _penalised(state: _PenaltiesState, logits: Array, counts: Array, in_prompt: Array) -> Array:
     repetition, presence, frequency = (per_row("penalty", each, logits.shape) for each in state[:3])
     scaled = jnp.where(logits < 0, logits * repetition, logits / repetition)
     logits = jnp.where((counts > 0) | in_prompt, scaled, logits)
     return logits - presence * (counts > 0) - frequency * counts
 
 
-def _is_valid(state: _State) -> Bool[Array, " B"]:
+def _is_valid(state: _PenaltiesState) -> Bool[Array, " B"]:
     return (state.repetition > 0) & jnp.isfinite(jnp.stack(state[:3])).all(axis=0)

@@ -21,7 +21,7 @@ from jaxspec.core.types import (
 from jaxspec.core.words import check_ids
 
 
-class _State(NamedTuple):
+class _TopPDecayState(NamedTuple):
     decay: Float[Array, " B"]
     floor: Float[Array, " B"]
     reset_token: Int[Array, " B"]
@@ -55,21 +55,21 @@ class TopPDecay:
     def check(self, vocab_size: int) -> None:
         check_ids("reset_token", self.reset_token, vocab_size)
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _State:
+    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _TopPDecayState:
         rows = sequences.lengths.shape
-        return _State(
+        return _TopPDecayState(
             decay=per_row("decay", self.decay, rows, jnp.float32),
             floor=per_row("floor", self.floor, rows, jnp.float32),
             reset_token=per_row("reset_token", self.reset_token, rows, jnp.int32),
             scale=jnp.ones(rows, jnp.float32),
         )
 
-    def advance(self, state: _State, token: Array) -> _State:
+    def advance(self, state: _TopPDecayState, token: Array) -> _TopPDecayState:
         scale = jnp.where(token == state.reset_token, 1.0, state.scale * state.decay)
         return state._replace(scale=scale)
 
     def apply(
-        self, state: _State, logits: Array, params: SamplingParams
+        self, state: _TopPDecayState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         top_p = jnp.minimum(params.top_p, jnp.maximum(params.top_p * state.scale, state.floor))
         valid = _is_decay(state.decay) & _is_floor(state.floor)

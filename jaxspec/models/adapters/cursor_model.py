@@ -18,7 +18,7 @@ from jaxspec.models.adapters.paths import run_as_paths
 
 @pytree
 @dataclass(frozen=True)
-class _Rows:
+class _CursorCache:
     """A one-row cache for each row. Leaves are `[B, capacity, ...]`: time is moved to axis 1."""
 
     entries: PyTree
@@ -64,7 +64,7 @@ class CursorModel(BlackBox):
             raise TypeError(f"make_cache must be a function; got {type(make_cache).__name__}")
         vars(self).update(make_cache=make_cache, time_axis=static_int("time_axis", time_axis, -32))
 
-    def init_cache(self, batch_size: int, capacity: int) -> _Rows:
+    def init_cache(self, batch_size: int, capacity: int) -> _CursorCache:
         """An empty cache with room for `capacity` committed tokens a row."""
 
         def stack(leaf: Array) -> Array:
@@ -78,10 +78,15 @@ class CursorModel(BlackBox):
             return jnp.broadcast_to(row, (batch_size, *row.shape))
 
         entries = jax.tree.map(stack, self.make_cache(capacity))
-        return _Rows(entries, jnp.zeros(batch_size, jnp.int32))
+        return _CursorCache(entries, jnp.zeros(batch_size, jnp.int32))
 
     def forward(
-        self, cache: _Rows, block: Block, pending: PyTree = None, *, layers: tuple[int, ...] = ()
+        self,
+        cache: _CursorCache,
+        block: Block,
+        pending: PyTree = None,
+        *,
+        layers: tuple[int, ...] = (),
     ) -> ModelOutput:
         """Runs `block`; see `Model.forward`."""
         self._refuse_layers(layers)
@@ -107,15 +112,19 @@ class CursorModel(BlackBox):
         return ModelOutput(logits, (nodes, entries))
 
     def commit(
-        self, cache: _Rows, pending: PyTree, nodes: Int[Array, "B M"], count: Int[Array, " B"]
-    ) -> _Rows:
+        self,
+        cache: _CursorCache,
+        pending: PyTree,
+        nodes: Int[Array, "B M"],
+        count: Int[Array, " B"],
+    ) -> _CursorCache:
         """Appends the pending nodes `nodes[b, :count[b]]` to each row `b`, in that order."""
         entries = jax.tree.map(
             lambda stored, chosen: append(stored, cache.lengths, chosen, count),
             cache.entries,
             gather(pending[1], nodes),
         )
-        return _Rows(entries, cache.lengths + count.astype(jnp.int32))
+        return _CursorCache(entries, cache.lengths + count.astype(jnp.int32))
 
     def _full_pass(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
         empty = self.make_cache(tokens.shape[1])

@@ -22,7 +22,7 @@ _LONGEST_KEPT = 32
 
 @pytree
 @dataclass(frozen=True)
-class _Nodes:
+class _RecurrentNodes:
     """Uncommitted nodes, and the state after each. Leaves are `[B, N, ...]`."""
 
     tokens: Int[Array, "B N"]
@@ -75,7 +75,7 @@ class RecurrentModel(BlackBox):
         self,
         cache: PyTree,
         block: Block,
-        pending: _Nodes | None = None,
+        pending: _RecurrentNodes | None = None,
         *,
         layers: tuple[int, ...] = (),
     ) -> ModelOutput:
@@ -98,10 +98,14 @@ class RecurrentModel(BlackBox):
 
         blank = jax.tree.map(lambda x: jnp.zeros((len(x), count, *x.shape[1:]), x.dtype), cache)
         states, logits = scan(run, self._as_carry(blank, cache, block), jnp.arange(count))
-        return ModelOutput(logits.swapaxes(0, 1), _Nodes(tokens, states))
+        return ModelOutput(logits.swapaxes(0, 1), _RecurrentNodes(tokens, states))
 
     def commit(
-        self, cache: PyTree, pending: _Nodes, nodes: Int[Array, "B M"], count: Int[Array, " B"]
+        self,
+        cache: PyTree,
+        pending: _RecurrentNodes,
+        nodes: Int[Array, "B M"],
+        count: Int[Array, " B"],
     ) -> PyTree:
         """The state after the pending nodes `nodes[b, :count[b]]` of each row `b`."""
         if nodes.shape[1] <= _LONGEST_KEPT:

@@ -22,7 +22,7 @@ _UNIT_EPS = 1e-6
 
 @pytree
 @dataclass(frozen=True)
-class Chain(Block):
+class DeltaChain(Block):
     """A block that is known to be one sequence a row, with no pending nodes before it."""
 
 
@@ -101,7 +101,7 @@ class DeltaNet(nnx.Module):
         earlier = [state.channels] if pending is None else [state.channels, pending.channels]
         convolved = self._convolve(jnp.concatenate([*earlier, channels], axis=1), block.mask)
         tokens = self._tokens(convolved, strengths, steps)
-        if isinstance(block, Chain):
+        if isinstance(block, DeltaChain):
             outputs, writes = run_chain(state.matrices, tokens)
         else:
             before = None if pending is None else pending.writes

@@ -16,7 +16,7 @@ from jaxspec.core.modes import standard_promotion
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.delta_net import Chain
+from jaxspec.models.network.delta_net import DeltaChain
 from jaxspec.models.network.layer import Layer
 from jaxspec.models.network.layer_caches import (
     Cache,
@@ -116,7 +116,9 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
-        output = self.forward(self.init_cache(len(tokens), 0), Chain(**vars(causal_block(tokens))))
+        output = self.forward(
+            self.init_cache(len(tokens), 0), DeltaChain(**vars(causal_block(tokens)))
+        )
         return self.head(output.hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> Cache:

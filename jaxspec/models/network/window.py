@@ -8,12 +8,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.export import exportable_constant
 from jaxspec.core.types import IntLike
 
 WindowSizes: TypeAlias = IntLike | Sequence[IntLike | None] | None
 """How many tokens a query sees: one number, or one for each layer. None means all."""
 
 
+@exportable_constant
 @dataclass(frozen=True)
 class Window:
     """A query sees `size` tokens: its sequence's first `sinks`, and the latest up to itself."""
