@@ -3,8 +3,10 @@
 import importlib
 from typing import TYPE_CHECKING
 
+from jaxspec.checkpoints.checkpoint import JsonValue
+from jaxspec.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass
-from jaxspec.core.export import register_named_tuples
+from jaxspec.core.jax_utils.export import register_named_tuples
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.params import SamplingParams
@@ -35,57 +37,39 @@ from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.beam import beam_search
 from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.extend import extend
-from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.generate import decode, generate, measure_costs
-from jaxspec.decoding.jobs import Completion
-from jaxspec.decoding.many import generate_many
 from jaxspec.decoding.options import Options
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.reading import Chunk
-from jaxspec.decoding.requests import Request
-from jaxspec.decoding.rescore import rescore
 from jaxspec.decoding.round import Round
-from jaxspec.decoding.scheduler import Scheduler, SchedulerStats
-from jaxspec.decoding.score import Scores, score
 from jaxspec.decoding.slots import replace_rows
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState
 from jaxspec.decoding.step import step
 from jaxspec.decoding.stream import stream
-from jaxspec.decoding.text import TextStream
 from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.lookahead import LookaheadDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
-from jaxspec.drafters.medusa_tree import best_medusa_tree
 from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.ngram import NgramDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.drafters.recycling import RecyclingDrafter
+from jaxspec.drafters.shared.medusa_tree import best_medusa_tree
 from jaxspec.drafters.suffix import SuffixDrafter
 from jaxspec.models.adapters.cursor_model import CursorModel
 from jaxspec.models.adapters.function_model import FunctionModel
 from jaxspec.models.adapters.recurrent_model import RecurrentModel
-from jaxspec.models.checkpoints.checkpoint import JsonValue
-from jaxspec.models.checkpoints.sampling_defaults import load_sampling_params
+from jaxspec.models.caches.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.caches.window import Window, WindowSizes
+from jaxspec.models.drafting.target_profile import TargetProfile
 from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.kv_cache import KVCache, LayerCache, PendingKV
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.products import linear, rms_norm
-from jaxspec.models.network.target_profile import TargetProfile
-from jaxspec.models.network.window import Window, WindowSizes
-from jaxspec.models.text.chat import Messages
-from jaxspec.models.text.tokenizer import (
-    ByteTokenizer,
-    PretrainedTokenizer,
-    TextDecoder,
-    Tokenizer,
-    load_tokenizer,
-)
 from jaxspec.ops import BackendInfo, backend_info
-from jaxspec.ops.operands import Pages
+from jaxspec.ops.layers.operands import Pages
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
 from jaxspec.processors.constraint import Constraint
@@ -109,9 +93,16 @@ from jaxspec.sampling import (
     top_k,
     top_p,
 )
+from jaxspec.scheduling.jobs import Completion
+from jaxspec.scheduling.many import generate_many
+from jaxspec.scheduling.requests import Request
+from jaxspec.scheduling.scheduler import Scheduler, SchedulerStats
+from jaxspec.scoring.rescore import rescore
+from jaxspec.scoring.score import Scores, score
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.block import verify_block
 from jaxspec.speculation.explicit import ExplicitDrafts
+from jaxspec.speculation.forward import forward_tokens
 from jaxspec.speculation.masks import (
     mask_from_positions,
     pack_mask,
@@ -124,6 +115,15 @@ from jaxspec.speculation.paths import compact_cache, leaf_paths
 from jaxspec.speculation.picture import format_tree
 from jaxspec.speculation.rejection import verify_rejection
 from jaxspec.speculation.typical import verify_typical
+from jaxspec.text.chat import Messages
+from jaxspec.text.streaming import TextStream
+from jaxspec.text.tokenizer import (
+    ByteTokenizer,
+    PretrainedTokenizer,
+    TextDecoder,
+    Tokenizer,
+    load_tokenizer,
+)
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.report import TrainingReport
 from jaxspec.tuning.report import Trial, TuningReport
@@ -131,16 +131,16 @@ from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
     from jaxspec import testing as testing
+    from jaxspec.checkpoints.head_files import load_heads, save_heads
+    from jaxspec.checkpoints.loading import load_model
+    from jaxspec.checkpoints.saving import save_model
+    from jaxspec.checkpoints.toy import toy_heads, toy_pair
     from jaxspec.drafters.loading import load_drafter, save_drafter, toy_drafter
-    from jaxspec.models.checkpoints.head_files import load_heads, save_heads
-    from jaxspec.models.checkpoints.loading import load_model
-    from jaxspec.models.checkpoints.saving import save_model
-    from jaxspec.models.network.block import BlockNetwork
-    from jaxspec.models.network.eagle import EagleNetwork
-    from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
-    from jaxspec.models.network.mtp import MtpNetwork
+    from jaxspec.models.drafting.block import BlockNetwork
+    from jaxspec.models.drafting.eagle import EagleNetwork
+    from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
+    from jaxspec.models.drafting.mtp import MtpNetwork
     from jaxspec.models.network.transformer import Transformer
-    from jaxspec.models.toy import toy_heads, toy_pair
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
     from jaxspec.training.learner import Learner, update_drafter
     from jaxspec.training.networks import train_block, train_eagle
@@ -151,22 +151,22 @@ register_named_tuples()
 
 # These need Flax, so they are imported on first use.
 _LAZY = {
-    "BlockNetwork": "jaxspec.models.network.block",
-    "EagleNetwork": "jaxspec.models.network.eagle",
+    "BlockNetwork": "jaxspec.models.drafting.block",
+    "EagleNetwork": "jaxspec.models.drafting.eagle",
     "Learner": "jaxspec.training.learner",
-    "MedusaHeads": "jaxspec.models.network.heads",
-    "MtpNetwork": "jaxspec.models.network.mtp",
-    "RecurrentHead": "jaxspec.models.network.heads",
+    "MedusaHeads": "jaxspec.models.drafting.heads",
+    "MtpNetwork": "jaxspec.models.drafting.mtp",
+    "RecurrentHead": "jaxspec.models.drafting.heads",
     "Transformer": "jaxspec.models.network.transformer",
     "load_drafter": "jaxspec.drafters.loading",
-    "load_heads": "jaxspec.models.checkpoints.head_files",
-    "load_model": "jaxspec.models.checkpoints.loading",
+    "load_heads": "jaxspec.checkpoints.head_files",
+    "load_model": "jaxspec.checkpoints.loading",
     "save_drafter": "jaxspec.drafters.loading",
-    "save_heads": "jaxspec.models.checkpoints.head_files",
-    "save_model": "jaxspec.models.checkpoints.saving",
+    "save_heads": "jaxspec.checkpoints.head_files",
+    "save_model": "jaxspec.checkpoints.saving",
     "toy_drafter": "jaxspec.drafters.loading",
-    "toy_heads": "jaxspec.models.toy",
-    "toy_pair": "jaxspec.models.toy",
+    "toy_heads": "jaxspec.checkpoints.toy",
+    "toy_pair": "jaxspec.checkpoints.toy",
     "train_block": "jaxspec.training.networks",
     "train_draft": "jaxspec.training.distil",
     "train_eagle": "jaxspec.training.networks",

@@ -13,7 +13,7 @@ from flax import nnx
 import jaxspec as js
 from benchmarks.generation.large_model import CONTEXT, PARAMS, SHAPES
 from benchmarks.generation.timing import print_table, seconds_a_round
-from jaxspec.models.network.draft_network import DraftVocabulary
+from jaxspec.models.drafting.draft_network import DraftVocabulary
 
 TARGET = replace(
     SHAPES["Qwen3-0.6B"], width=4096, num_layers=36, num_heads=32, mlp_width=12_288, tied_head=False

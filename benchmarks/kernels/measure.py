@@ -55,7 +55,7 @@ def measure(cases: list[Case]) -> list[Record]:
 def measure_import() -> Record:
     """The time to load Mosaic GPU, which a process's first kernel adds to its own."""
     start = time.perf_counter()
-    importlib.import_module("jaxspec.ops.pallas")
+    importlib.import_module("jaxspec.ops.logits.pallas")
     case = Case("import", step="importing Mosaic GPU", batch=256)
     return dataclasses.asdict(case) | {"compile_seconds": time.perf_counter() - start, "scratch": 0}
 

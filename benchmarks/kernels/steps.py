@@ -68,8 +68,8 @@ def read_by_xla(x: Inputs, _: js.SamplingParams) -> Array:
 
 
 def read_by_kernel(x: Inputs, params: js.SamplingParams) -> object:
-    from pallas_kernels.sources import Filters, Source
-    from pallas_kernels.summary import summarise
+    from pallas_kernels.logits.sources import Filters, Source
+    from pallas_kernels.logits.summary import summarise
 
     source = Source(x.logits, Filters(**vars(params)))
     return summarise([source], vocab_size=x.logits.shape[-1], details=False)

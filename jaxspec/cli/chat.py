@@ -19,7 +19,7 @@ from jaxspec.decoding.loop import priced_in_place, run_in_place
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState, as_decoder
-from jaxspec.decoding.text import as_stop_strings
+from jaxspec.text.streaming import as_stop_strings
 
 _RESET = "/reset"
 _LEAST_CAPACITY = 4096

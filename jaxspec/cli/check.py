@@ -5,9 +5,9 @@ import argparse
 import jax
 
 from jaxspec.cli.info import describe_backend
+from jaxspec.cli.kernel_check.compare import Finding, check_kernels
 from jaxspec.ops import backend_info
 from jaxspec.ops.backend import OPT_IN, KernelUnavailableError
-from jaxspec.testing.kernel_check import Finding, check_kernels
 
 _LINE = "{:<29}{:>11}{:>9}{:>10}  {}"
 

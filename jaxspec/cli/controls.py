@@ -8,6 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
+from jaxspec.checkpoints.checkpoint import JsonObject, read_json
 from jaxspec.cli.counts import count
 from jaxspec.cli.models import LoadedTokenizer, sampling_defaults
 from jaxspec.core.checks import static_int
@@ -15,8 +16,6 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
-from jaxspec.models.checkpoints.checkpoint import JsonObject, read_json
-from jaxspec.models.text.tokenizer import ByteTokenizer
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
 from jaxspec.processors.constraint import Constraint
@@ -24,6 +23,7 @@ from jaxspec.processors.min_length import MinLength
 from jaxspec.processors.no_repeat import NoRepeatNgram
 from jaxspec.processors.penalties import Penalties
 from jaxspec.processors.top_p_decay import TopPDecay
+from jaxspec.text.tokenizer import ByteTokenizer
 
 
 class _Usual(float):

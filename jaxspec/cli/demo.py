@@ -18,9 +18,9 @@ from jaxspec.decoding.generate import generate
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.stream import stream
-from jaxspec.decoding.text import TextStream
-from jaxspec.models.text.tokenizer import ByteTokenizer
 from jaxspec.processors.bad_words import BadWords
+from jaxspec.text.streaming import TextStream
+from jaxspec.text.tokenizer import ByteTokenizer
 
 _GREEN, _BOLD, _RESET = "\033[32m", "\033[1m", "\033[0m"
 _TIMED_RUNS = 5
@@ -50,7 +50,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jaxspec.models.toy import toy_pair  # Flax takes a while to import.
+    from jaxspec.checkpoints.toy import toy_pair  # Flax takes a while to import.
 
     target, draft = toy_pair()
     prompts = [ByteTokenizer().encode(args.prompt)]

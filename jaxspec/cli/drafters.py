@@ -123,8 +123,8 @@ def size_flag(drafter: Drafter, args: argparse.Namespace) -> str:
 
 def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     """The drafters that the demo compares on the toy pair. It shows the first one's text."""
+    from jaxspec.checkpoints.toy import toy_heads
     from jaxspec.drafters.loading import toy_drafter  # Flax takes a while to import.
-    from jaxspec.models.toy import toy_heads
 
     medusa, recurrent = toy_heads()
     # A CPU pays for each node and each pass of a drafter, and this has few of both.
@@ -152,8 +152,8 @@ def _from_draft(
 
 
 def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter:
+    from jaxspec.checkpoints.head_files import load_heads
     from jaxspec.drafters.loading import with_heads  # Flax takes a while to import.
-    from jaxspec.models.checkpoints.head_files import load_heads
 
     return _sized(with_heads(load_heads(folder, target)), args)
 

@@ -11,9 +11,9 @@ from jaxspec.cli.models import LoadedTokenizer
 from jaxspec.cli.output_file import open_output
 from jaxspec.cli.printing import print_text
 from jaxspec.cli.prompt_file import Entry, read_prompts
-from jaxspec.decoding.many import generate_many
-from jaxspec.decoding.requests import Request
 from jaxspec.decoding.stream import stream
+from jaxspec.scheduling.many import generate_many
+from jaxspec.scheduling.requests import Request
 
 _FIELDS = ("id", "prompt", "messages", *prompts.SETTINGS)
 

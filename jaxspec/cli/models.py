@@ -6,14 +6,14 @@ import warnings
 from collections.abc import Callable
 from typing import TYPE_CHECKING, TypeAlias
 
+from jaxspec.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.models.checkpoints.sampling_defaults import load_sampling_params
-from jaxspec.models.text.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
 from jaxspec.ops import backend_info
 from jaxspec.ops.backend import BACKENDS
+from jaxspec.text.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
 
 if TYPE_CHECKING:
     from jaxspec.models.network.transformer import Transformer
@@ -61,8 +61,8 @@ def sampling_defaults(args: argparse.Namespace) -> SamplingParams:
 
 
 def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Transformer":
-    from jaxspec.models.checkpoints.loading import load_model  # Flax takes a while to import.
-    from jaxspec.models.toy import toy_pair
+    from jaxspec.checkpoints.loading import load_model  # Flax takes a while to import.
+    from jaxspec.checkpoints.toy import toy_pair
 
     adapter = None if is_draft else args.adapter
     if name != TOY:

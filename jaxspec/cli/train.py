@@ -78,10 +78,10 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     # Flax and Optax take a while to import.
+    from jaxspec.checkpoints import head_files
+    from jaxspec.checkpoints import saving as model_files
+    from jaxspec.checkpoints.drafters import saving as drafter_files
     from jaxspec.drafters.loading import save_drafter
-    from jaxspec.models.checkpoints import head_files
-    from jaxspec.models.checkpoints import saving as model_files
-    from jaxspec.models.checkpoints.drafters import saving as drafter_files
     from jaxspec.training import distil, networks
 
     # Whatever can be refused is refused before the training.

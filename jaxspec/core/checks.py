@@ -10,7 +10,7 @@ from jax.core import Tracer
 from jax.typing import ArrayLike, DTypeLike
 from jaxtyping import Array
 
-from jaxspec.core.modes import standard_promotion
+from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.types import FloatArrayLike, PyTree
 
 # What each kind of setting may be given as, and what it is stored as.

@@ -6,12 +6,12 @@ from typing import Protocol, runtime_checkable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.keys import Role, draw_keys
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree

@@ -16,7 +16,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
 
 from jaxspec.core.checks import per_row, require, setting, static_int
-from jaxspec.core.mesh import axis_names, jit_on_mesh, varying_axes
+from jaxspec.core.jax_utils.mesh import axis_names, jit_on_mesh, varying_axes
 from jaxspec.core.types import AnyArray, IntLike, KeyLike, PerRowInt, VocabAxis
 
 REQUEST_TAG = 0x9E3779B9

@@ -6,7 +6,7 @@ from typing import Protocol, runtime_checkable
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.pytree import pytree
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.types import AnyArray, PyTree
 
 

@@ -10,7 +10,7 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.checks import check_per_row, per_row, require, setting
-from jaxspec.core.pytree import pytree
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.types import FloatLike, IntLike, PerRow, PerRowInt
 
 _Real: TypeAlias = PerRow | Sequence[FloatLike | None] | None

@@ -9,10 +9,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import check_batch_first, gather, map_nodes, put, select
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import check_batch_first, gather, map_nodes, put, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree

@@ -10,11 +10,11 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import concrete, flag, per_row, require, setting, static_int
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_TOKENS, bucket
-from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt, Prompts
 
 T = TypeVar("T")

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.pytree import pytree
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.core.words import IdTables, check_ids, id_table, table_rows

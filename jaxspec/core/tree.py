@@ -7,10 +7,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row, static_int
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.types import PerRowInt, PyTree
 
 

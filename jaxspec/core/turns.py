@@ -6,8 +6,8 @@ from typing import TypeVar
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import append, gather, put
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import append, gather, put
 from jaxspec.core.sequences import FinishReason, Sequences, starting_reason
 
 S = TypeVar("S", bound=Sequences)

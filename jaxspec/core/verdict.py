@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.pytree import pytree
+from jaxspec.core.jax_utils.pytree import pytree
 
 LOGPROB_FIELDS = ("logprobs", "tempered_logprobs", "raw_logprobs")
 

@@ -8,8 +8,8 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.decoding.prefill import prefill_drafter
 from jaxspec.decoding.state import Decoder, DecodingState
-from jaxspec.drafters.acceptance import fastest
 from jaxspec.drafters.adaptive import Adaptive, AdaptiveState, at_length
+from jaxspec.drafters.shared.acceptance import fastest
 from jaxspec.ops.backend import backend_scope
 
 _CATCH_UP_CHUNK = 32

@@ -10,8 +10,8 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import require, setting, static_int
+from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.limits import MAX_TOKENS
-from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.model import Model
 from jaxspec.core.processor import Processor, as_processors
 from jaxspec.core.protocols import check_protocol

@@ -13,11 +13,11 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather, map_nodes
 from jaxspec.core.model import Block, Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather, map_nodes
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, finish_reasons
 from jaxspec.core.types import PyTree

@@ -10,7 +10,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import per_row
-from jaxspec.core.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.types import PerRowBool
 from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
 from jaxspec.decoding.ahead import running_ahead
@@ -18,7 +18,7 @@ from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
 from jaxspec.drafters.adaptive import Adaptive
-from jaxspec.models.network.paged_cache import PagedCache
+from jaxspec.models.caches.paged_cache import PagedCache
 
 # On a GPU, each test of a loop's condition waits about 20 µs for the host. That is much of a
 # small model's round, whereas a large model loses more by running idle rounds at the end.

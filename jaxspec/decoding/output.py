@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.pytree import pytree
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.sequences import RowArray, Sequences
 
 

@@ -7,9 +7,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.drafter import Drafter, TargetPass, reads_prompt_states, target_layers
-from jaxspec.core.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.rows import check_batch_first
 from jaxspec.core.model import Block, Model, ModelOutput
-from jaxspec.core.rows import check_batch_first
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import PyTree
 

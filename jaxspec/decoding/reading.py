@@ -7,12 +7,12 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxspec.core.rows import take_row
+from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.types import AnyArray, TokenIds
 from jaxspec.decoding.output import Generation, Stats
-from jaxspec.decoding.text import TextStream
-from jaxspec.models.text.tokenizer import TextDecoder
+from jaxspec.text.streaming import TextStream
+from jaxspec.text.tokenizer import TextDecoder
 
 _Counts = tuple[AnyArray | int, AnyArray | int]
 """A row's drafts that were reached, and accepted, at each depth."""

@@ -8,13 +8,13 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec import ops
 from jaxspec.core.checks import flag, static_int
+from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.rows import append, gather
 from jaxspec.core.types import IntLike
 from jaxspec.core.verdict import Verdict
 from jaxspec.decoding.output import Generation
 from jaxspec.ops import Cutoff, Rows
-from jaxspec.ops.weights import logprobs_at
+from jaxspec.ops.logits.weights import logprobs_at
 
 
 @dataclass(frozen=True)

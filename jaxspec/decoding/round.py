@@ -13,12 +13,12 @@ from jaxspec.core.model import Block, Model
 from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.core.verdict import Verdict
-from jaxspec.decoding.forward import forward_tokens
 from jaxspec.decoding.output import Stats
 from jaxspec.decoding.records import Draws, keeps_records
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops import Cutoff, Rows, Seeds, summarised
 from jaxspec.ops.backend import backend_scope
+from jaxspec.speculation.forward import forward_tokens
 from jaxspec.speculation.verifiers import RULES
 
 

@@ -8,8 +8,8 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.keys import Role, draw_keys
-from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.types import KeyLike, PyTree
 from jaxspec.decoding.state import DecodingState, jit_with_state
 

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 
 from jaxspec.core.checks import is_traced, static_int
 from jaxspec.core.drafter import Drafter
+from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
-from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, ProcessorChain

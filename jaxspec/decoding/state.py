@@ -8,14 +8,14 @@ import jax
 from jaxtyping import Array
 
 from jaxspec.core.drafter import Drafter, check_drafter
-from jaxspec.core.flattened import flattened
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.flattened import flattened
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.modes import JitOptions
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
-from jaxspec.core.modes import JitOptions
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.pytree import pytree
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.core.verifier import Verifier

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxspec.core.checks import per_row, setting
 from jaxspec.core.drafter import Drafter
-from jaxspec.core.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.model import Model
 from jaxspec.core.processor import Processor
 from jaxspec.core.tree import DraftTree

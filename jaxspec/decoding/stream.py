@@ -17,8 +17,8 @@ from jaxspec.decoding.options import Options, check_options
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
-from jaxspec.decoding.text import as_stop_strings
-from jaxspec.models.text.tokenizer import TextDecoder
+from jaxspec.text.streaming import as_stop_strings
+from jaxspec.text.tokenizer import TextDecoder
 
 
 def stream(

@@ -17,14 +17,14 @@ from jaxspec.core.drafter import (
     reads_prompt_states,
     target_layers,
 )
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, FloatArrayLike, FloatLike, IntLike, PyTree
-from jaxspec.drafters.acceptance import Acceptance
-from jaxspec.drafters.backlog import Backlog
-from jaxspec.drafters.fields import static
+from jaxspec.drafters.shared.acceptance import Acceptance
+from jaxspec.drafters.shared.backlog import Backlog
+from jaxspec.drafters.shared.fields import static
 
 
 class AdaptiveState(NamedTuple):

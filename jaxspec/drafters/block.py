@@ -8,19 +8,19 @@ from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntLike
-from jaxspec.drafters.features import committed_features, path_steps
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.length import HasLength
-from jaxspec.drafters.sampled import sampled_chain
-from jaxspec.models.network.kv_cache import KVCache
+from jaxspec.drafters.shared.features import committed_features, path_steps
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.length import HasLength
+from jaxspec.drafters.shared.sampled import sampled_chain
+from jaxspec.models.caches.kv_cache import KVCache
 
 if TYPE_CHECKING:
-    from jaxspec.models.network.block import BlockNetwork
+    from jaxspec.models.drafting.block import BlockNetwork
 
 
 @pytree

@@ -10,22 +10,22 @@ from jaxtyping import Array, Bool, Float
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.mesh import vary_alike
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather, select
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
-from jaxspec.core.mesh import vary_alike
 from jaxspec.core.model import Block, Model
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.dynamic_tree import dynamic_tree
-from jaxspec.drafters.features import committed_features, path_steps
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.sampled import sampled_chain
-from jaxspec.models.network.kv_cache import KVCache, PendingKV
+from jaxspec.drafters.shared.dynamic_tree import dynamic_tree
+from jaxspec.drafters.shared.features import committed_features, path_steps
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.sampled import sampled_chain
+from jaxspec.models.caches.kv_cache import KVCache, PendingKV
 
 if TYPE_CHECKING:
-    from jaxspec.models.network.eagle import EagleNetwork
-    from jaxspec.models.network.mtp import MtpNetwork
+    from jaxspec.models.drafting.eagle import EagleNetwork
+    from jaxspec.models.drafting.mtp import MtpNetwork
 
 _MOST_PATHS = 64
 

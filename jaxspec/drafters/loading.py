@@ -6,6 +6,16 @@ from typing import Literal
 
 from jax.typing import DTypeLike
 
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, read_json, reading_config
+from jaxspec.checkpoints.drafters.common import OURS
+from jaxspec.checkpoints.drafters.loading import load_network
+from jaxspec.checkpoints.drafters.saving import save_network
+from jaxspec.checkpoints.head_files import load_heads
+from jaxspec.checkpoints.loading import load_model
+from jaxspec.checkpoints.opening import Source
+from jaxspec.checkpoints.settings import warnings_about
+from jaxspec.checkpoints.toy import TOY_DRAFTERS, toy_pair
+from jaxspec.checkpoints.weights import as_dtype
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
@@ -15,22 +25,12 @@ from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.medusa import MedusaDrafter
 from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
-from jaxspec.models.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, read_json, reading_config
-from jaxspec.models.checkpoints.drafters.common import OURS
-from jaxspec.models.checkpoints.drafters.loading import load_network
-from jaxspec.models.checkpoints.drafters.saving import save_network
-from jaxspec.models.checkpoints.head_files import load_heads
-from jaxspec.models.checkpoints.loading import load_model
-from jaxspec.models.checkpoints.opening import Source
-from jaxspec.models.checkpoints.settings import warnings_about
-from jaxspec.models.checkpoints.weights import as_dtype
-from jaxspec.models.network.block import BlockNetwork
-from jaxspec.models.network.draft_network import as_features
-from jaxspec.models.network.eagle import EagleNetwork
-from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
-from jaxspec.models.network.mtp import MtpNetwork
-from jaxspec.models.network.target_profile import draft_dtype
-from jaxspec.models.toy import TOY_DRAFTERS, toy_pair
+from jaxspec.models.drafting.block import BlockNetwork
+from jaxspec.models.drafting.draft_network import as_features
+from jaxspec.models.drafting.eagle import EagleNetwork
+from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.drafting.mtp import MtpNetwork
+from jaxspec.models.drafting.target_profile import draft_dtype
 
 AttachedDrafter = EagleDrafter | BlockDrafter | MedusaDrafter | RecurrentDrafter
 

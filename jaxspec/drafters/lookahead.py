@@ -8,14 +8,14 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import concrete, per_row, require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Model
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.ngram_pool import NgramPool
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.ngram_pool import NgramPool
 from jaxspec.speculation.masks import nearest_smaller
 from jaxspec.speculation.merging import merge_prefixes
 

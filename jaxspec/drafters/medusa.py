@@ -10,19 +10,19 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import concrete, per_row, require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.forced import amended_tree
-from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
-from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
-from jaxspec.drafters.ranking import best_tokens
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.forced import amended_tree
+from jaxspec.drafters.shared.last_hidden import blank_hidden, last_hidden
+from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
+from jaxspec.drafters.shared.ranking import best_tokens
 
 if TYPE_CHECKING:
-    from jaxspec.models.network.heads import MedusaHeads
+    from jaxspec.models.drafting.heads import MedusaHeads
 
 
 class _MedusaState(NamedTuple):

@@ -9,17 +9,17 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.length import HasLength
-from jaxspec.drafters.sampled import sampled_chain
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.length import HasLength
+from jaxspec.drafters.shared.sampled import sampled_chain
 
 
 class _DraftModelState(NamedTuple):

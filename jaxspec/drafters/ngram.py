@@ -6,14 +6,14 @@ import jax.numpy as jnp
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.forced import amended_chain
-from jaxspec.drafters.lookup import Lookup
-from jaxspec.drafters.matching import LONGEST_NGRAM, match_lengths
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.forced import amended_chain
+from jaxspec.drafters.shared.lookup import Lookup
+from jaxspec.drafters.shared.matching import LONGEST_NGRAM, match_lengths
 
 
 @pytree

@@ -9,21 +9,21 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.mesh import vary_alike
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
-from jaxspec.core.mesh import vary_alike
 from jaxspec.core.model import Model
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.last_hidden import blank_hidden, last_hidden
-from jaxspec.drafters.length import HasLength
-from jaxspec.drafters.ranking import best_tokens
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.last_hidden import blank_hidden, last_hidden
+from jaxspec.drafters.shared.length import HasLength
+from jaxspec.drafters.shared.ranking import best_tokens
 from jaxspec.speculation.merging import merge_paths
 
 if TYPE_CHECKING:
-    from jaxspec.models.network.heads import RecurrentHead
+    from jaxspec.models.drafting.heads import RecurrentHead
 
 
 class _Beams(NamedTuple):

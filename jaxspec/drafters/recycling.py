@@ -11,17 +11,17 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import flag, require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.model import Model
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, IntLike
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.forced import amended_tree
-from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
-from jaxspec.drafters.ranking import best_tokens
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.forced import amended_tree
+from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
+from jaxspec.drafters.shared.ranking import best_tokens
 from jaxspec.speculation.merging import merge_prefixes
 
 # A rough guess at how often each rank is right, which shapes the trees that are given by size.

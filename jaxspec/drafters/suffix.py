@@ -10,17 +10,17 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import is_traced, require, setting, static_int
 from jaxspec.core.drafter import DraftContext
+from jaxspec.core.jax_utils.modes import scan
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH, MAX_ROWS
-from jaxspec.core.modes import scan
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntArrayLike, IntLike
-from jaxspec.drafters.fields import static
-from jaxspec.drafters.forced import amended_chain
-from jaxspec.drafters.lookup import Lookup
-from jaxspec.drafters.matching import LONGEST_NGRAM, extend_matches, match_lengths
+from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.forced import amended_chain
+from jaxspec.drafters.shared.lookup import Lookup
+from jaxspec.drafters.shared.matching import LONGEST_NGRAM, extend_matches, match_lengths
 
 _LEAST_ROOM = 1024
 _VOTING_RANGE = 4  # A match has 4 times the votes of one a token shorter, down to this many.

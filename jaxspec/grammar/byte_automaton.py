@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxspec.checkpoints.checkpoint import import_extra
 from jaxspec.grammar import determinize
 from jaxspec.grammar.limits import MAX_SECONDS, MAX_STATES, too_large
-from jaxspec.models.checkpoints.checkpoint import import_extra
 
 _MERGING_BUDGET = 2**18  # States times rounds.
 

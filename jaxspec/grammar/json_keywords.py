@@ -3,7 +3,7 @@
 import json
 import re
 
-from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
+from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
 
 BY_TYPE = {
     "string": ("minLength", "maxLength", "pattern", "format"),

@@ -4,9 +4,9 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 
+from jaxspec.checkpoints.checkpoint import JsonObject
 from jaxspec.grammar.json_keywords import BY_TYPE
 from jaxspec.grammar.regex import either
-from jaxspec.models.checkpoints.checkpoint import JsonObject
 
 _INTEGER = "-?(?:0|[1-9][0-9]*)"
 _NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{{1,2}})?"

@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
+from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
 from jaxspec.grammar.json_keywords import (
     BY_TYPE,
     as_schema,
@@ -23,7 +24,6 @@ from jaxspec.grammar.json_numbers import number_regex
 from jaxspec.grammar.json_strings import string_regex
 from jaxspec.grammar.limits import MAX_PARTS, MAX_REGEX_LENGTH, MAX_STATES, too_large
 from jaxspec.grammar.regex import either, literal
-from jaxspec.models.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
 
 _RECURSIONS = 3  # How often a `$ref` may stand within itself.
 _FREE_DEPTH = 2  # How deeply arrays and objects nest where the schema allows anything.

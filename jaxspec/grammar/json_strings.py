@@ -3,10 +3,10 @@
 import json
 import sys
 
+from jaxspec.checkpoints.checkpoint import JsonObject
 from jaxspec.grammar.limits import MAX_STATES, too_large
 from jaxspec.grammar.patterns import Pattern
 from jaxspec.grammar.regex import Characters, either, literal, one_of, repeated
-from jaxspec.models.checkpoints.checkpoint import JsonObject
 
 _UNESCAPED = ((0x20, 0x21), (0x23, 0x5B), (0x5D, sys.maxunicode))
 _ESCAPED = '"\\\b\f\n\r\t'

@@ -6,7 +6,7 @@ from typing import TypeAlias
 
 import numpy as np
 
-from jaxspec.models.text.tokenizer import ByteTokenizer, PretrainedTokenizer
+from jaxspec.text.tokenizer import ByteTokenizer, PretrainedTokenizer
 
 TokenBytes: TypeAlias = PretrainedTokenizer | ByteTokenizer | Sequence[bytes]
 

@@ -1,9 +1,9 @@
 """The few hot operations, each as a Pallas kernel and as its XLA twin."""
 
 from jaxspec.ops.backend import BackendInfo
-from jaxspec.ops.bits import backend_info
-from jaxspec.ops.dispatch import summarised
-from jaxspec.ops.steps import (
+from jaxspec.ops.layers.bits import backend_info
+from jaxspec.ops.logits.dispatch import summarised
+from jaxspec.ops.logits.steps import (
     differentiable,
     draw,
     entropies,
@@ -12,8 +12,8 @@ from jaxspec.ops.steps import (
     verify_chain,
     verify_tree,
 )
-from jaxspec.ops.types import Candidates, Chain, Cutoff, Rows, Sample, Seeds, Tree
-from jaxspec.ops.vocabulary import Vocabulary
+from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Rows, Sample, Seeds, Tree
+from jaxspec.ops.logits.vocabulary import Vocabulary
 
 __all__ = [
     "BackendInfo",

@@ -7,7 +7,7 @@ from typing import NoReturn
 
 import jax
 
-from jaxspec.core.mesh import compiler_devices
+from jaxspec.core.jax_utils.mesh import compiler_devices
 from jaxspec.core.types import Backend, IntLike, PyTree
 from pallas_kernels.support import interpreting, obstacle, target
 

@@ -5,8 +5,8 @@ from dataclasses import dataclass, replace
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import (

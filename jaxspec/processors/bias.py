@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.checks import require, setting
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import (

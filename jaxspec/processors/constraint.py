@@ -11,11 +11,12 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
+from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.core.checks import concrete
-from jaxspec.core.modes import jit, scan
+from jaxspec.core.jax_utils.modes import jit, scan
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather, put
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather, put
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray
@@ -25,7 +26,6 @@ from jaxspec.grammar.patterns import pattern_regex
 from jaxspec.grammar.regex import either, literal
 from jaxspec.grammar.spellings import Spellings, TokenBytes, as_spellings
 from jaxspec.grammar.token_automaton import BANNED, END, TokenAutomaton, token_automaton
-from jaxspec.models.checkpoints.checkpoint import JsonValue
 
 _LEAST_ENTRIES = 2**17
 _ENTRIES_A_STATE = 2**6  # The room in `forced` follows the table's, so that one size tells all.

@@ -6,10 +6,10 @@ from typing import NamedTuple
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import select
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor, ProcessorChain, apply_at_nodes
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import PerRowBool, PyTree

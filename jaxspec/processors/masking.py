@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.rows import put
+from jaxspec.core.jax_utils.rows import put
 
 
 def ban(

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
-from jaxspec.core.modes import jit
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import (

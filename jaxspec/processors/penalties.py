@@ -9,10 +9,10 @@ import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather, put
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather, put
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import (

@@ -8,10 +8,10 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import as_logits
-from jaxspec.core.mesh import jit_on_mesh, vary, varying_axes
+from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
+from jaxspec.core.jax_utils.rows import gather, select
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, ProcessorChain, as_processors
-from jaxspec.core.rows import gather, select
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.turns import as_first_turn, last_turn_start, turn_limits_at

@@ -8,9 +8,9 @@ import numpy as np
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
-from jaxspec.core.pytree import pytree
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import (

@@ -7,8 +7,8 @@ from jax import lax
 from jaxtyping import Array
 
 from jaxspec.core.checks import as_logits, check_per_row, require, setting, static_int
+from jaxspec.core.jax_utils.mesh import axis_names, varying_axes
 from jaxspec.core.keys import check_key_in_shards, key_words
-from jaxspec.core.mesh import axis_names, varying_axes
 from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.types import (
     Backend,

@@ -2,7 +2,7 @@
 
 from jaxspec import ops
 from jaxspec.core.checks import static_int
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.types import Backend, FloatArrayLike, IntLike, VocabAxis
 from jaxspec.ops import Candidates

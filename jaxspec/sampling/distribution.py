@@ -8,9 +8,9 @@ from jaxtyping import Array, Float
 
 from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.pytree import pytree
 from jaxspec.core.types import (
     Backend,
     FloatArrayLike,
@@ -21,8 +21,8 @@ from jaxspec.core.types import (
     PerRowInt,
     VocabAxis,
 )
-from jaxspec.ops.vocabulary import WHOLE, Vocabulary
-from jaxspec.ops.weights import log_weights, logprobs_of
+from jaxspec.ops.logits.vocabulary import WHOLE, Vocabulary
+from jaxspec.ops.logits.weights import log_weights, logprobs_of
 from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
 from jaxspec.sampling.filters import masked
 

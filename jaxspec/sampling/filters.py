@@ -5,9 +5,9 @@ from jaxtyping import Array, Float
 
 from jaxspec import ops
 from jaxspec.core.checks import as_logits, per_row, require, setting
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.rows import put
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.rows import put
 from jaxspec.core.types import (
     Backend,
     FloatArrayLike,
@@ -17,7 +17,7 @@ from jaxspec.core.types import (
     PerRowInt,
     VocabAxis,
 )
-from jaxspec.ops.weights import valid_params
+from jaxspec.ops.logits.weights import valid_params
 from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
 
 

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.checks import as_logits, flag, require, setting
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.types import (
     Backend,
@@ -24,7 +24,7 @@ from jaxspec.core.types import (
 )
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops import Chain, Rows, Seeds
-from jaxspec.ops.weights import logprobs_of
+from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
 from jaxspec.speculation.chains import either, judge_chain, only_where
 from jaxspec.speculation.inputs import draft_rows

@@ -1,6 +1,6 @@
 """Block verification: a chain of sampled drafts, judged as a whole."""
 
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRowInt, VocabAxis

@@ -12,7 +12,7 @@ from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PerRowBool
 from jaxspec.core.verdict import Verdict
 from jaxspec.ops import Chain, Cutoff, Rows, Seeds
-from jaxspec.ops.chain import chain_verdict, walk_chain
+from jaxspec.ops.logits.chain import chain_verdict, walk_chain
 from jaxspec.speculation.inputs import certain_rows, sampled_rows
 from jaxspec.speculation.match import match_drafts
 

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, PerRowInt
 from jaxspec.core.verdict import Verdict

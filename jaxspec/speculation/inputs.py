@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import as_logits, per_row, require, setting
+from jaxspec.core.jax_utils.mesh import vary_alike
 from jaxspec.core.keys import check_key_in_shards, key_words, request_words
-from jaxspec.core.mesh import vary_alike
 from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRowInt, PyTree, VocabAxis

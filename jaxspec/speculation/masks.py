@@ -4,8 +4,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import require, setting, static_int
-from jaxspec.core.modes import jit, standard_promotion
-from jaxspec.core.rows import gather
+from jaxspec.core.jax_utils.modes import jit, standard_promotion
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.types import BoolArrayLike, IntArrayLike, IntLike
 
 _WORD_BITS = 32

@@ -5,10 +5,10 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec import ops
 from jaxspec.core.checks import per_row
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.keys import request_words
-from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import (
     Backend,

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import flag, per_row, require, setting
-from jaxspec.core.modes import jit
-from jaxspec.core.rows import gather
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, PerRowBool, PerRowInt
 from jaxspec.speculation.inputs import check_tree

@@ -7,8 +7,8 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.checks import per_row, require, setting, static_int
-from jaxspec.core.modes import jit, standard_promotion
-from jaxspec.core.rows import append, check_batch_first, gather
+from jaxspec.core.jax_utils.modes import jit, standard_promotion
+from jaxspec.core.jax_utils.rows import append, check_batch_first, gather
 from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.core.types import IntArrayLike, IntLike, PerRowInt
 from jaxspec.speculation.inputs import check_tree

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 
 from jaxspec import ops
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRowInt, VocabAxis

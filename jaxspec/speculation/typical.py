@@ -5,9 +5,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec.core.checks import per_row, require, setting
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.rows import gather
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import (
     Backend,

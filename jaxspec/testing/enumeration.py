@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import bucket
 from jaxspec.core.model import Block, Model, causal_inputs
-from jaxspec.core.modes import jit
-from jaxspec.core.rows import gather
 from jaxspec.core.types import PyTree
 
 # Logits or shares this close could come out in either order in float32.

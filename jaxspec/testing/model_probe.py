@@ -8,10 +8,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.modes import jit, standard_promotion
+from jaxspec.core.jax_utils.rows import check_batch_first
 from jaxspec.core.model import Block, Model, ModelOutput, causal_block, causal_inputs
-from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.rows import check_batch_first
 from jaxspec.core.types import AnyArray, PyTree
 
 ROWS = 3

@@ -6,9 +6,9 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block, ModelOutput
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 
 _VOCAB, _WIDTH, _CHECKSUMS = 8, 16, 61
 

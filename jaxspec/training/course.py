@@ -9,14 +9,14 @@ import numpy as np
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxspec.core.mesh import jit_on_mesh
+from jaxspec.checkpoints.weights import named_weights
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Model
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import PyTree
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.eagle import EagleDrafter
-from jaxspec.models.checkpoints.weights import named_weights
 from jaxspec.training import resuming
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.fit import check_loss, figures, rate_schedule

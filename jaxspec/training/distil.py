@@ -10,8 +10,8 @@ from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.types import IntLike, TokenIds
+from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config
 from jaxspec.training.fit import Student, Task, evaluate, fit

@@ -12,11 +12,11 @@ import optax
 from jaxtyping import Array
 from tqdm import tqdm
 
+from jaxspec.core.jax_utils.modes import jit, standard_promotion
 from jaxspec.core.model import Model
-from jaxspec.core.modes import jit, standard_promotion
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import PyTree
-from jaxspec.models.network.heads import NUM_RANKS
+from jaxspec.models.drafting.heads import NUM_RANKS
 from jaxspec.training.config import TrainingConfig
 from jaxspec.training.optimizer import clipped_adamw
 from jaxspec.training.passages import Passages

@@ -8,13 +8,13 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float
 
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block, Model, causal_block
-from jaxspec.core.rows import gather
 from jaxspec.core.types import AnyArray
-from jaxspec.models.network.block import BlockNetwork
-from jaxspec.models.network.draft_network import EMBEDDING, DraftNetwork
-from jaxspec.models.network.eagle import EagleNetwork
-from jaxspec.models.network.kv_cache import PendingKV, whole_pass
+from jaxspec.models.caches.kv_cache import PendingKV, whole_pass
+from jaxspec.models.drafting.block import BlockNetwork
+from jaxspec.models.drafting.draft_network import EMBEDDING, DraftNetwork
+from jaxspec.models.drafting.eagle import EagleNetwork
 
 T = TypeVar("T")
 

@@ -9,22 +9,22 @@ import jax.numpy as jnp
 import optax
 from jaxtyping import Array, Float
 
+from jaxspec.checkpoints.weights import named_weights
 from jaxspec.core.checks import require, setting
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.modes import standard_promotion
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.keys import key_words
-from jaxspec.core.mesh import jit_on_mesh
 from jaxspec.core.model import Model
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.types import FloatLike, KeyLike, PyTree
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.loading import trainable_network
-from jaxspec.models.checkpoints.weights import named_weights
-from jaxspec.models.network.block import BlockNetwork
-from jaxspec.models.network.eagle import EagleNetwork
+from jaxspec.models.drafting.block import BlockNetwork
+from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.ops.backend import backend_scope
 from jaxspec.training.fit import DEPTH_DISCOUNT
 from jaxspec.training.guesses import Guess, Lesson, Text, anchored, teach, unrolled

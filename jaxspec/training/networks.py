@@ -10,20 +10,20 @@ import numpy as np
 from flax import nnx
 from jax.sharding import Mesh
 
+from jaxspec.checkpoints.drafters.vocabulary import borrowed_vocabulary
 from jaxspec.core.checks import static_int
+from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.types import IntLike, PathLike, TokenIds
 from jaxspec.drafters.block import BlockDrafter
 from jaxspec.drafters.eagle import EagleDrafter
-from jaxspec.models.checkpoints.drafters.vocabulary import borrowed_vocabulary
-from jaxspec.models.network.block import BlockNetwork
+from jaxspec.models.drafting.block import BlockNetwork
+from jaxspec.models.drafting.draft_network import DraftVocabulary, as_features
+from jaxspec.models.drafting.eagle import EagleNetwork
+from jaxspec.models.drafting.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.draft_network import DraftVocabulary, as_features
-from jaxspec.models.network.eagle import EagleNetwork
 from jaxspec.models.network.sharding import check_mesh
-from jaxspec.models.network.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config, for_width
 from jaxspec.training.course import Course

@@ -10,7 +10,7 @@ import optax
 from flax import nnx
 from jaxtyping import Array
 
-from jaxspec.core.modes import jit
+from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.models.network.config import TransformerConfig

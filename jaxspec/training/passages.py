@@ -9,8 +9,8 @@ import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.checks import require, setting
+from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import Block, Model, causal_inputs
-from jaxspec.core.modes import jit
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import AnyArray, PyTree, TokenIds
 from jaxspec.training.config import TrainingConfig

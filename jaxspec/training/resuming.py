@@ -8,17 +8,17 @@ import jax
 import numpy as np
 from safetensors.numpy import load_file
 
-from jaxspec.core.types import PyTree
-from jaxspec.models.checkpoints.checkpoint import (
+from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
     JsonObject,
     check_format_version,
     read_json,
     reading_config,
 )
-from jaxspec.models.checkpoints.head_files import checksum, stated_checksum
-from jaxspec.models.checkpoints.weights import named_weights
-from jaxspec.models.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.checkpoints.head_files import checksum, stated_checksum
+from jaxspec.checkpoints.weights import named_weights
+from jaxspec.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.core.types import PyTree
 
 FORMAT_VERSION = 1
 _KIND = "jaxspec-training"

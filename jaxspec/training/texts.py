@@ -9,8 +9,8 @@ import numpy as np
 from jaxspec.core.checks import require
 from jaxspec.core.model import Model
 from jaxspec.core.types import TokenIds
-from jaxspec.decoding.many import generate_many
-from jaxspec.decoding.requests import Request
+from jaxspec.scheduling.many import generate_many
+from jaxspec.scheduling.requests import Request
 from jaxspec.training.guesses import Text
 from jaxspec.training.passages import HELD_OUT_SHARE, as_ids
 

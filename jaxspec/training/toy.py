@@ -3,9 +3,9 @@
 from dataclasses import replace
 from pathlib import Path
 
+from jaxspec.checkpoints.saving import check_replaceable, save_model
 from jaxspec.core.checks import static_int
 from jaxspec.core.types import IntLike, PathLike
-from jaxspec.models.checkpoints.saving import check_replaceable, save_model
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.training.corpus import python_corpus
 from jaxspec.training.pair import PairReport, Recipe, train_pair

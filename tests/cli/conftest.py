@@ -12,7 +12,7 @@ def alphabet(monkeypatch):
     forgets_e = successor.copy()
     forgets_e[ord("d")] = successor[0]
     pair = table_model(successor, context_length=64), table_model(forgets_e)
-    monkeypatch.setattr("jaxspec.models.toy.toy_pair", lambda: pair)
+    monkeypatch.setattr("jaxspec.checkpoints.toy.toy_pair", lambda: pair)
 
 
 @pytest.fixture

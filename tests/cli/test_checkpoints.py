@@ -32,7 +32,7 @@ def test_given_flags_come_before_the_publishers_defaults(tmp_path, flags, wanted
 
 
 def test_an_adapter_is_for_the_target_alone(monkeypatch):
-    loader = "jaxspec.models.checkpoints.loading.load_model"
+    loader = "jaxspec.checkpoints.loading.load_model"
     monkeypatch.setattr(loader, lambda *_, adapter, **__: adapter)
     args = parse("--model", "base", "--adapter", "tuned")
     assert [models.read("base", args, is_draft=each) for each in (False, True)] == ["tuned", None]

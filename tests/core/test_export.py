@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.core import export
+from jaxspec.core.jax_utils import export
 
 LOGITS = np.random.default_rng(0).normal(size=(2, 5)).astype(np.float32)
 

@@ -216,8 +216,8 @@ def test_the_device_returns_to_the_host_often_enough_for_ctrl_c(monkeypatch, sec
         return loop.run_in_place(decoder, state, active, rounds, stride)
 
     clock = SimpleNamespace(perf_counter=lambda: sum(asked) * seconds_a_round)
-    monkeypatch.setattr("jaxspec.decoding.dispatcher.time", clock)
-    monkeypatch.setattr("jaxspec.decoding.batch.run_in_place", run)
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher.time", clock)
+    monkeypatch.setattr("jaxspec.scheduling.batch.run_in_place", run)
     assert [each.tokens for each in by_index(many())] == generate().to_lists()
     assert max(asked) == most
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec.decoding import costs, loop
-from jaxspec.drafters.acceptance import Acceptance, fastest
+from jaxspec.drafters.shared.acceptance import Acceptance, fastest
 from tests.compilations import compilations
 from tests.decoding.cases import Case, outcomes
 from tests.drafters.test_conformance import DRAFT, DRAFTERS, TARGET, drafter

@@ -301,5 +301,5 @@ def test_a_chain_that_is_unrolled_and_unprocessed_is_the_same(name, monkeypatch)
         return js.step(state, TARGET, **parts).tree
 
     rolled = first_round(js.Penalties())
-    monkeypatch.setattr("jaxspec.drafters.sampled.runs_unsplit_on_kernels", lambda *_: True)
+    monkeypatch.setattr("jaxspec.drafters.shared.sampled.runs_unsplit_on_kernels", lambda *_: True)
     chex.assert_trees_all_close(first_round(), rolled, atol=1e-5)

@@ -7,8 +7,8 @@ import pytest
 from flax import nnx
 
 import jaxspec as js
-from jaxspec.drafters.medusa_tree import TreeLayout, as_rank_tuples
-from jaxspec.models.network.target_profile import TargetProfile
+from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples
+from jaxspec.models.drafting.target_profile import TargetProfile
 from tests.tables import random_model, table_model
 
 CHOICES = [(0,), (1,), (0, 0), (0, 1), (1, 0)]

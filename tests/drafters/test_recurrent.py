@@ -5,7 +5,7 @@ from flax import nnx
 from scipy.special import log_softmax
 
 import jaxspec as js
-from jaxspec.models.network.target_profile import TargetProfile
+from jaxspec.models.drafting.target_profile import TargetProfile
 from tests.tables import VOCAB, random_model
 
 TARGET = random_model(0)

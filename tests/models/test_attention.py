@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.ops.xla import attention as xla
+from jaxspec.ops.layers.xla import attention as xla
 from tests.models.tiny import extend, reference_logits, tiny_model
 
 

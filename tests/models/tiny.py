@@ -7,12 +7,12 @@ import jax.numpy as jnp
 import numpy as np
 from flax import nnx
 
+from jaxspec.checkpoints.weights import named_weights
 from jaxspec.core.model import Block
-from jaxspec.models.checkpoints.weights import named_weights
+from jaxspec.models.drafting.heads import MedusaHeads
+from jaxspec.models.drafting.target_profile import TargetProfile
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.heads import MedusaHeads
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
-from jaxspec.models.network.target_profile import TargetProfile
 from jaxspec.models.network.transformer import Transformer
 
 SIZES = {

@@ -302,7 +302,7 @@ def transformer():
 
 
 def published(writer, **sizes):
-    from tests.drafters import published
+    from tests.checkpoints import published_drafters as published
 
     write = getattr(published, writer)
     target = WideTableModel(jax.device_put(numbers(CHECKSUMS, 16, 16)), 16)

@@ -6,7 +6,7 @@ import pytest
 
 from jaxspec.ops.backend import backend_scope, insisting
 from jaxspec.ops.choice import choose
-from jaxspec.ops.rowwise import run_rowwise
+from jaxspec.ops.layers.rowwise import run_rowwise
 from pallas_kernels.support import H100, assuming
 
 pytestmark = pytest.mark.kernels

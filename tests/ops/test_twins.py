@@ -17,7 +17,7 @@ SIZE = 151_936
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     for module in ("control", "search"):
-        monkeypatch.setattr(f"jaxspec.ops.xla.{module}.on_cpu", lambda: False)
+        monkeypatch.setattr(f"jaxspec.ops.logits.xla.{module}.on_cpu", lambda: False)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

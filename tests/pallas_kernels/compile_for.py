@@ -12,9 +12,9 @@ import jax
 from jax.experimental import topologies
 from jax.extend.core import jaxprs_in_params
 
+from jaxspec.cli.kernel_check.cases import Turn, cases
+from jaxspec.cli.kernel_check.rows import Rows
 from jaxspec.ops.backend import KernelUnavailableError
-from jaxspec.testing.kernel_cases import Turn, cases
-from jaxspec.testing.kernel_rows import Rows
 from pallas_kernels.support import Gpu, assuming
 from tests.gpus import GPUS
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxspec.testing.kernel_rows import Rows
+from jaxspec.cli.kernel_check.rows import Rows
 from pallas_kernels.support import assuming
 from tests.gpus import GPUS
 from tests.pallas_kernels.compile_for import kernel_bodies, traced_steps

@@ -8,7 +8,7 @@ import jax
 import pytest
 
 import jaxspec as js
-from jaxspec.core.export import STORED_NAMES
+from jaxspec.core.jax_utils.export import STORED_NAMES
 from tests.releases import exports
 
 

@@ -10,7 +10,7 @@ from flax import nnx
 from jax import P
 
 import jaxspec as js
-from tests.drafters.published import write_dflash, write_eagle
+from tests.checkpoints.published_drafters import write_dflash, write_eagle
 from tests.models.tiny import tiny_hybrid, tiny_model
 from tests.sharding.layouts import AUTO, EXPLICIT, traffic
 

@@ -11,7 +11,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec import ops
-from jaxspec.ops import xla
+from jaxspec.ops.logits import xla
 from pallas_kernels.support import OLDEST_JAX, interpreting
 from tests.sharding.layouts import Layout, traffic
 
@@ -44,8 +44,8 @@ def launches(monkeypatch, kernels_supported):
         return getattr(xla, name)(first, *arrays, **options)
 
     fake = types.SimpleNamespace(**{name: functools.partial(launch, name) for name in xla.__all__})
-    monkeypatch.setitem(sys.modules, "jaxspec.ops.pallas", fake)
-    monkeypatch.setattr(ops, "pallas", fake, raising=False)
+    monkeypatch.setitem(sys.modules, "jaxspec.ops.logits.pallas", fake)
+    monkeypatch.setattr(ops.logits, "pallas", fake, raising=False)
     with interpreting(True):
         yield rows
     jax.clear_caches()
@@ -112,7 +112,7 @@ def test_under_shard_map_the_kernels_lower_for_cuda():
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
 def test_on_a_mesh_of_the_gpus_at_hand(kind, monkeypatch):
     # One device alone would otherwise skip the route of a mesh.
-    monkeypatch.setattr("jaxspec.ops.dispatch.is_partitioned", lambda _: kind != "manual")
+    monkeypatch.setattr("jaxspec.ops.logits.dispatch.is_partitioned", lambda _: kind != "manual")
     layout = Layout(kind, np.gcd(16, jax.device_count()).item(), 1)
     key = js.request_keys(KEY, 16) if kind == "manual" else KEY
     step = functools.partial(every_operation, backend="auto")

@@ -10,11 +10,11 @@ import pytest
 
 import jaxspec as js
 from jaxspec.models.network.sharding import weight_sharding
-from jaxspec.ops import attention, linear
 from jaxspec.ops.backend import insisting
-from jaxspec.ops.parts import Projection, Stream
-from jaxspec.ops.xla import attention as attention_twin
-from jaxspec.ops.xla import linear as linear_twin
+from jaxspec.ops.layers import attention, linear
+from jaxspec.ops.layers.parts import Projection, Stream
+from jaxspec.ops.layers.xla import attention as attention_twin
+from jaxspec.ops.layers.xla import linear as linear_twin
 from pallas_kernels.support import OLDEST_JAX, interpreting, target
 from tests.models.random_weights import random_model, small_config
 from tests.sharding.layouts import Layout, traffic
@@ -113,7 +113,7 @@ def test_a_batch_split_between_the_gpus_at_hand_has_the_bits_of_one(monkeypatch)
     wanted = jax.jit(js.Transformer.__call__)(model, TOKENS)
     jax.clear_caches()
     # One device alone would otherwise skip the route of a mesh.
-    monkeypatch.setattr("jaxspec.ops.rowwise.is_partitioned", lambda _: True)
+    monkeypatch.setattr("jaxspec.ops.layers.rowwise.is_partitioned", lambda _: True)
     shardings = [jax.NamedSharding(layout.mesh, spec) for spec in (jax.P(), jax.P("data"))]
     got = jax.jit(js.Transformer.__call__)(*map(jax.device_put, (model, TOKENS), shardings))
     jax.clear_caches()

@@ -8,9 +8,9 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.model import Block, ModelOutput
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import append, gather
 from jaxspec.core.types import IntLike, PyTree, TokenIds
 from jaxspec.models.adapters.black_box import BlackBox
 from jaxspec.models.adapters.paths import run_as_paths

@@ -7,11 +7,11 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.modes import scan
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather, select
 from jaxspec.core.model import Block, ModelOutput
-from jaxspec.core.modes import scan
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather, select
 from jaxspec.core.types import IntLike, PyTree, TokenIds
 from jaxspec.models.adapters.black_box import BlackBox
 

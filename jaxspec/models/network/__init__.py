@@ -1,1 +1,1 @@
-"""The transformer, its cache and draft heads."""
+"""The transformer, its config and its layers."""

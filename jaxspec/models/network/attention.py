@@ -4,14 +4,14 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.checks import positive
+from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.types import Backend, FloatLike
-from jaxspec.models.network.kv_cache import LayerCache, PendingKV
-from jaxspec.ops.attention import attend
+from jaxspec.models.caches.kv_cache import LayerCache, PendingKV
 from jaxspec.ops.backend import check_backend
-from jaxspec.ops.operands import HeadSettings, Nodes, Operands
-from jaxspec.ops.parts import Rotation
+from jaxspec.ops.layers.attention import attend
+from jaxspec.ops.layers.operands import HeadSettings, Nodes, Operands
+from jaxspec.ops.layers.parts import Rotation
 
 
 @standard_promotion

@@ -8,6 +8,7 @@ import numpy as np
 
 from jaxspec.core.checks import positive
 from jaxspec.core.types import FloatLike, IntLike, TokenIds
+from jaxspec.models.caches.window import Window, WindowSizes, as_windows
 from jaxspec.models.network.eos import as_eos
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.limits import (
@@ -17,8 +18,7 @@ from jaxspec.models.network.limits import (
     MAX_WIDTH,
     bounded_size,
 )
-from jaxspec.models.network.window import Window, WindowSizes, as_windows
-from jaxspec.ops.parts import ACTIVATIONS
+from jaxspec.ops.layers.parts import ACTIVATIONS
 
 _LARGEST = {
     "vocab_size": 2**31 - 1,

@@ -8,14 +8,14 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block
-from jaxspec.core.pytree import pytree
-from jaxspec.core.rows import gather
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_rule import Tokens, Writes, absorb, run_chain, run_tree
 from jaxspec.models.network.layer_config import DeltaNetConfig
 from jaxspec.models.network.layers import Linear, Norm, random_matrix
-from jaxspec.ops.parts import ACTIVATIONS, Normalisation
+from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
 
 _UNIT_EPS = 1e-6
 

@@ -20,11 +20,11 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.mesh import vary, varying_axes
-from jaxspec.core.modes import scan
-from jaxspec.core.pytree import pytree
-from jaxspec.ops.xla.contract import contract
-from jaxspec.ops.xla.control import on_cpu
+from jaxspec.core.jax_utils.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.modes import scan
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.ops.layers.xla.contract import contract
+from jaxspec.ops.logits.xla.control import on_cpu
 
 T = TypeVar("T")
 

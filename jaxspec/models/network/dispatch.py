@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
-from jaxspec.ops.linear import linear
+from jaxspec.ops.layers.linear import linear
 
 _LARGEST_TILE = 256
 # On an accelerator: how many choices an expert may average before sorting them pays, and how many

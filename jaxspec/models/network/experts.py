@@ -10,8 +10,8 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.dispatch import Matrices, run_chosen
 from jaxspec.models.network.layer_config import ExpertsConfig
 from jaxspec.models.network.layers import MLP, Linear, Norm
-from jaxspec.ops.linear import normalise
-from jaxspec.ops.parts import ACTIVATIONS, Normalisation
+from jaxspec.ops.layers.linear import normalise
+from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
 
 
 class StackedLinear(nnx.Module):

@@ -15,7 +15,7 @@ from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
 from jaxspec.models.network.layer_inputs import InputGate
 from jaxspec.models.network.layers import MLP, Norm, rounded
 from jaxspec.models.network.self_attention import Attention, OwnKeys
-from jaxspec.ops.parts import Normalisation, Rotation
+from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
 class Layer(nnx.Module):

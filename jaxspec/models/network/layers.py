@@ -7,8 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.ops.linear import linear, normalise
-from jaxspec.ops.parts import Normalisation
+from jaxspec.ops.layers.linear import linear, normalise
+from jaxspec.ops.layers.parts import Normalisation
 
 rounded = jax.lax.optimization_barrier
 """Stores a result as it is. Fused with the next operation, its bits could depend on its shape."""

@@ -5,11 +5,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.checks import flag, positive
-from jaxspec.core.modes import standard_promotion
+from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.types import Backend, FloatArrayLike, FloatLike
-from jaxspec.ops import linear as operations
 from jaxspec.ops.backend import check_backend
-from jaxspec.ops.parts import ACTIVATIONS, Normalisation
+from jaxspec.ops.layers import linear as operations
+from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
 
 
 @standard_promotion

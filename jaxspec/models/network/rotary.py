@@ -7,10 +7,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
+from jaxspec.models.caches.window import Window
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
-from jaxspec.models.network.window import Window
-from jaxspec.ops.parts import Rotation
-from jaxspec.ops.xla.control import on_cpu
+from jaxspec.ops.layers.parts import Rotation
+from jaxspec.ops.logits.xla.control import on_cpu
 
 _TURN = 2**32
 

@@ -9,14 +9,14 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.model import Block
+from jaxspec.models.caches.kv_cache import LayerCache, PendingKV
 from jaxspec.models.network.attention import packed_attention
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.kv_cache import LayerCache, PendingKV
 from jaxspec.models.network.layer_config import AttentionConfig
 from jaxspec.models.network.layers import Linear, Norm, rounded
-from jaxspec.ops.linear import normalise
-from jaxspec.ops.operands import HeadSettings
-from jaxspec.ops.parts import Normalisation, Rotation
+from jaxspec.ops.layers.linear import normalise
+from jaxspec.ops.layers.operands import HeadSettings
+from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
 class OwnKeys(NamedTuple):

@@ -7,7 +7,7 @@ from typing import TypeVar, cast
 import jax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 
-from jaxspec.core.mesh import call_on_automatic_axes, spec_of
+from jaxspec.core.jax_utils.mesh import call_on_automatic_axes, spec_of
 from jaxspec.core.types import PyTree
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig

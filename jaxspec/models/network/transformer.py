@@ -11,14 +11,11 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block, ModelOutput, causal_block
-from jaxspec.core.modes import standard_promotion
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
-from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.delta_net import DeltaChain
-from jaxspec.models.network.layer import Layer
-from jaxspec.models.network.layer_caches import (
+from jaxspec.models.caches.layer_caches import (
     Cache,
     Pending,
     commit,
@@ -26,12 +23,15 @@ from jaxspec.models.network.layer_caches import (
     key_owner,
     layer_caches,
 )
+from jaxspec.models.caches.window import WindowSizes
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.delta_net import DeltaChain
+from jaxspec.models.network.layer import Layer
 from jaxspec.models.network.layer_inputs import LayerInputs
 from jaxspec.models.network.layers import Norm, random_matrix, rounded
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
-from jaxspec.models.network.window import WindowSizes
-from jaxspec.ops.linear import linear
+from jaxspec.ops.layers.linear import linear
 
 
 class Transformer(nnx.Module):

@@ -1,0 +1,149 @@
+"""Qwen's hybrids, which have Gated DeltaNet layers between their attention layers."""
+
+from dataclasses import replace
+
+import numpy as np
+
+from jaxspec.checkpoints.architectures.common import (
+    all_but_every,
+    attention_bias,
+    decoder,
+    depth,
+    layers_of_type,
+)
+from jaxspec.checkpoints.architectures.experts import (
+    QWEN_EXPERT_TENSORS,
+    qwen_experts,
+    qwen_mlps,
+)
+from jaxspec.checkpoints.architectures.record import Architecture
+from jaxspec.checkpoints.architectures.sources import (
+    LLAMA_TENSORS,
+    Wanted,
+    interleave,
+    pack_qkv,
+    qkv_rows,
+)
+from jaxspec.checkpoints.checkpoint import JsonValue
+from jaxspec.checkpoints.settings import Settings
+from jaxspec.models.network.config import TransformerConfig
+from jaxspec.models.network.layer_config import DeltaNetConfig
+
+
+def _hybrid(settings: Settings, **fields: JsonValue) -> TransformerConfig:
+    if not settings.flag("attn_output_gate", True):
+        raise settings.refusal("attn_output_gate", "true")
+    settings.choice("output_gate_type", ("silu", "swish"), "silu")
+    settings.accept("mlp_only_layers", [])
+    settings.accept("mamba_ssm_dtype", "float32")
+    delta_net = DeltaNetConfig(
+        num_key_heads=settings.size("linear_num_key_heads", 16),
+        num_value_heads=settings.size("linear_num_value_heads", 32),
+        key_dim=settings.size("linear_key_head_dim", 128),
+        value_dim=settings.size("linear_value_head_dim", 128),
+        conv_size=settings.size("linear_conv_kernel_dim", 4),
+    )
+    usual = all_but_every(settings.size("full_attention_interval", 4))
+    recurrent = layers_of_type(settings, "linear_attention", usual)
+    fields |= {"norm_offset": True, "qk_norm": True, "attention_gate": True}
+    config = decoder(settings, **fields, **attention_bias(settings))
+    return replace(config, mixers=[delta_net if each else config.attention for each in recurrent])
+
+
+def _qwen3_5_moe(settings: Settings) -> TransformerConfig:
+    settings.accept("norm_topk_prob", True)
+    experts = qwen_experts(settings, renormalise=True, shared=True)
+    return _hybrid(settings, mlps=[experts] * depth(settings), mlp_width=experts.width)
+
+
+def _qwen3_next(settings: Settings) -> TransformerConfig:
+    return _hybrid(settings, mlps=qwen_mlps(settings, shared=True))
+
+
+def _queries_and_gates(wanted: Wanted) -> np.ndarray:
+    """`[2, rows, ...]`, from the one projection that has a query and a gate for each head."""
+    rows, columns = qkv_rows(wanted)[0], wanted.shape[1:]
+    both = wanted.rows("self_attn.q_proj", 2 * rows)
+    return both.reshape(wanted.config.num_heads, 2, -1).swapaxes(0, 1).reshape(2, rows, *columns)
+
+
+def _qkv(wanted: Wanted) -> np.ndarray:
+    key, value = (wanted.rows(f"self_attn.{x}_proj", qkv_rows(wanted)[1]) for x in "kv")
+    return pack_qkv(wanted, _queries_and_gates(wanted)[0], key, value)
+
+
+def _delta_net(wanted: Wanted) -> DeltaNetConfig:
+    mixer = wanted.config.mixer(wanted.layer)
+    assert isinstance(mixer, DeltaNetConfig)
+    return mixer
+
+
+def _by_key_head(wanted: Wanted, channels: np.ndarray) -> np.ndarray:
+    """From rows for all queries, all keys and all values."""
+    net = _delta_net(wanted)
+    keys = net.num_key_heads * net.key_dim
+    return interleave(np.split(channels, [keys, 2 * keys]), net.num_key_heads)
+
+
+def _convolution(wanted: Wanted) -> np.ndarray:
+    channels, size = wanted.shape
+    return _by_key_head(wanted, wanted.tensor("linear_attn.conv1d.weight", channels, 1, size)[:, 0])
+
+
+def _four_projections(wanted: Wanted) -> np.ndarray:
+    net = _delta_net(wanted)
+    heads, values = net.num_key_heads, net.num_value_heads
+    sizes = {"qkv": heads * net.channels, "z": values * net.value_dim, "b": values, "a": values}
+    qkv, *rest = (wanted.rows(f"linear_attn.in_proj_{x}", rows) for x, rows in sizes.items())
+    return interleave([_by_key_head(wanted, qkv), *rest], heads)
+
+
+def _two_projections(wanted: Wanted) -> np.ndarray:
+    net = _delta_net(wanted)
+    sizes = {"qkvz": wanted.shape[0] - 2 * net.num_value_heads, "ba": 2 * net.num_value_heads}
+    parts = [wanted.rows(f"linear_attn.in_proj_{x}", rows) for x, rows in sizes.items()]
+    return interleave(parts, net.num_key_heads)
+
+
+_QWEN3_5 = Architecture(
+    "qwen3_5(text)?",
+    _hybrid,
+    {
+        "max_position_embeddings": 32768,
+        "num_key_value_heads": 4,
+        "head_dim": 256,
+        "partial_rotary_factor": 0.25,
+    },
+    LLAMA_TENSORS
+    | QWEN_EXPERT_TENSORS
+    | {
+        "attention.qkv": _qkv,
+        "attention.gate": lambda wanted: _queries_and_gates(wanted)[1],
+        "delta_net.inputs": _four_projections,
+        "delta_net.convolution": _convolution,
+        "delta_net.log_rate": "linear_attn.A_log",
+        "delta_net.step_bias": "linear_attn.dt_bias",
+        "delta_net.norm": "linear_attn.norm",
+        "delta_net.output": "linear_attn.out_proj",
+    },
+    unused=r"(visual|mtp)\..*",
+    partial_rotary=True,
+)
+
+RECORDS = {
+    "qwen3_5_text": _QWEN3_5,
+    "qwen3_5_moe_text": replace(
+        _QWEN3_5,
+        classes="qwen3_5moe(text)?",
+        read=_qwen3_5_moe,
+        defaults=_QWEN3_5.defaults | {"num_key_value_heads": 2, "num_experts_per_tok": 8},
+    ),
+    "qwen3_next": replace(
+        _QWEN3_5,
+        classes="qwen3next",
+        read=_qwen3_next,
+        defaults=_QWEN3_5.defaults
+        | {"num_key_value_heads": 2, "num_experts_per_tok": 10, "norm_topk_prob": True},
+        tensors={**_QWEN3_5.tensors, "delta_net.inputs": _two_projections},
+    ),
+}

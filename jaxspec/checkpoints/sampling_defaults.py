@@ -1,0 +1,60 @@
+"""Reads the sampling parameters that a checkpoint's publisher recommends."""
+
+from jaxspec.checkpoints.checkpoint import (
+    CONFIG_FILE,
+    GENERATION_FILE,
+    find_checkpoint,
+    read_json,
+    reading_config,
+)
+from jaxspec.checkpoints.lora import ADAPTER_FILE, base_of
+from jaxspec.checkpoints.settings import Settings, warnings_about
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.types import PathLike
+
+_FIELDS = ("temperature", "top_k", "top_p", "min_p")
+# What else would change the text, and the value that turns each off.
+_OTHERS = {
+    "repetition_penalty": 1,
+    "presence_penalty": 0,
+    "frequency_penalty": 0,
+    "no_repeat_ngram_size": 0,
+    "typical_p": 1,
+    "epsilon_cutoff": 0,
+    "eta_cutoff": 0,
+    "top_h": None,
+    "num_beams": 1,
+    "bad_words_ids": [],
+    "suppress_tokens": [],
+}
+
+
+def load_sampling_params(name: PathLike, *, revision: str | None = None) -> SamplingParams:
+    """The temperature, top-k, top-p and min-p of a checkpoint's `generation_config.json`.
+
+    A filter that is not stated is off. The result is greedy if `do_sample` is false, or if nothing
+    is said of sampling. It warns of a default that is no `SamplingParams`, such as a penalty.
+
+    Args:
+        name: A folder or a hub name, as for `load_model`. An adapter has its base's defaults.
+        revision: A branch, tag or commit of a hub model.
+    """
+    files = (GENERATION_FILE, CONFIG_FILE)  # Older checkpoints keep the defaults in the second.
+    folder = find_checkpoint(name, revision, (*files, ADAPTER_FILE))
+    if (folder / ADAPTER_FILE).is_file() and not any((folder / file).is_file() for file in files):
+        folder = find_checkpoint(*base_of(name, folder), files)
+    stated = read_json(folder / files[not (folder / GENERATION_FILE).is_file()])
+    with warnings_about(name) as doubts, reading_config(name):
+        settings = Settings(stated, doubts)
+        if others := [key for key, off in _OTHERS.items() if stated.get(key) not in (None, off)]:
+            doubts.append(
+                f"its defaults include {', '.join(map(settings.describe, others))}, which "
+                "SamplingParams cannot hold; see the processors, such as Penalties"
+            )
+        given = {key: stated[key] for key in _FIELDS if stated.get(key) is not None}
+        for key in given:
+            if isinstance(given[key], list):
+                raise settings.refusal(key, "one number")
+        samples = settings.flag("do_sample") if stated.get("do_sample") is not None else given
+        params = SamplingParams(**given) if samples else SamplingParams(temperature=0)
+    return params

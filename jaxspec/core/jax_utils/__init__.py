@@ -1,0 +1,1 @@
+"""Helpers for pytrees, meshes and `jit` that know nothing of decoding."""

@@ -1,0 +1,61 @@
+"""Registers frozen dataclasses as pytrees."""
+
+import dataclasses
+import inspect
+from collections.abc import Iterable
+from typing import TypeVar
+
+import jax
+
+from jaxspec.core.jax_utils import export
+from jaxspec.core.jax_utils.modes import standard_promotion
+from jaxspec.core.jax_utils.static_function import StaticFunction
+
+T = TypeVar("T")
+
+
+def pytree(cls: type[T]) -> type[T]:
+    """Registers a dataclass; fields with `metadata={"static": True}` are not leaves.
+
+    Unlike `jax.tree_util.register_dataclass`, this rebuilds instances without calling
+    `__init__`. JAX rebuilds pytrees around placeholders (axes, shardings, shapes), which a
+    constructor that checks its arguments would refuse.
+
+    `jax.export` can serialise the class, and its public methods run under standard promotion.
+    """
+    fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
+    static = tuple(field.name for field in fields if field.metadata.get("static"))
+    traced = tuple(field.name for field in fields if field.name not in static)
+    paths = tuple(jax.tree_util.GetAttrKey(name) for name in traced)
+
+    def flatten(node: T) -> tuple[list[object], tuple[object, ...]]:
+        children = [getattr(node, name) for name in traced]
+        constants = [getattr(node, name) for name in static]
+        return children, tuple(StaticFunction(c) if callable(c) else c for c in constants)
+
+    def flatten_with_paths(node: T) -> tuple[list[tuple[object, object]], tuple[object, ...]]:
+        children, constants = flatten(node)
+        return list(zip(paths, children, strict=True)), constants
+
+    def unflatten(constants: tuple[object, ...], children: Iterable[object]) -> T:
+        plain = [c.function if isinstance(c, StaticFunction) else c for c in constants]
+        node = object.__new__(cls)
+        vars(node).update(zip(static + traced, (*plain, *children), strict=True))
+        return node
+
+    jax.tree_util.register_pytree_with_keys(cls, flatten_with_paths, unflatten, flatten)
+    export.register_dataclass(cls)
+    _promote_as_standard(cls)
+    return cls
+
+
+def _promote_as_standard(cls: type) -> None:
+    for name, member in list(vars(cls).items()):
+        if name.startswith("_"):
+            continue
+        if isinstance(member, property) and member.fget:
+            setattr(cls, name, member.getter(standard_promotion(member.fget)))
+        elif isinstance(member, staticmethod | classmethod):
+            setattr(cls, name, type(member)(standard_promotion(member.__func__)))
+        elif inspect.isfunction(member):
+            setattr(cls, name, standard_promotion(member))

@@ -1,0 +1,1 @@
+"""The parts that drafters are built from."""

@@ -1,0 +1,28 @@
+"""The target's hidden states along the path that it has committed."""
+
+from typing import TYPE_CHECKING
+
+import jax.numpy as jnp
+from jaxtyping import Array, Int
+
+from jaxspec.core.drafter import TargetPass
+from jaxspec.core.jax_utils.rows import gather
+from jaxspec.core.model import Model
+
+if TYPE_CHECKING:
+    from jaxspec.models.drafting.draft_network import DraftNetwork
+
+
+def committed_features(network: "DraftNetwork", target: Model, seen: TargetPass) -> list[Array]:
+    """`[B, M, D]` for each of the network's `features`; if it names none, the head's input."""
+    outputs = dict(zip(network.target_layers, seen.layers, strict=True))
+    features = [outputs[i] if i in outputs else target.embed(seen.tokens) for i in network.features]
+    # Nodes past the count may hold anything, even NaN.
+    committed = (path_steps(seen) < seen.count[:, None])[..., None]
+    along_path = gather(features or [seen.hidden], seen.path)
+    return [jnp.where(committed, each, 0).astype(network.dtype) for each in along_path]
+
+
+def path_steps(seen: TargetPass) -> Int[Array, "B M"]:
+    """0, 1, 2 and so on, for each row's path."""
+    return jnp.broadcast_to(jnp.arange(seen.path.shape[1]), seen.path.shape)

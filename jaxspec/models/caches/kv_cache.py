@@ -1,0 +1,180 @@
+"""A key-value cache in which every row has its own length, and any layer may be a ring."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float, Int
+
+from jaxspec.core.checks import static_int
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.model import Model, ModelOutput, causal_inputs
+from jaxspec.core.types import AnyArray, Backend, IntLike, PyTree
+from jaxspec.models.caches.window import Window, as_windows
+from jaxspec.ops.backend import check_backend
+from jaxspec.ops.layers.attention import append
+from jaxspec.ops.layers.operands import Pages
+
+NOWHERE = 2**31 - 1
+"""A slot past the end of any cache."""
+
+
+@pytree
+@dataclass(frozen=True)
+class PendingKV:
+    """One layer's keys and values for nodes that are not committed yet.
+
+    Attributes:
+        positions: The nodes' positions. Only a layer with a window keeps them.
+    """
+
+    keys: Float[Array, "B N H D"]
+    values: Float[Array, "B N H D"]
+    positions: Int[Array, "B N"] | None = None
+
+
+@pytree
+@dataclass(frozen=True)
+class LayerCache:
+    """One layer's view of a `KVCache`: what `tree_attention` reads.
+
+    Attributes:
+        pages: Only under a `Scheduler`. `keys` and `values` then have one row, which is its pool.
+    """
+
+    keys: Float[Array, "#B H C D"]
+    values: Float[Array, "#B H C D"]
+    lengths: Int[Array, " B"]
+    window: Window | None = field(default=None, metadata={"static": True})
+    pages: Pages | None = None
+
+
+@pytree
+@dataclass(frozen=True)
+class KVCache:
+    """The keys and values of committed tokens.
+
+    Each layer has arrays of its own, which attention reads and `commit` writes where they lie.
+
+    Attributes:
+        keys: `[B, num_kv_heads, slots, head_dim]` for each layer.
+        values: Likewise.
+        lengths: How many tokens each row has committed, counting those that left a window.
+        windows: Each layer's window, or None where it sees every token.
+    """
+
+    keys: tuple[Array, ...]
+    values: tuple[Array, ...]
+    lengths: Int[Array, " B"]
+    windows: tuple[Window | None, ...] = field(metadata={"static": True})
+
+    @classmethod
+    def empty(
+        cls,
+        batch_size: IntLike,
+        capacity: IntLike,
+        *,
+        num_layers: IntLike,
+        num_kv_heads: IntLike,
+        head_dim: IntLike,
+        dtype: DTypeLike = jnp.float32,
+        window: IntLike | Sequence[IntLike | None] | None = None,
+        sinks: IntLike = 0,
+    ) -> "KVCache":
+        """A cache with room for at least `capacity` tokens a row.
+
+        Args:
+            window: How many tokens a query sees, itself and the sinks included: one number, or
+                one for each layer. None means all. Such a layer keeps `window` slots at most.
+            sinks: How many tokens from the start of the sequence stay in every window.
+        """
+        rows = static_int("batch_size", batch_size, 0)
+        capacity = static_int("capacity", capacity, 0)
+        heads = static_int("num_kv_heads", num_kv_heads, 1)
+        head_dim = static_int("head_dim", head_dim, 1)
+        windows = as_windows(window, sinks, static_int("num_layers", num_layers, 1))
+        sizes = [min(capacity, window.size) if window else capacity for window in windows]
+
+        def zeros() -> tuple[Array, ...]:
+            return tuple(jnp.zeros((rows, heads, size, head_dim), dtype) for size in sizes)
+
+        return cls(zeros(), zeros(), jnp.zeros(rows, jnp.int32), windows)
+
+    def layer(self, index: int) -> LayerCache:
+        """The part that layer `index` attends to."""
+        return LayerCache(self.keys[index], self.values[index], self.lengths, self.windows[index])
+
+    def commit(
+        self,
+        pending: Sequence[PendingKV],
+        nodes: Int[Array, "B M"],
+        count: Int[Array, " B"],
+        *,
+        backend: Backend = "auto",
+    ) -> "KVCache":
+        """Appends the nodes `nodes[b, :count[b]]` to each row `b`, in that order.
+
+        `pending` has one entry a layer. Tokens past the capacity are dropped. `backend` is as in
+        `tree_attention`; this kernel takes any 16-bit cache on one GPU.
+        """
+        check_backend(backend)
+        if len(pending) != len(self.keys):
+            raise ValueError(
+                f"pending must have one entry a layer, {len(self.keys)}; got {len(pending)}"
+            )
+        positions = self.lengths[:, None] + jnp.arange(nodes.shape[1])
+        lengths = self.lengths + count.astype(jnp.int32)
+        stored = [*self.keys, *self.values]
+        fresh = [each.keys for each in pending] + [each.values for each in pending]
+        alike = defaultdict(list)  # The kernel writes all arrays of one kind in one launch.
+        for index, (array, window) in enumerate(zip(stored, 2 * self.windows, strict=True)):
+            alike[window, array.shape, array.dtype].append(index)
+        for (window, *_), indices in alike.items():
+            old, new = [stored[i] for i in indices], [fresh[i] for i in indices]
+            written = self._append(old, new, nodes, _slots(window, positions, lengths), backend)
+            for index, array in zip(indices, written, strict=True):
+                stored[index] = array
+        keys, values = tuple(stored[: len(pending)]), tuple(stored[len(pending) :])
+        return replace(self, keys=keys, values=values, lengths=lengths)
+
+    def _append(
+        self,
+        stored: Sequence[Array],
+        fresh: Sequence[Array],
+        nodes: Int[Array, "B M"],
+        slots: Int[Array, "B M"],
+        backend: Backend,
+    ) -> list[Array]:
+        return append(stored, fresh, nodes, slots, backend=backend)
+
+
+def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
+    """Where each position goes, or `NOWHERE` if it is not to be kept."""
+    last = lengths[:, None] - 1
+    if window is None:
+        return jnp.where(positions <= last, positions, NOWHERE)
+    # A block may be longer than the ring. Writing only its survivors keeps the slots distinct.
+    kept = (positions <= last) & window.reaches(last, positions)
+    return jnp.where(kept, window.slot(positions), NOWHERE)
+
+
+def whole_pass(model: Model, tokens: AnyArray, layers: tuple[int, ...] = ()) -> ModelOutput:
+    """Any model's pass over `[B, T]` tokens from the start, of which nothing will be committed.
+
+    A `KVCache` gets no slots: attention to them would be wasted, and has no reverse derivative.
+    """
+
+    def is_ours(node: object) -> bool:
+        return isinstance(node, KVCache)
+
+    def without_slots(node: PyTree) -> PyTree:
+        if not is_ours(node):
+            return node
+        keys, values = jax.tree.map(lambda leaf: leaf[:, :, :0], (node.keys, node.values))
+        return replace(node, keys=keys, values=values)
+
+    cache, block = causal_inputs(model, tokens)
+    return model.forward(jax.tree.map(without_slots, cache, is_leaf=is_ours), block, layers=layers)

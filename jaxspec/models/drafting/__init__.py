@@ -1,0 +1,1 @@
+"""The networks that draft from a target's hidden states."""

@@ -1,0 +1,1 @@
+"""The operations of a model's layers: products, norms and attention."""

@@ -1,0 +1,75 @@
+"""The operations that read and write a cache."""
+
+import functools
+from collections.abc import Sequence
+
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.types import Backend, PyTree
+from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, WindowRule
+from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
+from jaxspec.ops.layers.shares import Cuts
+from jaxspec.ops.layers.xla.append import append as append_in_xla
+from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
+from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
+
+_BY_HEADS = Cuts(
+    dict.fromkeys(("groups", "pending.keys", "pending.values"), "b.h")
+    | {"keys": "bh", "values": "bh", "sink_logits": "h"},
+    results="b.h",
+)
+
+
+@functools.partial(jit, static_argnames=("window", "backend"), inline=True)
+def attend(
+    operands: Operands, settings: HeadSettings, *, window: WindowRule | None, backend: Backend
+) -> Attended:
+    """Each query's attention to the cache, and to the nodes that its mask shows."""
+    *_, parts, head_dim = operands.groups.shape
+    pairs = 0 if operands.rotation is None else operands.rotation.cos.shape[-1]
+    needs = product_needs(operands.keys, head_dim) | {
+        "at least one node": operands.groups.size > 0,
+        "a head_dim of at most 256": head_dim <= 256,
+        "at most 64 queries to a key": parts - 2 <= 64,
+        "a rotary width that 16 divides": pairs % 8 == 0,
+        "a positive scale": settings.scale > 0,
+        "a window without sink tokens": window is None or not window.sinks,
+    }
+
+    def derivative(at: PyTree, along: PyTree) -> tuple[Attended, Attended]:
+        result = attend(*at, window=window, backend=backend)
+        return result, attention_tangent(at, along, result, window=window)
+
+    return run_rowwise(
+        backend,
+        lambda rows, weights, _: kernels().attend(rows, weights, window=window),
+        functools.partial(attend_in_xla, window=window),
+        (operands, settings),
+        needs=needs,
+        cuts=_BY_HEADS,
+        derivative=derivative,
+    )
+
+
+@functools.partial(jit, static_argnames="backend", inline=True)
+def append(
+    stored: Sequence[Array], fresh: Sequence[Array], nodes: Array, slots: Array, *, backend: Backend
+) -> list[Array]:
+    """Writes `fresh[i][b, nodes[b, m]]` to `stored[i][b, :, slots[b, m]]`, if that slot exists.
+
+    All of `stored` have one shape and dtype.
+    """
+    needs = {
+        "at least one node and one slot": nodes.size > 0 and stored[0].size > 0,
+        "a bfloat16 or float16 cache": stored[0].dtype in (jnp.bfloat16, jnp.float16),
+    }
+    return run_rowwise(
+        backend,
+        lambda rows, *_: kernels().append(rows),
+        lambda rows, _: append_in_xla(*rows),
+        ((stored, fresh, nodes, slots), ()),
+        needs=needs,
+        cuts=None,
+    )

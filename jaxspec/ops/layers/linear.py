@@ -1,0 +1,110 @@
+"""A layer's products and norms."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array
+
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.types import Backend, PyTree, VocabAxis
+from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
+from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
+from jaxspec.ops.layers.shares import Cuts
+from jaxspec.ops.layers.xla import linear as twins
+
+_BY_OUTPUTS = Cuts({"residual": "b*o", "weight": "o", "bias": "o"}, results="b*o")
+_BY_EITHER = Cuts({**_BY_OUTPUTS.operands, "inputs": "b*k", "weight": "ok"}, results="b*o")
+
+
+def linear(
+    inputs: Array,
+    weight: Array,
+    *,
+    bias: Array | None = None,
+    norm: Normalisation | None = None,
+    activation: str | None = None,
+    gated: bool = False,
+    residual: Array | None = None,
+    dtype: DTypeLike | None = None,
+    backend: Backend = "auto",
+) -> Array:
+    """`residual + activation(norm(inputs) @ weight.T + bias)`, in `dtype` or that of `inputs`."""
+    stream, projection = Stream(inputs, residual), Projection(weight, bias, norm, activation, gated)
+    if inputs.ndim == 1:
+        stream = jax.tree.map(lambda row: row[None], stream)
+    dtype = jnp.dtype(inputs.dtype if dtype is None else dtype)
+    (outputs,) = _linear((stream, projection), dtype, backend, with_products=False)
+    return outputs[0] if inputs.ndim == 1 else outputs
+
+
+@functools.partial(jit, static_argnames="backend", inline=True)
+def normalise(inputs: Array, norm: Normalisation, *, backend: Backend = "auto") -> Array:
+    """A norm that no product follows."""
+    if inputs.ndim == 1:
+        return normalise(inputs[None], norm, backend=backend)[0]
+    return run_rowwise(
+        backend,
+        lambda inputs, norm, _: kernels().normalise(inputs, norm),
+        lambda inputs, norm: norm.apply(inputs),
+        (inputs, norm),
+        needs=product_needs(inputs, inputs.shape[-1]) | {"at least one row": inputs.size > 0},
+        cuts=Cuts({}, results="b"),
+    )
+
+
+def linear_on_share(
+    stream: Stream,
+    projection: Projection,
+    axis: VocabAxis,
+    *,
+    dtype: DTypeLike,
+    with_products: bool,
+) -> list[Array]:
+    """The kernel, on a device that may hold only the terms of each sum that `axis` gives it."""
+    if axis is None:
+        return kernels().linear(stream, projection, dtype=dtype, with_products=with_products)
+    share = Stream(stream.inputs, None), Projection(projection.weight)
+    products = jax.lax.psum(
+        kernels().linear(*share, dtype=jnp.float32, with_products=False)[0], axis
+    )
+    products = products if projection.bias is None else products + projection.bias
+    return [twins.finish(projection, products, stream.residual, dtype=dtype)]
+
+
+@functools.partial(jit, static_argnames=("dtype", "backend", "with_products"), inline=True)
+def _linear(
+    operands: tuple[Stream, Projection], dtype: jnp.dtype, backend: Backend, *, with_products: bool
+) -> list[Array]:
+    """The outputs; then, `with_products`, what went into the activation."""
+    (inputs, _), projection = operands
+    options, weight = {"dtype": dtype, "with_products": with_products}, projection.weight
+
+    def derivative(at: PyTree, along: PyTree) -> tuple[list[Array], list[Array]]:
+        """Takes the products from the kernel, so that XLA need not compute them again."""
+
+        def multiply(stream: Stream, projection: Projection) -> Array:
+            return twins.multiply(stream.inputs, projection, dtype=dtype).astype(dtype)
+
+        outputs, products = _linear(at, dtype, backend, with_products=True)
+        _, moved = jax.jvp(multiply, at, along)
+        finish = functools.partial(twins.finish, at[1], dtype=dtype)
+        _, moved_outputs = jax.jvp(finish, (products, at[0].residual), (moved, along[0].residual))
+        count = 1 + with_products
+        return [outputs, products][:count], [moved_outputs, moved][:count]
+
+    needs = product_needs(weight, weight.shape[1]) | {
+        "at least one row and one output": inputs.size > 0 and weight.size > 0,
+        "inputs of the weight's dtype": inputs.dtype == weight.dtype or not projection.norm,
+        "outputs of 16 or 32 bits": dtype.itemsize in (2, 4),
+    }
+    return run_rowwise(
+        backend,
+        functools.partial(linear_on_share, **options),
+        functools.partial(twins.linear, **options),
+        operands,
+        needs=needs,
+        cuts=_BY_OUTPUTS if projection.norm or projection.activation else _BY_EITHER,
+        derivative=derivative if projection.activation else None,
+    )

@@ -1,0 +1,88 @@
+"""What attention's kernel and its twin both take and give."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple, Protocol
+
+from jaxtyping import Array
+
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.model import Block
+from jaxspec.ops.layers.parts import Normalisation, Rotation
+
+
+class WindowRule(Protocol):
+    """What attention asks of a layer's `Window`."""
+
+    @property
+    def size(self) -> int: ...
+
+    @property
+    def sinks(self) -> int: ...
+
+    def reaches(self, query: Array, key: Array) -> Array: ...
+
+    def position(self, slot: Array, length: Array) -> Array: ...
+
+
+class Nodes(NamedTuple):
+    """Keys and values `[B, N, H, D]`, and under a window their positions."""
+
+    keys: Array
+    values: Array
+    positions: Array | None
+
+
+@pytree
+@dataclass(frozen=True)
+class HeadSettings:
+    """What a layer's attention does alike in all rows.
+
+    Attributes:
+        scale: Multiplies the scores.
+        query_norm: Of each head, before the rotation.
+        key_norm: Likewise.
+        logit_cap: Scaled scores become `logit_cap * tanh(score / logit_cap)`.
+        sink_logits: `[num_heads]`: a score for each head that takes weight and has no value.
+    """
+
+    scale: float = field(metadata={"static": True})
+    query_norm: Normalisation | None = None
+    key_norm: Normalisation | None = None
+    logit_cap: float | None = field(default=None, metadata={"static": True})
+    sink_logits: Array | None = None
+
+
+@pytree
+@dataclass(frozen=True)
+class Pages:
+    """Where each row's slots lie in a pool.
+
+    Attributes:
+        table: `[B, W]`: each row's pages in order, then -1.
+        size: The slots of a page.
+    """
+
+    table: Array
+    size: int = field(metadata={"static": True})
+
+
+class Operands(NamedTuple):
+    """All that has the batch first. With `pages`, the cache is one row that all rows share."""
+
+    groups: Array  # `[B, N, H, G + 2, D]`: each group's queries, then its key and its value.
+    rotation: Rotation | None
+    for_sinks: Rotation | Array | None  # The query against sink tokens, or how to rotate it.
+    pending: Nodes | None
+    keys: Array  # The cache's, `[B, H, slots, D]`.
+    values: Array
+    lengths: Array
+    block: Block
+    pages: Pages | None = None
+
+
+class Attended(NamedTuple):
+    """The output `[B, N, H * G, D]`, and the nodes' keys and values as a cache would hold them."""
+
+    output: Array
+    keys: Array
+    values: Array

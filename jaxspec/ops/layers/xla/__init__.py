@@ -1,0 +1,1 @@
+"""A layer's operations in plain JAX, for any device."""

@@ -1,0 +1,158 @@
+"""Attention in plain JAX: any device, dtype and window, and differentiable."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxspec.ops.layers.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
+from jaxspec.ops.layers.xla.contract import contract
+from jaxspec.ops.layers.xla.heads import (
+    by_head,
+    group,
+    masked,
+    prepare,
+    scaled,
+    sink_scores,
+    ungroup,
+)
+from jaxspec.ops.layers.xla.pages import gather_rows
+from jaxspec.ops.logits.xla.control import on_cpu
+
+# A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
+# that loop waits for the host, so there a chunk must be large to be worth it.
+_CPU_CHUNK = 256
+_ACCELERATOR_CHUNK = 4096
+# On a CPU, a product of fewer terms takes less time than the call of a matrix library.
+_FEW_TERMS = 2**14
+
+_Cut = Callable[[Array, int], Array]
+
+
+class _Softmax(NamedTuple):
+    """Attention to some of the keys, in a form that more keys can join. `[B, H, R, ...]`."""
+
+    peak: Array
+    total: Array
+    weighted: Array
+
+    def join(self, other: "_Softmax") -> "_Softmax":
+        peak = jnp.maximum(self.peak, other.peak)
+        a, b = jnp.exp(self.peak - peak), jnp.exp(other.peak - peak)
+        total = a * self.total + b * other.total
+        return _Softmax(peak, total, a * self.weighted + b * other.weighted)
+
+
+class _Queries(NamedTuple):
+    query: Array
+    sink_query: Array | None
+    positions: Array
+    window: WindowRule | None
+    settings: HeadSettings
+
+    def attend(
+        self, keys: Array, values: Array, visible: Array, positions: Array | None, sinks: int
+    ) -> _Softmax:
+        """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks."""
+        window = self.window
+        scores = self._score(self.query, keys)
+        if window and positions is not None:
+            visible &= window.reaches(self.positions[..., None], positions[:, None])
+            if window.sinks and self.sink_query is not None:
+                is_sink = positions[:, None, None, :sinks] < window.sinks
+                to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
+                first = jnp.where(is_sink, to_sinks, scores[..., :sinks])
+                scores = scores.at[..., :sinks].set(first)
+        scores = masked(scores, visible, self.query.shape[1])
+        peak = scores.max(axis=-1, keepdims=True, initial=jnp.finfo(jnp.float32).min)
+        peak = jax.lax.stop_gradient(peak)
+        weights = jnp.exp(scores - peak)
+        total = weights.sum(axis=-1, keepdims=True)
+        return _Softmax(peak, total, _product(weights, values, inner=2))
+
+    def _score(self, query: Array, keys: Array) -> Array:
+        return scaled(_product(group(query, keys.shape[1]), keys, inner=3), self.settings)
+
+
+def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
+    *_, pending, keys, values, lengths, block, pages = operands
+    if pages is not None:
+        keys, values = (gather_rows(pool, pages, lengths) for pool in (keys, values))
+    query, sink_query, key, value = prepare(operands, settings)
+    own = Nodes(key, value, block.positions if window else None)
+    queries = _Queries(query, sink_query, block.positions, window, settings)
+    chunk = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
+
+    def to_cache(cut: _Cut, slots: Array, unseen: Array) -> _Softmax:
+        filled = (unseen & (slots < lengths[:, None]))[:, None]
+        positions = window.position(slots, lengths[:, None]) if window else None
+        sinks = window.sinks if window else 0
+        return queries.attend(cut(keys, 2), cut(values, 2), filled, positions, sinks)
+
+    def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:
+        return queries.attend(*by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
+
+    def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
+        nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
+        return to_nodes(nodes, cut(block.mask, 2) & unseen)
+
+    num_pending = 0 if pending is None else pending.keys.shape[1]
+    if num_pending > chunk:  # As in beam search, where every new token is pending.
+        seen = to_nodes(own, block.mask[..., num_pending:])
+        in_use = jnp.max(block.mask[..., :num_pending] * jnp.arange(1, num_pending + 1))
+        seen = _join_chunks(seen, to_pending, num_pending, in_use, chunk, differentiable=True)
+    elif pending is None:
+        seen = to_nodes(own, block.mask)
+    else:
+        joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
+        seen = to_nodes(joined, block.mask)
+    seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
+    if settings.sink_logits is not None:
+        logits = sink_scores(settings.sink_logits, key.shape[2], query.shape[1])
+        peak = jax.lax.stop_gradient(jnp.maximum(logits, seen.peak))
+        seen = seen.join(_Softmax(peak, jnp.exp(logits - peak), jnp.zeros((), jnp.float32)))
+    output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
+    return Attended(ungroup(output, query.shape[1]).astype(query.dtype), key, value)
+
+
+def _product(rows: Array, entries: Array, inner: int) -> Array:
+    """`[B, H, R, _]` times keys or values `[B, H, K, D]`, summed over their axis `inner`."""
+    if not on_cpu() or rows.shape[2] * entries.size > _FEW_TERMS:
+        return contract("bhrk,bhkd->bhrd" if inner == 2 else "bhrd,bhkd->bhrk", rows, entries)
+    rows = rows.astype(entries.dtype).astype(jnp.float32)
+    rows = rows[..., None] if inner == 2 else rows[..., None, :]
+    return (rows * entries[:, :, None]).sum(axis=inner + 1)
+
+
+def _join_chunks(
+    seen: _Softmax,
+    attend: Callable[..., _Softmax],
+    size: int,
+    in_use: Array,
+    chunk: int,
+    *,
+    differentiable: bool = False,
+) -> _Softmax:
+    """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
+    if 2 * size <= 3 * chunk:  # Cutting copies, which would cost more than it leaves out.
+        chunk = size
+
+    def add(index: Array | int, seen: _Softmax) -> _Softmax:
+        start = jnp.minimum(index * chunk, size - chunk)  # The last chunk may overlap.
+        slots = start + jnp.arange(chunk)
+
+        def cut(array: Array, axis: int) -> Array:
+            return jax.lax.dynamic_slice_in_dim(array, start, chunk, axis)
+
+        return seen.join(attend(cut, slots, slots >= index * chunk))
+
+    def add_if_in_use(index: Array, seen: _Softmax) -> _Softmax:
+        return jax.lax.cond(index * chunk < in_use, add, lambda _, seen: seen, index, seen)
+
+    if differentiable:  # `jax.grad` needs a fixed number of turns.
+        return jax.lax.fori_loop(0, -(-size // chunk), add_if_in_use, seen)
+    if size > chunk:
+        return jax.lax.fori_loop(0, -(-jnp.minimum(in_use, size) // chunk), add, seen)
+    return add(0, seen) if size else seen

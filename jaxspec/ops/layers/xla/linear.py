@@ -1,0 +1,70 @@
+"""Matrix products that are exact to their dtype on every device, and fast for a few rows."""
+
+import jax
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+from jaxtyping import Array, Float
+
+from jaxspec.core.jax_utils.mesh import compiler_devices
+from jaxspec.ops.layers.parts import Projection, Stream
+from jaxspec.ops.layers.xla.contract import contract
+from jaxspec.ops.logits.xla.control import on_cpu
+
+# Up to this many rows, the way a CPU reads the weights decides a product's speed.
+_FEW_ROWS = 64
+_VECTOR = 8
+
+
+def linear(
+    stream: Stream,
+    projection: Projection,
+    *,
+    dtype: DTypeLike,
+    with_products: bool,
+) -> list[Array]:
+    """The outputs; then, `with_products`, what went into the activation."""
+    products = multiply(stream.inputs, projection, dtype=dtype)
+    outputs = finish(projection, products, stream.residual, dtype=dtype)
+    return [outputs, products.astype(dtype)] if with_products else [outputs]
+
+
+def multiply(inputs: Array, projection: Projection, *, dtype: DTypeLike) -> Array:
+    if projection.norm is not None:
+        inputs = projection.norm.apply(inputs)
+    products = _project(inputs, projection.weight, dtype)
+    return products if projection.bias is None else products + projection.bias
+
+
+def finish(
+    projection: Projection, products: Array, residual: Array | None, *, dtype: DTypeLike
+) -> Array:
+    outputs = projection.activate(products)
+    return (outputs if residual is None else residual + outputs).astype(dtype)
+
+
+def _project(
+    inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: DTypeLike
+) -> Float[Array, "*rows O"]:
+    """`inputs @ weight.T`, in `dtype`."""
+    rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
+    # On a mesh, padding the rows would move the results between devices.
+    if not on_cpu() or len(rows) > _FEW_ROWS or compiler_devices(weight) > 1:
+        return contract("...i,oi->...o", inputs, weight, dtype)
+    product = _float32_on_cpu if weight.dtype == jnp.float32 else _narrow_on_cpu
+    return product(rows, weight)[: len(rows)].reshape(*inputs.shape[:-1], len(weight)).astype(dtype)
+
+
+def _float32_on_cpu(rows: Array, weight: Array) -> Array:
+    if len(rows) == 1:
+        return contract("ni,oi->no", rows, weight)
+    # XLA's kernels repack the right operand on every call and stream the left, so the weights go
+    # left, and the barrier stops XLA from swapping them back. A ragged last vector is slow.
+    padding = -len(rows) % _VECTOR if 2 * len(rows) > _VECTOR else 0
+    columns = jnp.pad(rows, ((0, padding), (0, 0))).T
+    return jax.lax.optimization_barrier(contract("oi,in->on", weight, columns)).T
+
+
+def _narrow_on_cpu(rows: Array, weight: Array) -> Array:
+    # For a single row, XLA would first widen the whole matrix to float32, at ten times the cost.
+    rows = jax.lax.optimization_barrier(jnp.pad(rows, ((0, max(0, 2 - len(rows))), (0, 0))))
+    return jax.lax.optimization_barrier(contract("ni,oi->no", rows, weight))

@@ -1,0 +1,32 @@
+"""Whole pages of a pool `[1, H, slots, D]`, read and copied in plain JAX."""
+
+import jax
+import jax.numpy as jnp
+from jaxtyping import Array
+
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.types import AnyArray
+from jaxspec.ops.layers.operands import Pages
+
+
+@jit  # Traced once, not twice a layer.
+def gather_rows(pool: Array, pages: Pages, lengths: Array) -> Array:
+    """`[B, H, W * pages.size, D]`, with zeros past each row's end."""
+    tiles, index = _tiles(pool, jnp.maximum(pages.table, 0), pages.size)
+    rows = tiles.at[index].get(mode="clip").reshape(*index.shape[:2], -1, tiles.shape[-1])
+    # What another request left past a row's end may be NaN, which no weight of 0 would hide.
+    filled = jnp.arange(rows.shape[2]) < lengths[:, None]
+    return jnp.where(filled[:, None, :, None], rows, 0)
+
+
+def copy_pages(pool: Array, sources: AnyArray, targets: AnyArray, page_size: int) -> Array:
+    tiles, (old, new) = _tiles(pool, jnp.stack([sources, targets]), page_size)
+    # Fused with the write, the read would make XLA copy the whole pool.
+    return tiles.at[new].set(jax.lax.optimization_barrier(tiles[old])).reshape(pool.shape)
+
+
+def _tiles(pool: Array, pages: Array, page_size: int) -> tuple[Array, Array]:
+    """The pool as `[tiles, page_size, D]`, and `[..., H, W]` tiles for `[..., W]` pages."""
+    _, heads, slots, head_dim = pool.shape
+    first = jnp.arange(heads, dtype=jnp.int32)[:, None] * (slots // page_size)
+    return pool.reshape(-1, page_size, head_dim), first + pages[..., None, :]

@@ -1,0 +1,1 @@
+"""The operations on rows of logits: filtering, drawing and verifying."""

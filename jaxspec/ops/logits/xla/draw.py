@@ -1,0 +1,89 @@
+"""Draws a token a row.
+
+Most rows never need their cutoff. A few tokens are proposed without the filters, and the first
+that top-p and min-p keep is the result. Only where none is, or under top-k, is the kept set found
+and drawn from. Either way gives a kept token in proportion to its weight, so the mixture does.
+"""
+
+import jax.numpy as jnp
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxspec.core.keys import Role, draw_tag
+from jaxspec.ops.logits.types import Cutoff, Rows, Sample, Seeds, in_prefix
+from jaxspec.ops.logits.weights import kept_weights, logprobs_of
+from jaxspec.ops.logits.xla.chunks import in_whole_parts, row_sums
+from jaxspec.ops.logits.xla.control import in_groups, where_needed
+from jaxspec.ops.logits.xla.cutoff import cutoff_of
+from jaxspec.ops.logits.xla.race import draw_words, race
+from jaxspec.ops.logits.xla.row import Row, load
+from jaxspec.ops.logits.xla.shortlist import SHORT_ROW
+
+_PROPOSALS = 4
+
+
+def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+    row, words = load(rows), draw_words(seeds, rows.shape, draw_tag(Role.TOKEN))
+    known = cutoff_of(row, details=True) if details else None
+
+    def from_kept(needed: Array | bool) -> Array:
+        cutoff = known or cutoff_of(row, needed, details=False)
+
+        def weigh(ids: Array, logits: Array) -> Array:
+            return kept_weights(logits, ids, cutoff, row.temperature)
+
+        last = range(_PROPOSALS, _PROPOSALS + 1)
+        return race(words, weigh, [row.logits], row.vocab, last)[..., 0]
+
+    if row.size <= SHORT_ROW:
+        tokens = from_kept(True)
+    else:
+        tokens, stands = _propose(row, words, known)
+        tokens = where_needed(~stands, lambda: from_kept(~stands), tokens, row.vocab)
+    if known is None:
+        return Sample(tokens, row.ok), None
+    return Sample(tokens, row.ok, **logprobs_of(rows, tokens, known), kept=known.kept), known
+
+
+def _propose(
+    row: Row, words: UInt32[Array, "*R 2"], known: Cutoff | None
+) -> tuple[Int[Array, "*R"], Bool[Array, "*R"]]:
+    """The first proposal that is kept, and whether there is one."""
+    vocab, greedy = row.vocab, row.top_k == 1
+    tokens = race(words, lambda _, x: row.weights(x), [row.logits], vocab, range(_PROPOSALS))
+    logits = vocab.take(row.logits, tokens, -jnp.inf)
+    kept = (logits >= row.floor[..., None]) & (row.top_k == 0)[..., None]
+    if known is None:
+        kept = _in_nucleus(row, tokens, logits, kept)
+    else:
+        kept &= known.keeps(logits, tokens)
+    first = jnp.take_along_axis(tokens, jnp.argmax(kept, axis=-1, keepdims=True), axis=-1)[..., 0]
+    return jnp.where(greedy, row.best, first), greedy | kept.any(axis=-1)
+
+
+def _in_nucleus(
+    row: Row, tokens: Int[Array, "*R A"], logits: Float[Array, "*R A"], kept: Bool[Array, "*R A"]
+) -> Bool[Array, "*R A"]:
+    """Which of the proposals `kept` so far top-p keeps too. Only the first such is sure.
+
+    The summary bounds the mass above each from both sides, which nearly always decides.
+    """
+    room = jnp.where(row.top_p < 1, row.top_p * row.total, jnp.inf)[..., None]
+    maxima, bars = row.maxima[..., None, :], logits[..., None]
+    most = row.vocab.sum(jnp.where(maxima >= bars, row.masses[..., None, :], 0)) - row.weights(
+        logits
+    )
+    least = row.vocab.sum(jnp.where(maxima > bars, row.weights(row.maxima)[..., None, :], 0))
+    possible = kept & (least < room)
+    first = jnp.argmax(possible, axis=-1, keepdims=True)
+    unsure = jnp.take_along_axis(possible & (most >= room), first, axis=-1)[..., 0]
+    inputs = row, tokens, logits, room
+    return possible & in_groups(unsure, _weigh_above, inputs, possible, row.vocab, row.size)
+
+
+def _weigh_above(inputs: tuple[Row, Array, Array, Array], _: Array) -> Bool[Array, "..."]:
+    row, tokens, logits, room = inputs
+    every = in_whole_parts(row.logits, row.vocab)
+    weights, ids = row.weights(every), row.vocab.ids(every)
+    proposals = ((logits[..., i, None], tokens[..., i, None]) for i in range(_PROPOSALS))
+    above = [in_prefix(every, ids, logit, token - 1) for logit, token in proposals]
+    return row_sums([jnp.where(each, weights, 0) for each in above], row.vocab) < room

@@ -1,0 +1,94 @@
+"""Rows as the twins see them: their logits, their filters and the summary of their chunks."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jax import lax
+from jaxtyping import Array, Bool, Float, Int
+
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.ops.logits.types import Rows
+from jaxspec.ops.logits.vocabulary import Vocabulary
+from jaxspec.ops.logits.weights import log_weights, valid_params
+from jaxspec.ops.logits.xla.chunks import chunk_sums, chunked, take_chunk
+
+# Rounding must not undo a boundary that is met exactly, such as top_p = 0.75 on
+# (0.5, 0.25, ...), so a mass or a ratio this close to its threshold counts as reaching it.
+SLACK = 2.0**-22
+LOWEST = float(np.finfo(np.float32).min)
+
+
+class Prefix(NamedTuple):
+    """The tokens above `value` and those equal to it up to `last_id`; their mass and number."""
+
+    value: Float[Array, "*R"]
+    last_id: Int[Array, "*R"]
+    mass: Float[Array, "*R"]
+    size: Int[Array, "*R"]
+
+
+@pytree
+@dataclass(frozen=True)
+class Row:
+    """Masses are sums of weights, and the peak weighs 1.
+
+    Attributes:
+        logits: As stored, with -inf for any padding.
+        best: The first token with the largest logit.
+        top_k: 0 if off, and 1 for every kind of greedy row. An invalid row is made greedy.
+        top_p: Less its slack; 1 if off.
+        floor: The lowest logit that min-p keeps; `LOWEST` if off.
+    """
+
+    logits: Float[Array, "*R V"]
+    maxima: Float[Array, "*R chunks"]
+    masses: Float[Array, "*R chunks"]
+    peak: Float[Array, "*R"]
+    best: Int[Array, "*R"]
+    total: Float[Array, "*R"]
+    ok: Bool[Array, "*R"]
+    temperature: Float[Array, "*R"]
+    top_k: Int[Array, "*R"]
+    top_p: Float[Array, "*R"]
+    floor: Float[Array, "*R"]
+    size: int = field(metadata={"static": True})
+    vocab: Vocabulary = field(metadata={"static": True})
+
+    def weights(self, logits: Float[Array, "*R n"]) -> Float[Array, "*R n"]:
+        return jnp.exp(log_weights(logits, self.peak, self.temperature))
+
+
+def load(rows: Rows) -> Row:
+    """Its sums go by chunk, so that XLA finds those of a draw already made."""
+    vocab, params = rows.vocab, rows.params.broadcast(rows.shape)
+    logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
+    maxima = lax.optimization_barrier(chunked(logits, -jnp.inf).max(-1))
+    peak = vocab.max(maxima).astype(jnp.float32)
+    masses = chunk_sums(jnp.exp(log_weights(logits, peak, params.temperature)))
+    total = vocab.sum(masses)
+    # Some CPU reductions drop NaNs, so the maximum cannot be trusted to carry them.
+    ok = valid_params(params) & (peak > -jnp.inf) & ~jnp.isnan(total)
+
+    top_p = jnp.where(params.top_p < 1, params.top_p * (1 - SLACK), 1)
+    peak_suffices = (top_p < 1) & (top_p * total <= 1)
+    top_k = jnp.where((params.top_k > 0) & (params.top_k < rows.size), params.top_k, 0)
+    top_k = jnp.where(~ok | (params.temperature == 0) | peak_suffices, 1, top_k)
+
+    reach = jnp.log(params.min_p) * (1 + SLACK) * params.temperature
+    floor = peak + reach
+    floor = jnp.where(floor - peak < reach, jnp.nextafter(floor, peak), floor)
+    floor = jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))
+    filters = params.temperature, top_k, top_p, floor
+    best = jnp.where(ok, _best(logits, maxima, peak, rows.size, vocab), 0)
+    return Row(logits, maxima, masses, peak, best, total, ok, *filters, rows.size, vocab)
+
+
+def _best(logits: Array, maxima: Array, peak: Array, size: int, vocab: Vocabulary) -> Array:
+    chunks, chunk = chunked(logits, -jnp.inf), jnp.argmax(maxima, axis=-1)
+    within = jnp.argmax(take_chunk(chunks, chunk), axis=-1)
+    best = (vocab.start(logits) + chunk * chunks.shape[-1] + within).astype(jnp.int32)
+    if vocab.axis is None:
+        return best
+    return vocab.min(jnp.where(maxima.max(-1) == peak, best, size - 1)[..., None])

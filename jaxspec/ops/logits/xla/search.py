@@ -1,0 +1,136 @@
+"""Finds any row's cutoff, by passes that each narrow a range of logits."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import lax
+from jax.typing import DTypeLike
+from jaxtyping import Array, Bool, Float, Int, UInt32
+
+from jaxspec.core.jax_utils.rows import select
+from jaxspec.ops.logits.types import in_prefix
+from jaxspec.ops.logits.xla.chunks import in_whole_parts, nth_true, row_sums
+from jaxspec.ops.logits.xla.control import in_turn, on_cpu, repeat, where_needed
+from jaxspec.ops.logits.xla.row import LOWEST, Prefix, Row
+
+Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
+
+
+class _Last(NamedTuple):
+    value: Float[Array, "*R"]
+    last_id: Int[Array, "*R"]
+
+    def or_stricter(self, other: "_Last") -> "_Last":
+        longer = in_prefix(other.value, other.last_id, self.value, self.last_id)
+        return _Last(*(jnp.where(longer, *pair) for pair in zip(other, self, strict=True)))
+
+
+class _Range(NamedTuple):
+    """The logits from one rank to another; and the amount above them."""
+
+    low: UInt32[Array, "*R"]
+    high: UInt32[Array, "*R"]
+    above: Float[Array, "*R"]
+
+
+def search(row: Row, needed: Bool[Array, "*R"]) -> Prefix:
+    """What the filters keep in the `needed` rows."""
+    # What a pass learns. A CPU pays for each comparison, and an accelerator for each read.
+    bits = 1 if on_cpu() else 3
+    if bits > 1:
+        row = replace(row, logits=in_whole_parts(row.logits, row.vocab))
+    vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1)
+    lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
+    by_count, by_mass = needed & (row.top_k > 0), needed & (row.top_p < 1)
+
+    def apply(stage: Array, kept: Prefix) -> Prefix:
+        """Top-k, or top-p and min-p. They share one copy of the code, which is slow to compile."""
+        second, last = stage == 1, _Last(kept.value, kept.last_id)
+        # Even a whole vocabulary of tokens this light would weigh less than top-p drops.
+        light = row.peak + row.temperature * (jnp.log((1 - row.top_p) * kept.mass / row.size) - 0.1)
+        low = jnp.where(second & (light > last.value), light, last.value)
+        target = jnp.where(second, row.top_p * kept.mass, row.top_k.astype(jnp.float32))
+        filtered = jnp.where(second, by_mass, by_count)
+
+        def amounts(logits: Array) -> Array:
+            return jnp.where(second, row.weights(logits), 1)
+
+        def stricter() -> _Last:
+            return last.or_stricter(_select(row, filtered, amounts, target, low, bits))
+
+        found = where_needed(filtered, stricter, last, vocab)
+        found = found.or_stricter(_Last(jnp.where(second, row.floor, LOWEST), all_ties))
+        return select(filtered | second, measured(row, *found), kept)
+
+    everything = Prefix(lowest, all_ties, row.total, all_ties)
+    return in_turn(apply, everything, by_count.any(), vocab)
+
+
+def measured(row: Row, value: Float[Array, "*R"], last_id: Int[Array, "*R"]) -> Prefix:
+    """The prefix that ends there."""
+    kept = in_prefix(row.logits, row.vocab.ids(row.logits), value[..., None], last_id[..., None])
+    mass = row.vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
+    return Prefix(value, last_id, mass, row.vocab.sum(kept, jnp.int32))
+
+
+def _select(
+    row: Row, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
+) -> _Last:
+    """The token at which `amounts`, summed in rank order, reach `target`. It is not under `low`."""
+    dtype, vocab = row.logits.dtype, row.vocab
+    stored = amounts(row.logits) if on_cpu() else None  # Elsewhere, a second read costs more.
+
+    def narrow(old: _Range) -> _Range:
+        ranks, each = _ranks_to_try(old, bits), amounts(row.logits) if stored is None else stored
+        bars = jnp.split(_value_of(ranks, dtype), ranks.shape[-1], -1)
+        sums = row_sums([jnp.where(row.logits >= bar, each, 0) for bar in bars], vocab)
+        reaches = sums >= target[..., None]
+        low = jnp.max(jnp.where(reaches, ranks, old.low[..., None]), axis=-1)
+        high = jnp.min(jnp.where(reaches, old.high[..., None], ranks - 1), axis=-1)
+        above = jnp.maximum(old.above, jnp.max(jnp.where(reaches, 0, sums), axis=-1))
+        # What cannot spare a token is kept whole, which ends the search.
+        spare = jnp.min(jnp.where(reaches, sums, jnp.inf), axis=-1) - target
+        whole = spare < amounts(_value_of(low[..., None], dtype))[..., 0]
+        new = _Range(low, jnp.where(whole, low, high), jnp.where(whole, -jnp.inf, above))
+        return select(old.low < old.high, new, old)
+
+    # One rank lower, since rounding to the logits' dtype may raise it.
+    start = jnp.maximum(_rank_of(low, dtype) - 1, _rank_of(float(jnp.finfo(dtype).min), dtype))
+    found = _Range(
+        start, jnp.where(needed, _rank_of(row.peak, dtype), start), jnp.zeros_like(target)
+    )
+    passes = math.ceil(jnp.finfo(dtype).bits / bits)
+    found = repeat(narrow, found, lambda found: found.low < found.high, passes, vocab)
+
+    value = _value_of(found.low[..., None], dtype)
+    ties = jnp.clip(jnp.ceil((target - found.above) / amounts(value)[..., 0]), 1, row.size)
+    index = nth_true(row.logits == value, ties.astype(jnp.int32), vocab)
+    return _Last(value[..., 0], jnp.minimum(index, row.size - 1))
+
+
+def _ranks_to_try(among: _Range, bits: int) -> UInt32[Array, "... n"]:
+    """Those that differ in the first `bits` bits on which the range's ends do."""
+    low, high = among.low[..., None], among.high[..., None]
+    shift = jnp.maximum(32 - lax.clz(low ^ high), bits) - bits
+    # The digit 0 becomes the rank just above `low`. That ends the search early if logits tie
+    # there, as those widened from 16 bits do.
+    digits = jnp.arange(1 if bits == 1 else 0, 2**bits, dtype=jnp.uint32)
+    return jnp.clip((((high >> shift) >> bits << bits) + digits) << shift, low + 1, high)
+
+
+def _rank_of(value: Array | float, dtype: DTypeLike) -> UInt32[Array, "..."]:
+    """An integer with the order of the values of `dtype`."""
+    value, bits = jnp.asarray(value).astype(dtype), jnp.finfo(dtype).bits
+    magnitude = lax.bitcast_convert_type(jnp.abs(value), f"uint{bits}").astype(jnp.uint32)
+    return jnp.uint32(2 ** (bits - 1)) + jnp.where(value < 0, -magnitude, magnitude)
+
+
+def _value_of(rank: UInt32[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
+    bits = jnp.finfo(dtype).bits
+    zero = jnp.uint32(2 ** (bits - 1))
+    magnitude = jnp.where(rank < zero, zero - rank, rank - zero).astype(f"uint{bits}")
+    value = lax.bitcast_convert_type(magnitude, dtype).astype(jnp.float32)
+    return jnp.where(rank < zero, -value, value)

@@ -1,0 +1,1 @@
+"""Requests, slots and pages: the host-side layer that keeps a batch full."""

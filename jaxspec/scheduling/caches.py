@@ -1,0 +1,93 @@
+"""Fills the caches of the jobs that join a batch, several in one pass."""
+
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+
+from jaxspec.core.drafter import Drafter
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.rows import take_row
+from jaxspec.core.limits import bucket
+from jaxspec.core.model import Model
+from jaxspec.core.types import PyTree
+from jaxspec.decoding.prefill import prefill
+from jaxspec.decoding.state import DecodingState
+from jaxspec.scheduling.jobs import Job
+from jaxspec.scheduling.layout import ROWS_AT_ONCE, Histories, Layout, in_groups
+from jaxspec.scheduling.requests import CheckedRequest
+
+_TOKENS_A_PASS = 2048
+
+
+class SlotCaches:
+    """Each slot has a cache of its own, in its row of the state. Any model can run so.
+
+    There is then always room, so most of these steps have work only in `PagedCaches`.
+    """
+
+    def __init__(self, batch_size: int, chunk_size: int) -> None:
+        self._batch_size, self._chunk_size = batch_size, chunk_size
+        self.prefilled_tokens = self.reused_tokens = self.prefill_passes = 0
+
+    @property
+    def page_counts(self) -> tuple[int, int]:
+        """The pages in all, and those in use."""
+        return 0, 0
+
+    def clear(self) -> None:
+        """Forgets all that it holds."""
+
+    def check(self, request: CheckedRequest) -> None:
+        """Raises for a request that could never fit."""
+
+    def reserve(self, layout: Layout, job: Job) -> bool:
+        """Sets room aside for a job that is to join, or says that it must wait."""
+        return True
+
+    def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
+        """Gives the `prefill` of each job that was just reserved its memory."""
+        lacking = {job.prefill: job for job in jobs if job.prefill.memory is None}
+        self._prefill_all(model, layout, dict.fromkeys(lacking.values(), 0))
+        self.reused_tokens += sum(job.known for job in {*jobs} - {*lacking.values()})
+
+    def extend(self, tokens: int) -> bool:
+        """Makes room for each running job to gain `tokens`, or says that there is none."""
+        return True
+
+    def release(self, job: Job) -> None:
+        """Takes back the room of a job that has left its slot."""
+
+    def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
+        """The state with the caches of `jobs`, which are by slot, for one call."""
+        return state
+
+    def take_back(self, state: DecodingState) -> DecodingState:
+        """Undoes `lend`, for the state that the call gave."""
+        return state
+
+    def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
+        """Takes each job from its `cached` tokens on, beside others that lack about as many."""
+        alike: dict[tuple[int, int], list[Job]] = defaultdict(list)
+        for job in sorted(cached, key=lambda job: cached[job] - job.known):
+            size = min(self._chunk_size, bucket(job.known + 1 - cached[job]))
+            alike[size, id(job.request.drafter)].append(job)
+        for (size, _), jobs in alike.items():
+            most = max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_A_PASS // size), 1)
+            for group, rows in in_groups(jobs, most):
+                memory = self._prefill(model, layout.histories(group, rows), group, size)
+                for row, job in enumerate(group):
+                    job.prefill.memory = memory if rows == 1 else take_row(memory, row)
+                lacking = [job.known - cached[job] for job in group]
+                self.prefilled_tokens += sum(lacking)
+                self.prefill_passes += -(-max(lacking) // size)
+
+    def _prefill(
+        self, model: Model, histories: Histories, jobs: Sequence[Job], size: int
+    ) -> tuple[PyTree, PyTree]:
+        return _prefill_rows(model, histories, jobs[0].request.drafter, size)
+
+
+@jit_on_mesh(static_argnames="size")
+def _prefill_rows(
+    model: Model, histories: Histories, drafter: Drafter | None, size: int
+) -> tuple[PyTree, PyTree]:
+    return prefill(model, histories.so_far(), drafter, size)

@@ -1,0 +1,252 @@
+"""Keeps the caches of a batch's jobs in pages, so that a prefix is stored and prefilled once."""
+
+import functools
+import itertools
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax
+import numpy as np
+
+from jaxspec.core.drafter import Drafter, reads_prompt_states
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.model import Model
+from jaxspec.core.types import PyTree
+from jaxspec.decoding.ahead import running_ahead
+from jaxspec.decoding.prefill import prefill_after_prefix
+from jaxspec.decoding.state import DecodingState
+from jaxspec.models.caches.paged_cache import PagedCache
+from jaxspec.scheduling.caches import SlotCaches
+from jaxspec.scheduling.jobs import Job
+from jaxspec.scheduling.layout import ROWS_AT_ONCE, Histories, Layout
+from jaxspec.scheduling.page_pool import PagePool
+from jaxspec.scheduling.requests import CheckedRequest
+
+PAGE_SIZE = 64
+"""The attention kernel's tile."""
+
+_SHARE_OF_FREE_MEMORY = 0.5
+_POOL_OVER_SLOTS = 2
+"""By default the pool grows to what the slots can hold, and as much again for idle prefixes."""
+_NARROWEST_TABLE = 256
+"""In tokens. Each width of the table compiles the round again."""
+
+
+class _Plan(NamedTuple):
+    """How a job that is about to join gets its cache.
+
+    Attributes:
+        cached: How many of its tokens are in pages by its wave.
+        source: The page to copy, if they end inside one.
+        wave: Later than that of any job which is yet to fill those pages.
+        runs: Whether it needs a prefill, be it only for its drafter.
+    """
+
+    cached: int
+    source: int | None
+    wave: int
+    runs: bool
+
+
+class PagedCaches(SlotCaches):
+    """The state's rows hold no cache. Each call gets the pool, and a table of the jobs' pages."""
+
+    def __init__(
+        self, batch_size: int, chunk_size: int, blank: PagedCache, cache_bytes: int | None
+    ) -> None:
+        super().__init__(batch_size, chunk_size)
+        self._blank, self._page_size = blank, blank.page_size
+        self._is_fixed, self._width = cache_bytes is not None, 0
+        budget = _default_budget() if cache_bytes is None else cache_bytes
+        self._most_pages = blank.most_pages
+        if budget is not None:
+            self._most_pages = min(self._most_pages, budget // blank.page_bytes)
+        if self._is_fixed and not self._most_pages:
+            raise ValueError(
+                f"cache_bytes must hold at least one page, {blank.page_bytes}; got {cache_bytes}"
+            )
+        self.clear()
+
+    @property
+    def page_counts(self) -> tuple[int, int]:
+        return self.pool.size, len(self.pool.users)
+
+    def clear(self) -> None:
+        self._cache, self.pool = self._blank, PagePool(self._page_size)
+        self._pages: dict[Job, list[int]] = {}
+        self._plans: dict[Job, _Plan] = {}
+        self._writers: dict[int, Job] = {}
+
+    def check(self, request: CheckedRequest) -> None:
+        length, limit = len(request.prompt), request.max_new_tokens
+        if (needed := self._count(length + limit - 1)) > self._most_pages:
+            raise ValueError(
+                f"a prompt and its max_new_tokens must fit the cache, of {self._most_pages} pages "
+                f"of {self._page_size} tokens; got {length} + {limit}, which need a cache_bytes of "
+                f"{needed * self._blank.page_bytes}"
+            )
+
+    def reserve(self, layout: Layout, job: Job) -> bool:
+        self._make_room_for(layout)
+        pool, tokens = self.pool, job.known_tokens()
+        found, length = pool.index.match(tokens)
+        # A job joins only if all can then go on for a page, or it would soon be suspended.
+        spare = pool.available - len(self._pages)  # Quick, but each may need less than a page.
+        if spare <= self._width:
+            spare = pool.available - sum(self._lacking(self._page_size).values())
+        for cached, runs in self._ways_to_start(job, length):
+            used = found[: self._count(cached)]
+            own = self._wanted(job, self._page_size) - cached // self._page_size
+            if own + sum(page in pool.idle for page in used) <= spare:
+                self._plan(job, used, cached, runs)
+                pool.publish(tokens, self._pages[job])
+                return True
+        return False
+
+    def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
+        plans = self._plans
+        for wave in sorted({plan.wave for plan in plans.values()}):
+            now = {job: plan for job, plan in plans.items() if plan.wave == wave}
+            self._copy_last_pages(now)
+            self._prefill_all(model, layout, {job: p.cached for job, p in now.items() if p.runs})
+        for job, plan in plans.items():
+            self.reused_tokens += plan.cached
+            self.pool.release([] if plan.source is None else [plan.source])
+            job.prefill.memory = job.prefill.memory or (None, None)
+        self._plans, self._writers = {}, {}
+
+    def extend(self, tokens: int) -> bool:
+        lacking = self._lacking(tokens)
+        if sum(lacking.values()) > self.pool.available:
+            return False
+        for job, count in lacking.items():
+            self._pages[job] += self.pool.take(count)
+        return True
+
+    def release(self, job: Job) -> None:
+        pages, tokens = self._pages.pop(job), job.known_tokens()
+        self.pool.publish(tokens, pages)
+        # Where another page had the same tokens first, that is the one to keep fresh.
+        known, _ = self.pool.index.match(tokens)
+        self.pool.hold(known)
+        self.pool.release(pages)
+        self.pool.release(known)
+
+    def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
+        longest = max(len(self._pages[job]) for job in jobs.values())
+        width = 1 << (max(longest, self._count(_NARROWEST_TABLE)) - 1).bit_length()
+        rows = {slot: (job, job.known) for slot, job in jobs.items()}
+        return replace(state, cache=self._view(rows, self._batch_size, min(width, self._width)))
+
+    def take_back(self, state: DecodingState) -> DecodingState:
+        self._cache = state.cache
+        return replace(state, cache=None)
+
+    def _make_room_for(self, layout: Layout) -> None:
+        self._width = min(self._count(layout.prompt_capacity + layout.capacity), self._most_pages)
+        size = self._most_pages
+        if not self._is_fixed:
+            size = min(size, _POOL_OVER_SLOTS * self._batch_size * self._width)
+        if size > self.pool.size:
+            self._cache = self._cache.grown(size)
+            self.pool.grow(size)
+
+    def _ways_to_start(self, job: Job, found: int) -> list[tuple[int, bool]]:
+        """How many tokens to take from pages, and whether a prefill follows; the best first."""
+        drafter, cached = job.request.drafter, found
+        if drafter is not None:
+            cached = 0 if reads_prompt_states(drafter) else min(found, max(job.known - 1, 0))
+        # The last needs no page to copy from, so it fits whenever the request does.
+        ways = [(cached, True), (cached - cached % self._page_size, True)]
+        has_memory = job.prefill.memory or any(each.prefill is job.prefill for each in self._plans)
+        is_ready = found == job.known and (drafter is None or has_memory)
+        return [(found, False), *ways] if is_ready else ways
+
+    def _plan(self, job: Job, used: list[int], cached: int, runs: bool) -> None:
+        whole, source = used[: cached // self._page_size], None
+        if part := cached % self._page_size:
+            source = self._earliest_with(used[-1], part)
+            used = [*whole, source]
+        self.pool.hold(used)
+        own = self.pool.take(self._count(job.known) - len(whole))
+        waves = [self._plans[self._writers[page]].wave for page in used if page in self._writers]
+        self._plans[job] = _Plan(cached, source, max(waves, default=-1) + 1, runs)
+        self._pages[job] = whole + own
+        self._writers |= dict.fromkeys(own, job)
+
+    def _earliest_with(self, page: int, count: int) -> int:
+        """The page from which `page` is to get its first `count` tokens, or else itself."""
+        while (job := self._writers.get(page)) is not None:
+            cached, source, *_ = self._plans[job]
+            place, copied = divmod(cached, self._page_size)
+            if source is None or copied < count or self._pages[job][place] != page:
+                break
+            page = source
+        return page
+
+    def _copy_last_pages(self, plans: Mapping[Job, _Plan]) -> None:
+        pairs = (
+            (plan.source, self._pages[job][plan.cached // self._page_size])
+            for job, plan in plans.items()
+            if plan.source is not None
+        )
+        while some := list(itertools.islice(pairs, ROWS_AT_ONCE)):
+            padded = np.resize(np.array(some, np.int32), (ROWS_AT_ONCE, 2))  # By repeating.
+            self._cache = self._cache.copied(*padded.T)
+
+    def _prefill(
+        self, model: Model, histories: Histories, jobs: Sequence[Job], size: int
+    ) -> tuple[PyTree, PyTree]:
+        rows = {row: (job, self._plans[job].cached) for row, job in enumerate(jobs)}
+        cache = self._view(rows, len(histories.tokens), self._width)
+        drafter = jobs[0].request.drafter
+        sizes = size, min(self._chunk_size, histories.prompts.shape[1])
+        self._cache, drafter_state = _prefill_pages(cache, model, histories, drafter, sizes)
+        return None, drafter_state
+
+    def _view(self, rows: Mapping[int, tuple[Job, int]], count: int, width: int) -> PagedCache:
+        """A cache of `count` rows, of which some have a job's pages and a length."""
+        table, lengths = np.full((count, width), -1, np.int32), np.zeros(count, np.int32)
+        for row, (job, length) in rows.items():
+            pages = self._pages[job]
+            table[row, : len(pages)], lengths[row] = pages, length
+        return self._cache.with_rows(table, lengths)
+
+    def _count(self, tokens: int) -> int:
+        return -(-tokens // self._page_size)
+
+    def _wanted(self, job: Job, more: int) -> int:
+        """The pages that a job needs for `more` tokens, or to its limit."""
+        return self._count(job.known + min(more, job.request.max_new_tokens - len(job.drawn)))
+
+    def _lacking(self, more: int) -> dict[Job, int]:
+        """The running jobs that need pages for `more` tokens, and how many."""
+        return {
+            job: count
+            for job, pages in self._pages.items()
+            if (count := self._wanted(job, more) - len(pages)) > 0
+        }
+
+
+def _default_budget() -> int | None:
+    """None on a device that does not tell its memory, such as a CPU."""
+    memory = jax.local_devices()[0].memory_stats() or {}
+    if "bytes_limit" not in memory:
+        return None
+    return int(_SHARE_OF_FREE_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"]))
+
+
+def _prefill_into(
+    cache: PagedCache,
+    model: Model,
+    histories: Histories,
+    drafter: Drafter | None,
+    sizes: tuple[int, int],
+) -> tuple[PagedCache, PyTree]:
+    return prefill_after_prefix(cache.lengths, cache, model, histories.so_far(), drafter, *sizes)
+
+
+_prefill_pages = running_ahead(
+    functools.partial(jit, _prefill_into, static_argnames="sizes", donate_argnames="cache")
+)

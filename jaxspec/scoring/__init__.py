@@ -1,0 +1,1 @@
+"""Differentiable log-probs of given tokens."""

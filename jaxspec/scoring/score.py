@@ -1,0 +1,219 @@
+"""Scores given continuations with a model, a few places at a time, so that logits stay small."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array, Bool, Float
+
+from jaxspec.core.checks import concrete
+from jaxspec.core.continuations import Continuations, as_continuations
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams, as_params
+from jaxspec.core.processor import Processor
+from jaxspec.core.prompts import is_matrix, is_padded
+from jaxspec.core.sequences import FinishReason, Sequences
+from jaxspec.core.stop import Stop, as_stop
+from jaxspec.core.types import AnyArray, Backend, Prompts, PyTree
+from jaxspec.decoding.round import head_logits
+from jaxspec.decoding.samples import explaining_samples
+from jaxspec.decoding.state import Decoder, as_decoder
+from jaxspec.models.adapters.black_box import BlackBox
+from jaxspec.models.caches.kv_cache import whole_pass
+from jaxspec.ops.backend import backend_scope
+from jaxspec.processors.replay import Replay
+from jaxspec.sampling import TokenLogprobs
+from jaxspec.scoring.rescore import Recorded, logprobs_from
+
+_LOGITS_AT_ONCE = 20_000_000
+# There, a piece's gradient of the head's weights is a whole array of its own until it is added.
+_LOGITS_AT_ONCE_ON_CPU = 5_000_000
+_SAVED_STATE_BYTES = 2**26
+
+
+@pytree
+@dataclass(frozen=True)
+class Scores:
+    """The log-probs of given tokens; 0 outside `mask`.
+
+    Attributes:
+        logprobs: Under the processed, tempered and filtered distribution, normalised as in
+            `rescore`: over a set that holds the token.
+        tempered_logprobs: The same without the filters.
+        raw_logprobs: The model's own.
+        mask: Which places were scored.
+    """
+
+    logprobs: Float[Array, "B T"]
+    tempered_logprobs: Float[Array, "B T"]
+    raw_logprobs: Float[Array, "B T"]
+    mask: Bool[Array, "B T"]
+
+
+def score(
+    model: Model,
+    prompts: Prompts | Sequences,
+    continuations: Prompts | Sequences | None = None,
+    params: SamplingParams | None = None,
+    processors: Sequence[Processor] = (),
+    stop: Stop | None = None,
+    *,
+    backend: Backend = "auto",
+) -> Scores:
+    """The log-probs of each continuation after its prompt, differentiable in the model's weights.
+
+    The head runs on a few places at a time, forward and backward, so all logits never exist at
+    once. A row with a traced id out of range, or too long for the context, scores NaN.
+
+    Args:
+        model: The model to score with.
+        prompts: As in `generate`. Or a `Generation`, which brings both prompts and continuations:
+            its drawn tokens are scored, in all turns, and `T` is its capacity.
+        continuations: Lists of ids, which may be empty; an array `[B, T]` padded at the end with
+            -1; or a tuple of an array and lengths `[B]`. Or a `Generation`, to score its tokens
+            after other prompts.
+        params: A `SamplingParams`; by default, temperature 1 and no filter. Here and in the next
+            two, settings that differ by row need an entry for each row, samples included.
+        processors: A list of `Processor`s, which are replayed along each row.
+        stop: The EOS ids that the processors see; by default, the model's. It cuts nothing short.
+        backend: As in `generate`.
+    """
+    decoder = as_decoder(model, None, processors, backend=backend)
+    params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
+    if isinstance(prompts, Sequences):
+        if continuations is not None:
+            raise TypeError(
+                "continuations must be None, as a Generation brings its own; got "
+                f"{type(continuations).__name__}. Pass params= by name"
+            )
+        prompts, continuations = (prompts.prompts, prompts.prompt_lengths), prompts
+    if continuations is None:
+        raise TypeError("continuations must be given, unless prompts is a Generation; got None")
+
+    started = Sequences.start(
+        prompts, 0, capacity=1, prompt_capacity=_width(prompts), vocab_size=model.vocab_size
+    )
+    rollout = continuations if isinstance(continuations, Sequences) else None
+    tokens = continuations.tokens if isinstance(continuations, Sequences) else continuations
+    given = as_continuations("continuations", tokens, len(started.tokens), model.vocab_size)
+    _check_context(started.prompt_lengths, given.counts(), model.context_length)
+    scores = _score(decoder, started, given, rollout, params, stop)
+    if _width(tokens) is None:
+        longest = int(given.counts().max())
+        return jax.tree.map(lambda leaf: leaf[:, :longest], scores)
+    return scores
+
+
+def _width(tokens: Prompts) -> int | None:
+    """That of an array, which is kept; None for lists, which are padded to a bucket."""
+    array = tokens[0] if is_padded(tokens) else tokens
+    return array.shape[1] if is_matrix(array) else None
+
+
+def _check_context(prompts: AnyArray, continuations: AnyArray, context_length: int | None) -> None:
+    first, second = concrete(prompts), concrete(continuations)
+    if context_length is None or first is None or second is None:
+        return
+    for row in np.flatnonzero(first + second > context_length):
+        raise ValueError(
+            f"a prompt and its continuation must fit the model's context of {context_length} "
+            f"tokens; got {first[row]} + {second[row]} in row {row}"
+        )
+
+
+@jit_on_mesh(["started", "given"])
+def _score(
+    decoder: Decoder,
+    started: Sequences,
+    given: Continuations,
+    rollout: Sequences | None,
+    params: SamplingParams,
+    stop: Stop,
+) -> Scores:
+    model, counts = decoder.model, jnp.asarray(given.counts())
+    ids = jnp.clip(given.tokens, 0, model.vocab_size - 1)
+    tokens = jnp.where(jnp.arange(ids.shape[1]) < counts[:, None], ids, -1)
+    sequences = replace(
+        rollout or replace(started, max_new_tokens=counts, lengths=counts),
+        prompts=started.prompts,
+        prompt_lengths=started.prompt_lengths,
+        tokens=tokens,
+    )
+    ok = given.are_valid(model.vocab_size) & (started.finish_reason != FinishReason.INVALID)
+    if model.context_length is not None:
+        ok &= sequences.total_lengths <= model.context_length
+
+    with backend_scope(decoder.backend):
+        history = sequences.history(pad=0)[:, : model.context_length]
+        hidden = sequences.align(_hidden_states(model, history))
+        scores = _in_pieces(decoder, hidden, sequences, params, stop)
+    mask = sequences.mask
+    flagged = jax.tree.map(lambda leaf: jnp.where(ok[:, None] | ~mask, leaf, jnp.nan), scores)
+    return Scores(**vars(flagged), mask=mask)
+
+
+def _hidden_states(model: Model, tokens: Array) -> Float[Array, "B T D"]:
+    if isinstance(model, BlackBox):  # Only this pass of theirs is differentiable.
+        return model(tokens)
+    return whole_pass(model, tokens).hidden
+
+
+def _in_pieces(
+    decoder: Decoder,
+    hidden: Float[Array, "B T D"],
+    sequences: Sequences,
+    params: SamplingParams,
+    stop: Stop,
+) -> TokenLogprobs:
+    model, (batch_size, length) = decoder.model, sequences.tokens.shape
+    most = _LOGITS_AT_ONCE_ON_CPU if jax.default_backend() == "cpu" else _LOGITS_AT_ONCE
+    count = -(-length // max(most // (batch_size * model.vocab_size), 1))
+    size = -(-length // count)
+    replay = Replay(jax.lax.stop_gradient(decoder.processors), sequences, stop, model.vocab_size)
+    with explaining_samples("score", batch_size, (params, decoder.processors, stop)):
+        state_at, params = _states(replay, count, size), params.broadcast((batch_size,))
+
+    def cut(array: Array, fill: int) -> Array:
+        widths = [(0, 0), (0, count * size - length)] + [(0, 0)] * (array.ndim - 2)
+        padded = jnp.pad(array, widths, constant_values=fill)
+        return padded.reshape(batch_size, count, size, *array.shape[2:]).swapaxes(0, 1)
+
+    @jax.checkpoint
+    def score_piece(piece: tuple[Array, Array, Recorded]) -> TokenLogprobs:
+        start, hidden, recorded = piece
+        # A NaN in the padding would reach the gradient of the head's weights.
+        logits = head_logits(model, jnp.where(recorded.tokens[..., None] >= 0, hidden, 0))
+        state = state_at(start)
+        return logprobs_from(replay, state, start, logits, recorded, params, decoder.backend)
+
+    recorded = jax.tree.map(lambda leaf: cut(leaf, -1), Recorded.of(sequences))
+    scores = jax.lax.map(score_piece, (size * jnp.arange(count), cut(hidden, 0), recorded))
+    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch_size, -1)[:, :length], scores)
+
+
+def _states(replay: Replay, count: int, size: int) -> Callable[[Array], PyTree]:
+    """Gives the processors' state at the start of any of `count` pieces of `size` places.
+
+    The backward pass takes the pieces in reverse, and a state may be as wide as the vocabulary. So
+    only some are saved, and the others are reached from the last before them.
+    """
+    first = replay.first_state()
+    num_bytes = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(first))
+    if not num_bytes:
+        return lambda start: first
+    stride = size * -(-count // max(_SAVED_STATE_BYTES // num_bytes, 1))
+
+    def save(state: PyTree, start: Array) -> tuple[PyTree, PyTree]:
+        return jax.lax.fori_loop(start, start + stride, replay.advance, state), state
+
+    _, saved = jax.lax.scan(save, first, jnp.arange(0, count * size, stride))
+
+    def state_at(start: Array) -> PyTree:
+        state = jax.tree.map(lambda leaf: leaf[start // stride], saved)
+        return jax.lax.fori_loop(start - start % stride, start, replay.advance, state)
+
+    return state_at

@@ -1,0 +1,153 @@
+"""Turns tokens into text as they come."""
+
+import itertools
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import SupportsInt, cast
+
+from jaxspec.core.types import TokenIds
+from jaxspec.text.tokenizer import TextDecoder
+
+_INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
+_MOST_HELD = 3
+"""An unfinished character has up to three bytes, and some tokenizers mark each."""
+_LONGEST_CONTEXT = 16
+
+
+class TextStream:
+    """Decodes one sequence a token at a time, never splitting a character.
+
+    Args:
+        tokenizer: Anything with `decode(ids) -> str`.
+        stop_strings: The text ends with the first of these to be complete, however it is split
+            into tokens. The prompt's text is not searched. One may spell out special tokens,
+            which still add nothing to the text.
+        prompt: The ids before the first token. Some tokenizers drop a leading space without them.
+
+    Attributes:
+        stopped: Whether a stop string has been found. Later tokens are ignored.
+
+    Examples:
+        >>> from jaxspec import ByteTokenizer
+        >>> text = TextStream(ByteTokenizer())
+        >>> [text.push(byte) for byte in "€".encode()]
+        ['', '', '€']
+    """
+
+    def __init__(
+        self, tokenizer: TextDecoder, stop_strings: str | Sequence[str] = (), prompt: TokenIds = ()
+    ) -> None:
+        strings = as_stop_strings(stop_strings, tokenizer)
+        if not callable(getattr(tokenizer, "decode", None)):
+            raise TypeError(f"tokenizer must have decode(ids); got {type(tokenizer).__name__}")
+        self.stopped = False
+        self._window = _Window(cast(Callable[[list[int]], str], tokenizer.decode), prompt)
+        special = getattr(tokenizer, "special_tokens", None)
+        self._special: Mapping[int, str] = special if isinstance(special, Mapping) else {}
+        # Only a string with a whole special token sees those, or "end" would match "<|im_end|>".
+        spelled = [each for each in strings if any(x in each for x in self._special.values())]
+        self._in_text, self._with_special = _Search(strings), _Search(spelled)
+
+    def push(self, token: SupportsInt) -> str:
+        """The text that this token completes."""
+        if self.stopped:
+            return ""
+        piece = self._until_stop(self._window.push(int(token)))
+        if self._with_special.end_in(self._special.get(int(token), "")) is not None:
+            piece += self.flush()
+            self.stopped = True
+        return piece
+
+    def flush(self) -> str:
+        """What is held back at the end: U+FFFD for a character that was never completed."""
+        return "" if self.stopped else self._until_stop(self._window.flush())
+
+    def _until_stop(self, piece: str) -> str:
+        ends = {self._in_text.end_in(piece), self._with_special.end_in(piece)}
+        end = min((end for end in ends if end is not None), default=None)
+        self.stopped = end is not None
+        return piece[:end]
+
+
+class _Window:
+    """The last few tokens, since a token's text can depend on those before it.
+
+    The `DecodeStream` of `tokenizers` will not do. It is quadratic on runs of special tokens and
+    of stray bytes, raises on a stray byte after a character of byte tokens, and cannot be flushed.
+    """
+
+    def __init__(self, decode: Callable[[list[int]], str], prompt: TokenIds) -> None:
+        self._decode = decode
+        latest = (int(token) for token in prompt[::-1])
+        self._keep_context((token for token in latest if not self._is_silent(token, [])), 0)
+
+    def push(self, token: int) -> str:
+        text = self._decode([*self._ids, token])
+        if text == self._text and self._is_silent(token, self._ids):
+            return ""
+        self._ids.append(token)
+        if self._spoils_what_is_out(token, text):  # So the new tokens are read on their own.
+            self._ids, self._sent, self._context = self._ids[self._context :], "", 0
+            text = self._decode(self._ids)
+        self._text = text
+        return self._take(min(len(text) - len(text.rstrip(_INCOMPLETE)), _MOST_HELD))
+
+    def flush(self) -> str:
+        return self._take(0)
+
+    def _take(self, held: int) -> str:
+        """The text that is not yet out, but for the last `held` characters."""
+        # The prompt may have ended within a character that is now complete.
+        sent = self._sent if self._text.startswith(self._sent) else self._sent.rstrip(_INCOMPLETE)
+        piece = self._text[len(sent) : len(self._text) - held]
+        if piece:
+            self._keep_context(reversed(self._ids), held)
+        return piece
+
+    def _keep_context(self, latest_first: Iterable[int], held: int) -> None:
+        """Keeps the fewest tokens that spell whole characters, or else a fixed number."""
+        self._ids, self._text = [], ""
+        for token in itertools.islice(latest_first, _LONGEST_CONTEXT):
+            self._ids = [token, *self._ids]
+            self._text = self._decode(self._ids)
+            if self._text and not held and _INCOMPLETE not in self._text:
+                break
+        self._sent, self._context = self._text[: len(self._text) - held], len(self._ids)
+
+    def _spoils_what_is_out(self, token: int, text: str) -> bool:
+        """In `tokenizers`, one unfinished character turns all the bytes before it into U+FFFD."""
+        more = text.count(_INCOMPLETE) - self._text.count(_INCOMPLETE)
+        is_spreading = more > 1 and more > self._decode([token]).count(_INCOMPLETE)
+        return is_spreading or not text.startswith(self._sent.rstrip(_INCOMPLETE))
+
+    def _is_silent(self, token: int, around: list[int]) -> bool:
+        """Whether it leaves no trace, unlike a stripped space or a byte within a character."""
+        run = [token] * (_MOST_HELD + 1)
+        return self._decode(around + run + around) == self._decode(around + around)
+
+
+class _Search:
+    """Looks for strings in a text that comes in pieces."""
+
+    def __init__(self, strings: Sequence[str]) -> None:
+        self._strings, self._recent = strings, ""
+
+    def end_in(self, piece: str) -> int | None:
+        """How much of the next piece it takes to complete a string, if it does."""
+        if not self._strings:
+            return None
+        before, text = len(self._recent), self._recent + piece
+        self._recent = text[-max(map(len, self._strings)) :]
+        ends = (text.index(each) + len(each) - before for each in self._strings if each in text)
+        return min(ends, default=None)
+
+
+def as_stop_strings(value: object, tokenizer: TextDecoder | None) -> tuple[str, ...]:
+    """The argument `stop_strings`, checked."""
+    strings = (value,) if isinstance(value, str) else value
+    if not isinstance(strings, Sequence) or not all(isinstance(each, str) for each in strings):
+        raise TypeError(f"stop_strings must be a string or a list of strings; got {value!r}")
+    if "" in strings:
+        raise ValueError(f"stop_strings must not be empty strings; got {value!r}")
+    if strings and tokenizer is None:
+        raise ValueError("tokenizer must be given with stop_strings; got None")
+    return tuple(strings)

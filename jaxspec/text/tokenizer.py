@@ -1,0 +1,281 @@
+"""Text to ids and back."""
+
+import functools
+import warnings
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol, SupportsInt, runtime_checkable
+
+from jaxspec.checkpoints.checkpoint import (
+    CONFIG_FILE,
+    MODEL_TYPE,
+    JsonValue,
+    find_checkpoint,
+    read_json,
+)
+from jaxspec.core.types import AnyArray, IntLike, PathLike
+from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
+from jaxspec.text.tokenizer_config import (
+    CONFIG_FILES,
+    TokenizerConfig,
+    read_tokenizer_config,
+)
+from jaxspec.text.vocabulary import Vocabulary
+from jaxspec.text.vocabulary_files import (
+    OLDER_FILES,
+    TOKENIZER_FILE,
+    VOCABULARY_FILES,
+    read_vocabulary,
+)
+
+_ENDING_ROLES = ("eos_token", "eot_token", "eom_token")
+# The special tokens that have a role without the config saying so, unless its class is generic.
+_USUAL_TOKENS = {
+    "bos_token": ("<s>", "<|endoftext|>"),
+    "eos_token": ("</s>", "<|endoftext|>"),
+    "unk_token": ("<unk>", "<|endoftext|>"),
+}
+_GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
+
+
+@runtime_checkable
+class TextDecoder(Protocol):
+    """What streams need of a tokenizer.
+
+    With an optional `special_tokens`, as in `PretrainedTokenizer`, stop strings may name those.
+    """
+
+    def decode(self, ids: list[int], /) -> str | list[str]:
+        """The text of `ids`: always one string, although transformers declares a list too."""
+        ...
+
+
+@runtime_checkable
+class Tokenizer(Protocol):
+    """What jaxspec needs of a tokenizer."""
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `encode_chat` works."""
+        ...
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt, with whatever special tokens the model expects around it."""
+        ...
+
+    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
+        """The text of `ids`, less special tokens. Part of a character comes out as U+FFFD."""
+        ...
+
+    def encode_chat(self, messages: Messages) -> list[int]:
+        """The ids of `{"role": ..., "content": ...}` messages, ready for the assistant's turn."""
+        ...
+
+
+@dataclass(frozen=True)
+class ByteTokenizer:
+    """UTF-8 bytes as ids 0 to 255: the toy pair's tokenizer."""
+
+    vocab_size = 256
+    eos = ()
+    token_bytes = tuple(bytes([byte]) for byte in range(256))
+
+    @property
+    def has_chat_template(self) -> bool:
+        """False: bytes have no special tokens to mark turns with."""
+        return False
+
+    def encode(self, text: str) -> list[int]:
+        """The UTF-8 bytes of `text`."""
+        return list(_as_text(text).encode(errors="surrogateescape"))
+
+    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
+        """The text that the bytes spell."""
+        return bytes(_as_ids(ids, 256)).decode(errors="replace")
+
+    def encode_chat(self, messages: Messages, **variables: JsonValue) -> list[int]:
+        """Raises, as there is no chat template."""
+        raise ValueError("a ByteTokenizer has no chat template; use encode(text)")
+
+    def encode_turn(
+        self, messages: Messages, *, after_eos: bool = True, **variables: JsonValue
+    ) -> list[int]:
+        """Raises likewise."""
+        return self.encode_chat(messages)
+
+    def unknown_ids(self, vocab_size: IntLike) -> list[int]:
+        """The ids below a model's `vocab_size` that are not bytes."""
+        return list(range(256, vocab_size))
+
+
+class PretrainedTokenizer:
+    """A checkpoint's tokenizer, from `load_tokenizer`.
+
+    Attributes:
+        name: The checkpoint's.
+        vocab_size: One more than the largest id. A model's head may be wider.
+        special_tokens: The text of each special token, by id.
+    """
+
+    def __init__(self, name: str, config: TokenizerConfig, vocabulary: Vocabulary) -> None:
+        self.name, self._vocabulary = name, vocabulary
+        self.vocab_size: int = max(vocabulary.ids.values()) + 1
+        self.special_tokens: Mapping[int, str] = vocabulary.special
+        self._named = _named_tokens(config, vocabulary)
+        source = config.chat_template
+        self._template = ChatTemplate(source, self._named, config.tool_template) if source else None
+        before, after = vocabulary.frame()
+        self._before = self._edge("bos_token", config.add_bos_token, before)
+        self._after = self._edge("eos_token", config.add_eos_token, after)
+
+    def __repr__(self) -> str:
+        return f"PretrainedTokenizer({self.name!r})"
+
+    @property
+    def has_chat_template(self) -> bool:
+        """Whether `encode_chat` works."""
+        return self._template is not None
+
+    @functools.cached_property
+    def eos(self) -> tuple[int, ...]:
+        """The ids that end a text, or the assistant's turn. A model's config may omit some."""
+        texts = (self._named.get(role, "") for role in _ENDING_ROLES)
+        ids = [self._vocabulary.ids[text] for text in texts if text in self._vocabulary.ids]
+        if self._template is not None:
+            closing = self._template.after_answer().lstrip()
+            ids += [
+                index for index, text in self.special_tokens.items() if closing.startswith(text)
+            ]
+        return tuple(dict.fromkeys(ids))
+
+    @functools.cached_property
+    def token_bytes(self) -> tuple[bytes, ...]:
+        """What each id adds in the middle of a text, in UTF-8; nothing if special or unknown."""
+        return tuple(self._vocabulary.spell())
+
+    def encode(self, text: str) -> list[int]:
+        """The ids of a prompt, with the special tokens that go around it, unless it spells them."""
+        ids = self._split(_as_text(text))
+        before = [] if ids[: len(self._before)] == self._before else self._before
+        after = [] if ids[len(ids) - len(self._after) :] == self._after else self._after
+        return before + ids + after
+
+    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
+        """The text of `ids`, less special and unknown ones. Part of a character is U+FFFD."""
+        return self._vocabulary.join(_as_ids(ids, 2**31))
+
+    def encode_chat(self, messages: Messages, **variables: JsonValue) -> list[int]:
+        """The ids of a conversation, ready for the assistant's turn.
+
+        Args:
+            messages: Each has a `role`, and a `content` that is text or a list of parts.
+            **variables: For the template, such as `tools` or `enable_thinking`. With
+                `continue_final_message=True`, the last message is left open, to be continued.
+        """
+        return self._split(self._chat_template().render(messages, variables))
+
+    def encode_turn(
+        self, messages: Messages, *, after_eos: bool = True, **variables: JsonValue
+    ) -> list[int]:
+        """The ids to append to the assistant's answer, as by `extend`, for new `messages`.
+
+        They end ready for its next turn. The answer's own ids stay as they were drawn.
+
+        Args:
+            messages: Only the new ones, such as a tool's result.
+            after_eos: Whether the answer ended with an EOS. If not, the ids begin by closing it.
+            **variables: As in `encode_chat`.
+        """
+        text = self._chat_template().render_after_answer(messages, variables)
+        # Split after other text, since SentencePiece would put a space at the very start.
+        lead, ids = self._split(ANSWER), self._split(text)
+        ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._split(text[len(ANSWER) :])
+        if after_eos:
+            for place, token in enumerate(ids):
+                if token in self.eos and not self.decode(ids[:place]).strip():
+                    return ids[place + 1 :]
+                if token in self.special_tokens:
+                    break
+        return ids
+
+    def unknown_ids(self, vocab_size: IntLike) -> list[int]:
+        """The ids below a model's `vocab_size` that stand for no token, such as its padding."""
+        return sorted(set(range(vocab_size)).difference(self._vocabulary.ids.values()))
+
+    def _chat_template(self) -> ChatTemplate:
+        if self._template is None:
+            raise ValueError(f"{self.name} has no chat template; use encode(text)")
+        return self._template
+
+    def _split(self, text: str) -> list[int]:
+        text.encode()  # Names a lone surrogate, for which the libraries have no clear error.
+        return self._vocabulary.split(text)
+
+    def _edge(self, role: str, wanted: bool | None, ids: list[int]) -> list[int]:
+        """The `ids` that the vocabulary puts on one side of a text, as the config amends them."""
+        text = self._named.get(role)
+        token = self._vocabulary.ids.get(text or "")
+        if token is None:
+            if text or (wanted and not ids):
+                problem = f"needs the {role} {text!r}, which its vocabulary lacks"
+                warnings.warn(f"the tokenizer of {self.name} {problem}", stacklevel=4)
+        elif wanted and token not in ids:
+            return [token, *ids]
+        elif wanted is False and token in ids:
+            return [each for each in ids if each != token]
+        return ids
+
+
+def load_tokenizer(
+    name: PathLike, *, revision: str | None = None
+) -> PretrainedTokenizer | ByteTokenizer:
+    """The tokenizer that a checkpoint's files define. Never runs the checkpoint's code.
+
+    Args:
+        name: A folder, or a name on the Hugging Face Hub. All but byte-level checkpoints that
+            `save_model` wrote need the `hf` extra.
+        revision: A branch, tag or commit of a hub model.
+    """
+    # No file is asked for that is not read, since offline each must be in the cache.
+    folder = find_checkpoint(name, revision, (TOKENIZER_FILE, *CONFIG_FILES))
+    if not (folder / TOKENIZER_FILE).is_file():
+        folder = find_checkpoint(name, revision, OLDER_FILES)
+    if not any((folder / file).is_file() for file in VOCABULARY_FILES):
+        model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+        if model.get("model_type") == MODEL_TYPE and model.get("vocab_size") == 256:
+            return ByteTokenizer()
+        raise FileNotFoundError(
+            f"{name} has no tokenizer: expected one of {', '.join(VOCABULARY_FILES)}"
+        )
+    try:
+        config = read_tokenizer_config(folder)
+        return PretrainedTokenizer(str(name), config, read_vocabulary(folder, config))
+    except (ImportError, Warning):
+        raise
+    except Exception as error:  # The tokenizers library raises bare Exceptions.
+        reason = f"a file lacks {error}" if isinstance(error, KeyError) else error
+        raise ValueError(f"cannot load the tokenizer of {name}: {reason!s:.500}") from error
+
+
+def _named_tokens(config: TokenizerConfig, vocabulary: Vocabulary) -> dict[str, str]:
+    named = {role: token["content"] for role, token in config.named.items() if token}
+    if config.class_name not in _GENERIC_CLASSES:
+        for role, usual in _USUAL_TOKENS.items():
+            present = [text for text in usual if text in vocabulary.special.values()]
+            if present and role not in config.named:
+                named[role] = present[0]
+    return named
+
+
+def _as_text(text: object) -> str:
+    if not isinstance(text, str):
+        raise TypeError(f"text must be a string; got {type(text).__name__}")
+    return text
+
+
+def _as_ids(ids: AnyArray | Iterable[SupportsInt], limit: int) -> list[int]:
+    tokens = [int(token) for token in (ids.tolist() if isinstance(ids, AnyArray) else ids)]
+    for token in tokens:
+        if not 0 <= token < limit:
+            raise ValueError(f"ids must be from 0 to {limit - 1}; got {token}")
+    return tokens

@@ -1,0 +1,134 @@
+"""Reads a vocabulary from `tokenizer.json`, `tokenizer.model`, or `vocab.json` and its merges.
+
+transformers rebuilds a `tokenizer.json` after the class that the config names, and converts a
+`tokenizer.model`, both differently from one version to the next. So it reads neither here.
+"""
+
+import json
+import warnings
+from pathlib import Path
+
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, JsonObject, import_extra, read_json
+from jaxspec.text.chat import import_transformers
+from jaxspec.text.tokenizer_config import TokenizerConfig
+from jaxspec.text.vocabulary import SentencePieceVocabulary, Vocabulary
+
+TOKENIZER_FILE = "tokenizer.json"
+_SENTENCEPIECE, _VOCAB, _MERGES = "tokenizer.model", "vocab.json", "merges.txt"
+VOCABULARY_FILES = (TOKENIZER_FILE, _VOCAB, _SENTENCEPIECE)
+OLDER_FILES = (_SENTENCEPIECE, _VOCAB, _MERGES, CONFIG_FILE)
+"""Those that matter only without a `tokenizer.json`."""
+
+_FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
+
+
+def read_vocabulary(folder: Path, config: TokenizerConfig) -> Vocabulary:
+    """The vocabulary in the newest format that `folder` has, with the config's tokens."""
+    stated = [(index, token["content"]) for index, token in config.added.items()]
+    has_json = (folder / TOKENIZER_FILE).is_file()
+    if not has_json and (folder / _SENTENCEPIECE).is_file():
+        vocabulary = _from_sentencepiece(folder / _SENTENCEPIECE, config)
+    else:
+        spec = read_json(folder / TOKENIZER_FILE) if has_json else _from_merges(folder, config)
+        stated += [(token["id"], token["content"]) for token in spec.get("added_tokens") or ()]
+        split = bool(config.split_special_tokens)
+        vocabulary = Vocabulary(_with_added_tokens(spec, config), split_special_tokens=split)
+    if lost := [(text, index) for index, text in stated if vocabulary.ids.get(text) != index]:
+        warnings.warn(
+            f"the tokenizer in {folder} adds {lost[0][0]!r} with the id {lost[0][1]}, but its "
+            "vocabulary says otherwise, and is followed",
+            stacklevel=3,
+        )
+    return vocabulary
+
+
+def _with_added_tokens(spec: JsonObject, config: TokenizerConfig) -> JsonObject:
+    """`spec`, with the tokens that only the config adds or calls special."""
+    if not isinstance(spec.get("model"), dict) or "vocab" not in spec["model"]:
+        raise ValueError(f'{TOKENIZER_FILE} must have a "model" with a "vocab"')
+    vocab = spec["model"]["vocab"]
+    ids = vocab if isinstance(vocab, dict) else {text: i for i, (text, _) in enumerate(vocab)}
+    added = {token["content"]: token for token in spec.get("added_tokens") or ()}
+    taken = set(ids.values())
+    # `tokenizers` numbers added tokens itself, closing any gap, unless the model has them too.
+    for index, token in [*((each["id"], each) for each in added.values()), *config.added.items()]:
+        text = token["content"]
+        if text not in ids and index not in taken:
+            ids[text] = index
+            taken.add(index)
+        if ids.get(text) == index:
+            added[text] = added.get(text, {}) | token
+    for token in [*filter(None, config.named.values()), *config.unnamed]:
+        if (text := token["content"]) in ids:
+            added[text] = token | added.get(text, {}) | {"special": True}
+
+    tokens = [
+        dict.fromkeys(_FLAGS, False)
+        | {"normalized": not token.get("special"), "id": ids[text], "content": text}
+        | {flag: token[flag] for flag in _FLAGS if flag in token}
+        for text, token in added.items()
+        if text in ids
+    ]
+    return spec | {"added_tokens": sorted(tokens, key=lambda token: token["id"])}
+
+
+def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Vocabulary:
+    schema = import_extra("sentencepiece.sentencepiece_model_pb2", path.name)
+    model = schema.ModelProto.FromString(path.read_bytes())
+    if not model.pieces:
+        raise ValueError(f"{path.name} must be a SentencePiece model; got one with no pieces")
+    adds_space = model.normalizer_spec.add_dummy_prefix and config.add_prefix_space is not False
+    model.normalizer_spec.add_dummy_prefix = False
+    bare = model.SerializeToString()
+    model.normalizer_spec.add_dummy_prefix = adds_space
+
+    # Fine-tunes give spare pieces new names, in the config alone.
+    names = {index: token["content"] for index, token in config.added.items()}
+    texts = [names.get(index, piece.piece) for index, piece in enumerate(model.pieces)]
+    special = (model.SentencePiece.CONTROL, model.SentencePiece.UNKNOWN)
+    decoders = [
+        {"type": "Replace", "pattern": {"String": "\N{LOWER ONE EIGHTH BLOCK}"}, "content": " "},
+        {"type": "ByteFallback"},
+        {"type": "Fuse"},
+        {"type": "Strip", "content": " ", "start": int(adds_space), "stop": 0},
+    ]
+    spec = {
+        "model": {
+            "type": "WordLevel",
+            "vocab": {text: index for index, text in enumerate(texts)},
+            "unk_token": texts[model.trainer_spec.unk_id],
+        },
+        "added_tokens": [
+            {"id": index, "content": texts[index], "special": True}
+            for index, piece in enumerate(model.pieces)
+            if piece.type in special
+        ],
+        "decoder": {"type": "Sequence", "decoders": decoders},
+    }
+    return SentencePieceVocabulary(
+        _with_added_tokens(spec, config),
+        model.SerializeToString(),
+        bare,
+        space_after_added=bool(config.legacy),
+    )
+
+
+def _from_merges(folder: Path, config: TokenizerConfig) -> JsonObject:
+    """These files do not say how text is cut into words, so that comes from transformers' class."""
+    model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    usual = "Qwen2Tokenizer" if "qwen" in str(model.get("model_type")) else "GPT2Tokenizer"
+    transformers, name = import_transformers(_VOCAB), config.class_name or usual
+    kind = getattr(transformers, name, None)
+    if not (isinstance(kind, type) and issubclass(kind, transformers.PreTrainedTokenizerFast)):
+        raise ValueError(
+            f"with no {TOKENIZER_FILE}, tokenizer_class must be one of transformers' own, such as "
+            f"{usual}; got {name}"
+        )
+    vocab = read_json(folder / _VOCAB)
+    lines = (folder / _MERGES).read_text(encoding="utf-8-sig").split("\n")
+    merges = [tuple(line.split(" ")) for line in lines if line and not line.startswith("#version")]
+    built = kind(vocab=vocab, merges=merges, add_prefix_space=bool(config.add_prefix_space))
+    spec = json.loads(built.backend_tokenizer.to_str())
+    # The class brings special tokens of its own, which this checkpoint may lack.
+    spec["added_tokens"] = [each for each in spec["added_tokens"] if each["content"] in vocab]
+    return spec

@@ -1,0 +1,172 @@
+"""One block of the attention kernel: its queries, and its pipeline of tiles."""
+
+from collections.abc import Callable
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+
+from pallas_kernels import simt
+from pallas_kernels.floats import LOG2_E
+from pallas_kernels.layers.activations import sigmoid
+from pallas_kernels.layers.matrix.panels import (
+    LINE,
+    Panel,
+    Team,
+    await_batches,
+    end_batch,
+    ring_slot,
+)
+from pallas_kernels.layers.matrix.products import accumulate, add_product
+from pallas_kernels.layers.matrix.rounding import along
+from pallas_kernels.layers.matrix.rows import Columns
+from pallas_kernels.layers.softmax import Softmax
+from pallas_kernels.layers.tiles import Sources
+from pallas_kernels.layers.walk import TILE, Step, Walk
+from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import PRODUCT_ROWS
+
+
+class Scoring(NamedTuple):
+    scale: float
+    logit_cap: float | None
+    window: int | None
+
+    @property
+    def unit(self) -> float:
+        """The logit that a score of 1 stands for."""
+        return self.logit_cap or self.scale
+
+    @property
+    def rate(self) -> float:
+        return self.unit * LOG2_E
+
+    def of(self, products: Array) -> Array:
+        if self.logit_cap is None:
+            return products
+        return 2 * sigmoid(products * (2 * self.scale / self.logit_cap)) - 1  # That is, tanh.
+
+
+class Queries(NamedTuple):
+    """A warpgroup's, one to each row of its matrices."""
+
+    ref: Ref
+    height: int  # Of the panel that holds them all, for all warpgroups.
+    locate: Callable[[Array], Array]  # A matrix row's place in `ref` and in the output, or -1.
+    stop: Array  # The position after each one's own.
+    path: Array
+    sink_scores: Array | None
+
+    @property
+    def rows(self) -> Array:
+        return self.locate(simt.iota(PRODUCT_ROWS))
+
+    @property
+    def columns(self) -> Columns:
+        size = self.ref.shape[1]
+        return Columns(0, size, size + -size % LINE)
+
+    def sinks(self, width: int) -> Softmax:
+        """Attention to no key."""
+        empty = Softmax.empty(width)
+        if self.sink_scores is None:
+            return empty
+        return empty._replace(peak=self.sink_scores, total=empty.total + 1)
+
+
+class Progress(NamedTuple):
+    done: Array
+    step: Step
+    next_to_fetch: Step
+    softmax: Softmax
+
+
+class Block(NamedTuple):
+    queries: Queries
+    sources: Sources
+    scoring: Scoring
+    walk: Walk
+    stops: tuple[Array, Array]  # The least and the greatest of all the block's queries.
+    team: Team
+    shared: Ref
+    stages: int
+    prepare: Callable[[], None] | None  # Writes the queries, and the nodes' keys and values.
+
+    @property
+    def width(self) -> int:
+        return self.queries.columns.least
+
+    def start(self, walk: Walk, first: Step, steps: Array, prepares: Array | bool = True) -> Step:
+        """Fetches the queries and the first of `steps` tiles. Returns the step to fetch next."""
+
+        def fetch(index: Array, step: Step) -> Step:
+            self._fetch(index, step, steps)
+            return walk.after(step)
+
+        early, ahead = 0, first
+        if (prepare := self.prepare) is not None:  # Meanwhile the cache is on its way.
+            early = jnp.minimum(walk.steps_before_nodes(first), self.stages - 1)
+            ahead = lax.fori_loop(0, early, fetch, first)
+            pl.when(prepares)(prepare)
+            simt.sync()
+        panel, team = self._query_panel, self.team
+        rows = self.queries.locate(panel.rows(team) - team.rank * PRODUCT_ROWS)
+        panel.fetch(team, [self.queries.ref], rows)
+        ahead = lax.fori_loop(early, self.stages - 1, fetch, ahead)
+        if prepare is not None:  # The queries may then have missed the first tile's batch.
+            end_batch()
+            await_batches(team, but=0)
+        return ahead
+
+    def add_lane(self, walk: Walk, start: Progress, count: Array, steps: Array) -> Progress:
+        """Takes the next `count` of `steps`."""
+
+        def add_tile(index: Array, progress: Progress) -> Progress:
+            _, step, ahead, softmax = progress
+            keys, values = self._panels(index)
+
+            def multiply(sums: Ref) -> None:
+                for strip in range(self.width // LINE):
+                    top = self.team.rank * PRODUCT_ROWS
+                    part = self._query_panel.strip(strip, PRODUCT_ROWS, top)
+                    add_product(sums, part, keys.strip(strip), transposed=True)
+                self._fetch(index + self.stages - 1, ahead, steps)
+
+            await_batches(self.team, but=self.stages - 2)
+            scores = self._masked(self.scoring.of(accumulate(multiply, TILE)), step)
+            softmax = softmax.add(scores, values, self.scoring.rate)
+            return Progress(index + 1, walk.after(step), walk.after(ahead), softmax)
+
+        return lax.fori_loop(start.done, start.done + count, add_tile, start)
+
+    @property
+    def _query_panel(self) -> Panel:
+        """It comes first, so that a product of 64 rows may run on into the stages."""
+        return Panel(self.shared, 0, self.queries.height, self.width)
+
+    def _panels(self, index: Array) -> list[Panel]:
+        tops = (
+            self.queries.height + (2 * ring_slot(index, self.stages) + i) * TILE for i in (0, 1)
+        )
+        return [Panel(self.shared, top * (self.width // LINE), TILE, self.width) for top in tops]
+
+    def _fetch(self, index: Array, step: Step, steps: Array) -> None:
+        pl.when(index < steps)(lambda: self.sources.fetch(self._panels(index), self.team, step))
+        end_batch()
+
+    def _masked(self, scores: Array, step: Step) -> Array:
+        position, window, queries = step.tile * TILE, self.scoring.window, self.queries
+        is_common = (step.tile < self.walk.tail) | (self.walk.paths == 1)
+        all_see = is_common & (position + TILE <= self.stops[0])
+        if window:
+            all_see &= position >= self.stops[1] - window
+
+        def mask() -> Array:
+            takes_part = is_common | (queries.path == step.path)
+            stop = jnp.where(takes_part, queries.stop - position, 0 * queries.stop)
+            behind = along(stop, scores) - simt.iota(scores.shape, 1)
+            seen = (behind > 0) & (behind <= window) if window else behind > 0
+            return jnp.where(seen, scores, -jnp.inf)
+
+        return lax.cond(~all_see, mask, lambda: scores)

@@ -1,0 +1,102 @@
+"""Turns a projection into queries, keys and values: their norms and rotary encoding."""
+
+import functools
+from typing import NamedTuple
+
+import jax
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels import simt
+from pallas_kernels.launch import Place, divide, launch
+from pallas_kernels.layers.matrix.rounding import along, fma
+from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
+from pallas_kernels.layers.norm import Norm
+from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import WARPS
+
+
+class HeadShape(NamedTuple):
+    nodes: int
+    heads: int  # Of keys and values.
+    group: int  # The queries that share each.
+
+
+class Heads(NamedTuple):
+    """`[B, N * H * G, D]` and twice `[B, N * H, D]`: arrays, or inside a kernel their refs."""
+
+    queries: Ref
+    keys: Ref
+    values: Ref
+
+
+class Projected(NamedTuple):
+    """Arrays, or inside a kernel their refs."""
+
+    groups: Ref  # `[B, N * H * (G + 2), D]`: each group's queries, its key and its value.
+    query_norm: Norm | None
+    key_norm: Norm | None
+    rotation: tuple[Ref, Ref] | None  # Cosines and sines, `[B, N, pairs]`.
+
+    def shapes(self, shape: HeadShape) -> Heads:
+        (batch, _, size), dtype = self.groups.shape, self.groups.dtype
+        counts = [shape.nodes * shape.heads * each for each in (shape.group, 1, 1)]
+        return Heads(*(jax.ShapeDtypeStruct((batch, count, size), dtype) for count in counts))
+
+    def prepare(
+        self, into: Heads, shape: HeadShape, row: Array, head: Array, first: Array | int, count: int
+    ) -> None:
+        """Writes one group's heads, for `count` nodes from `first`."""
+        source, parts, group = self.groups.at[row], shape.group + 2, shape.group
+        whole, writes = Columns(0, source.shape[1]), []
+        for start in range(0, count * group, WARPS):
+            node, member = divide(start + simt.iota(WARPS), group)
+            index = (first + node) * shape.heads + head
+            for part in self._turned(row, index * parts + member, first + node, self.query_norm):
+                writes.append((into.queries, index * group + member, *part))
+        for start in range(0, count, WARPS):
+            node = first + start + simt.iota(WARPS)
+            index = node * shape.heads + head
+            value = load_rows(source, index * parts + group + 1, whole).astype(jnp.float32)
+            # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
+            damage = value * 0
+            writes.append((into.values, index, whole, jnp.where(damage == 0, value, 0)))
+            damage = damage.sum(axis=1)
+            for columns, key in self._turned(row, index * parts + group, node, self.key_norm):
+                key = jnp.where(along(damage, key) == 0, key, jnp.nan)
+                writes.append((into.keys, index, columns, key))
+        for ref, *what in writes:  # No load may pass a store, so these come last.
+            store_rows(ref.at[row], *what)
+
+    def _turned(
+        self, row: Array, rows: Array, nodes: Array, norm: Norm | None
+    ) -> list[tuple[Columns, Array]]:
+        """The parts of some heads, normalised and then rotated."""
+        size = self.groups.shape[2]
+        pairs = 0 if self.rotation is None else self.rotation[0].shape[2]
+        cuts = Columns(0, pairs), Columns(pairs, pairs), Columns(2 * pairs, size - 2 * pairs)
+        parts = [part for part in cuts if part.size]
+
+        @functools.cache
+        def read(part: Columns) -> Array:
+            return load_rows(self.groups.at[row], rows, part).astype(jnp.float32)
+
+        values = list(map(read if norm is None else norm.of(read, parts), parts))
+        if self.rotation is not None:
+            cos, sin = (load_rows(table.at[row], nodes, parts[0]) for table in self.rotation)
+            x, y = values[:2]
+            values[:2] = fma(x, cos, -(y * sin)), fma(y, cos, x * sin)
+        return list(zip(parts, values, strict=True))
+
+
+def prepare(projected: Projected, shape: HeadShape) -> Heads:
+    """As a launch of its own, for more nodes than attention's blocks should prepare."""
+    runs = -(-shape.nodes // WARPS)
+
+    def body(place: Place, projected: Projected, into: Heads) -> None:
+        rest, head = divide(place.row, shape.heads)
+        row, run = divide(rest, runs)
+        projected.prepare(into, shape, row, head, run * WARPS, WARPS)
+
+    blocks = len(projected.groups) * runs * shape.heads
+    return launch(body, projected, projected.shapes(shape), name="prepare", rows=blocks)

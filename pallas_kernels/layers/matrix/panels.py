@@ -1,0 +1,177 @@
+"""Matrices in shared memory as the tensor cores read them, and the copies that fill them.
+
+Threads copy 16 bytes each, from rows that they choose one by one. That lets a panel gather a ring,
+a path through a tree, or the edge of a matrix that no tile divides.
+"""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array, lax
+from jax.experimental import pallas as pl
+from jax.experimental.pallas import mosaic_gpu as plgpu
+from jaxlib.mlir.dialects import arith
+
+from pallas_kernels import simt
+from pallas_kernels.launch import Place
+from pallas_kernels.layers.matrix.rows import Access, below, lane, plus, row_address
+from pallas_kernels.simt.inline import inline, ptx
+from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant
+from pallas_kernels.support import interpreting, target
+
+LINE = 64  # The 16-bit elements of 128 bytes.
+_PIECE = 8  # Those of 16 bytes.
+_PIECES = LINE // _PIECE
+_DRIVER_BYTES = _ALIGNMENT = 1024  # What each block loses of shared memory.
+_SWIZZLED = plgpu.TilingTransform((8, LINE)), plgpu.SwizzleTransform(128)  # pyright: ignore
+
+
+def bytes_for_panels(blocks: int) -> int:
+    """Of each block, if so many share a multiprocessor."""
+    return (target().shared_memory + _DRIVER_BYTES) // blocks - _DRIVER_BYTES - _ALIGNMENT
+
+
+def lines(count: int, dtype: jnp.dtype) -> object:
+    """Shared memory for panels."""
+    return plgpu.SMEM((count, LINE), dtype, transforms=_SWIZZLED)
+
+
+class Team(NamedTuple):
+    """A warpgroup's rank among those of its block, which share each copy."""
+
+    rank: Array | int
+    size: int
+
+    @classmethod
+    def of(cls, place: Place, size: int) -> "Team":
+        return cls(0 if place.warpgroup is None else place.warpgroup, size)
+
+
+class Panel(NamedTuple):
+    """`[height, width]` from line `first` of `ref`: all rows' first 64 columns, then their next."""
+
+    ref: Ref
+    first: Array | int
+    height: int
+    width: int
+
+    @classmethod
+    def stage(cls, ref: Ref, index: Array | int, height: int, width: int) -> "Panel":
+        return cls(ref, index * (height * width // LINE), height, width)
+
+    def strip(self, index: Array | int, height: int | None = None, top: Array | int = 0) -> Ref:
+        """The columns from `64 * index`. A greater `height` runs on into what lies behind."""
+        start = self.first + index * self.height + top
+        start = start if isinstance(start, int) else pl.multiple_of(start.astype(jnp.int32), 8)
+        return self.ref.at[pl.ds(start, height or self.height)]
+
+    def rows(self, team: Team) -> Array:
+        """The row of each of this warpgroup's copies."""
+        share = self.height // team.size
+        return team.rank * share + (simt.iota(share * self._lanes) >> self._lanes.bit_length() - 1)
+
+    def fetch(
+        self,
+        team: Team,
+        sources: Sequence[Ref],
+        rows: Array,
+        start: Array | int = 0,
+        which: Array | None = None,
+    ) -> None:
+        """Starts to copy `sources[which][rows, start : start + width]`, with 0 where that is not.
+
+        `rows` and `which` are shaped like `self.rows(team)`.
+        """
+        stride, lanes, count = sources[0].shape[1], self._lanes, len(sources)
+        if interpreting.value:
+            columns, rows = start + jnp.arange(self.width), rows[::lanes, None]
+            parts = [each[...].at[rows, columns].get(mode="fill", fill_value=0) for each in sources]
+            chosen = (
+                parts[0] if which is None else jnp.choose(which[::lanes, None], parts, mode="clip")
+            )
+            self._write(jnp.arange(self.height), 0, jnp.where(rows < 0, 0, chosen))
+            return
+
+        # Memory is slow to give only 128 bytes of a row, so L2 then takes the next 128 too.
+        reach = 256 if self.width == LINE < stride else 128
+        code = f"cp.async.cg.shared.global.L2::{reach}B [$0], [$1], 16, $2;"
+
+        def emit(panel: Pointer, *operands: Pointer | list[Register]) -> None:
+            pointers = [each for each in operands if isinstance(each, Pointer)]
+            lines, rows, (start,), *which = (each for each in operands if isinstance(each, list))
+            piece = lane(lanes)
+            column = arith.addi(start, arith.muli(piece, constant(_PIECE, piece)))
+            for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
+                source, exists = pointers[0], below(row, sources[0].shape[0])
+                for number in range(1, count):
+                    choice = which[0][index]
+                    chosen = arith.cmpi(arith.CmpIPredicate.eq, choice, constant(number, choice))
+                    source = source._replace(
+                        start=arith.select(chosen, pointers[number].start, source.start)
+                    )
+                    exists = arith.select(chosen, below(row, sources[number].shape[0]), exists)
+                to = self._address(panel, line, piece)
+                at = row_address(source, row, stride, column)
+                for left in range(0, self.width, lanes * _PIECE):
+                    wanted = exists
+                    if stride % self.width:
+                        wanted = arith.andi(wanted, below(plus(column, left), stride))
+                    size = arith.select(wanted, constant(16, row), constant(0, row))
+                    ptx(code, "r,l,r", plus(to, 2 * left * self.height), plus(at, 2 * left), size)
+
+        arrays = [self.first + self.rows(team), rows, start] + ([] if which is None else [which])
+        inline(emit, [self.ref, *sources], arrays, writes=True, transforms=_SWIZZLED)
+
+    def store(self, rows: Array, start: int, values: Array) -> None:
+        """Writes `[WARPS, a multiple of 256]` values at column `start`."""
+        values = values.astype(self.ref.dtype)
+        if interpreting.value:
+            self._write(rows, start, values)
+            return
+
+        def emit(panel: Pointer, lines: list[Register], elements: list[Register]) -> None:
+            first, always = self._address(panel, lines[0], lane(32)), below(lane(32), 32)
+            for index in range(0, len(elements), _PIECE):
+                address = plus(first, 2 * (start + 32 * index) * self.height)
+                Access(address, always, _PIECE).store("shared", elements[index : index + _PIECE])
+
+        inline(emit, self.ref, [self.first + rows, values], writes=True, transforms=_SWIZZLED)
+
+    @property
+    def _lanes(self) -> int:
+        """The threads that copy a row."""
+        return _PIECES if self.width % (2 * LINE) else 2 * _PIECES
+
+    def _address(self, pointer: Pointer, line: Register, piece: Register) -> Register:
+        """A line's pieces are permuted by its number, which spreads a column over all banks."""
+        pieces = constant(_PIECES, line)
+        strip = arith.muli(arith.divui(piece, pieces), constant(self.height, line))
+        place = arith.remui(arith.xori(piece, line), pieces)
+        column = arith.muli(place, constant(_PIECE, line))
+        return row_address(pointer, arith.addi(line, strip), LINE, column)
+
+    def _write(self, rows: Array, start: int, values: Array) -> None:
+        columns = start + jnp.arange(values.shape[1])
+        lines = self.first + columns // LINE * self.height + rows[:, None]
+        self.ref[...] = self.ref[...].at[lines, columns % LINE].set(values)
+
+
+def end_batch() -> None:
+    """Makes a batch of the copies that were started since the last, be they none."""
+    _run("cp.async.commit_group;")
+
+
+def await_batches(team: Team, *, but: int) -> None:
+    """Waits for the whole block, and until its tensor cores see all `but` the last batches."""
+    threads = simt.THREADS * team.size
+    _run(f"cp.async.wait_group {but}; fence.proxy.async.shared::cta; bar.sync 0, {threads};")
+
+
+def ring_slot(step: Array | int, stages: int) -> Array:
+    return lax.rem(jnp.asarray(step, jnp.int32), jnp.int32(stages))
+
+
+def _run(code: str) -> None:
+    if not interpreting.value:
+        inline(lambda: ptx(code, "") and None, None, [])

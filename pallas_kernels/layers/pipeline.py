@@ -1,0 +1,110 @@
+"""Streams one tile's inputs and weights through shared memory into the tensor cores."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import simt
+from pallas_kernels.layers.matrix.panels import (
+    LINE,
+    Panel,
+    Team,
+    await_batches,
+    end_batch,
+    lines,
+    ring_slot,
+)
+from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
+from pallas_kernels.layers.norm import Norm
+from pallas_kernels.layers.tiling import Tiling, normalised_width
+from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
+
+
+def pipeline_memory(tiling: Tiling, size: int, dtype: jnp.dtype) -> list[object]:
+    """What the last fields of a `Pipeline` need."""
+    held = normalised_width(size) if tiling.normalises else tiling.stages * tiling.depth
+    # The tensor cores read 64 rows, however few are real. The others' results are dropped.
+    inputs = lines(tiling.rows * held // LINE + max(PRODUCT_ROWS - tiling.rows, 0), dtype)
+    return [inputs, lines(tiling.stages * tiling.columns * tiling.depth // LINE, dtype)]
+
+
+class Pipeline(NamedTuple):
+    """For the tile whose corner is at `top` and `left`."""
+
+    inputs: Ref
+    weight: Ref
+    norm: Norm | None
+    parts: int  # 2 if gated: the tile then holds its gates, and then their values.
+    tiling: Tiling
+    team: Team
+    top: Array
+    left: Array
+    input_lines: Ref
+    weight_lines: Ref
+
+    @property
+    def width(self) -> int:
+        return self.tiling.columns // self.parts
+
+    def start(self) -> None:
+        """Fetches the first steps, and normalises the inputs meanwhile."""
+
+        @pl.loop(0, self._ahead)
+        def _(step: Array) -> None:
+            self._fetch(step)
+            end_batch()
+
+        if (norm := self.norm) is not None:
+            panel = Panel(self.input_lines, 0, self.tiling.rows, self._steps * self.tiling.depth)
+
+            @pl.loop(0, -(-self.inputs.shape[0] // WARPS))
+            def _(index: Array) -> None:
+                rows = index * WARPS + simt.iota(WARPS)
+                for part, values in norm.of_rows(self.inputs, rows):
+                    panel.store(rows, int(part.start), values())
+
+    def multiply(self) -> Array:
+        """This warpgroup's `[64, tiling.columns]` sums."""
+        team, steps, ahead, strips = self.team, self._steps, self._ahead, self.tiling.depth // LINE
+
+        def add_steps(sums: Ref) -> None:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                await_batches(team, but=ahead - 1)
+                inputs, weights = self._panels(step)
+                for strip in range(strips):
+                    rows = inputs.strip(strip, PRODUCT_ROWS, team.rank * PRODUCT_ROWS)
+                    add_product(sums, rows, weights.strip(strip), transposed=True)
+                if steps > ahead:
+                    pl.when(step + ahead < steps)(lambda: self._fetch(step + ahead))
+                end_batch()
+                await_products(but=strips)
+
+        return accumulate(add_steps, self.tiling.columns)
+
+    @property
+    def _steps(self) -> int:
+        return -(-self.inputs.shape[1] // self.tiling.depth)
+
+    @property
+    def _ahead(self) -> int:
+        """A stage is free once its products are done, and those of one step are left running."""
+        return self._steps if self.tiling.stages >= self._steps else self.tiling.stages - 2
+
+    def _panels(self, step: Array) -> tuple[Panel, Panel]:
+        rows, columns, depth, stages = self.tiling[:4]
+        slot = ring_slot(step, stages)
+        inputs = Panel.stage(self.input_lines, step if self.norm else slot, rows, depth)
+        return inputs, Panel.stage(self.weight_lines, slot, columns, depth)
+
+    def _fetch(self, step: Array) -> None:
+        (inputs, weights), team, start = self._panels(step), self.team, step * self.tiling.depth
+        rows = weights.rows(team)
+        if self.parts == 2:
+            rows = jnp.where(rows < self.width, 2 * rows, 2 * (rows - self.width) + 1)
+        weights.fetch(team, [self.weight], self.parts * self.left + rows, start)
+        if self.norm is None:
+            inputs.fetch(team, [self.inputs], self.top + inputs.rows(team), start)

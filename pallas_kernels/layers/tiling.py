@@ -1,0 +1,73 @@
+"""How a product is cut among blocks. This decides its speed, and none of its bits."""
+
+from typing import NamedTuple
+
+from pallas_kernels.layers.matrix.panels import LINE, bytes_for_panels
+from pallas_kernels.simt.layouts import PRODUCT_ROWS
+from pallas_kernels.support import interpreting, target
+
+_FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
+_MOST_NORMALISED_BYTES = 96 * 1024
+_WIDEST, _WIDTH_OF_A_PAIR = 256, 64
+_LEAST_STAGES, _MOST_STAGES = 4, 24  # Two are in use, and the others are on their way.
+
+
+class Tiling(NamedTuple):
+    """A block multiplies `rows` of the inputs by `columns` of the weight's, `depth` at a time."""
+
+    rows: int
+    columns: int
+    depth: int
+    stages: int
+    normalises: bool
+
+    @property
+    def warpgroups(self) -> int:
+        return -(-self.rows // PRODUCT_ROWS)
+
+
+def normalised_width(size: int) -> int:
+    """A row of normalised inputs stays in shared memory, with zeros up to this width."""
+    return size + -size % 256
+
+
+def choose_tiling(rows: int, outputs: int, size: int, *, parts: int, normed: bool) -> Tiling:
+    """For `[rows, size]` times `[parts * outputs, size]`."""
+    multiprocessors, tall, columns = target().multiprocessors, rows + -rows % 8, parts * outputs
+    # Where blocks must take turns, one of a pair reads while the other starts or ends.
+    in_pairs = rows <= _FEW_ROWS and columns > _WIDEST * multiprocessors
+    fits = rows <= _FEW_ROWS and 2 * tall * normalised_width(size) <= _MOST_NORMALISED_BYTES
+    normalises = normed and fits and not in_pairs
+    heights = [tall] if normalises else [8, 16, 32, 64] + ([] if interpreting.value else [128])
+
+    def widths(height: int) -> range:
+        unit = 32 if height > PRODUCT_ROWS else 8 * parts
+        return range(_WIDTH_OF_A_PAIR, _WIDTH_OF_A_PAIR + 1) if in_pairs else range(unit, 257, unit)
+
+    def cycles(tiling: Tiling) -> float:
+        """For 16 terms on the busiest multiprocessor: reading from L2, or multiplying."""
+        height, width = tiling[:2]
+        blocks = -(-rows // height) * -(-columns // width)
+        reading = (width + min(height, rows)) * 32 / 36
+        multiplying = tiling.warpgroups * max(width / 2, 16 + width / 4)
+        return -(-blocks // multiprocessors) * (max(reading, multiplying) + 4)
+
+    shapes = ((height, width) for height in heights for width in widths(height))
+    tilings = (_with_stages(*shape, size, normalises, 1 + in_pairs) for shape in shapes)
+    return min(filter(None, tilings), key=cycles)
+
+
+def _with_stages(
+    height: int, width: int, size: int, normalises: bool, blocks: int
+) -> Tiling | None:
+    """The deepest steps that leave stages enough, for so many `blocks` to a multiprocessor."""
+    streamed = [width] if normalises else [width, height]
+    kept = 2 * height * normalised_width(size) if normalises else 0
+    overrun = 2 * LINE * max(PRODUCT_ROWS - height, 0)
+    share = bytes_for_panels(blocks)
+    # All threads take part in each copy, which at the least depth covers 16 rows.
+    for depth in (4 * LINE, 2 * LINE) + (() if any(n % 16 for n in streamed) else (LINE,)):
+        steps, stages = -(-size // depth), (share - kept - overrun) // (2 * sum(streamed) * depth)
+        if stages >= min(steps, _LEAST_STAGES + (depth > LINE)):
+            return Tiling(height, width, depth, min(stages, steps, _MOST_STAGES), normalises)
+    return None

@@ -1,0 +1,1 @@
+"""The kernels that filter, draw from and verify rows of logits."""

@@ -1,0 +1,192 @@
+"""Checkpoints as they are published: adapters, quantised weights and sampling defaults."""
+
+import json
+
+import chex
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from safetensors.numpy import load_file, save_file
+
+import jaxspec as js
+from tests.checkpoints.families import logits_of, random_model
+from tests.checkpoints.files import EMBEDDING, llama_tensors, random_tensors, write_llama
+from tests.models.tiny import full_pass, tiny_model
+
+pytestmark = pytest.mark.filterwarnings("error::UserWarning")
+
+LAYER, PEFT = "model.layers.0.", "base_model.model."
+QUERY, DOWN, HEAD = f"{LAYER}self_attn.q_proj", f"{LAYER}mlp.down_proj", "lm_head.weight"
+
+
+def factors(module, rank, outputs, inputs):
+    shapes = {"A": (rank, inputs), "B": (outputs, rank)}
+    return random_tensors({f"{PEFT}{module}.lora_{x}.weight": shapes[x] for x in shapes})
+
+
+def product(pair):
+    down, up = pair.values()
+    return up @ down
+
+
+@pytest.fixture
+def adapt(tmp_path):
+    """Writes a base and an adapter of it, and returns the adapter's folder."""
+
+    def write(tensors, **config):
+        write_llama(tmp_path / "base")
+        folder = tmp_path / "adapter"
+        folder.mkdir(exist_ok=True)
+        usual = {"peft_type": "LORA", "base_model_name_or_path": str(tmp_path / "base")}
+        usual |= {"r": 2, "lora_alpha": 6, "use_dora": False, "lora_dropout": 0.1}
+        (folder / "adapter_config.json").write_text(json.dumps(usual | config))
+        save_file(tensors, folder / "adapter_model.safetensors")
+        return folder
+
+    return write
+
+
+@pytest.fixture
+def assert_holds(tmp_path):
+    def check(model, changed, **config):
+        write_llama(tmp_path / "wanted", config, llama_tensors() | changed)
+        chex.assert_trees_all_close(model, js.load_model(tmp_path / "wanted"), atol=1e-5)
+
+    return check
+
+
+@pytest.mark.parametrize(("stabilised", "scales"), [(False, (3, 2.5)), (True, (6 / 2**0.5, 5))])
+def test_an_adapter_is_merged(adapt, assert_holds, tmp_path, stabilised, scales):
+    query, down = factors(QUERY, 2, 24, 24), factors(DOWN, 4, 24, 8)
+    norm = np.arange(24, dtype=np.float32)
+    folder = adapt(
+        query | down | {f"{PEFT}model.norm.weight": norm},
+        use_rslora=stabilised,
+        rank_pattern={"proj": 9, r"layers\.\d\.mlp.down_proj": 4},  # The first is no whole name.
+        alpha_pattern={"^model.layers.0.mlp.*": 10, "down_proj": 99},
+        modules_to_save=["norm"],
+    )
+    base, changed = llama_tensors(), {"model.norm.weight": norm}
+    for module, pair, scale in zip((QUERY, DOWN), (query, down), scales, strict=True):
+        changed[f"{module}.weight"] = base[f"{module}.weight"] + np.float32(scale) * product(pair)
+    assert_holds(js.load_model(tmp_path / "base", adapter=folder), changed)
+    assert_holds(js.load_model(folder), changed)
+    (folder / "config.json").write_bytes((tmp_path / "base/config.json").read_bytes())
+    assert_holds(js.load_model(folder), changed)
+
+
+def test_an_adapter_of_one_tied_table_unties_them(adapt, assert_holds):
+    table, untied = llama_tensors()[EMBEDDING], {"tie_word_embeddings": False}
+    head = factors("lm_head", 2, 10, 24)
+    assert_holds(js.load_model(adapt(head)), {HEAD: table + 3 * product(head)}, **untied)
+    shapes = {"A": (2, 10), "B": (24, 2)}
+    pair = random_tensors({f"{PEFT}model.embed_tokens.lora_embedding_{x}": shapes[x] for x in "AB"})
+    model = js.load_model(adapt(pair | {f"{PEFT}model.embed_tokens.base_layer.weight": table}))
+    assert_holds(model, {HEAD: table, EMBEDDING: table + 3 * product(pair).T}, **untied)
+    both = {PEFT + EMBEDDING: -table, PEFT + HEAD: -table}
+    assert_holds(js.load_model(adapt(both)), {EMBEDDING: -table})
+
+
+@pytest.mark.parametrize(
+    ("config", "tensors", "message"),
+    [
+        ({"peft_type": "IA3"}, {}, "peft_type must be one of LORA; got 'IA3'"),
+        ({"use_dora": True}, {}, "use_dora must be off"),
+        ({"target_parameters": ["mlp.experts.down_proj"]}, {}, "target_parameters must be off"),
+        ({"layer_replication": [[0, 1]]}, {}, "layer_replication must be off"),
+        ({"init_lora_weights": "pissa"}, {}, "leaves the base model alone; got 'pissa'"),
+        ({"task_type": "SEQ_CLS"}, {}, "task_type must be CAUSAL_LM"),
+        ({"rank_pattern": {"(": 2}}, {}, "must be a regular expression"),
+        ({"r": 3}, {}, r"lora_A.weight .* must have shape \(3, 24\)"),
+        ({"base_model_name_or_path": None}, {}, r"use load_model\(base, adapter="),
+        ({}, factors("model.layers.1.mlp.up_proj", 2, 8, 24), "no place for, such as .*layers.1"),
+    ],
+)
+def test_other_adapters_are_refused(adapt, config, tensors, message):
+    with pytest.raises(ValueError, match=message):
+        js.load_model(adapt(factors(QUERY, 2, 24, 24) | tensors, **config))
+
+
+def test_an_adapter_needs_safetensors_and_a_base_of_transformers(adapt, tmp_path):
+    folder = adapt(factors(QUERY, 2, 24, 24))
+    js.save_model(tiny_model(), tmp_path / "saved")
+    with pytest.raises(ValueError, match="adapter needs a checkpoint of transformers"):
+        js.load_model(tmp_path / "saved", adapter=folder)
+    with pytest.raises(ValueError, match="is an adapter too"):
+        js.load_model(folder, adapter=folder)
+    (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
+    with pytest.raises(FileNotFoundError, match="never pickles"):
+        js.load_model(folder)
+
+
+def test_fp8_is_widened_block_by_block(tmp_path, assert_holds):
+    def load(**changes):
+        quantisation = {"quant_method": "fp8", "weight_block_size": [16, 3], "fmt": "e4m3"}
+        write_llama(tmp_path, {"quantization_config": quantisation | changes}, tensors)
+        return js.load_model(tmp_path)
+
+    key, scales = f"{DOWN}.weight", np.array([[1, 2, 3], [4, 5, 6]], np.float32)
+    narrow = llama_tensors()[key].astype(jnp.float8_e4m3fn)
+    tensors = llama_tensors() | {key: narrow, f"{key}_scale_inv": scales}
+    by_entry = np.kron(scales, np.ones((16, 3), np.float32))[
+        :24, :8
+    ]  # The last blocks are partial.
+    assert_holds(load(), {key: narrow.astype(np.float32) * by_entry})
+    with pytest.raises(ValueError, match="weight_block_size must be two positive integers"):
+        load(weight_block_size=None)
+    with pytest.raises(ValueError, match=r"quant_method is 'awq'"):
+        load(quant_method="awq")
+    del tensors[f"{key}_scale_inv"]
+    with pytest.raises(ValueError, match=f"lacks the tensor {key}_scale_inv"):
+        load()
+
+
+@pytest.mark.hub
+def test_mxfp4_is_widened_as_transformers_does(tmp_path, torch, transformers):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    theirs, rng = random_model(torch, transformers, "gpt_oss"), np.random.default_rng(0)
+    theirs.save_pretrained(tmp_path)
+    tensors = load_file(tmp_path / "model.safetensors")
+    for name, weight in theirs.named_parameters():
+        if weight.ndim == 3:
+            count, inputs, outputs = tensors.pop(name).shape
+            blocks = rng.integers(256, size=(count, outputs, inputs // 32, 16), dtype=np.uint8)
+            scales = rng.integers(120, 124, blocks.shape[:-1], np.uint8)
+            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
+            weight.copy_(convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)))
+    save_file(tensors, tmp_path / "model.safetensors")
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    tokens = rng.integers(50, size=(1, 24))
+    wanted = logits_of(torch, theirs, tokens)
+    np.testing.assert_allclose(full_pass(js.load_model(tmp_path), tokens), wanted, atol=1e-4)
+
+
+@pytest.mark.parametrize(
+    ("stated", "wanted"),
+    [
+        ({"do_sample": True, "temperature": 0.6, "top_p": 0.95, "top_k": 20}, (0.6, 20, 0.95)),
+        ({"do_sample": True, "repetition_penalty": 1.0, "top_k": None}, ()),
+        ({"min_p": 0.1}, (1, None, None, 0.1)),
+        ({"do_sample": False, "temperature": 0.6}, (0,)),
+        ({"eos_token_id": 2}, (0,)),
+    ],
+)
+def test_sampling_defaults(tmp_path, stated, wanted):
+    write_llama(tmp_path, stated)
+    assert js.load_sampling_params(tmp_path) == js.SamplingParams(*wanted)
+    write_llama(tmp_path, {"temperature": 9})
+    (tmp_path / "generation_config.json").write_text(json.dumps(stated))
+    assert js.load_sampling_params(tmp_path) == js.SamplingParams(*wanted)
+
+
+def test_sampling_defaults_that_cannot_be_kept(adapt, tmp_path):
+    folder, file = adapt(factors(QUERY, 2, 24, 24)), tmp_path / "base/generation_config.json"
+    file.write_text('{"temperature": 0.7, "repetition_penalty": 1.1}')
+    with pytest.warns(UserWarning, match=r"repetition_penalty = 1\.1"):
+        assert js.load_sampling_params(folder) == js.SamplingParams(0.7)
+    file.write_text('{"top_p": 1.5}')
+    with pytest.raises(ValueError, match="cannot be used: top_p must be from 0 to 1"):
+        js.load_sampling_params(folder)

@@ -1,0 +1,195 @@
+"""Products and norms in 16 bits, on both backends, against NumPy in float64."""
+
+import functools
+import itertools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+import jaxspec as js
+from jaxspec.ops.layers.linear import linear, normalise
+from jaxspec.ops.layers.parts import Normalisation
+from pallas_kernels.support import H100, assuming, target
+from tests.gpus import kernels_in
+
+pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
+
+ACTIVATIONS = {
+    None: lambda x: x,
+    "silu": lambda x: x * special.expit(x),
+    "relu": lambda x: np.maximum(x, 0),
+    "gelu": lambda x: x * special.ndtr(x),
+    "gelu_tanh": lambda x: x / 2 * (1 + np.tanh((2 / np.pi) ** 0.5 * (x + 0.044715 * x**3))),
+}
+on_the_kernels = pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+
+
+def make_case(rows, size, outputs, *parts, activation=None, gated=False, dtype=jnp.bfloat16):
+    """A product's arrays and options. Its `parts` are keys of `optional`."""
+    rng, width = np.random.default_rng(0), outputs * (1 + gated)
+
+    def normal(*shape, scale=1.0):
+        return (scale * rng.standard_normal(shape, np.float32)).astype(dtype)
+
+    arrays = {"inputs": normal(rows, size), "weight": normal(width, size, scale=size**-0.5)}
+    optional = {
+        "norm": ("norm", Normalisation(normal(size))),
+        "layer": ("norm", Normalisation(normal(size), normal(size), offset=1.0)),
+        "bias": ("bias", normal(width)),
+        "residual": ("residual", normal(rows, outputs)),
+    }
+    return arrays | dict(map(optional.get, parts)), {"activation": activation, "gated": gated}
+
+
+def run(case, backend, rows=slice(None)):
+    arrays = {k: v[rows] if k in ("inputs", "residual") else v for k, v in case[0].items()}
+    return np.asarray(jax.jit(functools.partial(linear, **case[1], backend=backend))(**arrays))
+
+
+def normalised(x, norm):
+    x = x if norm.bias is None else x - x.mean(axis=1, keepdims=True)
+    x = x / np.sqrt((x**2).mean(axis=1, keepdims=True) + norm.eps) * (norm.weight + norm.offset)
+    return x if norm.bias is None else x + norm.bias
+
+
+def reference(case):
+    arrays, options = jax.tree.map(lambda x: x.astype(float), case[0]), case[1]
+    x = normalised(arrays["inputs"], arrays["norm"]) if "norm" in arrays else arrays["inputs"]
+    x, activation = (
+        x @ arrays["weight"].T + arrays.get("bias", 0),
+        ACTIVATIONS[options["activation"]],
+    )
+    x = activation(x[:, ::2]) * x[:, 1::2] if options["gated"] else activation(x)
+    return x + arrays.get("residual", 0)
+
+
+def assert_close(got, wanted):
+    """Each row on its own, within a few roundings to bfloat16."""
+    error = np.linalg.norm(np.asarray(got, float) - wanted, axis=-1)
+    assert np.all(error < 2**-6.5 * np.linalg.norm(wanted, axis=-1))
+
+
+@pytest.mark.parametrize(
+    "case",
+    [
+        make_case(3, 72, 13, "norm", "bias", activation="silu", gated=True),
+        make_case(18, 264, 24, "layer", "residual", activation="gelu_tanh", dtype=jnp.float16),
+    ],
+    ids=["fused norm", "norm of its own"],
+)
+def test_a_product_matches_the_reference(backend, case):
+    assert_close(run(case, backend), reference(case))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("sizes", "parts", "options"),
+    [
+        ((4096, 14_336), ["norm"], {"activation": "silu", "gated": True}),
+        ((3072, 1024), ["residual"], {}),
+        ((576, 960), ["norm", "bias"], {"activation": "gelu", "dtype": jnp.float16}),
+        ((768, 50_257), ["layer"], {}),
+        ((8200, 1001), ["layer", "bias", "residual"], {"activation": "relu"}),
+    ],
+)
+def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
+    case = make_case(1100, *sizes, *parts, **options)
+    whole = run(case, "pallas")
+    assert_close(whole, reference(case))
+    for rows in (slice(7, 8), slice(3, 14), slice(50, 114), slice(100, 356)):
+        np.testing.assert_array_equal(run(case, "pallas", rows), whole[rows])
+
+
+@pytest.mark.kernels
+@on_the_kernels
+def test_a_fused_norm_has_the_bits_of_one_alone(backend):
+    case = arrays, options = make_case(3, 72, 13, "norm", "bias", activation="silu", gated=True)
+    inputs = js.rms_norm(arrays["inputs"], arrays["norm"].weight, backend=backend)
+    apart = js.linear(inputs, arrays["weight"], bias=arrays["bias"], **options, backend=backend)
+    np.testing.assert_array_equal(apart, run(case, backend))
+
+
+def test_a_norm_matches_the_reference(backend):
+    arrays, _ = make_case(5, 1096, 1, "layer")
+    wanted = normalised(
+        *jax.tree.map(lambda x: x.astype(float), (arrays["inputs"], arrays["norm"]))
+    )
+    assert_close(normalise(arrays["inputs"], arrays["norm"], backend=backend), wanted)
+
+
+@pytest.mark.kernels
+@on_the_kernels
+def test_derivatives_are_those_of_xla_in_float32(backend):
+    arrays, options = make_case(
+        4, 64, 16, "norm", "bias", "residual", activation="silu", gated=True
+    )
+
+    @functools.partial(jax.jit, static_argnames="backend")
+    def derivatives(arrays, backend):
+        def total(arrays):
+            return jnp.sin(linear(**arrays, **options, backend=backend).astype("float32") / 4).sum()
+
+        return jax.jvp(jax.grad(total), (arrays,), (arrays,))
+
+    wanted = derivatives(jax.tree.map(np.float32, arrays), "xla")
+    for got, exact in zip(
+        *map(jax.tree.leaves, (derivatives(arrays, backend), wanted)), strict=True
+    ):
+        assert np.linalg.norm(np.float32(got) - exact) < 2**-5 * np.linalg.norm(exact)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(("rows", "kernels"), [(1, {"linear"}), (2048, {"norm", "linear"})])
+def test_full_sizes_lower(rows, kernels):
+    def up(inputs, weight, scale):
+        return linear(inputs, weight, norm=Normalisation(scale), activation="silu", gated=True)
+
+    shapes = [(rows, 2048), (16_384, 2048), (2048,)]
+    with assuming(H100):
+        assert kernels_in(up, *(jax.ShapeDtypeStruct(s, "bfloat16") for s in shapes)) == kernels
+
+
+def test_any_leading_axes_are_rows():
+    inputs, weight = np.arange(6.0).reshape(1, 2, 3), np.eye(2, 3)
+    assert js.linear(inputs, weight).tolist() == [[[0, 1], [3, 4]]]
+    assert js.linear(inputs[0, 1], weight, residual=np.ones(2)).tolist() == [4, 5]
+    assert js.linear(inputs[:, :0], weight).shape == (1, 0, 2)
+    np.testing.assert_allclose(js.rms_norm(np.array([3.0, -3]), np.array([1.0, 2])), [1, -2], 1e-6)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda x: js.linear(x, x.T), r"weight must have shape \[outputs, inputs\]"),
+        (lambda x: js.linear(x.astype(int), x), "inputs must hold floating-point"),
+        (lambda x: js.linear(x, x, bias=x[0]), r"bias must have shape \(3,\); got \(8,\)"),
+        (lambda x: js.linear(x, x, residual=x), r"residual must have shape \(3, 3\)"),
+        (lambda x: js.linear(x, x, activation="tanh"), "activation must be None or one of"),
+        (lambda x: js.linear(x, x, activation="silu", gated=True), "an even number of rows"),
+        (lambda x: js.linear(x, x[:2], gated=True), "gated needs an activation"),
+        (lambda x: js.linear(x, x, dtype=int), "dtype must be a floating-point type"),
+        (lambda x: js.rms_norm(x, x), r"weight must have shape \(8,\)"),
+        (lambda x: js.rms_norm(x[0, 0], x[0]), "at least one axis"),
+        (lambda x: js.rms_norm(x, x[0], eps=-1), "eps must be"),
+    ],
+)
+def test_bad_input_is_named(call, message):
+    with pytest.raises((ValueError, TypeError), match=message):
+        call(np.ones((3, 8), np.float32))
+
+
+@pytest.mark.kernels
+def test_every_tiling_has_a_step_on_its_way_and_fits_a_block():
+    from pallas_kernels.layers.pipeline import pipeline_memory
+    from pallas_kernels.layers.tiling import choose_tiling
+
+    sizes = (1, 9, 40, 300), (13, 21_900, 30_000, 151_936), (8, 576, 4096, 6144, 8200), (1, 2)
+    with assuming(H100):
+        for *shape, size, parts in itertools.product(*sizes):
+            tiling = choose_tiling(*shape, size, parts=parts, normed=True)
+            assert tiling.stages > 2 or tiling.stages * tiling.depth >= size
+            memory = pipeline_memory(tiling, size, jnp.bfloat16)
+            assert sum(2 * np.prod(each.shape) for each in memory) < H100.shared_memory

@@ -1,0 +1,332 @@
+"""The scheduler's pages, on a table model whose logits show any fault in its keys or values."""
+
+import itertools
+from dataclasses import replace
+from functools import partial
+from types import SimpleNamespace
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec as js
+from jaxspec.decoding.ahead import LOOPS_IN_GRAPHS
+from jaxspec.models.caches.paged_cache import PagedCache
+from jaxspec.ops.layers.xla.pages import copy_pages
+from jaxspec.scheduling.page_pool import PagePool
+from jaxspec.scheduling.paged_caches import PagedCaches
+from tests.decoding.cases import Case, outcomes
+from tests.tables import BUSHY, KeyedModel, TableModel, by_row, noisy_copy, random_model
+
+KEY, GREEDY = jax.random.key(0), js.SamplingParams(0.0)
+PAGE, PAGE_BYTES = 4, 4 * 2 * 2 * 4
+SIZES = {"max_new_tokens": 6, "capacity": 16, "prompt_capacity": 32, "prefill_chunk_size": 3}
+SYSTEM = [1, 2, 3, 4, 0, 1, 2, 3, 3, 2]
+
+
+MODEL, OTHER = (KeyedModel(random_model(seed).table) for seed in (1, 2))
+TWIN = js.ModelDrafter(TableModel(MODEL.table), 2)
+DRAFT = js.ModelDrafter(noisy_copy(MODEL, 0.5), 2)
+
+
+def scheduler(params=GREEDY, model=MODEL, pages=12, **options):
+    sizes = {"batch_size": 3, "page_size": PAGE, "cache_bytes": pages * PAGE_BYTES}
+    return js.Scheduler(KEY, model, params, **SIZES | sizes | options)
+
+
+def greedy(prompt, count=6, model=MODEL):
+    ((tokens, _),) = outcomes(model, Case(tuple(prompt), count))
+    return list(tokens)
+
+
+def run(pool, *prompts):
+    """Checks the prompts' greedy tokens, and returns how many tokens were prefilled for them."""
+    before, given = pool.stats.prefilled_tokens, {pool.add(each): each for each in prompts}
+    for each in pool:
+        assert each.tokens == greedy(given[each.index])
+    assert pool.stats.pages_in_use == 0
+    return pool.stats.prefilled_tokens - before
+
+
+def test_a_prefix_is_stored_and_prefilled_once_even_among_requests_that_join_together():
+    pool = scheduler()
+    prompts = [[*SYSTEM, own, own] for own in range(5)]
+    assert run(pool, *prompts) == len(SYSTEM) + len(prompts)
+    for prompt in prompts[:3]:
+        pool.add(prompt)
+    pool.step()
+    assert pool.stats.pages_in_use == 2 + 3  # Of 12 tokens each, the first 8 lie in shared pages.
+
+
+def test_samples_and_later_turns_prefill_only_what_is_new():
+    pool = scheduler(num_samples=3)
+    assert run(pool, SYSTEM) == len(SYSTEM) - 1
+    assert run(pool, SYSTEM + greedy(SYSTEM) + [4, 4, 4]) == 3
+    assert run(pool, SYSTEM[:7]) == 0
+
+
+def test_the_pages_longest_unused_go_first():
+    pool, (a, b, c, d) = scheduler(), ([first, *SYSTEM] for first in range(4))  # Four pages each.
+    prefilled = [run(pool, each) for each in (a, b, c, a, d, a, c, b)]
+    assert prefilled == [10, 10, 10, 0, 10, 0, 2, 10]  # All of `b` has gone, and the end of `c`.
+
+
+def test_new_weights_drop_the_cached_prefixes():
+    pool = scheduler()
+    run(pool, SYSTEM)
+    pool.set_model(OTHER)
+    pool.add(SYSTEM)
+    assert next(pool).tokens == greedy(SYSTEM, model=OTHER) != greedy(SYSTEM)
+
+
+def test_a_request_that_left_nans_in_its_pages_harms_no_other():
+    model = KeyedModel(MODEL.table.at[:, 4].set(jnp.nan).at[..., 4].add(-99))
+    pool = scheduler(model=model)
+    pool.add([1, *[4] * 30])
+    assert next(pool).finish_reason == js.FinishReason.INVALID
+    pool.add([1, 2, 3])
+    assert next(pool).tokens == greedy([1, 2, 3], model=model)
+
+
+def test_a_draft_models_cache_keeps_up_with_a_prefix_that_the_target_skips():
+    pool = scheduler(drafter=TWIN)
+    run(pool, SYSTEM)
+    pool.add([*SYSTEM, 1, 1])
+    assert next(pool).output.stats.acceptance_rate == 1
+    assert pool.stats.reused_tokens >= len(SYSTEM)
+
+
+def test_a_drafter_that_may_read_the_prompts_states_gets_a_full_prefill_for_each_request():
+    pool = scheduler(drafter=BUSHY, num_samples=2)
+    assert run(pool, SYSTEM, SYSTEM) == 2 * (len(SYSTEM) - 1)
+
+
+def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_runs():
+    pool = scheduler(pages=4)
+    with pytest.raises(ValueError, match=r"of 4 pages of 4 tokens; got 12 \+ 6, .* of 320"):
+        pool.add([*SYSTEM, 1, 1])
+    assert pool.stats.waiting == 0
+    run(scheduler(), [*SYSTEM, 1])
+    pool = scheduler(max_new_tokens=16, prompt_capacity=33)
+    prompts = [[*SYSTEM * 3, 1, own, 2] for own in (0, 1)]  # Each takes the whole pool.
+    for prompt in prompts:
+        pool.add(prompt)
+    assert [each.tokens for each in pool] == [greedy(prompt, 16) for prompt in prompts]
+
+
+@pytest.mark.parametrize("step", ["reserve", "fill", "take_back", "release"])
+def test_an_interruption_at_any_step_loses_no_request_and_no_page(monkeypatch, step):
+    calls, method = itertools.count(), getattr(PagedCaches, step)
+
+    def interrupted(*arguments):
+        if next(calls) == 1:
+            raise KeyboardInterrupt
+        return method(*arguments)
+
+    monkeypatch.setattr(PagedCaches, step, interrupted)
+    pool, done, prompts = scheduler(), [], [[*SYSTEM, own] for own in range(5)]
+    for prompt in prompts:
+        pool.add(prompt)
+    with pytest.raises(KeyboardInterrupt):
+        done += pool
+    done += pool
+    assert [each.tokens for each in done] == [greedy(prompt) for prompt in prompts]
+    check_accounts(pool)
+
+
+def check_accounts(pool):
+    caches = pool._dispatcher.caches
+    pages = caches.pool
+    assert sorted([*pages.users, *pages.idle, *pages.free]) == list(range(pages.size))
+    assert set(caches._pages) == set(pool._dispatcher.batch.jobs.values())
+    held = [page for own in caches._pages.values() for page in own]
+    assert sorted(pages.users.elements()) == sorted(held)
+    assert all(page in pages.index for page in pages.idle)
+    assert not any(page in pages.index for page in pages.free)
+
+
+def play(seed, pool, models):
+    """Random adds, cancels and updates. Returns each sample's request and result, in order."""
+    rng, requests, done, cancelled = np.random.default_rng(seed), {}, {}, set()
+    texts = [SYSTEM]
+
+    def take(completions):
+        for each in completions:
+            assert each.index not in cancelled
+            assert done.setdefault((each.index, each.sample), each) is each
+            texts.append(requests[each.index].prompt + each.tokens)
+
+    for action in rng.choice(5, 120, p=[0.3, 0.45, 0.15, 0.07, 0.03]):
+        if action == 0:
+            start = texts[rng.integers(len(texts))][: rng.integers(28)]
+            prompt = start + rng.integers(5, size=rng.integers(not start, 5)).tolist()
+            request = js.Request(prompt, max_new_tokens=int(rng.integers(17)))
+            requests[pool.add(request)] = request
+        elif action == 1:
+            take(pool.step())
+        elif action == 2 and pool:
+            take([next(pool)])
+        elif action == 3 and requests:
+            index = int(rng.integers(max(len(requests) - 8, 0), len(requests)))
+            is_open = index not in cancelled and not {(index, 0), (index, 1)} <= done.keys()
+            assert pool.cancel(index) == is_open
+            cancelled.add(index)
+        elif action == 4:
+            pool.set_model(models[rng.integers(len(models))])
+        check_accounts(pool)
+    take(pool)
+    check_accounts(pool)
+    assert pool.stats.pages_in_use == 0
+    assert {(i, sample) for i in requests.keys() - cancelled for sample in (0, 1)} <= done.keys()
+    return requests, done
+
+
+@pytest.mark.parametrize("drafter", [None, DRAFT], ids=["plain", "draft"])
+def test_random_use_of_a_tiny_pool_gives_what_slots_give(drafter):
+    options = {"num_samples": 2, "drafter": drafter, "logprobs": True, "params": None}
+    suspensions = reused = 0
+    for seed in range(6):
+        pool = scheduler(**options)
+        requests, done = play(seed, pool, [MODEL])
+        plain = scheduler(**options, paged=False, cache_bytes=None)
+        for request in requests.values():
+            plain.add(request)
+        expected = {(each.index, each.sample): each for each in plain}
+        for place, each in done.items():
+            chex.assert_trees_all_equal(each.output, expected[place].output)
+        suspensions += pool.stats.suspensions
+        reused += pool.stats.reused_tokens
+    assert min(suspensions, reused) > 10
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_random_updates_give_each_token_from_one_model_or_the_other(seed):
+    requests, done = play(seed, scheduler(num_samples=2), [MODEL, OTHER])
+    for (index, _), each in done.items():
+        assert each.finish_reason == js.FinishReason.LENGTH
+        for place, token in enumerate(each.tokens):
+            history = requests[index].prompt + each.tokens[:place]
+            assert token in [model.logits_after(history).argmax() for model in (MODEL, OTHER)]
+
+
+def test_rows_that_outgrow_the_pool_together_are_recomputed_with_the_same_result():
+    pool = scheduler(max_new_tokens=16)
+    for first in range(3):
+        pool.add([first, 1, 2])
+    assert [each.tokens for each in pool] == [greedy([first, 1, 2], 16) for first in range(3)]
+    assert pool.stats.suspensions > 0
+
+
+def test_evicting_a_page_forgets_those_after_it_but_frees_none_in_use():
+    pool = PagePool(2)
+    pool.grow(3)
+    first, second, third = pages = pool.take(3)
+    pool.publish([1, 2, 3, 4, 5], pages)
+    assert pool.index.match([1, 2, 3, 9]) == ([first, second], 3)
+    pool.release([first])
+    pool.release([second])
+    assert sorted(pool.take(2)) == sorted([first, second])
+    assert (pool.available, pool.index.match([1, 2]), pool.users[third]) == (0, ([], 0), 1)
+
+
+def test_pages_hold_the_bits_that_rows_would_and_take_nothing_past_their_table(backend):
+    sizes = {"num_layers": 1, "num_kv_heads": 2, "head_dim": 4, "dtype": jnp.bfloat16}
+    model = SimpleNamespace(supports_pages=True, init_cache=partial(js.KVCache.empty, **sizes))
+    lengths, table = np.int32([3, 7, 3]), np.int32([[4, 1], [2, 0], [3, -1]])
+    paged = PagedCache.without_pages(model, PAGE).grown(5).with_rows(table, lengths)
+    rows = replace(model.init_cache(3, 8), lengths=jnp.asarray(lengths))
+    fresh = jnp.arange(1, 73, dtype=jnp.bfloat16).reshape(3, 3, 2, 4)
+    chosen = [js.PendingKV(fresh, -fresh)], jnp.array([[2, 0], [1, 2], [0, 1]]), jnp.full(3, 2)
+    paged, rows = paged.commit(*chosen, backend=backend), rows.commit(*chosen, backend="xla")
+    layer = by_row(paged.layer(0))
+    np.testing.assert_array_equal(layer.keys[:2], rows.keys[0][:2])
+    np.testing.assert_array_equal(layer.values[2, :, :4], rows.values[0][2, :, :4])
+    assert np.flatnonzero(paged.keys[0][0, 0, :, 0]).tolist() == [3, 4, 15, 19]
+
+
+def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():
+    pytest.importorskip("flax")
+    from tests.models.tiny import full_pass, tiny_hybrid, tiny_model
+
+    model, prompts = tiny_model(), [[*SYSTEM, 7], [*SYSTEM, 8, 9], [*SYSTEM * 2]]
+    pool = js.Scheduler(KEY, model, max_new_tokens=6, batch_size=1, page_size=4, logprobs=True)
+    for prompt in prompts:
+        pool.add(prompt)
+        each = next(pool)
+        tokens = np.resize(prompt + each.tokens, (1, 32))
+        places = np.arange(6) + len(prompt) - 1
+        expected = jax.nn.log_softmax(full_pass(model, tokens))[0, places, np.array(each.tokens)]
+        np.testing.assert_allclose(each.output.raw_logprobs[0, :6], expected, atol=1e-4)
+    assert (pool.stats.reused_tokens, pool.stats.pages) == (20, 24)
+    for unpaged in (model.with_window(4), tiny_hybrid(), random_model(0)):
+        js.Scheduler(KEY, unpaged, max_new_tokens=6, cache_bytes=1).add(SYSTEM)
+
+
+@pytest.mark.filterwarnings("error:Some donated buffers")
+def test_requests_that_start_in_one_call_keep_their_own_settings():
+    requests = [
+        js.Request([n % 5, 1], js.SamplingParams(n / 4, top_k=[n]), stop=js.Stop(eos=[n % 5] * n))
+        for n in range(12)
+    ]
+
+    def tokens(**options):
+        pool = scheduler(pages=40, num_samples=2, **options)
+        for request in requests:
+            pool.add(request)
+        return {(each.index, each.sample): each.tokens for each in pool}
+
+    assert tokens(batch_size=16) == tokens(batch_size=1)
+
+
+@pytest.mark.parametrize("seconds_a_call", [1e-9, 1e9])
+def test_an_accelerator_looks_for_ended_rows_at_strides_whatever_the_clock(
+    monkeypatch, seconds_a_call
+):
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda: False)
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher._SECONDS_A_CALL", seconds_a_call)
+    monkeypatch.setattr("jaxspec.decoding.loop._tests_are_costly", lambda _: True)
+    pool, limits = scheduler(pages=80, batch_size=12), [5, 6, 7, 9, 10, 15, 16]
+    for limit in limits:
+        pool.add(js.Request([1], max_new_tokens=limit))
+    yielded = [(each.tokens, pool.stats.running) for each in pool]
+    # It looks after every third round, and after the one that runs ahead: 6, 7, 8, 11, 12, 15, 16.
+    assert [tokens for tokens, _ in yielded] == [greedy([1], limit) for limit in limits]
+    assert [running for _, running in yielded] == [5, 5, 4, 2, 2, 1, 0]
+
+
+def test_copying_pages_leaves_the_rest_of_the_pool_where_it_is():
+    pool, pages = jnp.zeros((1, 2, 1000 * PAGE, 8)), np.arange(3)
+    copy = jax.jit(copy_pages, static_argnums=3, donate_argnums=0).lower(pool, pages, pages, PAGE)
+    assert copy.compile().memory_analysis().temp_size_in_bytes < pool.nbytes / 10
+
+
+def test_this_xla_knows_the_option_that_lets_a_gpu_run_ahead():
+    assert jax.jit(jnp.negative, compiler_options=LOOPS_IN_GRAPHS)(1) == -1
+
+
+def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
+    class Device:
+        def memory_stats(self):
+            return {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
+
+    with monkeypatch.context() as patch:
+        patch.setattr(jax, "local_devices", lambda: [Device()])
+        pool = scheduler(cache_bytes=None)
+    run(pool, SYSTEM)
+    assert pool.stats.pages == 12
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"cache_bytes": 63}, "cache_bytes must hold at least one page, 64; got 63"),
+        ({"cache_bytes": 1e9}, "cache_bytes must be a Python integer"),
+        ({"page_size": 0}, "page_size must be from 1"),
+        ({"paged": False}, "cache_bytes needs paged=True"),
+    ],
+)
+def test_bad_arguments(options, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        scheduler(**options)

@@ -1,0 +1,155 @@
+"""`score`: its values, its gradient and its memory. Across turns, see test_turns.py."""
+
+from dataclasses import dataclass
+
+import chex
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+
+import jaxspec as js
+from tests import oracle
+from tests.tables import random_model, static
+
+MODEL = random_model(5, context_length=12)
+PROMPTS, CONTINUATIONS = [[1, 2, 3], [4], [0, 1]], [[2, 2], [], [3, 0, 4, 4, 1]]
+KINDS = ("logprobs", "tempered_logprobs", "raw_logprobs")
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Bigram:
+    """Little but a head."""
+
+    embedding: jax.Array
+    unembedding: jax.Array
+    vocab_size: int = static(0)
+    context_length, eos = None, ()
+
+    def init_cache(self, batch_size, capacity):
+        return ()
+
+    def forward(self, cache, block, pending=None, *, layers=()):
+        return js.ModelOutput(self.embed(block.tokens), ())
+
+    def commit(self, cache, pending, nodes, count):
+        return cache
+
+    def embed(self, tokens):
+        return self.embedding[tokens % len(self.embedding)]
+
+    def head(self, hidden):
+        return hidden @ self.unembedding.T
+
+
+def test_each_form_of_continuations_gets_the_references_logprobs():
+    expected = np.zeros((2, 3, 5))
+    for row, (prompt, tokens) in enumerate(zip(PROMPTS, CONTINUATIONS, strict=True)):
+        for place, token in enumerate(tokens):
+            logits = MODEL.logits_after(prompt + tokens[:place])
+            expected[:, row, place] = [np.log(oracle.probs(logits, t)[token]) for t in (0.5, 1)]
+    padded = np.array([row + [-1] * (5 - len(row)) for row in CONTINUATIONS])
+    for given in (CONTINUATIONS, padded):
+        scores = js.score(MODEL, PROMPTS, given, js.SamplingParams(0.5))
+        got = scores.tempered_logprobs, scores.raw_logprobs
+        np.testing.assert_allclose(got, expected, atol=1e-5)
+        np.testing.assert_array_equal(scores.mask, padded >= 0)
+
+
+def test_pieces_give_the_values_and_gradient_of_one_pass_over_all_logits(monkeypatch):
+    from tests.models.tiny import tiny_model
+
+    model = tiny_model(num_layers=1, context_length=512)
+    size = model.vocab_size
+    # The history is longer than a chunk of the cache, and the last piece is short.
+    for name in ("_LOGITS_AT_ONCE", "_LOGITS_AT_ONCE_ON_CPU"):
+        monkeypatch.setattr(f"jaxspec.scoring.score.{name}", 2 * 3 * size)
+    monkeypatch.setattr("jaxspec.scoring.score._SAVED_STATE_BYTES", 2**13)
+    rng = np.random.default_rng(0)
+    started = js.Sequences.start(rng.integers(size, size=(2, 9)), 11, prompt_capacity=250)
+    tokens = js.forward_tokens(started, rng.integers(4, size=(2, 11)))
+    out = js.Generation(**vars(tokens), stats=None)
+    controls = {"params": js.SamplingParams(0.7, top_k=5), "processors": [js.Penalties(2, 1, 1)]}
+
+    def whole(model):
+        return js.rescore(out.align(model(out.history(pad=0))), out, **controls)
+
+    def with_gradient(scoring):
+        def total(model):
+            scores = scoring(model)
+            values = jnp.stack([getattr(scores, kind) for kind in KINDS])
+            return values.sum(), values
+
+        return jax.jit(jax.grad(total, has_aux=True))(model)
+
+    got = with_gradient(lambda model: js.score(model, out, **controls))
+    chex.assert_trees_all_close(got, with_gradient(whole), rtol=1e-4, atol=1e-4)
+
+
+def test_the_head_needs_under_a_gigabyte_forward_and_backward():
+    size, width, processors = 151_936, 512, [js.Penalties(1.1)]
+    weights = (jax.ShapeDtypeStruct((rows, width), jnp.float32) for rows in (64, size))
+    tokens = (jax.ShapeDtypeStruct((8, length), jnp.int32) for length in (1, 4095))
+
+    def loss(model, prompts, continuations):
+        scores = js.score(model, prompts, continuations, js.SamplingParams(0.7), processors)
+        return scores.tempered_logprobs.sum()
+
+    compiled = jax.jit(jax.grad(loss)).lower(Bigram(*weights, size), *tokens).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 10**9
+
+
+@pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])
+@pytest.mark.gpu
+def test_on_the_kernels_equal_logits_give_the_rollouts_bits(dtype):
+    size = 5000
+    table = 3 * jax.random.normal(jax.random.key(1), (size, 64), dtype)
+    model = Bigram(jnp.eye(64, dtype=dtype), table, size)  # Its products are exact.
+    params = js.SamplingParams([0.7, 1.0, 1.3], top_k=[0, 0, 40], top_p=[0.9, 1.0, 0.95])
+    for processors, drafter in (([], js.NgramDrafter()), ([js.Penalties(1.2, 0.3)], None)):
+        controls = {"params": params, "processors": processors, "backend": "pallas"}
+        records = {"max_new_tokens": 16, "logprobs": True, "kept_tokens": 8, "drafter": drafter}
+        out = js.generate(jax.random.key(0), model, PROMPTS, **records, **controls)
+        logits = out.align(model.head(model.embed(out.history(pad=0))))
+        for scores in (js.rescore(logits, out, **controls), js.score(model, out, **controls)):
+            for kind in KINDS:
+                np.testing.assert_array_equal(getattr(scores, kind), getattr(out, kind), kind)
+
+
+def test_a_function_model_is_differentiable_in_its_weights():
+    model = js.FunctionModel(lambda table, tokens: table[tokens], 5, jnp.zeros((5, 5)))
+    gradient = jax.grad(lambda model: js.score(model, [[1]], [[3]]).raw_logprobs.sum())(model)
+    expected = np.zeros((5, 5))
+    expected[1] = np.eye(5)[3] - 0.2
+    np.testing.assert_allclose(gradient.weights, expected, atol=1e-6)
+
+
+def test_traced_faults_score_nan_in_their_own_rows():
+    prompts = np.ones((4, 8), np.int32), np.array([2, 2, 8, 0])
+    tokens = np.array([[1, 2, 9, 9, 9], [1, 9, 0, 0, 0], [1] * 5, [1] * 5]), np.array([2, 2, 5, 1])
+    scores = jax.jit(lambda *given: js.score(MODEL, *given).raw_logprobs)(prompts, tokens)
+    assert np.isnan(scores).sum(axis=1).tolist() == [0, 2, 5, 1]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        ((PROMPTS,), "continuations must be given, unless prompts is a Generation"),
+        ((PROMPTS, [[1]]), "continuations must have an entry for each row, 3; got 1"),
+        (([[1]], [[5]]), "continuations must be ids from 0 to 4; got 5"),
+        (([[]], [[1]]), r"prompts\[0\] is empty"),
+        (([[1] * 5], [[1] * 8]), r"context of 12 tokens; got 5 \+ 8 in row 0"),
+    ],
+)
+def test_bad_arguments(arguments, message):
+    with pytest.raises((TypeError, ValueError), match=message):
+        js.score(MODEL, *arguments)
+
+
+def test_a_generation_brings_its_own_continuations_or_follows_other_prompts():
+    out = js.forward_tokens(js.Sequences.start([[4]] * 3, 5), CONTINUATIONS)
+    with pytest.raises(TypeError, match=r"got SamplingParams\. Pass params= by name"):
+        js.score(MODEL, out, js.SamplingParams())
+    moved, plain = (js.score(MODEL, PROMPTS, each) for each in (out, CONTINUATIONS))
+    np.testing.assert_allclose(moved.raw_logprobs[:, :5], plain.raw_logprobs, atol=1e-6)
