@@ -3,7 +3,6 @@
 import importlib
 from typing import TYPE_CHECKING
 
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass
 from jaxspec.core.jax_utils.export import register_named_tuples
@@ -22,6 +21,7 @@ from jaxspec.core.types import (
     FloatLike,
     IntArrayLike,
     IntLike,
+    JsonValue,
     KeyLike,
     PathLike,
     PerRow,
@@ -32,8 +32,7 @@ from jaxspec.core.types import (
     TokenIds,
     VocabAxis,
 )
-from jaxspec.core.verdict import Verdict
-from jaxspec.core.verifier import Verifier
+from jaxspec.core.verifier import Verdict, Verifier
 from jaxspec.decoding.beam import beam_search
 from jaxspec.decoding.beam_results import Beams
 from jaxspec.decoding.extend import extend

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxspec as js
-from jaxspec.ops.layers.xla.pages import gather_rows
+from jaxspec.ops.layers.xla.cache import gather_rows
 
 VOCAB = 5
 CHECKSUMS = 7

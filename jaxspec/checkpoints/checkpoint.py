@@ -1,16 +1,14 @@
 """Finds a checkpoint's files, in a folder or on the hub, and reads its JSON."""
 
-import importlib
 import json
 import os
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Annotated, Any, TypeAlias
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import import_extra, static_int
 from jaxspec.core.progress import progress_bar
-from jaxspec.core.types import PathLike
+from jaxspec.core.types import JsonObject, PathLike
 
 CONFIG_FILE = "config.json"
 GENERATION_FILE = "generation_config.json"
@@ -18,20 +16,6 @@ WEIGHTS_FILE = "model.safetensors"
 INDEX_FILE = "model.safetensors.index.json"
 MODEL_TYPE = "jaxspec"
 """The `model_type` of the checkpoints that `save_model` writes."""
-
-JsonValue: TypeAlias = Annotated[Any, "JSON"]
-"""Whatever a file put under a key. Its reader checks it."""
-JsonObject: TypeAlias = dict[str, JsonValue]
-
-
-def import_extra(module: str, purpose: str, extra: str = "hf") -> Any:
-    """A module of an extra, or an error that says how to get it."""
-    try:
-        return importlib.import_module(module)
-    except ImportError as error:
-        raise ImportError(
-            f"{purpose} needs {module}: pip install 'jaxspec-decoding[{extra}]'"
-        ) from error
 
 
 def find_checkpoint(

@@ -12,7 +12,6 @@ from jax.typing import DTypeLike
 
 from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
-    JsonObject,
     check_format_version,
     find_checkpoint,
     read_json,
@@ -25,7 +24,7 @@ from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
 from jaxspec.checkpoints.writing import Layout, write_checkpoint
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.types import PathLike
+from jaxspec.core.types import JsonObject, PathLike
 from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.drafting.target_profile import TargetProfile
 

@@ -5,11 +5,11 @@ from typing import NamedTuple
 
 from jaxspec.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
 from jaxspec.checkpoints.architectures.record import Architecture
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue
 from jaxspec.checkpoints.hf_keys import refuse_unsupported, report_the_rest
 from jaxspec.checkpoints.hf_rope import with_rope
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.core.checks import static_int
+from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.models.network.config import TransformerConfig
 
 _TIED = "tie_word_embeddings"

@@ -13,7 +13,6 @@ from jaxspec.checkpoints.checkpoint import (
     INDEX_FILE,
     MODEL_TYPE,
     WEIGHTS_FILE,
-    JsonObject,
     find_checkpoint,
     read_json,
     reading_config,
@@ -27,7 +26,7 @@ from jaxspec.checkpoints.quantised import OpenTensors, tensor_reader
 from jaxspec.checkpoints.saving import from_saved, saved_weight_files
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.tensors import Tensors
-from jaxspec.core.types import PathLike
+from jaxspec.core.types import JsonObject, PathLike
 from jaxspec.models.network.config import TransformerConfig
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")

@@ -13,15 +13,13 @@ from jaxspec.checkpoints.checkpoint import (
     INDEX_FILE,
     MODEL_TYPE,
     WEIGHTS_FILE,
-    JsonObject,
-    JsonValue,
     check_format_version,
     read_json,
 )
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
 from jaxspec.checkpoints.writing import Layout, write_checkpoint
-from jaxspec.core.types import PathLike
+from jaxspec.core.types import JsonObject, JsonValue, PathLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.transformer import Transformer

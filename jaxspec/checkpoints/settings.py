@@ -5,9 +5,8 @@ import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.core.checks import positive
-from jaxspec.core.types import PathLike
+from jaxspec.core.types import JsonValue, PathLike
 
 
 class Settings:

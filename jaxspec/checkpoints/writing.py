@@ -19,7 +19,8 @@ import numpy as np
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from jaxspec.checkpoints.checkpoint import CONFIG_FILE, JsonObject, read_json
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, read_json
+from jaxspec.core.types import JsonObject
 
 _SCRATCH, _LOCK = ".partial-", ".saving"
 _DIGITS = 16

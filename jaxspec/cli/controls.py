@@ -8,7 +8,7 @@ from pathlib import Path
 import jax
 import numpy as np
 
-from jaxspec.checkpoints.checkpoint import JsonObject, read_json
+from jaxspec.checkpoints.checkpoint import read_json
 from jaxspec.cli.counts import count
 from jaxspec.cli.models import LoadedTokenizer, sampling_defaults
 from jaxspec.core.checks import static_int
@@ -16,6 +16,7 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
+from jaxspec.core.types import JsonObject
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
 from jaxspec.processors.constraint import Constraint

@@ -5,10 +5,10 @@ import math
 from collections.abc import Iterable, Sequence
 from typing import TextIO
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue
 from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
+from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.scheduling.jobs import Completion
 
 NO_VALID_TOKEN = "the logits held a NaN, or every token was banned"

@@ -8,9 +8,10 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import NamedTuple, TextIO
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, read_json
+from jaxspec.checkpoints.checkpoint import read_json
 from jaxspec.cli.json_lines import failures_in, finite
 from jaxspec.cli.prompt_file import Entry
+from jaxspec.core.types import JsonObject, JsonValue
 
 _OPENING = b'{"index": '
 # These leave the samples as they are. Each line's prompt is compared instead of the file's name.

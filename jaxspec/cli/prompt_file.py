@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue
+from jaxspec.core.types import JsonObject, JsonValue
 
 FORMATS = ("auto", "text", "jsonl")
 

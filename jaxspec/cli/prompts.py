@@ -5,9 +5,9 @@ import contextlib
 import warnings
 from collections.abc import Iterator
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue
 from jaxspec.cli.models import LoadedTokenizer
 from jaxspec.cli.prompt_file import FORMATS, Entry
+from jaxspec.core.types import JsonObject, JsonValue
 
 SAMPLING = ("temperature", "top_k", "top_p", "min_p")
 SETTINGS = ("max_new_tokens", "stop", *SAMPLING)

@@ -1,6 +1,8 @@
 """Argument checks, whose errors name the argument, what came and what is allowed."""
 
+import importlib
 from collections.abc import Callable
+from types import ModuleType
 from typing import Any
 
 import jax
@@ -135,3 +137,13 @@ def flag(name: str, value: object, hint: str = "") -> bool:
         got = "a traced value" if isinstance(value, Tracer) else repr(value)
         raise TypeError(f"{name} must be True or False; got {got}{hint}")
     return bool(value)
+
+
+def import_extra(module: str, purpose: str, extra: str = "hf") -> ModuleType:
+    """A module of an extra, or an error that says how to get it."""
+    try:
+        return importlib.import_module(module)
+    except ImportError as error:
+        raise ImportError(
+            f"{purpose} needs {module}: pip install 'jaxspec-decoding[{extra}]'"
+        ) from error

@@ -6,9 +6,10 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.sequences import FinishReason
-from jaxspec.core.types import IntArrayLike, IntLike
+from jaxspec.core.types import IntArrayLike, IntLike, TokenIds
 from jaxspec.core.words import IdTables, check_ids, id_table, table_rows
 
 
@@ -71,3 +72,9 @@ def finish_reasons(
     }
     conditions = jnp.broadcast_arrays(*events.values())
     return jnp.select(conditions, [jnp.int32(reason) for reason in events])
+
+
+def as_eos(eos: IntLike | TokenIds | None, vocab_size: int) -> tuple[int, ...]:
+    """The distinct ids in `eos`, which is None, one id or several."""
+    ids = [] if eos is None else np.ravel(np.asarray(eos)).tolist()
+    return tuple(dict.fromkeys(static_int("eos", token, 0, vocab_size - 1) for token in ids))

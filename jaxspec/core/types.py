@@ -73,3 +73,7 @@ PathLike: TypeAlias = str | os.PathLike[str]
 
 PyTree: TypeAlias = Annotated[Any, "pytree"]
 """A pytree that only its owner looks into: a cache, weights, a drafter's or processor's state."""
+
+JsonValue: TypeAlias = Annotated[Any, "JSON"]
+"""Whatever a file put under a key. Its reader checks it."""
+JsonObject: TypeAlias = dict[str, JsonValue]

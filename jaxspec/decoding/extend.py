@@ -21,8 +21,7 @@ from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.turns import begin_turn
 from jaxspec.core.types import AnyArray, Backend, IntLike, PerRowBool, PerRowInt, PyTree, TokenIds
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill_from
-from jaxspec.decoding.samples import explaining_samples
-from jaxspec.decoding.slots import with_room
+from jaxspec.decoding.slots import explaining_samples, with_room
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.replay import Replay, state_after_all

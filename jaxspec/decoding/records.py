@@ -11,7 +11,7 @@ from jaxspec.core.checks import flag, static_int
 from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.types import IntLike
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.decoding.output import Generation
 from jaxspec.ops import Cutoff, Rows
 from jaxspec.ops.logits.weights import logprobs_at

@@ -12,7 +12,7 @@ from jaxspec.core.keys import key_words
 from jaxspec.core.model import Block, Model
 from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.core.types import PerRowBool, PyTree
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.decoding.output import Stats
 from jaxspec.decoding.records import Draws, keeps_records
 from jaxspec.decoding.state import Decoder, DecodingState

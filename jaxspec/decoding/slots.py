@@ -1,11 +1,18 @@
-"""Puts new requests in the rows of a running batch."""
+"""Changes the rows of a state: new requests replace rows, and several samples repeat them."""
+
+import contextlib
+import functools
+from collections.abc import Iterator
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.checks import concrete, require, setting
-from jaxspec.core.types import AnyArray, PerRowInt, PyTree
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.keys import Role, draw_keys
+from jaxspec.core.types import AnyArray, KeyLike, PerRowInt, PyTree
 from jaxspec.core.words import is_tables, pad_table
 from jaxspec.decoding.state import DecodingState, jit_with_state
 
@@ -78,3 +85,33 @@ def _paths(state: DecodingState) -> set[str]:
 _put_in_copy = jit_with_state(_put)
 put_in_place = jit_with_state(_put, donate_argnames="state")
 """`replace_rows`, with its arguments already checked. It consumes the state."""
+
+
+@functools.partial(jit_with_state, static_argnames="count")
+def repeat_rows(state: DecodingState, count: int) -> DecodingState:
+    """Each row `count` times over."""
+    return jax.tree.map(lambda leaf: jnp.repeat(leaf, count, axis=0), state)
+
+
+@jit_on_mesh(["keys"], static_argnames="num_samples")
+def sample_keys(keys: KeyLike, num_samples: int) -> Array:
+    """The keys of several samples of each request, next to each other."""
+    return draw_keys(keys, jnp.arange(num_samples)[None], Role.SAMPLE).reshape(-1)
+
+
+@contextlib.contextmanager
+def explaining_samples(function: str, num_rows: int, settings: PyTree) -> Iterator[None]:
+    """Adds the likely cause to an error, if a setting has an entry a prompt and not a row."""
+    try:
+        yield
+    except ValueError as error:
+        counts = (len(leaf) for leaf in jax.tree.leaves(settings) if jnp.ndim(leaf))
+        count = next((n for n in counts if 1 < n < num_rows and num_rows % n == 0), None)
+        if count is None:
+            raise
+        samples = num_rows // count
+        raise ValueError(
+            f"{error}. Unlike generate, {function} needs an entry for each sample, and output has "
+            f"{num_rows} rows: if they are {count} prompts with num_samples={samples}, repeat "
+            f"each entry {samples} times, as np.repeat(values, {samples}, axis=0) does"
+        ) from error

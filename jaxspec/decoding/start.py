@@ -21,7 +21,7 @@ from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, Py
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.records import Records, keeps_logprobs
-from jaxspec.decoding.samples import repeat_rows, sample_keys
+from jaxspec.decoding.slots import repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
 from jaxspec.ops.backend import backend_scope
 

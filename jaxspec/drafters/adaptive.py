@@ -24,7 +24,7 @@ from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, FloatArrayLike, FloatLike, IntLike, PyTree
 from jaxspec.drafters.shared.acceptance import Acceptance
 from jaxspec.drafters.shared.backlog import Backlog
-from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.settings import static
 
 
 class AdaptiveState(NamedTuple):

@@ -13,10 +13,9 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntLike
-from jaxspec.drafters.shared.features import committed_features, path_steps
-from jaxspec.drafters.shared.fields import static
-from jaxspec.drafters.shared.length import HasLength
+from jaxspec.drafters.shared.hidden_states import committed_features, path_steps
 from jaxspec.drafters.shared.sampled import sampled_chain
+from jaxspec.drafters.shared.settings import HasLength, static
 from jaxspec.models.caches.kv_cache import KVCache
 
 if TYPE_CHECKING:

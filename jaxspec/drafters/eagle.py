@@ -18,9 +18,9 @@ from jaxspec.core.model import Block, Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.shared.dynamic_tree import dynamic_tree
-from jaxspec.drafters.shared.features import committed_features, path_steps
-from jaxspec.drafters.shared.fields import static
+from jaxspec.drafters.shared.hidden_states import committed_features, path_steps
 from jaxspec.drafters.shared.sampled import sampled_chain
+from jaxspec.drafters.shared.settings import static
 from jaxspec.models.caches.kv_cache import KVCache, PendingKV
 
 if TYPE_CHECKING:

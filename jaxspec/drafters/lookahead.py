@@ -14,8 +14,8 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
-from jaxspec.drafters.shared.fields import static
 from jaxspec.drafters.shared.ngram_pool import NgramPool
+from jaxspec.drafters.shared.settings import static
 from jaxspec.speculation.masks import nearest_smaller
 from jaxspec.speculation.merging import merge_prefixes
 

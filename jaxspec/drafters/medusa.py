@@ -15,11 +15,11 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
-from jaxspec.drafters.shared.fields import static
 from jaxspec.drafters.shared.forced import amended_tree
-from jaxspec.drafters.shared.last_hidden import blank_hidden, last_hidden
+from jaxspec.drafters.shared.hidden_states import blank_hidden, last_hidden
 from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
 from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.settings import static
 
 if TYPE_CHECKING:
     from jaxspec.models.drafting.heads import MedusaHeads

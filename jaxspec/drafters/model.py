@@ -17,9 +17,8 @@ from jaxspec.core.protocols import check_protocol
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
-from jaxspec.drafters.shared.fields import static
-from jaxspec.drafters.shared.length import HasLength
 from jaxspec.drafters.shared.sampled import sampled_chain
+from jaxspec.drafters.shared.settings import HasLength, static
 
 
 class _DraftModelState(NamedTuple):

@@ -10,10 +10,9 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.shared.fields import static
 from jaxspec.drafters.shared.forced import amended_chain
-from jaxspec.drafters.shared.lookup import Lookup
-from jaxspec.drafters.shared.matching import LONGEST_NGRAM, match_lengths
+from jaxspec.drafters.shared.lookup import LONGEST_NGRAM, Lookup, match_lengths
+from jaxspec.drafters.shared.settings import static
 
 
 @pytree

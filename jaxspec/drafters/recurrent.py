@@ -16,10 +16,9 @@ from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.shared.fields import static
-from jaxspec.drafters.shared.last_hidden import blank_hidden, last_hidden
-from jaxspec.drafters.shared.length import HasLength
+from jaxspec.drafters.shared.hidden_states import blank_hidden, last_hidden
 from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.settings import HasLength, static
 from jaxspec.speculation.merging import merge_paths
 
 if TYPE_CHECKING:

@@ -18,10 +18,10 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, IntLike
-from jaxspec.drafters.shared.fields import static
 from jaxspec.drafters.shared.forced import amended_tree
 from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
 from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.settings import static
 from jaxspec.speculation.merging import merge_prefixes
 
 # A rough guess at how often each rank is right, which shapes the trees that are given by size.

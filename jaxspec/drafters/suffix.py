@@ -17,10 +17,9 @@ from jaxspec.core.limits import MAX_DEPTH, MAX_ROWS
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntArrayLike, IntLike
-from jaxspec.drafters.shared.fields import static
 from jaxspec.drafters.shared.forced import amended_chain
-from jaxspec.drafters.shared.lookup import Lookup
-from jaxspec.drafters.shared.matching import LONGEST_NGRAM, extend_matches, match_lengths
+from jaxspec.drafters.shared.lookup import LONGEST_NGRAM, Lookup, extend_matches, match_lengths
+from jaxspec.drafters.shared.settings import static
 
 _LEAST_ROOM = 1024
 _VOTING_RANGE = 4  # A match has 4 times the votes of one a token shorter, down to this many.

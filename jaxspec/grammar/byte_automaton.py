@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from jaxspec.checkpoints.checkpoint import import_extra
+from jaxspec.core.checks import import_extra
 from jaxspec.grammar import determinize
 from jaxspec.grammar.limits import MAX_SECONDS, MAX_STATES, too_large
 

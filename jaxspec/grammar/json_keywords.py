@@ -3,7 +3,8 @@
 import json
 import re
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
+from jaxspec.core.checks import import_extra
+from jaxspec.core.types import JsonObject, JsonValue
 
 BY_TYPE = {
     "string": ("minLength", "maxLength", "pattern", "format"),

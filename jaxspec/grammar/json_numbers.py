@@ -4,7 +4,7 @@ import math
 from collections.abc import Iterator
 from fractions import Fraction
 
-from jaxspec.checkpoints.checkpoint import JsonObject
+from jaxspec.core.types import JsonObject
 from jaxspec.grammar.json_keywords import BY_TYPE
 from jaxspec.grammar.regex import either
 

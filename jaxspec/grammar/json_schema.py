@@ -10,7 +10,8 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
+from jaxspec.core.checks import import_extra
+from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.grammar.json_keywords import (
     BY_TYPE,
     as_schema,

@@ -3,7 +3,7 @@
 import json
 import sys
 
-from jaxspec.checkpoints.checkpoint import JsonObject
+from jaxspec.core.types import JsonObject
 from jaxspec.grammar.limits import MAX_STATES, too_large
 from jaxspec.grammar.patterns import Pattern
 from jaxspec.grammar.regex import Characters, either, literal, one_of, repeated

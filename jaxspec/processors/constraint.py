@@ -11,7 +11,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.core.checks import concrete
 from jaxspec.core.jax_utils.modes import jit, scan
 from jaxspec.core.jax_utils.pytree import pytree
@@ -19,7 +18,7 @@ from jaxspec.core.jax_utils.rows import gather, put
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import AnyArray
+from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
 from jaxspec.grammar.json_schema import schema_regex
 from jaxspec.grammar.patterns import pattern_regex

@@ -1,9 +1,15 @@
 """From logits to tokens, masks and probabilities."""
 
 from jaxspec.ops import Candidates, Sample
-from jaxspec.sampling.candidates import sorted_candidates
 from jaxspec.sampling.distribution import TokenLogprobs, probs, softmax, token_logprobs
-from jaxspec.sampling.filters import keep_tokens, mask_logits, min_p, top_k, top_p
+from jaxspec.sampling.filters import (
+    keep_tokens,
+    mask_logits,
+    min_p,
+    sorted_candidates,
+    top_k,
+    top_p,
+)
 from jaxspec.sampling.sample import sample
 
 __all__ = [

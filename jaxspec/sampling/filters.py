@@ -1,10 +1,10 @@
-"""Masks the tokens that the filters drop."""
+"""Masks the tokens that the filters drop, or lists those that they keep."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec import ops
-from jaxspec.core.checks import as_logits, per_row, require, setting
+from jaxspec.core.checks import as_logits, per_row, require, setting, static_int
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.rows import put
 from jaxspec.core.params import SamplingParams
@@ -17,6 +17,7 @@ from jaxspec.core.types import (
     PerRowInt,
     VocabAxis,
 )
+from jaxspec.ops import Candidates
 from jaxspec.ops.logits.weights import valid_params
 from jaxspec.sampling.arguments import checked_rows, checked_vocab_size, row_setting
 
@@ -143,3 +144,24 @@ def _keep_tokens(logits: Array, tokens: Array, count: Array | None, vocab_size: 
     ids = jnp.where(listed & (tokens >= 0), tokens, width)
     kept = put(jnp.zeros_like(logits, bool), ids, True)
     return jnp.where((kept | whole) & (jnp.arange(width) < vocab_size), logits, -jnp.inf)
+
+
+def sorted_candidates(
+    logits: FloatArrayLike,
+    params: SamplingParams | None = None,
+    limit: IntLike = 64,
+    *,
+    vocab_size: IntLike | None = None,
+    vocab_axis: VocabAxis = None,
+    backend: Backend = "auto",
+) -> Candidates:
+    """The first `limit` kept tokens of each row in rank order, with their probabilities.
+
+    Without filters, the logs of these are the top-N log-probs. `limit` is static, and may exceed
+    the vocabulary. The probabilities carry no gradient.
+    """
+    rows = checked_rows(logits, params, vocab_size, backend, vocab_axis)
+    return _select_sorted(rows, limit=static_int("limit", limit, 1))
+
+
+_select_sorted = jit_on_mesh(["rows.logits"], static_argnames="limit")(ops.select_sorted)

@@ -9,8 +9,7 @@ import numpy as np
 from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.reading import Snapshot, fetch_row
-from jaxspec.decoding.samples import repeat_rows
-from jaxspec.decoding.slots import put_in_place, with_room
+from jaxspec.decoding.slots import put_in_place, repeat_rows, with_room
 from jaxspec.decoding.start import Outline
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops.backend import backend_scope

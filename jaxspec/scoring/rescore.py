@@ -17,7 +17,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, FloatArrayLike, IntLike, PyTree
 from jaxspec.decoding.output import Generation
-from jaxspec.decoding.samples import explaining_samples
+from jaxspec.decoding.slots import explaining_samples
 from jaxspec.ops import Cutoff, Rows
 from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.processors.replay import Replay, stop_for

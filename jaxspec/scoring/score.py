@@ -20,7 +20,7 @@ from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import AnyArray, Backend, Prompts, PyTree
 from jaxspec.decoding.round import head_logits
-from jaxspec.decoding.samples import explaining_samples
+from jaxspec.decoding.slots import explaining_samples
 from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.adapters.black_box import BlackBox
 from jaxspec.models.caches.kv_cache import whole_pass

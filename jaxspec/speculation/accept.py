@@ -22,7 +22,7 @@ from jaxspec.core.types import (
     PyTree,
     VocabAxis,
 )
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops import Chain, Rows, Seeds
 from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting

@@ -4,7 +4,7 @@ from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRowInt, VocabAxis
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops import Cutoff, Rows, Seeds
 from jaxspec.speculation.chains import judge_chain_tree
 from jaxspec.speculation.inputs import verifier_arguments

@@ -10,7 +10,7 @@ from jaxspec import ops
 from jaxspec.core.checks import per_row
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PerRowBool
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops import Chain, Cutoff, Rows, Seeds
 from jaxspec.ops.logits.chain import chain_verdict, walk_chain
 from jaxspec.speculation.inputs import certain_rows, sampled_rows

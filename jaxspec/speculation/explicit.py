@@ -11,7 +11,7 @@ from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, PerRowInt
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.speculation.merging import merge_paths
 
 

@@ -16,7 +16,7 @@ from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop, finish_reasons
 from jaxspec.core.types import AnyArray, IntArrayLike
-from jaxspec.core.verdict import LOGPROB_FIELDS, Verdict
+from jaxspec.core.verifier import LOGPROB_FIELDS, Verdict
 from jaxspec.core.words import ends_with
 from jaxspec.sampling import Sample
 

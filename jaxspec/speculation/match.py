@@ -17,7 +17,7 @@ from jaxspec.core.types import (
     PerRowInt,
     VocabAxis,
 )
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops import Cutoff, Rows, Sample, Seeds
 from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments
 

@@ -7,7 +7,7 @@ import numpy as np
 from jaxspec.core.checks import static_int
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntLike
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.speculation.inputs import check_tree
 
 

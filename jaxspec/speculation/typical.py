@@ -17,7 +17,7 @@ from jaxspec.core.types import (
     PerRowInt,
     VocabAxis,
 )
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops import Rows, Seeds, Vocabulary
 from jaxspec.sampling import probs, sample
 from jaxspec.speculation.inputs import has_unknown_child, verifier_arguments

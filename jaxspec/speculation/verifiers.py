@@ -3,8 +3,7 @@
 from collections.abc import Callable
 
 from jaxspec.core.tree import DraftTree
-from jaxspec.core.verdict import Verdict
-from jaxspec.core.verifier import Verifier
+from jaxspec.core.verifier import Verdict, Verifier
 from jaxspec.ops import Cutoff, Rows, Seeds
 from jaxspec.speculation.block import block_rule, verify_block
 from jaxspec.speculation.match import match_rule, verify_match

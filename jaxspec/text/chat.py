@@ -11,7 +11,8 @@ from dataclasses import dataclass
 from types import ModuleType
 from typing import TypeAlias
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, import_extra
+from jaxspec.core.checks import import_extra
+from jaxspec.core.types import JsonObject, JsonValue
 
 Messages: TypeAlias = Sequence[Mapping[str, JsonValue]]
 """A conversation, such as `[{"role": "user", "content": "Hello"}]`."""

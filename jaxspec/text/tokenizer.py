@@ -6,14 +6,8 @@ from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol, SupportsInt, runtime_checkable
 
-from jaxspec.checkpoints.checkpoint import (
-    CONFIG_FILE,
-    MODEL_TYPE,
-    JsonValue,
-    find_checkpoint,
-    read_json,
-)
-from jaxspec.core.types import AnyArray, IntLike, PathLike
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, find_checkpoint, read_json
+from jaxspec.core.types import AnyArray, IntLike, JsonValue, PathLike
 from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
 from jaxspec.text.tokenizer_config import (
     CONFIG_FILES,

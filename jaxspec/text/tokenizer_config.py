@@ -4,7 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue, read_json
+from jaxspec.checkpoints.checkpoint import read_json
+from jaxspec.core.types import JsonObject, JsonValue
 
 _CONFIG, _NAMES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"

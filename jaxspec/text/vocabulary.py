@@ -5,7 +5,8 @@ import json
 import re
 from collections.abc import Iterable, Iterator
 
-from jaxspec.checkpoints.checkpoint import JsonObject, import_extra
+from jaxspec.core.checks import import_extra
+from jaxspec.core.types import JsonObject
 
 _BYTE = re.compile("<0x([0-9A-Fa-f]{2})>")
 _NO_ID = 2**32 - 1

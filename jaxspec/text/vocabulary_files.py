@@ -8,7 +8,9 @@ import json
 import warnings
 from pathlib import Path
 
-from jaxspec.checkpoints.checkpoint import CONFIG_FILE, JsonObject, import_extra, read_json
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, read_json
+from jaxspec.core.checks import import_extra
+from jaxspec.core.types import JsonObject
 from jaxspec.text.chat import import_transformers
 from jaxspec.text.tokenizer_config import TokenizerConfig
 from jaxspec.text.vocabulary import SentencePieceVocabulary, Vocabulary

@@ -10,7 +10,6 @@ from safetensors.numpy import load_file
 
 from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
-    JsonObject,
     check_format_version,
     read_json,
     reading_config,
@@ -18,7 +17,7 @@ from jaxspec.checkpoints.checkpoint import (
 from jaxspec.checkpoints.head_files import checksum, stated_checksum
 from jaxspec.checkpoints.weights import named_weights
 from jaxspec.checkpoints.writing import Layout, write_checkpoint
-from jaxspec.core.types import PyTree
+from jaxspec.core.types import JsonObject, PyTree
 
 FORMAT_VERSION = 1
 _KIND = "jaxspec-training"

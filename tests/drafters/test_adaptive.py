@@ -14,7 +14,7 @@ from jaxspec.decoding import costs, loop
 from jaxspec.drafters.shared.acceptance import Acceptance, fastest
 from tests.compilations import compilations
 from tests.decoding.cases import Case, outcomes
-from tests.drafters.test_conformance import DRAFT, DRAFTERS, TARGET, drafter
+from tests.drafters.registry import DRAFT, DRAFTERS, TARGET, drafter
 from tests.stats import SIGNIFICANCE, p_value
 from tests.tables import BUSHY, table_model
 

@@ -1,4 +1,4 @@
-"""A `Constraint` in the loop. `tests/drafters/test_conformance.py` runs one under every drafter."""
+"""A `Constraint` in the loop. `tests/drafters/registry.py` runs one under every drafter."""
 
 import re
 

@@ -14,7 +14,7 @@ import pytest
 import jaxspec as js
 from jaxspec.decoding.ahead import LOOPS_IN_GRAPHS
 from jaxspec.models.caches.paged_cache import PagedCache
-from jaxspec.ops.layers.xla.pages import copy_pages
+from jaxspec.ops.layers.xla.cache import copy_pages
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.paged_caches import PagedCaches
 from tests.decoding.cases import Case, outcomes

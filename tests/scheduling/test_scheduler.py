@@ -16,7 +16,7 @@ from jaxspec.scheduling import dispatcher
 from jaxspec.scheduling.kinds import Kind
 from tests.compilations import compilations
 from tests.decoding.cases import Case, outcomes
-from tests.decoding.test_slots import (
+from tests.decoding.three_prompts import (
     KEY,
     MODEL,
     OPTIONS,

@@ -2,8 +2,8 @@
 
 from collections.abc import Callable, Sequence
 
-from jaxspec.checkpoints.checkpoint import JsonObject, JsonValue
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.limits import MAX_LAYERS
 

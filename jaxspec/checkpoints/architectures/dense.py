@@ -20,8 +20,8 @@ from jaxspec.checkpoints.architectures.sources import (
     interleave,
     stacked_qkv,
 )
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig
 
 

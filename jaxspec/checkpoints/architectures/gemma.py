@@ -22,8 +22,8 @@ from jaxspec.checkpoints.architectures.sources import (
     gate_and_up,
     separate_qkv,
 )
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
 

@@ -24,8 +24,8 @@ from jaxspec.checkpoints.architectures.sources import (
     pack_qkv,
     qkv_rows,
 )
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import DeltaNetConfig
 

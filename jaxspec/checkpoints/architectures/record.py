@@ -4,8 +4,8 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 
 from jaxspec.checkpoints.architectures.sources import LLAMA_TENSORS, Source
-from jaxspec.checkpoints.checkpoint import JsonObject
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.core.types import JsonObject
 from jaxspec.models.network.config import TransformerConfig
 
 

@@ -6,7 +6,6 @@ from dataclasses import replace
 import numpy as np
 
 from jaxspec.checkpoints.architectures.sources import Wanted, qkv_rows
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.checkpoints.drafters.common import (
     SPECULATORS,
     Plan,
@@ -17,6 +16,7 @@ from jaxspec.checkpoints.drafters.common import (
 )
 from jaxspec.checkpoints.hf_config import TextModel
 from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.core.types import JsonValue
 from jaxspec.models.drafting.block import BlockNetwork
 
 _OUTPUTS, _INPUTS = "target_layer_ids", "aux_hidden_state_layer_ids"

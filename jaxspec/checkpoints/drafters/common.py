@@ -5,9 +5,9 @@ from dataclasses import dataclass, replace
 
 from jaxspec.checkpoints.architectures.common import windows
 from jaxspec.checkpoints.architectures.sources import Source
-from jaxspec.checkpoints.checkpoint import JsonValue
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.core.types import JsonValue
 from jaxspec.models.drafting.draft_network import EMBEDDING, DraftNetwork, as_features
 from jaxspec.models.drafting.target_profile import TargetProfile
 

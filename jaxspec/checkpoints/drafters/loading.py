@@ -6,7 +6,7 @@ from dataclasses import replace
 import jax
 from flax import nnx
 
-from jaxspec.checkpoints.checkpoint import JsonObject, check_format_version, reading_config
+from jaxspec.checkpoints.checkpoint import check_format_version, reading_config
 from jaxspec.checkpoints.drafters.block import plan_deepspec, plan_speculators, plan_z_lab
 from jaxspec.checkpoints.drafters.common import (
     FORMAT_VERSION,
@@ -32,6 +32,7 @@ from jaxspec.checkpoints.saving import saved_weight_files
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.weights import cast, named_weights
 from jaxspec.core.model import Model
+from jaxspec.core.types import JsonObject
 from jaxspec.models.drafting.draft_network import DraftNetwork
 from jaxspec.models.drafting.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.transformer import Transformer

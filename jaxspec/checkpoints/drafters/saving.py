@@ -11,7 +11,6 @@ from flax import nnx
 
 from jaxspec.checkpoints.architectures.common import FULL, SLIDING
 from jaxspec.checkpoints.architectures.sources import LLAMA_TENSORS
-from jaxspec.checkpoints.checkpoint import JsonObject
 from jaxspec.checkpoints.drafters.common import FORMAT_VERSION, OURS, SPECULATORS, Target
 from jaxspec.checkpoints.drafters.loading import SPECULATORS_KINDS
 from jaxspec.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
@@ -20,6 +19,7 @@ from jaxspec.checkpoints.saving import MODEL_LAYOUT, refuse_others
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.weights import cast, named_weights
 from jaxspec.checkpoints.writing import write_checkpoint
+from jaxspec.core.types import JsonObject
 from jaxspec.models.drafting.block import BlockNetwork
 from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.network.config import TransformerConfig

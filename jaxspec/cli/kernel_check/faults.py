@@ -9,7 +9,7 @@ from scipy import stats
 
 from jaxspec.cli.kernel_check.rows import Rows
 from jaxspec.core.types import PyTree
-from jaxspec.core.verdict import LOGPROB_FIELDS, Verdict
+from jaxspec.core.verifier import LOGPROB_FIELDS, Verdict
 from jaxspec.ops import Sample
 
 Run = Callable[[int], PyTree]  # A step's results at a turn.

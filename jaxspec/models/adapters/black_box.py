@@ -11,8 +11,8 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.checks import as_logits, static_int
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.prompts import as_token_rows
+from jaxspec.core.stop import as_eos
 from jaxspec.core.types import IntArrayLike, IntLike, PyTree, TokenIds
-from jaxspec.models.network.eos import as_eos
 
 
 @dataclass(frozen=True, init=False)

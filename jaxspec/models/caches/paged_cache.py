@@ -18,7 +18,7 @@ from jaxspec.core.types import AnyArray, Backend
 from jaxspec.models.caches.kv_cache import NOWHERE, KVCache, LayerCache
 from jaxspec.ops.layers.attention import append
 from jaxspec.ops.layers.operands import Pages
-from jaxspec.ops.layers.xla.pages import copy_pages
+from jaxspec.ops.layers.xla.cache import copy_pages
 
 
 @pytree

@@ -7,9 +7,9 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from jaxspec.core.checks import positive
+from jaxspec.core.stop import as_eos
 from jaxspec.core.types import FloatLike, IntLike, TokenIds
 from jaxspec.models.caches.window import Window, WindowSizes, as_windows
-from jaxspec.models.network.eos import as_eos
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.limits import (
     MAX_CONTEXT,

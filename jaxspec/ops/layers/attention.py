@@ -11,9 +11,9 @@ from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, WindowRule
 from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.shares import Cuts
-from jaxspec.ops.layers.xla.append import append as append_in_xla
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
+from jaxspec.ops.layers.xla.cache import append as append_in_xla
 
 _BY_HEADS = Cuts(
     dict.fromkeys(("groups", "pending.keys", "pending.values"), "b.h")

@@ -3,7 +3,7 @@
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 
 
 def walk_chain(

@@ -11,7 +11,7 @@ from jax import Array, lax
 
 from jaxspec.core.jax_utils.mesh import mesh_of, vary, vary_alike, varying_axes
 from jaxspec.core.types import PyTree
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops.backend import is_partitioned, refuse, runs_unsplit_on_kernels
 from jaxspec.ops.choice import choose
 from jaxspec.ops.logits import xla

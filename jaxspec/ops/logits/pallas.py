@@ -10,7 +10,7 @@ from jax.typing import ArrayLike, DTypeLike
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.keys import REQUEST_TAG, Role, role_tag
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
 from jaxspec.ops.logits.xla.candidates import best_kept
 from pallas_kernels.logits import (

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float
 
 from jaxspec.core.types import PyTree
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops.logits import xla
 from jaxspec.ops.logits.dispatch import Operations, run
 from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree

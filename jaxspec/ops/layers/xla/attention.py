@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.ops.layers.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
-from jaxspec.ops.layers.xla.contract import contract
+from jaxspec.ops.layers.xla.cache import gather_rows
 from jaxspec.ops.layers.xla.heads import (
     by_head,
     group,
@@ -18,7 +18,7 @@ from jaxspec.ops.layers.xla.heads import (
     sink_scores,
     ungroup,
 )
-from jaxspec.ops.layers.xla.pages import gather_rows
+from jaxspec.ops.layers.xla.linear import contract
 from jaxspec.ops.logits.xla.control import on_cpu
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of

@@ -12,7 +12,6 @@ from jaxtyping import Array
 
 from jaxspec.ops.layers.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
 from jaxspec.ops.layers.xla.attention import attend
-from jaxspec.ops.layers.xla.contract import contract
 from jaxspec.ops.layers.xla.heads import (
     by_head,
     group,
@@ -22,6 +21,7 @@ from jaxspec.ops.layers.xla.heads import (
     sink_scores,
     ungroup,
 )
+from jaxspec.ops.layers.xla.linear import contract
 
 _Inputs = tuple[Operands, HeadSettings]
 

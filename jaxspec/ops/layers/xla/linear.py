@@ -7,8 +7,20 @@ from jaxtyping import Array, Float
 
 from jaxspec.core.jax_utils.mesh import compiler_devices
 from jaxspec.ops.layers.parts import Projection, Stream
-from jaxspec.ops.layers.xla.contract import contract
 from jaxspec.ops.logits.xla.control import on_cpu
+
+
+def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
+    """`einsum` into `dtype`. Accelerators would round float32 operands unless told not to."""
+    precision = "highest" if right.dtype == jnp.float32 else None
+    return jnp.einsum(
+        subscripts,
+        left.astype(right.dtype),
+        right,
+        precision=precision,
+        preferred_element_type=dtype,
+    )
+
 
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64

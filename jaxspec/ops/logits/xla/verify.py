@@ -6,7 +6,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.modes import scan
 from jaxspec.core.keys import Role, draw_tag, uniform
-from jaxspec.core.verdict import Verdict
+from jaxspec.core.verifier import Verdict
 from jaxspec.ops.logits.chain import chain_verdict, walk_chain, with_bonus_slot
 from jaxspec.ops.logits.types import Chain, Cutoff, Rows, Seeds
 from jaxspec.ops.logits.xla.distributions import Distributions, left_over

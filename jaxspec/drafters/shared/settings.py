@@ -1,7 +1,13 @@
-"""What follows from a drafter's `length`."""
+"""The settings of a drafter that decide shapes, such as its draft length."""
 
-from dataclasses import Field, replace
-from typing import TYPE_CHECKING, ClassVar, TypeVar
+from dataclasses import Field, field, replace
+from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
+
+
+def static(default: object) -> Any:
+    """A field that is no leaf. `default` is what the constructor takes, not what it stores."""
+    return field(default=default, metadata={"static": True})
+
 
 Same = TypeVar("Same", bound="HasLength")  # Run-time shape checks cannot read `typing.Self`.
 
