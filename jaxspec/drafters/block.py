@@ -41,7 +41,7 @@ class BlockDrafter(HasLength):
         def __init__(self, network: "BlockNetwork", length: IntLike | None = None) -> None: ...
 
     def __post_init__(self) -> None:
-        from jaxspec.models.network import block  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.drafting import block  # Late: `import jaxspec` loads no Flax.
 
         if not isinstance(self.network, block.BlockNetwork):
             raise TypeError(f"network must be a BlockNetwork; got {type(self.network).__name__}")

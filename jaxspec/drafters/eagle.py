@@ -65,7 +65,7 @@ class EagleDrafter:
     paths: int = static(10)
 
     def __post_init__(self) -> None:
-        from jaxspec.models.network import eagle, mtp  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.drafting import eagle, mtp  # Late: `import jaxspec` loads no Flax.
 
         if not isinstance(self.network, eagle.EagleNetwork | mtp.MtpNetwork):
             kind = type(self.network).__name__

@@ -57,7 +57,7 @@ class MedusaDrafter:
         ) -> None: ...
 
     def __post_init__(self) -> None:
-        from jaxspec.models.network import heads  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.drafting import heads  # Late: `import jaxspec` loads no Flax.
 
         if not isinstance(self.heads, heads.MedusaHeads):
             raise TypeError(f"heads must be MedusaHeads; got {type(self.heads).__name__}")

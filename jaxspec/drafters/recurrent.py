@@ -47,7 +47,7 @@ class RecurrentDrafter(HasLength):
     length: int = static(4)
 
     def __post_init__(self) -> None:
-        from jaxspec.models.network import heads  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.drafting import heads  # Late: `import jaxspec` loads no Flax.
 
         if not isinstance(self.head, heads.RecurrentHead):
             raise TypeError(f"head must be a RecurrentHead; got {type(self.head).__name__}")
