@@ -10,6 +10,8 @@ import pytest
 import jaxspec as js
 from tests import public
 
+pytestmark = pytest.mark.quick
+
 # Where a protocol passes around a cache or a state, which only its owner reads.
 OPAQUE = re.compile(
     r"\.\w+\((cache|pending|state)\)|\.(init\w*|commit|prefill|update|advance\w*)\(return\)"

@@ -5,6 +5,8 @@ from jaxtyping import TypeCheckError
 import jaxspec as js
 from jaxspec.core.words import ends_with, table_rows
 
+pytestmark = pytest.mark.quick
+
 
 def test_shapes_are_enforced_inside_the_library():
     with pytest.raises(TypeCheckError, match=r"parameters of .*ends_with"):

@@ -9,6 +9,8 @@ from jaxspec.checkpoints.hf_config import from_transformers
 from jaxspec.checkpoints.settings import Settings
 from tests.checkpoints.files import LLAMA
 
+pytestmark = pytest.mark.quick
+
 FULL, SLIDING = "full_attention", "sliding_attention"
 YARN = {"rope_type": "yarn", "factor": 4}
 LLAMA3 = {"rope_type": "llama3", "factor": 8, "low_freq_factor": 1, "high_freq_factor": 4}

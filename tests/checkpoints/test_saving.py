@@ -12,6 +12,8 @@ from safetensors.numpy import load_file
 import jaxspec as js
 from tests.models.tiny import full_pass, tiny_model
 
+pytestmark = pytest.mark.quick
+
 VERSION_1 = Path(__file__).parent / "version_1"
 VERSION_2 = Path(__file__).parent / "version_2"
 

@@ -5,6 +5,8 @@ import pytest
 from jaxspec.cli.prompt_file import read_prompts
 from jaxspec.cli.prompts import settings
 
+pytestmark = pytest.mark.quick
+
 PROMPTS = ["Où est\u2028le café ?", '  {braces} and "quotes"']
 TEXT = "\n".join(PROMPTS)
 RECORDS = [{"prompt": prompt} for prompt in PROMPTS]

@@ -11,6 +11,8 @@ import pytest
 import jaxspec as js
 from jaxspec.core.jax_utils import export
 
+pytestmark = pytest.mark.quick
+
 LOGITS = np.random.default_rng(0).normal(size=(2, 5)).astype(np.float32)
 
 

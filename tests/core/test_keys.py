@@ -4,6 +4,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 KEY = jax.random.key(0)
 
 

@@ -1,8 +1,11 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxspec as js
+
+pytestmark = pytest.mark.quick
 
 
 def test_scalar_parameters_are_hashable_values():

@@ -10,6 +10,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 TABLE = jnp.eye(3)
 SCALE = 1
 

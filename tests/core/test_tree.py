@@ -5,6 +5,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 
 @jax.jit
 def views(tree):

@@ -7,6 +7,8 @@ import pytest
 import jaxspec as js
 from tests.tables import random_model
 
+pytestmark = pytest.mark.quick
+
 MODEL = random_model(0, context_length=40)
 IDS = np.ones((2, 3), np.int32)
 GOOD = {"key": jax.random.key(0), "model": MODEL, "prompts": [[1, 2], [3]], "max_new_tokens": 4}

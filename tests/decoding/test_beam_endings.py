@@ -8,6 +8,8 @@ import jaxspec as js
 from jaxspec import FinishReason
 from tests.tables import table_model
 
+pytestmark = pytest.mark.quick
+
 V = 8
 # A lower id is always likelier. The last column is padding.
 MODEL = table_model([*-0.1 * np.arange(V), 9], vocab_size=V, eos=(0,))

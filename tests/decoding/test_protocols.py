@@ -13,6 +13,8 @@ from jaxspec.decoding import loop
 from tests.decoding.cases import Case, outcomes
 from tests.tables import BUSHY, VOCAB, FixedDrafter, random_model
 
+pytestmark = pytest.mark.quick
+
 KEY = jax.random.key(0)
 MODEL = random_model(4, eos=(0,), context_length=24)
 

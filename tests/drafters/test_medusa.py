@@ -11,6 +11,8 @@ from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples
 from jaxspec.models.drafting.target_profile import TargetProfile
 from tests.tables import random_model, table_model
 
+pytestmark = pytest.mark.quick
+
 CHOICES = [(0,), (1,), (0, 0), (0, 1), (1, 0)]
 ROOT, A, B, C, D, Z = range(6)
 # The target writes b, c, z after the root.

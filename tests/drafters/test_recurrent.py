@@ -8,6 +8,8 @@ import jaxspec as js
 from jaxspec.models.drafting.target_profile import TargetProfile
 from tests.tables import VOCAB, random_model
 
+pytestmark = pytest.mark.quick
+
 TARGET = random_model(0)
 
 

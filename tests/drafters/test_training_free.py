@@ -12,6 +12,8 @@ from jaxspec.core.processor import as_processors
 from jaxspec.drafters.shared.ngram_pool import NgramPool
 from tests.tables import random_model, table_model
 
+pytestmark = pytest.mark.quick
+
 LETTERS = table_model(np.zeros(26))
 
 

@@ -8,6 +8,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 ROOT = Path(__file__).parents[2]
 NOTEBOOKS = sorted(ROOT.glob("notebooks/*.ipynb"))
 PAGES = sorted([*ROOT.glob("*.md"), *ROOT.glob("docs/**/*.md")])

@@ -13,6 +13,8 @@ from jaxspec.models.network.rotary import rotation
 from jaxspec.testing import check_model
 from tests.models.tiny import SIZES, extend, full_pass, random_heads, reference_logits, tiny_model
 
+pytestmark = pytest.mark.quick
+
 TOKENS = np.random.default_rng(0).integers(16, size=(2, 12))
 OWNING, SHARING = (js.AttentionConfig(num_kv_heads=2, head_dim=4, keys_from=x) for x in (None, 0))
 

@@ -4,6 +4,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 LOGITS = np.zeros((2, 5), np.float32)
 
 

@@ -7,6 +7,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 VOCAB = 10
 process = jax.jit(js.process_logits)
 

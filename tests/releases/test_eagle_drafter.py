@@ -3,10 +3,13 @@
 import jax
 import jax.numpy as jnp
 import numpy as np
+import pytest
 
 import jaxspec as js
 from tests.releases.eagle_drafter import EagleDrafter, chain, empty_cache
 from tests.tables import random_model
+
+pytestmark = pytest.mark.quick
 
 
 @jax.jit

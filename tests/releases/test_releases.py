@@ -7,6 +7,8 @@ import pytest
 
 from tests.releases.interface import FOLDER, interface
 
+pytestmark = pytest.mark.quick
+
 
 @pytest.fixture(scope="module")
 def now():

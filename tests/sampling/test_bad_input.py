@@ -4,6 +4,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 KEY, LOGITS = jax.random.key(0), np.zeros((2, 5), np.float32)
 KEYS = jax.random.split(KEY, 2)
 

@@ -8,6 +8,8 @@ import pytest
 import jaxspec as js
 from tests.rows import padded, per_row
 
+pytestmark = pytest.mark.quick
+
 KEY = jax.random.key(0)
 HALVING = np.log([0.5, 0.25, 0.125, 0.125])
 INF, NAN = np.inf, np.nan

@@ -2,8 +2,11 @@
 
 import jax
 import numpy as np
+import pytest
 
 import jaxspec as js
+
+pytestmark = pytest.mark.quick
 
 LOGITS = np.arange(12, dtype=np.float32).reshape(2, 6)
 

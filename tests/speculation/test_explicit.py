@@ -4,6 +4,8 @@ import pytest
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 R, A, B, C, D = range(5)
 PATHS = [[R, A, B], [R, A, C], [R, D, B]]
 

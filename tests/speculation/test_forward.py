@@ -7,6 +7,8 @@ import pytest
 import jaxspec as js
 from jaxspec import FinishReason
 
+pytestmark = pytest.mark.quick
+
 forward = jax.jit(js.forward_tokens)
 EOS, STOP_WORD, LENGTH, INVALID = map(FinishReason, range(1, 5))
 RUNNING = FinishReason.RUNNING

@@ -8,6 +8,8 @@ import pytest
 import jaxspec as js
 from tests.stats import assert_distribution
 
+pytestmark = pytest.mark.quick
+
 ROWS = 100_000
 KEY = jax.random.key(0)
 P, Q = np.array([0.1, 0.5, 0.4]), np.array([0.6, 0.35, 0.05])

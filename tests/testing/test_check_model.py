@@ -11,6 +11,8 @@ import pytest
 import jaxspec as js
 from jaxspec.testing import check_model
 
+pytestmark = pytest.mark.quick
+
 V = 11
 TABLE = np.random.default_rng(0).normal(size=(V, V)).astype(np.float32)
 

@@ -4,6 +4,8 @@ from hypothesis import strategies as st
 
 import jaxspec as js
 
+pytestmark = pytest.mark.quick
+
 
 class Pieces:
     """Tokens are byte strings, and the text loses its leading space, as in SentencePiece."""

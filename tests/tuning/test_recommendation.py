@@ -9,6 +9,8 @@ from jaxspec.tuning.forecast import tokens_per_round
 from jaxspec.tuning.report import Trial
 from tests.tables import random_model
 
+pytestmark = pytest.mark.quick
+
 
 def trial(name, drafter, rate, seconds):
     """Each draft passes with probability `rate`."""
