@@ -11,7 +11,7 @@ from jaxspec.core.keys import Role, draw_keys
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
-from jaxspec.core.protocols import check_protocol
+from jaxspec.core.protocols import ReadsLayers, ReadsPromptStates, check_protocol, implements
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
@@ -115,13 +115,13 @@ class Drafter(Protocol):
     replaced through the state alone, so `init` puts there every setting that differs by row.
     `prefill` and `update` leave a row as it is where `seen.count` is 0.
 
-    A drafter that reads inner hidden states names them in an attribute `target_layers`, a tuple.
-    One whose `prefill` needs the target's hidden states at no token but the last that it is given
-    may say so with `reads_prompt_states = False`, so that the target need not run a cached prefix.
+    It may also have these, which `jaxspec.core.protocols` declares:
 
-    `Adaptive` uses two methods, if they exist. `shortened(length)` gives a copy of that
-    `max_depth`, which runs on the same state. `confidences(tree)` gives `[B, max_depth]` for a tree
-    that it proposed: the chance that each depth is accepted, if those before it are.
+    - `target_layers`, a tuple of the layers whose hidden states it reads.
+    - `reads_prompt_states = False`, if `prefill` needs the target's hidden states only at the last
+      token that it is given. The target then need not run a cached prefix.
+    - `shortened(length)` and `confidences(tree)`, for `Adaptive`.
+    - `max_length`, the greatest `length` that `tune` may try.
     """
 
     @property
@@ -150,7 +150,7 @@ class Drafter(Protocol):
 
 
 def check_drafter(drafter: Drafter) -> None:
-    """Raises unless the argument `drafter` is one."""
+    """Raises TypeError unless the argument `drafter` follows the `Drafter` protocol."""
     if isinstance(drafter, Model):
         raise TypeError("drafter must be a Drafter; got a model. Pass ModelDrafter(model)")
     check_protocol("drafter", drafter, Drafter)
@@ -158,9 +158,9 @@ def check_drafter(drafter: Drafter) -> None:
 
 def target_layers(drafter: Drafter | None) -> tuple[int, ...]:
     """The layers whose hidden states a drafter reads; none without a drafter."""
-    return tuple(getattr(drafter, "target_layers", ()))
+    return tuple(drafter.target_layers) if implements(drafter, ReadsLayers) else ()
 
 
 def reads_prompt_states(drafter: Drafter) -> bool:
-    """Whether the target must run a whole prompt for this drafter. So it must, unless told."""
-    return getattr(drafter, "reads_prompt_states", True)
+    """Whether the target must run a whole prompt for this drafter; by default it must."""
+    return drafter.reads_prompt_states if implements(drafter, ReadsPromptStates) else True

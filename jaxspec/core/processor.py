@@ -1,8 +1,9 @@
 """The processor protocol: what changes logits, or parameters, according to a row's history."""
 
+import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, runtime_checkable
+from typing import Protocol, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -12,13 +13,21 @@ from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import check_batch_first, gather, map_nodes, put, select
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.protocols import check_protocol
+from jaxspec.core.protocols import (
+    AdvancesThrough,
+    AmendsDrafts,
+    AppliesToTree,
+    ChecksVocabulary,
+    TakesKeys,
+    check_protocol,
+    implements,
+)
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
 
-# A few steps in a row fuse with `apply`, so no state is stored for each node.
+# Unrolled calls of `advance` fuse with `apply`, so that no state is stored for each node.
 _UNROLL = 8
 
 _Edited = tuple[Array, SamplingParams]
@@ -32,15 +41,12 @@ class Processor(Protocol):
     replaced through the state alone, so `init` puts there every setting that differs by row.
     Under speculation the state branches at every node, and rejected drafts leave no trace in it.
 
-    For speed, it may also have either of these, which must give what `advance` and `apply` would:
+    It may also have these, which `jaxspec.core.protocols` declares:
 
-    - `advance_through(state, tokens)`: the state after `[B, M]` tokens, skipping those below 0.
-    - `apply_to_tree(state, drafts, logits, params)`: `apply` at every node, for `[B, N, V]` logits
-      and `[B, N]` parameters. `drafts[b, n]` are the tokens since `state`, then -1.
-
-    One that knows what must come next may tell drafters, with `amend_drafts(state, drafts)`: the
-    `[B, N, K]` paths of drafts that follow `state`, with better tokens where it has any, also for
-    a -1. Each token may depend only on itself and those before it.
+    - A parameter `keys` in `init`, which then gets each row's request key.
+    - `check(vocab_size)`, which refuses bad settings before they are traced.
+    - `advance_through` and `apply_to_tree`, fast paths that give what `advance` and `apply` would.
+    - `amend_drafts`, which tells drafters what must come next.
     """
 
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> PyTree:
@@ -65,11 +71,20 @@ class ProcessorChain:
 
     processors: tuple[Processor, ...] = ()
 
-    def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> tuple[PyTree, ...]:
-        states = tuple(each.init(sequences, stop, vocab_size) for each in self.processors)
-        for each, state in zip(self.processors, states, strict=True):
-            check_batch_first(f"{type(each).__name__}'s state", state, len(sequences.tokens))
-        return states
+    @property
+    def takes_keys(self) -> bool:
+        """Whether `init` needs the rows' request keys."""
+        return any(map(_takes_keys, self.processors))
+
+    def check(self, vocab_size: int) -> None:
+        for each in self.processors:
+            if implements(each, ChecksVocabulary):
+                each.check(vocab_size=vocab_size)
+
+    def init(
+        self, sequences: Sequences, stop: Stop, vocab_size: int, keys: Array | None = None
+    ) -> tuple[PyTree, ...]:
+        return tuple(_init(each, sequences, stop, vocab_size, keys) for each in self.processors)
 
     def advance(self, state: PyTree, token: Int[Array, " B"]) -> tuple[PyTree, ...]:
         pairs = zip(self.processors, state, strict=True)
@@ -102,8 +117,8 @@ class ProcessorChain:
     def amend_drafts(self, state: PyTree, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
         """Paths of drafts from the root, as each processor that can has amended them."""
         for each, own in zip(self.processors, state, strict=True):
-            if amend := getattr(each, "amend_drafts", None):
-                drafts = amend(own, drafts)
+            if implements(each, AmendsDrafts):
+                drafts = each.amend_drafts(own, drafts)
         return drafts
 
     def _in_turn(
@@ -131,8 +146,9 @@ def apply_at_nodes(
     params: SamplingParams,
 ) -> _Edited:
     """A processor's `apply_to_tree`, or the same from its other methods if it has none."""
-    if hook := _hook(processor, "apply_to_tree"):
-        return hook(state, drafts, logits, params)
+    # A chain's own `apply_to_tree` takes a tree, not paths of drafts.
+    if not isinstance(processor, ProcessorChain) and implements(processor, AppliesToTree):
+        return processor.apply_to_tree(state, drafts, logits, params)
 
     def at_node(drafts: Array, logits: Array, params: SamplingParams) -> _Edited:
         return _apply(processor, _advance_through(processor, state, drafts), logits, params)
@@ -143,16 +159,75 @@ def apply_at_nodes(
 def flag_unless(
     valid: Bool[Array, "..."], logits: Float[Array, "..."], params: SamplingParams
 ) -> tuple[Float[Array, "..."], SamplingParams]:
-    """Makes the draws of rows whose traced settings are invalid not `ok`.
+    """Flags the rows that are not `valid`, so that their draws have `ok = False`.
 
-    One NaN logit does that without a pass over the row, but a later ban could hide it. A NaN
-    temperature lasts, and by that the chain restores the logit.
+    It writes one NaN logit, which needs no pass over the row. A later processor could overwrite
+    that logit, so it also sets the temperature to NaN, from which the chain writes it again.
     """
     rows = logits.shape[:-1]
     valid, params = per_row("valid", valid, rows), params.broadcast(rows)
     flagged = params.replace(temperature=jnp.where(valid, params.temperature, jnp.nan))
     first = jnp.where(valid, logits.shape[-1], 0)[..., None]
     return put(logits, first, jnp.nan), flagged
+
+
+def init_samples(
+    chain: ProcessorChain, sequences: Sequences, stop: Stop, vocab_size: int, keys: Array
+) -> tuple[PyTree, ...]:
+    """`chain.init` for several samples of each prompt, which stand next to each other.
+
+    Each processor's `init` sees a row for every sample, as it does when `score` replays them.
+
+    Args:
+        sequences: A row for each prompt, like `stop`.
+        keys: The request key of each sample.
+    """
+    num_prompts = len(sequences.tokens)
+
+    def repeat(leaf: Array) -> Array:
+        by_prompt = jnp.shape(leaf)[:1] == (num_prompts,)
+        return jnp.repeat(leaf, len(keys) // num_prompts, axis=0) if by_prompt else leaf
+
+    samples = jax.tree.map(repeat, (sequences, stop))
+
+    def init(processor: Processor) -> PyTree:
+        # A processor does not say which of its arrays have an entry for each prompt. If any has,
+        # its `init` fails on the samples' rows until those arrays are repeated too.
+        with contextlib.suppress(Exception):
+            return _init(processor, *samples, vocab_size, keys)
+        with contextlib.suppress(Exception):
+            return _init(jax.tree.map(repeat, processor), *samples, vocab_size, keys)
+        # Its settings fit only the prompts' rows, or they are wrong and this raises.
+        states = map_nodes(
+            lambda keys: _init(processor, sequences, stop, vocab_size, keys),
+            keys.reshape(num_prompts, -1),
+        )
+        return jax.tree.map(lambda leaf: leaf.reshape(len(keys), *leaf.shape[2:]), states)
+
+    return tuple(map(init, chain.processors))
+
+
+def _init(
+    processor: Processor, sequences: Sequences, stop: Stop, vocab_size: int, keys: Array | None
+) -> PyTree:
+    name = type(processor).__name__
+    if not _takes_keys(processor):
+        state = processor.init(sequences, stop, vocab_size)
+    elif keys is None:
+        raise ValueError(
+            f"{name}.init takes keys, but these rows have none. beam_search has no keys, and score "
+            "finds them only in a Generation that was drawn with such a processor"
+        )
+    else:
+        state = cast(TakesKeys, processor).init(sequences, stop, vocab_size, keys=keys)
+    check_batch_first(f"{name}'s state", state, len(sequences.tokens))
+    return state
+
+
+def _takes_keys(processor: Processor) -> bool:
+    if isinstance(processor, ProcessorChain):
+        return processor.takes_keys
+    return implements(processor, TakesKeys)
 
 
 def _apply(processor: Processor, state: PyTree, logits: Array, params: SamplingParams) -> _Edited:
@@ -168,8 +243,8 @@ def _apply(processor: Processor, state: PyTree, logits: Array, params: SamplingP
 def _advance_through(processor: Processor, state: PyTree, tokens: Int[Array, "B M"]) -> PyTree:
     if not tokens.shape[1]:
         return state
-    if hook := _hook(processor, "advance_through"):
-        return hook(state, tokens)
+    if implements(processor, AdvancesThrough):
+        return processor.advance_through(state, tokens)
 
     def advance(state: PyTree, token: Array) -> tuple[PyTree, None]:
         return select(token >= 0, processor.advance(state, jnp.maximum(token, 0)), state), None
@@ -177,27 +252,17 @@ def _advance_through(processor: Processor, state: PyTree, tokens: Int[Array, "B 
     return jax.lax.scan(advance, state, tokens.T, unroll=_UNROLL)[0]
 
 
-def _hook(processor: Processor, name: str) -> Callable[..., PyTree] | None:
-    """An optional method. One that is inherited would pass over what a subclass has changed."""
-    if isinstance(processor, ProcessorChain):  # Its `apply_to_tree` takes a tree, not drafts.
-        return None
-    return getattr(processor, name) if name in vars(type(processor)) else None
-
-
 def as_processors(
     processors: Sequence[Processor] | ProcessorChain, vocab_size: int | None = None
 ) -> ProcessorChain:
-    """The argument `processors`, checked.
-
-    Under `jit` a processor's settings are traced, so one that names token ids may also have a
-    method `check(vocab_size)`, which is called here, before that.
-    """
+    """The argument `processors`, checked. Call it outside `jit`, where settings have values."""
     if isinstance(processors, ProcessorChain):
-        return processors
+        processors = processors.processors
     if not isinstance(processors, list | tuple):
         raise TypeError(f"processors must be a list; got {type(processors).__name__}")
     for index, each in enumerate(processors):
         check_protocol(f"processors[{index}]", each, Processor)
-        if vocab_size is not None and (check := getattr(each, "check", None)):
-            check(vocab_size)
-    return ProcessorChain(tuple(processors))
+    chain = ProcessorChain(tuple(processors))
+    if vocab_size is not None:
+        chain.check(vocab_size)
+    return chain

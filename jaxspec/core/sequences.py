@@ -107,6 +107,11 @@ class Sequences:
         return _start(tokens, lengths, limits, capacity, logprobs, vocab_size, context_length)
 
     @property
+    def request_keys(self) -> Array | None:
+        """`[B]`: the rows' keys, in a `Generation` whose processors took them; otherwise None."""
+        return None
+
+    @property
     def running(self) -> Bool[Array, " B"]:
         """Which rows have not finished."""
         return jnp.equal(self.finish_reason, int(FinishReason.RUNNING))

@@ -56,7 +56,7 @@ class LogitBias:
             )
 
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> Array:
-        self.check(vocab_size)
+        LogitBias.check(self, vocab_size)  # A subclass may use the name for something else.
         batch_size, bias = len(sequences.tokens), self.bias
         if len(bias) not in (1, batch_size):
             raise ValueError(f"bias must be shared or one a row, {batch_size}; got {len(bias)}")

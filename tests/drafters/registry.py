@@ -13,7 +13,6 @@ from flax import nnx
 import jaxspec as js
 from tests.decoding.cases import Case
 from tests.models.tiny import random_like
-from tests.releases.eagle_drafter import EagleDrafter
 from tests.tables import VOCAB, StatelessDrafter, noisy_copy, random_model
 
 BATCH, LARGE_BATCH, CAPACITY, PROMPT_CAPACITY = 80, 2048, 16, 8
@@ -82,14 +81,13 @@ DRAFTERS = {
         fresh(js.MedusaHeads), [(0,), (1,), (0, 0), (0, 1), (1, 0)], by_row(6, 3, 1)
     ),
     "recurrent": lambda: js.RecurrentDrafter(fresh(js.RecurrentHead), paths=3, length=2),
-    "eagle": lambda: jax.jit(EagleDrafter.create)(jax.random.key(0), TARGET),
     "eagle3": lambda: js.EagleDrafter(network(js.EagleNetwork, [0, -1]), length=3),
     "mtp_tree": lambda: js.EagleDrafter(network(js.MtpNetwork), length=3, tree=12, paths=3),
     "dspark": lambda: js.BlockDrafter(
         network(js.BlockNetwork, [0, 1], block_size=4, mask_token=0, markov_rank=2)
     ),
 }
-CHAINS = ["model", "ngram", "suffix", "eagle", "eagle3", "dspark"]
+CHAINS = ["model", "ngram", "suffix", "eagle3", "dspark"]
 OTHERS = {"plain": lambda: None, "siblings": lambda: SiblingDrafter(DRAFT.table[0])}
 
 every_drafter = pytest.mark.parametrize("name", DRAFTERS)

@@ -190,7 +190,7 @@ LARGE_SAMPLES = {
     ("ngram", "match"): 16,
     ("siblings", "auto"): 32,
     ("model", "block"): 32,
-    ("eagle", "rejection"): 4,
+    ("eagle3", "rejection"): 4,
 }
 PAIRS = [
     *itertools.product(DRAFTERS, ["match"]),

@@ -33,6 +33,7 @@ STORED_NAMES = {
     "Generation": "jaxspec.decoding.output:Generation",
     "HybridCache": "jaxspec.models.network.layer_caches:HybridCache",
     "KVCache": "jaxspec.models.network.kv_cache:KVCache",
+    "KeyedGeneration": "jaxspec.decoding.output:KeyedGeneration",
     "LayerCache": "jaxspec.models.network.kv_cache:LayerCache",
     "Learner": "jaxspec.training.learner:Learner",
     "LogitBias": "jaxspec.processors.bias:LogitBias",
