@@ -1,18 +1,39 @@
-"""Compares drawn outputs with the enumerated groups, and puts a difference into words."""
+"""Compares drawn outputs with their probabilities by Pearson's test, and describes a misfit."""
 
 import functools
+import math
 from collections import defaultdict
 
 import numpy as np
+from scipy import special, stats
 
-from jaxspec.testing.chi_square import rejects
 from jaxspec.testing.enumeration import Group
+
+SMALLEST_MEAN = 32
+"""A group must expect this many samples, or the statistic is not close to chi-square."""
 
 _CHOICES_SHOWN = 6
 
 
+def rejects(counts: np.ndarray, probabilities: np.ndarray, level: float) -> bool:
+    """Whether Pearson's test rejects `probabilities`, at the significance `level`."""
+    if len(counts) == 1:  # There is no degree of freedom, and SciPy would reject any rounding.
+        return False
+    return bool(stats.chisquare(counts, probabilities * counts.sum()).pvalue < level)
+
+
+def visible_distance(num_groups: int, samples: int, level: float, miss: float) -> float:
+    """The total variation distance that `rejects` overlooks with a chance of `miss` at most."""
+    if num_groups == 1:
+        return 1.0
+    freedom = num_groups - 1
+    noncentrality = special.chndtrinc(stats.chi2.isf(level, freedom), freedom, miss)
+    # However a distance d is spread over the groups, the noncentrality is at least 4 n d².
+    return min(1.0, math.sqrt(noncentrality / (4 * samples)))
+
+
 def difference(outputs: np.ndarray, groups: list[Group], level: float) -> str | None:
-    """What shows that the rows of `outputs` were not drawn as `groups` say, if anything does."""
+    """The evidence, in words, that `outputs` do not follow `groups`; None if there is none."""
     membership = _membership(outputs, groups)
     if (membership < 0).any():
         return _impossible(outputs[membership < 0][0].tolist(), groups)
@@ -50,7 +71,7 @@ def _impossible(output: list[int], groups: list[Group]) -> str:
 
 
 def _clearest_bias(counts: np.ndarray, groups: list[Group]) -> str:
-    """Of the groups and all their prefixes, the one whose share is most surely wrong."""
+    """Describes the group, or the prefix of groups, whose share of the outputs fits worst."""
     shares = defaultdict(lambda: np.zeros(2))
     for count, (probability, prefix, choices) in zip(counts, groups, strict=True):
         starts = [str([*prefix[: end + 1]]) for end in range(len(prefix))]
@@ -59,10 +80,10 @@ def _clearest_bias(counts: np.ndarray, groups: list[Group]) -> str:
             starts.append(f"{[*prefix]} and then one of {listed}")
         for start in starts:
             shares[start] += count / counts.sum(), probability
-    start = max(shares, key=lambda start: _surprise(*shares[start]))
+    start = max(shares, key=lambda start: _squared_z_score(*shares[start]))
     seen, wanted = shares[start]
     return f"{seen:.2%} of {counts.sum()} outputs start with {start}, and {wanted:.2%} should"
 
 
-def _surprise(seen: float, wanted: float) -> float:
+def _squared_z_score(seen: float, wanted: float) -> float:
     return (seen - wanted) ** 2 / max(wanted * (1 - wanted), 1e-9)

@@ -15,7 +15,7 @@ from jaxspec.core.types import PyTree
 
 # Logits or shares this close could come out in either order in float32.
 _ROUNDING = 2e-4
-_ROWS_A_PASS = 32
+_BATCH_SIZE = 32
 
 
 class Case(NamedTuple):
@@ -51,7 +51,7 @@ def enumerate_groups(
     groups: dict[Case, list[Group]] = {case: [] for case in cases}
     frontier = [(case, Group(1.0)) for case in groups]
     while frontier:
-        batch, frontier = frontier[:_ROWS_A_PASS], frontier[_ROWS_A_PASS:]
+        batch, frontier = frontier[:_BATCH_SIZE], frontier[_BATCH_SIZE:]
         texts = [case.prompt + group.prefix for case, group in batch]
         for (case, group), logits in zip(batch, _next_logits(model, texts, width), strict=True):
             kept = _kept(logits, case, group.prefix)
@@ -68,7 +68,7 @@ def enumerate_groups(
 
 
 def _split(group: Group, tokens: np.ndarray, probs: np.ndarray, floor: float) -> Iterator[Group]:
-    """`group` by its next token. Rare tokens are pooled with their neighbours in rank."""
+    """Splits `group` by its next token. Rare tokens are pooled with their neighbours in rank."""
     mass, start = np.append(0, np.cumsum(group.probability * probs)), 0
     while start < len(tokens):
         end = int(np.searchsorted(mass, mass[start] + floor))
@@ -85,7 +85,10 @@ def _split(group: Group, tokens: np.ndarray, probs: np.ndarray, floor: float) ->
 def _kept(
     logits: np.ndarray, case: Case, output: tuple[int, ...]
 ) -> tuple[np.ndarray, np.ndarray] | None:
-    """The tokens that can follow `output`, best first, and their probabilities; None if unsure."""
+    """The tokens that can follow `output`, best first, and their probabilities.
+
+    None if rounding could change which tokens the filters keep.
+    """
     if not np.isfinite(logits.max()):
         raise ValueError(
             f"target must give finite logits; got {logits.max()} after {[*case.prompt, *output]}"
@@ -112,7 +115,7 @@ def _num_kept(weights: np.ndarray, case: Case, slack: float) -> int:
 
 def _next_logits(model: Model, texts: list[tuple[int, ...]], width: int) -> np.ndarray:
     """The logits after each text, from a full pass with an empty cache."""
-    tokens, last = np.zeros((_ROWS_A_PASS, width), np.int32), np.zeros(_ROWS_A_PASS, np.int32)
+    tokens, last = np.zeros((_BATCH_SIZE, width), np.int32), np.zeros(_BATCH_SIZE, np.int32)
     for row, text in enumerate(texts):
         tokens[row, : len(text)], last[row] = text, len(text) - 1
     # Made outside `jit`, or XLA would spend seconds folding attention over a constant cache.

@@ -1,23 +1,29 @@
 """Checks that a drafter and a verifier leave the target's distribution as it is."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import jax
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.drafter import Drafter
+from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS
 from jaxspec.core.model import Model
+from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
+from jaxspec.core.stop import Stop
 from jaxspec.core.types import IntLike, TokenIds
 from jaxspec.core.verifier import Verifier
+from jaxspec.decoding.generate import decode
+from jaxspec.decoding.start import init
 from jaxspec.decoding.state import as_decoder
 from jaxspec.drafters.model import ModelDrafter
-from jaxspec.testing.chi_square import SMALLEST_MEAN, visible_distance
-from jaxspec.testing.comparison import difference
-from jaxspec.testing.drawing import CAPACITY, Sampler
+from jaxspec.processors.penalties import Penalties
+from jaxspec.testing.comparison import SMALLEST_MEAN, difference, visible_distance
 from jaxspec.testing.enumeration import Case, Group, enumerate_groups
 from jaxspec.testing.model import has_coarse_weights
 from jaxspec.testing.tiny_models import tiny_pair
@@ -42,13 +48,16 @@ _CAUSES = {
     f"and tree.logits; {_BIASES}",
 }
 
-# Far out, Pearson's statistic has up to 50 times the tail of chi-square. So these are smaller than
-# the chances that `check_exactness` promises, of a false alarm in any check and of a miss.
+# The test's significance level, and its chance of missing the effect that it reports. Both are
+# below what `check_exactness` promises, because the far tail of Pearson's statistic is up to 50
+# times that of chi-square.
 LEVEL, _MISS = 3e-9, 0.003
-# More groups would follow outputs further, but blunt the test.
+# More groups would follow outputs further, but would lower the test's power.
 _MOST_GROUPS = 1024
 _FEWEST_SAMPLES = 8 * SMALLEST_MEAN
 _PROMPT_LENGTH, _GREEDY_PROMPTS, _SAMPLED_LENGTH = 16, 16, 8
+# Room for new tokens. All checks have the same, so that they share one compilation.
+_CAPACITY = 16
 
 
 def check_exactness(
@@ -83,14 +92,16 @@ def check_exactness(
 
     Raises:
         AssertionError: At the first check that fails, with what differs and the likely causes.
+            Also if the target and the prompt leave a check nothing to compare.
     """
     target, drafter = _target_and_drafter(target, drafter)
     prompt = _as_prompt(prompt, target)
     samples = static_int("samples", samples, _FEWEST_SAMPLES)
     batch_size = static_int("batch_size", batch_size, _GREEDY_PROMPTS, MAX_ROWS)
     key = jax.random.key(static_int("seed", seed, 0, 2**32 - 1))
-    sampler = Sampler(target, drafter, verifier, key)
+    sampler = _Sampler(target, drafter, verifier, key)
     subject = f"{type(drafter).__name__} with verifier {_name(verifier)}"
+    blind_checks: list[str] = []
 
     def compare(check: str, case: Case, outputs: np.ndarray, groups: list[Group]) -> None:
         if found := difference(outputs, groups, LEVEL):
@@ -101,7 +112,7 @@ def check_exactness(
 
     def check_greedy(check: str, settings: dict[str, Any]) -> None:
         ends = np.linspace(len(prompt), 1, _GREEDY_PROMPTS).round().astype(int)
-        cases = [Case(prompt[:end], CAPACITY, temperature=0.0, **settings) for end in ends]
+        cases = [Case(prompt[:end], _CAPACITY, temperature=0.0, **settings) for end in ends]
         outputs = sampler.draw([cases[row % len(cases)] for row in range(batch_size)])[0]
         groups = enumerate_groups(target, cases)
         for row, case in enumerate(cases):
@@ -114,7 +125,10 @@ def check_exactness(
         outputs = sampler.draw(rows, repeats=-(-samples // (batch_size - 1)))[:, 1:]
         floor = max(SMALLEST_MEAN / samples, 1 / _MOST_GROUPS)
         groups = enumerate_groups(target, [case], floor)[case]
-        compare(check, case, outputs.reshape(-1, CAPACITY)[:samples], groups)
+        compare(check, case, outputs.reshape(-1, _CAPACITY)[:samples], groups)
+        # One group tests no probability, which is enough only if one whole output is certain.
+        if len(groups) == 1 and len(groups[0].prefix) < case.length:
+            blind_checks.append(check)
         return visible_distance(len(groups), samples, LEVEL, _MISS)
 
     with jax.default_matmul_precision("highest"):  # A GPU would otherwise round to TF32.
@@ -126,7 +140,47 @@ def check_exactness(
             f"{subject} never had a draft accepted, so the checks show nothing. Give a target and "
             "a prompt that the drafter can guess."
         )
+    if blind_checks:
+        raise AssertionError(
+            f"the check of {blind_checks[0]} shows nothing, since all outputs fall in one group: "
+            "the next token is nearly certain, or tokens tie at a filter's cutoff. Give another "
+            "prompt, after which the target has a choice."
+        )
     return effects
+
+
+@dataclass
+class _Sampler:
+    """The code under test, and how many of its drafts have been accepted so far."""
+
+    target: Model
+    drafter: Drafter
+    verifier: Verifier | str
+    key: Array
+    num_accepted: int = 0
+
+    def draw(self, rows: list[Case], repeats: int = 1) -> np.ndarray:
+        """New tokens `[repeats, rows, _CAPACITY]`. The repeats share one prefill, but no key."""
+        prompts, lengths, *params, frequency = zip(*rows, strict=True)
+        parts = {"drafter": self.drafter, "processors": [Penalties(frequency=frequency)]}
+        state = init(
+            self.key,
+            self.target,
+            [list(prompt) for prompt in prompts],
+            SamplingParams(*params),
+            max_new_tokens=lengths,
+            stop=Stop(eos=[]),
+            capacity=_CAPACITY,
+            **parts,
+        )
+        batches = []
+        for _ in range(repeats):
+            self.key, key = jax.random.split(self.key)
+            fresh = replace(state, keys=request_keys(key, len(rows)))
+            output = decode(fresh, self.target, verifier=self.verifier, **parts).output
+            self.num_accepted += int(np.asarray(output.stats.accepted_by_depth).sum())
+            batches.append(output.tokens)
+        return np.stack(batches)
 
 
 def _target_and_drafter(
@@ -158,9 +212,9 @@ def _as_prompt(prompt: TokenIds | None, target: Model) -> tuple[int, ...]:
     if ids.ndim != 1 or not ids.size:
         raise ValueError(f"prompt must be one sequence of ids, not empty; got shape {ids.shape}")
     require("prompt", ids, lambda ids: (ids >= 0) & (ids < size), f"ids from 0 to {size - 1}")
-    if len(ids) + CAPACITY > (target.context_length or np.inf):
+    if len(ids) + _CAPACITY > (target.context_length or np.inf):
         raise ValueError(
-            f"prompt must leave room for {CAPACITY} tokens in the target's context of "
+            f"prompt must leave room for {_CAPACITY} tokens in the target's context of "
             f"{target.context_length}; got {len(ids)} ids"
         )
     return tuple(ids.tolist())

@@ -1,4 +1,4 @@
-"""Finds the first sum in a model's pass whose order XLA chooses, and may choose anew by shape."""
+"""Finds a model's first sum that is left to XLA, whose order of addition depends on shapes."""
 
 from collections.abc import Iterator
 
@@ -14,7 +14,7 @@ _SUMS = ("dot_general", "reduce_sum", "cumsum", "conv_general_dilated", "ragged_
 
 
 def first_loose_sum(model: Model) -> str:
-    """Where the model first leaves the kernels, in words."""
+    """A sentence that says where the model first computes a sum outside the kernels."""
 
     def logits(model: Model, tokens: jax.Array) -> jax.Array:
         return model.head(model.forward(*causal_inputs(model, tokens)).hidden)

@@ -1,6 +1,7 @@
 """Checks a model's cached, ragged and tree passes against a full pass."""
 
 from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
@@ -16,14 +17,24 @@ from jaxspec.testing.model_probe import BLOCK, ROWS, Pass, Probe, check_structur
 _CHAIN = [-1, 0, 1, 2, 3]
 _TREE = [-1, 0, 0, 1, 2]
 # Five more nodes, hung from the first five. Node 7's path is 0, 2, 4, 5, 7.
-_GRAFTED = [*_TREE, 4, 1, 5, 3, 0]
-_LONGEST = 4 * BLOCK
+_BRANCHED = [*_TREE, 4, 1, 5, 3, 0]
+# Five more in a chain, below node 4.
+_EXTENDED = [*_TREE, 4, 5, 6, 7, 8]
+# Most checks use short sequences. The default length of the others is well past a window of 1,024.
+_SHORT, _LONG = 4 * BLOCK, 1280
+# The logits of a long pass take much memory, and two rows are enough to differ in length.
+_LONG_ROWS = 2
 _OTHER_SIZES = {
-    "a row alone": (1, _LONGEST),
-    "a larger batch": (35, _LONGEST),
+    "a row alone": (1, _SHORT),
+    "a larger batch": (35, _SHORT),
     "a longer pass": (2, 150),
 }
 
+_WINDOW = (
+    "a sliding window that the cached and the full pass apply differently. Measure it from "
+    "block.positions, and give it to KVCache.empty. A CursorModel's fn must write at the cursor, "
+    "not into a ring"
+)
 _CAUSES = {
     "full pass": "forward and head disagree with `reference` before any cache is involved",
     "causality": "a node sees later nodes of its block; attention must obey block.mask",
@@ -38,6 +49,10 @@ _CAUSES = {
     "compaction": "commit must store the nodes that `nodes` names, not the first `count`",
     "capacity": "nodes past the capacity disturb the others; dynamic_update_slice shifts such a "
     "write back over earlier entries",
+    "a long prompt": _WINDOW,
+    "a late tree": _WINDOW,
+    "late pending nodes": _WINDOW,
+    "a late token": _WINDOW,
     **dict.fromkeys(_OTHER_SIZES, "a result follows the size of the pass that it is part of"),
 }
 
@@ -49,10 +64,12 @@ def check_model(
     tolerance: FloatLike | None = None,
     seed: IntLike = 0,
     bitwise: bool = False,
+    length: IntLike | None = None,
 ) -> dict[str, float]:
-    """Runs a `Model` as decoding would, and compares every node's logits with a full pass.
+    """Runs a `Model` as decoding would, and compares its logits with a full pass.
 
-    Sequences have up to 20 tokens. Use weights large enough that context changes the logits.
+    The checks run on 20 tokens, and the main ones again at the end of `length` tokens, where a
+    sliding window matters. Use weights large enough that context changes the logits.
 
     Args:
         model: The model to check.
@@ -64,6 +81,8 @@ def check_model(
         bitwise: Whether all logits must have equal bits, also in passes of other sizes, with up to
             35 rows or 150 tokens. A failure then names the line of the first sum that is not on
             the kernels. It takes no `tolerance`.
+        length: The longest sequence, of at least 20 tokens. By default 1,280, or the model's
+            context if that is shorter. For a window of more than 1,024, give a length beyond it.
 
     Returns:
         The largest error of each check, in the same unit.
@@ -78,70 +97,120 @@ def check_model(
     if reference is not None and not callable(reference):
         raise TypeError(f"reference must be a function or None; got {type(reference).__name__}")
     rng = np.random.default_rng(static_int("seed", seed, 0))
-    check_structure(model, _LONGEST)
-    probe = Probe(model, reference, _LONGEST)
+    check_structure(model, _SHORT)
+    if length is None:
+        length = min(_LONG, model.context_length or _LONG)
+    length = static_int("length", length, _SHORT, model.context_length)
     default = 0 if bitwise else 0.1 if has_coarse_weights(model) else 1e-3
-    allowed = default if tolerance is None else tolerance
-    errors: dict[str, float] = {}
-
-    def draw(count: int = BLOCK) -> np.ndarray:
-        return rng.integers(model.vocab_size, size=(ROWS, count), dtype=np.int32)
-
-    def compare(check: str, got: np.ndarray, wanted: np.ndarray) -> None:
-        by_node = _errors(got, wanted)
-        errors[check] = float(by_node.max())
-        if not errors[check] <= allowed:
-            row, node = np.unravel_index(by_node.argmax(), by_node.shape)
-            loss = f" Or it is rounding. {first_loose_sum(model)}." if bitwise else ""
-            raise AssertionError(
-                f"{type(model).__name__} fails the check of {check}: at row {row}, node {node}, "
-                f"logits are off by {errors[check]:.3g} of their spread, and {allowed:g} is "
-                f"allowed. Likely cause: {_CAUSES[check]}.{loss}"
+    checker = _Checker(model, rng, default if tolerance is None else tolerance, bitwise)
+    probe = Probe(model, reference, ROWS, _SHORT)
+    _check_short_sequences(checker, probe)
+    if bitwise:
+        _check_other_sizes(checker, probe)
+    if length > _SHORT:
+        try:
+            _check_long_sequences(checker, Probe(model, reference, _LONG_ROWS, length), length)
+        except Exception as error:
+            error.add_note(
+                f"The model passed on {_SHORT} tokens, and failed on {length}. If it cannot take "
+                "that many, give it a context_length."
             )
+            raise
+    return checker.errors
 
-    def check_isolation(
-        check: str, parents: list[int], changed: int, unaffected: list[int]
-    ) -> None:
-        tokens = draw()
-        before = probe.forward(tokens, parents).logits
-        tokens[:, changed] = (tokens[:, changed] + 1) % model.vocab_size
-        compare(check, probe.forward(tokens, parents).logits[:, unaffected], before[:, unaffected])
 
-    def check_block(
-        check: str, parents: list[int], earlier: Pass | None = None, count: int = BLOCK
+@dataclass
+class _Checker:
+    """Compares logits, and keeps the largest error of each check that has passed."""
+
+    model: Model
+    rng: np.random.Generator
+    allowed: FloatLike
+    bitwise: bool
+    errors: dict[str, float] = field(default_factory=dict)
+
+    def draw(self, probe: Probe, count: int = BLOCK) -> np.ndarray:
+        """Random tokens, `count` for each of the probe's rows."""
+        return self.rng.integers(self.model.vocab_size, size=(probe.rows, count), dtype=np.int32)
+
+    def block(
+        self, check: str, probe: Probe, parents: list[int], earlier: Pass | None = None
     ) -> Pass:
-        done = probe.forward(draw(count), parents, earlier)
-        compare(check, done.logits, probe.expected(done))
+        """Runs the nodes of the tree `parents` that `earlier` has not, and compares them."""
+        count = len(parents) - (0 if earlier is None else earlier.tokens.shape[1])
+        done = probe.forward(self.draw(probe, count), parents, earlier)
+        self.compare(check, done, probe.expected(done))
         return done
 
-    check_isolation("causality", _CHAIN, 3, [0, 1, 2])
-    probe.commit(check_block("full pass", _CHAIN), [[0, 1, 2, 3, 4]] * ROWS)
-    chain = check_block("cache", _CHAIN)
-    check_block("single token", [-1], count=1)
+    def isolation(
+        self, check: str, probe: Probe, parents: list[int], changed: int, unaffected: list[int]
+    ) -> None:
+        """Changes the token of one node, which the `unaffected` nodes must not notice."""
+        tokens = self.draw(probe)
+        before = probe.forward(tokens, parents).logits
+        tokens[:, changed] = (tokens[:, changed] + 1) % self.model.vocab_size
+        done = probe.forward(tokens, parents)
+        wanted = done.logits.copy()
+        wanted[:, unaffected] = before[:, unaffected]
+        self.compare(check, done, wanted)
+
+    def compare(self, check: str, done: Pass, wanted: np.ndarray) -> None:
+        """Raises at the first node whose logits are too far from `wanted`."""
+        by_node = _errors(done.logits, wanted)
+        self.errors[check] = float(by_node.max())
+        if self.errors[check] <= self.allowed:
+            return
+        node, row = np.argwhere(self.allowed < by_node.T)[0]
+        rounding = f" Or it is rounding. {first_loose_sum(self.model)}." if self.bitwise else ""
+        raise AssertionError(
+            f"{type(self.model).__name__} fails the check of {check}: at row {row}, position "
+            f"{len(done.sequences[row][node]) - 1}, logits are off by {by_node[row, node]:.3g} of "
+            f"their spread, and {self.allowed:g} is allowed. Likely cause: {_CAUSES[check]}."
+            f"{rounding}"
+        )
+
+
+def _check_short_sequences(check: _Checker, probe: Probe) -> None:
+    whole_chains = [[0, 1, 2, 3, 4]] * ROWS
+    check.isolation("causality", probe, _CHAIN, 3, [0, 1, 2])
+    probe.commit(check.block("full pass", probe, _CHAIN), whole_chains)
+    chain = check.block("cache", probe, _CHAIN)
+    check.block("single token", probe, [-1])
     probe.commit(chain, [[0, 1, 2], [], [0, 1, 2, 3, 4]])
-    check_block("ragged rows", _CHAIN)
-    check_isolation("tree mask", _TREE, 1, [0, 2, 4])
-    tree = check_block("tree positions", _TREE)
-    grafted = check_block("pending nodes", _GRAFTED, tree)
-    probe.commit(grafted, [[0, 2, 4, 5, 7], [0, 1, 6], [0, 9]])
-    probe.commit(check_block("compaction", _CHAIN), [[0, 1, 2, 3, 4]] * ROWS)
+    check.block("ragged rows", probe, _CHAIN)
+    check.isolation("tree mask", probe, _TREE, 1, [0, 2, 4])
+    tree = check.block("tree positions", probe, _TREE)
+    branched = check.block("pending nodes", probe, _BRANCHED, tree)
+    probe.commit(branched, [[0, 2, 4, 5, 7], [0, 1, 6], [0, 9]])
+    probe.commit(check.block("compaction", probe, _CHAIN), whole_chains)
     # The rows now hold 18, 13 and 17 tokens, so this block overruns the first and the last.
-    done = probe.forward(draw(), _CHAIN)
-    fits = np.array([[len(path) <= _LONGEST for path in row] for row in done.sequences])
+    done = probe.forward(check.draw(probe), _CHAIN)
+    fits = np.array([[len(text) <= _SHORT for text in row] for row in done.sequences])
     wanted = probe.expected(done)
-    compare("capacity", np.where(fits[..., None], done.logits, wanted), wanted)
-    if bitwise:
-        tokens = draw(_LONGEST)
-        for check, (rows, length) in _OTHER_SIZES.items():
-            larger = np.resize(tokens, (rows, _LONGEST))
-            padding = min(length, model.context_length or length) - _LONGEST
-            got = probe.first_logits(np.pad(larger, ((0, 0), (0, padding))))
-            compare(check, got, probe.first_logits(tokens)[: len(got)])
-    return errors
+    logits = np.where(fits[..., None], done.logits, wanted)
+    check.compare("capacity", done._replace(logits=logits), wanted)
+
+
+def _check_other_sizes(check: _Checker, probe: Probe) -> None:
+    tokens = check.draw(probe, _SHORT)
+    wanted = probe.first_tokens(tokens).logits
+    for name, (rows, length) in _OTHER_SIZES.items():
+        padding = min(length, check.model.context_length or length) - _SHORT
+        done = probe.first_tokens(np.pad(np.resize(tokens, (rows, _SHORT)), ((0, 0), (0, padding))))
+        check.compare(name, done, wanted[:rows])
+
+
+def _check_long_sequences(check: _Checker, probe: Probe, length: int) -> None:
+    prompt = probe.prefill(check.draw(probe, length - 2 * BLOCK))
+    check.compare("a long prompt", prompt, probe.expected(prompt))
+    tree = check.block("a late tree", probe, _TREE)
+    extended = check.block("late pending nodes", probe, _EXTENDED, tree)
+    probe.commit(extended, [[0, 2, 4, 5, 6], [0, 1, 3]])
+    check.block("a late token", probe, [-1])
 
 
 def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
-    """Each node's largest error, over the spread of the logits; infinite for a NaN."""
+    """Each node's largest error, divided by the spread of the logits; infinite for a NaN."""
     finite = wanted[np.isfinite(wanted)]
     spread = finite.std() if finite.size else 0.0
     with np.errstate(invalid="ignore"):

@@ -16,10 +16,18 @@ from jaxspec.core.types import AnyArray, PyTree
 
 ROWS = 3
 BLOCK = 5
+_LONGEST_CHUNK = 128
 
 
 class Pass(NamedTuple):
-    """A block that has run. `tokens` and `pending` include those of the block before it."""
+    """A block that has run.
+
+    Attributes:
+        tokens: Those of the pending nodes before the block, then its own.
+        pending: What the model would commit for those nodes.
+        logits: At the block's own nodes.
+        sequences: By row and node, all tokens from the start of the sequence to that node.
+    """
 
     tokens: np.ndarray
     pending: PyTree
@@ -31,12 +39,34 @@ class Probe:
     """A model's cache, beside the tokens that it should hold."""
 
     def __init__(
-        self, model: Model, reference: Callable[[Array], AnyArray] | None, capacity: int
+        self, model: Model, reference: Callable[[Array], AnyArray] | None, rows: int, capacity: int
     ) -> None:
-        self._model, self._capacity = model, capacity
+        self._model, self.rows, self._capacity = model, rows, capacity
         self._reference = reference or self._full_pass
-        self._cache = model.init_cache(ROWS, capacity)
-        self._committed: list[list[int]] = [[] for _ in range(ROWS)]
+        self._cache = model.init_cache(rows, capacity)
+        self._committed: list[list[int]] = [[] for _ in range(rows)]
+
+    def prefill(self, tokens: np.ndarray) -> Pass:
+        """Commits nearly all of `tokens` in chunks. The result has a few nodes of each chunk.
+
+        Each row commits fewer of the first chunk than the row before it, so that the rows' later
+        chunks start at different positions.
+        """
+        num_chunks = -(-tokens.shape[1] // _LONGEST_CHUNK)
+        size, rows = tokens.shape[1] // num_chunks, np.arange(self.rows)
+        nodes = np.linspace(0, size - 1, BLOCK).astype(np.int32)
+        starts, logits, ends = np.zeros((self.rows, 1), np.int32), [], []
+        for chunk in range(num_chunks):
+            count = size - 3 * rows * (chunk == 0)
+            positions = starts + np.arange(size, dtype=np.int32)
+            inputs = map(jnp.array, (tokens[rows[:, None], positions], starts, count, nodes))
+            found, self._cache = _prefill_chunk(self._model, self._cache, *inputs)
+            logits.append(found)
+            ends.append(positions[:, nodes] + 1)
+            starts = starts + count[:, None]
+        self._committed = [tokens[row, : starts[row, 0]].tolist() for row in rows]
+        sequences = [[tokens[row, :end].tolist() for end in np.hstack(ends)[row]] for row in rows]
+        return Pass(tokens, None, np.concatenate(logits, axis=1), sequences)
 
     def forward(self, tokens: np.ndarray, parents: list[int], earlier: Pass | None = None) -> Pass:
         """Runs the last nodes of the tree `parents`, whose first are those of `earlier`."""
@@ -51,7 +81,7 @@ class Probe:
         ]
         positions = [[len(sequence) - 1 for sequence in row] for row in sequences]
         mask = [[node in path for node in range(len(parents))] for path in paths]
-        block = Block(jnp.array(tokens), jnp.array(positions), jnp.array([mask] * ROWS))
+        block = Block(jnp.array(tokens), jnp.array(positions), jnp.array([mask] * self.rows))
         logits, pending = _forward(self._model, self._cache, block, earlier and earlier.pending)
         return Pass(nodes, pending, np.asarray(logits), sequences)
 
@@ -64,25 +94,42 @@ class Probe:
             held += row[path].tolist()
 
     def expected(self, done: Pass) -> np.ndarray:
-        """The logits of each node, from a full pass over its sequence."""
-        columns = []
-        for sequences in zip(*done.sequences, strict=True):
-            tokens = [(sequence + [0] * self._capacity)[: self._capacity] for sequence in sequences]
-            logits = np.asarray(self._reference(jnp.array(tokens)), np.float32)
-            if logits.shape[:-1] != (ROWS, self._capacity):
-                raise ValueError(f"reference must return logits [B, T, V]; got {logits.shape}")
-            last = [min(len(sequence), self._capacity) - 1 for sequence in sequences]
-            columns.append(logits[np.arange(ROWS), last, : self._model.vocab_size])
-        return np.stack(columns, axis=1)
+        """The logits of each node, from a full pass over a sequence that it is part of."""
+        texts = [[text[: self._capacity] for text in row] for row in done.sequences]
+        by_node = list(zip(*texts, strict=True))
+        wanted = np.empty_like(done.logits)
+        waiting = list(range(len(by_node)))
+        while waiting:  # The pass for one node serves its ancestors too.
+            longest = by_node[waiting[-1]]
+            served = [node for node in waiting if all(map(_is_prefix, by_node[node], longest))]
+            last = np.array([[len(row[node]) - 1 for node in served] for row in texts])
+            logits = self._reference_logits(longest)[np.arange(self.rows)[:, None], last]
+            wanted[:, served] = np.asarray(logits, np.float32)[..., : self._model.vocab_size]
+            waiting = [node for node in waiting if node not in served]
+        return wanted
 
-    def first_logits(self, tokens: np.ndarray) -> np.ndarray:
-        """From a pass over `[B, T]` of any size, as many rows and tokens as the cache has."""
-        logits, _ = _forward(self._model, *causal_inputs(self._model, jnp.array(tokens)), None)
-        return np.asarray(logits[:ROWS, : self._capacity])
+    def first_tokens(self, tokens: np.ndarray) -> Pass:
+        """A full pass over `[B, T]` of any size, cut to the cache's rows and capacity."""
+        kept = np.s_[: self.rows, : self._capacity]
+        logits = np.asarray(self._full_pass(jnp.array(tokens)))[kept]
+        sequences = [[row[: end + 1] for end in range(len(row))] for row in tokens[kept].tolist()]
+        return Pass(tokens[kept], None, logits, sequences)
+
+    def _reference_logits(self, texts: tuple[list[int], ...]) -> np.ndarray:
+        tokens = np.zeros((self.rows, self._capacity), np.int32)
+        for row, text in enumerate(texts):
+            tokens[row, : len(text)] = text
+        logits = np.asarray(self._reference(jnp.array(tokens)))
+        if logits.shape[:-1] != tokens.shape:
+            raise ValueError(f"reference must return logits [B, T, V]; got {logits.shape}")
+        return logits
 
     def _full_pass(self, tokens: Array) -> Array:
-        cache = self._model.init_cache(ROWS, self._capacity)
-        return _forward(self._model, cache, causal_block(tokens), None)[0]
+        return _logits(self._model, *causal_inputs(self._model, tokens))
+
+
+def _is_prefix(part: list[int], whole: list[int]) -> bool:
+    return whole[: len(part)] == part
 
 
 @standard_promotion
@@ -96,7 +143,7 @@ def check_structure(model: Model, capacity: int) -> None:
         raise ValueError(
             f"model.context_length must be at least {capacity}; got {model.context_length}"
         )
-    for rows in (ROWS, 2 * ROWS + 1):  # With one size, another axis might match by chance.
+    for rows in (ROWS, 2 * ROWS + 1):  # At one batch size, another axis might match by chance.
         jax.eval_shape(lambda model, rows=rows: _check_shapes(model, rows, capacity), model)
 
 
@@ -127,10 +174,30 @@ def _check_shapes(model: Model, rows: int, capacity: int) -> None:
     expect(after == describe(cache), f"commit must keep the cache's form, {describe(cache)}", after)
 
 
+def _head(model: Model, hidden: Array) -> Array:
+    return model.head(hidden)[..., : model.vocab_size].astype(jnp.float32)
+
+
+@jit
+def _logits(model: Model, cache: PyTree, block: Block) -> Array:
+    return _head(model, model.forward(cache, block, None).hidden)
+
+
+@jit
+def _prefill_chunk(
+    model: Model, cache: PyTree, tokens: Array, starts: Array, count: Array, nodes: Array
+) -> tuple[Array, PyTree]:
+    """The logits at `nodes`, and the cache with `count` more tokens a row."""
+    chain = causal_block(tokens)
+    output = model.forward(cache, Block(tokens, starts + chain.positions, chain.mask), None)
+    cache = model.commit(cache, output.pending, chain.positions, count)
+    return _head(model, output.hidden[:, nodes]), cache
+
+
 @jit
 def _forward(model: Model, cache: PyTree, block: Block, pending: PyTree) -> tuple[Array, PyTree]:
     output = model.forward(cache, block, pending)
-    logits = model.head(output.hidden)[..., : model.vocab_size].astype(jnp.float32)
+    logits = _head(model, output.hidden)
     if pending is None:
         return logits, output.pending
     return logits, jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), pending, output.pending)

@@ -14,7 +14,7 @@ def test_adapter(name, capsys):
     path = EXAMPLES / f"{name}.py"
     runpy.run_path(str(path), run_name="__main__")
     checks, rows = capsys.readouterr().out.splitlines()
-    assert checks.startswith("10 checks passed")
+    assert checks.startswith("14 checks passed")
     assert [len(row) for row in json.loads(rows)] == [8, 8]
     adapter = path.read_text().split("# The adapter")[1].split("def main")[0]
     assert len(adapter.strip().splitlines()) < 50

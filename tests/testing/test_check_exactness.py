@@ -3,7 +3,6 @@
 import functools
 import re
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -12,12 +11,11 @@ from scipy import stats
 
 import jaxspec as js
 from jaxspec.testing import check_exactness
-from jaxspec.testing.chi_square import SMALLEST_MEAN, rejects
+from jaxspec.testing.comparison import SMALLEST_MEAN, rejects
 from jaxspec.testing.enumeration import Case, Group, enumerate_groups
 from jaxspec.testing.exactness import LEVEL
 from jaxspec.testing.tiny_models import tiny_pair
 from tests.decoding import cases
-from tests.releases.eagle_drafter import EagleDrafter
 from tests.tables import TableModel, random_model, table_model
 from tests.testing.faults import FAULTS, with_fault
 
@@ -77,6 +75,15 @@ def test_a_pass_without_an_accepted_draft_does_not_count():
         check_exactness(*with_fault("no draft is used"), samples=256)
 
 
+@pytest.mark.parametrize(
+    ("probs", "check"), [([0.997, 0.002, 0.001], "sampling"), ([1 / 8] * 8, "filters")]
+)
+def test_a_pass_with_all_outputs_in_one_group_does_not_count(probs, check):
+    target = table_model(np.log([*probs, *[1e-9] * (8 - len(probs))]))
+    with pytest.raises(AssertionError, match=f"the check of {check} shows nothing"):
+        check_exactness(js.NgramDrafter(1), target=target, samples=256, batch_size=256)
+
+
 def test_the_reported_effect_is_seen_and_half_of_it_is_not():
     # The hardest bias to see scales half of the mass up, and the other half down.
     probabilities, effect = group_probabilities(), honest_effects()["sampling"]
@@ -105,8 +112,10 @@ class TestOtherSubjects:
             check_exactness(verifier="typical", **BRIEFLY)
 
     def test_a_drafter_made_for_the_tiny_target(self):
-        eagle = functools.partial(jax.jit(EagleDrafter.create), jax.random.key(0))
-        assert 0.1 < check_exactness(eagle, **BRIEFLY)["penalties"] < 0.2
+        def reads_hidden_states(target):
+            return js.RecurrentDrafter(js.RecurrentHead(target, rngs=nnx.Rngs(0)), 2, 2)
+
+        assert 0.1 < check_exactness(reads_hidden_states, **BRIEFLY)["penalties"] < 0.2
 
     def test_a_drafter_with_a_target_of_its_own(self):
         target = random_model(0, eos=(1,))

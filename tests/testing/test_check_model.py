@@ -1,5 +1,6 @@
 """`check_model` catches each planted fault, and names it."""
 
+import re
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -79,6 +80,7 @@ FAULTS = {
     "commits the first nodes": "compaction",
     "overflow shifts back": "capacity",
 }
+LATE_CHECKS = ["a long prompt", "a late tree", "late pending nodes", "a late token"]
 
 
 def with_fault(fault=None, kind=Summing):
@@ -87,7 +89,7 @@ def with_fault(fault=None, kind=Summing):
 
 def test_a_right_model_passes_every_check():
     errors = check_model(with_fault(), reference)
-    assert [*errors] == [*FAULTS.values()]
+    assert [*errors] == [*FAULTS.values(), *LATE_CHECKS]
     assert max(errors.values()) < 1e-5
 
 
@@ -142,3 +144,76 @@ def test_bitwise_allows_no_rounding_and_names_the_first_sum_that_xla_orders():
         check_model(with_fault(), rounded_otherwise, bitwise=True)
     with pytest.raises(ValueError, match="tolerance must be None with bitwise=True"):
         check_model(with_fault(), tolerance=0.1, bitwise=True)
+
+
+def within(window, table, tokens):
+    """The sum over the last `window` tokens."""
+    sums = table[tokens].cumsum(axis=1)
+    return sums - jnp.pad(sums, ((0, 0), (window, 0), (0, 0)))[:, : tokens.shape[1]]
+
+
+def windowed_step(weights, tokens, cache, cursor):
+    """`within`, with a cache. A `ring` wraps its writes, which `CursorModel` does not allow."""
+    table, window, ring = weights
+    positions, slots = cursor + jnp.arange(tokens.shape[1]), jnp.arange(cache.shape[1])
+    ages = positions[:, None] - jnp.concatenate([slots, positions])
+    held = jnp.where(ring, cache[:, slots % window], cache) * (slots < cursor)[:, None]
+    logits = ((ages >= 0) & (ages < window)) @ jnp.hstack([held, table[tokens]])[0]
+    written = jnp.where(ring, positions % window, positions)
+    return logits[None], cache.at[:, written].set(table[tokens])
+
+
+def make_cache(capacity):
+    return jnp.zeros((1, capacity, V))
+
+
+def windowed(window, ring=False, **options):
+    return js.CursorModel(windowed_step, V, (TABLE, window, ring), make_cache=make_cache, **options)
+
+
+def with_window(window):
+    return lambda tokens: within(window, TABLE, np.asarray(tokens))
+
+
+class TestLength:
+    @pytest.mark.parametrize("window", [32, 1024])
+    def test_a_right_window_passes(self, window):
+        assert max(check_model(windowed(window), with_window(window)).values()) < 1e-4
+
+    @pytest.mark.parametrize("window", [32, 1024])
+    @pytest.mark.parametrize("has_reference", [True, False])
+    def test_a_wrapped_ring_buffer_fails_past_its_window(self, window, has_reference):
+        model, original = windowed(window, ring=True), with_window(window)
+        check_model(model, original, length=20)
+        with pytest.raises(AssertionError, match=r"a long prompt.*not into a ring") as failure:
+            check_model(model, original if has_reference else None)
+        assert int(re.search(r"position (\d+)", str(failure.value))[1]) >= window
+
+    @pytest.mark.parametrize("window", [32, 1024])
+    def test_a_forgotten_window_fails(self, window):
+        with pytest.raises(AssertionError, match="a long prompt"):
+            check_model(windowed(10**6), with_window(window))
+
+    def test_a_window_past_the_default_needs_a_length(self):
+        check_model(windowed(10**6), with_window(1300))
+        with pytest.raises(AssertionError, match="a long prompt"):
+            check_model(windowed(10**6), with_window(1300), length=1400)
+
+    def test_the_context_bounds_the_length(self):
+        widths = set()
+
+        def original(tokens):
+            widths.add(tokens.shape[1])
+            return with_window(8)(tokens)
+
+        check_model(windowed(8, context_length=21), original)
+        assert widths == {20, 21}
+        with pytest.raises(ValueError, match="length must be from 20 to 21; got 22"):
+            check_model(windowed(8, context_length=21), length=22)
+
+    def test_a_context_that_the_model_does_not_state_is_suggested(self):
+        def learned_positions(tokens):
+            return with_window(8)(tokens) + np.zeros((64, V))[: tokens.shape[1]]
+
+        with pytest.raises((TypeError, ValueError), match="give it a context_length"):
+            check_model(windowed(8), learned_positions)
