@@ -11,6 +11,7 @@ from jaxtyping import Array, Int
 from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.models.caches.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.caches.window import Window
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_net import DeltaState, PendingDelta
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
@@ -48,7 +49,7 @@ def empty_cache(
     rows = static_int("batch_size", batch_size, 0)
     parts: list[KVCache] = []
     states: list[DeltaState] = []
-    for layer, window in enumerate(config.windows):
+    for layer, window in enumerate(_binding_windows(config)):
         mixer = config.mixer(layer)
         if isinstance(mixer, DeltaNetConfig):
             states.append(DeltaState.empty(mixer, rows, dtype))
@@ -71,6 +72,15 @@ def empty_cache(
         tuple(part.windows[0] for part in parts),
     )
     return HybridCache(attention, tuple(states)) if states else attention
+
+
+def _binding_windows(config: TransformerConfig) -> tuple[Window | None, ...]:
+    """Each layer's window, or None where no sequence can outgrow it."""
+    windows, limit = config.windows, config.context_length
+    attending = [w for i, w in enumerate(windows) if isinstance(config.mixer(i), AttentionConfig)]
+    if config.context_can_grow and all(window and window.size <= limit for window in attending):
+        return windows  # They lift the limit on a sequence's length.
+    return tuple(window if window and window.size < limit else None for window in windows)
 
 
 def layer_caches(config: TransformerConfig, cache: Cache) -> list[LayerCache | DeltaState]:
