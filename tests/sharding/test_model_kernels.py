@@ -1,5 +1,6 @@
 """A model's kernels run on each device's share."""
 
+import dataclasses
 import functools
 import types
 
@@ -7,6 +8,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxspec as js
 from jaxspec.models.network.sharding import weight_sharding
@@ -15,8 +17,10 @@ from jaxspec.ops.layers import attention, linear
 from jaxspec.ops.layers.parts import Projection, Stream
 from jaxspec.ops.layers.xla import attention as attention_twin
 from jaxspec.ops.layers.xla import linear as linear_twin
-from pallas_kernels.support import OLDEST_JAX, interpreting, target
+from pallas_kernels.support import H100, OLDEST_JAX, assuming, interpreting, target
+from tests.gpus import kernels_in
 from tests.models.random_weights import random_model, small_config
+from tests.published_shapes import SHAPES
 from tests.sharding.layouts import Layout, traffic
 
 interpreted = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs a newer JAX")
@@ -118,3 +122,29 @@ def test_a_batch_split_between_the_gpus_at_hand_has_the_bits_of_one(monkeypatch)
     got = jax.jit(js.Transformer.__call__)(*map(jax.device_put, (model, TOKENS), shardings))
     jax.clear_caches()
     np.testing.assert_array_equal(got, wanted)
+
+
+@pytest.mark.sharding
+@interpreted
+@pytest.mark.parametrize(("kind", "name"), [("auto", "Qwen3-4B"), ("explicit", "Gemma-3-4B")])
+def test_generate_lowers_the_real_kernels_on_a_mesh(monkeypatch, kind, name):
+    """The compiler cuts them only when it compiles, so each device's share is lowered by hand."""
+    config, mesh = SHAPES[name].config(), Layout(kind, 1, 2).mesh
+
+    def placed(path, weight):
+        name = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+        sharding = weight_sharding(name, config, mesh, "model")
+        return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
+
+    def shapes(config):
+        return nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16"))
+
+    generate = functools.partial(js.generate, max_new_tokens=2)
+    model, prompt = jax.tree.map_with_path(placed, shapes(config)), np.ones((1, 10), np.int32)
+    halves = {key: getattr(config, key) // 2 for key in ("num_heads", "num_kv_heads", "mlp_width")}
+    share = shapes(dataclasses.replace(config, **halves))
+    with assuming(H100):
+        with jax.set_mesh(mesh):
+            traced = jax.jit(generate).trace(jax.random.key(0), model, prompt)
+            assert "CustomSPMDPartitioning" in traced.lower(lowering_platforms=("cuda",)).as_text()
+        assert kernels_in(js.Transformer.__call__, share, prompt) >= {"linear", "attend"}

@@ -79,7 +79,9 @@ def on_shares(
         notation = f"{', '.join(terms[: len(given)])} -> {', '.join(terms[len(given) :])}"
         return notation, options
 
-    call = custom_partitioning(lambda rows, weights: kernel(rows, weights, None))
+    # `custom_partitioning` refuses a function with constants, unless a `jit` inside it holds them.
+    whole = jax.jit(lambda rows, weights: kernel(rows, weights, None))
+    call = custom_partitioning(lambda rows, weights: whole(rows, weights))
     call.def_partition(partition, sharding_rule=rule)
     return call(rows, weights)
 
