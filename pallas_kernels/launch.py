@@ -16,6 +16,7 @@ from pallas_kernels.support import interpreting, target
 T = TypeVar("T")
 
 _LARGEST_CLUSTER = 8
+_REDUCTION_BYTES = 2048
 _PAIRS_PER_MULTIPROCESSOR = 0.73  # Pairs of blocks pack well enough to share some of them.
 
 
@@ -83,8 +84,14 @@ def launch(
     rows: int,
     blocks: int = 1,
     warpgroups: int = 1,
+    reduction_bytes: int = _REDUCTION_BYTES,
 ) -> Any:
-    """Runs `body(place, input_refs, output_refs)`. Both are pytrees, the second of shapes."""
+    """Runs `body(place, input_refs, output_refs)`. Both are pytrees, the second of shapes.
+
+    Args:
+        reduction_bytes: The shared memory that Mosaic adds for reductions across warps. With 0
+            there can be none, and the kernel takes exactly the memory that `body` allocates.
+    """
     operands, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
 
@@ -107,7 +114,9 @@ def launch(
         kernel_name=f"jaxspec_{name}",
         # Every layout here is explicit, so lane semantics spare the time of inferring them.
         compiler_params=plgpu.CompilerParams(
-            approx_math=True, lowering_semantics=plgpu.LoweringSemantics.Lane
+            approx_math=True,
+            lowering_semantics=plgpu.LoweringSemantics.Lane,
+            reduction_scratch_bytes=reduction_bytes,
         ),
         interpret=plgpu.InterpretGPUParams() if interpreting.value else None,
     )

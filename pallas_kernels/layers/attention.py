@@ -100,6 +100,7 @@ def attend(
         rows=batch * shape.heads * runs,
         blocks=division.blocks,
         warpgroups=division.warpgroups,
+        reduction_bytes=0,
     )
     return (prepared or made)._replace(queries=outputs)
 

@@ -4,9 +4,10 @@ from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 
 from pallas_kernels.layers.heads import HeadShape
-from pallas_kernels.layers.matrix.panels import LINE, bytes_for_panels, lines
+from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines
 from pallas_kernels.layers.walk import LANES, TILE
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import interpreting, target
@@ -23,27 +24,22 @@ class Division(NamedTuple):
         count = self.nodes * group
         return count + -count % 16 if self.warpgroups == 1 else self.warpgroups * PRODUCT_ROWS
 
-    def memory(self, group: int, width: int, dtype: jnp.dtype) -> list[object]:
-        """For the queries and the stages; and in a cluster, for a lane's softmax."""
-        panels, softmax = self._shapes(group, width)
-        lane = [plgpu.SMEM(softmax, jnp.float32)] if self.blocks > 1 else []
-        return [lines(panels // LINE, dtype), *lane]
+    def memory(self, group: int, width: int, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
+        """The shared memory for the queries and the stages; in a cluster, also a lane's softmax."""
+        panels = lines((self.query_rows(group) + 2 * self.stages * TILE) * width // LINE, dtype)
+        # A softmax has each query's peak and total, spread over a share, and then its sums.
+        softmax = plgpu.SMEM((self.nodes * group, (LANES + 2) * width // LANES), jnp.float32)
+        return [panels, softmax] if self.blocks > 1 else [panels]
 
     def fitted(self, group: int, width: int) -> "Division":
         """With fewer stages, if that lets two warpgroups share a multiprocessor.
 
         Without the cluster, if even two stages leave no room for a lane's softmax.
         """
-        panels, (queries, columns) = self._shapes(group, width)
-        size = 2 * panels + (4 * queries * columns if self.blocks > 1 else 0)
-        if self.stages > 2 and size > bytes_for_panels(2 // self.warpgroups):
+        memory = self.memory(group, width)
+        if self.stages > 2 and not fits(memory, 2 // self.warpgroups):
             return self._replace(stages=self.stages - 1).fitted(group, width)
-        return self if size <= bytes_for_panels(1) else self._replace(blocks=1)
-
-    def _shapes(self, group: int, width: int) -> tuple[int, tuple[int, int]]:
-        """A softmax has each query's peak and total, spread over a share, and then its sums."""
-        panels = (self.query_rows(group) + 2 * self.stages * TILE) * width
-        return panels, (self.nodes * group, (LANES + 2) * width // LANES)
+        return self if fits(memory) else self._replace(blocks=1)
 
 
 def choose_division(batch: int, shape: HeadShape, width: int) -> Division:

@@ -17,7 +17,7 @@ from pallas_kernels.layers.activations import ACTIVATIONS
 from pallas_kernels.layers.matrix.panels import Team
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import Norm, normalise
-from pallas_kernels.layers.pipeline import Pipeline, pipeline_memory
+from pallas_kernels.layers.pipeline import Pipeline
 from pallas_kernels.layers.tiling import choose_tiling
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
@@ -64,11 +64,11 @@ def linear(
             pipeline = Pipeline(*refs[:3], parts, tiling, team, *corner, *memory)
             _compute_tile(pipeline, refs, results, activation)
 
-        place.with_shared(work, *pipeline_memory(tiling, size, operands.weight.dtype))
+        place.with_shared(work, *tiling.memory(size, operands.weight.dtype))
 
     shapes = [jax.ShapeDtypeStruct((rows, outputs), dtype)] * (1 + with_products * parts)
-    blocks = row_tiles * column_tiles
-    return launch(body, operands, shapes, name="linear", rows=blocks, warpgroups=tiling.warpgroups)
+    sizes = {"rows": row_tiles * column_tiles, "warpgroups": tiling.warpgroups}
+    return launch(body, operands, shapes, name="linear", **sizes, reduction_bytes=0)
 
 
 def _compute_tile(

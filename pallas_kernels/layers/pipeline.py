@@ -13,22 +13,13 @@ from pallas_kernels.layers.matrix.panels import (
     Team,
     await_batches,
     end_batch,
-    lines,
     ring_slot,
 )
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
 from pallas_kernels.layers.norm import Norm
-from pallas_kernels.layers.tiling import Tiling, normalised_width
+from pallas_kernels.layers.tiling import Tiling
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
-
-
-def pipeline_memory(tiling: Tiling, size: int, dtype: jnp.dtype) -> list[object]:
-    """What the last fields of a `Pipeline` need."""
-    held = normalised_width(size) if tiling.normalises else tiling.stages * tiling.depth
-    # The tensor cores read 64 rows, however few are real. The others' results are dropped.
-    inputs = lines(tiling.rows * held // LINE + max(PRODUCT_ROWS - tiling.rows, 0), dtype)
-    return [inputs, lines(tiling.stages * tiling.columns * tiling.depth // LINE, dtype)]
 
 
 class Pipeline(NamedTuple):

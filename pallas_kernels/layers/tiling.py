@@ -2,7 +2,10 @@
 
 from typing import NamedTuple
 
-from pallas_kernels.layers.matrix.panels import LINE, bytes_for_panels
+import jax.numpy as jnp
+from jax.typing import DTypeLike
+
+from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import interpreting, target
 
@@ -13,7 +16,12 @@ _LEAST_STAGES, _MOST_STAGES = 4, 24  # Two are in use, and the others are on the
 
 
 class Tiling(NamedTuple):
-    """A block multiplies `rows` of the inputs by `columns` of the weight's, `depth` at a time."""
+    """A block multiplies `rows` of the inputs by `columns` of the weight's, `depth` at a time.
+
+    Attributes:
+        stages: How many such steps lie in shared memory at once.
+        normalises: Whether the block normalises its inputs itself, and keeps them all.
+    """
 
     rows: int
     columns: int
@@ -25,10 +33,12 @@ class Tiling(NamedTuple):
     def warpgroups(self) -> int:
         return -(-self.rows // PRODUCT_ROWS)
 
-
-def normalised_width(size: int) -> int:
-    """A row of normalised inputs stays in shared memory, with zeros up to this width."""
-    return size + -size % 256
+    def memory(self, size: int, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
+        """The shared memory for the inputs and for the weight, if each sum has `size` terms."""
+        held = _normalised_width(size) if self.normalises else self.stages * self.depth
+        # The tensor cores read 64 rows, however few are real. The others' results are dropped.
+        inputs = self.rows * held // LINE + max(PRODUCT_ROWS - self.rows, 0)
+        return [lines(inputs, dtype), lines(self.stages * self.columns * self.depth // LINE, dtype)]
 
 
 def choose_tiling(rows: int, outputs: int, size: int, *, parts: int, normed: bool) -> Tiling:
@@ -36,25 +46,25 @@ def choose_tiling(rows: int, outputs: int, size: int, *, parts: int, normed: boo
     multiprocessors, tall, columns = target().multiprocessors, rows + -rows % 8, parts * outputs
     # Where blocks must take turns, one of a pair reads while the other starts or ends.
     in_pairs = rows <= _FEW_ROWS and columns > _WIDEST * multiprocessors
-    fits = rows <= _FEW_ROWS and 2 * tall * normalised_width(size) <= _MOST_NORMALISED_BYTES
-    normalises = normed and fits and not in_pairs
+    is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= _MOST_NORMALISED_BYTES
+    normalises = normed and is_small and not in_pairs
     heights = [tall] if normalises else [8, 16, 32, 64] + ([] if interpreting.value else [128])
 
     def widths(height: int) -> range:
         unit = 32 if height > PRODUCT_ROWS else 8 * parts
         return range(_WIDTH_OF_A_PAIR, _WIDTH_OF_A_PAIR + 1) if in_pairs else range(unit, 257, unit)
 
-    def cycles(tiling: Tiling) -> float:
+    def cycles(shape: tuple[int, int]) -> float:
         """For 16 terms on the busiest multiprocessor: reading from L2, or multiplying."""
-        height, width = tiling[:2]
+        height, width = shape
         blocks = -(-rows // height) * -(-columns // width)
         reading = (width + min(height, rows)) * 32 / 36
-        multiplying = tiling.warpgroups * max(width / 2, 16 + width / 4)
+        multiplying = -(-height // PRODUCT_ROWS) * max(width / 2, 16 + width / 4)
         return -(-blocks // multiprocessors) * (max(reading, multiplying) + 4)
 
-    shapes = ((height, width) for height in heights for width in widths(height))
+    shapes = sorted(((height, width) for height in heights for width in widths(height)), key=cycles)
     tilings = (_with_stages(*shape, size, normalises, 1 + in_pairs) for shape in shapes)
-    return min(filter(None, tilings), key=cycles)
+    return next(filter(None, tilings))
 
 
 def _with_stages(
@@ -62,12 +72,17 @@ def _with_stages(
 ) -> Tiling | None:
     """The deepest steps that leave stages enough, for so many `blocks` to a multiprocessor."""
     streamed = [width] if normalises else [width, height]
-    kept = 2 * height * normalised_width(size) if normalises else 0
-    overrun = 2 * LINE * max(PRODUCT_ROWS - height, 0)
-    share = bytes_for_panels(blocks)
     # All threads take part in each copy, which at the least depth covers 16 rows.
     for depth in (4 * LINE, 2 * LINE) + (() if any(n % 16 for n in streamed) else (LINE,)):
-        steps, stages = -(-size // depth), (share - kept - overrun) // (2 * sum(streamed) * depth)
-        if stages >= min(steps, _LEAST_STAGES + (depth > LINE)):
-            return Tiling(height, width, depth, min(stages, steps, _MOST_STAGES), normalises)
+        steps = -(-size // depth)
+        fewest = min(steps, _LEAST_STAGES + (depth > LINE))
+        for stages in range(min(steps, _MOST_STAGES), fewest - 1, -1):
+            tiling = Tiling(height, width, depth, stages, normalises)
+            if fits(tiling.memory(size), blocks):
+                return tiling
     return None
+
+
+def _normalised_width(size: int) -> int:
+    """A row of normalised inputs stays in shared memory, with zeros up to this width."""
+    return size + -size % 256

@@ -4,6 +4,7 @@ Threads copy 16 bytes each, from rows that they choose one by one. That lets a p
 a path through a tree, or the edge of a matrix that no tile divides.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -11,6 +12,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
+from jax.typing import DTypeLike
 from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import simt
@@ -23,18 +25,31 @@ from pallas_kernels.support import interpreting, target
 LINE = 64  # The 16-bit elements of 128 bytes.
 _PIECE = 8  # Those of 16 bytes.
 _PIECES = LINE // _PIECE
-_DRIVER_BYTES = _ALIGNMENT = 1024  # What each block loses of shared memory.
+_ALIGNMENT = 1024  # Of each buffer in shared memory.
+_DRIVER_BYTES = 1024  # The driver keeps so much for each block, beyond what one block may have.
+_BARRIER_BYTES = 1024  # Room for a kernel's barriers, of 8 bytes each.
 _SWIZZLED = plgpu.TilingTransform((8, LINE)), plgpu.SwizzleTransform(128)  # pyright: ignore
 
-
-def bytes_for_panels(blocks: int) -> int:
-    """Of each block, if so many share a multiprocessor."""
-    return (target().shared_memory + _DRIVER_BYTES) // blocks - _DRIVER_BYTES - _ALIGNMENT
+Buffer = pl.MemoryRef
 
 
-def lines(count: int, dtype: jnp.dtype) -> object:
+def lines(count: int, dtype: DTypeLike) -> Buffer:
     """Shared memory for panels."""
-    return plgpu.SMEM((count, LINE), dtype, transforms=_SWIZZLED)
+    return swizzled((count, LINE), dtype)
+
+
+def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
+    """Shared memory for 16-bit matrices, in the layout of the tensor cores and the copy engine."""
+    width = min(shape[-1] & -shape[-1], LINE)
+    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # pyright: ignore
+    return plgpu.SMEM(shape, dtype, transforms=transforms)
+
+
+def fits(buffers: Sequence[Buffer], blocks: int = 1) -> bool:
+    """Whether so many blocks fit on a multiprocessor, if each allocates these `buffers`."""
+    sizes = (math.prod(each.shape) * jnp.dtype(each.dtype).itemsize for each in buffers)
+    needed = sum(size + -size % _ALIGNMENT for size in sizes) + _BARRIER_BYTES + _DRIVER_BYTES
+    return blocks * needed <= target().shared_memory + _DRIVER_BYTES
 
 
 class Team(NamedTuple):

@@ -1,7 +1,6 @@
 """Products and norms in 16 bits, on both backends, against NumPy in float64."""
 
 import functools
-import itertools
 
 import jax
 import jax.numpy as jnp
@@ -179,17 +178,3 @@ def test_any_leading_axes_are_rows():
 def test_bad_input_is_named(call, message):
     with pytest.raises((ValueError, TypeError), match=message):
         call(np.ones((3, 8), np.float32))
-
-
-@pytest.mark.kernels
-def test_every_tiling_has_a_step_on_its_way_and_fits_a_block():
-    from pallas_kernels.layers.pipeline import pipeline_memory
-    from pallas_kernels.layers.tiling import choose_tiling
-
-    sizes = (1, 9, 40, 300), (13, 21_900, 30_000, 151_936), (8, 576, 4096, 6144, 8200), (1, 2)
-    with assuming(H100):
-        for *shape, size, parts in itertools.product(*sizes):
-            tiling = choose_tiling(*shape, size, parts=parts, normed=True)
-            assert tiling.stages > 2 or tiling.stages * tiling.depth >= size
-            memory = pipeline_memory(tiling, size, jnp.bfloat16)
-            assert sum(2 * np.prod(each.shape) for each in memory) < H100.shared_memory

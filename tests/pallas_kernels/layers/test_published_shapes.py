@@ -1,0 +1,87 @@
+"""Every published size of every family fits the kernels' shared memory, and lowers."""
+
+import itertools
+import random
+
+import jax
+import jax.numpy as jnp
+import pytest
+from flax import nnx
+
+import jaxspec as js
+from pallas_kernels.support import H100, assuming
+from tests.gpus import kernels_in
+from tests.published_shapes import SHAPES
+
+pytestmark = pytest.mark.kernels
+
+NODES = 1, 2, 5, 8, 17, 64  # A row's: the root alone, or with a chain or a tree of drafts.
+# Products round their rows up to 8, or beyond 16 to the height of a tile.
+ROWS = 1, 8, 9, 16, 17, 32, 33, *range(64, 513, 64), 1024, 2560, 4096, 512 * 17, 512 * 64
+
+
+def test_every_product_fits_a_block_and_has_a_step_on_its_way():
+    from pallas_kernels.layers.matrix.panels import fits
+    from pallas_kernels.layers.tiling import choose_tiling
+
+    unusual = itertools.product((13, 21_900, 30_000), (8, 576, 4096, 6144, 8200))
+    products = {each for shape in SHAPES.values() for each in shape.products()} | {*unusual}
+    with assuming(H100):
+        for (outputs, size), rows, parts in itertools.product(products, ROWS, (1, 2)):
+            for normed in (False, True) if rows <= 16 else (False,):
+                tiling = choose_tiling(rows, outputs, size, parts=parts, normed=normed)
+                assert tiling.stages > 2 or tiling.stages * tiling.depth >= size
+                assert fits(tiling.memory(size)), (rows, outputs, size)
+
+
+def test_attention_fits_a_block():
+    from pallas_kernels.layers.division import choose_division
+    from pallas_kernels.layers.heads import HeadShape
+    from pallas_kernels.layers.matrix.panels import fits
+
+    heads = {(s.kv_heads, s.heads // s.kv_heads, s.head_dim) for s in SHAPES.values()}
+    with assuming(H100):
+        for (count, group, size), nodes in itertools.product(heads, (*NODES, 10, 256, 2048)):
+            shape, width = HeadShape(nodes, count, group), size + -size % 64
+            for batch in range(1, 513) if size <= 256 else ():
+                assert fits(choose_division(batch, shape, width).memory(group, width))
+
+
+def seeded_sample(count):
+    rng = random.Random(0)
+    names = rng.sample(sorted(SHAPES), count)
+    return [(name, round(512 ** rng.random()), rng.choice(NODES[:-1])) for name in names]
+
+
+@pytest.mark.parametrize(
+    ("name", "batch", "nodes"), [("Qwen3-4B", 1, 10), ("Gemma-3-4B", 12, 1), *seeded_sample(4)]
+)
+def test_a_layer_lowers(name, batch, nodes):
+    def run(model, cache, block):
+        return model.head(model.forward(cache, block).hidden)
+
+    config = SHAPES[name].config(qk_norm=True)
+    model = nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
+    cache = jax.eval_shape(lambda model: model.init_cache(batch, 256), model)
+    ids = jax.ShapeDtypeStruct((batch, nodes), "int32")
+    block = js.Block(ids, ids, jax.ShapeDtypeStruct((batch, nodes, nodes), bool))
+    with assuming(H100):
+        assert "linear" in kernels_in(run, model, cache, block)
+
+
+@pytest.mark.parametrize(("rows", "size"), [(10, 2560), (16, 3072), (8, 4096)])
+def test_a_launch_takes_only_the_memory_that_its_tiling_counts(rows, size):
+    from jax.experimental.mosaic.gpu.core import artificial_shared_memory_limit
+
+    from jaxspec.ops.layers.linear import linear
+    from jaxspec.ops.layers.parts import Normalisation
+    from pallas_kernels.layers.tiling import choose_tiling
+
+    def product(inputs, weight, scale):
+        return linear(inputs, weight, norm=Normalisation(scale))
+
+    shapes = [jax.ShapeDtypeStruct(s, "bfloat16") for s in [(rows, size), (6144, size), (size,)]]
+    with assuming(H100):
+        memory = choose_tiling(rows, 6144, size, parts=1, normed=True).memory(size)
+        with artificial_shared_memory_limit(sum(2 * 64 * each.shape[0] for each in memory)):
+            assert kernels_in(product, *shapes) == {"linear"}
