@@ -13,6 +13,9 @@ MAX_WORDS = 2**16
 MAX_WORD_LENGTH = 1024
 """Tokens in a stop word or a bad word."""
 
+LONGER_CONTEXT = "If the model can go further, load it with a larger context_length="
+"""Ends the error for a sequence that does not fit a model's context."""
+
 _SMALLEST_BUCKET = 16
 _LARGEST_STRIDE = 1024
 

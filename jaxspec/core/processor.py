@@ -19,6 +19,7 @@ from jaxspec.core.protocols import (
     AppliesToTree,
     ChecksVocabulary,
     TakesKeys,
+    UnbansEos,
     check_protocol,
     implements,
 )
@@ -47,6 +48,7 @@ class Processor(Protocol):
     - `check(vocab_size)`, which refuses bad settings before they are traced.
     - `advance_through` and `apply_to_tree`, fast paths that give what `advance` and `apply` would.
     - `amend_drafts`, which tells drafters what must come next.
+    - `unban_eos`, which lets a row end even if another processor has banned EOS.
     """
 
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> PyTree:
@@ -93,7 +95,11 @@ class ProcessorChain:
     def apply(
         self, state: PyTree, logits: Float[Array, "B V"], params: SamplingParams
     ) -> tuple[Float[Array, "B V"], SamplingParams]:
-        return self._in_turn(_apply, state, logits, params)
+        logits, params = self._in_turn(_apply, state, logits, params)
+        if self._may_unban_eos:
+            no_drafts = jnp.zeros((len(logits), 1, 0), jnp.int32)
+            logits = self.unban_eos(state, no_drafts, logits[:, None])[:, 0]
+        return logits, params
 
     def advance_through(self, state: PyTree, tokens: Int[Array, "B M"]) -> PyTree:
         """The state after each row's `tokens`, of which those below 0 are skipped."""
@@ -112,7 +118,9 @@ class ProcessorChain:
         ) -> _Edited:
             return apply_at_nodes(each, own, drafts, logits, params)
 
-        return self._in_turn(at_every_node, state, logits, params.broadcast(logits.shape[:2]))
+        params = params.broadcast(logits.shape[:2])
+        logits, params = self._in_turn(at_every_node, state, logits, params)
+        return self.unban_eos(state, drafts, logits) if self._may_unban_eos else logits, params
 
     def amend_drafts(self, state: PyTree, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
         """Paths of drafts from the root, as each processor that can has amended them."""
@@ -120,6 +128,20 @@ class ProcessorChain:
             if implements(each, AmendsDrafts):
                 drafts = each.amend_drafts(own, drafts)
         return drafts
+
+    def unban_eos(
+        self, state: PyTree, drafts: Int[Array, "B N K"], logits: Float[Array, "B N V"]
+    ) -> Float[Array, "B N V"]:
+        """`logits`, with EOS possible again wherever a processor leaves no other token."""
+        for each, own in zip(self.processors, state, strict=True):
+            if implements(each, UnbansEos):
+                logits = each.unban_eos(own, drafts, logits)
+        return logits
+
+    @property
+    def _may_unban_eos(self) -> bool:
+        others = len(self.processors) > 1  # Only another processor can have banned it.
+        return others and any(implements(each, UnbansEos) for each in self.processors)
 
     def _in_turn(
         self,

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import concrete, require, setting, static_int
-from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
+from jaxspec.core.limits import LONGER_CONTEXT, MAX_ROWS, MAX_TOKENS, bucket
 from jaxspec.core.types import AnyArray, IntArrayLike, IntLike, Prompts, TokenIds
 
 _FORMS = "a list of lists of token ids, an array [B, T], or a pair of such an array and lengths [B]"
@@ -42,7 +42,12 @@ def as_token_rows(tokens: IntArrayLike, vocab_size: int, context_length: int | N
     tokens = jnp.asarray(tokens)
     if tokens.ndim != 2 or not jnp.issubdtype(tokens.dtype, jnp.integer):
         raise ValueError(f"tokens must be integers [B, T]; got {tokens.dtype}{[*tokens.shape]}")
-    static_int("the length of tokens", tokens.shape[1], 1, context_length)
+    length = static_int("the length of tokens", tokens.shape[1], 1)
+    if context_length is not None and length > context_length:
+        raise ValueError(
+            f"the length of tokens must be from 1 to {context_length}; got {length}. "
+            f"{LONGER_CONTEXT}"
+        )
     last = vocab_size - 1
     require("tokens", tokens, lambda ids: (ids >= 0) & (ids <= last), f"from 0 to {last}")
     return tokens

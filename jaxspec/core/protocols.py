@@ -142,6 +142,16 @@ class AmendsDrafts(Protocol):
         ...
 
 
+class UnbansEos(Protocol):
+    """A processor that can leave EOS as the only token, which other processors must not ban."""
+
+    def unban_eos(
+        self, state: PyTree, drafts: Int[Array, "B N K"], logits: Float[Array, "B N V"], /
+    ) -> Float[Array, "B N V"]:
+        """The `logits` that all processors made, with EOS possible again where a row must end."""
+        ...
+
+
 class ReadsLayers(Protocol):
     """A drafter that reads the target's inner hidden states."""
 

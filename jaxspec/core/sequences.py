@@ -13,7 +13,7 @@ from jaxspec.core.checks import concrete, flag, per_row, require, setting, stati
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
-from jaxspec.core.limits import MAX_TOKENS, bucket
+from jaxspec.core.limits import LONGER_CONTEXT, MAX_TOKENS, bucket
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt, Prompts
 
@@ -206,7 +206,7 @@ def check_context(
         where = f" in row {row}" if len(lengths) > 1 else ""
         raise ValueError(
             f"a prompt and its max_new_tokens must fit the model's context of {context_length} "
-            f"tokens; got {lengths[row]} + {limits[row]}{where}"
+            f"tokens; got {lengths[row]} + {limits[row]}{where}. {LONGER_CONTEXT}"
         )
 
 

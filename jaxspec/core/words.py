@@ -48,6 +48,8 @@ def id_table(name: str, value: object, rank: int) -> AnyArray:
         table = setting(name, value if depth > rank else value[None], int)
         require(name, table, lambda ids: ids >= -1, "token ids, or -1 as padding")
         _check_size(name, table.shape)
+        if rank == 2:  # A word with padding at its end would never match.
+            require(name, table, _is_padded_in_front, "padded with -1 only in front of each word")
     else:
         table = _pad_lists(name, value if depth > rank else [value], rank)
     if rank == 2 and not table.size:
@@ -82,6 +84,10 @@ def check_ids(name: str, ids: object, vocab_size: int) -> None:
 def ends_with(recent: Int[Array, "B L"], words: Int[Array, "B W L"]) -> Bool[Array, "B W"]:
     """Whether each row's last tokens end with each of its words. All end with an empty word."""
     return jnp.all((words < 0) | (words == recent[:, None]), axis=-1)
+
+
+def _is_padded_in_front(words: np.ndarray) -> np.ndarray:
+    return (words >= 0) | ~np.logical_or.accumulate(words >= 0, axis=-1)
 
 
 def _is_empty_list(value: object) -> bool:

@@ -1,7 +1,7 @@
 """Drafting with Medusa heads: a fixed tree of each head's best guesses."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, NamedTuple
 
 import jax.numpy as jnp
@@ -11,6 +11,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.checks import concrete, per_row, require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.limits import MAX_NODES
 from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
@@ -23,6 +24,9 @@ from jaxspec.drafters.shared.settings import static
 
 if TYPE_CHECKING:
     from jaxspec.models.drafting.heads import MedusaHeads
+
+# The default of `active_nodes`. The tree's own size would cut off a larger tree after `replace`.
+_ALL_NODES = MAX_NODES
 
 
 class _MedusaState(NamedTuple):
@@ -70,10 +74,13 @@ class MedusaDrafter:
         highest = max(path[-1] for path in self.tree)
         static_int("each rank in tree", highest, 0, self.heads.profile.vocab_size - 1)
         size = len(self.tree) + 1
-        count = size if self.active_nodes is None else self.active_nodes
-        count = setting("active_nodes", count, int)
-        require("active_nodes", count, lambda n: (n >= 1) & (n <= size), f"from 1 to {size}")
-        vars(self)["active_nodes"] = count
+        count = _ALL_NODES if self.active_nodes is None else self.active_nodes
+        count = vars(self)["active_nodes"] = setting("active_nodes", count, int)
+
+        def fits(count: np.ndarray) -> np.ndarray:
+            return (count == _ALL_NODES) | (count >= 1) & (count <= size)
+
+        require("active_nodes", count, fits, f"from 1 to {size}")
 
     @property
     def max_depth(self) -> int:
@@ -85,7 +92,8 @@ class MedusaDrafter:
 
     def shortened(self, length: int) -> "MedusaDrafter":
         """The same drafter with fewer drafts in a path, for `Adaptive`."""
-        return MedusaDrafter(self.heads, [path for path in self.tree if len(path) <= length])
+        tree = [path for path in self.tree if len(path) <= length]
+        return replace(self, tree=tree, active_nodes=None)  # The state holds each row's count.
 
     def init(self, target: Model, sequences: Sequences) -> _MedusaState:
         self.heads.profile.check_sizes("heads", target)

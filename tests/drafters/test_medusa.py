@@ -1,3 +1,4 @@
+import dataclasses
 import itertools
 
 import jax
@@ -103,3 +104,9 @@ def test_bad_heads_and_accuracies():
         js.best_medusa_tree([[60, 20]], 2)
     with pytest.raises(ValueError, match="num_nodes must be from 2 to 3; got 4"):
         js.best_medusa_tree([[0.6, 0.2]], 4)
+
+
+def test_a_larger_tree_after_replace_is_used_whole():
+    small = js.MedusaDrafter(constant_heads(np.zeros((2, 6))), CHOICES[:2])
+    state = dataclasses.replace(small, tree=CHOICES).init(TARGET, js.Sequences.start([[ROOT]], 1))
+    assert state.active_nodes.tolist() == [6]

@@ -100,6 +100,8 @@ def test_an_invalid_traced_setting_flags_its_own_row():
         (lambda: js.MinLength(-1), ValueError, "min_new_tokens must be at least 0; got -1"),
         (lambda: js.NoRepeatNgram(1.5), TypeError, "size must hold integers; got 1.5"),
         (lambda: js.BadWords([4, 5]), TypeError, "words must be a list of words"),
+        (lambda: js.BadWords(np.array([[4, 5], [6, -1]])), ValueError, "-1 only in front"),
+        (lambda: js.Stop(words=np.array([[4, -1, 5]])), ValueError, "-1 only in front"),
         (lambda: js.LogitBias({1: np.inf}), ValueError, "bias must be finite or -inf; got inf"),
         (lambda: js.LogitBias({"1": 2}), TypeError, "bias must hold integers"),
         (lambda: js.LogitBias(2.0), ValueError, r"bias must have shape \[V\] or \[B, V\]"),
