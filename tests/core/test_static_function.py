@@ -2,6 +2,7 @@
 
 import functools
 import types
+import warnings
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import pytest
 
 import jaxspec as js
 
-pytestmark = pytest.mark.quick
+pytestmark = [pytest.mark.quick, pytest.mark.filterwarnings("ignore:.*recompiles on every call")]
 
 TABLE = jnp.eye(3)
 SCALE = 1
@@ -92,3 +93,55 @@ def test_a_cursor_model_made_again_has_the_same_structure():
         return jax.tree.structure(model)
 
     assert made(3) == made(3) != made(4)
+
+
+class TestTheWarning:
+    @staticmethod
+    def warnings_by_call(*makers):
+        """Makes a model with each of `makers` in turn, and passes it to one jitted function."""
+        run, found = jax.jit(lambda model: 0), []
+        for make in makers:
+            with warnings.catch_warnings(record=True) as caught:
+                warnings.simplefilter("always")
+                run(make())
+            found.append("".join(str(each.message) for each in caught))
+        return found
+
+    def test_names_the_mutable_object_at_the_first_needless_compilation(self):
+        table = np.eye(3)
+        makers = [lambda: js.FunctionModel(lambda ids: table[ids], 3)] * 2
+        first, second = self.warnings_by_call(*makers)
+        assert not first
+        assert "fn recompiles on every call" in second
+        assert "the ndarray in `table`" in second
+
+    @pytest.mark.parametrize(
+        ("wrap", "reason"),
+        [
+            (lambda table: lambda ids: table[ids], "`table`, which it names, is another object"),
+            (lambda table: functools.partial(jnp.take, a=table), "`a`, which it names, is"),
+            (lambda table: jax.jit(lambda ids: table[ids]), "it is another object"),
+        ],
+    )
+    def test_names_what_keeps_changing_but_allows_a_target_and_a_draft(self, wrap, reason):
+        makers = [lambda: js.RecurrentModel(wrap(TABLE + 1), 3, initial_state=TABLE)] * 3
+        first, second, third = self.warnings_by_call(*makers)
+        assert not first + second
+        assert reason in third
+
+    def test_covers_make_cache(self):
+        row = np.zeros(3)
+        makers = [lambda: js.CursorModel(jnp.sin, 3, make_cache=lambda n: row * n)] * 2
+        assert "make_cache recompiles" in self.warnings_by_call(*makers)[1]
+
+    def test_is_silent_when_nothing_recompiles(self):
+        table = np.eye(3)
+
+        def defined_once(ids):
+            return table[ids]
+
+        makers = [
+            lambda: js.FunctionModel(defined_once, 3),
+            lambda: js.FunctionModel(lambda weights, ids: (weights * TABLE)[ids], 3, TABLE + 1),
+        ]
+        assert self.warnings_by_call(*makers * 3) == [""] * 6

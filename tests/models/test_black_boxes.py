@@ -108,6 +108,7 @@ def test_fn_never_gets_more_than_the_context():
     ("make", "message"),
     [
         (lambda: js.FunctionModel(TABLE, V), "fn must be a function; got ndarray"),
+        (lambda: js.FunctionModel(weighted_sums, V, [TABLE, jnp.tanh]), r"weights\[1\].*Equinox"),
         (lambda: js.FunctionModel(weighted_sums, 0), "vocab_size must be at least 1"),
         (lambda: js.FunctionModel(weighted_sums, V, eos=V), "eos must be from 0 to 6; got 7"),
         (lambda: js.FunctionModel(weighted_sums, V + 2, TABLE), r"V >= vocab_size \(9\)"),

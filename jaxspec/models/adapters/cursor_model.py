@@ -36,7 +36,8 @@ class CursorModel(BlackBox):
 
     Attributes:
         fn: `fn(tokens [1, N], cache, cursor) -> (logits [1, N, V], cache)`. It puts the tokens at
-            positions `cursor` onward, attends causally, and takes a cache of any capacity.
+            positions `cursor` onward, attends causally, and takes a cache of any capacity. A
+            sliding window must be a mask over that cache, not a ring buffer.
         vocab_size: The number of real ids.
         weights: If given, a pytree that is traced and passed as `fn`'s first argument.
         make_cache: `make_cache(capacity)`: an empty cache for a batch of one, without its cursor.
@@ -60,8 +61,7 @@ class CursorModel(BlackBox):
         time_axis: IntLike = 1,
     ) -> None:
         super().__init__(fn, vocab_size, weights, eos=eos, context_length=context_length)
-        if not callable(make_cache):
-            raise TypeError(f"make_cache must be a function; got {type(make_cache).__name__}")
+        self._check_function("make_cache", make_cache)
         vars(self).update(make_cache=make_cache, time_axis=static_int("time_axis", time_axis, -32))
 
     def init_cache(self, batch_size: int, capacity: int) -> _CursorCache:
@@ -134,4 +134,4 @@ class CursorModel(BlackBox):
         result = self._call(tokens[None], cache, cursor)
         if not (isinstance(result, tuple) and len(result) == 2):
             raise TypeError(f"fn must return (logits, cache); got {type(result).__name__}")
-        return self._checked(result[0], tokens[None])[0], result[1]
+        return self._checked_logits(result[0], tokens[None])[0], result[1]

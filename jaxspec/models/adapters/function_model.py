@@ -66,4 +66,4 @@ class FunctionModel(BlackBox):
         return _History(tokens, cache.lengths + count.astype(jnp.int32))
 
     def _full_pass(self, tokens: Int[Array, "B T"]) -> Float[Array, "B T V"]:
-        return self._checked(self._call(tokens), tokens)
+        return self._checked_logits(self._call(tokens), tokens)

@@ -29,7 +29,7 @@ def run_as_paths(
     block: Block,
     pending: PathNodes | None,
 ) -> tuple[PyTree, PathNodes]:
-    """What `run` gives at each node of `block`, and those nodes.
+    """The result of `run` at each node of `block`, and the nodes to keep as pending.
 
     Args:
         run: A causal function from the tokens `[B, P + N]` that follow each row's committed ones,
@@ -48,7 +48,7 @@ def run_as_paths(
         deepest = jnp.argmax(jnp.where(waiting, depths, jnp.iinfo(jnp.int32).min), axis=1)
         slots = jnp.where(block.mask[rows, deepest], nodes.depths, width)
         path = jnp.zeros_like(nodes.tokens).at[rows[:, None], slots].set(nodes.tokens, mode="drop")
-        # The path serves the deepest node, and every other whose own path it spells.
+        # One run serves the deepest node, and every node whose tokens are a prefix of its path.
         agrees = gather(path, nodes.depths) == nodes.tokens
         served = jnp.all(agrees[:, None] | ~block.mask, axis=-1).at[rows, deepest].set(True)
         return gather(run(path), depths), waiting & served

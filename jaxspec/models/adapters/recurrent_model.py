@@ -15,9 +15,9 @@ from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.types import IntLike, PyTree, TokenIds
 from jaxspec.models.adapters.black_box import BlackBox
 
-# A longer commit, as of a prompt, runs its tokens again. Nothing then needs a state for each node,
-# and the compiler drops the pass that would have stored them.
-_LONGEST_KEPT = 32
+# Up to this many nodes, `commit` picks a state that `forward` stored. For more, as in a prompt, it
+# runs the tokens again. The stored states are then unused, so the compiler does not keep them.
+_LONGEST_STORED_COMMIT = 32
 
 
 @pytree
@@ -108,7 +108,7 @@ class RecurrentModel(BlackBox):
         count: Int[Array, " B"],
     ) -> PyTree:
         """The state after the pending nodes `nodes[b, :count[b]]` of each row `b`."""
-        if nodes.shape[1] <= _LONGEST_KEPT:
+        if nodes.shape[1] <= _LONGEST_STORED_COMMIT:
             return select(count > 0, gather(pending.states, gather(nodes, count - 1)), cache)
         tokens = gather(pending.tokens, nodes)
 
@@ -133,15 +133,15 @@ class RecurrentModel(BlackBox):
             result = self._call(token, state)
             if not (isinstance(result, tuple) and len(result) == 2):
                 raise TypeError(f"fn must return (logits, state); got {type(result).__name__}")
-            if _form(result[1]) != _form(state):
+            if _shapes(result[1]) != _shapes(state):
                 raise ValueError(
-                    f"fn must return a state like initial_state, {_form(state)}; "
-                    f"got {_form(result[1])}"
+                    f"fn must return a state like initial_state, {_shapes(state)}; "
+                    f"got {_shapes(result[1])}"
                 )
-            return self._checked(result[0], token), result[1]
+            return self._checked_logits(result[0], token), result[1]
 
         return jax.vmap(one)(tokens, states)
 
 
-def _form(state: PyTree) -> PyTree:
+def _shapes(state: PyTree) -> PyTree:
     return jax.tree.map(lambda leaf: f"{jnp.result_type(leaf)}{[*jnp.shape(leaf)]}", state)
