@@ -34,7 +34,7 @@ class Continuations(NamedTuple):
         return ((self.tokens != -1).astype(np.int32) * places).max(axis=1)
 
     def are_valid(self, vocab_size: int) -> Bool[Array, " B"]:
-        """The check of traced values."""
+        """Which rows have ids and a length in range. Concrete values were checked on the host."""
         counts, width = self.counts(), self.tokens.shape[1]
         known = (self.tokens >= 0) & (self.tokens < vocab_size)
         is_padding = jnp.arange(width) >= counts[:, None]
@@ -42,7 +42,10 @@ class Continuations(NamedTuple):
 
 
 def as_continuations(name: str, value: _Given, batch_size: int, vocab_size: int) -> Continuations:
-    """The argument `name`, checked. Lists are padded to a bucket, and None in them is empty."""
+    """The argument `name`, checked. None in a list is an empty row.
+
+    Lists and NumPy arrays are padded to a bucket, so that a new length compiles nothing.
+    """
     if is_padded(value):
         given = Continuations(setting(name, value[0], int), setting("lengths", value[1], int))
     elif is_matrix(value):
@@ -61,12 +64,15 @@ def as_continuations(name: str, value: _Given, batch_size: int, vocab_size: int)
             raise ValueError(f"{label} must have shape ({rows},); got {np.shape(given.lengths)}")
         require(label, given.lengths, lambda n: (n >= 0) & (n <= width), f"from 0 to {width}")
     if not width:
-        return Continuations(np.full((rows, 1), -1, np.int32), given.lengths)
+        return Continuations(np.full((rows, bucket(0)), -1, np.int32), given.lengths)
     tokens, counts = concrete(given.tokens), concrete(given.counts())
     if tokens is not None and counts is not None:
         ids = np.where(np.arange(width) < counts[:, None], tokens, 0)
         allowed = f"ids from 0 to {vocab_size - 1}"
         require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
+    if isinstance(given.tokens, np.ndarray):
+        padding = (0, 0), (0, bucket(width) - width)
+        return given._replace(tokens=np.pad(given.tokens, padding, constant_values=-1))
     return given
 
 

@@ -15,18 +15,30 @@ from jaxspec.core.types import AnyArray, PyTree
 class Block:
     """`N` nodes a row, to run after that row's committed tokens and `P` pending nodes.
 
+    A node is a token in a tree of drafts. It is pending once it has run, until it is committed to
+    the cache or dropped.
+
     Attributes:
         tokens: Ids in `[0, vocab_size)`, in nodes that are only padding too.
         positions: Each node's index in its sequence: the row's committed length plus the node's
             number of uncommitted ancestors.
-        mask: Which pending nodes (the first `P` columns) and which nodes of this block a node
-            sees: its ancestors and itself. It always sees the committed tokens. Along a path, an
-            ancestor's column comes before its descendant's.
+        mask: What each node sees: its ancestors and itself. The first `P` columns are the pending
+            nodes, and the rest are this block's. A node always sees the committed tokens too.
+            Along a path, an ancestor's column comes before its descendant's.
     """
 
     tokens: Int[Array, "B N"]
     positions: Int[Array, "B N"]
     mask: Bool[Array, "B N PN"]
+
+
+@pytree
+@dataclass(frozen=True)
+class DeltaChain(Block):
+    """A block that is known to hold one sequence a row, with no pending nodes before it.
+
+    A Gated DeltaNet layer runs it a chunk at a time, in memory that is linear in its length.
+    """
 
 
 @pytree
@@ -54,8 +66,9 @@ class Model(Protocol):
     copy and replace rows, and every row has its own length. Only `commit` changes a cache, so a
     rejected draft leaves nothing to roll back.
 
-    One whose cache is a `KVCache`, and whose keys and values only `tree_attention` reads, may say
-    so with `supports_pages = True`. A `Scheduler` then keeps it in pages.
+    A model may set `supports_pages = True` if its cache is a `KVCache` whose keys and values only
+    `tree_attention` reads. A `Scheduler` then keeps that cache in pages.
+    `jaxspec.core.protocols` declares that and the other optional member, `inexact_parts()`.
     """
 
     @property

@@ -16,7 +16,10 @@ S = TypeVar("S", bound=Sequences)
 @pytree
 @dataclass(frozen=True)
 class _Restarted(Sequences):
-    """Its prompts have room for all turns. States that follow the capacities keep their shapes."""
+    """Sequences whose prompts have room for all turns.
+
+    `total_capacity` stays what it was, so a processor's state of that size keeps its shape.
+    """
 
     @property
     def total_capacity(self) -> int:
@@ -24,7 +27,7 @@ class _Restarted(Sequences):
 
 
 def with_turns(sequences: S) -> S:
-    """`sequences`, with a record of turns, in which all so far is the first if it had none."""
+    """`sequences`, with `given` and `turn_limits`. If it had none, its tokens are one turn."""
     if sequences.turn_limits is not None:
         return sequences
     is_first = jnp.arange(sequences.tokens.shape[1]) == 0
@@ -57,12 +60,12 @@ def begin_turn(
 
 
 def turn_limits_at(sequences: Sequences, start: Int[Array, " B"]) -> Int[Array, " B"]:
-    """The limit of the turn whose first draw is at `start` in `tokens`, or -1 if none's is."""
+    """The `max_new_tokens` of the turn that first draws at `start` in `tokens`; -1 if none does."""
     return gather(with_turns(sequences).turn_limits, start)  # pyright: ignore[reportReturnType]
 
 
 def last_turn_start(sequences: Sequences) -> Int[Array, " B"]:
-    """The place in `tokens` of the first draw of each row's latest turn."""
+    """The position in `tokens` of the first draw of each row's latest turn."""
     limits = with_turns(sequences).turn_limits
     assert limits is not None
     return jnp.where(limits >= 0, jnp.arange(limits.shape[1], dtype=jnp.int32), 0).max(axis=1)

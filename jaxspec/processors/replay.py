@@ -8,14 +8,16 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import as_logits
+from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.jax_utils.rows import gather, select
+from jaxspec.core.keys import request_keys
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, ProcessorChain, as_processors
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.turns import as_first_turn, last_turn_start, turn_limits_at
-from jaxspec.core.types import FloatArrayLike, PyTree
+from jaxspec.core.types import FloatArrayLike, KeyLike, PyTree
 from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.min_length import MinLength
 
@@ -27,6 +29,7 @@ def process_logits(
     params: SamplingParams | None = None,
     *,
     stop: Stop | None = None,
+    key: KeyLike | None = None,
 ) -> tuple[Float[Array, "B V"], SamplingParams]:
     """The logits and parameters for the token after `sequences`: what to pass to `sample`.
 
@@ -39,6 +42,8 @@ def process_logits(
         logits: `[B, V]`, without padding.
         params: A `SamplingParams`.
         stop: A `Stop`. `MinLength` and `Constraint` need one that names the EOS ids.
+        key: As in `generate`, for a processor whose `init` takes `keys`. By default, the keys that
+            a `Generation` recorded.
     """
     logits = as_logits("logits", logits)
     if not isinstance(sequences, Sequences):
@@ -48,14 +53,20 @@ def process_logits(
         raise ValueError(f"logits must have shape ({batch_size}, V); got {logits.shape}")
     chain = as_processors(processors, vocab_size)
     stop = stop_for(chain, stop, vocab_size)
-    return _process(chain, sequences, logits, as_params("params", params), stop)
+    keys = None if key is None else request_keys(key, batch_size)
+    return _process(chain, sequences, logits, as_params("params", params), stop, keys)
 
 
 @jit_on_mesh(["logits", "sequences"])
 def _process(
-    chain: ProcessorChain, sequences: Sequences, logits: Array, params: SamplingParams, stop: Stop
+    chain: ProcessorChain,
+    sequences: Sequences,
+    logits: Array,
+    params: SamplingParams,
+    stop: Stop,
+    keys: Array | None,
 ) -> tuple[Array, SamplingParams]:
-    state = state_after_all(chain, sequences, stop, logits.shape[-1])
+    state = state_after_all(chain, sequences, stop, logits.shape[-1], keys)
     return chain.apply(state, logits, params.broadcast(logits.shape[:1]))
 
 
@@ -71,35 +82,46 @@ def stop_for(chain: ProcessorChain, stop: Stop | None, vocab_size: int) -> Stop:
 
 
 def state_after_all(
-    chain: ProcessorChain, sequences: Sequences, stop: Stop, vocab_size: int
+    chain: ProcessorChain,
+    sequences: Sequences,
+    stop: Stop,
+    vocab_size: int,
+    keys: Array | None = None,
 ) -> PyTree:
     """The state that `chain` has after each row's last token."""
     start = last_turn_start(sequences)
-    state = Replay(chain, sequences, stop, vocab_size).restarted(start)
+    state = Replay(chain, sequences, stop, vocab_size, keys).restarted(start)
     in_turn = jnp.arange(sequences.tokens.shape[1]) >= start[:, None]
     return chain.advance_through(state, jnp.where(in_turn, sequences.tokens, -1))
 
 
 @dataclass(frozen=True)
 class Replay:
-    """Takes processors along finished sequences, and restarts them wherever a turn began."""
+    """Takes processors along finished sequences, and restarts them wherever a turn began.
+
+    Attributes:
+        keys: The rows' request keys, in place of any that `sequences` recorded.
+    """
 
     chain: ProcessorChain
     sequences: Sequences
     stop: Stop
     vocab_size: int
+    keys: Array | None = None
 
     def restarted(self, start: Int[Array, " B"]) -> PyTree:
-        """The state with all that came before `start` in `tokens` as the prompt."""
+        """The processors' state with all that came before `start` in `tokens` as the prompt."""
         request, stop = as_first_turn(self.sequences, start), self.stop.broadcast(len(start))
-        return vary(self.chain.init(request, stop, self.vocab_size), varying_axes(self.sequences))
+        keys = self.sequences.request_keys if self.keys is None else self.keys
+        state = self.chain.init(request, stop, self.vocab_size, keys)
+        return vary(state, varying_axes(self.sequences))
 
     def first_state(self) -> PyTree:
-        """The state at place 0 of `tokens`."""
+        """The processors' state at position 0 of `tokens`."""
         return self.restarted(jnp.zeros_like(self.sequences.lengths))
 
     def advance(self, place: Int[Array, ""] | int, state: PyTree) -> PyTree:
-        """From the state at `place` in `tokens`, that at the next."""
+        """Moves `state` from the position `place` in `tokens` to the next."""
         sequences, here = self.sequences, jnp.full_like(self.sequences.lengths, place)
         drawn = jnp.where(gather(sequences.mask, here), gather(sequences.tokens, here), -1)
         state = self.chain.advance_through(state, drawn[:, None])
@@ -115,7 +137,7 @@ class Replay:
         logits: Float[Array, "B M V"],
         params: SamplingParams,
     ) -> tuple[Float[Array, "B M V"], SamplingParams]:
-        """The logits and parameters of the places from `start` on, given the state there."""
+        """The logits and parameters of the positions from `start` on, given the state there."""
         if not self.chain.processors:
             return logits, params.broadcast(logits.shape[:2])
 
@@ -125,5 +147,5 @@ class Replay:
             return self.advance(place, state), edited
 
         places = start + jnp.arange(logits.shape[1])
-        _, edited = jax.lax.scan(at_place, state, (places, logits.swapaxes(0, 1)))
+        _, edited = scan_with_float32_gradients(at_place, state, (places, logits.swapaxes(0, 1)))
         return jax.tree.map(lambda leaf: leaf.swapaxes(0, 1), edited)

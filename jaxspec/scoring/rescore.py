@@ -48,8 +48,10 @@ def rescore(
         logits: Those that predict each new token, `[B, capacity, V]`; for instance
             `output.align(model(output.history(pad=0)))`.
         output: From `generate`, or a state's.
-        params: Those that `output` was drawn with, like `processors` and `stop`, but with settings
-            for each of its rows. `MinLength` and `Constraint` need a `stop` that names the EOS ids.
+        params: The `SamplingParams` that `output` was drawn with. Here and in the next two,
+            settings that differ by row need an entry for each row, samples included.
+        processors: The processors that it was drawn with.
+        stop: Its `Stop`. `MinLength` and `Constraint` need one that names the EOS ids.
         vocab_size: The number of real ids, if the logits are padded.
         backend: As in `generate`.
     """
@@ -110,27 +112,35 @@ def logprobs_from(
     params: SamplingParams,
     backend: str,
 ) -> TokenLogprobs:
-    """Scores the `M` places from `start` on, where the processors have `state`.
+    """Scores the `M` positions from `start` on, given the processors' `state` there.
 
-    It hands the operations what a round hands them, so equal logits give equal bits.
+    It gives the operations the same operands as decoding does, so equal logits give equal bits.
     """
     tokens, size = recorded.tokens, replay.vocab_size
     raw = jnp.where(tokens[..., None] >= 0, raw[..., :size], 0)
-    logits, params = replay.process(state, start, raw, params)
+    # Every derivative goes through this one cast, so the terms of a logit's gradient are summed in
+    # float32. For a likely token they nearly cancel, and 16 bits would lose what is left.
+    wide = raw.astype(jnp.float32)
+    logits, params = replay.process(state, start, wide, params)
+    values = jax.lax.stop_gradient(raw if logits is wide else logits)
 
-    def scored(logits: Array, params: SamplingParams) -> tuple[dict[str, Array], Cutoff]:
+    def scored(
+        values: Array, logits: Array, params: SamplingParams
+    ) -> tuple[dict[str, Array], Cutoff]:
+        """Finds the cutoff from `values`, and differentiates through the equal `logits`."""
+        cutoff = ops.find_cutoff(Rows(values, params, size, backend), details=True)
         rows = Rows(logits, params, size, backend)
-        cutoff = ops.differentiable(ops.find_cutoff(rows, details=True), rows)
+        cutoff = ops.differentiable(cutoff, rows)
         return logprobs_of(rows, tokens, cutoff), cutoff
 
-    # A greedy row costs least, and the ties of a blank one would cost most.
-    scores, cutoff = scored(logits, params.replace(top_k=jnp.where(tokens < 0, 1, params.top_k)))
-    if logits is not raw:
-        scores["raw_logprobs"] = scored(raw, SamplingParams())[0]["raw_logprobs"]
+    # Padding is made greedy, which is cheapest. Its logits all tie, which is a filter's worst case.
+    top_k = jnp.where(tokens < 0, 1, params.top_k)
+    scores, cutoff = scored(values, logits, params.replace(top_k=top_k))
+    if logits is not wide:
+        scores["raw_logprobs"] = scored(raw, wide, SamplingParams())[0]["raw_logprobs"]
 
-    values = jax.lax.stop_gradient(logits)
     kept_now = cutoff.keeps(values, jnp.arange(size)) & (values > -jnp.inf)
-    kept = _kept_then(values, recorded, backend) if recorded.kept is not None else kept_now
+    kept = kept_now if recorded.kept is None else _recorded_sets(values, recorded, backend)
     kept |= jnp.arange(size) == tokens[..., None]
     greedy = params.temperature == 0
     changed = jnp.any(kept != kept_now, axis=-1) & (tokens >= 0) & ~greedy
@@ -149,15 +159,16 @@ def _normalised_over(
     tokens: Int[Array, "B M"],
     needed: Bool[Array, "B M"],
 ) -> Float[Array, "B M"]:
-    """Log-probs within another set than the filters keep now, which no cutoff describes."""
+    """The log-probs of `tokens`, normalised over the set `kept`, which no cutoff describes."""
     tempered = logits.astype(jnp.float32) / jnp.where(needed, temperature, 1)[..., None]
-    # A place that is not needed may have no finite logit, which would poison the gradient.
+    # A position that is not needed may have no finite logit, which would poison the gradient.
     tempered = jnp.where(needed[..., None], jnp.where(kept, tempered, -jnp.inf), 0)
     own = jnp.take_along_axis(tempered, jnp.maximum(tokens, 0)[..., None], axis=-1)
     return own[..., 0] - jax.nn.logsumexp(tempered, axis=-1)
 
 
-def _kept_then(logits: Array, recorded: Recorded, backend: str) -> Bool[Array, "B M V"]:
+def _recorded_sets(logits: Array, recorded: Recorded, backend: str) -> Bool[Array, "B M V"]:
+    """The recorded kept sets. One that overflowed is replaced by as many of the best `logits`."""
     assert recorded.kept_tokens is not None
     assert recorded.kept is not None
     overflowed = recorded.kept > recorded.kept_tokens.shape[-1]

@@ -1,4 +1,4 @@
-"""Scores given continuations with a model, a few places at a time, so that logits stay small."""
+"""Scores given continuations with a model, a few positions at a time, so that logits stay small."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
@@ -6,10 +6,12 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float
 
-from jaxspec.core.checks import concrete
+from jaxspec.core.checks import concrete, is_traced
 from jaxspec.core.continuations import Continuations, as_continuations
+from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
@@ -22,15 +24,14 @@ from jaxspec.core.types import AnyArray, Backend, Prompts, PyTree
 from jaxspec.decoding.round import head_logits
 from jaxspec.decoding.slots import explaining_samples
 from jaxspec.decoding.state import Decoder, as_decoder
-from jaxspec.models.adapters.black_box import BlackBox
-from jaxspec.models.caches.kv_cache import whole_pass
+from jaxspec.models.whole_pass import whole_pass
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.replay import Replay
 from jaxspec.sampling import TokenLogprobs
 from jaxspec.scoring.rescore import Recorded, logprobs_from
 
 _LOGITS_AT_ONCE = 20_000_000
-# There, a piece's gradient of the head's weights is a whole array of its own until it is added.
+# Fewer on a CPU, which also holds a piece's whole gradient of the head until it adds that.
 _LOGITS_AT_ONCE_ON_CPU = 5_000_000
 _SAVED_STATE_BYTES = 2**26
 
@@ -45,7 +46,7 @@ class Scores:
             `rescore`: over a set that holds the token.
         tempered_logprobs: The same without the filters.
         raw_logprobs: The model's own.
-        mask: Which places were scored.
+        mask: Which positions were scored.
     """
 
     logprobs: Float[Array, "B T"]
@@ -66,8 +67,9 @@ def score(
 ) -> Scores:
     """The log-probs of each continuation after its prompt, differentiable in the model's weights.
 
-    The head runs on a few places at a time, forward and backward, so all logits never exist at
-    once. A row with a traced id out of range, or too long for the context, scores NaN.
+    The head runs on a few positions at a time, forward and backward, so all logits never exist at
+    once. Its gradient is summed in float32. A row with a traced id out of range, or too long for
+    the context, scores NaN.
 
     Args:
         model: The model to score with.
@@ -90,28 +92,42 @@ def score(
                 "continuations must be None, as a Generation brings its own; got "
                 f"{type(continuations).__name__}. Pass params= by name"
             )
-        prompts, continuations = (prompts.prompts, prompts.prompt_lengths), prompts
+        prompts, continuations = (jnp.asarray(prompts.prompts), prompts.prompt_lengths), prompts
     if continuations is None:
         raise TypeError("continuations must be given, unless prompts is a Generation; got None")
 
+    # What comes from the host is padded to a bucket. An array on a device keeps its width.
+    matrix = _matrix(prompts)
+    width = matrix.shape[1] if isinstance(matrix, jax.Array) else None
     started = Sequences.start(
-        prompts, 0, capacity=1, prompt_capacity=_width(prompts), vocab_size=model.vocab_size
+        prompts, 0, capacity=1, prompt_capacity=width, vocab_size=model.vocab_size
     )
     rollout = continuations if isinstance(continuations, Sequences) else None
-    tokens = continuations.tokens if isinstance(continuations, Sequences) else continuations
+    tokens = (
+        jnp.asarray(continuations.tokens) if isinstance(continuations, Sequences) else continuations
+    )
     given = as_continuations("continuations", tokens, len(started.tokens), model.vocab_size)
     _check_context(started.prompt_lengths, given.counts(), model.context_length)
     scores = _score(decoder, started, given, rollout, params, stop)
-    if _width(tokens) is None:
-        longest = int(given.counts().max())
-        return jax.tree.map(lambda leaf: leaf[:, :longest], scores)
-    return scores
+    matrix = _matrix(tokens)
+    length = int(given.counts().max()) if matrix is None else matrix.shape[1]
+    return jax.tree.map(lambda leaf: _first_columns(leaf, length), scores)
 
 
-def _width(tokens: Prompts) -> int | None:
-    """That of an array, which is kept; None for lists, which are padded to a bucket."""
+def _matrix(tokens: Prompts) -> AnyArray | None:
+    """The array `[B, T]` that holds the tokens; None if they are lists."""
     array = tokens[0] if is_padded(tokens) else tokens
-    return array.shape[1] if is_matrix(array) else None
+    return array if is_matrix(array) else None
+
+
+def _first_columns(array: Array, count: int) -> Array:
+    """`array[:, :count]`, cut on the host: a slice on the device compiles for each `count`."""
+    if count == array.shape[1] or is_traced(array) or not array.is_fully_addressable:
+        return array[:, :count]
+    sharding = array.sharding
+    if isinstance(sharding, NamedSharding):
+        sharding = sharding.update(spec=PartitionSpec(*sharding.spec[:1]))
+    return jax.device_put(np.asarray(array)[:, :count], sharding if array.committed else None)
 
 
 def _check_context(prompts: AnyArray, continuations: AnyArray, context_length: int | None) -> None:
@@ -121,7 +137,8 @@ def _check_context(prompts: AnyArray, continuations: AnyArray, context_length: i
     for row in np.flatnonzero(first + second > context_length):
         raise ValueError(
             f"a prompt and its continuation must fit the model's context of {context_length} "
-            f"tokens; got {first[row]} + {second[row]} in row {row}"
+            f"tokens; got {first[row]} + {second[row]} in row {row}. If the model can go further, "
+            "load it with a larger context_length="
         )
 
 
@@ -149,17 +166,11 @@ def _score(
 
     with backend_scope(decoder.backend):
         history = sequences.history(pad=0)[:, : model.context_length]
-        hidden = sequences.align(_hidden_states(model, history))
+        hidden = sequences.align(whole_pass(model, history).hidden)
         scores = _in_pieces(decoder, hidden, sequences, params, stop)
     mask = sequences.mask
     flagged = jax.tree.map(lambda leaf: jnp.where(ok[:, None] | ~mask, leaf, jnp.nan), scores)
     return Scores(**vars(flagged), mask=mask)
-
-
-def _hidden_states(model: Model, tokens: Array) -> Float[Array, "B T D"]:
-    if isinstance(model, BlackBox):  # Only this pass of theirs is differentiable.
-        return model(tokens)
-    return whole_pass(model, tokens).hidden
 
 
 def _in_pieces(
@@ -169,6 +180,7 @@ def _in_pieces(
     params: SamplingParams,
     stop: Stop,
 ) -> TokenLogprobs:
+    """Runs the head and scores its logits a piece at a time. The backward pass recomputes each."""
     model, (batch_size, length) = decoder.model, sequences.tokens.shape
     most = _LOGITS_AT_ONCE_ON_CPU if jax.default_backend() == "cpu" else _LOGITS_AT_ONCE
     count = -(-length // max(most // (batch_size * model.vocab_size), 1))
@@ -183,20 +195,21 @@ def _in_pieces(
         return padded.reshape(batch_size, count, size, *array.shape[2:]).swapaxes(0, 1)
 
     @jax.checkpoint
-    def score_piece(piece: tuple[Array, Array, Recorded]) -> TokenLogprobs:
+    def score_piece(_: None, piece: tuple[Array, Array, Recorded]) -> tuple[None, TokenLogprobs]:
         start, hidden, recorded = piece
         # A NaN in the padding would reach the gradient of the head's weights.
         logits = head_logits(model, jnp.where(recorded.tokens[..., None] >= 0, hidden, 0))
         state = state_at(start)
-        return logprobs_from(replay, state, start, logits, recorded, params, decoder.backend)
+        return None, logprobs_from(replay, state, start, logits, recorded, params, decoder.backend)
 
     recorded = jax.tree.map(lambda leaf: cut(leaf, -1), Recorded.of(sequences))
-    scores = jax.lax.map(score_piece, (size * jnp.arange(count), cut(hidden, 0), recorded))
+    pieces = size * jnp.arange(count), cut(hidden, 0), recorded
+    _, scores = scan_with_float32_gradients(score_piece, None, pieces)
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch_size, -1)[:, :length], scores)
 
 
 def _states(replay: Replay, count: int, size: int) -> Callable[[Array], PyTree]:
-    """Gives the processors' state at the start of any of `count` pieces of `size` places.
+    """Gives the processors' state at the start of any of `count` pieces of `size` positions.
 
     The backward pass takes the pieces in reverse, and a state may be as wide as the vocabulary. So
     only some are saved, and the others are reached from the last before them.

@@ -11,10 +11,11 @@ from jaxtyping import Array, Bool, Float
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block, Model, causal_block
 from jaxspec.core.types import AnyArray
-from jaxspec.models.caches.kv_cache import PendingKV, whole_pass
+from jaxspec.models.caches.kv_cache import PendingKV
 from jaxspec.models.drafting.block import BlockNetwork
 from jaxspec.models.drafting.draft_network import EMBEDDING, DraftNetwork
 from jaxspec.models.drafting.eagle import EagleNetwork
+from jaxspec.models.whole_pass import whole_pass
 
 T = TypeVar("T")
 

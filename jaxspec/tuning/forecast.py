@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from jaxspec.core.protocols import HasMaxLength, implements
 from jaxspec.tuning.report import WORTHWHILE, Trial, TuningReport
 
 _LONGEST = 32
@@ -38,9 +39,12 @@ def tokens_per_round(acceptance_by_depth: Sequence[float], length: int) -> float
 
 def _speeds(plain: Trial, measured: dict[int, Trial]) -> Iterator[tuple[int, float]]:
     """Tokens a second at each other length, up to twice the longest that was measured."""
+    if not measured:
+        return
     seconds = {0: plain.round_seconds} | {k: each.round_seconds for k, each in measured.items()}
     longest = max(seconds)
-    limit = getattr(measured[longest].drafter, "max_length", _LONGEST) if measured else 0
+    drafter = measured[longest].drafter
+    limit = drafter.max_length if implements(drafter, HasMaxLength) else _LONGEST
     for length in range(1, min(2 * longest, max(longest, min(limit, _LONGEST))) + 1):
         if length not in measured:
             yield length, _yield_at(measured[longest], length) / _hoped_seconds(seconds, length)

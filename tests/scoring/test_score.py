@@ -1,15 +1,18 @@
 """`score`: its values, its gradient and its memory. Across turns, see test_turns.py."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 
 import jaxspec as js
 from tests import oracle
+from tests.compilations import compilations
+from tests.models.tiny import tiny_hybrid, tiny_model
 from tests.tables import random_model, static
 
 MODEL = random_model(5, context_length=12)
@@ -58,8 +61,6 @@ def test_each_form_of_continuations_gets_the_references_logprobs():
 
 
 def test_pieces_give_the_values_and_gradient_of_one_pass_over_all_logits(monkeypatch):
-    from tests.models.tiny import tiny_model
-
     model = tiny_model(num_layers=1, context_length=512)
     size = model.vocab_size
     # The history is longer than a chunk of the cache, and the last piece is short.
@@ -98,6 +99,65 @@ def test_the_head_needs_under_a_gigabyte_forward_and_backward():
 
     compiled = jax.jit(jax.grad(loss)).lower(Bigram(*weights, size), *tokens).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 10**9
+
+
+def test_a_bfloat16_gradient_is_no_worse_for_being_summed_over_pieces(monkeypatch):
+    model = tiny_model(num_layers=1, tied_head=False, context_length=512, dtype="bfloat16")
+    tokens = np.random.default_rng(0).integers(model.vocab_size, size=(1, 497))
+    for name in ("_LOGITS_AT_ONCE", "_LOGITS_AT_ONCE_ON_CPU"):
+        monkeypatch.setattr(f"jaxspec.scoring.score.{name}", 2 * model.vocab_size)  # 256 pieces.
+
+    def in_pieces(model):
+        return js.score(model, tokens[:, :1], tokens[:, 1:]).logprobs.sum()
+
+    def plain(model):
+        return jax.nn.log_softmax(model(tokens[:, :-1]))[0, np.arange(496), tokens[0, 1:]].sum()
+
+    ours, theirs = (
+        np.float64(jax.jit(lambda model, f=f: jax.grad(f)(model).unembedding[...])(model))
+        for f in (in_pieces, plain)
+    )
+    # Less than one rounding apart. A running sum in bfloat16 is ten times further off.
+    assert np.linalg.norm(ours - theirs) < 2**-9 * np.linalg.norm(theirs)
+
+
+def test_a_repeated_tokens_embedding_gets_its_whole_gradient():
+    model, tokens = tiny_model(dtype="bfloat16"), np.full((1, 1024), 3)
+    gradient = jax.jit(jax.grad(lambda model: model.embed(tokens).sum()))(model)
+    assert gradient.embedding[3].tolist() == [1024] * model.config.width
+
+
+def test_rescore_keeps_the_bfloat16_gradient_of_a_likely_token():
+    """Its two terms, 1 and -p, differ by less than bfloat16 can tell."""
+    tokens = js.forward_tokens(js.Sequences.start([[1]], 1, capacity=1), [[0]])
+    out, logits = js.Generation(**vars(tokens), stats=None), jnp.array([[[8, 0]]], jnp.bfloat16)
+    gradient = jax.grad(lambda logits: js.rescore(logits, out, None).logprobs.sum())(logits)
+    np.testing.assert_allclose(np.float32(gradient[0, 0]), [3.3535e-4, -3.3535e-4], rtol=2**-8)
+
+
+def test_recurrent_layers_are_scored_a_chunk_at_a_time():
+    hybrid = tiny_hybrid()
+    config = replace(hybrid.config, context_length=2048, mixers=hybrid.config.mixers[:1] * 2)
+    model = jax.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0)))
+
+    def scored(model, tokens):
+        return js.score(model, tokens[:, :1], tokens[:, 1:])
+
+    compiled = jax.jit(scored).lower(model, jax.ShapeDtypeStruct((1, 2048), jnp.int32)).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < 4 * 2048**2  # One matrix of floats.
+
+
+@pytest.mark.parametrize("form", [list, np.array], ids=["lists", "arrays"])
+def test_new_lengths_in_a_bucket_compile_nothing(form):
+    def score(length):
+        return js.score(MODEL, form([[1] * (1 + length % 3)] * 3), form([[2] * length] * 3))
+
+    longest = np.asarray(score(9).logprobs)
+    with compilations() as compiled:
+        scores = [score(length) for length in range(1, 9)]
+    assert not compiled
+    assert [each.mask.shape for each in scores] == [(3, length) for length in range(1, 9)]
+    np.testing.assert_array_equal(scores[5].logprobs, longest[:, :6])
 
 
 @pytest.mark.parametrize("dtype", [jnp.float32, jnp.bfloat16])

@@ -6,11 +6,11 @@ import jax
 import jax.numpy as jnp
 from flax import nnx
 from jax.typing import DTypeLike
-from jaxtyping import Array, Bool, Float, Int
+from jaxtyping import Array, Float, Int
 
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
-from jaxspec.core.model import Block
+from jaxspec.core.model import Block, DeltaChain
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_rule import Tokens, Writes, absorb, run_chain, run_tree
 from jaxspec.models.network.layer_config import DeltaNetConfig
@@ -18,12 +18,6 @@ from jaxspec.models.network.layers import Linear, Norm, random_matrix
 from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
 
 _UNIT_EPS = 1e-6
-
-
-@pytree
-@dataclass(frozen=True)
-class DeltaChain(Block):
-    """A block that is known to be one sequence a row, with no pending nodes before it."""
 
 
 @pytree
@@ -62,10 +56,11 @@ class DeltaState:
 
 
 class DeltaNet(nnx.Module):
-    """One matrix makes all its inputs. Its rows go key head by key head, as attention's do.
+    """A layer that mixes tokens through a recurrent state of fixed size.
 
-    A head has its query, its key and its values, which are convolved; then the gates of its
-    outputs, the strengths of its corrections, and the steps of its decays.
+    One projection makes all its inputs, and its rows are grouped by key head. A head's rows begin
+    with its query, its key and its values, which are convolved. After them come the gates of its
+    outputs, the strengths of its corrections (beta), and the time steps of its decays.
     """
 
     def __init__(
@@ -90,7 +85,7 @@ class DeltaNet(nnx.Module):
         block: Block,
         pending: PendingDelta | None,
     ) -> tuple[Array, PendingDelta]:
-        """`residual` plus the mix of the `norm` of `hidden`, and what would commit the nodes."""
+        """`residual` plus the layer's output for `norm(hidden)`, and the entries for `commit`."""
         sizes, nodes = self.sizes, hidden.shape[:2]
         heads = self.inputs(hidden, norm=norm).reshape(*nodes, sizes.num_key_heads, -1)
         channels, rest = heads[..., : sizes.channels], heads[..., sizes.channels :]
@@ -99,7 +94,7 @@ class DeltaNet(nnx.Module):
             rest.astype(jnp.float32), [group * sizes.value_dim, group * (sizes.value_dim + 1)], -1
         )
         earlier = [state.channels] if pending is None else [state.channels, pending.channels]
-        convolved = self._convolve(jnp.concatenate([*earlier, channels], axis=1), block.mask)
+        convolved = self._convolve(jnp.concatenate([*earlier, channels], axis=1), block)
         tokens = self._tokens(convolved, strengths, steps)
         if isinstance(block, DeltaChain):
             outputs, writes = run_chain(state.matrices, tokens)
@@ -111,16 +106,21 @@ class DeltaNet(nnx.Module):
         return mixed, PendingDelta(channels, writes)
 
     def _convolve(
-        self, channels: Float[Array, "B SPN H C"], mask: Bool[Array, "B N PN"]
+        self, channels: Float[Array, "B SPN H C"], block: Block
     ) -> Float[Array, "B N H C"]:
         """Each node's convolution over itself and the latest of the tokens that it sees."""
         size = self.sizes.conv_size
-        visible = jnp.pad(mask, ((0, 0), (0, 0), (size - 1, 0)), constant_values=True)
-        remaining = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True)
-        # The column that is `n`th from the end of a path is the last with `n` still remaining.
-        columns = (remaining[:, :, None] >= jnp.arange(size, 0, -1)[:, None]).sum(axis=-1) - 1
+        if isinstance(block, DeltaChain):
+            length = block.tokens.shape[1]
+            inputs = jnp.stack([channels[:, tap : tap + length] for tap in range(size)], axis=2)
+        else:
+            visible = jnp.pad(block.mask, ((0, 0), (0, 0), (size - 1, 0)), constant_values=True)
+            remaining = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True)
+            # The column that is `n`th from the end of a path is the last with `n` still remaining.
+            columns = (remaining[:, :, None] >= jnp.arange(size, 0, -1)[:, None]).sum(axis=-1) - 1
+            inputs = gather(channels, columns)
         taps = self.convolution[...].T.reshape(size, *channels.shape[2:]).astype(jnp.float32)
-        return ACTIVATIONS[self.activation]((gather(channels, columns) * taps).sum(axis=2))
+        return ACTIVATIONS[self.activation]((inputs * taps).sum(axis=2))
 
     def _tokens(self, convolved: Array, strengths: Array, steps: Array) -> Tokens:
         size = self.sizes.key_dim

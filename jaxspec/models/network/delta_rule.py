@@ -34,6 +34,8 @@ _FEW_NODES = 8
 
 
 class Tokens(NamedTuple):
+    """The inputs of the rule, for each node."""
+
     queries: Float[Array, "B N H K"]
     keys: Float[Array, "B N H K"]
     values: Float[Array, "B N H G V"]
@@ -44,7 +46,7 @@ class Tokens(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class Writes:
-    """What nodes do to the state."""
+    """Each node's update of the state: a decay, then the outer product of key and correction."""
 
     keys: Float[Array, "B N H K"]
     corrections: Float[Array, "B N H G V"]
@@ -126,7 +128,7 @@ def _fades(
     """How much each node still sees of the state, and of each column's write."""
     visible = mask[:, None, None]
     along_path = jnp.where(visible, jnp.moveaxis(log_decays, 1, 3)[..., None, :], 0)
-    # Summed from the node back. A difference of running totals would lose the recent decays.
+    # Sum the decays from the node back. A difference of running totals would lose the recent ones.
     since = jax.lax.cumsum(along_path, axis=4, reverse=True)
     after = jnp.concatenate([since[..., 1:], jnp.zeros_like(since[..., :1])], axis=-1)
     return jnp.exp(since[..., 0]), jnp.where(visible, jnp.exp(after), 0)
@@ -140,7 +142,7 @@ def _solve(lower: Float[Array, "*A N N"], right: Float[Array, "*A N V"]) -> Floa
         for node in range(count - 1):
             right -= strict[..., node, None] * right[..., node, None, :]
         return right
-    # On a CPU each call of the solver waits for XLA's other threads, so enough at once deadlock.
+    # On a CPU each call of the solver waits for XLA's other threads, so many calls can deadlock.
     if on_cpu():
         return _times(_inverse(lower), right)
     return jax.lax.linalg.triangular_solve(
@@ -149,7 +151,7 @@ def _solve(lower: Float[Array, "*A N N"], right: Float[Array, "*A N V"]) -> Floa
 
 
 def _inverse(lower: Float[Array, "*A N N"]) -> Float[Array, "*A N N"]:
-    """That of `I + tril(lower, -1)`. Each step joins the diagonal blocks in pairs."""
+    """The inverse of `I + tril(lower, -1)`. Each step joins the diagonal blocks in pairs."""
     count = lower.shape[-1]
     rows, columns = np.indices((count, count))
 

@@ -11,8 +11,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.jax_utils.gradients import look_up
 from jaxspec.core.jax_utils.modes import standard_promotion
-from jaxspec.core.model import Block, ModelOutput, causal_block
+from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.caches.layer_caches import (
@@ -25,12 +26,12 @@ from jaxspec.models.caches.layer_caches import (
 )
 from jaxspec.models.caches.window import WindowSizes
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.delta_net import DeltaChain
 from jaxspec.models.network.layer import Layer
 from jaxspec.models.network.layer_inputs import LayerInputs
 from jaxspec.models.network.layers import Norm, random_matrix, rounded
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
+from jaxspec.models.whole_pass import whole_pass
 from jaxspec.ops.layers.linear import linear
 
 
@@ -67,7 +68,11 @@ class Transformer(nnx.Module):
 
     @property
     def context_length(self) -> int | None:
-        """The config's, or None if it can grow and every attention layer's window fits in it."""
+        """The most tokens that a sequence may hold, as the config states it.
+
+        It is None, for no limit, if positions can go past that length and every attention layer has
+        a window that fits in it.
+        """
         config = self.config
         windows = [
             w for w, layer in zip(config.windows, self.layers, strict=True) if layer.attention
@@ -91,7 +96,7 @@ class Transformer(nnx.Module):
         return True
 
     def inexact_parts(self) -> tuple[str, ...]:
-        """Its sums that pass by the library's products, norms and attention, in words."""
+        """Names the parts of this model that are not bit-exact, as they bypass the kernels."""
         parts = {
             "its experts": any(layer.experts for layer in self.layers),
             "its recurrent layers": any(layer.delta_net for layer in self.layers),
@@ -116,10 +121,7 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
-        output = self.forward(
-            self.init_cache(len(tokens), 0), DeltaChain(**vars(causal_block(tokens)))
-        )
-        return self.head(output.hidden)
+        return self.head(whole_pass(self, tokens).hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> Cache:
         """An empty cache for `capacity` tokens a row. A layer keeps no more than its window."""
@@ -142,7 +144,7 @@ class Transformer(nnx.Module):
         hidden = self.embed(block.tokens)
         inputs = self.layer_inputs(block.tokens, hidden) if self.layer_inputs else None
         if self.position_embedding is not None:
-            hidden += self.position_embedding[...].at[block.positions].get(mode="clip")
+            hidden += look_up(self.position_embedding[...], block.positions)
         rotations, windows = Rotations(block.positions), config.windows
         states, entries, lent = [], [], {}
         for index, (layer, held) in enumerate(
@@ -178,7 +180,7 @@ class Transformer(nnx.Module):
     @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
-        rows, scale = self.embedding[...].at[tokens].get(mode="clip"), self.config.embedding_scale
+        rows, scale = look_up(self.embedding[...], tokens), self.config.embedding_scale
         return rows if scale == 1 else rounded(rows * scale)
 
     @standard_promotion
