@@ -7,6 +7,7 @@ from pathlib import Path
 import pytest
 
 import jaxspec as js
+from jaxspec.core import protocols
 
 pytestmark = pytest.mark.quick
 
@@ -24,13 +25,19 @@ def text_of(path):
 
 def anchors(path):
     headings = re.findall(r"^#+ (.*)", text_of(path), re.MULTILINE)
-    return {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    slugs = {re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings}
+    return slugs | set(re.findall(r"^::: (.*)", text_of(path), re.MULTILINE))
 
 
 def test_the_api_pages_list_each_public_name_once():
     listed = re.findall(r"^::: jaxspec\.(.*)", "\n".join(map(text_of, PAGES)), re.MULTILINE)
     public = [*js.__all__, *(f"testing.{name}" for name in js.testing.__all__)]
-    assert sorted(listed) == sorted(public)
+    hooks = [
+        f"core.protocols.{name}"
+        for name, value in vars(protocols).items()
+        if isinstance(value, type) and value.__module__ == protocols.__name__
+    ]
+    assert sorted(listed) == sorted([*public, *hooks, "core.protocols.implements"])
 
 
 def test_the_site_lists_each_page():
