@@ -1,4 +1,4 @@
-"""Runs the code that readers see: each page, each example and each notebook.
+"""Runs each page, example and notebook, and the last release's pages and examples.
 
 Pages and examples share the test's process, and so its imports and compiled programs.
 """
@@ -6,33 +6,17 @@ Pages and examples share the test's process, and so its imports and compiled pro
 import re
 import subprocess
 import sys
-from pathlib import Path
 
 import pytest
 
 from jaxspec import cli
+from tests.manual.programs import ROOT, blocks_by_file, files, program_of, read
+from tests.releases.last_release import programs_to_run, recorded
 
-ROOT = Path(__file__).parents[2]
-# Blocks fenced `py` are fragments, and do not run.
-BLOCK = re.compile(r"^```python\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 # JAX takes these only before it starts.
 NEEDS_A_PROCESS = re.compile("jax_num_cpu_devices|XLA_FLAGS")
-
-
-def program_of(page):
-    """A page's blocks in order, each on the lines that it has there, for tracebacks."""
-    program = ""
-    for block in BLOCK.finditer(page):
-        program += "\n" * (page.count("\n", 0, block.start(1)) - program.count("\n")) + block[1]
-    return program
-
-
-def files(pattern):
-    return [str(path.relative_to(ROOT)) for path in sorted(ROOT.glob(pattern))]
-
-
-def read(name):
-    return (ROOT / name).read_text(encoding="utf-8")
+CURRENT = blocks_by_file()
+RELEASED = programs_to_run(recorded()["blocks"], CURRENT)
 
 
 @pytest.fixture
@@ -68,21 +52,19 @@ def test_notebook(name, tmp_path):
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize("name", [*files("examples/*.py"), "tests/releases/eagle_drafter.py"])
-def test_example(name, run):
-    run(name, read(name))
+@pytest.mark.parametrize("name", CURRENT)
+def test_example_or_page(name, run):
+    run(name, program_of(name, read(name)))
 
 
 @pytest.mark.manual
-@pytest.mark.parametrize(
-    "name", [name for name in ["README.md", *files("docs/**/*.md")] if BLOCK.search(read(name))]
-)
-def test_page(name, run):
-    run(name, program_of(read(name)))
+@pytest.mark.parametrize("name", RELEASED)
+def test_the_last_releases_version_of(name, run):
+    run(f"released/{name}", RELEASED[name])
 
 
 def test_blocks_share_a_namespace_skip_fragments_and_fail_at_their_own_line(run):
     page = "# Title\n```python\nx = 1\n```\n```py\nx = 2\n```\n\n```python\nassert x == 2\n```\n"
     with pytest.raises(AssertionError) as failure:
-        run("page.md", program_of(page))
+        run("page.md", program_of("page.md", page))
     assert failure.traceback[-1].lineno + 1 == 10
