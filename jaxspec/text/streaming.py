@@ -4,11 +4,12 @@ import itertools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsInt, cast
 
+from jaxspec.core.protocols import implements
 from jaxspec.core.types import TokenIds
-from jaxspec.text.tokenizer import TextDecoder
+from jaxspec.text.tokenizer import HasSpecialTokens, TextDecoder
 
 _INCOMPLETE = "\N{REPLACEMENT CHARACTER}"
-_MOST_HELD = 3
+_MAX_HELD_BACK = 3
 """An unfinished character has up to three bytes, and some tokenizers mark each."""
 _LONGEST_CONTEXT = 16
 
@@ -41,9 +42,10 @@ class TextStream:
             raise TypeError(f"tokenizer must have decode(ids); got {type(tokenizer).__name__}")
         self.stopped = False
         self._window = _Window(cast(Callable[[list[int]], str], tokenizer.decode), prompt)
-        special = getattr(tokenizer, "special_tokens", None)
+        special = tokenizer.special_tokens if implements(tokenizer, HasSpecialTokens) else None
         self._special: Mapping[int, str] = special if isinstance(special, Mapping) else {}
-        # Only a string with a whole special token sees those, or "end" would match "<|im_end|>".
+        # Special tokens are searched only for stop strings that spell a whole one. Otherwise "end"
+        # would match "<|im_end|>".
         spelled = [each for each in strings if any(x in each for x in self._special.values())]
         self._in_text, self._with_special = _Search(strings), _Search(spelled)
 
@@ -78,24 +80,24 @@ class _Window:
     def __init__(self, decode: Callable[[list[int]], str], prompt: TokenIds) -> None:
         self._decode = decode
         latest = (int(token) for token in prompt[::-1])
-        self._keep_context((token for token in latest if not self._is_silent(token, [])), 0)
+        self._keep_context((token for token in latest if not self._is_textless(token, [])), 0)
 
     def push(self, token: int) -> str:
         text = self._decode([*self._ids, token])
-        if text == self._text and self._is_silent(token, self._ids):
+        if text == self._text and self._is_textless(token, self._ids):
             return ""
         self._ids.append(token)
-        if self._spoils_what_is_out(token, text):  # So the new tokens are read on their own.
+        if self._changes_sent_text(token, text):  # Then decode the new tokens on their own.
             self._ids, self._sent, self._context = self._ids[self._context :], "", 0
             text = self._decode(self._ids)
         self._text = text
-        return self._take(min(len(text) - len(text.rstrip(_INCOMPLETE)), _MOST_HELD))
+        return self._take(min(len(text) - len(text.rstrip(_INCOMPLETE)), _MAX_HELD_BACK))
 
     def flush(self) -> str:
         return self._take(0)
 
     def _take(self, held: int) -> str:
-        """The text that is not yet out, but for the last `held` characters."""
+        """The text that has not been sent, except for the last `held` characters."""
         # The prompt may have ended within a character that is now complete.
         sent = self._sent if self._text.startswith(self._sent) else self._sent.rstrip(_INCOMPLETE)
         piece = self._text[len(sent) : len(self._text) - held]
@@ -113,15 +115,15 @@ class _Window:
                 break
         self._sent, self._context = self._text[: len(self._text) - held], len(self._ids)
 
-    def _spoils_what_is_out(self, token: int, text: str) -> bool:
+    def _changes_sent_text(self, token: int, text: str) -> bool:
         """In `tokenizers`, one unfinished character turns all the bytes before it into U+FFFD."""
         more = text.count(_INCOMPLETE) - self._text.count(_INCOMPLETE)
         is_spreading = more > 1 and more > self._decode([token]).count(_INCOMPLETE)
         return is_spreading or not text.startswith(self._sent.rstrip(_INCOMPLETE))
 
-    def _is_silent(self, token: int, around: list[int]) -> bool:
-        """Whether it leaves no trace, unlike a stripped space or a byte within a character."""
-        run = [token] * (_MOST_HELD + 1)
+    def _is_textless(self, token: int, around: list[int]) -> bool:
+        """Whether `token` never adds text, unlike a stripped space or a byte of a character."""
+        run = [token] * (_MAX_HELD_BACK + 1)
         return self._decode(around + run + around) == self._decode(around + around)
 
 

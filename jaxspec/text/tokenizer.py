@@ -23,7 +23,7 @@ from jaxspec.text.vocabulary_files import (
 )
 
 _ENDING_ROLES = ("eos_token", "eot_token", "eom_token")
-# The special tokens that have a role without the config saying so, unless its class is generic.
+# Most of transformers' tokenizer classes give these tokens a role that the config need not state.
 _USUAL_TOKENS = {
     "bos_token": ("<s>", "<|endoftext|>"),
     "eos_token": ("</s>", "<|endoftext|>"),
@@ -36,11 +36,20 @@ _GENERIC_CLASSES = ("PreTrainedTokenizer", "TokenizersBackend")
 class TextDecoder(Protocol):
     """What streams need of a tokenizer.
 
-    With an optional `special_tokens`, as in `PretrainedTokenizer`, stop strings may name those.
+    If it also has `special_tokens`, as a `PretrainedTokenizer` does, stop strings may name those.
     """
 
     def decode(self, ids: list[int], /) -> str | list[str]:
         """The text of `ids`: always one string, although transformers declares a list too."""
+        ...
+
+
+class HasSpecialTokens(Protocol):
+    """A `TextDecoder` that tells what its special tokens spell."""
+
+    @property
+    def special_tokens(self) -> Mapping[int, str]:
+        """The text of each special token, by id."""
         ...
 
 
@@ -92,9 +101,14 @@ class ByteTokenizer:
         raise ValueError("a ByteTokenizer has no chat template; use encode(text)")
 
     def encode_turn(
-        self, messages: Messages, *, after_eos: bool = True, **variables: JsonValue
+        self,
+        messages: Messages,
+        *,
+        after_eos: bool = True,
+        system: str | None = None,
+        **variables: JsonValue,
     ) -> list[int]:
-        """Raises likewise."""
+        """Raises, as there is no chat template."""
         return self.encode_chat(messages)
 
     def unknown_ids(self, vocab_size: IntLike) -> list[int]:
@@ -106,7 +120,7 @@ class PretrainedTokenizer:
     """A checkpoint's tokenizer, from `load_tokenizer`.
 
     Attributes:
-        name: The checkpoint's.
+        name: The checkpoint's folder or hub name.
         vocab_size: One more than the largest id. A model's head may be wider.
         special_tokens: The text of each special token, by id.
     """
@@ -116,11 +130,11 @@ class PretrainedTokenizer:
         self.vocab_size: int = max(vocabulary.ids.values()) + 1
         self.special_tokens: Mapping[int, str] = vocabulary.special
         self._named = _named_tokens(config, vocabulary)
-        source = config.chat_template
-        self._template = ChatTemplate(source, self._named, config.tool_template) if source else None
-        before, after = vocabulary.frame()
-        self._before = self._edge("bos_token", config.add_bos_token, before)
-        self._after = self._edge("eos_token", config.add_eos_token, after)
+        template = ChatTemplate(config.chat_templates, self._named, [*vocabulary.special.values()])
+        self._template = template if config.chat_templates else None
+        before, after = vocabulary.ids_around_text()
+        self._before = self._end_ids("bos_token", config.add_bos_token, before)
+        self._after = self._end_ids("eos_token", config.add_eos_token, after)
 
     def __repr__(self) -> str:
         return f"PretrainedTokenizer({self.name!r})"
@@ -133,19 +147,19 @@ class PretrainedTokenizer:
     @functools.cached_property
     def eos(self) -> tuple[int, ...]:
         """The ids that end a text, or the assistant's turn. A model's config may omit some."""
-        texts = (self._named.get(role, "") for role in _ENDING_ROLES)
-        ids = [self._vocabulary.ids[text] for text in texts if text in self._vocabulary.ids]
+        return tuple(self._vocabulary.ids[text] for text in self._eos_texts)
+
+    @functools.cached_property
+    def _eos_texts(self) -> list[str]:
+        texts = [self._named.get(role) for role in _ENDING_ROLES]
         if self._template is not None:
-            closing = self._template.after_answer().lstrip()
-            ids += [
-                index for index, text in self.special_tokens.items() if closing.startswith(text)
-            ]
-        return tuple(dict.fromkeys(ids))
+            texts.append(self._template.closing_token())
+        return [text for text in dict.fromkeys(texts) if text and text in self._vocabulary.ids]
 
     @functools.cached_property
     def token_bytes(self) -> tuple[bytes, ...]:
         """What each id adds in the middle of a text, in UTF-8; nothing if special or unknown."""
-        return tuple(self._vocabulary.spell())
+        return tuple(self._vocabulary.token_bytes())
 
     def encode(self, text: str) -> list[int]:
         """The ids of a prompt, with the special tokens that go around it, unless it spells them."""
@@ -169,28 +183,32 @@ class PretrainedTokenizer:
         return self._split(self._chat_template().render(messages, variables))
 
     def encode_turn(
-        self, messages: Messages, *, after_eos: bool = True, **variables: JsonValue
+        self,
+        messages: Messages,
+        *,
+        after_eos: bool = True,
+        system: str | None = None,
+        **variables: JsonValue,
     ) -> list[int]:
         """The ids to append to the assistant's answer, as by `extend`, for new `messages`.
 
         They end ready for its next turn. The answer's own ids stay as they were drawn.
 
         Args:
-            messages: Only the new ones, such as a tool's result.
-            after_eos: Whether the answer ended with an EOS. If not, the ids begin by closing it.
-            **variables: As in `encode_chat`.
+            messages: Only the new ones. A tool's result has the role `tool`. If the template prints
+                which tool it came from, it needs that tool's `name`, unless `tools` has only one.
+            after_eos: Whether the answer ended with an EOS, which then stands for the token that
+                closes its turn. If not, the ids begin by closing the turn.
+            system: The system message that began the conversation. It is not encoded again, but
+                may change later turns, as SmolLM3's `/no_think` does.
+            **variables: Those that `encode_chat` was given.
         """
-        text = self._chat_template().render_after_answer(messages, variables)
+        turn = self._chat_template().render_next_turn(messages, system, variables, self._eos_texts)
         # Split after other text, since SentencePiece would put a space at the very start.
-        lead, ids = self._split(ANSWER), self._split(text)
-        ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._split(text[len(ANSWER) :])
-        if after_eos:
-            for place, token in enumerate(ids):
-                if token in self.eos and not self.decode(ids[:place]).strip():
-                    return ids[place + 1 :]
-                if token in self.special_tokens:
-                    break
-        return ids
+        lead, ids = self._split(ANSWER), self._split(ANSWER + turn.text)
+        ids = ids[len(lead) :] if ids[: len(lead)] == lead else self._split(turn.text)
+        closing = self._vocabulary.ids.get(turn.closing_token or "")
+        return ids[ids.index(closing) + 1 :] if after_eos and closing in ids else ids
 
     def unknown_ids(self, vocab_size: IntLike) -> list[int]:
         """The ids below a model's `vocab_size` that stand for no token, such as its padding."""
@@ -205,8 +223,11 @@ class PretrainedTokenizer:
         text.encode()  # Names a lone surrogate, for which the libraries have no clear error.
         return self._vocabulary.split(text)
 
-    def _edge(self, role: str, wanted: bool | None, ids: list[int]) -> list[int]:
-        """The `ids` that the vocabulary puts on one side of a text, as the config amends them."""
+    def _end_ids(self, role: str, wanted: bool | None, ids: list[int]) -> list[int]:
+        """The `ids` that the vocabulary puts on one side of a text, after the config has its say.
+
+        `wanted` is the config's `add_bos_token` or `add_eos_token`, for the token of this `role`.
+        """
         text = self._named.get(role)
         token = self._vocabulary.ids.get(text or "")
         if token is None:

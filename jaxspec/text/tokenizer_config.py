@@ -9,7 +9,12 @@ from jaxspec.core.types import JsonObject, JsonValue
 
 _CONFIG, _NAMES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
-CONFIG_FILES = (_CONFIG, _NAMES, _ADDED, _TEMPLATE)
+_TEMPLATE_FILES = {
+    _TEMPLATE: "default",
+    "additional_chat_templates/default.jinja": "default",
+    "additional_chat_templates/tool_use.jinja": "tool_use",
+}
+CONFIG_FILES = (_CONFIG, _NAMES, _ADDED, *_TEMPLATE_FILES)
 _ROLES = ("bos_token", "eos_token", "unk_token")
 _Value = TypeVar("_Value")
 
@@ -23,6 +28,7 @@ class TokenizerConfig:
         named: Special tokens by role, such as `eos_token`. A role that is None has no token.
         unnamed: Special tokens with no role.
         added: Tokens outside the vocabulary proper, by id, in the form of `tokenizer.json`.
+        chat_templates: Those named `default` and `tool_use`, where present.
         legacy: Whether SentencePiece puts a space after each special token.
     """
 
@@ -30,8 +36,7 @@ class TokenizerConfig:
     named: dict[str, JsonObject | None]
     unnamed: list[JsonObject]
     added: dict[int, JsonObject]
-    chat_template: str | None
-    tool_template: str | None
+    chat_templates: dict[str, str]
     add_bos_token: bool | None
     add_eos_token: bool | None
     add_prefix_space: bool | None
@@ -67,8 +72,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         named={role: _token(role, value) if value else None for role, value in named.items()},
         unnamed=unnamed,
         added=added,
-        chat_template=_chat_template(folder, config),
-        tool_template=_named_template(config, "tool_use"),
+        chat_templates=_chat_templates(folder, config),
         add_bos_token=_field(config, "add_bos_token", bool),
         add_eos_token=_field(config, "add_eos_token", bool),
         add_prefix_space=_field(config, "add_prefix_space", bool),
@@ -91,16 +95,17 @@ def _token(key: str, value: JsonValue) -> JsonObject:
     return token
 
 
-def _chat_template(folder: Path, config: JsonObject) -> str | None:
-    if (folder / _TEMPLATE).is_file():
-        return (folder / _TEMPLATE).read_text(encoding="utf-8-sig")
-    return _named_template(config, "default")
-
-
-def _named_template(config: JsonObject, name: str) -> str | None:
-    templates = config.get("chat_template")
-    if isinstance(templates, list):
-        templates = {each["name"]: each["template"] for each in templates}
-    if not isinstance(templates, dict):
-        templates = {"default": templates}
-    return _field({"chat_template": templates.get(name)}, "chat_template", str)
+def _chat_templates(folder: Path, config: JsonObject) -> dict[str, str]:
+    """As in transformers, `chat_template.jinja` replaces all the templates in the config."""
+    stated = None if (folder / _TEMPLATE).is_file() else config.get("chat_template")
+    if isinstance(stated, list):
+        stated = {each["name"]: each["template"] for each in stated}
+    by_name = dict(stated) if isinstance(stated, dict) else {"default": stated}
+    for file, name in _TEMPLATE_FILES.items():
+        if (folder / file).is_file():
+            by_name[name] = (folder / file).read_text(encoding="utf-8-sig")
+    return {
+        name: source
+        for name in _TEMPLATE_FILES.values()
+        if (source := _field({"chat_template": by_name.get(name)}, "chat_template", str))
+    }

@@ -18,7 +18,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 
 
 class Vocabulary:
-    """The pipeline that a `tokenizer.json` describes, run by `tokenizers`.
+    """The pipeline that a `tokenizer.json`, given as `spec`, describes. `tokenizers` runs it.
 
     Attributes:
         ids: Each token's id. There may be gaps.
@@ -43,7 +43,7 @@ class Vocabulary:
         self._is_byte_level = '"ByteLevel"' in decoder
         self._marks_spaces = '"Metaspace"' in decoder or '"Replace"' in decoder
         self._respelled: dict[int, str] = {}
-        if self._is_byte_level:  # It would take the é of an added token for one byte.
+        if self._is_byte_level:  # Its decoder would take an added token's é for one byte.
             spell = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
             self._respelled = {
                 index: spell.pre_tokenize_str(token.content)[0][0]
@@ -67,7 +67,7 @@ class Vocabulary:
         decoder = self._backend.decoder
         return " ".join(tokens) if decoder is None else decoder.decode(tokens)
 
-    def spell(self) -> list[bytes]:
+    def token_bytes(self) -> list[bytes]:
         """The bytes that each id adds in the middle of a text; none if special or unknown."""
         decoder, spelled = self._backend.decoder, [b""] * (max(self.ids.values()) + 1)
         if not (self._is_byte_level or self._marks_spaces):
@@ -85,7 +85,7 @@ class Vocabulary:
                 spelled[index] = bytes(map(_BYTE_OF.__getitem__, token))
         return spelled
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def ids_around_text(self) -> tuple[list[int], list[int]]:
         """The ids that the pipeline puts before a text, and after it."""
         text = self._backend.encode("", add_special_tokens=False)
         text.pad(1, pad_id=_NO_ID)
@@ -97,9 +97,9 @@ class SentencePieceVocabulary(Vocabulary):
     """`tokenizers` finds the added tokens, and SentencePiece itself splits the text between them.
 
     Args:
-        spec: Has every piece as a word, so that it splits at added tokens alone.
+        spec: A `tokenizer.json` with every piece as a word, which splits only at added tokens.
         spaced: A `tokenizer.model`, which may put a space before a text.
-        bare: The same, but it never does.
+        bare: The same model, set never to put that space.
         space_after_added: Whether text after an added token gets that space too.
     """
 
@@ -125,7 +125,7 @@ class SentencePieceVocabulary(Vocabulary):
                 ids += self._bare.encode(part)
         return ids
 
-    def frame(self) -> tuple[list[int], list[int]]:
+    def ids_around_text(self) -> tuple[list[int], list[int]]:
         return [self._bare.bos_id()] if self._bare.bos_id() >= 0 else [], []
 
 

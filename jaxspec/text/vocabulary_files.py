@@ -19,7 +19,7 @@ TOKENIZER_FILE = "tokenizer.json"
 _SENTENCEPIECE, _VOCAB, _MERGES = "tokenizer.model", "vocab.json", "merges.txt"
 VOCABULARY_FILES = (TOKENIZER_FILE, _VOCAB, _SENTENCEPIECE)
 OLDER_FILES = (_SENTENCEPIECE, _VOCAB, _MERGES, CONFIG_FILE)
-"""Those that matter only without a `tokenizer.json`."""
+"""The files that matter only without a `tokenizer.json`."""
 
 _FLAGS = ("single_word", "lstrip", "rstrip", "normalized", "special")
 
@@ -116,7 +116,7 @@ def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Vocabulary:
 
 
 def _from_merges(folder: Path, config: TokenizerConfig) -> JsonObject:
-    """These files do not say how text is cut into words, so that comes from transformers' class."""
+    """A `tokenizer.json` for `vocab.json` and its merges. transformers' class splits the words."""
     model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
     usual = "Qwen2Tokenizer" if "qwen" in str(model.get("model_type")) else "GPT2Tokenizer"
     transformers, name = import_transformers(_VOCAB), config.class_name or usual

@@ -278,7 +278,8 @@ class Message:
 )
 def test_messages_of_every_form_are_rendered(load, body, message, text):
     tokenizer = load(chat_template="{% for m in messages %}" + body + "{% endfor %}")
-    assert tokenizer.decode(tokenizer.encode_chat([message], tools=[{"name": "f"}])) == text
+    tools = [{"name": "f"}] if "tools" in body else None
+    assert tokenizer.decode(tokenizer.encode_chat([message], tools=tools)) == text
 
 
 def test_what_a_template_cannot_show_is_not_lost_in_silence(load):
