@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from jaxspec.checkpoints.architectures.architecture import Architecture
 from jaxspec.checkpoints.architectures.common import FULL, SLIDING
-from jaxspec.checkpoints.architectures.record import Architecture
 from jaxspec.checkpoints.settings import Settings, first_stated
 from jaxspec.core.checks import positive
 from jaxspec.models.network.config import TransformerConfig

@@ -5,10 +5,10 @@ import re
 
 import numpy as np
 
-from jaxspec.checkpoints.architectures.sources import Wanted
+from jaxspec.checkpoints.architectures.architecture import Wanted
 from jaxspec.checkpoints.hf_config import TextModel
-from jaxspec.checkpoints.hf_names import HEAD, BareNames
 from jaxspec.checkpoints.lora import Adapter
+from jaxspec.checkpoints.tensors import HEAD, BareNames
 from jaxspec.models.network.layer_config import AttentionConfig
 
 _WEIGHT_NAME = re.compile(r"^(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?$")

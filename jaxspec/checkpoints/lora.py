@@ -9,9 +9,8 @@ from typing import TypeVar
 import numpy as np
 
 from jaxspec.checkpoints.checkpoint import find_checkpoint, read_json, reading_config
-from jaxspec.checkpoints.hf_names import BareNames
 from jaxspec.checkpoints.settings import Settings
-from jaxspec.checkpoints.tensors import Tensors
+from jaxspec.checkpoints.tensors import BareNames, Tensors
 from jaxspec.core.types import PathLike
 
 T = TypeVar("T")

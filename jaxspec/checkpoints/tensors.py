@@ -1,14 +1,22 @@
 """The one reader of safetensors files. It holds one tensor at a time."""
 
+import functools
+import glob
 import json
 import math
-from collections.abc import Collection, Iterator, Mapping, Sequence
+import re
+from collections import Counter
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TypeAlias
 
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
+
+from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_json
+from jaxspec.checkpoints.settings import Settings
 
 FP8 = "F8_E4M3"
 _FLOATS = ("F64", "F32", "F16", "BF16")
@@ -113,3 +121,203 @@ def _read_fp8(path: Path, key: str, shape: tuple[int, ...]) -> np.ndarray:
 def _version(path: Path) -> tuple[int, int]:
     status = path.stat()
     return status.st_size, status.st_mtime_ns
+
+
+OpenTensors: TypeAlias = Callable[[str, Sequence[Path], Mapping[str, str] | None], Tensors]
+
+_MXFP4_GROUP = 32
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_NIBBLES = np.concatenate([_E2M1, -_E2M1])
+# The two numbers in each byte, the low half first.
+_BYTES = np.stack([np.tile(_NIBBLES, 16), np.repeat(_NIBBLES, 16)], axis=1)
+
+
+def tensor_reader(settings: Settings) -> OpenTensors:
+    """What reads the tensors that `quantization_config` describes."""
+    quantisation = settings.section("quantization_config")
+    if not quantisation.stated:
+        return Tensors
+    method, block = (
+        quantisation.get("quant_method"),
+        quantisation.get("weight_block_size", [128] * 2),
+    )
+    if method == "mxfp4":
+        return _Mxfp4
+    if method != "fp8":
+        raise ValueError(
+            "quantised checkpoints are not supported, but for fp8 with block scales and mxfp4; "
+            f"quantization_config.quant_method is {method!r}"
+        )
+    if not (isinstance(block, list) and len(block) == 2 and all(map(_is_size, block))):
+        raise quantisation.refusal("weight_block_size", "two positive integers")
+    for key, implemented in {"activation_scheme": "dynamic", "expert_dtype": "fp8"}.items():
+        quantisation.choice(key, [implemented], implemented)
+    return functools.partial(_BlockFp8, block=(block[0], block[1]))
+
+
+class _BlockFp8(Tensors):
+    """Matrices of 8-bit floats, with a scale for each block. The last blocks may be partial."""
+
+    def __init__(
+        self,
+        name: str,
+        paths: Sequence[Path],
+        index: Mapping[str, str] | None,
+        block: tuple[int, int],
+    ) -> None:
+        super().__init__(name, paths, index)
+        self._block = block
+
+    def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        if len(shape) < 2 or key not in self or self.dtype(key) != FP8:
+            return super().read(key, shape)
+        rows, columns = (
+            np.arange(n) // size for n, size in zip(shape[-2:], self._block, strict=True)
+        )
+        grid = (*shape[:-2], int(rows[-1]) + 1, int(columns[-1]) + 1)
+        scales = super().read(f"{key}_scale_inv", grid).astype(np.float32)
+        widened = self.read_as([FP8], key, shape).astype(np.float32)
+        widened *= scales.take(columns, axis=-1).take(rows, axis=-2)
+        return widened
+
+
+class _Mxfp4(Tensors):
+    """gpt-oss's experts: 4-bit floats, with a power of two for each run of 32 inputs."""
+
+    def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        if f"{key}_blocks" not in self or len(shape) != 3:
+            return super().read(key, shape)
+        count, inputs, outputs = shape
+        groups = (count, outputs, -(-inputs // _MXFP4_GROUP))
+        blocks = self.read_as(["U8"], f"{key}_blocks", (*groups, _MXFP4_GROUP // 2))
+        exponents = self.read_as(["U8"], f"{key}_scales", groups).astype(np.int32) - 127
+        widened = np.empty((count, outputs, inputs), jnp.bfloat16)  # It holds them all exactly.
+        for expert in range(count):
+            values = np.ldexp(_BYTES[blocks[expert]], exponents[expert, ..., None, None])
+            widened[expert] = values.reshape(outputs, -1)[:, :inputs]
+        return widened.swapaxes(1, 2)
+
+
+def _is_size(value: object) -> bool:
+    return type(value) is int and value > 0
+
+
+HEAD = "lm_head.weight"
+_ROOT = re.compile(r"(base_model\.model\.)?((model|language_model|transformer)\.)*")
+
+
+class BareNames:
+    """`tensors`, under names such as `layers.0.mlp.up_proj.weight`."""
+
+    def __init__(self, tensors: Tensors) -> None:
+        self._tensors = tensors
+        self._stored = {_bare(key): key for key in tensors}
+        roots = Counter(key.removesuffix(bare) for bare, key in self._stored.items())
+        self._root = max(roots, key=roots.__getitem__, default="")
+
+    def __contains__(self, key: str) -> bool:
+        return key in self._stored
+
+    def stored(self, key: str) -> str:
+        """The name that `key` has in the files, or would have."""
+        return self._stored.get(key, key if key == HEAD else self._root + key)
+
+    def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
+        return self._tensors.read(self.stored(key), shape)
+
+    def rename(self, old: str, new: str) -> None:
+        """Lets the names that begin with `old` begin with `new`."""
+        self._stored = {re.sub(f"^{re.escape(old)}", new, k): v for k, v in self._stored.items()}
+
+    def share(self, *keys: str) -> None:
+        """Lets all `keys` stand for the one of them that is stored."""
+        for key in filter(self.__contains__, keys):
+            self._stored |= dict.fromkeys(keys, self._stored[key])
+
+    def check_all_read(self, unused: re.Pattern[str]) -> None:
+        """Raises if a tensor is left over whose name is not `unused`."""
+        self._tensors.unread = {k for k in self._tensors.unread if not unused.fullmatch(_bare(k))}
+        self._tensors.check_all_read()
+
+
+def _bare(key: str) -> str:
+    return _ROOT.sub("", key, count=1)
+
+
+_INDEX_SUFFIX = ".safetensors.index.json"
+
+
+def weight_files(settings: Settings) -> tuple[str, ...]:
+    """The files to look for. The first that exists holds the weights, or is their index."""
+    stated = settings.get("transformers_weights")
+    if stated is None:
+        return WEIGHTS_FILE, INDEX_FILE
+    if not (_is_file_name(stated) and stated.endswith((".safetensors", _INDEX_SUFFIX))):
+        raise settings.refusal("transformers_weights", "a safetensors file or index beside it")
+    return (stated,)
+
+
+def find_tensors(
+    name: str,
+    files: Sequence[str],
+    fetch: Callable[[list[str]], Path],
+    doubts: list[str],
+    reader: OpenTensors,
+    conversion: str = "transformers' save_pretrained converts those",
+) -> Tensors:
+    """The tensors of the first of `files` that exists.
+
+    Args:
+        name: What messages call the checkpoint.
+        files: From `weight_files`.
+        fetch: Gives a folder with those of the checkpoint's files that match some patterns.
+        doubts: Collects what the user should be warned of.
+        reader: Opens the files.
+        conversion: What to advise if there are no safetensors.
+    """
+    # One at a time, so that a stale index is neither followed nor missed from an offline cache.
+    path = next(filter(Path.is_file, (fetch([glob.escape(file)]) / file for file in files)), None)
+    if path is None:
+        raise FileNotFoundError(
+            f"{name} has no {' or '.join(files)}. Only safetensors are read, never pickles "
+            f"(.bin, .pt) or GGUF; {conversion}"
+        )
+    if path.name.endswith(_INDEX_SUFFIX):
+        return _sharded(name, path, fetch, doubts, reader)
+    if path.name == WEIGHTS_FILE and any(path.parent.glob("model-*-of-*.safetensors")):
+        doubts.append(f"it has both {WEIGHTS_FILE} and shards; {WEIGHTS_FILE} is used")
+    return reader(name, [path], None)
+
+
+def _sharded(
+    name: str,
+    path: Path,
+    fetch: Callable[[list[str]], Path],
+    doubts: list[str],
+    reader: OpenTensors,
+) -> Tensors:
+    index = read_json(path).get("weight_map")
+    if not isinstance(index, dict) or not index:
+        raise ValueError(f"{path} must have a weight_map that is an object, and not empty")
+    for key, shard in index.items():
+        if not _is_file_name(shard):
+            raise ValueError(f"{path} must name files beside it, and does not for {key}")
+    shards = sorted(set(index.values()))
+    folder = fetch([glob.escape(shard) for shard in shards])
+    for shard in shards:
+        if not (folder / shard).is_file():
+            raise FileNotFoundError(f"{name} lacks {shard}, which {path.name} names")
+    tensors = reader(name, [folder / shard for shard in shards], index)
+    listed = {(key, folder / shard) for key, shard in index.items()}
+    held = {(key, copy) for key, copies in tensors.copies.items() for copy in copies}
+    if disputed := {key for key, _ in listed ^ held}:
+        doubts.append(
+            f"{path.name} and the shards disagree on where {len(disputed)} tensor(s) are, such as "
+            f"{min(disputed)}; each is read from a shard that has it, the listed one first"
+        )
+    tensors.unread &= index.keys()  # The rest have just been reported.
+    return tensors
+
+
+def _is_file_name(value: object) -> bool:
+    return isinstance(value, str) and Path(value).name == value

@@ -11,8 +11,7 @@ from jaxspec.checkpoints.drafters.common import OURS
 from jaxspec.checkpoints.drafters.loading import load_network
 from jaxspec.checkpoints.drafters.saving import save_network
 from jaxspec.checkpoints.head_files import load_heads
-from jaxspec.checkpoints.loading import load_model
-from jaxspec.checkpoints.opening import Source
+from jaxspec.checkpoints.loading import Source, load_model
 from jaxspec.checkpoints.settings import warnings_about
 from jaxspec.checkpoints.toy import TOY_DRAFTERS, toy_pair
 from jaxspec.checkpoints.weights import as_dtype

@@ -4,6 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxspec.checkpoints.architectures.architecture import (
+    LLAMA_TENSORS,
+    Architecture,
+    Wanted,
+    interleave,
+    stacked_qkv,
+)
 from jaxspec.checkpoints.architectures.common import (
     activation,
     all_but_every,
@@ -12,13 +19,6 @@ from jaxspec.checkpoints.architectures.common import (
     depth,
     window_size,
     windows,
-)
-from jaxspec.checkpoints.architectures.record import Architecture
-from jaxspec.checkpoints.architectures.sources import (
-    LLAMA_TENSORS,
-    Wanted,
-    interleave,
-    stacked_qkv,
 )
 from jaxspec.checkpoints.settings import Settings, first_stated
 from jaxspec.core.types import JsonValue

@@ -4,6 +4,13 @@ from collections.abc import Callable
 
 import numpy as np
 
+from jaxspec.checkpoints.architectures.architecture import (
+    LLAMA_TENSORS,
+    Architecture,
+    Source,
+    Wanted,
+    gate_and_up,
+)
 from jaxspec.checkpoints.architectures.common import (
     all_but_every,
     attention_bias,
@@ -11,13 +18,6 @@ from jaxspec.checkpoints.architectures.common import (
     depth,
     window_size,
     windows,
-)
-from jaxspec.checkpoints.architectures.record import Architecture
-from jaxspec.checkpoints.architectures.sources import (
-    LLAMA_TENSORS,
-    Source,
-    Wanted,
-    gate_and_up,
 )
 from jaxspec.checkpoints.settings import Settings, first_stated
 from jaxspec.models.network.config import TransformerConfig

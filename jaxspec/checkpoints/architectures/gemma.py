@@ -4,6 +4,13 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxspec.checkpoints.architectures.architecture import (
+    LLAMA_TENSORS,
+    Architecture,
+    Wanted,
+    gate_and_up,
+    separate_qkv,
+)
 from jaxspec.checkpoints.architectures.common import (
     FULL,
     SLIDING,
@@ -15,13 +22,6 @@ from jaxspec.checkpoints.architectures.common import (
     windows,
 )
 from jaxspec.checkpoints.architectures.experts import expert_tensors
-from jaxspec.checkpoints.architectures.record import Architecture
-from jaxspec.checkpoints.architectures.sources import (
-    LLAMA_TENSORS,
-    Wanted,
-    gate_and_up,
-    separate_qkv,
-)
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig

@@ -4,6 +4,14 @@ from dataclasses import replace
 
 import numpy as np
 
+from jaxspec.checkpoints.architectures.architecture import (
+    LLAMA_TENSORS,
+    Architecture,
+    Wanted,
+    interleave,
+    pack_qkv,
+    qkv_rows,
+)
 from jaxspec.checkpoints.architectures.common import (
     all_but_every,
     attention_bias,
@@ -15,14 +23,6 @@ from jaxspec.checkpoints.architectures.experts import (
     QWEN_EXPERT_TENSORS,
     qwen_experts,
     qwen_mlps,
-)
-from jaxspec.checkpoints.architectures.record import Architecture
-from jaxspec.checkpoints.architectures.sources import (
-    LLAMA_TENSORS,
-    Wanted,
-    interleave,
-    pack_qkv,
-    qkv_rows,
 )
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.core.types import JsonValue

@@ -5,7 +5,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from jaxspec.checkpoints.architectures.sources import Wanted, qkv_rows
+from jaxspec.checkpoints.architectures.architecture import Wanted, qkv_rows
 from jaxspec.checkpoints.drafters.common import (
     SPECULATORS,
     Plan,

@@ -3,8 +3,8 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
 
+from jaxspec.checkpoints.architectures.architecture import Source
 from jaxspec.checkpoints.architectures.common import windows
-from jaxspec.checkpoints.architectures.sources import Source
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.core.types import JsonValue

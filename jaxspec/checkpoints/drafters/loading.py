@@ -16,20 +16,17 @@ from jaxspec.checkpoints.drafters.common import (
     Target,
     class_names,
 )
-from jaxspec.checkpoints.drafters.eagle import plan_eagle
-from jaxspec.checkpoints.drafters.mtp import MTP_KINDS, is_shaped_like, plan_mtp
+from jaxspec.checkpoints.drafters.eagle import MTP_KINDS, is_shaped_like, plan_eagle, plan_mtp
 from jaxspec.checkpoints.drafters.vocabulary import (
     EMBEDDING_TENSOR,
     check_embedding,
     read_vocabulary,
 )
-from jaxspec.checkpoints.hf_files import find_tensors, weight_files
-from jaxspec.checkpoints.hf_names import BareNames
 from jaxspec.checkpoints.hf_weights import Weights
-from jaxspec.checkpoints.opening import Source, describe
-from jaxspec.checkpoints.quantised import tensor_reader
+from jaxspec.checkpoints.loading import Source, describe
 from jaxspec.checkpoints.saving import saved_weight_files
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.tensors import BareNames, find_tensors, tensor_reader, weight_files
 from jaxspec.checkpoints.weights import cast, named_weights
 from jaxspec.core.model import Model
 from jaxspec.core.types import JsonObject

@@ -9,14 +9,14 @@ import jax
 import numpy as np
 from flax import nnx
 
+from jaxspec.checkpoints.architectures.architecture import LLAMA_TENSORS
 from jaxspec.checkpoints.architectures.common import FULL, SLIDING
-from jaxspec.checkpoints.architectures.sources import LLAMA_TENSORS
 from jaxspec.checkpoints.drafters.common import FORMAT_VERSION, OURS, SPECULATORS, Target
 from jaxspec.checkpoints.drafters.loading import SPECULATORS_KINDS
 from jaxspec.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
-from jaxspec.checkpoints.hf_names import HEAD
 from jaxspec.checkpoints.saving import MODEL_LAYOUT, refuse_others
 from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.tensors import HEAD
 from jaxspec.checkpoints.weights import cast, named_weights
 from jaxspec.checkpoints.writing import write_checkpoint
 from jaxspec.core.types import JsonObject

@@ -5,8 +5,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.checkpoints.drafters.common import Plan
-from jaxspec.checkpoints.hf_names import HEAD, BareNames
-from jaxspec.checkpoints.tensors import Tensors
+from jaxspec.checkpoints.tensors import HEAD, BareNames, Tensors
 from jaxspec.checkpoints.weights import cast
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Model
