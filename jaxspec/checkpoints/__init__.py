@@ -1,1 +1,1 @@
-"""Reads and writes models and heads as files."""
+"""Reads and writes models, heads and drafting networks as files."""

@@ -12,15 +12,17 @@ from jax.typing import DTypeLike
 
 from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
+    HEAD_TYPES,
+    Source,
     check_format_version,
-    find_checkpoint,
     read_json,
     reading_config,
 )
-from jaxspec.checkpoints.saving import refuse_others
+from jaxspec.checkpoints.saving import DRAFTER_SECTION
+from jaxspec.checkpoints.saving import check_replaceable as check_writer
 from jaxspec.checkpoints.settings import Settings, warnings_about
 from jaxspec.checkpoints.tensors import Tensors
-from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
+from jaxspec.checkpoints.weights import as_dtype, cast, fill_weights, named_weights
 from jaxspec.checkpoints.writing import Layout, write_checkpoint
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
@@ -31,12 +33,13 @@ from jaxspec.models.drafting.target_profile import TargetProfile
 FORMAT_VERSION = 1
 # Each `model_type`, its class, and the arguments that give it its shape.
 _KINDS: dict[str, tuple[type[MedusaHeads | RecurrentHead], tuple[str, ...]]] = {
-    "jaxspec-medusa": (MedusaHeads, ("num_heads", "mlp_width")),
-    "jaxspec-recurrent": (RecurrentHead, ("num_layers", "mlp_width")),
+    HEAD_TYPES[0]: (MedusaHeads, ("num_heads", "mlp_width")),
+    HEAD_TYPES[1]: (RecurrentHead, ("num_layers", "mlp_width")),
 }
 
 
 def stated_checksum(config: JsonObject) -> str:
+    """The checksum that a config states for its weights."""
     stated = config.get("sha256")
     if not (isinstance(stated, str) and re.fullmatch("[0-9a-f]{64}", stated)):
         raise ValueError(f"sha256 must be 64 hexadecimal digits; got {stated!r:.80}")
@@ -59,6 +62,13 @@ def save_heads(
         folder: Created if need be.
         dtype: What to store the weights as. They are float32 again once loaded.
     """
+    write_heads(heads, folder, dtype, {})
+
+
+def write_heads(
+    heads: MedusaHeads | RecurrentHead, folder: PathLike, dtype: DTypeLike, extra: JsonObject
+) -> None:
+    """`save_heads`, with `extra` keys in the config."""
     kind = next((kind for kind, (cls, _) in _KINDS.items() if isinstance(heads, cls)), None)
     if kind is None:
         raise TypeError(f"heads must be MedusaHeads or a RecurrentHead; got {type(heads).__name__}")
@@ -73,6 +83,7 @@ def save_heads(
             "sha256": checksum(weights),
             **{name: getattr(heads, name) for name in _KINDS[kind][1]},
             "target": dataclasses.asdict(heads.profile),
+            **extra,
         }
 
     write_checkpoint(folder, _LAYOUT, tensors, describe)
@@ -89,33 +100,32 @@ def load_heads(
         revision: A branch, tag or commit on the hub.
     """
     check_protocol("target", target, Model)
-    folder = find_checkpoint(name, revision, (CONFIG_FILE, _LAYOUT.pattern))
-    config = read_json(folder / CONFIG_FILE)
-    with warnings_about(name) as doubts, reading_config(name):
-        skeleton, path = _skeleton(Settings(config, doubts)), folder / _LAYOUT.own_name(config)
+    source = Source(name, revision)
+    config = read_json(source.folder / CONFIG_FILE)
+    with warnings_about(name) as warnings, reading_config(name):
+        skeleton, file = _skeleton(Settings(config, warnings)), _LAYOUT.own_name(config)
     skeleton.profile.check(f"the heads in {name}", target)
+    path = source.fetch([file]) / file
     if not path.is_file():
-        raise FileNotFoundError(f"{name} lacks {path.name}, which its {CONFIG_FILE} names")
+        raise source.lacks(f"{file}, which its {CONFIG_FILE} names")
     if checksum(path) != config["sha256"]:
         raise ValueError(f"{path} is damaged or partial: its checksum is not that in {CONFIG_FILE}")
     tensors = Tensors(str(name), [path])
     try:
-        weights = [
-            jax.device_put(tensors.read(key, weight.shape).astype(np.float32))
-            for key, weight in named_weights(skeleton).items()
-        ]
+        heads = fill_weights(
+            skeleton, lambda key, leaf: tensors.read(key, leaf.shape).astype(np.float32)
+        )
         tensors.check_all_read()
     except ValueError as error:
         raise ValueError(
             f"the sizes in the config are not those of {path.name}: {error}"
         ) from error
-    return jax.tree.unflatten(jax.tree.structure(skeleton), weights)
+    return jax.device_put(heads)
 
 
 def check_replaceable(folder: Path) -> None:
     """Raises if saving into `folder` would replace a config that `save_heads` did not write."""
-    if (folder / CONFIG_FILE).exists():
-        refuse_others(folder, "save_heads", lambda stated: stated.get("model_type") in (*_KINDS,))
+    check_writer(folder, "save_heads")
 
 
 def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:
@@ -124,12 +134,13 @@ def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:
     check_format_version(settings.get("format_version"), FORMAT_VERSION)
     profile = TargetProfile(**settings.stated["target"])
     arguments = {name: settings.size(name) for name in sizes}
-    for key in ("target", "sha256"):
+    for key in ("target", "sha256", DRAFTER_SECTION):
         settings.get(key)
     settings.report_unread()
     return jax.eval_shape(lambda: cls(profile, **arguments, rngs=nnx.Rngs(0)))
 
 
 def checksum(path: Path) -> str:
+    """The SHA-256 of a file, in hexadecimal."""
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,4 +1,4 @@
-"""Translates a transformers `config.json` into a `TransformerConfig`."""
+"""Translates a transformers `config.json` into a `TransformerConfig`, accounting for every key."""
 
 import dataclasses
 import re
@@ -29,8 +29,8 @@ def from_transformers(
     """The model that `config.json` and `generation_config.json` describe.
 
     Args:
-        settings: The first file.
-        generation: The second.
+        settings: The content of `config.json`.
+        generation: The content of `generation_config.json`.
         context_length: The length that the user asked for, which decides long-rope's factors.
     """
     kind, text = settings.choice("model_type", sorted(ARCHITECTURES | MULTIMODAL)), settings
@@ -41,7 +41,7 @@ def from_transformers(
     text.defaults = architecture.defaults
     config = architecture.read(text)
     for section in (settings, text):
-        refuse_unsupported(section)
+        _refuse_unsupported(section)
     tied = text.flag(_TIED)
     eos = [each.get("eos_token_id") for each in (settings, text, generation)]
     config = dataclasses.replace(
@@ -50,7 +50,7 @@ def from_transformers(
         tied_head=settings.flag(_TIED, tied),
     )
     for section in (settings, text):
-        report_the_rest(section, config, architecture.classes)
+        _report_other_keys(section, config, architecture.classes)
     return TextModel(config, architecture, text)
 
 
@@ -63,7 +63,7 @@ def _eos(statements: list[JsonValue], vocab_size: int) -> list[int]:
     return [token for token in ids if 0 <= static_int("eos_token_id", token, -1) < vocab_size]
 
 
-# Switches that would change the logits, and the one position of each that is implemented.
+# Switches that would change the logits, and the one value of each that is implemented.
 _FIXED = {
     "is_causal": True,
     "is_encoder_decoder": False,
@@ -76,7 +76,7 @@ _FIXED = {
 _HARMLESS = {
     "where the file came from": r"""
         _?name_or_path _commit_hash transformers_version transformers\.js_config unsloth_\w+
-        is_llama_config tokenizer_class
+        is_llama_config tokenizer_class _torchspec_version
     """,
     "how PyTorch computes": r"""
         (torch_)?dtype use_bfloat16 use_cache torchscript pretraining_tp chunk_size_feed_forward
@@ -108,7 +108,7 @@ _HARMLESS = {
 _HARMLESS_KEY = re.compile("|".join(" ".join(_HARMLESS.values()).split()))
 
 
-def refuse_unsupported(settings: Settings) -> None:
+def _refuse_unsupported(settings: Settings) -> None:
     """Raises if a key asks for a function that is not implemented."""
     if settings.unread.get("per_layer_config"):
         raise settings.refusal("per_layer_config", "empty, as all layers share one shape")
@@ -117,17 +117,17 @@ def refuse_unsupported(settings: Settings) -> None:
             raise settings.refusal(key, str(implemented).lower())
 
 
-def report_the_rest(settings: Settings, config: TransformerConfig, family: str) -> None:
-    """Doubts each key that was not read, unless it is harmless or states what is so anyway.
+def _report_other_keys(settings: Settings, config: TransformerConfig, family: str) -> None:
+    """Warns of each key that was not read, unless it is harmless or agrees with `config`.
 
     Args:
         settings: What `config` was read from.
-        config: The result.
+        config: The model's config.
         family: A pattern of how the names of transformers' classes for this model begin.
     """
     for key in filter(_HARMLESS_KEY.fullmatch, settings.stated):
         settings.get(key)
-    already_so = {
+    implied = {
         "attention_bias": config.qkv_bias,
         "mlp_bias": config.mlp_bias,
         "head_dim": config.head_dim,
@@ -141,7 +141,7 @@ def report_the_rest(settings: Settings, config: TransformerConfig, family: str) 
         "hidden_size": config.width,
         "vocab_size": config.vocab_size,
     }
-    for key, value in already_so.items():
+    for key, value in implied.items():
         settings.accept(key, value)
 
     classes = settings.get("architectures") or []
@@ -149,12 +149,12 @@ def report_the_rest(settings: Settings, config: TransformerConfig, family: str) 
         f"({family})(ForCausalLM|ForConditionalGeneration|LMHeadModel|Model)", re.IGNORECASE
     )
     if not (isinstance(classes, list) and all(ours.fullmatch(str(name)) for name in classes)):
-        settings.doubts.append(
+        settings.warnings.append(
             f"its config states {settings.describe('architectures')}, but it is loaded as a "
             f"plain causal language model with {settings.describe('model_type')}"
         )
     if any("Tokenizer" not in auto_class for auto_class in settings.section("auto_map").stated):
-        settings.doubts.append(
+        settings.warnings.append(
             f"its config names code of its own in {settings.describe('auto_map')}, which is never "
             f"run; the output is wrong if that code departs from {settings.describe('model_type')}"
         )

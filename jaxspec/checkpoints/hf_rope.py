@@ -51,8 +51,8 @@ def with_rope(
         theta, _, scaling, magnitude, _ = ropes[kind]
         return replace(mixer, rope_theta=theta, rope_scaling=scaling, rope_magnitude=magnitude)
 
-    unscaled = config.mixers or [config.attention] * config.num_layers
-    mixers = list(map(encode, unscaled, map(bool, config.windows)))
+    plain = config.mixers or [config.attention] * config.num_layers
+    mixers = list(map(encode, plain, map(bool, config.windows)))
     encode(config.attention, slides=False)
     if architecture.local_theta:
         settings.get(architecture.local_theta)  # Even if no layer has a window.
@@ -80,7 +80,7 @@ def _read(
     span = head_dim if kind == "proportional" else 2 * pairs
     if kind in ("default", "dynamic", "proportional"):
         if kind == "dynamic":
-            # It acts only past `positions`, where it would change the keys that are cached.
+            # Dynamic scaling acts only past `positions`, where it would change cached keys.
             rope.number("factor")
         for section in (settings, rope):
             section.accept(_ORIGINAL, positions)
@@ -90,7 +90,9 @@ def _read(
         section, key = first_stated((settings, _ORIGINAL), (rope, _ORIGINAL))
         original = section.size(key, positions)
         if kind == "longrope":
-            result = _long_rope(rope, theta, pairs, positions, original, wanted or positions)
+            result = _long_rope(
+                rope, theta, pairs, positions, original, wanted or min(original, positions)
+            )
         else:
             result = _scaled(rope, kind, theta, span, positions, original)
     for key in ("mrope_section", "mrope_interleaved"):  # Text has one position on all three axes.
@@ -108,14 +110,14 @@ def _section_and_base(
 ) -> tuple[Settings, float]:
     old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
     if old.stated and "rope_parameters" not in settings.stated:
-        new = Settings({}, settings.doubts)  # Not the architecture's default.
+        new = Settings({}, settings.warnings)  # Not the architecture's default.
     if architecture.local_theta and {FULL, SLIDING} & set(new.stated):
         new = new.section(SLIDING if is_local else FULL)
     elif is_local:  # Settings that name no type of layer scale the global ones alone.
         shares_base = architecture.local_theta == "rope_theta" and "rope_theta" in new.stated
-        new = Settings({"rope_theta": new.get("rope_theta")} if shares_base else {}, new.doubts)
+        new = Settings({"rope_theta": new.get("rope_theta")} if shares_base else {}, new.warnings)
     if is_local:
-        old = Settings({}, settings.doubts)
+        old = Settings({}, settings.warnings)
     for section in (old, new):
         for key in {FULL, SLIDING} & set(section.stated):
             raise section.refusal(key, "absent, as all layers share one rotary encoding")
@@ -128,7 +130,7 @@ def _section_and_base(
     if old.stated and new.stated and old.stated != new.stated:
         if new.get(_SHARE) not in (None, 1, old.get(_SHARE), settings.get(_SHARE)):
             raise new.refusal(_SHARE, "1.0, or stated in rope_scaling too")
-        settings.doubts.append(
+        settings.warnings.append(
             "its config states both rope_scaling and rope_parameters; rope_scaling is used, with "
             f"a rope_theta of {theta}"
         )
@@ -164,7 +166,10 @@ def _rotated_pairs(
 def _long_rope(
     rope: Settings, theta: float, pairs: int, positions: int, original: int, length: int
 ) -> _Rope:
-    """One set of factors serves every position, so that no logit depends on later tokens."""
+    """The short factors if `length` is within the `original` length, and else the long ones.
+
+    One set serves every position, so that no logit depends on later tokens.
+    """
     scalings = []
     for key in ("short_factor", "long_factor"):
         factors = rope.get(key)
@@ -183,24 +188,27 @@ def _long_rope(
 def _scaled(
     rope: Settings, kind: str, theta: float, head_dim: int, positions: int, original: int
 ) -> _Rope:
-    """Each kind slows the frequencies by a factor, but spares a share of the fast ones."""
+    """Linear, YaRN or Llama 3 scaling: a factor slows the frequencies, less so the fast ones."""
     stated = rope.get("factor")
     is_implied = kind == "yarn" and stated is None
     factor = positions / original if is_implied else positive("the rope factor", stated)
-    spared, magnitude = np.zeros(head_dim // 2), 1.0
+    unscaled, magnitude = np.zeros(head_dim // 2), 1.0
     context_length = max(positions, int(min(original * factor, MAX_CONTEXT)))
     if kind == "yarn":
-        spared, magnitude = _yarn_spared(rope, theta, head_dim, original), _yarn_gain(rope, factor)
+        unscaled, magnitude = (
+            _yarn_unscaled_share(rope, theta, head_dim, original),
+            _yarn_gain(rope, factor),
+        )
     elif kind == "llama3":
         low, high = rope.number("low_freq_factor"), rope.number("high_freq_factor")
         turns = frequencies(theta, head_dim) * original / (2 * math.pi)
-        spared = np.interp(turns, [low, max(low, high)], [0, 1])
+        unscaled = np.interp(turns, [low, max(low, high)], [0, 1])
         if positions > original:  # Llama 3 states the length that it was then trained to.
             context_length = positions
-    return _Rope(theta, context_length, tuple(spared + (1 - spared) / factor), magnitude)
+    return _Rope(theta, context_length, tuple(unscaled + (1 - unscaled) / factor), magnitude)
 
 
-def _yarn_spared(rope: Settings, theta: float, head_dim: int, original: int) -> np.ndarray:
+def _yarn_unscaled_share(rope: Settings, theta: float, head_dim: int, original: int) -> np.ndarray:
     def index_making(key: str, default: float) -> float:
         turns = rope.number(key) if rope.get(key) else default
         return head_dim / 2 * math.log(original / (2 * math.pi * turns), theta)

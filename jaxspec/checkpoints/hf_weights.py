@@ -5,38 +5,38 @@ import re
 
 import numpy as np
 
-from jaxspec.checkpoints.architectures.architecture import Wanted
+from jaxspec.checkpoints.architectures.architecture import WeightRequest
 from jaxspec.checkpoints.hf_config import TextModel
 from jaxspec.checkpoints.lora import Adapter
 from jaxspec.checkpoints.tensors import HEAD, BareNames
 from jaxspec.models.network.layer_config import AttentionConfig
 
 _WEIGHT_NAME = re.compile(r"^(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?$")
-# Old versions of transformers stored it, and it is now computed from the config.
+# Old versions of transformers stored the rotary frequencies, which the config decides.
 _BUFFER = r".*rotary_emb\.inv_freq"
 
 
-class Weights:
+class HfWeights:
     """The weights of `model`, from its stored `tensors`, with any `adapter` merged in.
 
     Attributes:
-        config: The model's, untied if it says tied but its head is not its embedding.
+        config: The model's config, but untied if the stored head differs from the embedding.
     """
 
     def __init__(
-        self, model: TextModel, tensors: BareNames, adapter: Adapter | None, doubts: list[str]
+        self, model: TextModel, tensors: BareNames, adapter: Adapter | None, warnings: list[str]
     ) -> None:
         self.config, self._architecture, self._settings = model
         self._tensors, self._adapter = tensors, adapter
         if self.config.tied_head:
-            self.config = dataclasses.replace(self.config, tied_head=self._settle_head(doubts))
+            self.config = dataclasses.replace(self.config, tied_head=self._is_head_tied(warnings))
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """The weight that a `Transformer` calls `name`."""
         layer, module, kind = _WEIGHT_NAME.findall(name)[0]
         architecture = self._architecture
         transposed = architecture.transposed and bool(layer)
-        wanted = Wanted(
+        request = WeightRequest(
             shape,
             kind,
             int(layer or 0),
@@ -47,30 +47,30 @@ class Weights:
             transposed,
             architecture.partial_rotary,
         )
-        source = architecture.tensors[module]
-        return wanted.rows(source, shape[0]) if isinstance(source, str) else source(wanted)
+        rule = architecture.tensors[module]
+        return request.rows(rule, shape[0]) if isinstance(rule, str) else rule(request)
 
     def check_all_read(self) -> None:
         """Raises if a tensor is left over that is not known to leave the logits alone."""
-        # Layers that share keys and values may still have stored what would make their own.
+        # Layers that share keys and values may still have stored projections of their own.
         spare = [
             rf"layers\.{layer}\.self_attn\.[kv]_(proj|norm)\..*"
             for layer, mixer in enumerate(self.config.mixers or ())
             if isinstance(mixer, AttentionConfig) and mixer.keys_from is not None
         ]
-        unused = re.compile("|".join(filter(None, [_BUFFER, self._architecture.unused, *spare])))
-        self._tensors.check_all_read(unused)
-        if self._adapter:
-            self._adapter.tensors.check_all_read(unused)
+        unused = "|".join(filter(None, [_BUFFER, self._architecture.unused, *spare]))
+        for tensors in (self._tensors, *([self._adapter.tensors] if self._adapter else [])):
+            tensors.ignore(unused)
+            tensors.check_all_read()
 
-    def _settle_head(self, doubts: list[str]) -> bool:
-        """Whether a head that the config ties is the embedding."""
+    def _is_head_tied(self, warnings: list[str]) -> bool:
+        """Whether the head, which the config says is tied, does equal the embedding."""
         tensors, shape = self._tensors, (self.config.vocab_size, self.config.width)
         embedding, tied = str(self._architecture.tensors["embedding"]), True
         if HEAD in tensors and embedding in tensors:
             tied = np.array_equal(tensors.read(HEAD, shape), tensors.read(embedding, shape))
             if not tied:
-                doubts.append(
+                warnings.append(
                     "its config ties the head to the embedding (tie_word_embeddings), but "
                     f"{HEAD} differs from {tensors.stored(embedding)}; the stored head is used"
                 )

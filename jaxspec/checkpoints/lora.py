@@ -8,25 +8,23 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxspec.checkpoints.checkpoint import find_checkpoint, read_json, reading_config
+from jaxspec.checkpoints.checkpoint import ADAPTER_FILE, Source, read_json, reading_config
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.tensors import BareNames, Tensors
-from jaxspec.core.types import PathLike
 
 T = TypeVar("T")
 
-ADAPTER_FILE = "adapter_config.json"
 _WEIGHTS_FILE = "adapter_model.safetensors"
-# They say where the file came from, how it was trained, or which tensors it holds, which the
-# tensors themselves show. Any other key must be off.
+# These keys say where the adapter came from, how it was trained, or what its tensors show anyway.
+# Any other key must be off.
 _HARMLESS = re.compile(
     r"auto_mapping|base_model_name_or_path|revision|peft_version|inference_mode|runtime_config"
     r"|lora_dropout|eva_config|megatron_core|qalora_group_size|fan_in_fan_out|bias"
     r"|(target|exclude)_modules|modules_to_save|layers_to_transform|layers_pattern"
     r"|ensure_weight_tying|(target_)?modules_to_tie"
 )
-# The other ways to start an adapter also change its base, which is not stored.
-_STARTS = (True, False, None, "gaussian", "eva", "orthogonal")
+# The other initialisations also change the base model, and that change is not stored.
+_INITIALISATIONS = (True, False, None, "gaussian", "eva", "orthogonal")
 
 
 def adapter_files(folder: Path) -> str:
@@ -35,16 +33,16 @@ def adapter_files(folder: Path) -> str:
     return ", ".join(path.name for path in paths)
 
 
-def base_of(name: PathLike, folder: Path) -> tuple[str, str | None]:
-    """The name and the revision of the model that the adapter in `folder` was trained on."""
-    stated = read_json(folder / ADAPTER_FILE)
+def base_of(adapter: Source, progress: bool | None = False) -> Source:
+    """The model that an adapter was trained on."""
+    stated = read_json(adapter.folder / ADAPTER_FILE)
     base = stated.get("base_model_name_or_path")
     if not (base and isinstance(base, str)):
         raise ValueError(
-            f"{name} is an adapter that names no base_model_name_or_path; "
-            f"use load_model(base, adapter={str(name)!r})"
+            f"{adapter.name} is an adapter that names no base_model_name_or_path; "
+            f"use load_model(base, adapter={str(adapter.name)!r})"
         )
-    return base, stated.get("revision")
+    return Source(base, stated.get("revision"), progress)
 
 
 class Adapter:
@@ -54,19 +52,17 @@ class Adapter:
         tensors: Its low-rank factors, and the modules that it stores whole.
     """
 
-    def __init__(self, name: PathLike, revision: str | None, progress: bool | None) -> None:
-        folder = find_checkpoint(name, revision, (ADAPTER_FILE, _WEIGHTS_FILE), progress)
-        settings = Settings(read_json(folder / ADAPTER_FILE), [])
-        with reading_config(name):
+    def __init__(self, source: Source) -> None:
+        settings = Settings(read_json(source.folder / ADAPTER_FILE), [])
+        with reading_config(source.name):
             self._read(settings)
-        if not (folder / _WEIGHTS_FILE).is_file():
-            raise FileNotFoundError(
-                f"{name} has no {_WEIGHTS_FILE}. Only safetensors are read, never pickles (.bin)"
-            )
-        self.tensors = BareNames(Tensors(str(name), [folder / _WEIGHTS_FILE]))
+        path = source.fetch([_WEIGHTS_FILE]) / _WEIGHTS_FILE
+        if not path.is_file():
+            raise source.lacks(path.name, ". Only safetensors are read, never pickles (.bin)")
+        self.tensors = BareNames(Tensors(str(source.name), [path]))
 
     def changes(self, key: str) -> bool:
-        """Whether it holds anything for the base's tensor `key`."""
+        """Whether the adapter holds anything for the base's tensor `key`."""
         return bool(self.replacement(key) or self._factors(key))
 
     def over(self, base: BareNames, transposed: bool) -> "_Merged":
@@ -74,12 +70,12 @@ class Adapter:
         return _Merged(self, base, transposed)
 
     def replacement(self, key: str) -> str | None:
-        """The name under which it stores `key` whole, if it does."""
+        """The name under which the adapter stores `key` whole, if it does."""
         module, _, kind = key.rpartition(".")
         return next(filter(self.tensors.__contains__, (f"{module}.base_layer.{kind}", key)), None)
 
     def change(self, key: str, shape: tuple[int, ...], transposed: bool) -> np.ndarray | None:
-        """What its factors add to the matrix `key`, in float32."""
+        """What the low-rank factors add to the matrix `key`, in float32."""
         if len(shape) != 2 or not (factors := self._factors(key)):
             return None
         transposed |= "lora_embedding" in factors[0]
@@ -104,7 +100,7 @@ class Adapter:
         settings.choice("peft_type", ["LORA"])
         if settings.get("task_type") not in (None, "CAUSAL_LM"):
             raise settings.refusal("task_type", "CAUSAL_LM")
-        if settings.get("init_lora_weights") not in _STARTS:
+        if settings.get("init_lora_weights") not in _INITIALISATIONS:
             raise settings.refusal("init_lora_weights", "a way that leaves the base model alone")
         self._rank, self._alpha = settings.size("r", 8), settings.number("lora_alpha", 8)
         self._stabilised = settings.flag("use_rslora")

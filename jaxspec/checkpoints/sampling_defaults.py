@@ -1,20 +1,21 @@
 """Reads the sampling parameters that a checkpoint's publisher recommends."""
 
 from jaxspec.checkpoints.checkpoint import (
+    ADAPTER_FILE,
     CONFIG_FILE,
     GENERATION_FILE,
-    find_checkpoint,
+    Source,
     read_json,
     reading_config,
 )
-from jaxspec.checkpoints.lora import ADAPTER_FILE, base_of
+from jaxspec.checkpoints.lora import base_of
 from jaxspec.checkpoints.settings import Settings, warnings_about
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.types import PathLike
 
 _FIELDS = ("temperature", "top_k", "top_p", "min_p")
-# What else would change the text, and the value that turns each off.
-_OTHERS = {
+# The defaults that `SamplingParams` cannot hold, and the value that turns each off.
+_UNSUPPORTED = {
     "repetition_penalty": 1,
     "presence_penalty": 0,
     "frequency_penalty": 0,
@@ -40,14 +41,17 @@ def load_sampling_params(name: PathLike, *, revision: str | None = None) -> Samp
         revision: A branch, tag or commit of a hub model.
     """
     files = (GENERATION_FILE, CONFIG_FILE)  # Older checkpoints keep the defaults in the second.
-    folder = find_checkpoint(name, revision, (*files, ADAPTER_FILE))
+    source = Source(name, revision)
+    folder = source.folder
     if (folder / ADAPTER_FILE).is_file() and not any((folder / file).is_file() for file in files):
-        folder = find_checkpoint(*base_of(name, folder), files)
+        folder = base_of(source).folder
     stated = read_json(folder / files[not (folder / GENERATION_FILE).is_file()])
-    with warnings_about(name) as doubts, reading_config(name):
-        settings = Settings(stated, doubts)
-        if others := [key for key, off in _OTHERS.items() if stated.get(key) not in (None, off)]:
-            doubts.append(
+    with warnings_about(name) as warnings, reading_config(name):
+        settings = Settings(stated, warnings)
+        if others := [
+            key for key, off in _UNSUPPORTED.items() if stated.get(key) not in (None, off)
+        ]:
+            warnings.append(
                 f"its defaults include {', '.join(map(settings.describe, others))}, which "
                 "SamplingParams cannot hold; see the processors, such as Penalties"
             )

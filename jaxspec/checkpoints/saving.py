@@ -1,17 +1,18 @@
-"""jaxspec's own checkpoints: safetensors beside a versioned JSON config."""
+"""jaxspec's own format for models: safetensors beside a versioned JSON config."""
 
 import dataclasses
 import hashlib
 import json
-from collections.abc import Callable
 from pathlib import Path
 
 from jax.typing import DTypeLike
 
 from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
+    HEAD_TYPES,
     INDEX_FILE,
     MODEL_TYPE,
+    OWN_SECTION,
     WEIGHTS_FILE,
     check_format_version,
     read_json,
@@ -25,8 +26,9 @@ from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig,
 from jaxspec.models.network.transformer import Transformer
 
 FORMAT_VERSION = 2
-_FIELDS = {field.name: field.default for field in dataclasses.fields(TransformerConfig)}
-_FIRST_RELEASE = list(_FIELDS)[: list(_FIELDS).index("fixed_context")]
+DRAFTER_SECTION = "drafter"
+"""The section in which `save_drafter` adds a drafter's sizes to a model's or heads' config."""
+_PER_LAYER = ("mixers", "mlps")
 _PARTS = {"attention": AttentionConfig, "delta_net": DeltaNetConfig, "experts": ExpertsConfig}
 MODEL_LAYOUT = Layout(
     "model",
@@ -46,39 +48,46 @@ def save_model(model: Transformer, folder: PathLike, *, dtype: DTypeLike | None 
         folder: Created if need be.
         dtype: What to store the weights as; their own dtype if None.
     """
+    write_model(model, folder, dtype, {})
+
+
+def write_model(
+    model: Transformer, folder: PathLike, dtype: DTypeLike | None, extra: JsonObject
+) -> None:
+    """`save_model`, with `extra` keys in the config."""
     if not isinstance(model, Transformer):
         raise TypeError(f"model must be a Transformer; got {type(model).__name__}")
     stored = as_dtype(model.dtype if dtype is None else dtype)
     folder = Path(folder).expanduser().resolve()
     check_replaceable(folder)
     tensors = {name: cast(name, weight, stored) for name, weight in named_weights(model).items()}
-    write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: _to_saved(model.config))
+    header = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION}
+    stated = header | config_to_json(model.config) | extra
+    write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: stated)
 
 
-def check_replaceable(folder: Path) -> None:
-    """Raises if saving into `folder` would destroy something that `save_model` did not write."""
-    refuse_others(folder, "save_model", lambda stated: stated.get("model_type") == MODEL_TYPE)
-
-
-def refuse_others(folder: Path, writer: str, is_own: Callable[[JsonObject], bool]) -> None:
-    """Raises if `folder` holds a checkpoint, unless its config is the `writer`'s own."""
+def check_replaceable(folder: Path, writer: str = "save_model") -> None:
+    """Raises if `folder` holds a checkpoint that the function `writer` did not write."""
     if not any((folder / file).exists() for file in (CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE)):
         return
-    config = folder / CONFIG_FILE
-    if not config.is_file() or not is_own(read_json(config)):
+    stated = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    wrote = {
+        "save_model": stated.get("model_type") == MODEL_TYPE,
+        "save_heads": stated.get("model_type") in HEAD_TYPES,
+        "save_drafter": OWN_SECTION in stated,
+    }
+    if not wrote[writer]:
         raise FileExistsError(
-            f"{folder} holds a checkpoint that {writer} did not write; choose another folder"
+            f"{folder} holds a checkpoint that {writer} did not write, or one of another kind; "
+            "choose another folder"
         )
 
 
-def from_saved(stated: JsonObject) -> TransformerConfig:
-    """The config in a `config.json` that `save_model` wrote."""
-    fields = {key: value for key, value in stated.items() if key != "model_type"}
-    check_format_version(fields.pop("format_version", None), FORMAT_VERSION)
-    for key in ("mixers", "mlps"):
-        if fields.get(key) is not None:
-            fields[key] = [_part_from_saved(part) for part in fields[key]]
-    return TransformerConfig(**fields)
+def read_saved_config(stated: JsonObject) -> TransformerConfig:
+    """The config in a `config.json` that `save_model` wrote. Version 1 has fewer fields."""
+    check_format_version(stated.get("format_version"), FORMAT_VERSION)
+    header = ("model_type", "format_version", DRAFTER_SECTION)
+    return config_from_json({key: value for key, value in stated.items() if key not in header})
 
 
 def saved_weight_files(stated: JsonObject, folder: Path) -> tuple[str, ...]:
@@ -87,23 +96,24 @@ def saved_weight_files(stated: JsonObject, folder: Path) -> tuple[str, ...]:
     return (unmoved,) if (folder / unmoved).is_file() else (WEIGHTS_FILE, INDEX_FILE)
 
 
-def _to_saved(config: TransformerConfig) -> JsonObject:
-    """A model that needs nothing of version 2 is written as version 1, for earlier releases."""
-    fields = {name: getattr(config, name) for name in _FIELDS}
-    later = {k: v for k, v in fields.items() if k not in _FIRST_RELEASE and v != _FIELDS[k]}
-    for key in {"mixers", "mlps"} & set(later):
-        later[key] = [_part_to_saved(part) for part in later[key]]
-    is_new = set(later) - {"fixed_context"} or 0 in (config.rope_scaling or ())
-    header = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION if is_new else 1}
-    return header | {name: fields[name] for name in _FIRST_RELEASE} | later
+def config_to_json(config: TransformerConfig) -> JsonObject:
+    """Every field of `config`. Each mixer and each set of experts states its `kind`."""
+    fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    return fields | {key: [*map(_part_to_json, fields[key])] for key in _PER_LAYER if fields[key]}
 
 
-def _part_to_saved(part: object) -> JsonValue:
+def config_from_json(fields: JsonObject) -> TransformerConfig:
+    """The inverse of `config_to_json`."""
+    parts = {key: [*map(_part_from_json, fields[key])] for key in _PER_LAYER if fields.get(key)}
+    return TransformerConfig(**fields | parts)
+
+
+def _part_to_json(part: object) -> JsonValue:
     kinds = [kind for kind, cls in _PARTS.items() if isinstance(part, cls)]
     return {"kind": kinds[0]} | vars(part) if kinds else part
 
 
-def _part_from_saved(part: JsonValue) -> object:
+def _part_from_json(part: JsonValue) -> object:
     if not isinstance(part, dict):
         return part
     kind = Settings(part, []).choice("kind", _PARTS)

@@ -1,9 +1,9 @@
-"""Reads the keys of a JSON config, and warns of those that nobody asked for or that disagree."""
+"""Reads the keys of a JSON config, and warns of keys that go unread or contradict each other."""
 
 import reprlib
-import warnings
 from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
+from warnings import warn
 
 from jaxspec.core.checks import positive
 from jaxspec.core.types import JsonValue, PathLike
@@ -14,7 +14,7 @@ class Settings:
 
     Args:
         stated: The object.
-        doubts: Collects what the user should be warned of.
+        warnings: Collects what the user should be warned of.
         prefix: What messages put before a key's name.
 
     Attributes:
@@ -23,9 +23,9 @@ class Settings:
     """
 
     def __init__(
-        self, stated: Mapping[str, JsonValue], doubts: list[str], prefix: str = ""
+        self, stated: Mapping[str, JsonValue], warnings: list[str], prefix: str = ""
     ) -> None:
-        self.stated, self.doubts, self.prefix = stated, doubts, prefix
+        self.stated, self.warnings, self.prefix = stated, warnings, prefix
         self.defaults: Mapping[str, JsonValue] = {}
         self.unread = {key: value for key, value in stated.items() if value is not None}
 
@@ -48,7 +48,7 @@ class Settings:
         return value
 
     def count(self, key: str, default: int) -> int:
-        """An integer that may be 0, as a null is."""
+        """An integer of at least 0. A null counts as 0."""
         return self.size(key, default) if self.get(key, default) else 0
 
     def number(self, key: str, default: float | None = None) -> float:
@@ -70,9 +70,13 @@ class Settings:
         return value
 
     def accept(self, key: str, value: JsonValue) -> None:
-        """Counts `key` as read if it holds `value`, which is so whatever the config says."""
+        """Counts `key` as read if it holds `value`, the one behaviour that is implemented."""
         if self.stated.get(key) == value:
             self.get(key)
+
+    def override(self, **values: JsonValue) -> None:
+        """From here on, reads `values` in place of what is stated."""
+        self.stated = {**self.stated, **values}
 
     def drop(self, *keys: str) -> None:
         """From here on, counts `keys` as unstated."""
@@ -84,7 +88,7 @@ class Settings:
         value = self.get(key) or {}
         if not isinstance(value, dict):
             raise self.refusal(key, "an object")
-        return Settings(value, self.doubts, f"{self.prefix}{key}.")
+        return Settings(value, self.warnings, f"{self.prefix}{key}.")
 
     def refusal(self, key: str, allowed: str) -> ValueError:
         """The error for a value of `key` that is not what is `allowed`."""
@@ -96,21 +100,21 @@ class Settings:
         return f"{self.prefix}{key:.80} = {reprlib.repr(self.stated[key])}"
 
     def report_unread(self) -> None:
-        """Adds a doubt that names every key that has not been read."""
+        """Adds a warning that names every key that has not been read."""
         if self.unread:
-            self.doubts.append(
+            self.warnings.append(
                 f"its config states {', '.join(map(self.describe, self.unread))}, which jaxspec "
                 "does not use; the output is wrong if the model depends on that"
             )
 
 
 def first_stated(*places: tuple[Settings, str]) -> tuple[Settings, str]:
-    """The first place that states a setting, or else the last. Doubts any that contradicts it."""
+    """The first place that states a setting, or else the last. Warns of any that disagrees."""
     stated = [(settings, key) for settings, key in places if settings.get(key) is not None]
     chosen, chosen_key = stated[0] if stated else places[-1]
     for settings, key in stated[1:]:
         if settings.get(key) != chosen.get(chosen_key):
-            chosen.doubts.append(
+            chosen.warnings.append(
                 f"its config states both {chosen.describe(chosen_key)} and "
                 f"{settings.describe(key)}; the first is used"
             )
@@ -119,8 +123,8 @@ def first_stated(*places: tuple[Settings, str]) -> tuple[Settings, str]:
 
 @contextmanager
 def warnings_about(name: PathLike) -> Iterator[list[str]]:
-    """A list of doubts about a checkpoint, which become warnings for the loader's caller."""
-    doubts: list[str] = []
-    yield doubts
-    for doubt in dict.fromkeys(doubts):
-        warnings.warn(f"{name}: {doubt}", stacklevel=4)
+    """A list that collects warnings about a checkpoint, and issues them to the loader's caller."""
+    warnings: list[str] = []
+    yield warnings
+    for message in dict.fromkeys(warnings):
+        warn(f"{name}: {message}", stacklevel=4)

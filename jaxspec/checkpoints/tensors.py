@@ -1,4 +1,4 @@
-"""The one reader of safetensors files. It holds one tensor at a time."""
+"""Finds a checkpoint's safetensors files, and reads one tensor at a time, widened if quantised."""
 
 import functools
 import glob
@@ -15,7 +15,7 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, read_json
+from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, Source, read_json
 from jaxspec.checkpoints.settings import Settings
 
 FP8 = "F8_E4M3"
@@ -31,7 +31,7 @@ class Tensors:
         index: The name of the file to read each tensor from, where several hold it.
 
     Attributes:
-        copies: The files that hold each tensor, with the one that is read last.
+        copies: The files that hold each tensor. The last of them is the one that is read.
         unread: The tensors that have not been read yet.
     """
 
@@ -88,7 +88,7 @@ class Tensors:
             )
 
     def check_all_read(self) -> None:
-        """Raises if a tensor is left over, as the function may depend on it."""
+        """Raises if a tensor is left over, as the model's output may depend on it."""
         if self.unread:
             raise ValueError(
                 f"{self.name} has {len(self.unread)} tensor(s) that its config has no place for, "
@@ -133,14 +133,12 @@ _BYTES = np.stack([np.tile(_NIBBLES, 16), np.repeat(_NIBBLES, 16)], axis=1)
 
 
 def tensor_reader(settings: Settings) -> OpenTensors:
-    """What reads the tensors that `quantization_config` describes."""
+    """The kind of `Tensors` that the config's `quantization_config` calls for."""
     quantisation = settings.section("quantization_config")
     if not quantisation.stated:
         return Tensors
-    method, block = (
-        quantisation.get("quant_method"),
-        quantisation.get("weight_block_size", [128] * 2),
-    )
+    method = quantisation.get("quant_method")
+    block = quantisation.get("weight_block_size", [128, 128])
     if method == "mxfp4":
         return _Mxfp4
     if method != "fp8":
@@ -207,7 +205,10 @@ _ROOT = re.compile(r"(base_model\.model\.)?((model|language_model|transformer)\.
 
 
 class BareNames:
-    """`tensors`, under names such as `layers.0.mlp.up_proj.weight`."""
+    """Tensors by their names within the language model, such as `layers.0.mlp.up_proj.weight`.
+
+    The files put a prefix before those, which depends on the class that was saved.
+    """
 
     def __init__(self, tensors: Tensors) -> None:
         self._tensors = tensors
@@ -226,17 +227,21 @@ class BareNames:
         return self._tensors.read(self.stored(key), shape)
 
     def rename(self, old: str, new: str) -> None:
-        """Lets the names that begin with `old` begin with `new`."""
+        """Replaces the prefix `old` of any name with `new`."""
         self._stored = {re.sub(f"^{re.escape(old)}", new, k): v for k, v in self._stored.items()}
 
     def share(self, *keys: str) -> None:
-        """Lets all `keys` stand for the one of them that is stored."""
+        """Makes all of `keys` read the one of them that is stored."""
         for key in filter(self.__contains__, keys):
             self._stored |= dict.fromkeys(keys, self._stored[key])
 
-    def check_all_read(self, unused: re.Pattern[str]) -> None:
-        """Raises if a tensor is left over whose name is not `unused`."""
-        self._tensors.unread = {k for k in self._tensors.unread if not unused.fullmatch(_bare(k))}
+    def ignore(self, pattern: str) -> None:
+        """Counts the tensors whose names match `pattern` as read."""
+        unread = self._tensors.unread
+        self._tensors.unread = {key for key in unread if not re.fullmatch(pattern, _bare(key))}
+
+    def check_all_read(self) -> None:
+        """Raises if a tensor is left over."""
         self._tensors.check_all_read()
 
 
@@ -258,44 +263,35 @@ def weight_files(settings: Settings) -> tuple[str, ...]:
 
 
 def find_tensors(
-    name: str,
+    source: Source,
     files: Sequence[str],
-    fetch: Callable[[list[str]], Path],
-    doubts: list[str],
+    warnings: list[str],
     reader: OpenTensors,
     conversion: str = "transformers' save_pretrained converts those",
 ) -> Tensors:
-    """The tensors of the first of `files` that exists.
+    """Fetches and opens the first of `files` that exists, which is how transformers chooses.
 
     Args:
-        name: What messages call the checkpoint.
+        source: The checkpoint.
         files: From `weight_files`.
-        fetch: Gives a folder with those of the checkpoint's files that match some patterns.
-        doubts: Collects what the user should be warned of.
+        warnings: Collects what the user should be warned of.
         reader: Opens the files.
         conversion: What to advise if there are no safetensors.
     """
-    # One at a time, so that a stale index is neither followed nor missed from an offline cache.
-    path = next(filter(Path.is_file, (fetch([glob.escape(file)]) / file for file in files)), None)
+    # Fetched one at a time, so that a stale index beside the weights is never downloaded.
+    paths = (source.fetch([glob.escape(file)]) / file for file in files)
+    path = next(filter(Path.is_file, paths), None)
     if path is None:
-        raise FileNotFoundError(
-            f"{name} has no {' or '.join(files)}. Only safetensors are read, never pickles "
-            f"(.bin, .pt) or GGUF; {conversion}"
-        )
+        advice = f". Only safetensors are read, never pickles (.bin, .pt) or GGUF; {conversion}"
+        raise source.lacks(" or ".join(files), advice)
     if path.name.endswith(_INDEX_SUFFIX):
-        return _sharded(name, path, fetch, doubts, reader)
+        return _open_shards(source, path, warnings, reader)
     if path.name == WEIGHTS_FILE and any(path.parent.glob("model-*-of-*.safetensors")):
-        doubts.append(f"it has both {WEIGHTS_FILE} and shards; {WEIGHTS_FILE} is used")
-    return reader(name, [path], None)
+        warnings.append(f"it has both {WEIGHTS_FILE} and shards; {WEIGHTS_FILE} is used")
+    return reader(str(source.name), [path], None)
 
 
-def _sharded(
-    name: str,
-    path: Path,
-    fetch: Callable[[list[str]], Path],
-    doubts: list[str],
-    reader: OpenTensors,
-) -> Tensors:
+def _open_shards(source: Source, path: Path, warnings: list[str], reader: OpenTensors) -> Tensors:
     index = read_json(path).get("weight_map")
     if not isinstance(index, dict) or not index:
         raise ValueError(f"{path} must have a weight_map that is an object, and not empty")
@@ -303,15 +299,15 @@ def _sharded(
         if not _is_file_name(shard):
             raise ValueError(f"{path} must name files beside it, and does not for {key}")
     shards = sorted(set(index.values()))
-    folder = fetch([glob.escape(shard) for shard in shards])
+    folder = source.fetch([glob.escape(shard) for shard in shards])
     for shard in shards:
         if not (folder / shard).is_file():
-            raise FileNotFoundError(f"{name} lacks {shard}, which {path.name} names")
-    tensors = reader(name, [folder / shard for shard in shards], index)
+            raise source.lacks(f"{shard}, which {path.name} names")
+    tensors = reader(str(source.name), [folder / shard for shard in shards], index)
     listed = {(key, folder / shard) for key, shard in index.items()}
     held = {(key, copy) for key, copies in tensors.copies.items() for copy in copies}
     if disputed := {key for key, _ in listed ^ held}:
-        doubts.append(
+        warnings.append(
             f"{path.name} and the shards disagree on where {len(disputed)} tensor(s) are, such as "
             f"{min(disputed)}; each is read from a shard that has it, the listed one first"
         )

@@ -1,4 +1,7 @@
-"""The names and dtypes that weights have in files."""
+"""Names a module's weights, fills a module from named tensors, and casts weights for files."""
+
+from collections.abc import Callable
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +11,8 @@ from jax.typing import DTypeLike
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.types import AnyArray, PyTree
 
+Tree = TypeVar("Tree")
+
 
 def named_weights(model: PyTree) -> dict[str, PyTree]:
     """The leaves of a module, in order, by names such as `layers.0.mlp.up.weight`."""
@@ -15,6 +20,17 @@ def named_weights(model: PyTree) -> dict[str, PyTree]:
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): weight
         for path, weight in jax.tree.leaves_with_path(model)
     }
+
+
+def fill_weights(tree: Tree, read: Callable[[str, PyTree], AnyArray]) -> Tree:
+    """`tree` with each leaf replaced by `read(name, leaf)`. A leaf may be just a shape.
+
+    The largest are read first, so that their temporary copies are made while little else is held.
+    """
+    weights = named_weights(tree)
+    for name in sorted(weights, key=lambda name: -np.size(weights[name])):
+        weights[name] = read(name, weights[name])
+    return jax.tree.unflatten(jax.tree.structure(tree), weights.values())
 
 
 def as_dtype(dtype: DTypeLike) -> np.dtype:

@@ -1,28 +1,28 @@
 """The one writer of checkpoints: a folder holds the old one whole, or the new one.
 
 New weights take a name that only their own config leads to, so the one rename that replaces the
-config switches both.
+config switches both. Before that, a save lists in a journal the files that it adds or makes
+obsolete. Nothing else is ever deleted, even when the next save clears up after a killed one.
 """
 
 import json
 import os
 import re
 import shutil
-import sys
-import tempfile
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, suppress
+from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
+from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
 from jaxspec.checkpoints.checkpoint import CONFIG_FILE, read_json
 from jaxspec.core.types import JsonObject
 
-_SCRATCH, _LOCK = ".partial-", ".saving"
+_SCRATCH, _LOCK, _JOURNAL = ".jaxspec-saving", ".jaxspec-saving.lock", "journal"
 _DIGITS = 16
 
 
@@ -66,12 +66,15 @@ def write_checkpoint(
     """
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
-            _tidy(folder, layout)  # First, as a killed save may be what fills the disk.
+        # Saves take turns, so that none clears the files of another that is still running.
+        with FileLock(folder / _LOCK):
             try:
+                _tidy(folder, layout)  # First, as a killed save may be what fills the disk.
                 _write(folder, layout, tensors, describe)
             finally:
                 _tidy(folder, layout)
+                with suppress(OSError):
+                    (folder / _LOCK).unlink()
     except (OSError, SafetensorError) as error:
         raise _failure(folder, error) from error
 
@@ -82,16 +85,20 @@ def _write(
     tensors: dict[str, np.ndarray],
     describe: Callable[[Path], JsonObject],
 ) -> None:
-    scratch = Path(tempfile.mkdtemp(dir=folder, prefix=_SCRATCH))
+    scratch = folder / _SCRATCH
+    scratch.mkdir(exist_ok=True)
     staged_weights, staged_config = scratch / "weights", scratch / CONFIG_FILE
     save_file(tensors, staged_weights)
     config = describe(staged_weights)
     staged_config.write_text(json.dumps(config, indent=2) + "\n")
-    shutil.copymode(staged_config, staged_weights)  # Else only we can read it.
-    for staged in (staged_weights, staged_config):
+    shutil.copymode(staged_config, staged_weights)  # Otherwise only the owner can read them.
+    weights = folder / layout.own_name(config)
+    with (scratch / _JOURNAL).open("a") as journal:
+        print(_current_name(folder, layout), "" if weights.exists() else weights.name, file=journal)
+    for staged in (staged_weights, staged_config, scratch / _JOURNAL):
         with staged.open("rb+") as file:
             os.fsync(file.fileno())
-    os.replace(staged_weights, folder / layout.own_name(config))
+    os.replace(staged_weights, weights)
     _sync(folder)
     current = folder / CONFIG_FILE
     # Under an unchanged config that rename was the switch, so nothing may fail after it.
@@ -102,15 +109,23 @@ def _write(
 
 def _tidy(folder: Path, layout: Layout) -> None:
     """Clears what saves have left. The folder loads the same whichever of these steps fail."""
-    for scratch in folder.glob(f"{_SCRATCH}*"):
-        shutil.rmtree(scratch, ignore_errors=True)
     with suppress(OSError):
-        config = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).exists() else None
+        current, journal = _current_name(folder, layout), folder / _SCRATCH / _JOURNAL
+        listed = journal.read_text().split() if journal.exists() else []
         for path in sorted(folder.glob(layout.pattern)):
-            if config is None or path.name != layout.own_name(config):
-                path.unlink()
-            elif layout.final_name:
+            if path.name == current and layout.final_name:
                 os.replace(path, folder / layout.final_name)
+            elif path.name != current and path.name in listed:
+                path.unlink()
+        shutil.rmtree(folder / _SCRATCH)
+
+
+def _current_name(folder: Path, layout: Layout) -> str:
+    """The `own_name` of the folder's config; empty if the config is absent or damaged."""
+    try:
+        return layout.own_name(read_json(folder / CONFIG_FILE))
+    except (FileNotFoundError, ValueError):
+        return ""
 
 
 def _sync(folder: Path) -> None:
@@ -123,38 +138,8 @@ def _sync(folder: Path) -> None:
             os.close(descriptor)
 
 
-@contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    """Makes saves take turns, so that none clears the files of another that is still running."""
-    if sys.platform == "win32":
-        yield
-        return
-    import fcntl
-
-    path = folder / _LOCK
-    while True:
-        with path.open("a") as lock:
-            with suppress(OSError):  # Some network file systems have no locks.
-                fcntl.flock(lock, fcntl.LOCK_EX)
-            if not _is_at(lock.fileno(), path):  # The last holder removed it while we waited.
-                continue
-            try:
-                yield
-                return
-            finally:
-                with suppress(OSError):
-                    path.unlink()
-
-
-def _is_at(descriptor: int, path: Path) -> bool:
-    try:
-        return os.path.samestat(os.fstat(descriptor), path.stat())
-    except FileNotFoundError:
-        return False
-
-
 def _failure(folder: Path, error: OSError | SafetensorError) -> OSError:
-    """One line, under the system's error number, which safetensors gives only as text."""
+    """A one-line error with the system's error number, which safetensors gives only as text."""
     quoted = re.search(r"\(os error (\d+)\)", str(error))
     number = int(quoted[1]) if quoted else getattr(error, "errno", None)
     message = f"cannot save to {folder}, which keeps what it held"

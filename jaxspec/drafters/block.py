@@ -28,7 +28,7 @@ class BlockDrafter(HasLength):
     """Samples a chain from the logits that one pass of a `BlockNetwork` gives for a whole block.
 
     Attributes:
-        network: Made for the target.
+        network: A network that was made for the target.
         length: The number of drafts a round; by default, all of the block's. The network runs the
             whole block in any case.
     """
@@ -81,7 +81,7 @@ class BlockDrafter(HasLength):
         return replace(tree, scratch=states)
 
     def confidences(self, tree: DraftTree) -> Array | None:
-        """For `Adaptive`, from a confidence head: each draft's chance if those before it pass."""
+        """Each draft's chance if those before it pass, from the confidence head, for `Adaptive`."""
         logits = self.network.confidence(tree.scratch, tree.tokens[:, :-1])
         return None if logits is None else jax.nn.sigmoid(logits)
 

@@ -27,12 +27,12 @@ if TYPE_CHECKING:
     from jaxspec.models.drafting.eagle import EagleNetwork
     from jaxspec.models.drafting.mtp import MtpNetwork
 
-_MOST_PATHS = 64
+_DEFAULT_PATHS, _MAX_PATHS = 10, 64
 
 
 class _EagleState(NamedTuple):
     cache: KVCache  # Entry t pairs the target's features at t with token t + 1.
-    guess: Float[Array, "B D"]  # At the root's state, which the target has not computed yet.
+    guess: Float[Array, "B D"]  # The network's guess at the root's state, not yet computed.
 
 
 class _Level(NamedTuple):
@@ -51,7 +51,7 @@ class EagleDrafter:
     `load_drafter` gives one, and `dataclasses.replace` changes its sizes.
 
     Attributes:
-        network: Made for the target.
+        network: A network that was made for the target.
         length: The drafts in a path, each at the cost of one pass of `network`.
         tree: If None, one chain is sampled. Otherwise the most nodes, root included, of a tree
             that grows where the network is most confident.
@@ -62,7 +62,7 @@ class EagleDrafter:
     length: int = static(4)
     _: KW_ONLY
     tree: int | None = static(None)
-    paths: int = static(10)
+    paths: int = static(_DEFAULT_PATHS)
 
     def __post_init__(self) -> None:
         from jaxspec.models.drafting import eagle, mtp  # Late: `import jaxspec` loads no Flax.
@@ -71,9 +71,11 @@ class EagleDrafter:
             kind = type(self.network).__name__
             raise TypeError(f"network must be an EagleNetwork or an MtpNetwork; got {kind}")
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
-        vars(self)["paths"] = static_int("paths", self.paths, 1, _MOST_PATHS)
+        vars(self)["paths"] = static_int("paths", self.paths, 1, _MAX_PATHS)
         if self.tree is not None:
             vars(self)["tree"] = static_int("tree", self.tree, 2, MAX_NODES)
+        elif self.paths != _DEFAULT_PATHS:
+            raise ValueError(f"paths applies only if tree is given; got paths={self.paths} alone")
 
     @property
     def max_depth(self) -> int:
@@ -97,7 +99,7 @@ class EagleDrafter:
 
     def prefill(self, state: _EagleState, target: Model, seen: TargetPass) -> _EagleState:
         steps = path_steps(seen)
-        return self._take_in(state, target, seen, steps[:, :, None] >= steps[:, None])
+        return self._append_committed(state, target, seen, steps[:, :, None] >= steps[:, None])
 
     def propose(self, state: _EagleState, context: DraftContext) -> DraftTree:
         network, target = self.network, context.target
@@ -125,10 +127,10 @@ class EagleDrafter:
         """Caches the target's own states, in place of the guesses at the accepted drafts."""
         # If the target ran just this chain, attention has already laid out its mask.
         if tree.is_chain and tree.tokens.shape == seen.tokens.shape == seen.path.shape:
-            return self._take_in(state, target, seen, seen.mask)
+            return self._append_committed(state, target, seen, seen.mask)
         return self.prefill(state, target, seen)
 
-    def _take_in(
+    def _append_committed(
         self, state: _EagleState, target: Model, seen: TargetPass, causal: Array
     ) -> _EagleState:
         network, steps = self.network, path_steps(seen)
@@ -171,7 +173,7 @@ class EagleDrafter:
         guesses, entries = self.network(target, states, cache, block, level.pending)
 
         def store(old: Array, new: Array) -> Array:
-            """A select, as XLA would move the update of a slice to a second stream."""
+            """Writes this depth's slots by a select: XLA moves a slice update to another stream."""
             levels = jax.lax.broadcasted_iota(jnp.int32, old.shape, 1) // width
             repeated = jnp.concatenate([new] * (old.shape[1] // width), axis=1)
             return jnp.where(levels == depth - 1, repeated, old)

@@ -62,6 +62,14 @@ FAMILIES = {
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 6,
     },
+    "gemma4_unified_text": WINDOWS
+    | {
+        "head_dim": 8,
+        "global_head_dim": 16,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "final_logit_softcapping": 3.0,
+    },
     "qwen3_moe": EXPERTS | {"mlp_only_layers": [1], "head_dim": 16},
     "gpt_oss": WINDOWS
     | {

@@ -38,12 +38,12 @@ def _write(folder, config, shapes, tensors):
     return folder
 
 
-def write_eagle(folder, tensors=(), **changes):
+def write_eagle(folder, tensors=(), prefix="midlayer.", **changes):
     """In its authors' layout. A change to None leaves a key or a tensor out."""
     config = LAYER | {"architectures": ["LlamaForCausalLM"], "draft_vocab_size": len(OFFSETS)}
     config["eagle_config"] = {"eagle_aux_hidden_state_layer_ids": [0, 1, 2]}
-    shapes = _layer("midlayer.", 2 * WIDTH)
-    shapes |= {"midlayer.hidden_norm": WIDTH, "lm_head": (len(OFFSETS), WIDTH)}
+    shapes = _layer(prefix, 2 * WIDTH)
+    shapes |= {f"{prefix}hidden_norm": WIDTH, "lm_head": (len(OFFSETS), WIDTH)}
     return _write(folder, config | changes, shapes, {"d2t": OFFSETS, **dict(tensors)})
 
 

@@ -102,13 +102,9 @@ def test_variant(kind, tmp_path, torch, transformers):
 def test_long_rope_takes_its_factors_from_the_context_length(tmp_path, torch, transformers):
     theirs = random_model(torch, transformers, "phi3", partial_rotary_factor=None, **LONG_ROPE)
     theirs.save_pretrained(tmp_path)
-    short, long = js.load_model(tmp_path, context_length=16), js.load_model(tmp_path)
+    short, long = js.load_model(tmp_path), js.load_model(tmp_path, context_length=128)
     assert_same_logits(torch, theirs, short, TOKENS[:, :16])
     assert_same_logits(torch, theirs, long)
-    assert short.context_length == 16
-    assert (
-        js.load_model(tmp_path, context_length=17).config.rope_scaling == long.config.rope_scaling
-    )
 
 
 VISION = {
@@ -121,6 +117,12 @@ QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads"
 MULTIMODAL = {
     "gemma3": VISION | {"image_size": 32, "patch_size": 2},
     "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4},
+    "gemma4_unified": {
+        "patch_size": 2,
+        "mm_embed_dim": 8,
+        "mm_posemb_size": 4,
+        "output_proj_dims": 8,
+    },
     "qwen3_5": QWEN_VISION | {"out_hidden_size": 32},
     "qwen3_5_moe": QWEN_VISION | {"out_hidden_size": 32},
 }
@@ -132,6 +134,8 @@ def test_the_text_model_of_a_multimodal_checkpoint(kind, tmp_path, torch, transf
         "text_config": settings(f"{kind}_text", pad_token_id=0),
         "vision_config": MULTIMODAL[kind],
     }
+    if kind == "gemma4_unified":
+        parts["audio_config"] = {"audio_embed_dim": 8}
     config = transformers.AutoConfig.for_model(kind, **parts)
     theirs = randomised(torch, transformers.AutoModelForImageTextToText.from_config(config))
     theirs.save_pretrained(tmp_path)

@@ -1,4 +1,4 @@
-"""What `load_drafter` makes of a checkpoint. `test_references.py` holds the logits."""
+"""What `load_drafter` makes of a checkpoint. `test_drafter_references.py` holds the logits."""
 
 import argparse
 from dataclasses import replace
@@ -25,6 +25,18 @@ pytestmark = pytest.mark.filterwarnings("error::UserWarning")
 
 IDS = "eagle_aux_hidden_state_layer_ids"
 EMBEDDING = "embed_tokens.weight"
+MODELOPT = {
+    "use_aux_hidden_state": True,
+    "use_input_layernorm_in_first_layer": True,
+    "use_last_layernorm": True,
+    "use_mtp_layernorm": False,
+    "next_layer_regular": True,
+    "parallel_draft_step": 1,
+    "parallel_draft_heads_num_layers": 1,
+}
+QWEN3 = {"model_type": "qwen3", "head_dim": 8, "num_key_value_heads": 2}
+HEAD_NORMS = {f"layers.0.self_attn.{x}_norm.weight": np.ones(8, np.float32) for x in "qk"}
+DFLASH = {"target_layer_ids": [-1, 0, 1], "mask_token_id": 0}
 SPECULATORS = dict.fromkeys(LAYER) | {"transformer_layer_config": LAYER}
 
 
@@ -40,6 +52,8 @@ def load(folder, **options):
         (write_eagle, {"eagle_config": {IDS: [1, 6, 9]}}, (1, 6, 9)),
         (write_eagle, {"eagle_config": None, IDS: [1, 0, 12]}, (0, -1, 11)),
         (write_eagle, {"eagle_config": None, "target_layer_ids": [2, 6, 9]}, (2, 6, 9)),
+        (write_eagle, {"eagle_config": MODELOPT | {IDS: [2, 6, 9]}}, (2, 6, 9)),
+        (write_eagle, {"eagle_config": MODELOPT | {IDS: []}}, (1, 5, 8)),
         (write_dflash, {}, (-1, 0, 1)),
     ],
 )
@@ -68,6 +82,9 @@ def test_target_layers_come_before_the_configs(tmp_path):
         (write_eagle, {"eagle_config": {IDS: [0, 1, 3]}}, "within the target's 2 layers"),
         (write_eagle, {"eagle_config": {IDS: [0, 1]}}, r"fc.weight .* must have shape \(16, 32\)"),
         (write_eagle, {"eagle_config": {"use_aux_hidden_state": False}}, "state must be true"),
+        (write_eagle, {"eagle_config": {"use_mtp_layernorm": True}}, "layernorm must be false"),
+        (write_eagle, {"eagle_config": {"parallel_draft_step": 2}}, "step must be 1"),
+        (write_eagle, {"prefix": "layers.0.", "num_hidden_layers": 3}, "lacks the tensor layers.1"),
         (write_eagle, {"fc_norm": True, "norm_before_fc": True}, "must not both be true"),
         (write_eagle, {"fc_norm": True}, "lacks the tensor fc_norm.0.weight"),
         (write_eagle, {"hidden_size": 8, "target_hidden_size": 16}, "lacks .* embed_tokens"),
@@ -121,16 +138,80 @@ def test_a_stored_embedding_tells_the_target_from_another_of_its_size(tmp_path):
 
 def test_a_pickle_is_not_opened(tmp_path):
     (write_eagle(tmp_path) / "model.safetensors").rename(tmp_path / "pytorch_model.bin")
-    with pytest.raises(FileNotFoundError, match=r"never pickles.*python -c .*save_file"):
+    with pytest.raises(FileNotFoundError, match=r"never pickles.*run `python -c .*save_file"):
         load(tmp_path)
 
 
-def test_the_targets_scale_and_cap_are_not_borrowed(tmp_path):
-    target = tiny_model(embedding_scale=4.0, logit_cap=0.5)
-    own, table = js.load_drafter(write_dflash(tmp_path), target).network.vocabulary, tiny_model()
+@pytest.mark.parametrize(
+    ("prefix", "count"), [("midlayer.", 2), ("midlayer.", 36), ("layers.0.", 2)]
+)
+def test_an_eagle_config_that_states_the_targets_depth(tmp_path, prefix, count):
+    copied = {"num_hidden_layers": count, "layer_types": ["full_attention"] * count}
+    assert load(write_eagle(tmp_path, prefix=prefix, **copied)).network.config.num_layers == 1
+
+
+@pytest.mark.parametrize(
+    ("changes", "feeds_back_norm", "head_reads_norm"),
+    [
+        ({}, False, True),
+        ({"norm_output": True}, False, True),  # SpecForge.
+        ({"norm_output": False}, False, False),
+        ({"norm_output": True, "prefix": "layers.0."}, True, True),  # Exported for vLLM.
+        ({"norm_output": False, "prefix": "layers.0."}, False, True),
+        ({"norm_output": True, "_torchspec_version": "0.1.0"}, True, True),
+    ],
+)
+def test_what_norm_output_means_to_each_writer(tmp_path, changes, feeds_back_norm, head_reads_norm):
+    network, states = load(write_eagle(tmp_path, **changes)).network, jax.numpy.ones((1, WIDTH))
+    assert network.norm_output == feeds_back_norm
+    # States that are fed back normalised have been through the norm already.
+    read = network.norm(states) if head_reads_norm and not feeds_back_norm else states
+    wanted = read @ network.vocabulary.head[...].T
+    np.testing.assert_allclose(network.own_logits(tiny_model(), states), wanted, atol=1e-5)
+
+
+@pytest.mark.parametrize(
+    ("changes", "scale"),
+    [
+        ({}, 4),
+        ({"dflash_config": DFLASH | {"input_embedding_scale": 0.5}}, 2),
+        (
+            SPECULATORS
+            | {"speculators_model_type": "dflash", "dflash_config": None, "mask_token_id": 0}
+            | {"aux_hidden_state_layer_ids": [0, 1, 2], "draft_vocab_size": VOCAB},
+            1,
+        ),
+    ],
+)
+def test_only_z_labs_layout_takes_the_targets_scale_and_none_its_cap(tmp_path, changes, scale):
+    target, plain = tiny_model(embedding_scale=4.0, logit_cap=0.5), tiny_model()
+    network = js.load_drafter(write_dflash(tmp_path, **changes), target).network
     tokens, hidden = jax.device_put((np.arange(3), np.ones((1, WIDTH), np.float32)))
-    np.testing.assert_array_equal(own.embed(target, tokens), table.embed(tokens))
-    np.testing.assert_array_equal(own.logits(target, hidden), table.head(hidden))
+    embedded = network.vocabulary.embed(target, tokens) * network.config.embedding_scale
+    np.testing.assert_array_equal(embedded, scale * plain.embed(tokens))
+    np.testing.assert_array_equal(network.unbiased(target, hidden), plain.head(hidden))
+
+
+@pytest.mark.parametrize(
+    ("extra", "changes", "window", "causal"),
+    [
+        ({}, {}, None, False),
+        ({"causal": True}, {}, None, True),
+        ({}, {"layer_types": ["sliding_attention"], "sliding_window": 4}, (4,), True),
+        (
+            {"causal": False},
+            {"layer_types": ["sliding_attention"], "sliding_window": 4},
+            (4,),
+            False,
+        ),
+        ({"use_swa": True, "swa_window_size": 3}, {"layer_types": ["full_attention"]}, (3,), False),
+        ({"use_swa": True, "causal": True}, {"sliding_window": 4}, (4,), True),
+    ],
+)
+def test_the_masks_of_dflash_config(tmp_path, extra, changes, window, causal):
+    folder = write_dflash(tmp_path, HEAD_NORMS, **QWEN3, dflash_config=DFLASH | extra, **changes)
+    network = load(folder).network
+    assert (network.config.window, network.causal) == (window, causal)
 
 
 @pytest.mark.parametrize(
@@ -164,6 +245,8 @@ def test_bad_sizes_and_networks(tmp_path):
         replace(block, length=3)
     with pytest.raises(ValueError, match="tree must be from 2"):
         replace(eagle, tree=1)
+    with pytest.raises(ValueError, match="paths applies only if tree is given"):
+        replace(eagle, paths=3)
     with pytest.raises(TypeError, match="network must be an EagleNetwork or an MtpNetwork"):
         js.EagleDrafter(block.network)
     with pytest.raises(TypeError, match="network must be a BlockNetwork"):

@@ -6,6 +6,8 @@ A wiring mistake costs only acceptance, so no test of exactness can see it.
 import copy
 import importlib
 import json
+import shlex
+import subprocess
 import sys
 from dataclasses import replace
 from unittest.mock import MagicMock
@@ -13,11 +15,14 @@ from unittest.mock import MagicMock
 import jax
 import numpy as np
 import pytest
+from flax import nnx
 from safetensors.numpy import load_file, save_file
 from scipy.special import log_softmax
 
 import jaxspec as js
 from tests.checkpoints.families import FULL, SIZES, SLIDING, random_model, settings
+from tests.checkpoints.published_drafters import write_eagle
+from tests.models.tiny import random_like, tiny_model
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error:.*its config:UserWarning")]
 
@@ -277,7 +282,8 @@ def block_reference(model, pair):
     ("kind", "options", "length"), [("DFlash", {}, 3), ("DSpark", {"markov_rank": 6}, 4)]
 )
 def test_blocks_of_speculators(speculators, transformers, pair, tmp_path, kind, options, length):
-    layer = layer_config(transformers, num_hidden_layers=2, attention_bias=kind == "DFlash")
+    family = {"DFlash": "qwen3", "DSpark": "llama"}[kind]  # It builds Qwen3's layers from either.
+    layer = layer_config(transformers, family, num_hidden_layers=2, attention_bias=kind == "DFlash")
     reference = save_block(speculators, pair, tmp_path, layer, kind, DRAFT_IDS, **options)
     drafter = js.load_drafter(tmp_path, pair.ours)
     assert drafter.length == length
@@ -305,17 +311,44 @@ def test_speculators_loads_what_was_trained_here(speculators, torch, pair, tmp_p
         )
     else:
         drafter, _ = js.train_block(*call, length=4, mask_token=3, target_layers=[-1, 1])
-    js.save_drafter(drafter, tmp_path, target_name=pair.name)
-    theirs = speculators.SpeculatorModelConfig.from_pretrained(tmp_path)
-    theirs.transformer_layer_config._attn_implementation = "eager"
-    model = speculators.SpeculatorModel.from_pretrained(tmp_path, config=theirs).eval()
-    inputs = [layer + 1 for layer in drafter.network.features]
-    reference = (
-        eagle_reference(model, pair, inputs) if kind == "eagle" else block_reference(model, pair)
+    assert_speculators_agrees(speculators, pair, drafter, tmp_path)
+
+
+def test_speculators_loads_heads_that_do_not_divide_the_width(speculators, pair, tmp_path):
+    config = replace(pair.ours.config, num_layers=1, num_heads=6, qk_norm=False)
+    profile = js.TargetProfile.of(pair.ours)
+    network = random_like(lambda: js.EagleNetwork(profile, config, [0, 1], rngs=nnx.Rngs(0)))
+    network.vocabulary = type(network.vocabulary)(
+        pair.ours.embedding[...], pair.ours.unembedding[...]
     )
+    assert_speculators_agrees(speculators, pair, js.EagleDrafter(network, 2), tmp_path)
+
+
+def assert_speculators_agrees(speculators, pair, drafter, folder):
+    js.save_drafter(drafter, folder, target_name=pair.name)
+    theirs = speculators.SpeculatorModelConfig.from_pretrained(folder)
+    theirs.transformer_layer_config._attn_implementation = "eager"
+    model = speculators.SpeculatorModel.from_pretrained(folder, config=theirs).eval()
+    inputs = [layer + 1 for layer in drafter.network.features]
+    is_eagle = isinstance(drafter, js.EagleDrafter)
+    reference = eagle_reference(model, pair, inputs) if is_eagle else block_reference(model, pair)
     for history, tree, _ in rounds(pair.ours, drafter):
         wanted = reference(history, tree.tokens[1:].tolist())
         np.testing.assert_allclose(tree.logits, wanted, atol=1e-4, rtol=1e-4)
+
+
+def test_the_command_that_the_error_gives_converts_a_pickle(torch, tmp_path):
+    wanted = js.load_drafter(write_eagle(tmp_path), tiny_model())
+    weights = tmp_path / "model.safetensors"
+    tensors = {name: torch.tensor(tensor) for name, tensor in load_file(weights).items()}
+    tensors["fc.weight"] = tensors["fc.weight"].T.contiguous().T
+    torch.save(tensors, tmp_path / "pytorch_model.bin")
+    weights.unlink()
+    with pytest.raises(FileNotFoundError) as raised:
+        js.load_drafter(tmp_path, tiny_model())
+    _, *arguments = shlex.split(str(raised.value).split("`")[1])
+    subprocess.run([sys.executable, *arguments], check=True)
+    assert_same_drafter(js.load_drafter(tmp_path, tiny_model()), wanted)
 
 
 MTP_NAMES = {
@@ -356,7 +389,10 @@ def test_mtp(speculators, torch, transformers, pair, tmp_path, kind):
             states = torch.cat([states, output[:, -1:]], dim=1)
         return theirs.lm_head(states[0, -len(drafts) :])
 
-    assert_same_logits(hybrid.ours, js.load_drafter(tmp_path, hybrid.ours), reference)
+    drafter = js.load_drafter(tmp_path, hybrid.ours)
+    assert_same_logits(hybrid.ours, drafter, reference)
+    js.save_drafter(drafter, tmp_path / "saved")
+    assert_same_drafter(js.load_drafter(tmp_path / "saved", hybrid.ours), drafter)
     assert isinstance(js.load_drafter(tmp_path, pair.ours), js.ModelDrafter)
     other = jax.tree.map(lambda weight: weight[::-1], hybrid.ours)
     with pytest.raises(ValueError, match="made for another target"):

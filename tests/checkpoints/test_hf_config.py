@@ -21,13 +21,13 @@ MISTRAL = {"model_type": "mistral", "sliding_window": 4}
 
 
 def read(changes):
-    doubts = []
+    warnings = []
     with reading_config("a model"):
-        return from_transformers(Settings(BASE | changes, doubts), {}).config, doubts
+        return from_transformers(Settings(BASE | changes, warnings), {}).config, warnings
 
 
 @pytest.mark.parametrize(
-    ("changes", "fields", "doubt"),
+    ("changes", "fields", "warning"),
     [
         (MISTRAL | {"layer_types": [FULL, SLIDING]}, {"window": (None, 4)}, None),
         (MISTRAL | {"layer_types": None}, {"window": 4}, None),
@@ -69,17 +69,17 @@ def read(changes):
         ({"rope_scaling": LLAMA3}, {"context_length": 512}, None),
     ],
 )
-def test_what_is_read_and_what_is_reported(changes, fields, doubt):
-    config, doubts = read(changes)
+def test_what_is_read_and_what_is_reported(changes, fields, warning):
+    config, warnings = read(changes)
     assert {name: getattr(config, name) for name in fields} == fields
-    assert re.search(doubt, " ".join(doubts)) if doubt else not doubts
+    assert re.search(warning, " ".join(warnings)) if warning else not warnings
 
 
 def test_gpt2_takes_the_common_names_too():
-    config, doubts = read({"model_type": "gpt2", "intermediate_size": None, "n_head": 2})
+    config, warnings = read({"model_type": "gpt2", "intermediate_size": None, "n_head": 2})
     assert (config.width, config.num_layers, config.context_length) == (24, 2, 64)
     assert config.num_heads == 4
-    assert doubts == [
+    assert warnings == [
         "its config states both num_attention_heads = 4 and n_head = 2; the first is used"
     ]
 
@@ -136,5 +136,5 @@ def test_what_is_refused(changes, message):
         {"model_type": "qwen3", "attention_bias": False, "layer_types": [FULL] * 2},
     ],
 )
-def test_the_keys_of_published_configs_raise_no_doubt(changes):
+def test_the_keys_of_published_configs_raise_no_warning(changes):
     assert read(changes)[1] == []

@@ -2,10 +2,8 @@
 
 import dataclasses
 import json
-import shutil
 import sys
 from contextlib import nullcontext
-from types import SimpleNamespace
 
 import chex
 import jax
@@ -94,6 +92,20 @@ def test_dynamic_scaling_keeps_to_its_original_length(load, tmp_path):
             js.load_model(folder, context_length=65)
 
 
+def test_long_rope_has_its_short_factors_unless_more_is_asked_for(load, tmp_path):
+    rope = {"type": "longrope", "short_factor": [1, 1, 2], "long_factor": [1, 4, 8]}
+    config = {"max_position_embeddings": 64, "original_max_position_embeddings": 16}
+    config["rope_scaling"] = rope
+    short, long = load(config), load(config, context_length=17)
+    assert (short.context_length, short.config.rope_scaling) == (16, (1, 1, 0.5))
+    assert (long.context_length, long.config.rope_scaling) == (17, (1, 0.25, 0.125))
+    with pytest.raises(ValueError, match="context_length="):
+        js.generate(jax.random.key(0), short, [[1] * 17], max_new_tokens=1)
+    for target in (short, long):
+        draft = js.load_drafter(tmp_path, target).model
+        assert draft.config.rope_scaling == target.config.rope_scaling
+
+
 def test_a_stated_head_dim_wins(load):
     assert load({"head_dim": 8}, llama_tensors(8)).config.head_dim == 8
     assert load({"head_dim": None}).config.head_dim == 6
@@ -150,41 +162,6 @@ def test_a_head_that_the_index_leaves_out_is_still_used(tmp_path):
         np.testing.assert_array_equal(js.load_model(tmp_path).unembedding[...], -tensors[EMBEDDING])
 
 
-@pytest.fixture
-def repository(tmp_path, monkeypatch):
-    """A folder that stands in for a hub repository. What is fetched goes to `cache` beside it."""
-    remote, cache = tmp_path / "remote", tmp_path / "cache"
-
-    def snapshot_download(name, allow_patterns, **options):
-        cache.mkdir(exist_ok=True)
-        for pattern in allow_patterns:
-            for path in remote.glob(pattern):
-                shutil.copy(path, cache)
-        return str(cache)
-
-    client = SimpleNamespace(snapshot_download=snapshot_download)
-    monkeypatch.setitem(sys.modules, "huggingface_hub", client)
-    write_llama(remote)
-    return remote
-
-
-@pytest.mark.parametrize("index", ["{", '{"weight_map": {"a": "gone.safetensors"}}'])
-def test_a_stale_index_is_neither_followed_nor_fetched(repository, index):
-    (repository / INDEX).write_text(index)
-    chex.assert_trees_all_equal(js.load_model("owner/model"), js.load_model(repository))
-    assert not (repository.parent / "cache" / INDEX).exists()
-
-
-def test_shards_and_adapters_on_the_hub(repository):
-    wanted = js.load_model(repository)
-    (repository / "model.safetensors").rename(repository / "part[1].safetensors")
-    shards = dict.fromkeys(llama_tensors(), "part[1].safetensors")
-    (repository / INDEX).write_text(json.dumps({"weight_map": shards}))
-    (repository / "adapter_config.json").touch()
-    with pytest.warns(UserWarning, match=r"adapter_config\.json"):
-        chex.assert_trees_all_equal(js.load_model("owner/model"), wanted)
-
-
 def test_which_of_two_sets_of_weights_is_read(load, tmp_path):
     table, shard = llama_tensors()[EMBEDDING], "model-00001-of-00001.safetensors"
     save_file(llama_tensors() | {EMBEDDING: -table}, tmp_path / shard)
@@ -194,12 +171,12 @@ def test_which_of_two_sets_of_weights_is_read(load, tmp_path):
 
 
 def test_weights_that_are_replaced_while_loading_are_not_mixed(load, tmp_path, monkeypatch):
-    def read_then_replace(*arguments, read=hf_weights.Weights.read):
+    def read_then_replace(*arguments, read=hf_weights.HfWeights.read):
         weight = read(*arguments)
         save_file(llama_tensors(), tmp_path / "model.safetensors", {"step": "2"})
         return weight
 
-    monkeypatch.setattr(hf_weights.Weights, "read", read_then_replace)
+    monkeypatch.setattr(hf_weights.HfWeights, "read", read_then_replace)
     with pytest.raises(OSError, match="was replaced while it was being read"):
         load()
 

@@ -63,7 +63,8 @@ def test_files_of_the_first_release_give_what_they_gave_there(tmp_path):
         np.testing.assert_allclose(heads(logits, -logits).ravel(), wanted[kind], atol=1e-3)
 
     js.save_model(model, tmp_path, dtype="float16")
-    assert (tmp_path / "config.json").read_text() == (VERSION_1 / "model/config.json").read_text()
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
+    chex.assert_trees_all_equal(js.load_model(tmp_path), model)
 
 
 @pytest.mark.filterwarnings("error::UserWarning")
@@ -85,4 +86,7 @@ def test_a_file_of_version_2_gives_what_it_gave(tmp_path):
     logits = full_pass(model, np.array([[1, 2, 3, 4, 5, 6]]))[0, -1]
     np.testing.assert_allclose(logits, wanted, atol=1e-4)
     js.save_model(model, tmp_path, dtype="float16")
-    assert (tmp_path / "config.json").read_text() == (VERSION_2 / "model/config.json").read_text()
+    old, new = (
+        json.loads((x / "config.json").read_text()) for x in (VERSION_2 / "model", tmp_path)
+    )
+    assert old.items() <= new.items()

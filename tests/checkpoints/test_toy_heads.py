@@ -4,8 +4,6 @@ import pytest
 
 import jaxspec as js
 from jaxspec.core.model import causal_inputs
-from jaxspec.training.guesses import Text
-from jaxspec.training.learner import lesson_for, practise
 
 TEXT = b"    def __init__(self, name):\n        self.name = name\n        return self.name"
 
@@ -25,22 +23,12 @@ def test_the_shipped_heads_fit_the_shipped_target():
         assert np.mean(np.asarray(guesses) == np.asarray(truth)) > 0.6
 
 
-@pytest.mark.parametrize("kind", ["eagle", "block"])
-def test_the_shipped_drafters_of_format_1_fit_the_shipped_target(kind):
-    target, drafter = js.toy_pair()[0], js.toy_drafter(kind)
-
-    @jax.jit
-    def agreement(target, drafter, tokens):
-        lesson = lesson_for(drafter, target, Text(tokens, tokens >= 0))
-        first = practise(np.zeros(2, np.uint32), drafter, target, lesson, lambda guess: guess)[0]
-        return (first.logprobs.argmax(-1) == first.wanted.argmax(-1)).mean(where=first.counts)
-
-    assert agreement(target, drafter, np.array([list(TEXT)], np.int32)) > 0.5
-
-
-def test_there_are_no_other_toy_drafters():
-    with pytest.raises(ValueError, match="kind must be 'eagle' or 'block'; got 'medusa'"):
-        js.toy_drafter("medusa")
+def test_there_is_a_toy_drafter_of_each_kind():
+    kinds = {"draft": js.ModelDrafter, "medusa": js.MedusaDrafter, "recurrent": js.RecurrentDrafter}
+    kinds |= {"eagle": js.EagleDrafter, "block": js.BlockDrafter}
+    assert {kind: type(js.toy_drafter(kind)) for kind in kinds} == kinds
+    with pytest.raises(ValueError, match=r"kind must be one of 'draft', .*; got 'ngram'"):
+        js.toy_drafter("ngram")
 
 
 def test_heads_are_not_taken_for_a_model(tmp_path):

@@ -14,8 +14,8 @@ TEXT = b'def first(items):\n    """Return the first of the items, or None if the
 
 
 def test_the_pair_is_small_and_the_draft_is_accepted_more_often_than_not():
-    folder = Path(js.__file__).parent / "models/toy_weights"
-    assert sum(path.stat().st_size for path in folder.glob("*/*")) <= 5_000_000
+    folder = Path(js.__file__).parent / "checkpoints/toy_weights"
+    assert 0 < sum(path.stat().st_size for path in folder.glob("*/*")) <= 5_000_000
     pair = js.toy_pair()
     chex.assert_type(jax.tree.leaves(pair), np.float32)
     assert [(model.vocab_size, model.context_length) for model in pair] == [(256, 512)] * 2

@@ -7,6 +7,8 @@ import shutil
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from unittest.mock import Mock
 
 import jax
 import numpy as np
@@ -52,7 +54,7 @@ def before_each_step(patch, action):
 def test_an_error_leaves_the_old_checkpoint(case, tmp_path, monkeypatch, lasting):
     save, load, old, new = case
     outcomes = set()
-    for failing in range(7):
+    for failing in range(8):
         steps = itertools.count()
 
         def fail(steps=steps, failing=failing):
@@ -99,6 +101,34 @@ def test_a_killed_save_leaves_one_whole_and_the_next_clears_up(
         assert contents(killed) == contents(folder)
 
 
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_save_deletes_nothing_that_it_did_not_write(case, tmp_path, monkeypatch, fails):
+    save, load, old, new = case
+    names = [f"{stem}-0000000000010000.safetensors" for stem in ("model", "heads")]
+    theirs = [tmp_path / name for name in (*names, ".saving", ".partial-download/part")]
+    for path in theirs:
+        path.parent.mkdir(exist_ok=True)
+        path.write_text("the user's")
+    save(old, tmp_path)
+    if fails:
+        before_each_step(monkeypatch, Mock(side_effect=[None] * 4 + [OSError(errno.EIO, "")] * 9))
+    with suppress(OSError):
+        save(new, tmp_path)
+    assert fails or same(load(tmp_path), new)
+    assert [path.read_text() for path in theirs] == ["the user's"] * 4
+
+
+def test_a_copy_of_earlier_heads_is_kept(tmp_path):
+    js.save_heads(random_heads(), tmp_path)
+    (path,) = tmp_path.glob("*.safetensors")
+    earlier = path.read_bytes()
+    js.save_heads(random_heads(seed=1), tmp_path)
+    path.write_bytes(earlier)
+    js.save_heads(random_heads(seed=2), tmp_path)
+    assert path.read_bytes() == earlier
+    assert len(contents(tmp_path)) == 3
+
+
 @pytest.mark.skipif(sys.platform == "win32", reason="needs a limit on the size of files")
 def test_a_disk_that_takes_no_more_gives_one_line(case, tmp_path):
     import resource
@@ -116,7 +146,6 @@ def test_a_disk_that_takes_no_more_gives_one_line(case, tmp_path):
     assert contents(tmp_path) == before
 
 
-@pytest.mark.skipif(sys.platform == "win32", reason="needs file locks")
 def test_saves_at_once_take_turns(case, tmp_path, monkeypatch):
     def slowly(*arguments, save_file=writing.save_file):
         time.sleep(0.02)

@@ -1,4 +1,4 @@
-"""Ways to assemble one of our weights from tensors that are laid out as transformers does."""
+"""How an architecture of transformers maps onto `Transformer`: its config, and its tensors."""
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
@@ -21,8 +21,8 @@ class Reader(Protocol):
 
 
 @dataclass(frozen=True)
-class Wanted:
-    """One of our weights, and the tensors of its layer.
+class WeightRequest:
+    """A `Transformer` weight that is to be assembled, with access to its layer's stored tensors.
 
     Attributes:
         kind: `".weight"`, `".bias"`, or empty for a weight that stands alone.
@@ -52,14 +52,14 @@ class Wanted:
         return self.tensors.read(self.prefix + name, shape)
 
     def rows(self, module: str, count: int) -> np.ndarray:
-        """The weight or bias of their `module`, which makes up `count` of our rows."""
+        """The weight or bias of the stored `module`, which has `count` rows."""
         if self.transposed:
             return self.tensor(module + self.kind, *self.shape[1:], count).T
         return self.tensor(module + self.kind, count, *self.shape[1:])
 
 
-Source: TypeAlias = str | Callable[[Wanted], np.ndarray]
-"""The name of their module that is laid out as ours is, or a function that assembles ours."""
+TensorRule: TypeAlias = str | Callable[[WeightRequest], np.ndarray]
+"""Where a weight comes from: a stored module with the same layout, or a function to assemble it."""
 
 
 def interleave(parts: Sequence[np.ndarray], groups: int) -> np.ndarray:
@@ -69,58 +69,62 @@ def interleave(parts: Sequence[np.ndarray], groups: int) -> np.ndarray:
     return np.concatenate(grouped, axis=1).reshape(-1, *columns)
 
 
-def qkv_rows(wanted: Wanted) -> tuple[int, int]:
+def qkv_rows(request: WeightRequest) -> tuple[int, int]:
     """How many rows make the queries, and how many the keys or the values."""
-    head_dim = wanted.attention.head_dim
-    return wanted.config.num_heads * head_dim, wanted.attention.num_kv_heads * head_dim
+    head_dim = request.attention.head_dim
+    return request.config.num_heads * head_dim, request.attention.num_kv_heads * head_dim
 
 
-def pack_qkv(wanted: Wanted, query: np.ndarray, key: np.ndarray, value: np.ndarray) -> np.ndarray:
-    """Our one projection, from their three."""
-    parts = [_in_rotary_order(wanted, query), _in_rotary_order(wanted, key), value]
-    return interleave(parts, wanted.attention.num_kv_heads)
+def pack_qkv(
+    request: WeightRequest, query: np.ndarray, key: np.ndarray, value: np.ndarray
+) -> np.ndarray:
+    """The fused projection of a `Transformer`, from the three that are stored."""
+    parts = [_in_rotary_order(request, query), _in_rotary_order(request, key), value]
+    return interleave(parts, request.attention.num_kv_heads)
 
 
-def separate_qkv(wanted: Wanted, value: str = "self_attn.v_proj") -> np.ndarray:
-    queries, keys = qkv_rows(wanted)
-    query = wanted.rows("self_attn.q_proj", queries)
-    if wanted.attention.keys_from is not None:
+def separate_qkv(request: WeightRequest, value: str = "self_attn.v_proj") -> np.ndarray:
+    queries, keys = qkv_rows(request)
+    query = request.rows("self_attn.q_proj", queries)
+    if request.attention.keys_from is not None:
         return query
-    return pack_qkv(wanted, query, wanted.rows("self_attn.k_proj", keys), wanted.rows(value, keys))
+    return pack_qkv(
+        request, query, request.rows("self_attn.k_proj", keys), request.rows(value, keys)
+    )
 
 
-def stacked_qkv(module: str) -> Source:
-    """For a `module` that has all the queries' rows, then the keys', then the values'."""
+def stacked_qkv(module: str) -> TensorRule:
+    """The rule for a `module` that has all the queries' rows, then the keys', then the values'."""
 
-    def assemble(wanted: Wanted) -> np.ndarray:
-        borders = np.cumsum(qkv_rows(wanted))
-        return pack_qkv(wanted, *np.split(wanted.rows(module, wanted.shape[0]), borders))
-
-    return assemble
-
-
-def head_norm(module: str) -> Source:
-    """For the norm of queries or of keys."""
-    return lambda wanted: _in_rotary_order(wanted, wanted.rows(module, wanted.shape[0]))
-
-
-def gate_and_up(mlp: str) -> Source:
-    """For the two first projections of the gated `mlp`."""
-
-    def assemble(wanted: Wanted) -> np.ndarray:
-        width = wanted.shape[0] // 2
-        return interleave([wanted.rows(f"{mlp}.{x}_proj", width) for x in ("gate", "up")], width)
+    def assemble(request: WeightRequest) -> np.ndarray:
+        borders = np.cumsum(qkv_rows(request))
+        return pack_qkv(request, *np.split(request.rows(module, request.shape[0]), borders))
 
     return assemble
 
 
-def _in_rotary_order(wanted: Wanted, heads: np.ndarray) -> np.ndarray:
-    """Moves the partners of a partial rotation half a head apart, where a whole one has them.
+def head_norm(module: str) -> TensorRule:
+    """The rule for the norm of queries or of keys."""
+    return lambda request: _in_rotary_order(request, request.rows(module, request.shape[0]))
+
+
+def gate_and_up(mlp: str) -> TensorRule:
+    """The rule for the two first projections of the gated `mlp`."""
+
+    def assemble(request: WeightRequest) -> np.ndarray:
+        width = request.shape[0] // 2
+        return interleave([request.rows(f"{mlp}.{x}_proj", width) for x in ("gate", "up")], width)
+
+    return assemble
+
+
+def _in_rotary_order(request: WeightRequest, heads: np.ndarray) -> np.ndarray:
+    """Reorders each head so that partly rotated pairs lie half a head apart, as whole heads' do.
 
     Queries and keys move alike, so no score changes, and attention needs just one rotation.
     """
-    attention = wanted.attention
-    if not wanted.partial_rotary or attention.rope_scaling is None:
+    attention = request.attention
+    if not request.partial_rotary or attention.rope_scaling is None:
         return heads
     pairs, half = np.count_nonzero(attention.rope_scaling), attention.head_dim // 2
     first, second, rest, last = np.split(np.arange(2 * half), [pairs, 2 * pairs, half + pairs])
@@ -128,7 +132,7 @@ def _in_rotary_order(wanted: Wanted, heads: np.ndarray) -> np.ndarray:
     return by_head[:, np.concatenate([first, rest, second, last])].reshape(heads.shape)
 
 
-LLAMA_TENSORS: dict[str, Source] = {
+LLAMA_TENSORS: dict[str, TensorRule] = {
     "layers": "layers",
     "embedding": "embed_tokens.weight",
     "unembedding": "lm_head.weight",
@@ -150,9 +154,9 @@ class Architecture:
 
     Attributes:
         classes: A pattern of how the names of transformers' classes for it begin.
-        read: Its config, but for the rotary settings, the EOS ids and the tying of the head.
+        read: Reads its config, except the rotary settings, the EOS ids and the tying of the head.
         defaults: What transformers assumes where `config.json` is silent.
-        tensors: Where each of our modules finds its weights.
+        tensors: The rule for each module of a `Transformer`.
         unused: A pattern of the tensors that may be stored and take no part in the logits.
         transposed: Whether its layers store their matrices `[inputs, outputs]`.
         partial_rotary: Whether `partial_rotary_factor` rotates only the start of each head.
@@ -163,7 +167,7 @@ class Architecture:
     classes: str
     read: Callable[[Settings], TransformerConfig]
     defaults: JsonObject
-    tensors: Mapping[str, Source] = field(default_factory=LLAMA_TENSORS.copy)
+    tensors: Mapping[str, TensorRule] = field(default_factory=LLAMA_TENSORS.copy)
     unused: str | None = None
     transposed: bool = False
     partial_rotary: bool = False

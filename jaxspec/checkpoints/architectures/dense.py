@@ -1,4 +1,4 @@
-"""Dense models. To add one, write how its config is read, and give it a record below."""
+"""Dense models. To add one, write how its config is read, and give it an `Architecture` below."""
 
 from dataclasses import replace
 
@@ -7,7 +7,7 @@ import numpy as np
 from jaxspec.checkpoints.architectures.architecture import (
     LLAMA_TENSORS,
     Architecture,
-    Wanted,
+    WeightRequest,
     interleave,
     stacked_qkv,
 )
@@ -99,8 +99,8 @@ def _phi3(settings: Settings) -> TransformerConfig:
     return decoder(settings, window=window_size(settings))
 
 
-def _stacked_gate_and_up(wanted: Wanted) -> np.ndarray:
-    halves = np.split(wanted.rows("mlp.gate_up_proj", wanted.shape[0]), 2)
+def _stacked_gate_and_up(request: WeightRequest) -> np.ndarray:
+    halves = np.split(request.rows("mlp.gate_up_proj", request.shape[0]), 2)
     return interleave(halves, len(halves[0]))
 
 
@@ -126,7 +126,7 @@ _MISTRAL = Architecture(
     {_POSITIONS: 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )
 
-RECORDS = {
+BY_MODEL_TYPE = {
     "gpt2": Architecture(
         "gpt2",
         _gpt2,

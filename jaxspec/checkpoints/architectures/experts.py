@@ -7,8 +7,8 @@ import numpy as np
 from jaxspec.checkpoints.architectures.architecture import (
     LLAMA_TENSORS,
     Architecture,
-    Source,
-    Wanted,
+    TensorRule,
+    WeightRequest,
     gate_and_up,
 )
 from jaxspec.checkpoints.architectures.common import (
@@ -45,29 +45,29 @@ def qwen_mlps(settings: Settings, *, shared: bool) -> list[int | ExpertsConfig]:
     return [width if skipped(i) or i in dense else experts for i in range(depth(settings))]
 
 
-def expert_tensors(module: str) -> dict[str, Source]:
-    """For experts that are stored one by one under `module`, or all in one tensor."""
+def expert_tensors(module: str) -> dict[str, TensorRule]:
+    """The rules for experts that are stored one by one under `module`, or all in one tensor."""
 
-    def stack(wanted: Wanted, whole: str, each: Callable[[str], np.ndarray]) -> np.ndarray:
-        if f"{wanted.prefix}{module}.0.down_proj.weight" not in wanted.tensors:
-            return wanted.tensor(f"{module}.{whole}", *wanted.shape)
-        return np.stack([each(f"{module}.{index}") for index in range(wanted.shape[0])])
+    def stack(request: WeightRequest, whole: str, each: Callable[[str], np.ndarray]) -> np.ndarray:
+        if f"{request.prefix}{module}.0.down_proj.weight" not in request.tensors:
+            return request.tensor(f"{module}.{whole}", *request.shape)
+        return np.stack([each(f"{module}.{index}") for index in range(request.shape[0])])
 
-    def up(wanted: Wanted) -> np.ndarray:
-        count, rows, columns = wanted.shape
+    def up(request: WeightRequest) -> np.ndarray:
+        count, rows, columns = request.shape
 
         def halves(expert: str) -> np.ndarray:
             names = (f"{expert}.{half}_proj.weight" for half in ("gate", "up"))
-            return np.concatenate([wanted.tensor(name, rows // 2, columns) for name in names])
+            return np.concatenate([request.tensor(name, rows // 2, columns) for name in names])
 
-        stacked = stack(wanted, "gate_up_proj", halves).reshape(count, 2, -1, columns)
-        return stacked.swapaxes(1, 2).reshape(wanted.shape)
+        stacked = stack(request, "gate_up_proj", halves).reshape(count, 2, -1, columns)
+        return stacked.swapaxes(1, 2).reshape(request.shape)
 
-    def down(wanted: Wanted) -> np.ndarray:
+    def down(request: WeightRequest) -> np.ndarray:
         def one(expert: str) -> np.ndarray:
-            return wanted.tensor(f"{expert}.down_proj.weight", *wanted.shape[1:])
+            return request.tensor(f"{expert}.down_proj.weight", *request.shape[1:])
 
-        return stack(wanted, "down_proj", one)
+        return stack(request, "down_proj", one)
 
     return {"experts.up": up, "experts.down": down}
 
@@ -120,19 +120,19 @@ def _gpt_oss(settings: Settings) -> TransformerConfig:
     )
 
 
-def _inputs_first(name: str) -> Source:
-    """For gpt-oss's experts, which are stored `[experts, inputs, outputs]`."""
+def _inputs_first(name: str) -> TensorRule:
+    """The rule for gpt-oss's experts, which are stored `[experts, inputs, outputs]`."""
 
-    def assemble(wanted: Wanted) -> np.ndarray:
-        if wanted.kind == ".bias":
-            return wanted.tensor(f"{name}_bias", *wanted.shape)
-        count, outputs, inputs = wanted.shape
-        return wanted.tensor(name, count, inputs, outputs).swapaxes(1, 2)
+    def assemble(request: WeightRequest) -> np.ndarray:
+        if request.kind == ".bias":
+            return request.tensor(f"{name}_bias", *request.shape)
+        count, outputs, inputs = request.shape
+        return request.tensor(name, count, inputs, outputs).swapaxes(1, 2)
 
     return assemble
 
 
-RECORDS = {
+BY_MODEL_TYPE = {
     "gpt_oss": Architecture(
         "gptoss",
         _gpt_oss,

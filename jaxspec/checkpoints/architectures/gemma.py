@@ -7,7 +7,7 @@ import numpy as np
 from jaxspec.checkpoints.architectures.architecture import (
     LLAMA_TENSORS,
     Architecture,
-    Wanted,
+    WeightRequest,
     gate_and_up,
     separate_qkv,
 )
@@ -48,7 +48,7 @@ def _gemma(settings: Settings, **fields: JsonValue) -> TransformerConfig:
 
 
 def _gemma3(settings: Settings) -> TransformerConfig:
-    settings.get("_sliding_window_pattern")  # It is written beside the layer types that it made.
+    settings.get("_sliding_window_pattern")  # `layer_types` states the same.
     return _gemma(
         settings,
         window=windows(settings, all_but_every(settings.size("sliding_window_pattern", 6))),
@@ -126,11 +126,11 @@ def _mlp(settings: Settings, width: int) -> int | ExpertsConfig:
     )
 
 
-def _qkv(wanted: Wanted) -> np.ndarray:
+def _qkv(request: WeightRequest) -> np.ndarray:
     """A global layer may make its values with the projection of its keys."""
-    if wanted.settings.flag("attention_k_eq_v") and not wanted.config.windows[wanted.layer]:
-        return separate_qkv(wanted, value="self_attn.k_proj")
-    return separate_qkv(wanted)
+    if request.settings.flag("attention_k_eq_v") and not request.config.windows[request.layer]:
+        return separate_qkv(request, value="self_attn.k_proj")
+    return separate_qkv(request)
 
 
 _DEFAULTS = {
@@ -150,7 +150,44 @@ _TENSORS = LLAMA_TENSORS | {
     "mlp_output_norm": "post_feedforward_layernorm",
 }
 
-RECORDS = {
+_GEMMA4 = Architecture(
+    "gemma4(text)?",
+    _gemma4,
+    _DEFAULTS
+    | {
+        "vocab_size": 262144,
+        "num_hidden_layers": 30,
+        "sliding_window": 512,
+        "rope_parameters": {
+            SLIDING: {},
+            FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
+        },
+    },
+    _TENSORS
+    | expert_tensors("experts")
+    | {
+        "attention.qkv": _qkv,
+        "output_scale": "layer_scalar",
+        "layer_inputs.embedding": "embed_tokens_per_layer.weight",
+        "layer_inputs.projection": "per_layer_model_projection",
+        "layer_inputs.norm": "per_layer_projection_norm",
+        "input_gate.gate": "per_layer_input_gate",
+        "input_gate.output": "per_layer_projection",
+        "input_gate.norm": "post_per_layer_input_norm",
+        "experts.router": "router.proj",
+        "experts.router_norm": lambda request: request.tensor("router.scale", *request.shape),
+        "experts.gains": "router.per_expert_scale",
+        "experts.input_norm": "pre_feedforward_layernorm_2",
+        "experts.output_norm": "post_feedforward_layernorm_2",
+        "experts.shared.up": gate_and_up("mlp"),
+        "experts.shared.down": "mlp.down_proj",
+        "experts.shared_norm": "post_feedforward_layernorm_1",
+    },
+    unused=r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*",
+    local_theta="rope_local_base_freq",
+)
+
+BY_MODEL_TYPE = {
     "gemma3_text": Architecture(
         "gemma3(text)?",
         _gemma3,
@@ -159,40 +196,17 @@ RECORDS = {
         unused=r"(vision_tower|multi_modal_projector)\..*",
         local_theta="rope_local_base_freq",
     ),
-    "gemma4_text": Architecture(
-        "gemma4(text)?",
-        _gemma4,
-        _DEFAULTS
+    "gemma4_text": _GEMMA4,
+    # Gemma 4 12B, whose layers have neither inputs of their own nor experts.
+    "gemma4_unified_text": replace(
+        _GEMMA4,
+        classes="gemma4unified(text)?",
+        defaults=_GEMMA4.defaults
         | {
-            "vocab_size": 262144,
-            "num_hidden_layers": 30,
-            "sliding_window": 512,
-            "rope_parameters": {
-                SLIDING: {},
-                FULL: {"rope_type": "proportional", "partial_rotary_factor": 0.25},
-            },
+            "max_position_embeddings": 262144,
+            "sliding_window": 1024,
+            "hidden_size_per_layer_input": 0,
         },
-        _TENSORS
-        | expert_tensors("experts")
-        | {
-            "attention.qkv": _qkv,
-            "output_scale": "layer_scalar",
-            "layer_inputs.embedding": "embed_tokens_per_layer.weight",
-            "layer_inputs.projection": "per_layer_model_projection",
-            "layer_inputs.norm": "per_layer_projection_norm",
-            "input_gate.gate": "per_layer_input_gate",
-            "input_gate.output": "per_layer_projection",
-            "input_gate.norm": "post_per_layer_input_norm",
-            "experts.router": "router.proj",
-            "experts.router_norm": lambda wanted: wanted.tensor("router.scale", *wanted.shape),
-            "experts.gains": "router.per_expert_scale",
-            "experts.input_norm": "pre_feedforward_layernorm_2",
-            "experts.output_norm": "post_feedforward_layernorm_2",
-            "experts.shared.up": gate_and_up("mlp"),
-            "experts.shared.down": "mlp.down_proj",
-            "experts.shared_norm": "post_feedforward_layernorm_1",
-        },
-        unused=r"(vision_tower|audio_tower|embed_vision|embed_audio)\..*",
-        local_theta="rope_local_base_freq",
+        unused=r"(vision_embedder|embed_vision|embed_audio)\..*",
     ),
 }

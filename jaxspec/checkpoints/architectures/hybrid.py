@@ -7,7 +7,7 @@ import numpy as np
 from jaxspec.checkpoints.architectures.architecture import (
     LLAMA_TENSORS,
     Architecture,
-    Wanted,
+    WeightRequest,
     interleave,
     pack_qkv,
     qkv_rows,
@@ -60,48 +60,50 @@ def _qwen3_next(settings: Settings) -> TransformerConfig:
     return _hybrid(settings, mlps=qwen_mlps(settings, shared=True))
 
 
-def _queries_and_gates(wanted: Wanted) -> np.ndarray:
+def _queries_and_gates(request: WeightRequest) -> np.ndarray:
     """`[2, rows, ...]`, from the one projection that has a query and a gate for each head."""
-    rows, columns = qkv_rows(wanted)[0], wanted.shape[1:]
-    both = wanted.rows("self_attn.q_proj", 2 * rows)
-    return both.reshape(wanted.config.num_heads, 2, -1).swapaxes(0, 1).reshape(2, rows, *columns)
+    rows, columns = qkv_rows(request)[0], request.shape[1:]
+    both = request.rows("self_attn.q_proj", 2 * rows)
+    return both.reshape(request.config.num_heads, 2, -1).swapaxes(0, 1).reshape(2, rows, *columns)
 
 
-def _qkv(wanted: Wanted) -> np.ndarray:
-    key, value = (wanted.rows(f"self_attn.{x}_proj", qkv_rows(wanted)[1]) for x in "kv")
-    return pack_qkv(wanted, _queries_and_gates(wanted)[0], key, value)
+def _qkv(request: WeightRequest) -> np.ndarray:
+    key, value = (request.rows(f"self_attn.{x}_proj", qkv_rows(request)[1]) for x in "kv")
+    return pack_qkv(request, _queries_and_gates(request)[0], key, value)
 
 
-def _delta_net(wanted: Wanted) -> DeltaNetConfig:
-    mixer = wanted.config.mixer(wanted.layer)
+def _delta_net(request: WeightRequest) -> DeltaNetConfig:
+    mixer = request.config.mixer(request.layer)
     assert isinstance(mixer, DeltaNetConfig)
     return mixer
 
 
-def _by_key_head(wanted: Wanted, channels: np.ndarray) -> np.ndarray:
-    """From rows for all queries, all keys and all values."""
-    net = _delta_net(wanted)
+def _by_key_head(request: WeightRequest, channels: np.ndarray) -> np.ndarray:
+    """Groups by key head the rows that are stored as all queries, all keys, then all values."""
+    net = _delta_net(request)
     keys = net.num_key_heads * net.key_dim
     return interleave(np.split(channels, [keys, 2 * keys]), net.num_key_heads)
 
 
-def _convolution(wanted: Wanted) -> np.ndarray:
-    channels, size = wanted.shape
-    return _by_key_head(wanted, wanted.tensor("linear_attn.conv1d.weight", channels, 1, size)[:, 0])
+def _convolution(request: WeightRequest) -> np.ndarray:
+    channels, size = request.shape
+    return _by_key_head(
+        request, request.tensor("linear_attn.conv1d.weight", channels, 1, size)[:, 0]
+    )
 
 
-def _four_projections(wanted: Wanted) -> np.ndarray:
-    net = _delta_net(wanted)
+def _four_projections(request: WeightRequest) -> np.ndarray:
+    net = _delta_net(request)
     heads, values = net.num_key_heads, net.num_value_heads
     sizes = {"qkv": heads * net.channels, "z": values * net.value_dim, "b": values, "a": values}
-    qkv, *rest = (wanted.rows(f"linear_attn.in_proj_{x}", rows) for x, rows in sizes.items())
-    return interleave([_by_key_head(wanted, qkv), *rest], heads)
+    qkv, *rest = (request.rows(f"linear_attn.in_proj_{x}", rows) for x, rows in sizes.items())
+    return interleave([_by_key_head(request, qkv), *rest], heads)
 
 
-def _two_projections(wanted: Wanted) -> np.ndarray:
-    net = _delta_net(wanted)
-    sizes = {"qkvz": wanted.shape[0] - 2 * net.num_value_heads, "ba": 2 * net.num_value_heads}
-    parts = [wanted.rows(f"linear_attn.in_proj_{x}", rows) for x, rows in sizes.items()]
+def _two_projections(request: WeightRequest) -> np.ndarray:
+    net = _delta_net(request)
+    sizes = {"qkvz": request.shape[0] - 2 * net.num_value_heads, "ba": 2 * net.num_value_heads}
+    parts = [request.rows(f"linear_attn.in_proj_{x}", rows) for x, rows in sizes.items()]
     return interleave(parts, net.num_key_heads)
 
 
@@ -118,7 +120,7 @@ _QWEN3_5 = Architecture(
     | QWEN_EXPERT_TENSORS
     | {
         "attention.qkv": _qkv,
-        "attention.gate": lambda wanted: _queries_and_gates(wanted)[1],
+        "attention.gate": lambda request: _queries_and_gates(request)[1],
         "delta_net.inputs": _four_projections,
         "delta_net.convolution": _convolution,
         "delta_net.log_rate": "linear_attn.A_log",
@@ -130,7 +132,7 @@ _QWEN3_5 = Architecture(
     partial_rotary=True,
 )
 
-RECORDS = {
+BY_MODEL_TYPE = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(
         _QWEN3_5,

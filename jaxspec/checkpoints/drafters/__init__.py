@@ -1,1 +1,1 @@
-"""Reads the drafters that others publish."""
+"""Reads and writes the networks of EAGLE-3, MTP, DFlash and DSpark."""

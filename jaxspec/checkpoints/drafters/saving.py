@@ -1,4 +1,4 @@
-"""Writes EAGLE-3, DFlash and DSpark in the layout of speculators, which vLLM reads."""
+"""Writes a drafting network: in speculators' layout, which vLLM reads, if that can hold it."""
 
 import dataclasses
 import re
@@ -11,65 +11,100 @@ from flax import nnx
 
 from jaxspec.checkpoints.architectures.architecture import LLAMA_TENSORS
 from jaxspec.checkpoints.architectures.common import FULL, SLIDING
-from jaxspec.checkpoints.drafters.common import FORMAT_VERSION, OURS, SPECULATORS, Target
+from jaxspec.checkpoints.checkpoint import OWN_SECTION
+from jaxspec.checkpoints.drafters.common import SPECULATORS_TYPE, Known, Plan
+from jaxspec.checkpoints.drafters.eagle import NORMS
 from jaxspec.checkpoints.drafters.loading import SPECULATORS_KINDS
+from jaxspec.checkpoints.drafters.own_format import (
+    FORMAT_VERSION,
+    constructor_arguments,
+    describe_network,
+    head_size,
+    with_num_heads,
+)
 from jaxspec.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
-from jaxspec.checkpoints.saving import MODEL_LAYOUT, refuse_others
+from jaxspec.checkpoints.saving import MODEL_LAYOUT
+from jaxspec.checkpoints.saving import check_replaceable as check_writer
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.tensors import HEAD
 from jaxspec.checkpoints.weights import cast, named_weights
 from jaxspec.checkpoints.writing import write_checkpoint
 from jaxspec.core.types import JsonObject
 from jaxspec.models.drafting.block import BlockNetwork
+from jaxspec.models.drafting.draft_network import DraftNetwork
 from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.network.config import TransformerConfig
 
-_SPECULATORS_VERSION = "0.9.0"  # Whose layout this is.
+_SPECULATORS_VERSION = "0.9.0"  # The release whose layout this is.
 _NAME = re.compile(r"(layers\.\d+\.)?(.+?)(\.weight|\.bias)?")
-_RENAMED = {
-    "attention.query_norm": "self_attn.q_norm",
-    "attention.key_norm": "self_attn.k_norm",
-    "vocabulary.embedding": EMBEDDING_TENSOR,
-    "vocabulary.head": HEAD,
-}
+_HEAD_NORMS = {"attention.query_norm": "self_attn.q_norm", "attention.key_norm": "self_attn.k_norm"}
+_VOCABULARY = {"vocabulary.embedding": EMBEDDING_TENSOR, "vocabulary.head": HEAD}
+
+
+class _NoPlaceError(ValueError):
+    """speculators' layout cannot express some part of a network."""
 
 
 def save_network(
-    network: EagleNetwork | BlockNetwork,
-    length: int,
-    folder: Path,
-    dtype: np.dtype,
-    target_name: str | None,
+    network: DraftNetwork, sizes: JsonObject, folder: Path, dtype: np.dtype, target_name: str | None
 ) -> None:
-    stated = _describe(network, length, dtype, target_name)
-    names = _names_if_faithful(network, stated)
+    """Writes `network`, and its drafter's `sizes`. A `target_name` needs speculators' layout."""
+    own = {"format_version": FORMAT_VERSION, **sizes, "target": dataclasses.asdict(network.profile)}
+    try:
+        padded = _padded(network)
+        stated = _speculators_config(padded, sizes["length"], dtype, target_name)
+        weights = dict(_speculators_tensors(padded, _checked_plan(padded, stated)))
+        if padded is not network:
+            own["heads"] = {key: vars(network.config)[key] for key in ("num_heads", "num_kv_heads")}
+    except _NoPlaceError as error:
+        if target_name is not None:
+            raise ValueError(
+                f"target_name must be None, as speculators' layout has no place for {error}. "
+                "Without it the drafter is saved for load_drafter alone"
+            ) from None
+        stated, weights = describe_network(network), named_weights(network)
     check_replaceable(folder)
-    tensors = {name: cast(name, each, dtype) for name, each in _their_tensors(network, names)}
+    weights.pop("vocabulary.columns", None)
+    tensors = {_VOCABULARY.get(key, key): cast(key, each, dtype) for key, each in weights.items()}
     if (ids := network.vocabulary.ids) is not None:
         ids = np.asarray(ids, np.int64)
         tensors[OFFSETS] = ids - np.arange(len(ids))
         tensors["t2d"] = np.isin(np.arange(network.profile.vocab_size), ids)
-    write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: stated)
+    write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: stated | {OWN_SECTION: own})
 
 
 def check_replaceable(folder: Path) -> None:
     """Raises if saving into `folder` would destroy something that `save_drafter` did not write."""
-    refuse_others(folder, "save_drafter", lambda stated: OURS in stated)
+    check_writer(folder, "save_drafter")
 
 
-def _describe(
+def _padded(network: DraftNetwork) -> EagleNetwork | BlockNetwork:
+    """`network`, with a number of heads that divides its width where Llama's config needs that."""
+    if not isinstance(network, EagleNetwork | BlockNetwork):
+        raise _NoPlaceError(f"an {type(network).__name__}")
+    config = network.config
+    if config.qk_norm:  # Qwen3's config takes any number of heads.
+        return network
+    if isinstance(network, BlockNetwork):
+        raise _NoPlaceError("a block drafter without qk_norm")
+    if config.width % config.num_heads == 0:
+        return network
+    divisors = [size for size in range(1, config.width + 1) if config.width % size == 0]
+    for heads in divisors:
+        for kv_heads in divisors:
+            has_room = heads // kv_heads >= config.num_heads // config.num_kv_heads
+            if has_room and kv_heads >= config.num_kv_heads and heads % kv_heads == 0:
+                return with_num_heads(network, heads, kv_heads)
+    raise _NoPlaceError(f"{config.num_heads} heads in a width of {config.width}")
+
+
+def _speculators_config(
     network: EagleNetwork | BlockNetwork, length: int, dtype: np.dtype, target_name: str | None
 ) -> JsonObject:
-    inputs, head = [layer + 1 for layer in network.features], network.vocabulary.head
+    inputs, arguments = [layer + 1 for layer in network.features], constructor_arguments(network)
     if isinstance(network, EagleNetwork):
         kind = "Eagle3"
-        own = {
-            "eagle_aux_hidden_state_layer_ids": inputs,
-            "norm_before_fc": network.joint_norm is not None,
-            "fc_norm": len(network.feature_norms) > 0,
-            "norm_before_residual": network.norm_before_residual,
-            "norm_output": network.norm_output,
-        }
+        own = {"eagle_aux_hidden_state_layer_ids": inputs} | {key: arguments[key] for key in NORMS}
     else:
         kind = "DSpark" if network.markov_rank or network.confidence_inputs else "DFlash"
         own = {
@@ -77,6 +112,7 @@ def _describe(
             "block_size": network.block_size,
             "mask_token_id": network.mask_token,
             "sample_from_anchor": network.from_anchor,
+            # vLLM applies this key to every layer, even to those without a window.
             "sliding_window_non_causal": network.causal is False,
         }
         if kind == "DSpark":
@@ -85,7 +121,7 @@ def _describe(
             own["confidence_head_with_markov"] = network.confidence_inputs > network.config.width
     return own | {
         "architectures": [f"{kind}DraftModel"],
-        SPECULATORS: kind.lower(),
+        SPECULATORS_TYPE: kind.lower(),
         "speculators_version": _SPECULATORS_VERSION,
         "speculators_config": {
             "algorithm": kind.lower(),
@@ -93,18 +129,13 @@ def _describe(
             "default_proposal_method": "greedy",
             "verifier": {"name_or_path": target_name, "architectures": []},
         },
-        "transformer_layer_config": _describe_layers(network.config),
-        "draft_vocab_size": network.profile.vocab_size if head is None else len(head[...]),
+        "transformer_layer_config": _layer_config(network.config),
+        "draft_vocab_size": head_size(network),
         "dtype": dtype.name,
-        OURS: {
-            "format_version": FORMAT_VERSION,
-            "length": length,
-            "target": dataclasses.asdict(network.profile),
-        },
     }
 
 
-def _describe_layers(config: TransformerConfig) -> JsonObject:
+def _layer_config(config: TransformerConfig) -> JsonObject:
     stated = {
         "model_type": "qwen3" if config.qk_norm else "llama",
         "vocab_size": config.vocab_size,
@@ -126,28 +157,20 @@ def _describe_layers(config: TransformerConfig) -> JsonObject:
     return stated
 
 
-def _names_if_faithful(network: EagleNetwork | BlockNetwork, stated: JsonObject) -> JsonObject:
-    """Their modules' names by ours. Raises unless loading `stated` would give this network."""
-    settings, target = Settings(stated, []), Target(network.profile, None, None)
-    plan = SPECULATORS_KINDS[stated[SPECULATORS]](settings, target)
+def _checked_plan(network: DraftNetwork, stated: JsonObject) -> Plan:
+    """How the config `stated` would be loaded. Raises unless that would give `network` again."""
+    plan = SPECULATORS_KINDS[stated[SPECULATORS_TYPE]](Settings(stated, []), Known(network.profile))
     loaded = jax.eval_shape(lambda: plan.build(rngs=nnx.Rngs(0)))
-    ours, theirs = (
-        vars(each.config) | {name: getattr(each, name, None) for name in ("logit_scale", "causal")}
-        for each in (network, loaded)
-    )
-    for name, value in ours.items():
-        if value != theirs[name] and name not in ("tied_head", "eos"):
-            raise ValueError(
-                f"drafter cannot be saved: speculators' layout has no place for its {name}, "
-                f"{value!r:.80}"
-            )
-    return {**LLAMA_TENSORS, **plan.tensors, **_RENAMED}
+    before, after = (vars(each.config) | constructor_arguments(each) for each in (network, loaded))
+    for name, value in before.items():
+        if value != after[name] and name not in ("tied_head", "eos", "draft_ids"):
+            raise _NoPlaceError(f"its {name}, {value!r:.80}")
+    return plan
 
 
-def _their_tensors(
-    network: EagleNetwork | BlockNetwork, names: JsonObject
-) -> Iterator[tuple[str, np.ndarray]]:
-    config = network.config
+def _speculators_tensors(network: DraftNetwork, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
+    """The weights under speculators' names, with the fused projections taken apart."""
+    config, names = network.config, {**LLAMA_TENSORS, **plan.tensors, **_HEAD_NORMS}
     for name, weight in named_weights(network).items():
         match = _NAME.fullmatch(name)
         assert match is not None
@@ -159,5 +182,5 @@ def _their_tensors(
         elif module == "mlp.up":
             yield f"{layer}mlp.gate_proj{kind}", weight[0::2]
             yield f"{layer}mlp.up_proj{kind}", weight[1::2]
-        elif module not in ("context", "vocabulary.columns"):  # Loading makes those from the rest.
-            yield f"{layer}{names[module]}{kind}", weight
+        elif module != "context":  # Loading copies that from the layers.
+            yield f"{layer}{names.get(module, module)}{kind}", weight

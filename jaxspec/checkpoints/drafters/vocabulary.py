@@ -13,19 +13,22 @@ from jaxspec.models.drafting.draft_network import DraftNetwork, DraftVocabulary
 from jaxspec.models.network.transformer import Transformer
 
 EMBEDDING_TENSOR = "embed_tokens.weight"
-
 OFFSETS = "d2t"
 _PROBED_IDS = 64
 # Rounding and fine-tuning leave an embedding's cosine far higher; another model's is near 0.
-_LEAST_COSINE = 0.7
+_MIN_COSINE = 0.7
 
 
 def read_vocabulary(
-    tensors: Tensors, names: BareNames, plan: Plan, network: DraftNetwork, target: Model
+    tensors: Tensors,
+    plan: Plan,
+    network: DraftNetwork,
+    target: Model,
+    borrowed: tuple[jax.Array | None, jax.Array | None],
 ) -> DraftVocabulary:
-    """What the checkpoint stores. The rest is borrowed."""
+    """The embedding and the head that a checkpoint stores, or else the `borrowed` ones."""
     size, width, profile = target.vocab_size, network.config.width, network.profile
-    embedding, head = borrowed_vocabulary(target)
+    names, (embedding, head) = BareNames(tensors), borrowed
 
     def on_device(key: str, weight: np.ndarray) -> jax.Array:
         return jax.device_put(cast(key, weight, network.dtype))
@@ -43,7 +46,7 @@ def read_vocabulary(
 
 
 def borrowed_vocabulary(target: Model) -> tuple[jax.Array | None, jax.Array | None]:
-    """The target's embedding and head, where its own methods would add a scale or a cap."""
+    """The target's raw embedding and head, if its methods add a scale or a cap; else None."""
     if not isinstance(target, Transformer):
         return None, None
     head = target.embedding if target.unembedding is None else target.unembedding
@@ -60,7 +63,7 @@ def check_embedding(name: str, stored: np.ndarray, target: Model) -> None:
     ours, theirs = (
         np.asarray(x, np.float64) for x in (stored[ids], target.embed(jnp.asarray(ids)))
     )
-    if not np.vdot(ours, theirs) >= _LEAST_COSINE * np.linalg.norm(ours) * np.linalg.norm(theirs):
+    if not np.vdot(ours, theirs) >= _MIN_COSINE * np.linalg.norm(ours) * np.linalg.norm(theirs):
         raise ValueError(
             f"{name} was made for another target, with the same sizes but a different embedding"
         )

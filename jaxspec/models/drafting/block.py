@@ -26,15 +26,16 @@ class BlockNetwork(DraftNetwork):
     tokens attend to those, and to one another.
 
     Args:
-        profile: Of the target.
+        profile: The target's `TargetProfile`.
         config: The shape of its layers. `embedding_scale` and `logit_cap` apply too.
         features: The target's layers whose outputs it reads, in order; -1 is the embedding.
-        block_size: The root and the mask tokens.
-        mask_token: Their id.
+        block_size: The number of slots in a block: the root, and then mask tokens.
+        mask_token: The id of the mask tokens.
         from_anchor: Whether each slot drafts the token after it, the root's too, or its own.
         causal: Whether a slot sees only those before it. If None, in the layers with a window.
         markov_rank: The rank of a bias on each draft from the token before it, or 0 for none.
-        confidence_inputs: Of a confidence head: the width, with or without `markov_rank`; or 0.
+        confidence_inputs: The input size of a confidence head, which is the width with or without
+            `markov_rank` added; or 0 for no such head.
         draft_ids: The size of its head, if that is not the target's.
         logit_scale: Multiplies the logits, before any cap.
         rngs: For the random weights.
@@ -62,12 +63,15 @@ class BlockNetwork(DraftNetwork):
         self.from_anchor = flag("from_anchor", from_anchor)
         self.block_size = static_int("block_size", block_size, 2 - from_anchor, MAX_DEPTH)
         self.mask_token = static_int("mask_token", mask_token, 0, profile.vocab_size - 1)
+        has_window = {window is not None for window in config.windows}
+        if causal is None and len(has_window) == 1:  # One spelling, so that equal networks compare.
+            causal = has_window.pop()
         self.causal = None if causal is None else flag("causal", causal)
         self.logit_scale = positive("logit_scale", logit_scale)
         joined = profile.hidden_width * len(self.features)
         self.projection = Linear(joined, config.width, False, dtype, rngs)
         self.context_norm = Norm(config.width, config, dtype)
-        # Every layer's rows for keys and values once more, so that one product makes them all.
+        # A copy of every layer's key and value projections, so that one product makes them all.
         rows = 2 * config.num_layers * config.num_kv_heads * config.head_dim
         self.context = Linear(config.width, rows, config.qkv_bias, dtype, rngs)
         self.markov_rank = rank = static_int("markov_rank", markov_rank, 0, MAX_WIDTH)
@@ -142,14 +146,14 @@ class BlockNetwork(DraftNetwork):
         return self.norm(hidden.reshape(rows, count, size, -1)[:, :, size - self.num_drafts :])
 
     def unbiased(self, target: Model, states: Float[Array, "*R D"]) -> Float[Array, "*R U"]:
-        """The logits of some drafts, over its own ids and without the bias."""
+        """The logits of some drafts, over the draft vocabulary and without the Markov bias."""
         logits = self.vocabulary.logits(target, states) * self.logit_scale
         return logits if (cap := self.config.logit_cap) is None else cap * jnp.tanh(logits / cap)
 
     def biased(
         self, unbiased: Float[Array, "*R U"], before: Int[Array, "*R"]
     ) -> Float[Array, "*R U"]:
-        """The same, given the token `before` each."""
+        """Adds the Markov head's bias from the token `before` each draft."""
         if self.markov_head is None:
             return unbiased
         return unbiased + self.markov_head(self._markov_rows(before), dtype=jnp.float32)

@@ -24,7 +24,7 @@ EMBEDDING = -1
 
 
 def as_features(name: str, layers: object, first: int = EMBEDDING) -> tuple[int, ...]:
-    """The argument `name`: some of the target's layers, numbered so that `first` is `EMBEDDING`."""
+    """Checks the argument `name`, a list of layers, and renumbers it so `first` is `EMBEDDING`."""
     if not (isinstance(layers, list | tuple) and layers):
         raise ValueError(f"{name} must be a list of one or more layers; got {layers!r:.80}")
     return tuple(static_int(name, layer, first) - first + EMBEDDING for layer in layers)
@@ -53,7 +53,7 @@ class DraftVocabulary(nnx.Module):
     def of(
         ids: np.ndarray, size: int, embedding: Array | None, head: Array | None
     ) -> "DraftVocabulary":
-        """With a head whose rows stand for these `ids`, of the target's `size`."""
+        """A vocabulary whose head has a row for each of `ids`, out of the target's `size`."""
         columns = np.full(size, len(ids), np.int32)
         columns[ids] = np.arange(len(ids))
         is_whole = np.array_equal(columns, np.arange(size))
@@ -78,7 +78,7 @@ class DraftVocabulary(nnx.Module):
         return linear(hidden, self.head[...], dtype=jnp.float32)
 
     def widen(self, logits: Float[Array, "... U"]) -> Float[Array, "... V"]:
-        """Logits of the draft ids, as those of the target's. The others are impossible."""
+        """Spreads logits of the draft ids over the target's ids. The other ids get -inf."""
         if self.columns is None:
             return logits
         return logits.at[..., self.columns[...]].get(mode="fill", fill_value=-jnp.inf)
@@ -112,7 +112,7 @@ class DraftNetwork(nnx.Module):
 
     @property
     def dtype(self) -> np.dtype:
-        """That of the weights and the cache."""
+        """The dtype of the weights and the cache."""
         return self.norm.weight.dtype
 
     @property

@@ -23,13 +23,14 @@ class EagleNetwork(DraftNetwork):
     Its first layer attends from a token's embedding beside the state before that token.
 
     Args:
-        profile: Of the target.
+        profile: The target's `TargetProfile`.
         config: The shape of its layers.
         features: The target's layers whose outputs it reads, in order; -1 is the embedding.
         norm_before_fc: Whether the features are normalised together.
         fc_norm: Whether each feature is normalised on its own, as in EAGLE 3.1.
         norm_before_residual: Whether the first layer adds to the normalised state.
         norm_output: Whether the next step takes the normalised output, as in EAGLE 3.1.
+        norm_before_head: Whether the head takes the normalised output.
         rngs: For the random weights.
         dtype: The weights' dtype.
     """
@@ -44,6 +45,7 @@ class EagleNetwork(DraftNetwork):
         fc_norm: bool = False,
         norm_before_residual: bool = False,
         norm_output: bool = False,
+        norm_before_head: bool = True,
         rngs: nnx.Rngs,
         dtype: DTypeLike = jnp.float32,
     ) -> None:
@@ -52,6 +54,9 @@ class EagleNetwork(DraftNetwork):
             raise ValueError("norm_before_fc and fc_norm must not both be true")
         self.norm_before_residual = flag("norm_before_residual", norm_before_residual)
         self.norm_output = flag("norm_output", norm_output)
+        self.norm_before_head = flag("norm_before_head", norm_before_head)
+        if norm_output and not norm_before_head:
+            raise ValueError("norm_before_head must be true if norm_output is")
         each, joined = profile.hidden_width, profile.hidden_width * len(features)
         self.joint_norm = Norm(joined, config, dtype) if norm_before_fc else None
         self.feature_norms = nnx.List([Norm(each, config, dtype) for _ in features if fc_norm])
@@ -97,9 +102,10 @@ class EagleNetwork(DraftNetwork):
         return self.norm(hidden) if self.norm_output else hidden, (own, *rest)
 
     def logits(self, target: Model, states: Array) -> Array:
-        """Those of the token after each state, over the target's ids."""
+        """The logits of the token after each state, over the target's ids."""
         return self.vocabulary.widen(self.own_logits(target, states))
 
     def own_logits(self, target: Model, states: Array) -> Array:
-        """The same, over its own ids."""
-        return self.vocabulary.logits(target, states if self.norm_output else self.norm(states))
+        """The logits of the token after each state, over the draft vocabulary."""
+        needs_norm = self.norm_before_head and not self.norm_output
+        return self.vocabulary.logits(target, self.norm(states) if needs_norm else states)

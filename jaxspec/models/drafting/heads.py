@@ -27,7 +27,7 @@ class _Residual(nnx.Module):
 
     def __init__(self, profile: TargetProfile, mlp_width: int, rngs: nnx.Rngs) -> None:
         width, inputs = profile.hidden_width, profile.hidden_width + profile.embedding_width
-        # A hidden state points at the token just drawn, so most of it is in the way.
+        # A hidden state mostly predicts the token just drawn, so only a part of it is passed on.
         self.skip = nnx.Param(jnp.full(width, 0.25, jnp.float32))
         self.up = Linear(inputs, mlp_width, True, jnp.float32, rngs)
         self.down = Linear(mlp_width, width, True, jnp.float32, rngs)
@@ -43,7 +43,7 @@ class MedusaHeads(nnx.Module):
     Args:
         target: The model to draft for. Its weights are not copied.
         num_heads: The depth of the deepest tree.
-        mlp_width: Of each head's MLP; by default that of the hidden states, up to 1024.
+        mlp_width: The inner size of each MLP; by default the hidden states' width, up to 1024.
         rngs: For the random weights, as in `nnx.Rngs(0)`.
 
     Attributes:
@@ -79,7 +79,7 @@ class RecurrentHead(nnx.Module):
     Args:
         target: The model to draft for. Its weights are not copied.
         num_layers: The number of MLPs that each draft passes through.
-        mlp_width: Of each MLP; by default that of the hidden states, up to 1024.
+        mlp_width: The inner size of each MLP; by default the hidden states' width, up to 1024.
         rngs: For the random weights, as in `nnx.Rngs(0)`.
     """
 

@@ -19,7 +19,7 @@ class MtpNetwork(DraftNetwork):
     """A model's own multi-token prediction, for an `EagleDrafter`. It reads the head's input.
 
     Args:
-        profile: Of the target.
+        profile: The target's `TargetProfile`.
         config: The shape of its layers.
         rngs: For the random weights.
         dtype: The weights' dtype.
@@ -39,7 +39,7 @@ class MtpNetwork(DraftNetwork):
         self.projection = Linear(2 * config.width, config.width, False, dtype, rngs)
 
     def read(self, features: Sequence[Array]) -> Array:
-        """The states at some nodes, from the target's there."""
+        """The states at some nodes, which are the target's hidden states there."""
         return features[0]
 
     def __call__(
@@ -57,5 +57,5 @@ class MtpNetwork(DraftNetwork):
         return self.norm(hidden), entries
 
     def logits(self, target: Model, states: Array) -> Array:
-        """Those of the token after each state, over the target's ids."""
+        """The logits of the token after each state, over the target's ids."""
         return self.vocabulary.widen(self.vocabulary.logits(target, states))

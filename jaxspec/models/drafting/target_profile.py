@@ -1,4 +1,4 @@
-"""What draft heads know of the model that they were made for."""
+"""What a drafting network records about the target that it was made for."""
 
 from dataclasses import dataclass
 
@@ -69,7 +69,7 @@ def hidden_state_shape(target: Model) -> jax.ShapeDtypeStruct:
 
 
 def draft_dtype(target: Model) -> np.dtype:
-    """That of the target's hidden states, or float32 if weights cannot have that."""
+    """The dtype of the target's hidden states, or float32 if weights cannot have that."""
     dtype = np.dtype(hidden_state_shape(target).dtype)
     return dtype if dtype.name in FLOAT_DTYPES else np.dtype(np.float32)
 
