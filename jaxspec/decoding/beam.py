@@ -21,7 +21,9 @@ from jaxspec.core.types import Backend, IntLike, PerRow, PerRowInt, Prompts
 from jaxspec.decoding.beam_results import Beams, first_ranks
 from jaxspec.decoding.beam_step import BeamSearch, advance, start
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
+from jaxspec.decoding.state import check_available
 from jaxspec.ops.backend import backend_scope
+from jaxspec.processors.top_p_decay import TopPDecay
 
 MAX_BEAMS = 1024
 
@@ -61,6 +63,7 @@ def beam_search(
             `"never"`: when none could at any length.
         num_results: How many hypotheses to return; `num_beams` by default.
         processors: A list of `Processor`s. They act on log-probs, which are not renormalised.
+            A search does not sample, so a row is not `ok` if one changes the `SamplingParams`.
         stop: A `Stop`; by default, the model's EOS ids.
         capacity: As in `generate`.
         prompt_capacity: As in `generate`.
@@ -68,6 +71,10 @@ def beam_search(
         backend: `"xla"` keeps the model's attention and cache off the kernels.
     """
     check_protocol("model", model, Model)
+    check_available(backend)
+    chain = as_processors(processors, model.vocab_size)
+    if any(isinstance(each, TopPDecay) for each in chain.processors):
+        raise ValueError("processors must edit logits, as beam_search has no top_p; got TopPDecay")
     num_beams = static_int("num_beams", num_beams, 1, MAX_BEAMS)
     num_results = num_beams if num_results is None else num_results
     num_results = static_int("num_results", num_results, 1, num_beams)
@@ -87,7 +94,7 @@ def beam_search(
     )
     search = BeamSearch(
         model=model,
-        processors=as_processors(processors, model.vocab_size),
+        processors=chain,
         sequences=sequences,
         stop=as_stop(stop, model.eos, model.vocab_size).broadcast(len(sequences.tokens)),
         length_penalty=penalty,

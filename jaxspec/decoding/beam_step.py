@@ -149,11 +149,16 @@ def _next_logprobs(search: BeamSearch, live: _Live, logits: Array) -> tuple[Arra
     logprobs = jax.nn.log_softmax(jnp.minimum(logits, jnp.finfo(jnp.float32).max))
     valid = ~jnp.isnan(logprobs).any(axis=-1)
     params = SamplingParams().broadcast((len(logits),))
-    logprobs = map_nodes(
-        lambda state, scores: search.processors.apply(state, scores, params)[0],
-        live.processor_states,
-        logprobs,
-    )
+
+    def process(state: PyTree, logprobs: Array) -> tuple[Array, Array]:
+        logprobs, changed = search.processors.apply(state, logprobs, params)
+        # A search has no temperature or filters, so it could only ignore a change to them.
+        is_same = jax.tree.leaves(jax.tree.map(jnp.equal, changed, params))
+        return logprobs, jnp.stack(is_same).all(axis=0)
+
+    if search.processors.processors:
+        logprobs, keeps_params = map_nodes(process, live.processor_states, logprobs)
+        valid &= keeps_params
     valid &= jnp.all(logprobs < jnp.inf, axis=-1)
     ok = jnp.all(valid | (live.logprobs == -jnp.inf), axis=1)
     return jnp.where(valid[..., None], logprobs.astype(jnp.float32), -jnp.inf), ok

@@ -1,4 +1,4 @@
-"""Times a round at each length of an `Adaptive` drafter, once for each shape."""
+"""Times a round at each draft length, once for each shape, before a loop starts."""
 
 import time
 from collections.abc import Callable, Hashable
@@ -9,23 +9,22 @@ import numpy as np
 
 from jaxspec.core.checks import is_traced
 from jaxspec.decoding.state import Decoder, DecodingState
-from jaxspec.drafters.adaptive import Adaptive
 
 _ENOUGH_SECONDS, _MOST_ROUNDS = 0.03, 64
 # Timings this short are noisy, so the lengths take turns, for as long as that is quick.
 _LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 2, 7, 2.0
 _measured: dict[Hashable, np.ndarray] = {}
 
-Drill = Callable[[Decoder, DecodingState, int, int], DecodingState]
-"""Runs so many idle rounds, at the length of that index. They cost as much, and change nothing."""
+Loop = Callable[[Decoder, DecodingState, np.ndarray, int, int, int], DecodingState]
+"""`run_in_place` or `run_on_copy`."""
 
 
-def with_costs(
-    decoder: Decoder, state: DecodingState, drill: Drill
-) -> tuple[Decoder, DecodingState]:
-    """The same two, with costs if the drafter needs some. `drill` may consume the state."""
-    adaptive = decoder.drafter
-    if not isinstance(adaptive, Adaptive) or adaptive.costs is not None:
+def with_costs(decoder: Decoder, state: DecodingState, loop: Loop) -> tuple[Decoder, DecodingState]:
+    """The decoder, with costs if its controller needs some, and the state to go on from.
+
+    What is timed is `loop` itself, which the caller is about to run, so nothing else compiles.
+    """
+    if not decoder.controller.needs_costs:
         return decoder, state
     leaves, structure = jax.tree.flatten((decoder, state))
     if is_traced(leaves) or jax.process_count() > 1:
@@ -35,34 +34,38 @@ def with_costs(
         )
     shapes = structure, *map(jax.typeof, leaves)
     if shapes not in _measured:
-        # Costs are data, so the program that is timed is the one that then runs.
-        any_costs = replace(adaptive, costs=np.ones(len(adaptive.lengths), np.float32))
-        _measured[shapes], state = _measure(replace(decoder, drafter=any_costs), state, drill)
-    return replace(decoder, drafter=replace(adaptive, costs=_measured[shapes])), state
+        _measured[shapes], state = _measure(decoder, state, loop)
+    return replace(decoder, drafter=decoder.controller.with_costs(_measured[shapes])), state
 
 
 def _measure(
-    decoder: Decoder, state: DecodingState, drill: Drill
+    decoder: Decoder, state: DecodingState, loop: Loop
 ) -> tuple[np.ndarray, DecodingState]:
-    """As multiples of the first length's."""
-    assert isinstance(decoder.drafter, Adaptive)
+    """A round's time at each length, as a multiple of the first length's.
+
+    Rounds without active rows take as long as others, and change nothing. In them the controller
+    chooses the cheapest length, so made-up costs select the length to time.
+    """
+    controller, no_row = decoder.controller, np.zeros(len(state.keys), bool)
+    made_up = 2 - np.eye(len(controller.lengths), dtype=np.float32)
+    decoders = [replace(decoder, drafter=controller.with_costs(costs)) for costs in made_up]
 
     def seconds(rounds: int, index: int = 0) -> float:
         nonlocal state
         start = time.perf_counter()
-        state = jax.block_until_ready(drill(decoder, state, rounds, index))
+        state = jax.block_until_ready(loop(decoders[index], state, no_row, rounds, 0, rounds))
         return time.perf_counter() - start
 
     seconds(1)  # Compiles.
-    # A call's first rounds are slow, so a short drill would make all lengths look alike. The count
+    # A call's first rounds are slow, so in a short call all lengths would look alike. The count
     # is a power of two, since a loop may run its rounds four at a time.
-    rounds, idle = 1, min(seconds(0), seconds(0))
-    while rounds < _MOST_ROUNDS and seconds(rounds) - idle < _ENOUGH_SECONDS:
+    rounds, overhead = 1, min(seconds(0), seconds(0))
+    while rounds < _MOST_ROUNDS and seconds(rounds) - overhead < _ENOUGH_SECONDS:
         rounds *= 2
-    runs = [(0, 0), *((rounds, index) for index in range(len(decoder.drafter.lengths)))]
+    runs = [(0, 0), *((rounds, index) for index in range(len(decoders)))]
     turns: list[list[float]] = []
     while len(turns) < (_MOST_TURNS if np.sum(turns) < _SECONDS_OF_TURNS else _LEAST_TURNS):
         turns.append([seconds(*run) for run in runs])
-    dispatch, *times = np.median(turns, axis=0)
-    costs = np.maximum(np.subtract(times, dispatch), np.multiply(times, 0.01))
+    overhead, *times = np.median(turns, axis=0)
+    costs = np.maximum(np.subtract(times, overhead), np.multiply(times, 0.01))
     return (costs / costs[0]).astype(np.float32), state

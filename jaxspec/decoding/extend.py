@@ -14,7 +14,7 @@ from jaxspec.core.continuations import Continuations, as_continuations
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.rows import select
-from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.limits import LONGER_CONTEXT, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import FinishReason, Sequences
@@ -95,14 +95,19 @@ def _check_room(
     new, total, reasons, counts, limits, active = np.broadcast_arrays(*known)
     rows = active & is_named & (reasons != FinishReason.INVALID)
     capacity = output.tokens.shape[1]
-    for used, room, name in (
-        (new, capacity, f"the capacity={capacity} that init was given"),
-        (total, context_length or np.inf, f"the model's context of {context_length} tokens"),
+    for used, room, name, hint in (
+        (new, capacity, f"the capacity={capacity} that init was given", ""),
+        (
+            total,
+            context_length or np.inf,
+            f"the model's context of {context_length} tokens",
+            f". {LONGER_CONTEXT}",
+        ),
     ):
         for row in np.flatnonzero(rows & (used + counts + limits > room)):
             raise ValueError(
                 f"a row's earlier tokens, tokens and max_new_tokens must fit {name}; "
-                f"got {used[row]} + {counts[row]} + {limits[row]} in row {row}"
+                f"got {used[row]} + {counts[row]} + {limits[row]} in row {row}{hint}"
             )
 
 
@@ -160,5 +165,5 @@ def _restarted(
     new, old = with_room(new, old), with_room(old, new)
     if jax.tree.map(jnp.shape, new) == jax.tree.map(jnp.shape, old):
         return select(rows, new, old)
-    # It keeps something as wide as the prompts, which have grown, so every row's is made anew.
+    # The state is as wide as the prompts, which have grown, so it is made anew for every row.
     return state_after_all(chain, output, state.stop, vocab_size)[0]

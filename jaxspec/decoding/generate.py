@@ -16,10 +16,11 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts, PyTree
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.loop import priced_on_copy, run_in_place, run_on_copy
-from jaxspec.decoding.options import Options, check_options
+from jaxspec.decoding.costs import with_costs
+from jaxspec.decoding.loop import run_in_place, run_on_copy
+from jaxspec.decoding.options import Options, parse_options
 from jaxspec.decoding.output import Generation
-from jaxspec.decoding.start import init
+from jaxspec.decoding.start import first_state
 from jaxspec.decoding.state import DecodingState, as_decoder, check_state
 from jaxspec.drafters.adaptive import Adaptive
 
@@ -58,24 +59,13 @@ def generate(
         backend: `"auto"`, `"xla"` or `"pallas"`.
         **options: `num_samples`, `logprobs` and the other arguments of `init`.
     """
-    check_options("generate", options)
     decoder = as_decoder(model, drafter, processors, verifier, backend).held()
-    state = init(
-        key,
-        decoder.model,
-        prompts,
-        params,
-        max_new_tokens=max_new_tokens,
-        drafter=drafter,
-        processors=decoder.processors,
-        stop=stop,
-        backend=backend,
-        **options,
-    )
-    every_row = np.ones(len(state.keys), bool)
+    settings = parse_options("generate", options, decoder)
+    state = first_state(key, decoder, prompts, params, max_new_tokens, stop, settings)
     # A tracer has no buffer to donate, and under `vmap` JAX warns of that.
     run = run_on_copy if is_traced((decoder, state)) else run_in_place
-    return run(decoder, state, every_row, MAX_TOKENS, 0).output
+    decoder, state = with_costs(decoder, state, run)
+    return run(decoder, state, np.ones(len(state.keys), bool), MAX_TOKENS).output
 
 
 def decode(
@@ -101,6 +91,7 @@ def decode(
     limit = setting("max_rounds", MAX_TOKENS if max_rounds is None else max_rounds, int)
     require("max_rounds", limit, lambda n: n >= 0, "at least 0")
     active, until_any = setting("active", active, bool), setting("until_any", until_any, bool)
+    decoder, _ = with_costs(decoder, state, run_on_copy)
     return run_on_copy(decoder, state, active, limit, until_any * 1)
 
 
@@ -113,13 +104,14 @@ def measure_costs(
     verifier: Verifier | str = "auto",
     backend: Backend = "auto",
 ) -> dict[int, float]:
-    """The `costs` that an `Adaptive` drafter needs under `jit`, for the shapes of `state`.
+    """The `costs` that an `Adaptive` drafter needs in `step` and under `jit`.
 
-    They are a round's time at each length, as multiples of the first. It takes `step`'s arguments.
+    They are a round's time at each length for the shapes of `state`, as multiples of the first.
+    The arguments are those of `step`.
     """
     if not isinstance(drafter, Adaptive):
         raise TypeError(f"drafter must be an Adaptive; got {type(drafter).__name__}")
     decoder = as_decoder(model, replace(drafter, costs=None), processors, verifier, backend)
     check_state(state, decoder)
-    priced: PyTree = priced_on_copy(decoder, state).drafter
-    return dict(zip(priced.lengths, priced.costs.tolist(), strict=True))
+    measured: PyTree = with_costs(decoder, state, run_on_copy)[0].drafter
+    return dict(zip(measured.lengths, measured.costs.tolist(), strict=True))

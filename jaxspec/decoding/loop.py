@@ -1,88 +1,119 @@
 """Rounds in a loop that stays on the device."""
 
 import functools
-from typing import NamedTuple
+import os
+from collections.abc import Callable
+from typing import NamedTuple, ParamSpec, TypeVar
 
 import jax
 import jax.numpy as jnp
-import numpy as np
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.types import PerRowBool
-from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
-from jaxspec.decoding.ahead import running_ahead
 from jaxspec.decoding.costs import with_costs
+from jaxspec.decoding.draft_length import Length
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
-from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.models.caches.paged_cache import PagedCache
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 # On a GPU, each test of a loop's condition waits about 20 µs for the host. That is much of a
 # small model's round, whereas a large model loses more by running idle rounds at the end.
 _SMALL_MODEL_BYTES = 2**28
 _ROUNDS_PER_TEST = 4
-# A plain round tells `Adaptive` little, and choosing anew after each would slow a small model.
-_ROUNDS_OF_A_REST = 8
+
+_GRAPH_OPTION = "xla_gpu_enable_command_buffer"
+LOOPS_IN_GRAPHS = {_GRAPH_OPTION: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
 
 
 class _Limits(NamedTuple):
-    """Those of `decode`.
-
-    Attributes:
-        stride: If not 0, the loop ends at the next multiple of so many rounds after a row has.
-            So 1 is `until_any`.
-        drill: Rounds of the length of that index run in any case.
-    """
+    """When the loop ends. The fields are the arguments of `run_in_place`."""
 
     active: PerRowBool
     max_rounds: ArrayLike
     stride: ArrayLike
-    drill: ArrayLike = -1
+    min_rounds: ArrayLike
 
 
-class _Progress(NamedTuple):
+class _Carry(NamedTuple):
     state: DecodingState
     rounds: Array
-    choice: Array | None  # Among the lengths of an `Adaptive`, for the next round.
+    choice: Array | None  # The index of the next round's draft length; None if it is constant.
+
+
+def run_in_place(
+    decoder: Decoder,
+    state: DecodingState,
+    active: PerRowBool,
+    max_rounds: ArrayLike,
+    stride: ArrayLike = 0,
+    min_rounds: ArrayLike = 0,
+) -> DecodingState:
+    """`decode`, with its arguments already checked. It consumes the state.
+
+    Args:
+        active: The rows to advance. The loop ends when they have all finished.
+        max_rounds: It ends after this many rounds at the latest.
+        stride: If not 0, it also ends at the next multiple of this many rounds after any row has
+            finished. So 1 is `until_any`.
+        min_rounds: It runs this many in any case. A round without running rows changes nothing.
+    """
+    run = _on_pages if isinstance(state.cache, PagedCache) else _on_rows
+    return run(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
+
+
+def run_on_copy(
+    decoder: Decoder,
+    state: DecodingState,
+    active: PerRowBool,
+    max_rounds: ArrayLike,
+    stride: ArrayLike = 0,
+    min_rounds: ArrayLike = 0,
+) -> DecodingState:
+    """`run_in_place`, but it leaves `state` intact."""
+    return _on_copy(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
+
+
+def priced_in_place(decoder: Decoder, state: DecodingState) -> tuple[Decoder, DecodingState]:
+    return with_costs(decoder, state, run_in_place)
 
 
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
     watched = state.output.running & per_row("active", limits.active, state.output.lengths.shape)
-    is_adaptive, is_drill = isinstance(decoder.drafter, Adaptive), jnp.greater(limits.drill, -1)
-    is_refilled = jnp.greater(limits.stride, 0)
+    controller, is_refilled = decoder.controller, jnp.greater(limits.stride, 0)
 
-    def goes_on(now: _Progress) -> Bool[Array, ""]:
+    def goes_on(now: _Carry) -> Bool[Array, ""]:
         running = now.state.output.running
         is_due = is_refilled & (now.rounds % jnp.maximum(limits.stride, 1) == 0)
         interrupted = jnp.any(watched & ~running) & is_due
-        has_work = (jnp.any(watched & running) & ~interrupted) | (is_adaptive and is_drill)
+        has_work = (jnp.any(watched & running) & ~interrupted) | (now.rounds < limits.min_rounds)
         return has_work & (now.rounds < limits.max_rounds)
 
     def choose(state: DecodingState) -> Array | None:
-        if not is_adaptive:
-            return None
-        best = choose_length(decoder, state, watched, refilled=is_refilled)
-        return jnp.where(is_drill, jnp.int32(limits.drill), best)
+        return controller.choose(state.drafter_state, state.output, watched, is_refilled)
 
-    def repeat(fixed: Decoder, index: int | None, start: _Progress) -> _Progress:
-        """Runs rounds of one length, for as long as that is the choice."""
+    def repeat(length: Length, index: int | None, start: _Carry) -> _Carry:
+        """Runs rounds of one length, for as long as its `index` is the choice."""
+        fixed = decoder.at_length(length)
 
-        def one_round(now: _Progress) -> _Progress:
+        def one_round(now: _Carry) -> _Carry:
             counts = goes_on(now)
             state = run_round(fixed, now.state, watched & counts).state
             return now._replace(state=state, rounds=now.rounds + counts)
 
-        def between_tests(now: _Progress) -> _Progress:
+        def between_tests(now: _Carry) -> _Carry:
             if _tests_are_costly(decoder):
                 return jax.lax.fori_loop(0, _ROUNDS_PER_TEST, lambda _, now: one_round(now), now)
             return one_round(now)
 
-        def between_choices(now: _Progress) -> _Progress:
-            if is_adaptive and not fixed.max_depth:
-                end = now.rounds + _ROUNDS_OF_A_REST
+        def between_choices(now: _Carry) -> _Carry:
+            if length.rounds_per_choice > 1:
+                end = now.rounds + length.rounds_per_choice
                 now = jax.lax.while_loop(
                     lambda now: goes_on(now) & (now.rounds < end), between_tests, now
                 )
@@ -94,76 +125,42 @@ def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingSta
             lambda now: goes_on(now) & (now.choice == index), between_choices, start
         )
 
-    # Loops in a row, since XLA may copy a cache that passes through the branches of a switch.
-    def each_length_in_turn(now: _Progress) -> _Progress:
+    # One loop after another, since XLA may copy a cache that passes through a switch.
+    def each_length_in_turn(now: _Carry) -> _Carry:
         assert now.choice is not None
-        now = now._replace(state=caught_up(decoder, now.state, watched, now.choice))
-        # Length 0 comes last, as the drafter must catch up after it.
-        for index, fixed in reversed([*enumerate(at_each_length(decoder))]):
-            now = repeat(fixed, index, now)
+        now = now._replace(state=decoder.prepared(now.state, watched, now.choice))
+        # Length 0 comes last, because after it the drafter must be prepared again.
+        for index, length in reversed([*enumerate(controller.lengths)]):
+            now = repeat(length, index, now)
         return now
 
-    start = _Progress(state, vary(jnp.int32(0), varying_axes(watched)), choose(state))
-    if is_adaptive:
-        return jax.lax.while_loop(goes_on, each_length_in_turn, start).state
-    return repeat(decoder, None, start).state
+    start = _Carry(state, vary(jnp.int32(0), varying_axes(watched)), choose(state))
+    if start.choice is None:
+        return repeat(controller.lengths[0], None, start).state
+    return jax.lax.while_loop(goes_on, each_length_in_turn, start).state
 
 
 def _tests_are_costly(decoder: Decoder) -> bool:
-    # A model with no leaves has its weights out of sight, and may be of any size.
+    # A model with no leaves hides its weights, and may be of any size.
     size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.model))
     return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
 
 
+def with_loops_in_graphs(jit: Callable[..., Callable[P, T]]) -> Callable[P, T]:
+    """The function that `jit()` gives, but on a GPU with its loops in a CUDA graph.
+
+    By default the host tests each loop's condition, so a call returns only when it is done. With
+    a graph it returns at once. A user's own value for the option in `XLA_FLAGS` is left alone.
+    """
+    plain, in_graph = jit(), jit(compiler_options=LOOPS_IN_GRAPHS)
+
+    def run(*args: P.args, **kwargs: P.kwargs) -> T:
+        is_unset = _GRAPH_OPTION not in os.environ.get("XLA_FLAGS", "")
+        return (in_graph if is_unset and jax.default_backend() == "gpu" else plain)(*args, **kwargs)
+
+    return run
+
+
 _on_copy = jit_with_state(_run)
 _consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
-_on_rows, _on_pages = _consuming(), running_ahead(_consuming)
-
-
-def _in_place(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
-    run = _on_pages if isinstance(state.cache, PagedCache) else _on_rows
-    return run(decoder, state, limits)
-
-
-def run_in_place(
-    decoder: Decoder,
-    state: DecodingState,
-    active: PerRowBool,
-    max_rounds: ArrayLike,
-    stride: ArrayLike,
-) -> DecodingState:
-    """`decode`, with its arguments already checked. It consumes the state."""
-    decoder, state = priced_in_place(decoder, state)
-    return _in_place(decoder, state, _Limits(active, max_rounds, stride))
-
-
-def run_on_copy(
-    decoder: Decoder,
-    state: DecodingState,
-    active: PerRowBool,
-    max_rounds: ArrayLike,
-    stride: ArrayLike,
-) -> DecodingState:
-    return _on_copy(priced_on_copy(decoder, state), state, _Limits(active, max_rounds, stride))
-
-
-def priced_in_place(decoder: Decoder, state: DecodingState) -> tuple[Decoder, DecodingState]:
-    """With the costs of an `Adaptive`, from the program that will run. It consumes the state."""
-    return with_costs(decoder.held(), state, _drill_in_place)
-
-
-def priced_on_copy(decoder: Decoder, state: DecodingState) -> Decoder:
-    return with_costs(decoder, state, _drill_on_copy)[0]
-
-
-def _drill_in_place(
-    decoder: Decoder, state: DecodingState, rounds: int, index: int
-) -> DecodingState:
-    no_row = np.zeros(len(state.keys), bool)
-    return _in_place(decoder, state, _Limits(no_row, rounds, 0, index))
-
-
-def _drill_on_copy(
-    decoder: Decoder, state: DecodingState, rounds: int, index: int
-) -> DecodingState:
-    return _on_copy(decoder, state, _Limits(False, rounds, 0, index))
+_on_rows, _on_pages = _consuming(), with_loops_in_graphs(_consuming)

@@ -2,11 +2,14 @@
 
 from dataclasses import dataclass
 
+import jax
 import jax.numpy as jnp
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Float, Int, UInt32
 
 from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.keys import key_words
 from jaxspec.core.sequences import RowArray, Sequences
+from jaxspec.core.types import KeyLike
 
 
 @pytree
@@ -35,7 +38,7 @@ class Stats:
 class Generation(Sequences):
     """`Sequences`, with statistics and whatever else was asked for about each drawn token.
 
-    In those records, outside `mask`, ids are -1 and numbers are 0.
+    In those optional fields, outside `mask`, ids are -1 and numbers are 0.
 
     Attributes:
         stats: Rounds and acceptance.
@@ -69,6 +72,27 @@ class Generation(Sequences):
         if self.kept_tokens is None or self.kept is None:
             raise ValueError("kept_overflow needs kept_tokens=")
         return self.kept > self.kept_tokens.shape[-1]
+
+
+@pytree
+@dataclass(frozen=True, kw_only=True)
+class KeyedGeneration(Generation):
+    """A `Generation` whose processors took the rows' keys, which `score` must give them again.
+
+    Attributes:
+        key_data: The request keys as plain integers, so that NumPy can copy and stack them.
+    """
+
+    key_data: UInt32[Array, "B 2"]
+
+    @property
+    def request_keys(self) -> Array:
+        return jax.random.wrap_key_data(self.key_data, impl="threefry2x32")
+
+
+def with_keys(output: Generation, keys: KeyLike) -> KeyedGeneration:
+    """`output`, with its rows' request keys."""
+    return KeyedGeneration(**vars(output), key_data=key_words(keys))
 
 
 def _ratio(counts: RowArray, totals: RowArray) -> Float[Array, ""]:

@@ -14,6 +14,8 @@ from jaxspec.decoding.output import Generation, Stats
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
 
+_NOT_CUT = "prompts", "turn_limits", "key_data"
+"""The fields of a `Generation` with several axes that a stop string leaves as they are."""
 _Counts = tuple[AnyArray | int, AnyArray | int]
 """A row's drafts that were reached, and accepted, at each depth."""
 
@@ -124,7 +126,7 @@ def _cut(output: Generation, length: int, last_round: int, counts_before: _Count
     """Ends a fetched row at `length` tokens, of which `last_round` came in its last round."""
     for field in fields(output):
         buffer = getattr(output, field.name)
-        if field.name not in ("prompts", "turn_limits") and getattr(buffer, "ndim", 0) >= 2:
+        if field.name not in _NOT_CUT and getattr(buffer, "ndim", 0) >= 2:
             buffer[0, length:] = -1 if field.name.endswith("tokens") else 0
     np.asarray(output.lengths)[0] = length
     np.asarray(output.finish_reason)[0] = FinishReason.STOP_WORD

@@ -1,4 +1,4 @@
-"""The optional records of each drawn token: log-probs, alternatives, entropy and kept sets."""
+"""What a round can record about each token: log-probs, alternatives, entropy and the kept set."""
 
 from dataclasses import dataclass, replace
 
@@ -7,53 +7,28 @@ import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
 from jaxspec import ops
-from jaxspec.core.checks import flag, static_int
 from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.types import IntLike
 from jaxspec.core.verifier import Verdict
+from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation
 from jaxspec.ops import Cutoff, Rows
 from jaxspec.ops.logits.weights import logprobs_at
 
 
-@dataclass(frozen=True)
-class Records:
-    """Which records to keep; the fields are the arguments of `generate`."""
-
-    top_logprobs: int
-    entropy: bool
-    kept_tokens: int
-
-    @staticmethod
-    def checked(
-        vocab_size: int, top_logprobs: IntLike, entropy: bool, kept_tokens: IntLike
-    ) -> "Records":
-        return Records(
-            static_int("top_logprobs", top_logprobs, 0, vocab_size),
-            flag("entropy", entropy),
-            static_int("kept_tokens", kept_tokens, 0, vocab_size),
-        )
-
-    def buffers(self, shape: tuple[int, ...]) -> dict[str, Array]:
-        """Blank fields of a `Generation` whose `tokens` have this shape."""
-        buffers = {}
-        if count := self.top_logprobs:
-            buffers["top_tokens"] = jnp.full((*shape, count), -1, jnp.int32)
-            buffers["top_logprobs"] = jnp.zeros((*shape, count), jnp.float32)
-            buffers["top_raw_logprobs"] = jnp.zeros((*shape, count), jnp.float32)
-        if self.entropy:
-            buffers["entropy"] = buffers["tempered_entropy"] = jnp.zeros(shape, jnp.float32)
-        if count := self.kept_tokens:
-            buffers["kept_tokens"] = jnp.full((*shape, count), -1, jnp.int32)
-            buffers["kept"] = jnp.zeros(shape, jnp.int32)
-        return buffers
-
-
-def keeps_logprobs(logprobs: bool, records: Records) -> bool:
-    """The argument `logprobs`, checked. The alternatives need them too."""
-    hint = ". For the N best alternatives, pass top_logprobs=N"
-    return flag("logprobs", logprobs, hint) or records.top_logprobs > 0
+def blank_records(settings: Settings, shape: tuple[int, ...]) -> dict[str, Array]:
+    """A `Generation`'s optional fields that `settings` ask for, for `tokens` of this shape."""
+    buffers = {}
+    if count := settings.top_logprobs:
+        buffers["top_tokens"] = jnp.full((*shape, count), -1, jnp.int32)
+        buffers["top_logprobs"] = jnp.zeros((*shape, count), jnp.float32)
+        buffers["top_raw_logprobs"] = jnp.zeros((*shape, count), jnp.float32)
+    if settings.entropy:
+        buffers["entropy"] = buffers["tempered_entropy"] = jnp.zeros(shape, jnp.float32)
+    if count := settings.kept_tokens:
+        buffers["kept_tokens"] = jnp.full((*shape, count), -1, jnp.int32)
+        buffers["kept"] = jnp.zeros(shape, jnp.int32)
+    return buffers
 
 
 def keeps_records(output: Generation) -> bool:
@@ -68,7 +43,7 @@ class Draws:
     Attributes:
         path: The node of each slot of the verdict.
         rows: Every node's processed logits. Those off the path are greedy, which costs least.
-        cutoff: Theirs.
+        cutoff: The filters' cutoff in each of `rows`.
         raw: The model's own logits and their cutoffs, if processors stand between.
     """
 

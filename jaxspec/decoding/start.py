@@ -1,7 +1,8 @@
 """Makes the state that the first round starts from."""
 
+import functools
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +11,18 @@ from jaxspec.core.checks import is_traced, static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.keys import request_keys
-from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
+from jaxspec.core.limits import MAX_ROWS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import Processor, ProcessorChain
+from jaxspec.core.processor import Processor, ProcessorChain, init_samples
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.turns import with_turns
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree
-from jaxspec.decoding.output import Generation, Stats
+from jaxspec.decoding.options import Options, Settings, parse_options
+from jaxspec.decoding.output import Generation, Stats, with_keys
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
-from jaxspec.decoding.records import Records, keeps_logprobs
+from jaxspec.decoding.records import blank_records
 from jaxspec.decoding.slots import repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
 from jaxspec.ops.backend import backend_scope
@@ -72,56 +74,84 @@ def init(
         prefill_chunk_size: How many tokens of each prompt one pass of prefill takes.
         backend: `"xla"` keeps the models' attention and caches off the kernels during prefill.
     """
-    decoder = as_decoder(model, drafter, processors).held()
-    records = Records.checked(model.vocab_size, top_logprobs, entropy, kept_tokens)
+    decoder = as_decoder(model, drafter, processors, backend=backend).held()
+    options = Options(
+        num_samples=num_samples,
+        logprobs=logprobs,
+        top_logprobs=top_logprobs,
+        entropy=entropy,
+        kept_tokens=kept_tokens,
+        capacity=capacity,
+        prompt_capacity=prompt_capacity,
+        prefill_chunk_size=prefill_chunk_size,
+    )
+    settings = parse_options("init", options, decoder)
+    return first_state(key, decoder, prompts, params, max_new_tokens, stop, settings)
+
+
+def first_state(
+    key: KeyLike,
+    decoder: Decoder,
+    prompts: Prompts,
+    params: SamplingParams | None,
+    max_new_tokens: PerRowInt,
+    stop: Stop | None,
+    settings: Settings,
+) -> DecodingState:
+    """`init`, with the decoder and the settings already checked."""
+    model, num_samples = decoder.model, settings.num_samples
     sequences = Sequences.start(
         prompts,
         max_new_tokens,
-        logprobs=keeps_logprobs(logprobs, records),
-        capacity=capacity,
-        prompt_capacity=prompt_capacity,
+        logprobs=settings.logprobs,
+        capacity=settings.capacity,
+        prompt_capacity=settings.prompt_capacity,
         vocab_size=model.vocab_size,
         context_length=model.context_length,
     )
     params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
-    num_samples = static_int("num_samples", num_samples, 1, MAX_ROWS // len(sequences.tokens))
-    chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
+    static_int("num_samples", num_samples, 1, MAX_ROWS // len(sequences.tokens))
 
-    # Apart from prefill, so that settings of a new shape do not compile the model again.
-    outline = Outline.of(decoder)
-    state = _blank_state(key, sequences, params, stop, decoder.processors, outline, records)
-    with backend_scope(backend):
-        cache, drafter_state = _prefill(decoder.model, sequences, drafter, chunk_size)
-    state = _beside(cache, state)
+    # A program apart from prefill, so that a `Stop` of a new shape does not compile the model.
+    chain = decoder.processors if num_samples == 1 else ProcessorChain()
+    state = _blank_state(key, sequences, params, stop, chain, settings)
+    cache, drafter_state = prefilled(decoder, sequences, settings)
+    state = replace(_beside(cache, state), _kinds=decoder.kinds)
     state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
-    if num_samples == 1:
-        return state
-    return replace(repeat_rows(state, num_samples), keys=sample_keys(state.keys, num_samples))
+    if num_samples > 1:
+        state = _samples(state, sequences, decoder.processors, settings)
+    if decoder.processors.takes_keys:
+        state = replace(state, output=with_keys(state.output, state.keys))
+    return state
+
+
+@functools.partial(jit_with_state, static_argnames="settings")
+def _samples(
+    state: DecodingState, sequences: Sequences, chain: ProcessorChain, settings: Settings
+) -> DecodingState:
+    """Each row once for every sample, each with its own key and processors' states."""
+    keys = sample_keys(state.keys, settings.num_samples)
+    states = init_samples(chain, sequences, state.stop, settings.vocab_size, keys)
+    samples = replace(repeat_rows(state, settings.num_samples), keys=keys, processor_states=states)
+    return vary(samples, varying_axes(state))
+
+
+def prefilled(decoder: Decoder, sequences: Sequences, settings: Settings) -> tuple[PyTree, PyTree]:
+    """The model's cache and the drafter's state, after all but the last token of each row."""
+    with backend_scope(decoder.backend):
+        return _prefill(decoder.model, sequences, decoder.drafter, settings.prefill_chunk_size)
 
 
 _prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
 
 
 def _beside(cache: PyTree, state: DecodingState) -> DecodingState:
-    """Committed to the cache's device, as after a round. Else the second call compiles again."""
+    """`state` on the cache's device. A round returns it there, and a change would recompile."""
     leaf = next(iter(jax.tree.leaves(cache)), None)
     if not isinstance(leaf, jax.Array) or is_traced((leaf, state)) or not leaf.committed:
         return state
     is_on_one = isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
     return jax.device_put(state, leaf.sharding) if is_on_one else state
-
-
-@dataclass(frozen=True)
-class Outline:
-    """What a blank state needs of a `Decoder`, whose weights are slow to pass to `jit`."""
-
-    vocab_size: int
-    max_depth: int
-    kinds: tuple[str, ...]
-
-    @staticmethod
-    def of(decoder: Decoder) -> "Outline":
-        return Outline(decoder.model.vocab_size, decoder.max_depth, decoder.kinds)
 
 
 def blank_state(
@@ -130,26 +160,27 @@ def blank_state(
     params: SamplingParams,
     stop: Stop,
     processors: ProcessorChain,
-    outline: Outline,
-    records: Records,
+    settings: Settings,
 ) -> DecodingState:
-    """The state before the first round, but for the cache and the drafter's state."""
+    """The state before the first round, without the cache and the drafter's state."""
     batch_size = len(sequences.tokens)
-    by_depth = jnp.zeros((batch_size, outline.max_depth), jnp.int32)
+    by_depth = jnp.zeros((batch_size, settings.max_depth), jnp.int32)
     stats = Stats(jnp.zeros(batch_size, jnp.int32), by_depth, by_depth)
-    stop = stop.broadcast(batch_size)
+    keys, stop = request_keys(key, batch_size), stop.broadcast(batch_size)
     return DecodingState(
         output=Generation(
-            **vars(with_turns(sequences)), stats=stats, **records.buffers(sequences.tokens.shape)
+            **vars(with_turns(sequences)),
+            stats=stats,
+            **blank_records(settings, sequences.tokens.shape),
         ),
-        keys=request_keys(key, batch_size),
+        keys=keys,
         params=params.broadcast((batch_size,)),
         stop=stop,
         cache=None,
         drafter_state=None,
-        processor_states=processors.init(sequences, stop, outline.vocab_size),
-        _kinds=outline.kinds,
+        processor_states=processors.init(sequences, stop, settings.vocab_size, keys),
+        _kinds=(),
     )
 
 
-_blank_state = jit_with_state(blank_state, "sequences", static_argnames=("outline", "records"))
+_blank_state = jit_with_state(blank_state, "sequences", static_argnames="settings")

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import ParamSpec, TypeVar, Unpack
 
 import jax
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
 from jaxspec.core.drafter import Drafter, check_drafter
 from jaxspec.core.jax_utils.flattened import flattened
@@ -19,8 +19,9 @@ from jaxspec.core.protocols import check_protocol
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.core.verifier import Verifier
+from jaxspec.decoding.draft_length import Length, LengthController, length_controller
 from jaxspec.decoding.output import Generation
-from jaxspec.drafters.adaptive import Adaptive
+from jaxspec.ops.backend import backend_scope, check_backend, choose_backend
 from jaxspec.speculation.verifiers import RULES, VERIFIERS
 
 P = ParamSpec("P")
@@ -74,26 +75,42 @@ class Decoder:
         return 0 if self.drafter is None else self.drafter.max_depth
 
     @property
+    def controller(self) -> LengthController:
+        """What chooses each round's draft length."""
+        return length_controller(self.drafter)
+
+    @property
     def kinds(self) -> tuple[str, ...]:
         """The class names of the parts that keep a state: any drafter, then the processors."""
-        parts = (self.drafter, *self.processors.processors)
-        return tuple(_kind(part) for part in parts if part is not None)
+        processors = self.processors.processors
+        return *self.controller.names, *(type(each).__name__ for each in processors)
 
     def held(self) -> "Decoder":
-        """For many calls of `jit`, which then need not each take the model apart."""
+        """A copy whose model is flattened once, and not by each of many calls of `jit`."""
         return replace(self, model=flattened(self.model))
 
+    def at_length(self, length: Length) -> "Decoder":
+        """The decoder of a round at one of the controller's lengths."""
+        fixed = replace(self, drafter=length.drafter)
+        # Without drafts, every verifier that has a name is a plain draw.
+        return fixed if fixed.max_depth else replace(fixed, verifier=self.verifier and "match")
 
-def _kind(part: object) -> str:
-    name = type(part).__name__
-    return f"{name}({_kind(part.drafter)})" if isinstance(part, Adaptive) else name
+    def prepared(
+        self, state: DecodingState, rows: Bool[Array, " B"], choice: Array
+    ) -> DecodingState:
+        """`state`, with `rows` ready for rounds at the length that the controller chose."""
+        with backend_scope(self.backend):
+            own = self.controller.prepare(
+                state.drafter_state, self.model, state.output, rows, choice
+            )
+        return replace(state, drafter_state=own)
 
 
 def jit_with_state(
     function: Callable[P, T], like: str = "state", **options: Unpack[JitOptions]
 ) -> Callable[P, T]:
     """`jax.jit`, for a function that returns a state, which is split as the argument `like` is."""
-    # Explicit axes would need a layout for these, and any but XLA's own would move them each call.
+    # These stay on automatic axes: in any layout but XLA's own, each call would move them.
     wide = ("cache", "drafter_state", "processor_states", "logits")
     return jit_on_mesh([like], opaque=wide, **options)(function)
 
@@ -111,11 +128,12 @@ def as_decoder(
         check_drafter(drafter)
     if not isinstance(backend, str):
         raise TypeError(f"backend must be 'auto', 'xla' or 'pallas'; got {backend!r}")
+    check_available(backend)
     chain = as_processors(processors, model.vocab_size)
     name = next((name for name, known in VERIFIERS.items() if verifier is known), verifier)
     if isinstance(name, str) and name in RULES:
-        is_plain_text = drafter is None or (name == "auto" and isinstance(drafter, Adaptive))
-        return Decoder(model, drafter, chain, None, "match" if is_plain_text else name, backend)
+        name = length_controller(drafter).default_verifier if name == "auto" else name
+        return Decoder(model, drafter, chain, None, "match" if drafter is None else name, backend)
     if not callable(verifier):
         error = ValueError if isinstance(verifier, str) else TypeError
         names = ", ".join(map(repr, RULES))
@@ -123,6 +141,13 @@ def as_decoder(
     if jax.tree_util.all_leaves([verifier]):
         verifier = jax.tree_util.Partial(verifier)
     return Decoder(model, drafter, chain, verifier, None, backend)
+
+
+def check_available(backend: Backend) -> None:
+    """Raises for an unknown backend, and for `"pallas"` where the kernels cannot run."""
+    check_backend(backend)
+    if backend == "pallas":
+        choose_backend(backend)
 
 
 def check_state(state: DecodingState, decoder: Decoder) -> None:

@@ -15,11 +15,8 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, PerRowBool
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.adaptive import at_each_length, caught_up, choose_length
-from jaxspec.decoding.loop import priced_on_copy
 from jaxspec.decoding.round import Round, run_round
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
-from jaxspec.drafters.adaptive import Adaptive
 
 
 def step(
@@ -35,7 +32,8 @@ def step(
     """Runs one round. Under your own `jit`, donate `state` to update the cache in place.
 
     With an `Adaptive` drafter, the tree and the verdict are padded to its greatest length, and the
-    tree has no `logits` or `params`.
+    tree has no `logits` or `params`. A step times nothing, so give that drafter the `costs` from
+    `measure_costs`. Without them, it takes each draft to cost a tenth of a plain round.
 
     Args:
         state: From `init`, or from an earlier step.
@@ -49,16 +47,16 @@ def step(
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     check_state(state, decoder)
     active = setting("active", active, bool)
-    return _step(priced_on_copy(decoder, state), state, active)
+    return _step(decoder, state, active)
 
 
 @jit_with_state
 def _step(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
-    if not isinstance(decoder.drafter, Adaptive):
-        return run_round(decoder, state, active)
-    rows = per_row("active", active, state.output.lengths.shape)
-    choice = choose_length(decoder, state, rows, refilled=False)
-    decoders, depth = at_each_length(decoder), decoder.max_depth
+    controller, rows = decoder.controller, per_row("active", active, state.output.lengths.shape)
+    choice = controller.choose(state.drafter_state, state.output, rows, refilled=False)
+    if choice is None:
+        return run_round(decoder, state, rows)
+    decoders, depth = [*map(decoder.at_length, controller.lengths)], decoder.max_depth
     longest = jax.eval_shape(functools.partial(run_round, decoders[-1]), state, rows).tree
 
     def run(decoder: Decoder, state: DecodingState) -> Round:
@@ -69,11 +67,11 @@ def _step(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
         return vary(padded, varying_axes(state))
 
     branches = [functools.partial(run, each) for each in decoders]
-    return jax.lax.switch(choice, branches, caught_up(decoder, state, rows, choice))
+    return jax.lax.switch(choice, branches, decoder.prepared(state, rows, choice))
 
 
 def _padded(leaf: Array, size: int) -> Array:
-    """Along its second axis, if any: ids with -1, and log-probs with 0."""
+    """`leaf` padded along its second axis, if any: ids with -1, and log-probs with 0."""
     if leaf.ndim == 1:
         return leaf
     blank = 0 if jnp.issubdtype(leaf.dtype, jnp.floating) else -1

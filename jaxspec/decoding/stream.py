@@ -1,6 +1,7 @@
 """Generation that yields tokens as they come."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from typing import Unpack
 
 import numpy as np
@@ -12,11 +13,13 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, KeyLike, PerRowInt, Prompts
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.loop import priced_in_place, run_in_place
-from jaxspec.decoding.options import Options, check_options
+from jaxspec.decoding.costs import with_costs
+from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.options import Options, Settings, parse_options
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
-from jaxspec.decoding.start import init
+from jaxspec.decoding.start import first_state, prefilled
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
+from jaxspec.decoding.weights import WeightWatch
 from jaxspec.text.streaming import as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -39,43 +42,41 @@ def stream(
 ) -> Iterator[Chunk]:
     """`generate`, yielding a `Chunk` for each running row after each round.
 
-    It gives the same tokens for the same arguments, and returns to the host once a round.
+    It gives the same tokens for the same arguments, and returns to the host once a round. If the
+    weights are updated in place meanwhile, the rows are prefilled again and go on with those.
 
     Args:
         tokenizer: If given, chunks have text, which never splits a character.
         stop_strings: A row ends with the token that completes the first of these in its decoded
             text, and its text ends with that string.
     """
-    check_options("stream", options)
     decoder = as_decoder(model, drafter, processors, verifier, backend).held()
+    settings = parse_options("stream", options, decoder)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
-    state = init(
-        key,
-        decoder.model,
-        prompts,
-        params,
-        max_new_tokens=max_new_tokens,
-        drafter=drafter,
-        processors=decoder.processors,
-        stop=stop,
-        backend=backend,
-        **options,
-    )
+    state = first_state(key, decoder, prompts, params, max_new_tokens, stop, settings)
     ids, lengths = np.array(state.output.prompts), np.array(state.output.prompt_lengths)
     readers = {
         row: RowReader(row, tokenizer, stop_strings, ids[row, :length])
         for row, length in enumerate(lengths)
     }
-    return _chunks(decoder, state, readers)
+    return _chunks(decoder, state, readers, settings, WeightWatch(decoder.model))
 
 
 def _chunks(
-    decoder: Decoder, state: DecodingState, readers: dict[int, RowReader]
+    decoder: Decoder,
+    state: DecodingState,
+    readers: dict[int, RowReader],
+    settings: Settings,
+    weights: WeightWatch,
 ) -> Iterator[Chunk]:
     rows = np.arange(len(readers))
-    decoder, state = priced_in_place(decoder, state)  # Looked up once, not each round.
+    decoder, state = with_costs(decoder, state, run_in_place)
     while readers:
-        state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1, 0)
+        if weights.has_changed():
+            state = replace(state, cache=None, drafter_state=None)  # Frees their memory first.
+            cache, drafter_state = prefilled(decoder, state.output, settings)
+            state = replace(state, cache=cache, drafter_state=drafter_state)
+        state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1)
         snapshot = Snapshot.of(state.output)
         for row in list(readers):
             chunk = readers[row].read(snapshot, state.output)

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING, NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.drafter import (
@@ -18,13 +19,127 @@ from jaxspec.core.drafter import (
     target_layers,
 )
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.core.model import Model
+from jaxspec.core.jax_utils.rows import gather, put, select
+from jaxspec.core.model import Model, ModelOutput, causal_inputs
+from jaxspec.core.protocols import HasConfidences, Shortens, implements
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, FloatArrayLike, FloatLike, IntLike, PyTree
-from jaxspec.drafters.shared.acceptance import Acceptance
-from jaxspec.drafters.shared.backlog import Backlog
 from jaxspec.drafters.shared.settings import static
+
+_HALF_LIFE = 64
+"""After this many tokens, a count of drafts weighs half."""
+# Counts fade towards an optimistic prior, so a length that could pay is tried again now and then.
+_PRIOR_ACCEPTANCE, _PRIOR_COUNT = 0.8, 2.0
+_BATCH_PRIOR_COUNT = 16.0
+"""Until a row has had this many trials, the batch's rate counts for more than its own."""
+_CONFIDENCE_COUNT = 0.5
+"""A drafter's own confidence in a draft that was never tested counts as this much of a trial."""
+_BACKLOG_STATES = 32
+
+
+class Acceptance(NamedTuple):
+    """Each row's recent drafts by depth: how many were tested, and how many were accepted."""
+
+    tried: Float[Array, "B K"]
+    passed: Float[Array, "B K"]
+
+    @staticmethod
+    def empty(batch_size: int, max_depth: int) -> "Acceptance":
+        return Acceptance(*jnp.zeros((2, batch_size, max_depth), jnp.float32))
+
+    def after(
+        self, emitted: Int[Array, " B"], length: int, confidences: Float[Array, "B L"] | None = None
+    ) -> "Acceptance":
+        """The counts after a round of `length` drafts. Confidences stand in for untested ones."""
+        depths, count = jnp.arange(1, self.tried.shape[1] + 1), emitted[:, None]
+        drafted = (depths <= length) & (count > 0)
+        tried, passed = (jnp.float32(drafted & each) for each in (depths <= count, depths < count))
+        if confidences is not None:
+            weights = jnp.float32(drafted & (depths > count)) * _CONFIDENCE_COUNT
+            chances = jnp.clip(jnp.nan_to_num(jnp.float32(confidences)), 0, 1)
+            chances = jnp.pad(chances, ((0, 0), (0, len(depths) - length)))
+            tried, passed = tried + weights, passed + weights * chances
+        kept = jnp.exp2(jnp.float32(count) / -_HALF_LIFE)
+        return Acceptance(self.tried * kept + tried, self.passed * kept + passed)
+
+    def tokens_per_round(self, rows: Bool[Array, " B"]) -> Float[Array, "B K1"]:
+        """Each row's expected tokens at each length from 0, given its counts and all `rows`'."""
+        tried, passed = (counts.sum(axis=0, where=rows[:, None]) for counts in self)
+        first = (passed[:1] + _PRIOR_COUNT * _PRIOR_ACCEPTANCE) / (tried[:1] + _PRIOR_COUNT)
+        # A depth that is seldom reached is taken to be like the first.
+        deeper = (passed[1:] + _PRIOR_COUNT * first) / (tried[1:] + _PRIOR_COUNT)
+        usual = jnp.concatenate([first, deeper])
+        own = (self.passed + _BATCH_PRIOR_COUNT * usual) / (self.tried + _BATCH_PRIOR_COUNT)
+        return jnp.cumsum(jnp.cumprod(jnp.pad(own, ((0, 0), (1, 0)), constant_values=1), 1), 1)
+
+
+def fastest(
+    yields: Float[Array, "B L"],
+    costs: Float[Array, " L"],
+    remaining: Int[Array, " B"],
+    refilled: Bool[Array, ""],
+) -> Int[Array, ""]:
+    """The index of the length that should finish soonest; with no running row, the cheapest.
+
+    A batch takes as long as its slowest row, so speculation pays more as the rows get fewer. Where
+    a finished row is `refilled`, the tokens of all rows count instead.
+
+    Args:
+        yields: Each row's tokens a round at each length.
+        remaining: The tokens that each row has yet to make; 0 for one that does not run.
+    """
+    remaining = jnp.float32(remaining)[:, None]
+    slowest_rounds = jnp.maximum(remaining / yields, 1).max(axis=0)
+    rounds_per_token = 1 / jnp.minimum(yields, remaining).sum(axis=0)
+    return jnp.argmin(costs * jnp.where(refilled, rounds_per_token, slowest_rounds)).astype(
+        jnp.int32
+    )
+
+
+class Backlog(NamedTuple):
+    """What the drafter missed while the length was 0, and must read before it drafts again.
+
+    Attributes:
+        missed: The number of tokens.
+        states: The target's hidden states at the latest `W` of them, each `[B, W, D]`: the head's
+            input, and then the drafter's layers. Position `t` is in slot `t % W`.
+    """
+
+    missed: Int[Array, " B"]
+    states: tuple[Array, ...]
+
+    @staticmethod
+    def empty(drafter: Drafter, target: Model, batch_size: int) -> "Backlog":
+        def run(token: Array) -> ModelOutput:
+            return target.forward(*causal_inputs(target, token), layers=target_layers(drafter))
+
+        output = jax.eval_shape(run, jax.ShapeDtypeStruct((1, 1), jnp.int32))
+        shape = batch_size, _BACKLOG_STATES if reads_prompt_states(drafter) else 1
+        states = (output.hidden, *output.layers)
+        blank = tuple(jnp.zeros(shape + each.shape[2:], each.dtype) for each in states)
+        return Backlog(jnp.zeros(batch_size, jnp.int32), blank)
+
+    def with_missed(self, seen: TargetPass, count: Int[Array, " B"]) -> "Backlog":
+        """The backlog with the first `count` nodes of `seen.path` added."""
+        size = self.states[0].shape[1]
+        steps = count[:, None] - 1 - jnp.arange(min(size, seen.path.shape[1]))
+        nodes = gather(seen.path, steps)
+        slots = jnp.where(steps >= 0, gather(seen.positions, nodes) % size, size)
+        fresh = gather((seen.hidden, *seen.layers), nodes)
+        states = (put(old, slots, new) for old, new in zip(self.states, fresh, strict=True))
+        return Backlog(self.missed + count, tuple(states))
+
+    def output_at(self, positions: Int[Array, "B N"], end: Int[Array, " B"]) -> ModelOutput:
+        """The target's states at `positions`: zeros for all but the last `W` before `end`."""
+        size = self.states[0].shape[1]
+        found = gather(self.states, positions % size)
+        is_recent = positions >= end[:, None] - size
+        hidden, *layers = select(is_recent, found, jax.tree.map(jnp.zeros_like, found))
+        return ModelOutput(hidden, None, tuple(layers))
+
+    def cleared(self, rows: Bool[Array, " B"]) -> "Backlog":
+        return self._replace(missed=jnp.where(rows, 0, self.missed))
 
 
 class AdaptiveState(NamedTuple):
@@ -43,11 +158,12 @@ class Adaptive:
     Under `"rejection"` and `"block"` the distribution is exact, but the text is not reproducible.
 
     Attributes:
-        drafter: At its greatest length. One that has no `shortened(length)` runs whole or rests.
+        drafter: At its greatest length. One that has no `shortened(length)` runs at that
+            length or at 0.
         lengths: Those to choose from, each of which compiles a round. By default 0, and a quarter,
             a half and all of the drafter's `max_depth`.
         costs: A round's time at each length, in any unit: a dict by length, or a list in the order
-            of `lengths`. If None, the first call at each shape measures them, outside `jit`.
+            of `lengths`. If None, the first loop at each shape measures them, outside `jit`.
     """
 
     drafter: Drafter
@@ -110,20 +226,21 @@ class Adaptive:
         return state._replace(inner=self.drafter.prefill(state.inner, target, seen))
 
     def propose(self, state: AdaptiveState, context: DraftContext) -> DraftTree:
-        """At the greatest length. It is the library's loops that choose others."""
+        """Drafts at the greatest length. Only the library's loops choose shorter ones."""
         return self.drafter.propose(state.inner, context)
 
     def update(
         self, state: AdaptiveState, target: Model, tree: DraftTree, seen: TargetPass
     ) -> AdaptiveState:
-        confidences = getattr(self.drafter, "confidences", lambda _: None)(tree)
+        drafter = self.drafter
+        confidences = drafter.confidences(tree) if implements(drafter, HasConfidences) else None
         return state._replace(
             inner=self.drafter.update(state.inner, target, tree, seen),
             acceptance=state.acceptance.after(seen.count, self.max_depth, confidences),
         )
 
     def _checked_lengths(self, given: object) -> tuple[int, ...]:
-        most, can_shorten = self.max_depth, hasattr(self.drafter, "shortened")
+        most, can_shorten = self.max_depth, implements(self.drafter, Shortens)
         if given is None:
             given = sorted({0, most // 4, most // 2, most} if can_shorten else {0, most})
         if not isinstance(given, list | tuple | range):
@@ -139,7 +256,7 @@ class Adaptive:
         return lengths
 
 
-class Resting(NamedTuple):
+class _NoDrafts(NamedTuple):
     """An `Adaptive` at length 0, for one round. Its drafter does no work."""
 
     target_layers: tuple[int, ...]
@@ -158,7 +275,7 @@ class Resting(NamedTuple):
 def at_length(adaptive: Adaptive, length: int) -> PyTree:
     """What proposes and updates in a round of that length. All lengths share one state."""
     if length == 0:
-        return Resting(adaptive.target_layers)
+        return _NoDrafts(adaptive.target_layers)
     if length == adaptive.max_depth:
         return adaptive
     drafter: PyTree = adaptive.drafter

@@ -1,25 +1,40 @@
 """A batch on the device, whose slots jobs join and leave."""
 
-from collections.abc import Sequence
+import functools
+from collections import defaultdict
+from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import replace
 
 import jax
 import numpy as np
 
-from jaxspec.core.jax_utils.rows import take_row
+from jaxspec.core.jax_utils.rows import map_nodes, take_row
+from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import ProcessorChain
+from jaxspec.core.stop import Stop
+from jaxspec.core.types import AnyArray, PyTree
+from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.options import Settings
+from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Snapshot, fetch_row
 from jaxspec.decoding.slots import put_in_place, repeat_rows, with_room
-from jaxspec.decoding.start import Outline
-from jaxspec.decoding.state import Decoder, DecodingState
+from jaxspec.decoding.start import blank_state
+from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
 from jaxspec.ops.backend import backend_scope
 from jaxspec.scheduling.caches import SlotCaches
-from jaxspec.scheduling.fresh_rows import RowOptions, fresh_rows
-from jaxspec.scheduling.jobs import Job
+from jaxspec.scheduling.jobs import (
+    ROWS_AT_ONCE,
+    Histories,
+    Job,
+    Layout,
+    Prefill,
+    in_groups,
+    job_keys,
+)
 from jaxspec.scheduling.kinds import batch_chain
-from jaxspec.scheduling.layout import Layout
 
-_BYTES_A_FETCH = 2**22
+_BYTES_PER_FETCH = 2**22
 """Fetching one row takes about as long as a transfer of this size."""
 
 
@@ -28,10 +43,11 @@ class Batch:
 
     Attributes:
         jobs: By slot.
+        is_busy: Whether rounds were launched and not yet collected.
     """
 
-    def __init__(self, size: int, layout: Layout, options: RowOptions, caches: SlotCaches) -> None:
-        self.size, self.layout, self._options, self._caches = size, layout, options, caches
+    def __init__(self, size: int, layout: Layout, settings: Settings, caches: SlotCaches) -> None:
+        self.size, self.layout, self._settings, self._caches = size, layout, settings, caches
         self.jobs: dict[int, Job] = {}
         self.is_busy = False
         self._state: DecodingState | None = None
@@ -44,20 +60,20 @@ class Batch:
         jobs = [self.jobs[slot] for slot in slots]
         with backend_scope(decoder.backend):
             self._caches.fill(decoder.model, self.layout, jobs)
-        outline = Outline.of(self._with_processors(decoder))
-        joining = dict(zip(slots, jobs, strict=True))
-        for places, rows in fresh_rows(joining, self.layout, self.size, outline, self._options):
+        for places, rows in self._first_rows(slots):
             if self._state is None:
                 self._state = repeat_rows(take_row(rows, 0), self.size)
-            # Tables grow first, since one that grew inside the call could not be donated.
+            # Tables of ids grow first, since one that grew inside the call could not be donated.
             self._state = put_in_place(with_room(self._state, rows), places, rows)
 
     def launch(self, decoder: Decoder, rounds: int, stride: int) -> None:
-        """Starts up to `rounds` rounds, which end at a multiple of `stride` after a row does."""
+        """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them."""
         assert self._state is not None
         occupied = np.isin(np.arange(self.size), list(self.jobs))
-        decoder = self._with_processors(decoder)
+        kinds = self.layout.kinds
+        decoder = replace(decoder, processors=batch_chain(kinds, kinds[0]))
         state = self._caches.lend(self._state, self.jobs)
+        decoder, state = with_costs(decoder, state, run_in_place)
         self._state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
         self.is_busy = True
 
@@ -69,23 +85,83 @@ class Batch:
         output, slots = self._state.output, list(self.jobs)
         snapshot = Snapshot.of(output)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
-        if np.count_nonzero(snapshot.finish_reason[slots]) * _BYTES_A_FETCH > size:
+        if np.count_nonzero(snapshot.finish_reason[slots]) * _BYTES_PER_FETCH > size:
             output = jax.tree.map(np.array, jax.device_get(output))
         ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output)]
         self.is_busy = False
-        return sorted(ended, key=self.jobs.__getitem__)
+        return sorted(ended, key=lambda slot: self.jobs[slot].id)
 
     def vacate(self, slot: int) -> Job:
         """Frees a slot."""
         self._caches.release(self.jobs[slot])
         return self.jobs.pop(slot)
 
-    def suspend(self, slot: int) -> Job:
+    def preempt(self, slot: int) -> Job:
         """Frees a slot, whose job can then go on from where it is."""
         assert self._state is not None
         self.jobs[slot].output = fetch_row(self._state.output, slot)
         return self.vacate(slot)
 
-    def _with_processors(self, decoder: Decoder) -> Decoder:
-        kinds = self.layout.kinds
-        return replace(decoder, processors=batch_chain(kinds, kinds[0]))
+    def _first_rows(self, slots: Sequence[int]) -> Iterator[tuple[np.ndarray, DecodingState]]:
+        """The rows of the prefilled jobs in `slots`, in groups, with each row's slot or -1."""
+        alike: dict[Hashable, list[int]] = defaultdict(list)
+        for slot in slots:
+            alike[_group_key(self.jobs[slot])].append(slot)
+        for some in alike.values():
+            for group, count in in_groups(some, min(self.size, ROWS_AT_ONCE)):
+                places = np.array([*group, *[-1] * (count - len(group))], np.int32)
+                yield places, self._rows_of([self.jobs[slot] for slot in group], count)
+                for slot in group:  # The shared row is freed when its last sample has started.
+                    self.jobs[slot].prefill = Prefill()
+
+    def _rows_of(self, jobs: Sequence[Job], count: int) -> DecodingState:
+        """A state of `count` rows, of which the first are those of `jobs`."""
+        first = jobs[0]
+        own = (
+            (job.request.key[None], np.array([job.sample]), job.request.params, job.request.stop)
+            for job in [*jobs, *[first] * (count - len(jobs))]
+        )
+        joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *own)
+        chain = batch_chain(self.layout.kinds, first.request.kind)
+        rows = _started(self.layout.histories(jobs, count), joined, chain, self._settings)
+        if first.output is not None:
+            rows = _resumed(rows, first.output, chain)
+        assert first.prefill.row is not None
+        cache, drafter_state = first.prefill.row
+        return replace(rows, cache=cache, drafter_state=drafter_state)
+
+
+def _group_key(job: Job) -> Hashable:
+    """Equal for jobs that can start in one call. One that brings arrays of its own starts alone."""
+    if job.output is not None or jax.tree.leaves(job.prefill.row):
+        return job
+    return id(job.request.kind.chain), *map(np.shape, jax.tree.leaves(job.request.stop))
+
+
+@functools.partial(jit_with_state, like="histories", static_argnames="settings")
+def _started(
+    histories: Histories,
+    own: tuple[AnyArray, AnyArray, SamplingParams, Stop],
+    chain: ProcessorChain,
+    settings: Settings,
+) -> DecodingState:
+    """Rows before their first token. `own` is each one's key, sample, parameters and stop rules."""
+
+    def one_row(histories: Histories, own: PyTree) -> DecodingState:
+        keys, samples, params, stop = own
+        keys, sequences = job_keys(keys, samples, settings), histories.started(settings.logprobs)
+        return blank_state(keys, sequences, params, stop, chain, settings)
+
+    # Each as a batch of one, which is what the processors' settings were checked for.
+    rows = map_nodes(one_row, *jax.tree.map(lambda leaf: leaf[None], (histories, own)))
+    return jax.tree.map(lambda leaf: leaf[0], rows)
+
+
+@jit_with_state
+def _resumed(state: DecodingState, saved: Generation, chain: ProcessorChain) -> DecodingState:
+    """A row that has just started, taken to the end of `saved`, whose buffers may be shorter."""
+    output = jax.tree.map(
+        lambda blank, old: blank.at[tuple(map(slice, old.shape))].set(old), state.output, saved
+    )
+    states = chain.advance_through(state.processor_states, output.tokens)
+    return replace(state, output=output, processor_states=states)

@@ -11,17 +11,16 @@ from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.state import DecodingState
-from jaxspec.scheduling.jobs import Job
-from jaxspec.scheduling.layout import ROWS_AT_ONCE, Histories, Layout, in_groups
+from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout, in_groups
 from jaxspec.scheduling.requests import CheckedRequest
 
-_TOKENS_A_PASS = 2048
+_TOKENS_PER_PASS = 2048
 
 
 class SlotCaches:
     """Each slot has a cache of its own, in its row of the state. Any model can run so.
 
-    There is then always room, so most of these steps have work only in `PagedCaches`.
+    Such a cache always has room, so most methods do nothing here. `PagedCaches` overrides them.
     """
 
     def __init__(self, batch_size: int, chunk_size: int) -> None:
@@ -39,15 +38,15 @@ class SlotCaches:
     def check(self, request: CheckedRequest) -> None:
         """Raises for a request that could never fit."""
 
-    def reserve(self, layout: Layout, job: Job) -> bool:
+    def reserve(self, model: Model, layout: Layout, job: Job) -> bool:
         """Sets room aside for a job that is to join, or says that it must wait."""
         return True
 
     def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
-        """Gives the `prefill` of each job that was just reserved its memory."""
-        lacking = {job.prefill: job for job in jobs if job.prefill.memory is None}
+        """Prefills the jobs that were just reserved, and sets each one's `prefill.row`."""
+        lacking = {job.prefill: job for job in jobs if job.prefill.row is None}
         self._prefill_all(model, layout, dict.fromkeys(lacking.values(), 0))
-        self.reused_tokens += sum(job.known for job in {*jobs} - {*lacking.values()})
+        self.reused_tokens += sum(job.cache_length for job in {*jobs} - {*lacking.values()})
 
     def extend(self, tokens: int) -> bool:
         """Makes room for each running job to gain `tokens`, or says that there is none."""
@@ -65,18 +64,18 @@ class SlotCaches:
         return state
 
     def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
-        """Takes each job from its `cached` tokens on, beside others that lack about as many."""
+        """Prefills each job after its `cached` tokens, with others that lack about as many."""
         alike: dict[tuple[int, int], list[Job]] = defaultdict(list)
-        for job in sorted(cached, key=lambda job: cached[job] - job.known):
-            size = min(self._chunk_size, bucket(job.known + 1 - cached[job]))
+        for job in sorted(cached, key=lambda job: cached[job] - job.cache_length):
+            size = min(self._chunk_size, bucket(job.cache_length + 1 - cached[job]))
             alike[size, id(job.request.drafter)].append(job)
         for (size, _), jobs in alike.items():
-            most = max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_A_PASS // size), 1)
+            most = max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_PER_PASS // size), 1)
             for group, rows in in_groups(jobs, most):
-                memory = self._prefill(model, layout.histories(group, rows), group, size)
+                filled = self._prefill(model, layout.histories(group, rows), group, size)
                 for row, job in enumerate(group):
-                    job.prefill.memory = memory if rows == 1 else take_row(memory, row)
-                lacking = [job.known - cached[job] for job in group]
+                    job.prefill.row = filled if rows == 1 else take_row(filled, row)
+                lacking = [job.cache_length - cached[job] for job in group]
                 self.prefilled_tokens += sum(lacking)
                 self.prefill_passes += -(-max(lacking) // size)
 

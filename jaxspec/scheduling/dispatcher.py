@@ -1,178 +1,257 @@
 """Decides which jobs run, and for how many rounds."""
 
 import contextlib
-import heapq
+import itertools
 import time
-from collections import deque
-from collections.abc import Iterator
+from collections import OrderedDict
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 
+from jaxspec.core.limits import bucket
 from jaxspec.core.model import Model
+from jaxspec.decoding.options import Settings
 from jaxspec.decoding.state import Decoder
+from jaxspec.decoding.weights import WeightWatch
 from jaxspec.ops.logits.xla.control import on_cpu
 from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.caches import SlotCaches
-from jaxspec.scheduling.fresh_rows import RowOptions
-from jaxspec.scheduling.jobs import Completion, Job
-from jaxspec.scheduling.layout import Layout
+from jaxspec.scheduling.jobs import Completion, Job, JobId, Layout
+from jaxspec.scheduling.kinds import Kind
+from jaxspec.scheduling.requests import CheckedRequest
 
-_SECONDS_A_CALL = 0.25
+_SECONDS_PER_CALL = 0.25
 """About how long the device runs on its own, which is how long Ctrl-C may have to wait."""
-_SLOTS_A_ROUND, _LONGEST_STRIDE = 4, 32
+_SLOTS_PER_ROUND_OF_STRIDE, _LONGEST_STRIDE = 4, 32
 _MOST_KINDS = 8
-"""In one batch, where every row pays for all."""
+"""A batch holds this many different sets of processors, since every row runs them all."""
 
 
 class Dispatcher:
-    """Jobs take slots in the order that they came, so none waits for ever.
+    """Gives jobs their slots in the order that they came, so that none waits for ever.
+
+    Every job is in `unfinished` or in `finished`. The queue, the batch and the caches can be
+    rebuilt from those two, and after an exception such as Ctrl-C they are. In no other case does
+    a call take longer because more jobs wait.
 
     Attributes:
-        waiting: A heap.
-        finished: Until they are handed out.
-        room: The `prompt_capacity` and `capacity` for the next layout, which only grow.
-        suspensions: How often a job has left its slot unfinished.
+        num_requests: How many requests have been added.
+        unfinished: The jobs that wait or run, oldest first.
+        waiting: Those of them without a slot, oldest first.
+        finished: What is yet to be handed out, in the order that it ended.
+        preemptions: How often a job has left its slot unfinished.
     """
 
     def __init__(
-        self, decoder: Decoder, batch_size: int, options: RowOptions, caches: SlotCaches
+        self, decoder: Decoder, batch_size: int, settings: Settings, caches: SlotCaches
     ) -> None:
-        self.decoder, self.caches, self._options = decoder.held(), caches, options
-        self.batch = Batch(batch_size, Layout(0, 0, ()), options, caches)
-        self.waiting: list[Job] = []
-        self.finished: deque[Job | Completion] = deque()
-        self.room: tuple[int, int] = 0, 0
-        self.suspensions = 0
+        self.decoder, self.caches, self._settings = decoder, caches, settings
+        self.batch = Batch(batch_size, Layout(0, 0, ()), settings, caches)
+        self.num_requests = self.preemptions = 0
+        self.unfinished: dict[JobId, Job] = {}
+        self.waiting: OrderedDict[JobId, Job] = OrderedDict()
+        self.finished: OrderedDict[JobId, Job | Completion] = OrderedDict()
+        self._capacities = 0, 0  # For prompts and for new tokens in the next layout.
+        self._newest_started = -1  # The highest index of a request that has had a slot.
         self._rounds = self._stride = _stride(batch_size)
+        self._weights = WeightWatch(decoder.model)
+        self._is_consistent = True
 
-    @property
-    def has_work(self) -> bool:
-        return bool(self.waiting or self.batch.jobs)
+    def add(self, request: CheckedRequest, jobs: Sequence[Job]) -> None:
+        """Queues the next request. It counts for the capacities even if it has no `jobs`."""
+        with self._changing():
+            settings, (prompt_capacity, capacity) = self._settings, self._capacities
+            self._capacities = (
+                max(prompt_capacity, settings.prompt_capacity or bucket(len(request.prompt))),
+                max(capacity, settings.capacity or bucket(request.max_new_tokens)),
+            )
+            for job in jobs:
+                self.unfinished[job.id] = self.waiting[job.id] = job
+            self.num_requests += 1
 
-    def enqueue(self, job: Job) -> None:
-        heapq.heappush(self.waiting, job)
+    def add_refused(self, completions: Sequence[Completion]) -> None:
+        """Counts the next request, which is not run and has these `completions`."""
+        with self._changing():
+            self.finished.update(((each.index, each.sample), each) for each in completions)
+            self.num_requests += 1
+
+    def cancel(self, index: int) -> bool:
+        """Forgets the jobs of a request, and tells whether there were any."""
+        ids = [(index, sample) for sample in range(self._settings.num_samples)]
+        with self._changing():
+            if any(each in self.unfinished and each not in self.waiting for each in ids):
+                self._collect()
+                for slot in [slot for slot, job in self.batch.jobs.items() if job.index == index]:
+                    self.batch.vacate(slot)
+            tables = self.waiting, self.unfinished, self.finished
+            removed = [table.pop(each) for each in ids for table in tables if each in table]
+        return bool(removed)
+
+    def set_model(self, model: Model) -> None:
+        """Goes on with other weights."""
+        with self._changing():
+            self._drop_caches()
+            decoder = replace(self.decoder, model=model).held()
+            self.decoder, self._weights = decoder, WeightWatch(decoder.model)
 
     def run_until_one_ends(self) -> None:
-        """It leaves a round running, for the host to hand out results and take requests in."""
-        with self._recovering():
+        """Runs until a job has finished, then launches a round to run while the host works."""
+        with self._changing():
+            self._follow_weights()
             self._collect()
-            while self.has_work and not self.finished:
+            while self.unfinished and not self.finished:
                 start = time.perf_counter()
                 rounds = self._launch(self._rounds)
                 self._collect()
                 ran_them_all = rounds == self._rounds and not self.finished
                 paced = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
                 self._rounds = max(paced, self._stride)
-            if self.has_work:
+            if self.unfinished:
                 self._launch(1)
 
     def run_one_round(self) -> None:
-        with self._recovering():
-            if self.has_work and not self.batch.is_busy:
+        """Waits for the round in flight, or for a new one if there is none."""
+        with self._changing():
+            self._follow_weights()
+            if self.unfinished and not self.batch.is_busy:
                 self._launch(1)
             self._collect()
 
-    def cancel(self, index: int) -> bool:
-        """Forgets the jobs of a request, and tells whether there were any."""
-        with self._recovering():
-            self._collect()
-        slots = [slot for slot, job in self.batch.jobs.items() if job.index == index]
-        for slot in slots:
-            self.batch.vacate(slot)
-        before = len(self.waiting) + len(self.finished)
-        self.waiting = sorted(job for job in self.waiting if job.index != index)
-        self.finished = deque(each for each in self.finished if each.index != index)
-        return bool(slots) or len(self.waiting) + len(self.finished) < before
+    def recover(self) -> None:
+        """If a change was cut short, starts all unfinished jobs again, with empty caches.
 
-    def set_model(self, model: Model) -> None:
-        with self._recovering():
-            # A job that got its slot only for the round that runs ahead has not begun, as the
-            # caller sees it, so all its tokens are to come from the new weights.
-            for slot in [slot for slot, job in self.batch.jobs.items() if not len(job.drawn)]:
-                self.enqueue(self.batch.vacate(slot))
-            self._collect()
-            self._suspend_all()
-            self.caches.clear()
-            self.decoder = replace(self.decoder, model=model).held()
+        That change may have consumed the batch's state. This method may be cut short too.
+        """
+        if self._is_consistent:
+            return
+        for table in (self.unfinished, self.finished):  # Undoes half of an `add`.
+            for job_id in [job_id for job_id in table if job_id[0] >= self.num_requests]:
+                del table[job_id]
+        for job_id in self.finished:
+            self.unfinished.pop(job_id, None)
+        for job in self.unfinished.values():
+            job.restart()
+        self.waiting = OrderedDict(self.unfinished)
+        self.batch = Batch(self.batch.size, self.batch.layout, self._settings, self.caches)
+        self.caches.clear()
+        self._weights = WeightWatch(self.decoder.model)
+        self._is_consistent = True
+
+    @contextlib.contextmanager
+    def _changing(self) -> Iterator[None]:
+        """Surrounds every change. It has no handler, which a second Ctrl-C could interrupt."""
+        self.recover()
+        self._is_consistent = False
+        yield
+        self._is_consistent = True
+
+    def _follow_weights(self) -> None:
+        if self._weights.has_changed():
+            self._drop_caches()
+
+    def _drop_caches(self) -> None:
+        """Preempts every job, and forgets all that the weights so far have computed."""
+        # A job that got its slot only for the round in flight has not begun, as the caller sees
+        # it. So that round is discarded, and all of the job's tokens come from the new weights.
+        slots = [slot for slot, job in self.batch.jobs.items() if not len(job.drawn)]
+        not_begun = [*map(self.batch.vacate, slots)]
+        self._collect()
+        self._requeue([*not_begun, *map(self._preempt, list(self.batch.jobs))])
+        self._forget_prefills()
+        self.caches.clear()
 
     def _launch(self, rounds: int) -> int:
         """Fills the free slots and starts up to `rounds` rounds. Returns how many."""
         self._admit()
-        if any(job.request.stop_strings for job in self.batch.jobs.values()):
+        jobs = self.batch.jobs
+        if any(job.request.stop_strings for job in jobs.values()):
             rounds = 1
-        # Any job fits the pool on its own, so this ends, and the oldest always goes on.
+        # Any job fits the pool on its own, so this loop ends, and the oldest job always goes on.
         while not self.caches.extend(rounds * (self.decoder.max_depth + 1)):
             if rounds > 1:
                 rounds //= 2
             else:
-                self._suspend(max(self.batch.jobs, key=self.batch.jobs.__getitem__))
+                self._requeue([self._preempt(max(jobs, key=lambda slot: jobs[slot].id))])
         self.batch.launch(self.decoder, rounds, self._stride)
         return rounds
 
     def _collect(self) -> None:
         for slot in self.batch.collect():
-            self.finished.append(self.batch.vacate(slot))
+            job = self.batch.vacate(slot)
+            self.finished[job.id] = job
+            del self.unfinished[job.id]
 
     def _admit(self) -> None:
         free = self.batch.size - len(self.batch.jobs)
-        if not all(map(self.batch.layout.fits, heapq.nsmallest(free, self.waiting))):
+        if not all(map(self.batch.layout.fits, itertools.islice(self.waiting.values(), free))):
             self._lay_out_anew()
-        batch, taken = self.batch, []
+        batch, model, taken = self.batch, self.decoder.model, []
         for slot in batch.free_slots()[: len(self.waiting)]:
-            first = self.waiting[0]
-            if not (batch.layout.fits(first) and self.caches.reserve(batch.layout, first)):
+            job = next(iter(self.waiting.values()))
+            if not (batch.layout.fits(job) and self.caches.reserve(model, batch.layout, job)):
                 break
-            batch.jobs[slot] = heapq.heappop(self.waiting)
+            batch.jobs[slot] = self.waiting.pop(job.id)
+            self._newest_started = max(self._newest_started, job.index)
             taken.append(slot)
         if taken:
             batch.start(self.decoder, taken)
 
     def _lay_out_anew(self) -> None:
-        """Makes room for all that wait, but for kinds past the limit, which need an empty batch."""
-        old, wanted = self.batch.layout, [job.request.kind for job in sorted(self.waiting)]
-        kinds = [*dict.fromkeys([*old.kinds, *wanted])]
-        if len(kinds) > _MOST_KINDS and not self.batch.jobs:
-            kinds = [*dict.fromkeys(wanted)]
-        layout = Layout(*self.room, tuple(kinds[:_MOST_KINDS]))
+        """Makes room for the waiting jobs. Kinds past the limit wait until the batch is empty."""
+        old = self.batch.layout
+
+        def wanted() -> Iterator[Kind]:
+            return (job.request.kind for job in self.waiting.values())
+
+        room = _MOST_KINDS if self.batch.jobs else _MOST_KINDS + 1
+        kinds = _first_distinct(itertools.chain(old.kinds, wanted()), room)
+        if len(kinds) > _MOST_KINDS:
+            kinds = _first_distinct(wanted(), _MOST_KINDS)
+        layout = Layout(*self._capacities, kinds)
         if layout != old:
-            self._suspend_all()
-            self.batch = Batch(self.batch.size, layout, self._options, self.caches)
+            self._requeue([*map(self._preempt, list(self.batch.jobs))])
+            self._forget_prefills()
+            self.batch = Batch(self.batch.size, layout, self._settings, self.caches)
 
-    def _suspend(self, slot: int) -> None:
-        self.enqueue(self.batch.suspend(slot))
-        self.suspensions += 1
+    def _preempt(self, slot: int) -> Job:
+        self.preemptions += 1
+        return self.batch.preempt(slot)
 
-    def _suspend_all(self) -> None:
-        for slot in list(self.batch.jobs):
-            self._suspend(slot)
-        for job in self.waiting:
-            job.prefill.memory = None
+    def _requeue(self, jobs: Iterable[Job]) -> None:
+        """Puts jobs that had slots at the front of the queue: they are older than the rest."""
+        for job in sorted(jobs, key=lambda job: job.id, reverse=True):
+            self.waiting[job.id] = job
+            self.waiting.move_to_end(job.id, last=False)
 
-    @contextlib.contextmanager
-    def _recovering(self) -> Iterator[None]:
-        """A call that is cut short, as by Ctrl-C, may have consumed the state. Its jobs restart."""
-        try:
-            yield
-        except BaseException:
-            old = self.batch
-            self.batch = Batch(old.size, old.layout, self._options, self.caches)
-            for job in old.jobs.values():
-                job.restart()
-                self.enqueue(job)
-            self._suspend_all()
-            self.caches.clear()
-            raise
+    def _forget_prefills(self) -> None:
+        """Drops the prefilled rows that waiting samples share with those that have started."""
+        for job in self.waiting.values():
+            if job.index > self._newest_started:
+                break
+            job.prefill.row = None
+
+
+def _first_distinct(kinds: Iterable[Kind], count: int) -> tuple[Kind, ...]:
+    """The first `count` different kinds. It reads no further than it must."""
+    found: dict[Kind, None] = {}
+    for kind in kinds:
+        found[kind] = None
+        if len(found) == count:
+            break
+    return tuple(found)
 
 
 def _stride(batch_size: int) -> int:
-    """The rounds between two looks for rows that have ended. No clock decides when one is yielded.
+    """The rounds between two looks for finished rows. No clock decides when a row is yielded.
 
     A return to the host costs an accelerator a round or two, and an empty slot next to nothing.
     """
-    return 1 if on_cpu() else min(max(batch_size // _SLOTS_A_ROUND, 1), _LONGEST_STRIDE)
+    if on_cpu():
+        return 1
+    return min(max(batch_size // _SLOTS_PER_ROUND_OF_STRIDE, 1), _LONGEST_STRIDE)
 
 
 def _paced(rounds: int, seconds: float, ran_them_all: bool) -> int:
     """The most rounds for the next call, given how long the last one took."""
-    if seconds > 2 * _SECONDS_A_CALL:
+    if seconds > 2 * _SECONDS_PER_CALL:
         return rounds // 2
-    return 2 * rounds if ran_them_all and seconds < _SECONDS_A_CALL else rounds
+    return 2 * rounds if ran_them_all and seconds < _SECONDS_PER_CALL else rounds

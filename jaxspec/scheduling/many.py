@@ -1,5 +1,7 @@
 """Any number of requests through a batch of fixed size."""
 
+import functools
+import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal, Unpack
 
@@ -13,12 +15,11 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, TokenIds
+from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.options import Options, check_options
+from jaxspec.decoding.options import Options, check_keywords
 from jaxspec.scheduling.jobs import Completion
-from jaxspec.scheduling.paged_caches import PAGE_SIZE
-from jaxspec.scheduling.requests import Request, as_iterable, entry, filled, settings_by_row
+from jaxspec.scheduling.requests import Request, as_iterable, filled, settings_at, settings_by_row
 from jaxspec.scheduling.scheduler import Scheduler
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -43,14 +44,15 @@ def generate_many(
     progress: bool | None = None,
     lazy: bool = False,
     paged: bool = False,
-    page_size: IntLike = PAGE_SIZE,
+    page_size: IntLike | None = None,
     cache_bytes: IntLike | None = None,
     **options: Unpack[Options],
 ) -> Iterator[Completion]:
     """Runs each prompt in the first free slot of one batch, and yields each as it finishes.
 
     A request gets the key, and so the tokens, that `generate` would give it at the same index,
-    whatever `batch_size` is. The arguments not described here are those of `stream`.
+    whatever `batch_size` is. After Ctrl-C the iterator can go on, and still yields each completion
+    once. The arguments not described here are those of `stream`.
 
     Args:
         prompts: As in `generate`, or any iterable of id lists and of `Request`s, which have
@@ -69,7 +71,8 @@ def generate_many(
         paged: As in `Scheduler`, like `page_size` and `cache_bytes`. It pays where prompts share
             a long prefix, or differ much in length.
     """
-    check_options("generate_many", options)
+    check_keywords("generate_many", options)
+    progress = None if progress is None else flag("progress", progress)
     check_protocol("model", model, Model)
     batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
     num_samples = static_int("num_samples", options.get("num_samples", 1), 1, MAX_ROWS)
@@ -98,30 +101,66 @@ def generate_many(
         cache_bytes=cache_bytes,
         **options,
     )
-    requests = (filled(each, entry(by_row, index)) for index, each in enumerate(requests))
     if lazy:
-        return _with_progress(_fed(scheduler, requests, 2 * batch_size), None, progress)
-    for request in requests:
-        scheduler.add(request)
-    return _with_progress(scheduler, len(scheduler), progress)
+        return _Completions(scheduler, enumerate(requests), by_row, 2 * batch_size, progress)
+    for index, request in enumerate(requests):
+        scheduler.add(filled(request, settings_at(by_row, index)))
+    return _Completions(scheduler, None, by_row, 0, progress)
 
 
-def _fed(scheduler: Scheduler, requests: Iterator[Request], most: int) -> Iterator[Completion]:
-    """Keeps `most` samples in the scheduler, and finishes them even if reading more fails."""
-    while True:
+class _Completions:
+    """The iterator that `generate_many` returns. It feeds a scheduler, and shows the progress.
+
+    It is not a generator, which Ctrl-C would end for good.
+
+    Args:
+        requests: Those that are yet to be added, with their indices, or None.
+        by_row: Their settings, from `settings_by_row`.
+        backlog: They are read until the scheduler holds this many samples.
+    """
+
+    def __init__(
+        self,
+        scheduler: Scheduler,
+        requests: Iterator[tuple[int, TokenIds | Request]] | None,
+        by_row: dict[str, PyTree],
+        backlog: int,
+        progress: bool | None,
+    ) -> None:
+        self._scheduler, self._requests, self._by_row = scheduler, requests, by_row
+        self._backlog, self._progress, self._held = backlog, progress, len(scheduler)
+        self._read: list[tuple[int, TokenIds | Request]] = []
+        self._error: Exception | None = None
+
+    def __iter__(self) -> Iterator[Completion]:
+        return self
+
+    def __next__(self) -> Completion:
+        self._bar.update(max(self._held - len(self._scheduler), 0))
         try:
-            scheduler.add(next(requests))
-        except StopIteration:
-            break
-        except Exception:
-            yield from scheduler
-            raise
-        while len(scheduler) >= most:
-            yield next(scheduler)
-    yield from scheduler
+            self._feed()
+        except Exception as error:  # It is raised once the earlier requests have been yielded.
+            self._error, self._requests = error, None
+        self._held = len(self._scheduler)
+        if not self._held:
+            self._bar.close()
+            failure, self._error = self._error, None
+            raise failure or StopIteration
+        return self._scheduler.__next__()  # Python would handle a signal after the built-in `next`.
 
+    def _feed(self) -> None:
+        while self._requests is not None and len(self._scheduler) < self._backlog:
+            if not self._read:  # One call both reads and stores, so Ctrl-C cannot come between.
+                self._read.extend(itertools.islice(self._requests, 1))
+            if not self._read:
+                self._requests = None
+                return
+            index, request = self._read[0]
+            if index == self._scheduler._num_added:
+                self._scheduler.add(filled(request, settings_at(self._by_row, index)))
+            self._read.clear()
 
-def _with_progress(
-    completions: Iterable[Completion], total: int | None, show: bool | None
-) -> Iterator[Completion]:
-    yield from progress_bar(show)(completions, total=total, unit="seq", leave=True)
+    @functools.cached_property
+    def _bar(self) -> PyTree:
+        total = len(self._scheduler) if self._requests is None else None
+        return progress_bar(self._progress)(total=total, unit="seq", leave=True)

@@ -1,17 +1,96 @@
-"""The host's account of which pages are in use, worth keeping, or free."""
+"""The host's account of the pages: which are in use or free, and which prefixes they hold."""
 
+import bisect
+import operator
 from collections import Counter, OrderedDict
 from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, field
 
-from jaxspec.scheduling.prefix_index import PrefixIndex
+_TOKENS = operator.attrgetter("tokens")
+
+
+@dataclass(eq=False)
+class _Entry:
+    """A page whose first slots hold `tokens`, after those of its ancestors.
+
+    Only a full page has children. They are sorted, and no child is a prefix of another.
+    """
+
+    page: int
+    tokens: tuple[int, ...]
+    parent: "_Entry | None"
+    children: list["_Entry"] = field(default_factory=list)
+
+    def closest(self, tokens: tuple[int, ...]) -> tuple["_Entry", int]:
+        """The child that has most of its start in common with `tokens`, and how much."""
+        place = bisect.bisect_left(self.children, tokens, key=_TOKENS)
+        nearby = self.children[max(place - 1, 0) : place + 1]
+        scored = [(child, _in_common(child.tokens, tokens)) for child in nearby]
+        return max(scored, key=operator.itemgetter(1), default=(self, 0))
+
+
+class PrefixIndex:
+    """Finds the pages that hold the longest known prefix: a trie with a page at each node."""
+
+    def __init__(self, page_size: int) -> None:
+        self._size, self._root = page_size, _Entry(-1, (), None)
+        self._entries: dict[int, _Entry] = {}
+
+    def __contains__(self, page: int) -> bool:
+        return page in self._entries
+
+    def match(self, tokens: Sequence[int]) -> tuple[list[int], int]:
+        """The pages with the longest prefix, and its length, which may end inside the last."""
+        entry, pages, length = self._root, [], 0
+        while length == len(pages) * self._size:
+            entry, count = entry.closest(tuple(tokens[length : length + self._size]))
+            if not count:
+                break
+            pages.append(entry.page)
+            length += count
+        return pages, length
+
+    def add(self, tokens: Sequence[int], pages: Sequence[int]) -> list[int]:
+        """Notes that `pages` hold `tokens`. Returns the shorter pages that they replace."""
+        parent, replaced = self._root, []
+        for start, page in zip(range(0, len(tokens), self._size), pages, strict=False):
+            own = tuple(tokens[start : start + self._size])
+            entry, count = parent.closest(own)
+            if count < len(own):
+                place = bisect.bisect_left(parent.children, own, key=_TOKENS)
+                before = parent.children[place - 1] if place else None
+                if before is not None and own[: len(before.tokens)] == before.tokens:
+                    replaced += self.remove(before.page)
+                entry = self._entries[page] = _Entry(page, own, parent)
+                bisect.insort(parent.children, entry, key=_TOKENS)
+            parent = entry
+        return [page for page in replaced if page not in self]
+
+    def remove(self, page: int) -> list[int]:
+        """Forgets a page and those that follow it, and returns them all."""
+        gone = [first := self._entries[page]]
+        assert first.parent is not None
+        siblings = first.parent.children
+        del siblings[bisect.bisect_left(siblings, first.tokens, key=_TOKENS)]
+        for entry in gone:
+            gone += entry.children
+            del self._entries[entry.page]
+        return [entry.page for entry in gone]
+
+
+def _in_common(first: tuple[int, ...], second: tuple[int, ...]) -> int:
+    if first == second:
+        return len(first)
+    differences = (i for i, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
 
 
 class PagePool:
-    """Each page is in just one of `users`, `idle` and `free`.
+    """Reference counts for the pages. Each is in just one of `users`, `idle` and `free`.
 
     Attributes:
-        users: How many hold each page that is in use.
-        idle: Those that none holds but the index knows, longest unused first.
+        users: For each page in use, how many jobs hold it.
+        idle: The pages that no job holds but that `index` lists, least recently used first.
     """
 
     def __init__(self, page_size: int) -> None:
@@ -43,7 +122,7 @@ class PagePool:
             self.users[page] += 1
 
     def release(self, pages: Sequence[int]) -> None:
-        """Takes a user away. A sequence's last pages then go first, as they need the others."""
+        """Takes a user from each page. The last are evicted first, since they need the others."""
         for page in reversed(pages):
             self.users[page] -= 1
             if self.users[page]:

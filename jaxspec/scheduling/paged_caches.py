@@ -7,40 +7,42 @@ from dataclasses import replace
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.drafter import Drafter, reads_prompt_states
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
-from jaxspec.decoding.ahead import running_ahead
+from jaxspec.decoding.loop import with_loops_in_graphs
 from jaxspec.decoding.prefill import prefill_after_prefix
 from jaxspec.decoding.state import DecodingState
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.caches import SlotCaches
-from jaxspec.scheduling.jobs import Job
-from jaxspec.scheduling.layout import ROWS_AT_ONCE, Histories, Layout
+from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.requests import CheckedRequest
 
 PAGE_SIZE = 64
-"""The attention kernel's tile."""
+"""The default number of tokens in a page, which is the attention kernel's tile."""
 
 _SHARE_OF_FREE_MEMORY = 0.5
 _POOL_OVER_SLOTS = 2
 """By default the pool grows to what the slots can hold, and as much again for idle prefixes."""
 _NARROWEST_TABLE = 256
-"""In tokens. Each width of the table compiles the round again."""
+"""The least width of a page table, in tokens. Each width compiles the round again."""
 
 
 class _Plan(NamedTuple):
     """How a job that is about to join gets its cache.
 
+    Jobs that join together are prefilled in waves, so that one can reuse another's pages.
+
     Attributes:
-        cached: How many of its tokens are in pages by its wave.
-        source: The page to copy, if they end inside one.
-        wave: Later than that of any job which is yet to fill those pages.
-        runs: Whether it needs a prefill, be it only for its drafter.
+        cached: How many of its tokens are in pages when its wave begins.
+        source: The page to copy, if those tokens end inside one.
+        wave: Its wave, which is later than that of any job that is yet to fill those pages.
+        runs: Whether it needs a prefill, if only for its drafter.
     """
 
     cached: int
@@ -53,12 +55,17 @@ class PagedCaches(SlotCaches):
     """The state's rows hold no cache. Each call gets the pool, and a table of the jobs' pages."""
 
     def __init__(
-        self, batch_size: int, chunk_size: int, blank: PagedCache, cache_bytes: int | None
+        self,
+        batch_size: int,
+        chunk_size: int,
+        model: Model,
+        blank: PagedCache,
+        cache_bytes: int | None,
     ) -> None:
         super().__init__(batch_size, chunk_size)
         self._blank, self._page_size = blank, blank.page_size
         self._is_fixed, self._width = cache_bytes is not None, 0
-        budget = _default_budget() if cache_bytes is None else cache_bytes
+        budget = _default_budget(model) if cache_bytes is None else cache_bytes
         self._most_pages = blank.most_pages
         if budget is not None:
             self._most_pages = min(self._most_pages, budget // blank.page_bytes)
@@ -87,12 +94,12 @@ class PagedCaches(SlotCaches):
                 f"{needed * self._blank.page_bytes}"
             )
 
-    def reserve(self, layout: Layout, job: Job) -> bool:
-        self._make_room_for(layout)
-        pool, tokens = self.pool, job.known_tokens()
+    def reserve(self, model: Model, layout: Layout, job: Job) -> bool:
+        self._make_room_for(model, layout)
+        pool, tokens = self.pool, job.cache_tokens()
         found, length = pool.index.match(tokens)
-        # A job joins only if all can then go on for a page, or it would soon be suspended.
-        spare = pool.available - len(self._pages)  # Quick, but each may need less than a page.
+        # A job joins only if all can then go on for a page, or it would soon be preempted.
+        spare = pool.available - len(self._pages)  # A quick lower bound: a page for each job.
         if spare <= self._width:
             spare = pool.available - sum(self._lacking(self._page_size).values())
         for cached, runs in self._ways_to_start(job, length):
@@ -113,7 +120,7 @@ class PagedCaches(SlotCaches):
         for job, plan in plans.items():
             self.reused_tokens += plan.cached
             self.pool.release([] if plan.source is None else [plan.source])
-            job.prefill.memory = job.prefill.memory or (None, None)
+            job.prefill.row = job.prefill.row or (None, None)
         self._plans, self._writers = {}, {}
 
     def extend(self, tokens: int) -> bool:
@@ -125,9 +132,9 @@ class PagedCaches(SlotCaches):
         return True
 
     def release(self, job: Job) -> None:
-        pages, tokens = self._pages.pop(job), job.known_tokens()
+        pages, tokens = self._pages.pop(job), job.cache_tokens()
         self.pool.publish(tokens, pages)
-        # Where another page had the same tokens first, that is the one to keep fresh.
+        # If other pages had the same tokens first, those are the ones to mark as recently used.
         known, _ = self.pool.index.match(tokens)
         self.pool.hold(known)
         self.pool.release(pages)
@@ -136,19 +143,21 @@ class PagedCaches(SlotCaches):
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
         longest = max(len(self._pages[job]) for job in jobs.values())
         width = 1 << (max(longest, self._count(_NARROWEST_TABLE)) - 1).bit_length()
-        rows = {slot: (job, job.known) for slot, job in jobs.items()}
+        rows = {slot: (job, job.cache_length) for slot, job in jobs.items()}
         return replace(state, cache=self._view(rows, self._batch_size, min(width, self._width)))
 
     def take_back(self, state: DecodingState) -> DecodingState:
         self._cache = state.cache
         return replace(state, cache=None)
 
-    def _make_room_for(self, layout: Layout) -> None:
+    def _make_room_for(self, model: Model, layout: Layout) -> None:
         self._width = min(self._count(layout.prompt_capacity + layout.capacity), self._most_pages)
         size = self._most_pages
         if not self._is_fixed:
             size = min(size, _POOL_OVER_SLOTS * self._batch_size * self._width)
         if size > self.pool.size:
+            if not self.pool.size and (device := _device_of(model)) != _device_of(self._cache):
+                self._cache = jax.device_put(self._cache, device)
             self._cache = self._cache.grown(size)
             self.pool.grow(size)
 
@@ -156,11 +165,11 @@ class PagedCaches(SlotCaches):
         """How many tokens to take from pages, and whether a prefill follows; the best first."""
         drafter, cached = job.request.drafter, found
         if drafter is not None:
-            cached = 0 if reads_prompt_states(drafter) else min(found, max(job.known - 1, 0))
-        # The last needs no page to copy from, so it fits whenever the request does.
+            cached = 0 if reads_prompt_states(drafter) else min(found, max(job.cache_length - 1, 0))
+        # The last way needs no page to copy from, so it fits whenever the request does.
         ways = [(cached, True), (cached - cached % self._page_size, True)]
-        has_memory = job.prefill.memory or any(each.prefill is job.prefill for each in self._plans)
-        is_ready = found == job.known and (drafter is None or has_memory)
+        has_row = job.prefill.row or any(each.prefill is job.prefill for each in self._plans)
+        is_ready = found == job.cache_length and (drafter is None or has_row)
         return [(found, False), *ways] if is_ready else ways
 
     def _plan(self, job: Job, used: list[int], cached: int, runs: bool) -> None:
@@ -169,7 +178,7 @@ class PagedCaches(SlotCaches):
             source = self._earliest_with(used[-1], part)
             used = [*whole, source]
         self.pool.hold(used)
-        own = self.pool.take(self._count(job.known) - len(whole))
+        own = self.pool.take(self._count(job.cache_length) - len(whole))
         waves = [self._plans[self._writers[page]].wave for page in used if page in self._writers]
         self._plans[job] = _Plan(cached, source, max(waves, default=-1) + 1, runs)
         self._pages[job] = whole + own
@@ -214,11 +223,14 @@ class PagedCaches(SlotCaches):
         return self._cache.with_rows(table, lengths)
 
     def _count(self, tokens: int) -> int:
+        """The pages that so many tokens take."""
         return -(-tokens // self._page_size)
 
     def _wanted(self, job: Job, more: int) -> int:
         """The pages that a job needs for `more` tokens, or to its limit."""
-        return self._count(job.known + min(more, job.request.max_new_tokens - len(job.drawn)))
+        return self._count(
+            job.cache_length + min(more, job.request.max_new_tokens - len(job.drawn))
+        )
 
     def _lacking(self, more: int) -> dict[Job, int]:
         """The running jobs that need pages for `more` tokens, and how many."""
@@ -229,9 +241,17 @@ class PagedCaches(SlotCaches):
         }
 
 
-def _default_budget() -> int | None:
-    """None on a device that does not tell its memory, such as a CPU."""
-    memory = jax.local_devices()[0].memory_stats() or {}
+def _device_of(tree: PyTree) -> jax.Device:
+    """Where the arrays of a model without a mesh are, or the default device if it has none."""
+    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
+    # JAX moves uncommitted arrays to where the committed ones are.
+    array = max(arrays or [jnp.zeros(())], key=lambda array: (array.committed, array.size))
+    return next(iter(array.devices()))
+
+
+def _default_budget(model: Model) -> int | None:
+    """The bytes for the pool, or None on a device that does not tell its memory, such as a CPU."""
+    memory = _device_of(model).memory_stats() or {}
     if "bytes_limit" not in memory:
         return None
     return int(_SHARE_OF_FREE_MEMORY * (memory["bytes_limit"] - memory["bytes_in_use"]))
@@ -247,6 +267,6 @@ def _prefill_into(
     return prefill_after_prefix(cache.lengths, cache, model, histories.so_far(), drafter, *sizes)
 
 
-_prefill_pages = running_ahead(
+_prefill_pages = with_loops_in_graphs(
     functools.partial(jit, _prefill_into, static_argnames="sizes", donate_argnames="cache")
 )

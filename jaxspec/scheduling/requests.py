@@ -1,12 +1,12 @@
 """The requests of a scheduler, each checked on the host before it is queued."""
 
 import contextlib
-from collections.abc import Iterable, Iterator, Sequence
+import functools
+from collections.abc import Collection, Container, Iterable, Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import setting, static_int
@@ -20,9 +20,9 @@ from jaxspec.core.prompts import as_prompts, check_prompt_ids, is_padded
 from jaxspec.core.sequences import Sequences, check_context, output_capacity
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import KeyLike, PerRowInt, Prompts, PyTree, TokenIds
-from jaxspec.decoding.options import Options
+from jaxspec.decoding.options import Settings
 from jaxspec.decoding.state import Decoder
-from jaxspec.scheduling.kinds import Kind
+from jaxspec.scheduling.kinds import Kind, row_settings
 from jaxspec.text.streaming import as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -44,7 +44,7 @@ class Request:
         processors: A list of `Processor`s, of any kinds.
         key: One key, in place of that derived from the request's index.
         drafter: The call's, with other values of the settings that may differ by row, such as a
-            `LookaheadDrafter`'s `window` under the same maxima.
+            `LookaheadDrafter`'s `window` under the same maxima. Any other difference is refused.
     """
 
     prompt: TokenIds
@@ -59,7 +59,10 @@ class Request:
 
 
 class CheckedRequest(NamedTuple):
-    """A `Request` that can run, with every field filled in and in one form."""
+    """A `Request` that can run, with every field filled in.
+
+    The leaves of `params` and `stop` are NumPy arrays with one row, ready to be joined to others.
+    """
 
     prompt: np.ndarray
     params: SamplingParams
@@ -72,12 +75,7 @@ class CheckedRequest(NamedTuple):
 
 
 class RequestChecker:
-    """Fills requests in from the shared settings, and checks them.
-
-    Attributes:
-        capacity: The caller's bound on `max_new_tokens`, if any.
-        prompt_capacity: That on a prompt's length.
-    """
+    """Fills requests in from the `shared` one, and checks them."""
 
     def __init__(
         self,
@@ -85,14 +83,11 @@ class RequestChecker:
         decoder: Decoder,
         shared: Request,
         tokenizer: TextDecoder | None,
-        options: Options,
+        settings: Settings,
     ) -> None:
-        model, self._drafter, self._tokenizer = decoder.model, decoder.drafter, tokenizer
-        self._context_length = model.context_length
-        self.capacity, self.prompt_capacity = (
-            None if (size := options.get(name)) is None else static_int(name, size, 1, MAX_TOKENS)
-            for name in ("capacity", "prompt_capacity")
-        )
+        model, self._drafter = decoder.model, decoder.drafter
+        self._tokenizer, self._settings = tokenizer, settings
+        self._row_settings: list[bool] | None = None
         strings = as_stop_strings(shared.stop_strings, tokenizer)
         self._shared = replace(shared, **settings_by_row(shared, model, 1), stop_strings=strings)
         with _of_one_row():
@@ -102,8 +97,7 @@ class RequestChecker:
         if self._words.ndim > 2:
             got = self._words.shape[:-1]
             raise ValueError(f"key must be one key or one a request; got shape {got}")
-        self._keys = np.array(self._words) if self._words.ndim == 2 else np.zeros((0, 2), np.uint32)
-        self._first_key = 0
+        self._first_and_keys = 0, np.array(self._words if self._words.ndim == 2 else ())
 
     def checked(self, given: TokenIds | Request, index: int, model: Model) -> CheckedRequest:
         """The request in one form, or the ValueError or TypeError that running it would raise."""
@@ -111,18 +105,19 @@ class RequestChecker:
         limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
         limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
         if isinstance(request.prompt, list | tuple):  # Before it is read, which may take seconds.
-            check_context(np.array([len(request.prompt)]), limit, self._context_length)
+            check_context(np.array([len(request.prompt)]), limit, model.context_length)
         tokens, lengths = as_prompts([request.prompt])
         check_prompt_ids(tokens, lengths, model.vocab_size)
-        static_int("the prompt's length", lengths[0], 1, self.prompt_capacity)
-        output_capacity(limit, self.capacity)
-        check_context(lengths, limit, self._context_length)
+        static_int("the prompt's length", lengths[0], 1, self._settings.prompt_capacity)
+        output_capacity(limit, self._settings.capacity)
+        check_context(lengths, limit, model.context_length)
         params = as_params("params", request.params)
         stop = as_stop(request.stop, model.eos, model.vocab_size)
         if any(np.shape(leaf)[:1] not in ((), (1,)) for leaf in jax.tree.leaves((params, stop))):
             raise ValueError(
                 "params and stop must be those of one request; got entries for several"
             )
+        params, stop = jax.tree.map(functools.partial(np.array, ndmin=1), (params, stop))
         return CheckedRequest(
             prompt=np.array(tokens[0, : lengths[0]]),
             params=params,
@@ -144,21 +139,45 @@ class RequestChecker:
     def _checked_drafter(self, drafter: Drafter | None, model: Model) -> Drafter | None:
         if drafter is None or drafter is self._drafter:
             return self._drafter
-        _check_same_but_for_settings(drafter, self._drafter)
+        for index, path in _differences(drafter, self._drafter):
+            if self._row_settings is None:  # Tracing a round is slow, so only when it is needed.
+                self._row_settings = row_settings(model, drafter)
+            if not self._row_settings[index]:
+                raise ValueError(
+                    "drafter must have the weights of the call's, and differ only in settings that "
+                    f"may differ by row; got another drafter{path}"
+                )
         with _of_one_row():
             _start_one_row.eval_shape(model, drafter)
         return drafter
 
     def _key_at(self, index: int) -> np.ndarray:
-        if index - self._first_key >= len(self._keys):
+        first, keys = self._first_and_keys
+        if index - first >= len(keys):
             if self._words.ndim == 2:
-                raise ValueError(
-                    f"key must be one key or one a request; got only {len(self._keys)} keys"
-                )
+                raise ValueError(f"key must be one key or one a request; got only {len(keys)} keys")
             # Many at once, because fetching one waits for all that the device has to do.
             indices = np.arange(index, index + _KEYS_AT_ONCE).astype(np.uint32)
-            self._first_key, self._keys = index, np.array(words_by_index(self._words, indices))
-        return self._keys[index - self._first_key]
+            first, keys = self._first_and_keys = (
+                index,
+                np.array(words_by_index(self._words, indices)),
+            )
+        return keys[index - first]
+
+
+def as_skip(skip: Container[tuple[int, int]]) -> Container[tuple[int, int]]:
+    """The argument `skip`, checked. A container that cannot list its entries is taken as it is."""
+    expected = "skip must be a set of pairs (index, sample)"
+    if not isinstance(skip, Container):
+        raise TypeError(f"{expected}; got {type(skip).__name__}")
+    if not isinstance(skip, Collection):
+        return skip
+    pairs = set()
+    for each in skip:
+        if not isinstance(each, tuple | list | np.ndarray) or len(each) != 2:
+            raise TypeError(f"{expected}; got the entry {each!r:.80}")
+        pairs.add(tuple(static_int("each number in skip", number, 0) for number in each))
+    return pairs
 
 
 def as_iterable(
@@ -191,8 +210,8 @@ def settings_by_row(shared: Request, model: Model, count: int) -> dict[str, PyTr
     return by_row
 
 
-def entry(by_row: dict[str, PyTree], index: int) -> Request:
-    """One prompt's share of `settings_by_row`."""
+def settings_at(by_row: dict[str, PyTree], index: int) -> Request:
+    """The entries of `settings_by_row` for one prompt, as a request without a prompt."""
 
     def take(leaf: PyTree) -> PyTree:
         return leaf[index : index + 1] if np.ndim(leaf) and len(leaf) > 1 else leaf
@@ -215,7 +234,7 @@ def _one_key(key: KeyLike) -> np.ndarray:
 
 @contextlib.contextmanager
 def _of_one_row() -> Iterator[None]:
-    """Each request starts on its own, so a setting with entries for several rows raises."""
+    """Adds a hint to the error for a setting with several rows: each request starts as one."""
     try:
         yield
     except ValueError as error:
@@ -223,8 +242,8 @@ def _of_one_row() -> Iterator[None]:
         raise
 
 
-def _check_same_but_for_settings(drafter: Drafter | None, shared: Drafter | None) -> None:
-    """All slots draft with the call's drafter, so a request's can bring only its state."""
+def _differences(drafter: Drafter, shared: Drafter | None) -> Iterator[tuple[int, str]]:
+    """The index and path of each leaf whose value differs. It raises if anything else does."""
     if type(drafter) is not type(shared):
         kind = None if shared is None else type(shared).__name__
         raise ValueError(
@@ -236,10 +255,9 @@ def _check_same_but_for_settings(drafter: Drafter | None, shared: Drafter | None
             "drafter must have the static settings and shapes of the call's, such as its length "
             "or max_window; got others"
         )
-    for leaf, other in zip(own, theirs, strict=True):
-        is_weight = np.size(leaf) > 1 and jnp.issubdtype(leaf.dtype, jnp.floating)
-        if is_weight and leaf is not other and not np.array_equal(leaf, other):
-            raise ValueError("drafter must have the weights of the call's; got others")
+    for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(drafter)):
+        if leaf is not theirs[index] and not np.array_equal(leaf, theirs[index], equal_nan=True):
+            yield index, jax.tree_util.keystr(path)
 
 
 @jax.jit

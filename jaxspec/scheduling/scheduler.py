@@ -1,5 +1,6 @@
 """A running batch that requests can join and leave."""
 
+from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Literal, Unpack
@@ -10,7 +11,7 @@ import numpy as np
 
 from jaxspec.core.checks import flag, static_int
 from jaxspec.core.drafter import Drafter
-from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS, bucket
+from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
@@ -19,17 +20,15 @@ from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, TokenIds
 from jaxspec.core.verifier import Verifier
-from jaxspec.decoding.options import Options, check_options
-from jaxspec.decoding.prefill import CHUNK_SIZE
-from jaxspec.decoding.records import Records, keeps_logprobs
+from jaxspec.decoding.options import Options, parse_options
 from jaxspec.decoding.state import as_decoder
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
-from jaxspec.scheduling.fresh_rows import RowOptions
 from jaxspec.scheduling.jobs import Completion, Job, Prefill
 from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
-from jaxspec.scheduling.requests import Request, RequestChecker
+from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
+from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
 
 
@@ -42,10 +41,10 @@ class SchedulerStats:
         running: Samples in a slot.
         prefilled_tokens: Prompt tokens that went through the model, and any that were recomputed.
             A prompt's last token is not among them: the first round runs it.
-        reused_tokens: Those that did not have to, since their cache was there.
+        reused_tokens: Prompt tokens whose cache was there already.
         prefill_passes: The passes of the model that prefill took.
-        suspensions: How often a sample left its slot unfinished, to go on later.
-        pages: In the pool, once it has run; 0 without pages.
+        suspensions: How often a sample was preempted: it left its slot, to go on later.
+        pages: The size of the pool, once it has run; 0 without pages.
         pages_in_use: Those that running samples hold, a shared one counted once.
     """
 
@@ -64,16 +63,18 @@ class Scheduler:
 
     Requests may be added and cancelled, and weights set, at any point of that loop, and a later
     loop goes on where it stopped. `len` counts the completions to come. Use it from one thread.
-    After changing a model in place, call `set_model` too, which drops the old weights' caches.
+    Each completion is handed out exactly once, even if Ctrl-C or another exception interrupts
+    a call. Weights that are updated in place, as by an `nnx.Optimizer`, count as a `set_model`.
 
     The other arguments are those of `generate_many`, but none may have an entry for each prompt.
 
     Args:
-        paged: Whether to keep the cache in pages, where a prefix is stored and prefilled once. A
-            model that cannot, such as one with windows, has a cache for each slot in any case.
-        page_size: The tokens in a page.
-        cache_bytes: The size of the pool of pages. By default it grows to twice what the slots
-            could hold, but on an accelerator to no more than half the memory that is free now.
+        paged: Whether to keep the cache in pages if the model can, so that a prefix is stored and
+            prefilled once. One that cannot, such as one with windows, has a cache for each slot.
+        page_size: The tokens in a page; 64 by default. Without pages it is refused.
+        cache_bytes: The size of the pool of pages, likewise. By default the pool grows to twice
+            what the slots could hold, but to no more than half the memory that is now free on the
+            model's accelerator.
     """
 
     def __init__(
@@ -94,37 +95,28 @@ class Scheduler:
         on_invalid: Literal["raise", "flag"] = "raise",
         skip: Container[tuple[int, int]] = (),
         paged: bool = True,
-        page_size: IntLike = PAGE_SIZE,
+        page_size: IntLike | None = None,
         cache_bytes: IntLike | None = None,
         **options: Unpack[Options],
     ) -> None:
-        check_options("Scheduler", options)
-        decoder = as_decoder(model, drafter, processors, verifier, backend)
+        decoder = as_decoder(model, drafter, processors, verifier, backend).held()
+        settings = parse_options("Scheduler", options, decoder)
         batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
         if on_invalid not in ("raise", "flag"):
             raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
-        if not isinstance(skip, Container):
-            got = type(skip).__name__
-            raise TypeError(f"skip must be a set of pairs (index, sample); got {got}")
+        if tokenizer is not None:
+            TextStream(tokenizer)  # Refuses a bad tokenizer now, and not at the first completion.
         shared = Request(
             (), params, max_new_tokens=max_new_tokens, stop=stop, stop_strings=stop_strings
         )
-        self._checker = RequestChecker(key, decoder, shared, tokenizer, options)
-        self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", skip
-        self._num_added = 0
-
-        rows = _row_options(options, model.vocab_size)
-        self._num_samples = rows.num_samples
-        chunk_size = options.get("prefill_chunk_size", CHUNK_SIZE)
-        chunk_size = static_int("prefill_chunk_size", chunk_size, 1, MAX_TOKENS)
-        page_size = static_int("page_size", page_size, 1, MAX_TOKENS)
-        budget = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
-        if not flag("paged", paged) and budget is not None:
-            raise ValueError(f"cache_bytes needs paged=True; got {budget} without it")
-        blank = PagedCache.without_pages(model, page_size) if paged else None
-        sizes = batch_size, chunk_size
-        caches = SlotCaches(*sizes) if blank is None else PagedCaches(*sizes, blank, budget)
-        self._dispatcher = Dispatcher(decoder, batch_size, rows, caches)
+        self._checker = RequestChecker(key, decoder, shared, tokenizer, settings)
+        self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", as_skip(skip)
+        sizes = batch_size, settings.prefill_chunk_size
+        caches = _caches(decoder.model, sizes, flag("paged", paged), page_size, cache_bytes)
+        self._settings, self._dispatcher = (
+            settings,
+            Dispatcher(decoder, batch_size, settings, caches),
+        )
 
     def add(self, request: TokenIds | Request) -> int:
         """Queues a list of ids or a `Request`, and returns its index, which counts from 0.
@@ -132,26 +124,20 @@ class Scheduler:
         It gets the key, and so the tokens, that `generate` would give it at that index. A bad
         request raises and takes no index, unless `on_invalid` is `"flag"`.
         """
-        index, dispatcher, checker = self._num_added, self._dispatcher, self._checker
-        samples = [each for each in range(self._num_samples) if (index, each) not in self._skip]
+        dispatcher, index = self._dispatcher, self._num_added
+        ids = [(index, sample) for sample in range(self._settings.num_samples)]
+        ids = [each for each in ids if each not in self._skip]
         try:
-            checked = checker.checked(request, index, dispatcher.decoder.model)
+            checked = self._checker.checked(request, index, dispatcher.decoder.model)
             dispatcher.caches.check(checked)
         except (TypeError, ValueError) as error:
             if self._raises:
                 raise type(error)(f"request {index}: {error}") from error
             reason = FinishReason.INVALID
-            dispatcher.finished += [Completion(index, i, reason, error=str(error)) for i in samples]
+            dispatcher.add_refused([Completion(*each, reason, error=str(error)) for each in ids])
         else:
-            # Skipped requests count too, so that the rest run in a batch of the same shapes.
-            dispatcher.room = (
-                max(dispatcher.room[0], checker.prompt_capacity or bucket(len(checked.prompt))),
-                max(dispatcher.room[1], checker.capacity or bucket(checked.max_new_tokens)),
-            )
             prefill = Prefill()
-            for sample in samples:
-                dispatcher.enqueue(Job((index, sample), checked, prefill, self._tokenizer))
-        self._num_added += 1
+            dispatcher.add(checked, [Job(each, checked, prefill, self._tokenizer) for each in ids])
         return index
 
     def cancel(self, index: IntLike) -> bool:
@@ -174,27 +160,36 @@ class Scheduler:
 
     def step(self) -> list[Completion]:
         """Fills the free slots, runs one round, and returns all that has finished."""
-        self._dispatcher.run_one_round()
-        return [self._hand_out() for _ in range(len(self._dispatcher.finished))]
+        dispatcher = self._dispatcher
+        dispatcher.run_one_round()
+        finished = dispatcher.finished
+        completions = [*map(self._completion, finished.values())]
+        try:  # As in `__next__`.
+            dispatcher.finished = OrderedDict()
+            return completions
+        except BaseException:
+            dispatcher.finished = finished
+            raise
 
     @property
     def stats(self) -> SchedulerStats:
         """The counts as they stand."""
         dispatcher, caches = self._dispatcher, self._dispatcher.caches
+        dispatcher.recover()
         return SchedulerStats(
             waiting=len(dispatcher.waiting),
             running=len(dispatcher.batch.jobs),
             prefilled_tokens=caches.prefilled_tokens,
             reused_tokens=caches.reused_tokens,
             prefill_passes=caches.prefill_passes,
-            suspensions=dispatcher.suspensions,
+            suspensions=dispatcher.preemptions,
             pages=caches.page_counts[0],
             pages_in_use=caches.page_counts[1],
         )
 
     def __len__(self) -> int:
-        dispatcher = self._dispatcher
-        return len(dispatcher.waiting) + len(dispatcher.batch.jobs) + len(dispatcher.finished)
+        self._dispatcher.recover()
+        return len(self._dispatcher.unfinished) + len(self._dispatcher.finished)
 
     def __iter__(self) -> Iterator[Completion]:
         return self
@@ -202,24 +197,52 @@ class Scheduler:
     def __next__(self) -> Completion:
         if not len(self):
             raise StopIteration
-        if not self._dispatcher.finished:
+        finished = self._dispatcher.finished
+        if not finished:
             self._dispatcher.run_until_one_ends()
-        return self._hand_out()
+        job_id = next(iter(finished))
+        completion = self._completion(finished[job_id])
+        # Python handles signals at calls and loops, so none may come between removing a completion
+        # and returning it. A debugger can still raise there, and then the completion goes back.
+        try:
+            del finished[job_id]
+            return completion
+        except BaseException:
+            finished[job_id] = completion
+            finished.move_to_end(job_id, last=False)
+            raise
 
-    def _hand_out(self) -> Completion:
-        first = self._dispatcher.finished.popleft()
-        return first.completion() if isinstance(first, Job) else first
+    @property
+    def _num_added(self) -> int:
+        return self._dispatcher.num_requests
+
+    def _completion(self, finished: Job | Completion) -> Completion:
+        return finished.completion(self._settings) if isinstance(finished, Job) else finished
 
 
-def _row_options(options: Options, vocab_size: int) -> RowOptions:
-    records = Records.checked(
-        vocab_size,
-        options.get("top_logprobs", 0),
-        options.get("entropy", False),
-        options.get("kept_tokens", 0),
-    )
-    num_samples = static_int("num_samples", options.get("num_samples", 1), 1, MAX_ROWS)
-    return RowOptions(keeps_logprobs(options.get("logprobs", False), records), records, num_samples)
+def _caches(
+    model: Model,
+    sizes: tuple[int, int],
+    paged: bool,
+    page_size: IntLike | None,
+    cache_bytes: IntLike | None,
+) -> SlotCaches:
+    """The caches that these arguments ask for. `sizes` are those of the batch and of a chunk."""
+    tokens = PAGE_SIZE if page_size is None else static_int("page_size", page_size, 1, MAX_TOKENS)
+    budget = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
+    blank = PagedCache.without_pages(model, tokens) if paged else None
+    if blank is not None:
+        return PagedCaches(*sizes, model, blank, budget)
+    for name, value in (("cache_bytes", cache_bytes), ("page_size", page_size)):
+        if value is None:
+            continue
+        if not paged:
+            raise ValueError(f"{name} needs paged=True; got {value} without it")
+        raise ValueError(
+            f"{name} needs a model that runs on pages: one with supports_pages, and no windows, "
+            f"recurrent layers or mesh; got {value} for one that does not"
+        )
+    return SlotCaches(*sizes)
 
 
 def _check_same_but_for_weights(model: Model, held: Model) -> None:

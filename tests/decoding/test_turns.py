@@ -159,7 +159,6 @@ def test_a_users_processor_sees_all_earlier_tokens_as_its_prompt_and_the_turns_l
 
 
 def test_each_turn_has_a_constraint_of_its_own():
-    pytest.importorskip("outlines_core")
     spellings, stop = [b"", b"a", b"b", b"c", b"d"], js.Stop(0)
     first, second = ([js.Constraint.choice([text], spellings)] for text in ("ab", "d"))
     state = js.decode(start(stop=stop, processors=first), MODEL, processors=first)

@@ -10,8 +10,10 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.decoding import costs, loop
-from jaxspec.drafters.shared.acceptance import Acceptance, fastest
+from jaxspec.decoding import costs
+from jaxspec.decoding.loop import run_on_copy
+from jaxspec.decoding.state import as_decoder
+from jaxspec.drafters.adaptive import Acceptance, fastest
 from tests.compilations import compilations
 from tests.decoding.cases import Case, outcomes
 from tests.drafters.registry import DRAFT, DRAFTERS, TARGET, drafter
@@ -64,7 +66,7 @@ def test_speculation_turns_on_as_a_batch_drains():
 
     def choice(remaining, refilled=False):
         remaining = jnp.array(remaining)
-        yields = acceptance.tokens_a_round(remaining > 0)
+        yields = acceptance.tokens_per_round(remaining > 0)
         return fastest(yields, cost, remaining, jnp.array(refilled))
 
     assert choice([100] * 8) == 0
@@ -150,24 +152,52 @@ def test_rejection_sampling_stays_exact_while_the_length_changes():
     assert len(np.unique(rests)) > 2
 
 
-@pytest.fixture
-def clock(monkeypatch):
-    """A drill takes 5 ms, and 1 ms more for each round and each step up in length."""
-    now, drills = [0.0], []
+def fake_clock(monkeypatch, seconds):
+    """Each timed call takes `seconds(rounds, index of its length)`. Returns those indices."""
+    now, timed, measure = [0.0], [], costs._measure
 
-    def timed(drill):
-        def run(decoder, state, rounds, index):
-            drills.append(index)
-            now[0] += 0.005 + 0.001 * rounds * (1 + index)
-            return drill(decoder, state, rounds, index)
+    def with_clock(decoder, state, loop):
+        def run(decoder, state, active, rounds, *limits):
+            timed.append(np.argmin(decoder.drafter.costs))
+            now[0] += seconds(rounds, timed[-1])
+            return loop(decoder, state, active, rounds, *limits)
 
-        return run
+        return measure(decoder, state, run)
 
     monkeypatch.setattr(costs, "_measured", {})
+    monkeypatch.setattr(costs, "_measure", with_clock)
     monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    for name in ("_drill_in_place", "_drill_on_copy"):
-        monkeypatch.setattr(loop, name, timed(getattr(loop, name)))
-    return drills
+    return timed
+
+
+@pytest.fixture
+def clock(monkeypatch):
+    """A call takes 5 ms, and 1 ms more for each round and each step up in length."""
+    return fake_clock(monkeypatch, lambda rounds, index: 0.005 + 0.001 * rounds * (1 + index))
+
+
+def test_rounds_without_rows_run_at_the_cheapest_length_and_change_nothing():
+    depths = []
+
+    def verifier(keys, tree, *arguments, **options):
+        jax.debug.callback(lambda: depths.append(tree.max_depth))
+        return js.verify_match(keys, tree, *arguments, **options)
+
+    adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
+    state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive)
+    for made_up in ([1, 2], [2, 1]):
+        decoder = as_decoder(AVOIDS_4, replace(adaptive, costs=made_up), (), verifier)
+        after = run_on_copy(decoder, state, False, 4, min_rounds=4)
+        jax.tree.map(np.testing.assert_array_equal, after.output, state.output)
+    jax.effects_barrier()
+    assert depths == [0] * 4 + [2] * 4
+
+
+def test_a_step_times_nothing(clock):
+    adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
+    state = js.init(KEY, AVOIDS_4, [[3, 1, 3, 1]], max_new_tokens=200, drafter=adaptive)
+    assert js.step(state, AVOIDS_4, drafter=adaptive).tree.num_nodes[0] == 3
+    assert not clock
 
 
 def test_costs_are_measured_once_by_the_program_that_then_runs(clock):
@@ -183,15 +213,10 @@ def test_costs_are_measured_once_by_the_program_that_then_runs(clock):
 
 
 def test_slow_first_rounds_do_not_make_drafts_look_cheap(monkeypatch):
-    now = [0.0]
+    def seconds(rounds, index):
+        return 0.004 + 0.002 * (rounds > 0) + 0.0004 * rounds * (1 + 2 * index)
 
-    def drill(decoder, state, rounds, index):
-        now[0] += 0.004 + 0.002 * (rounds > 0) + 0.0004 * rounds * (1 + 2 * index)
-        return state
-
-    monkeypatch.setattr(costs, "_measured", {})
-    monkeypatch.setattr(costs, "time", SimpleNamespace(perf_counter=lambda: now[0]))
-    monkeypatch.setattr(loop, "_drill_on_copy", drill)
+    fake_clock(monkeypatch, seconds)
     adaptive = js.Adaptive(js.NgramDrafter(2), lengths=[0, 2])
     state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive)
     assert js.measure_costs(state, AVOIDS_4, drafter=adaptive)[2] == pytest.approx(3, rel=0.06)

@@ -12,9 +12,10 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.decoding.ahead import LOOPS_IN_GRAPHS
+from jaxspec.decoding.loop import LOOPS_IN_GRAPHS
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.ops.layers.xla.cache import copy_pages
+from jaxspec.scheduling import paged_caches
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.paged_caches import PagedCaches
 from tests.decoding.cases import Case, outcomes
@@ -190,7 +191,7 @@ def test_random_use_of_a_tiny_pool_gives_what_slots_give(drafter):
     for seed in range(6):
         pool = scheduler(**options)
         requests, done = play(seed, pool, [MODEL])
-        plain = scheduler(**options, paged=False, cache_bytes=None)
+        plain = scheduler(**options, paged=False, cache_bytes=None, page_size=None)
         for request in requests.values():
             plain.add(request)
         expected = {(each.index, each.sample): each for each in plain}
@@ -261,7 +262,10 @@ def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():
         np.testing.assert_allclose(each.output.raw_logprobs[0, :6], expected, atol=1e-4)
     assert (pool.stats.reused_tokens, pool.stats.pages) == (20, 24)
     for unpaged in (model.with_window(4), tiny_hybrid(), random_model(0)):
-        js.Scheduler(KEY, unpaged, max_new_tokens=6, cache_bytes=1).add(SYSTEM)
+        js.Scheduler(KEY, unpaged, max_new_tokens=6).add(SYSTEM)
+        for name in ("cache_bytes", "page_size"):
+            with pytest.raises(ValueError, match=f"{name} needs a model that runs on pages"):
+                js.Scheduler(KEY, unpaged, max_new_tokens=6, **{name: 4096})
 
 
 @pytest.mark.filterwarnings("error:Some donated buffers")
@@ -285,7 +289,7 @@ def test_an_accelerator_looks_for_ended_rows_at_strides_whatever_the_clock(
     monkeypatch, seconds_a_call
 ):
     monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda: False)
-    monkeypatch.setattr("jaxspec.scheduling.dispatcher._SECONDS_A_CALL", seconds_a_call)
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher._SECONDS_PER_CALL", seconds_a_call)
     monkeypatch.setattr("jaxspec.decoding.loop._tests_are_costly", lambda _: True)
     pool, limits = scheduler(pages=80, batch_size=12), [5, 6, 7, 9, 10, 15, 16]
     for limit in limits:
@@ -312,10 +316,33 @@ def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
             return {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
 
     with monkeypatch.context() as patch:
-        patch.setattr(jax, "local_devices", lambda: [Device()])
+        patch.setattr(paged_caches, "_device_of", lambda model: Device())
         pool = scheduler(cache_bytes=None)
     run(pool, SYSTEM)
     assert pool.stats.pages == 12
+
+
+@pytest.mark.sharding
+def test_the_pool_is_sized_by_the_models_device_and_made_there(monkeypatch):
+    devices, grown_on = jax.devices(), set()
+    if len(devices) < 3:
+        pytest.skip("needs three devices")
+
+    def memory_stats(device):
+        return {"bytes_limit": 24 * PAGE_BYTES, "bytes_in_use": 24 * PAGE_BYTES * (not device.id)}
+
+    def grown(cache, size, grow=PagedCache.grown):
+        grown_on.update((cache := grow(cache, size)).keys[0].devices())
+        return cache
+
+    monkeypatch.setattr(type(devices[0]), "memory_stats", memory_stats)
+    monkeypatch.setattr(PagedCache, "grown", grown)
+    pool = scheduler(model=jax.device_put(MODEL, devices[1]), cache_bytes=None)
+    run(pool, SYSTEM)
+    assert (pool.stats.pages, grown_on) == (12, {devices[1]})
+    pool.set_model(jax.device_put(MODEL, devices[2]))
+    run(pool, SYSTEM)
+    assert grown_on == {*devices[1:3]}
 
 
 @pytest.mark.parametrize(
@@ -325,6 +352,7 @@ def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
         ({"cache_bytes": 1e9}, "cache_bytes must be a Python integer"),
         ({"page_size": 0}, "page_size must be from 1"),
         ({"paged": False}, "cache_bytes needs paged=True"),
+        ({"paged": False, "cache_bytes": None}, "page_size needs paged=True"),
     ],
 )
 def test_bad_arguments(options, message):

@@ -7,6 +7,7 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 from flax import nnx
 
@@ -262,6 +263,56 @@ def test_keys_go_by_index_however_many_requests_came_before(monkeypatch):
     assert tokens_of(pool) == generate().to_lists()
 
 
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Repeats:
+    """A user's drafter: `init` stores `stored` for each row, but `propose` reads `read` itself."""
+
+    stored: int = 0
+    read: float = 0.0
+    both: int = 0
+    max_depth = 1
+
+    def init(self, target, sequences):
+        return jnp.full(len(sequences.tokens), self.stored + self.both)
+
+    def prefill(self, state, target, seen):
+        return state
+
+    def propose(self, state, context):
+        draft = jnp.int32(state + self.read + self.both) % 5
+        return js.DraftTree.chain(context.root, draft[:, None])
+
+    def update(self, state, target, tree, seen):
+        return state
+
+
+@pytest.mark.parametrize(
+    ("make", "ignored"),
+    [
+        (lambda n: js.SuffixDrafter(rollouts=[[n, 2]]), "rollouts"),
+        (lambda n: js.Adaptive(js.NgramDrafter(), costs={4: n}), "costs"),
+        (lambda n: Repeats(read=float(n)), "read"),
+        (lambda n: Repeats(both=n), "both"),
+        (lambda n: Repeats(stored=n), None),
+        (lambda n: js.RecyclingDrafter([(0,)], table=[[n]] * 5), None),
+        (lambda n: js.Adaptive(js.LookaheadDrafter(n, 2, 1, max_window=2)), None),
+    ],
+)
+def test_a_requests_drafter_may_differ_only_where_that_takes_effect(make, ignored):
+    pool = scheduler([js.Request([1], drafter=make(1))], drafter=make(1))
+    if ignored is None:
+        assert pool.add(js.Request([1], drafter=make(2))) == 1
+        return
+    with pytest.raises(ValueError, match=f"got another drafter.{ignored}"):
+        pool.add(js.Request([1], drafter=make(2)))
+
+
+def test_pairs_to_skip_may_come_in_any_collection():
+    for skip in ([[1, 0]], np.array([[1, 0]])):
+        assert [each.index for each in by_index(many(skip=skip))] == [0, 2]
+
+
 def with_two_keys():
     pool = js.Scheduler(js.request_keys(KEY, 2), MODEL, max_new_tokens=1)
     return [pool.add(prompt) for prompt in PROMPTS]
@@ -282,6 +333,11 @@ def with_two_keys():
         (lambda: many(lazy=True, max_new_tokens=[1, 2, 3]), "max_new_tokens must be shared"),
         (lambda: many(lazy="no"), "lazy must be True or False"),
         (lambda: scheduler(temperature=1), r"^Scheduler.* pass SamplingParams"),
+        (lambda: many(progress="no"), "progress must be True or False"),
+        (lambda: many(skip={1}), r"skip must be a set of pairs .* got the entry 1"),
+        (lambda: many(page_size=16), "page_size needs paged=True"),
+        (lambda: scheduler(tokenizer="gpt2"), "tokenizer must have decode"),
+        (lambda: scheduler(backend="cuda"), "backend must be"),
         (with_two_keys, "request 2: key must be one key or one a request; got only 2"),
     ],
 )
