@@ -93,6 +93,7 @@ def read_layers(settings: Settings, known: Known) -> TextModel:
     _require("vocabulary size", own.size("vocab_size"), known.profile.vocab_size)
     if settings.get("num_target_layers") is not None and known.depth is not None:
         _require("number of layers", settings.size("num_target_layers"), known.depth)
+    own.accept("position_embedding_type", "rope")
     for section in (settings, own):
         section.drop(*_HARMLESS)
     layers = from_transformers(own, {})
