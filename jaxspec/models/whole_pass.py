@@ -8,6 +8,7 @@ import functools
 from dataclasses import replace
 
 import jax
+import jax.numpy as jnp
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import DeltaChain, Model, ModelOutput, causal_block
@@ -19,13 +20,13 @@ from jaxspec.models.caches.kv_cache import KVCache
 def whole_pass(model: Model, tokens: AnyArray, layers: tuple[int, ...] = ()) -> ModelOutput:
     """The hidden states after each of `[B, T]` tokens, and those of `layers`. Differentiable."""
     if isinstance(model, BlackBox) and not layers:  # A wrapper's `forward` has no gradient.
-        return ModelOutput(model(tokens), None)
+        return ModelOutput(model._full_pass(jnp.asarray(tokens)), None)
     block = DeltaChain(**vars(causal_block(tokens)))
     return model.forward(_cache_without_slots(model, tokens.shape), block, layers=layers)
 
 
 @functools.partial(jit, static_argnames="shape", inline=True)
-def _cache_without_slots(model: Model, shape: tuple[int, int]) -> PyTree:
+def _cache_without_slots(model: Model, shape: tuple[int, ...]) -> PyTree:
     """The model's empty cache, with no slots in any `KVCache`.
 
     Attention to empty slots would be wasted, and has no reverse derivative. Under `jit`, the slots

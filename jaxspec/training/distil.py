@@ -1,35 +1,67 @@
-"""Distils a frozen target into Medusa heads, a recurrent head or a draft model."""
+"""Distils a frozen target into Medusa heads, a recurrent head or a draft model.
+
+These students need only the target's last hidden states. So the target reads each passage once,
+its states stay in the host's memory, and an update runs only its head.
+"""
+
+import itertools
+from collections.abc import Iterator, Sequence
 
 import jax
 import jax.numpy as jnp
+import numpy as np
 from flax import nnx
-from jaxtyping import Array
+from jax.sharding import Mesh
+from jaxtyping import Array, Float
 
 from jaxspec.core.checks import static_int
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
+from jaxspec.core.progress import progress_bar
 from jaxspec.core.protocols import check_protocol
-from jaxspec.core.types import IntLike, TokenIds
+from jaxspec.core.types import AnyArray, IntLike, PathLike, PyTree, TokenIds
 from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
+from jaxspec.models.drafting.target_profile import hidden_state_shape
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config
-from jaxspec.training.fit import Student, Task, evaluate, fit
-from jaxspec.training.passages import read_passages
+from jaxspec.models.whole_pass import whole_pass
+from jaxspec.training.config import (
+    USUAL_CONTEXT,
+    USUAL_RATE,
+    TrainingConfig,
+    as_config,
+    passage_length,
+)
+from jaxspec.training.losses import Distillation, Prediction, Reduce, real_logits
+from jaxspec.training.passages import HELD_OUT_SHARE, Passages, read_text
 from jaxspec.training.report import TrainingReport
+from jaxspec.training.resuming import Inputs, describe_target, weights_digest
+from jaxspec.training.trainer import Batch, Student, Trainer
+
+_WEIGHT_DECAY = 0.05
+# Heads need no context, so short windows from many passages make a more varied batch.
+_HEAD_WINDOW = 16
+_TOKENS_A_PASS = 1024
 
 
 def train_medusa(
     target: Model,
-    tokens: TokenIds,
+    tokens: TokenIds | None = None,
     config: TrainingConfig | None = None,
     *,
+    prompts: Sequence[TokenIds] | None = None,
     num_heads: IntLike = 4,
     mlp_width: IntLike | None = None,
     held_out: TokenIds | None = None,
+    mesh: Mesh | None = None,
+    mesh_axis: str = "data",
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> tuple[MedusaHeads, TrainingReport]:
     """Heads for `MedusaDrafter`, which carry their held-out accuracy.
+
+    `prompts`, `mesh`, `mesh_axis` and `checkpoint` are as in `train_eagle`.
 
     Args:
         target: A model whose `head` is differentiable. It stays as it is.
@@ -37,47 +69,58 @@ def train_medusa(
         config: A `TrainingConfig`, or None for the defaults.
         num_heads: As in `MedusaHeads`.
         mlp_width: As in `MedusaHeads`.
-        held_out: The ids to measure on; by default, the last tenth of `tokens`.
+        held_out: The ids to measure on; by default, the last tenth of the text or the prompts.
         progress: Whether to show progress bars; if None, only on a terminal or in a notebook.
     """
     config = as_config(config)
     heads = MedusaHeads(target, num_heads, mlp_width, rngs=nnx.Rngs(config.seed))
-    task = Task(_medusa_logits, heads.num_heads)
-    heads, report = _distil(heads, target, task, tokens, held_out, config, progress)
+    objective = Distillation(_predict_medusa, heads.num_heads, _WEIGHT_DECAY, is_sampled=False)
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    heads, report = _distil(trainer, heads, objective, target, (tokens, prompts, held_out), config)
     heads.accuracy = nnx.Variable(jnp.asarray(report.accuracy, jnp.float32))
     return heads, report
 
 
 def train_recurrent(
     target: Model,
-    tokens: TokenIds,
+    tokens: TokenIds | None = None,
     config: TrainingConfig | None = None,
     *,
+    prompts: Sequence[TokenIds] | None = None,
     length: IntLike = 4,
     num_layers: IntLike = 2,
     mlp_width: IntLike | None = None,
     held_out: TokenIds | None = None,
+    mesh: Mesh | None = None,
+    mesh_axis: str = "data",
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> tuple[RecurrentHead, TrainingReport]:
     """A head for `RecurrentDrafter`. The other arguments are those of `train_medusa`.
 
     Args:
-        length: How many drafts in a row it practises. It can draft any number.
+        length: The number of drafts in a row that it is trained on. It can draft any number.
         num_layers: As in `RecurrentHead`.
     """
     config = as_config(config)
-    task = Task(_recurrent_logits, static_int("length", length, 1, MAX_DEPTH))
+    length = static_int("length", length, 1, MAX_DEPTH)
+    objective = Distillation(_predict_recurrent, length, _WEIGHT_DECAY, is_sampled=False)
     head = RecurrentHead(target, num_layers, mlp_width, rngs=nnx.Rngs(config.seed))
-    return _distil(head, target, task, tokens, held_out, config, progress)
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    return _distil(trainer, head, objective, target, (tokens, prompts, held_out), config)
 
 
 def train_draft(
     target: Model,
-    tokens: TokenIds,
+    tokens: TokenIds | None = None,
     config: TrainingConfig | None = None,
     *,
+    prompts: Sequence[TokenIds] | None = None,
     draft: Transformer | TransformerConfig | None = None,
     held_out: TokenIds | None = None,
+    mesh: Mesh | None = None,
+    mesh_axis: str = "data",
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> tuple[Transformer, TrainingReport]:
     """A float32 model for `ModelDrafter`. The other arguments are those of `train_medusa`.
@@ -98,10 +141,13 @@ def train_draft(
         raise ValueError(
             f"draft must have the target's vocab_size, {target.vocab_size}; got {draft.vocab_size}"
         )
+    given = draft if isinstance(draft, Transformer) else None
     if isinstance(draft, TransformerConfig):
         draft = Transformer(draft, rngs=nnx.Rngs(config.seed))
     student = jax.tree.map(lambda weight: weight.astype(jnp.float32), draft)
-    return _distil(student, target, Task(_draft_logits, 0), tokens, held_out, config, progress)
+    objective = Distillation(_predict_draft, 0, _WEIGHT_DECAY)
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    return _distil(trainer, student, objective, target, (tokens, prompts, held_out), config, given)
 
 
 def small_draft(target: Model, width: int = 128, num_layers: int = 2) -> TransformerConfig:
@@ -121,39 +167,130 @@ def small_draft(target: Model, width: int = 128, num_layers: int = 2) -> Transfo
 
 
 def _distil(
+    trainer: Trainer,
     student: Student,
+    objective: Distillation,
     target: Model,
-    task: Task,
-    tokens: TokenIds,
-    held_out: TokenIds | None,
+    texts: tuple[TokenIds | None, Sequence[TokenIds] | None, TokenIds | None],
     config: TrainingConfig,
-    progress: bool | None,
+    given_draft: Transformer | None = None,
 ) -> tuple[Student, TrainingReport]:
-    contexts = (getattr(model, "context_length", None) for model in (target, student))
-    length = min([config.passage_length, *filter(None, contexts)])
-    static_int("passage_length", length, task.lookahead + 1)
-    train, rest = read_passages(target, tokens, held_out, length, config, progress)
-    student = fit(student, target, task, train, config, progress)
-    return student, evaluate(student, target, task, rest, train.tokens.size)
+    """`texts` are the arguments `tokens`, `prompts` and `held_out`."""
+    depth, own_config = (
+        objective.depth,
+        student.config if isinstance(student, Transformer) else None,
+    )
+    own_context = student.context_length if isinstance(student, Transformer) else None
+    length = passage_length(config, depth, target.context_length, own_context)
+    num_train = max(1, min(config.max_tokens, config.steps * config.batch_tokens) // length)
+    num_held_out = max(1, num_train // HELD_OUT_SHARE)
+    options = {"length": length, "seed": config.seed, "most_answers": num_train + num_held_out}
+    text = read_text(target, *texts, progress=trainer.progress, **options)
+    random = np.random.default_rng(config.seed)
+    train = text.train[random.permutation(len(text.train))[:num_train]]
+    held_out = text.held_out[random.permutation(len(text.held_out))[:num_held_out]]
+
+    window = min(length, _HEAD_WINDOW + depth) if depth else length
+    size = trainer.batch_size(config.batch_tokens // (window - depth))
+    rows_a_pass = trainer.batch_size(min(len(train), _TOKENS_A_PASS // length))
+
+    def batches(done: int) -> Iterator[Batch]:
+        hidden = _hidden_states(trainer, target, train, rows_a_pass)
+        return _windows(train, hidden, (size, window), config.seed, done)
+
+    def inputs() -> Inputs:
+        named = {
+            **vars(config),
+            "batch_size": size,
+            "length": depth,
+            "weight_shapes": [weight.shape for weight in jax.tree.leaves(student)],
+            "draft_config": own_config,
+            "draft_weights": weights_digest(given_draft),
+        }
+        return Inputs(named | text.describe() | describe_target(target, train.length))
+
+    rate = config.learning_rate or USUAL_RATE
+    student = trainer.fit(
+        student, objective, target, batches, steps=config.steps, learning_rate=rate, inputs=inputs
+    )
+    hidden, few = _hidden_states(trainer, target, held_out, rows_a_pass), trainer.batch_size(1)
+    measured = (
+        trainer.shard(batch._replace(hidden=hidden[index * few : (index + 1) * few]))
+        for index, batch in enumerate(held_out.batches(few))
+    )
+    return student, objective.report(student, target, measured, train.num_learnt)
 
 
-def _medusa_logits(
-    heads: MedusaHeads, target: Model, tokens: Array, hidden: Array, depth: int
-) -> Array:
-    roots = tokens[:, 1 : tokens.shape[1] - depth + 1]
-    return target.head(heads(hidden[:, :-depth], target.embed(roots)))
+def _hidden_states(trainer: Trainer, target: Model, passages: Passages, size: int) -> np.ndarray:
+    """The target's states `[P, T, D]`, computed in batches of `size`, to which `P` is padded."""
+    state, count = hidden_state_shape(target), -(-len(passages) // size)
+    hidden = np.empty((count, size, passages.length, *state.shape), state.dtype)
+    with progress_bar(trainer.progress)(desc="Reading", total=count, unit="batch") as bar:
+        for index, batch in enumerate(passages.batches(size)):
+            hidden[index] = _run_target(target, trainer.shard(batch).tokens)
+            bar.update()
+    return hidden.reshape(-1, *hidden.shape[2:])
 
 
-def _recurrent_logits(
-    head: RecurrentHead, target: Model, tokens: Array, hidden: Array, depth: int
-) -> Array:
-    embeddings, states = target.embed(tokens), [hidden[:, :-depth]]
+@jit_on_mesh()
+def _run_target(target: Model, tokens: AnyArray) -> Array:
+    return whole_pass(target, tokens).hidden
+
+
+def _windows(
+    passages: Passages, hidden: np.ndarray, shape: tuple[int, int], seed: int, skipped: int
+) -> Iterator[Batch]:
+    """Batches of `shape`, each row a random window of a passage, without the first `skipped`."""
+    (size, window), random = shape, np.random.default_rng(seed)
+    first, last = np.zeros(len(passages), int), np.full(len(passages), passages.length - window)
+    if passages.spans is not None:  # Keep the windows on the answers, and off the padding.
+        last = np.clip(passages.spans[:, 1] - window, 0, last)
+        first = np.clip(passages.spans[:, 0] - 2, 0, last)
+    for step in itertools.count():
+        rows = random.integers(len(passages), size=size)
+        columns = random.integers(first[rows], last[rows] + 1)[:, None] + np.arange(window)
+        if step >= skipped:
+            batch, index = passages.batch(rows), (np.arange(size)[:, None], columns)
+            yield Batch(batch.tokens[index], batch.mask[index], hidden[rows[:, None], columns])
+
+
+def _predict_medusa(
+    heads: MedusaHeads, target: Model, batch: Batch, depth: int, reduce: Reduce
+) -> list[PyTree]:
+    hidden, tokens = jnp.asarray(batch.hidden)[:, :-depth], jnp.asarray(batch.tokens)
+    states = heads(hidden, target.embed(tokens[:, 1 : hidden.shape[1] + 1]))
+    return _by_depth(target.head(states), target, batch, reduce)
+
+
+def _predict_recurrent(
+    head: RecurrentHead, target: Model, batch: Batch, depth: int, reduce: Reduce
+) -> list[PyTree]:
+    embeddings = target.embed(jnp.asarray(batch.tokens))
+    states = [jnp.asarray(batch.hidden)[:, :-depth]]
     for offset in range(1, depth + 1):
         states.append(head(states[-1], embeddings[:, offset : offset + states[0].shape[1]]))
-    return target.head(jnp.stack(states[1:], axis=2))
+    return _by_depth(target.head(jnp.stack(states[1:], axis=2)), target, batch, reduce)
 
 
-def _draft_logits(
-    draft: Transformer, target: Model, tokens: Array, hidden: Array, depth: int
-) -> Array:
-    return draft(tokens)[:, :, None]
+def _predict_draft(
+    draft: Transformer, target: Model, batch: Batch, depth: int, reduce: Reduce
+) -> list[PyTree]:
+    """A draft model predicts the target's distribution at the same position, so `depth` is 0."""
+    logprobs = jax.nn.log_softmax(draft(batch.tokens))
+    return [reduce(Prediction(_target_probs(target, batch), logprobs, jnp.asarray(batch.mask)))]
+
+
+def _by_depth(
+    logits: Float[Array, "B N K V"], target: Model, batch: Batch, reduce: Reduce
+) -> list[PyTree]:
+    """Lines up a head's logits for each of `K` depths with the target's, so many positions on."""
+    probs, mask, count = _target_probs(target, batch), jnp.asarray(batch.mask), logits.shape[1]
+    logprobs = jnp.unstack(jax.nn.log_softmax(real_logits(logits, target)), axis=2)
+    return [
+        reduce(Prediction(probs[:, depth : depth + count], own, mask[:, depth : depth + count]))
+        for depth, own in enumerate(logprobs, 1)
+    ]
+
+
+def _target_probs(target: Model, batch: Batch) -> Array:
+    return jax.nn.softmax(real_logits(target.head(jnp.asarray(batch.hidden)), target))

@@ -1,10 +1,11 @@
 """Trains EAGLE-3, DFlash and DSpark for a frozen target."""
 
-import tempfile
-from collections.abc import Sequence
+import itertools
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from pathlib import Path
+from typing import TypeVar
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -23,15 +24,25 @@ from jaxspec.models.drafting.draft_network import DraftVocabulary, as_features
 from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.drafting.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.sharding import check_mesh
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.training.config import USUAL_CONTEXT, TrainingConfig, as_config, for_width
-from jaxspec.training.course import Course
-from jaxspec.training.passages import as_passages
+from jaxspec.training.config import (
+    USUAL_CONTEXT,
+    USUAL_RATE,
+    TrainingConfig,
+    as_config,
+    passage_length,
+)
+from jaxspec.training.learner import objective_for
+from jaxspec.training.passages import Text, read_text
 from jaxspec.training.report import TrainingReport
-from jaxspec.training.texts import Rows, split, write_answers
+from jaxspec.training.resuming import Inputs, describe_target, format_1_fingerprint
+from jaxspec.training.trainer import Batch, Trainer
+
+Trained = TypeVar("Trained", EagleDrafter, BlockDrafter)
 
 _USUAL_DRAFT_IDS = 32_000
+_WIDEST_AT_THE_USUAL_RATE = 192
+_MOST_HELD_OUT_BATCHES = 32
 
 
 @standard_promotion
@@ -60,7 +71,7 @@ def train_eagle(
         config: A `TrainingConfig`, or None for the defaults. Its `max_tokens` does not apply.
         prompts: In place of `tokens`: lists of ids, as from `encode_chat`. The target answers each,
             up to `passage_length` tokens in all, and only its answers are learnt.
-        length: The steps that it practises in a row, and then drafts.
+        length: The number of drafts in a row that it is trained on, and then makes.
         num_layers: Its layers, which are as wide as the target's.
         mlp_width: The inner size of their MLPs; by default, as in the target.
         draft_ids: Its head has so many of the text's commonest ids; by default, up to 32,000.
@@ -69,11 +80,10 @@ def train_eagle(
         held_out: The ids to measure on; by default, the last tenth of the text or the prompts.
         mesh: If given, each batch is split along its axis `mesh_axis`.
         checkpoint: A folder in which the run is stored every 100 steps. The same call goes on from
-            there, with the same result.
+            there, with the same result. A call with another target, text or settings is refused.
         progress: Whether to show progress bars; if None, only on a terminal or in a notebook.
     """
-    profile = TargetProfile.of(target)
-    config = for_width(as_config(config), profile.hidden_width)
+    profile, config = TargetProfile.of(target), as_config(config)
     size, length = profile.vocab_size, static_int("length", length, 1, MAX_DEPTH)
     count = min(size, _USUAL_DRAFT_IDS) if draft_ids is None else draft_ids
     count = static_int("draft_ids", count, 1, size)
@@ -86,18 +96,16 @@ def train_eagle(
         rngs=nnx.Rngs(config.seed),
         dtype=draft_dtype(target),
     )
-    course = _course(
-        target, (tokens, prompts, held_out), config, length, mesh, mesh_axis, checkpoint, progress
-    )
-    ids = np.sort(np.argsort(-course.frequencies, kind="stable")[:count])
-    # Its head starts as the target's, which is what that makes of each unit vector.
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    text = _read(target, tokens, prompts, held_out, config, length, progress)
+    ids = np.sort(np.argsort(-text.frequencies, kind="stable")[:count])
+    # The head starts as a copy of the target's, read off by applying that to the unit vectors.
     head = target.head(jnp.eye(profile.hidden_width, dtype=network.dtype))[:, ids].T
-    # It keeps the embedding, as speculators does not take EAGLE-3's from the target.
+    # The drafter keeps its own embedding, as speculators does not take EAGLE-3's from the target.
     is_ours = isinstance(target, Transformer)
     embedding = target.embedding[...] if is_ours else target.embed(jnp.arange(size))
     network.vocabulary = DraftVocabulary.of(ids, size, embedding, head.astype(network.dtype))
-    drafter = course.fit(EagleDrafter(network, length))
-    return drafter, course.evaluate(drafter)
+    return _train(trainer, EagleDrafter(network, length), target, text, config)
 
 
 @standard_promotion
@@ -129,8 +137,7 @@ def train_block(
         mask_token: The id that fills a block after its root; by default, the last.
         target_layers: By default, up to five that are evenly spaced.
     """
-    profile = TargetProfile.of(target)
-    config = for_width(as_config(config), profile.hidden_width)
+    profile, config = TargetProfile.of(target), as_config(config)
     features = _features(target, target_layers, 5)
     length = static_int("length", length, 1, MAX_DEPTH)
     if num_layers is None:
@@ -151,11 +158,9 @@ def train_block(
         dtype=draft_dtype(target),
     )
     network.vocabulary = DraftVocabulary(*borrowed_vocabulary(target))
-    course = _course(
-        target, (tokens, prompts, held_out), config, length, mesh, mesh_axis, checkpoint, progress
-    )
-    drafter = course.fit(BlockDrafter(network))
-    return drafter, course.evaluate(drafter)
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    text = _read(target, tokens, prompts, held_out, config, length, progress)
+    return _train(trainer, BlockDrafter(network), target, text, config)
 
 
 def _layers(
@@ -166,7 +171,7 @@ def _layers(
     *,
     qk_norm: bool,
 ) -> TransformerConfig:
-    """Llama's or Qwen3's, with the sizes of the target's where it tells them."""
+    """The config of a drafter's layers: Llama's or Qwen3's, in a `Transformer` target's sizes."""
     width = profile.hidden_width
     if profile.embedding_width != width:
         raise ValueError(
@@ -198,7 +203,7 @@ def _features(target: Model, given: Sequence[IntLike] | None, count: int) -> tup
         return as_features("target_layers", given)
     depth = target.config.num_layers
     if given is None:
-        # As the published ones do, they leave out the very first and last layers of a deep model.
+        # As published drafters do, leave out the very first and last layers of a deep model.
         places = np.linspace(min(1, depth // 8), depth - 1 - depth // 10, min(count, depth))
         return tuple(np.ceil(places).astype(int).tolist())
     features = as_features("target_layers", given)
@@ -206,37 +211,66 @@ def _features(target: Model, given: Sequence[IntLike] | None, count: int) -> tup
     return features
 
 
-def _course(
+def _read(
     target: Model,
-    texts: tuple[TokenIds | None, Sequence[TokenIds] | None, TokenIds | None],
+    tokens: TokenIds | None,
+    prompts: Sequence[TokenIds] | None,
+    held_out: TokenIds | None,
     config: TrainingConfig,
-    lookahead: int,
-    mesh: Mesh | None,
-    mesh_axis: str,
-    checkpoint: PathLike | None,
+    depth: int,
     progress: bool | None,
-) -> Course:
-    """Refuses whatever it can before the target writes."""
-    tokens, prompts, held_out = texts
-    if mesh is not None:
-        check_mesh(mesh, mesh_axis)
-    length = min(config.passage_length, target.context_length or config.passage_length)
-    static_int("passage_length", length, lookahead + 1)
-    rest = None if held_out is None else Rows(as_passages("held_out", held_out, length))
-    if rest is not None:
-        rest.frequencies("held_out", target.vocab_size)
-    folder = None if checkpoint is None else Path(checkpoint).expanduser()
-    if folder is not None:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
+) -> Text:
+    length = passage_length(config, depth, target.context_length)
+    return read_text(
+        target, tokens, prompts, held_out, length=length, seed=config.seed, progress=progress
+    )
 
-    if tokens is not None and prompts is None:
-        rows = Rows(as_passages("tokens", tokens, length, at_least=1 + (rest is None)))
-    elif prompts is not None and tokens is None:
-        rows = write_answers(target, prompts, length, config.seed, progress)
-    else:
-        got = "neither" if tokens is None else "both"
-        raise ValueError(f"one of tokens and prompts must be given; got {got}")
-    frequencies = rows.frequencies("tokens", target.vocab_size)
-    train, rest = split(rows) if rest is None else (rows, rest)
-    return Course(target, train, rest, frequencies, config, mesh, mesh_axis, folder, progress)
+
+def _train(
+    trainer: Trainer, drafter: Trained, target: Model, text: Text, config: TrainingConfig
+) -> tuple[Trained, TrainingReport]:
+    """The target runs over each batch as it is needed, so its features are never stored."""
+    network, objective, train = drafter.network, objective_for(drafter), text.train
+    size = trainer.batch_size(config.batch_tokens // train.length)
+    scale = min(1, _WIDEST_AT_THE_USUAL_RATE / network.profile.hidden_width)
+    rate = config.learning_rate or USUAL_RATE * scale
+
+    def batches(done: int) -> Iterator[Batch]:
+        for step in itertools.count(done + 1):
+            random = np.random.default_rng([config.seed, step])
+            yield _with_key(train.batch(random.integers(len(train), size=size)), random)
+
+    def inputs() -> Inputs:
+        mask_token = network.mask_token if isinstance(network, BlockNetwork) else None
+        named = {
+            **{name: value for name, value in vars(config).items() if name != "max_tokens"},
+            "batch_size": size,
+            "length": drafter.length,
+            "weight_shapes": [weight.shape for weight in jax.tree.leaves(network)],
+            "layers": network.config,
+            "target_layers": network.features,
+            "mask_token": mask_token,
+            **text.describe(),
+            **describe_target(target, train.length),
+        }
+        # The release that wrote format 1 did not scale the default rate of an unpickled config.
+        rates = {rate, config.learning_rate or USUAL_RATE}
+        sizes, seen = (drafter.length, size, mask_token), (text.frequencies, train.tokens[-1])
+
+        def fingerprint(rate: float) -> str:
+            return format_1_fingerprint(network, sizes, replace(config, learning_rate=rate), *seen)
+
+        return Inputs(named, {fingerprint(each): each for each in rates})
+
+    trained = trainer.fit(
+        network, objective, target, batches, steps=config.steps, learning_rate=rate, inputs=inputs
+    )
+    random = np.random.default_rng(config.seed)
+    chosen = text.held_out[random.permutation(len(text.held_out))[: _MOST_HELD_OUT_BATCHES * size]]
+    held_out = (trainer.shard(_with_key(batch, random)) for batch in chosen.batches(size))
+    num_read = round(min(config.steps * size / len(train), 1) * train.num_learnt)
+    return replace(drafter, network=trained), objective.report(trained, target, held_out, num_read)
+
+
+def _with_key(batch: Batch, random: np.random.Generator) -> Batch:
+    return batch._replace(key=random.integers(2**32, size=2, dtype=np.uint32))

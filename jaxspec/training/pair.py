@@ -1,5 +1,7 @@
 """Trains a byte-level target from scratch, and distils a draft from it as it learns."""
 
+import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 
@@ -8,17 +10,18 @@ import jax.numpy as jnp
 import numpy as np
 import optax
 from flax import nnx
+from jax.sharding import Mesh
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.modes import jit
-from jaxspec.core.progress import progress_bar
-from jaxspec.core.types import AnyArray, PyTree
+from jaxspec.core.types import AnyArray, PathLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.corpus import Corpus
-from jaxspec.training.optimizer import clipped_adamw
+from jaxspec.training.resuming import Inputs, weights_digest
+from jaxspec.training.trainer import Batch, Trainer
 
-_STEPS_A_CALL = 50
 _HELD_OUT_BATCHES = 8
 
 Pair = tuple[Transformer, Transformer]
@@ -30,7 +33,7 @@ class Recipe:
 
     Attributes:
         batch_size: Passages an update, each as long as the target's context.
-        dtype: That of the forward and backward passes. The weights are kept in float32.
+        dtype: The dtype of the forward and backward passes. The weights are kept in float32.
     """
 
     target: TransformerConfig
@@ -39,13 +42,6 @@ class Recipe:
     batch_size: int
     learning_rate: float
     dtype: str = "float32"
-
-    def optimizer(self) -> optax.GradientTransformation:
-        peak, steps = self.learning_rate, self.steps
-        schedule = optax.warmup_cosine_decay_schedule(
-            0.15 * peak, peak, steps // 20, steps, 0.02 * peak
-        )
-        return clipped_adamw(schedule, weight_decay=0.1)
 
 
 @dataclass(frozen=True)
@@ -73,80 +69,95 @@ class PairReport:
 
 
 def train_pair(
-    recipe: Recipe, corpus: Corpus, seed: int = 0, progress: bool | None = None
+    recipe: Recipe,
+    corpus: Corpus,
+    seed: int = 0,
+    progress: bool | None = None,
+    *,
+    mesh: Mesh | None = None,
+    mesh_axis: str = "data",
+    checkpoint: PathLike | None = None,
 ) -> tuple[Pair, PairReport]:
-    """The target and the draft, in the recipe's dtype."""
+    """The target and the draft, in the recipe's dtype. The options are as in `train_eagle`."""
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    size, length = trainer.batch_size(recipe.batch_size), recipe.target.context_length
+    if size != recipe.batch_size:
+        raise ValueError(
+            f"batch_size must be a multiple of the mesh's {trainer.batch_size(1)} devices along "
+            f"{mesh_axis!r}; got {recipe.batch_size}"
+        )
     weights_key, text_key = jax.random.split(jax.random.key(seed, impl="rbg"))
-    pair, state = _init(weights_key, recipe)
     text = jnp.asarray(corpus.train)
-    with progress_bar(progress)(desc="Training", total=recipe.steps, unit="step") as bar:
-        for start in range(0, recipe.steps, _STEPS_A_CALL):
-            stop = min(start + _STEPS_A_CALL, recipe.steps)
-            pair, state, loss = _train(pair, state, text, text_key, start, stop, recipe)
-            if not np.isfinite(loss):
-                raise FloatingPointError(f"training diverged by step {stop}; try another seed")
-            bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-            bar.update(stop - start)
 
+    def batches(done: int) -> Iterator[Batch]:
+        return (_random_batch(text, text_key, step, size, length) for step in itertools.count(done))
+
+    pair = trainer.fit(
+        _init(weights_key, recipe),
+        _JointObjective(recipe.dtype),
+        None,
+        batches,
+        steps=recipe.steps,
+        learning_rate=recipe.learning_rate,
+        inputs=lambda: Inputs({**vars(recipe), "seed": seed, "text": weights_digest(corpus.train)}),
+        schedule=_schedule,
+    )
     pair = _cast(pair, recipe.dtype)
-    last = len(corpus.held_out) - recipe.target.context_length - 1
-    starts = np.linspace(0, last, _HELD_OUT_BATCHES * recipe.batch_size, dtype=np.int32)
-    batches = starts.reshape(-1, recipe.batch_size)
-    figures = [_evaluate(pair, corpus.held_out, batch) for batch in batches]
+    starts = np.linspace(0, len(corpus.held_out) - length - 1, _HELD_OUT_BATCHES * size, dtype=int)
+    held_out = (_batch(corpus.held_out, each, length) for each in starts.reshape(-1, size))
+    figures = [_evaluate(pair, trainer.shard(batch)) for batch in held_out]
     return pair, PairReport(*np.mean(figures, axis=0).tolist())
 
 
+@dataclass(frozen=True)
+class _JointObjective:
+    """The target's cross-entropy on the text, plus the draft's against the target."""
+
+    dtype: str
+    weight_decay: float = 0.1
+
+    def loss(self, student: Pair, target: None, batch: Batch) -> Array:
+        large, small, following = _predict(_cast(student, self.dtype), batch)
+        distilled = _cross_entropy(small, jax.lax.stop_gradient(jnp.exp(large)))
+        return _cross_entropy(large, following) + distilled
+
+
+def _schedule(peak: float, steps: int) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(0.15 * peak, peak, steps // 20, steps, 0.02 * peak)
+
+
 @partial(jit, static_argnames="recipe")
-def _init(key: Array, recipe: Recipe) -> tuple[Pair, optax.OptState]:
+def _init(key: Array, recipe: Recipe) -> Pair:
     rngs = nnx.Rngs(key)
-    pair: PyTree = Transformer(recipe.target, rngs=rngs), Transformer(recipe.draft, rngs=rngs)
-    return pair, recipe.optimizer().init(pair)
+    return Transformer(recipe.target, rngs=rngs), Transformer(recipe.draft, rngs=rngs)
 
 
-@partial(jit, static_argnames="recipe", donate_argnames=("pair", "state"))
-def _train(
-    pair: Pair,
-    state: optax.OptState,
-    text: Array,
-    key: Array,
-    start: int,
-    stop: int,
-    recipe: Recipe,
-) -> tuple[Pair, optax.OptState, Array]:
-    """Runs the updates from `start` to `stop`."""
-
-    def objective(pair: PyTree, starts: Array) -> tuple[Array, Array]:
-        target, draft, following = _predict(_cast(pair, recipe.dtype), text, starts)
-        loss = _cross_entropy(target, following)
-        return loss + _cross_entropy(draft, jax.lax.stop_gradient(jnp.exp(target))), loss
-
-    def update(step: Array, carry: PyTree) -> PyTree:
-        pair, state, _ = carry
-        limit = len(text) - recipe.target.context_length
-        starts = jax.random.randint(jax.random.fold_in(key, step), (recipe.batch_size,), 0, limit)
-        gradients, loss = jax.grad(objective, has_aux=True)(pair, starts)
-        updates, state = recipe.optimizer().update(gradients, state, pair)
-        return optax.apply_updates(pair, updates), state, loss
-
-    return jax.lax.fori_loop(start, stop, update, (pair, state, jnp.float32(0)))
+@partial(jit, static_argnames=("size", "length"))
+def _random_batch(text: Array, key: Array, step: int | Array, size: int, length: int) -> Batch:
+    starts = jax.random.randint(jax.random.fold_in(key, step), (size,), 0, len(text) - length)
+    return _batch(text, starts, length)
 
 
-@jit
-def _evaluate(pair: Pair, text: AnyArray, starts: AnyArray) -> Array:
+def _batch(text: AnyArray, starts: AnyArray, length: int) -> Batch:
+    """The passages at `starts`, each with the byte that follows it."""
+    tokens = text[starts[:, None] + np.arange(length + 1)].astype(np.int32)
+    return Batch(tokens, np.ones(tokens.shape, bool))
+
+
+@jit_on_mesh()
+def _evaluate(pair: Pair, batch: Batch) -> Array:
     """The fields of a `PairReport`, on one batch."""
-    target, draft, following = _predict(pair, text, starts)
+    target, draft, following = _predict(pair, batch)
     overlap = jnp.exp(jnp.minimum(target, draft)).sum(axis=-1)
     agree = target.argmax(axis=-1) == draft.argmax(axis=-1)
     losses = [_cross_entropy(logprobs, following) for logprobs in (target, draft)]
     return jnp.stack([*losses, overlap.mean(), agree.mean()])
 
 
-def _predict(pair: Pair, text: AnyArray, starts: AnyArray) -> tuple[Array, Array, Array]:
-    """Both models' log-probs on the passages at `starts`, and the bytes that follow, one-hot."""
-    config = pair[0].config
-    passages = text[starts[:, None] + jnp.arange(config.context_length + 1)].astype(jnp.int32)
-    target, draft = (jax.nn.log_softmax(model(passages[:, :-1])) for model in pair)
-    return target, draft, jax.nn.one_hot(passages[:, 1:], config.vocab_size)
+def _predict(pair: Pair, batch: Batch) -> tuple[Array, Array, Array]:
+    """Both models' log-probs on a batch, and the bytes that follow, one-hot."""
+    target, draft = (jax.nn.log_softmax(model(batch.tokens[:, :-1])) for model in pair)
+    return target, draft, jax.nn.one_hot(batch.tokens[:, 1:], pair[0].vocab_size)
 
 
 def _cross_entropy(logprobs: Array, wanted: Array) -> Array:

@@ -3,6 +3,8 @@
 from dataclasses import replace
 from pathlib import Path
 
+from jax.sharding import Mesh
+
 from jaxspec.checkpoints.saving import check_replaceable, save_model
 from jaxspec.core.checks import static_int
 from jaxspec.core.types import IntLike, PathLike
@@ -34,9 +36,14 @@ def train_toy_pair(
     seed: IntLike = 0,
     *,
     batch_size: IntLike = BATCH_SIZE,
+    mesh: Mesh | None = None,
+    mesh_axis: str = "data",
+    checkpoint: PathLike | None = None,
     progress: bool | None = None,
 ) -> PairReport:
     """Trains a byte-level target on Python's manual and library, and distils a draft from it.
+
+    `mesh`, `mesh_axis` and `checkpoint` are as in `train_eagle`.
 
     Args:
         output: A folder. The models go to its `target` and `draft`, in float16.
@@ -54,7 +61,15 @@ def train_toy_pair(
         folder.mkdir(parents=True, exist_ok=True)
 
     recipe = Recipe(TARGET, DRAFT, steps, batch_size, _LEARNING_RATE)
-    pair, report = train_pair(recipe, python_corpus(), seed, progress)
+    pair, report = train_pair(
+        recipe,
+        python_corpus(),
+        seed,
+        progress,
+        mesh=mesh,
+        mesh_axis=mesh_axis,
+        checkpoint=checkpoint,
+    )
     for model, folder in zip(pair, folders, strict=True):
         save_model(model, folder, dtype="float16")
     return report

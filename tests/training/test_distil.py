@@ -7,7 +7,9 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.training.passages import read_passages
+from jaxspec.training import distil
+from jaxspec.training.passages import read_text
+from jaxspec.training.trainer import Trainer
 from tests.models.tiny import SIZES
 from tests.tables import VOCAB, random_model, table_model
 
@@ -46,16 +48,28 @@ def test_a_draft_model_learns_the_target_and_not_the_text():
     assert draft.config == shape
 
 
-def test_passages_are_read_once_and_held_out_ones_are_kept_apart(monkeypatch):
-    monkeypatch.setattr("jaxspec.training.passages._TOKENS_A_PASS", 48)
-    target, text = random_model(0), np.random.default_rng(0).integers(VOCAB, size=20 * 16 + 3)
-    train, held_out = read_passages(target, text, None, 16, CONFIG, False)
-    cut = text[:-3].reshape(20, 16).tolist()
-    assert sorted(train.tokens.tolist()) == sorted(cut[:18])
-    assert sorted(held_out.tokens.tolist()) == sorted(cut[18:])
-    for part in (train, held_out):
-        expected = [target.logits_after(row) for row in part.tokens.tolist()]
-        np.testing.assert_allclose(part.hidden[:, -1], expected)
+def test_heads_learn_from_the_targets_answers_and_not_from_the_padding():
+    """Each row is two ids of a prompt, three of an answer, and then padding."""
+    target = dataclasses.replace(table_model(50.0 * np.roll(np.eye(VOCAB), 1, axis=1)), eos=(4,))
+    config = dataclasses.replace(CONFIG, passage_length=128, max_tokens=128 * 10)
+    _, report = js.train_medusa(target, config=config, prompts=[[0, 1]] * 40, num_heads=2, **SHAPE)
+    assert (report.train_tokens, report.held_out_tokens) == (10 * 3, 3)
+    assert report.accuracy[:, 0].tolist() == [1, 1]
+
+
+def test_heads_train_on_a_function_whose_logits_are_padded():
+    target = js.FunctionModel(lambda tokens: 5 * jax.nn.one_hot((tokens + 1) % VOCAB, 8), VOCAB)
+    _, report = js.train_medusa(target, TEXT, CONFIG, num_heads=1, **SHAPE)
+    assert report.accuracy[0, 0] == 1
+
+
+def test_held_out_passages_are_kept_apart_and_each_passage_gets_its_own_states():
+    target, ids = random_model(0), np.random.default_rng(0).integers(VOCAB, size=20 * 16 + 3)
+    text = read_text(target, ids, None, None, length=16, seed=0, progress=False)
+    cut = ids[:-3].reshape(20, 16).tolist()
+    assert (text.train.tokens.tolist(), text.held_out.tokens.tolist()) == (cut[:18], cut[18:])
+    hidden = distil._hidden_states(Trainer(None, "data", None, False), target, text.whole, 3)
+    np.testing.assert_allclose(hidden[:20, -1], [target.logits_after(row) for row in cut])
 
 
 @pytest.mark.parametrize(

@@ -16,7 +16,11 @@ def test_training_learns_and_writes_models_that_load(tmp_path, monkeypatch):
     small = replace(toy.TARGET, **sizes, width=32, mlp_width=32)
     monkeypatch.setattr(toy, "TARGET", small)
     monkeypatch.setattr(toy, "DRAFT", small)
-    report = toy.train_toy_pair(tmp_path, steps=430, batch_size=16)
+    options = {"steps": 430, "batch_size": 16, "checkpoint": tmp_path / "run"}
+    report = toy.train_toy_pair(tmp_path, **options)
+    assert toy.train_toy_pair(tmp_path, **options) == report
+    with pytest.raises(ValueError, match=r"it differs in seed\)"):
+        toy.train_toy_pair(tmp_path, **options, seed=1)
 
     text = python_corpus().held_out
     shares = np.unique(text, return_counts=True)[1] / len(text)
