@@ -24,7 +24,7 @@ from jaxspec.checkpoints.checkpoint import (
     reading_config,
 )
 from jaxspec.checkpoints.head_files import checksum, stated_checksum
-from jaxspec.checkpoints.weights import named_weights
+from jaxspec.checkpoints.weights import fill_weights, named_weights
 from jaxspec.checkpoints.writing import Layout, write_checkpoint
 from jaxspec.core.checks import positive, static_int
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
@@ -109,8 +109,7 @@ class Checkpoint:
         if not path.is_file() or checksum(path) != config["sha256"]:
             raise ValueError(f"{path} is missing or damaged; remove {folder} to start again")
         tensors = load_file(path)
-        leaves = [tensors[name] for name in named_weights(like)]
-        return step, rate, jax.tree.unflatten(jax.tree.structure(like), leaves)
+        return step, rate, fill_weights(like, lambda name, _: tensors[name])
 
 
 def remove_run(folder: Path) -> None:

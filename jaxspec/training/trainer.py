@@ -14,7 +14,7 @@ import optax
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxtyping import Array
 
-from jaxspec.checkpoints.weights import named_weights
+from jaxspec.checkpoints.weights import fill_weights, named_weights
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.progress import progress_bar
@@ -154,9 +154,7 @@ def initial_state(student: PyTree) -> tuple[dict[str, Array], optax.OptState]:
 
 def with_weights(student: Student, weights: dict[str, Array]) -> Student:
     """A copy of `student` with these `weights`, each in the dtype of the one that it replaces."""
-    named = named_weights(student).items()
-    leaves = [weights[name].astype(old.dtype) if name in weights else old for name, old in named]
-    student = jax.tree.unflatten(jax.tree.structure(student), leaves)
+    student = fill_weights(student, lambda name, old: weights.get(name, old).astype(old.dtype))
     if isinstance(student, BlockNetwork):
         student.copy_context()
     return student
