@@ -1,4 +1,4 @@
-"""`FunctionModel` and `CursorModel`."""
+"""The wrappers of a user's function: `FunctionModel`, `CursorModel` and `RecurrentModel`."""
 
 import jax
 import jax.numpy as jnp
@@ -96,6 +96,14 @@ def test_a_chain_costs_one_call_and_a_tree_one_for_each_path():
         run(js.Block(*jax.device_put((np.arange(5)[None], mask.sum(1)[None] - 1, mask[None]))))
         jax.effects_barrier()
         assert len(calls) == paths
+
+
+def test_a_recurrent_models_bfloat16_gradient_is_summed_in_float32():
+    def total(weights):
+        model = js.RecurrentModel(lambda w, _, state: (w, state), V, weights, initial_state=0.0)
+        return model(np.zeros((1, 1024), int)).sum()
+
+    assert jax.jit(jax.grad(total))(jnp.ones(V, jnp.bfloat16)).tolist() == [1024] * V
 
 
 def test_fn_never_gets_more_than_the_context():

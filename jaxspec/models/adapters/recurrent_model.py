@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.modes import scan
 from jaxspec.core.jax_utils.pytree import pytree
@@ -122,10 +123,12 @@ class RecurrentModel(BlackBox):
             logits, state = self._step(token, state)
             return state, logits
 
-        _, logits = scan(run, self._as_carry(self.init_cache(*tokens.shape), tokens), tokens.T)
+        start = self._as_carry(self.init_cache(*tokens.shape), tokens)
+        _, logits = scan_with_float32_gradients(run, start, tokens.T)
         return logits.swapaxes(0, 1)
 
     def _as_carry(self, state: PyTree, *inputs: PyTree) -> PyTree:
+        """`state`, varying along every `shard_map` axis that a step of the loop would add."""
         return vary(state, varying_axes((self, inputs)))
 
     def _step(self, tokens: Int[Array, " B"], states: PyTree) -> tuple[Array, PyTree]:
