@@ -157,7 +157,7 @@ class _Checker:
     def compare(self, check: str, done: Pass, wanted: np.ndarray) -> None:
         """Raises at the first node whose logits are too far from `wanted`."""
         by_node = _errors(done.logits, wanted)
-        self.errors[check] = float(by_node.max())
+        self.errors[check] = max(self.errors.get(check, 0.0), float(by_node.max()))
         if self.errors[check] <= self.allowed:
             return
         node, row = np.argwhere(self.allowed < by_node.T)[0]
@@ -206,7 +206,8 @@ def _check_long_sequences(check: _Checker, probe: Probe, length: int) -> None:
     tree = check.block("a late tree", probe, _TREE)
     extended = check.block("late pending nodes", probe, _EXTENDED, tree)
     probe.commit(extended, [[0, 2, 4, 5, 6], [0, 1, 3]])
-    check.block("a late token", probe, [-1])
+    for _ in range(2):  # The second token reads what the first has stored.
+        probe.commit(check.block("a late token", probe, [-1]), [[0]] * _LONG_ROWS)
 
 
 def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:

@@ -87,7 +87,8 @@ class Probe:
 
     def commit(self, done: Pass, paths: list[list[int]]) -> None:
         """Commits one path of each row."""
-        nodes = jnp.array([path + [-1] * (BLOCK - len(path)) for path in paths])
+        width = min(BLOCK, done.tokens.shape[1])
+        nodes = jnp.array([path + [-1] * (width - len(path)) for path in paths])
         count = jnp.array([len(path) for path in paths])
         self._cache = _commit(self._model, self._cache, done.pending, nodes, count)
         for held, row, path in zip(self._committed, done.tokens, paths, strict=True):

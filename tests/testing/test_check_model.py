@@ -194,6 +194,16 @@ class TestLength:
         with pytest.raises(AssertionError, match="a long prompt"):
             check_model(windowed(10**6), with_window(window))
 
+    def test_a_ring_that_only_single_tokens_are_written_to_fails(self):
+        def step(table, tokens, cache, cursor):
+            logits, written = windowed_step((table, 32, False), tokens, cache, cursor)
+            if tokens.shape[1] == 1:
+                written = cache.at[:, cursor % 32].set(table[tokens[:, 0]])
+            return logits, written
+
+        with pytest.raises(AssertionError, match="a late token"):
+            check_model(js.CursorModel(step, V, TABLE, make_cache=make_cache), length=64)
+
     def test_a_window_past_the_default_needs_a_length(self):
         check_model(windowed(10**6), with_window(1300))
         with pytest.raises(AssertionError, match="a long prompt"):

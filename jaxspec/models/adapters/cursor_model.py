@@ -72,7 +72,8 @@ class CursorModel(BlackBox):
             if not -len(shape) <= self.time_axis < len(shape) or shape[self.time_axis] != capacity:
                 raise ValueError(
                     f"every leaf of make_cache({capacity}) must have that size along "
-                    f"time_axis={self.time_axis}; got shape {shape}"
+                    f"time_axis={self.time_axis}; got shape {shape}. A sliding window must be a "
+                    "mask over such a cache, not a ring buffer"
                 )
             row = jnp.moveaxis(leaf, self.time_axis, 0)
             return jnp.broadcast_to(row, (batch_size, *row.shape))
