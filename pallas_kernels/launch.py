@@ -89,8 +89,7 @@ def launch(
     """Runs `body(place, input_refs, output_refs)`. Both are pytrees, the second of shapes.
 
     Args:
-        reduction_bytes: The shared memory that Mosaic adds for reductions across warps. With 0
-            there can be none, and the kernel takes exactly the memory that `body` allocates.
+        reduction_bytes: The shared memory that Mosaic adds, for reductions across warps.
     """
     operands, input_tree = jax.tree.flatten(inputs)
     shapes, output_tree = jax.tree.flatten(outputs)
@@ -122,6 +121,24 @@ def launch(
     )
     with default_modes():
         return output_tree.unflatten(call(*operands))
+
+
+def launch_in_layer(
+    body: Callable[[Place, Any, Any], None], inputs: Any, outputs: Any, *, name: str, **sizes: int
+) -> Any:
+    """`launch` for the kernels of a layer, which run on Hopper, one after another.
+
+    The blocks start while the kernel before ends, and wait for it before they touch memory: a
+    programmatic dependent launch. They take only the shared memory that `body` allocates.
+    """
+
+    def in_turn(place: Place, input_refs: Ref, output_refs: Ref) -> None:
+        if not interpreting.value:
+            plgpu.griddepcontrol_launch_dependents()
+            plgpu.griddepcontrol_wait()
+        body(place, input_refs, output_refs)
+
+    return launch(in_turn, inputs, outputs, name=name, reduction_bytes=0, **sizes)
 
 
 @contextlib.contextmanager

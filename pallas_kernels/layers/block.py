@@ -1,6 +1,6 @@
 """One block of the attention kernel: its queries, and its pipeline of tiles."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -9,7 +9,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E
+from pallas_kernels.launch import divide
 from pallas_kernels.layers.activations import sigmoid
+from pallas_kernels.layers.heads import HeadShape
 from pallas_kernels.layers.matrix.panels import (
     LINE,
     Panel,
@@ -22,7 +24,6 @@ from pallas_kernels.layers.matrix.products import accumulate, add_product
 from pallas_kernels.layers.matrix.rounding import along
 from pallas_kernels.layers.matrix.rows import Columns
 from pallas_kernels.layers.softmax import Softmax
-from pallas_kernels.layers.tiles import Sources
 from pallas_kernels.layers.walk import TILE, Step, Walk
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
@@ -58,6 +59,34 @@ class Queries(NamedTuple):
     path: Array
     sink_scores: Array | None
 
+    @classmethod
+    def of(
+        cls,
+        ref: Ref,
+        shape: HeadShape,
+        head: Array,
+        height: int,
+        sink_scores: Ref | None,
+        node_at: Callable[[Array], Array],
+        stop_and_path: Callable[[Array], tuple[Array, Array]],
+    ) -> "Queries":
+        """One group's queries of several nodes, which the two functions know by their places.
+
+        Args:
+            node_at: Gives `shape.nodes` or more for a place that has no node.
+        """
+
+        def locate(index: Array) -> Array:
+            place, member = divide(index, shape.group)
+            node = node_at(place)
+            rows = (node * shape.heads + head) * shape.group + member
+            return jnp.where(node < shape.nodes, rows, simt.full(rows.shape, -1, jnp.int32))
+
+        place, member = divide(simt.iota(PRODUCT_ROWS), shape.group)
+        own = head * shape.group + member
+        sinks = None if sink_scores is None else simt.gather(sink_scores, own)
+        return cls(ref, height, locate, *stop_and_path(place), sinks)
+
     @property
     def rows(self) -> Array:
         return self.locate(simt.iota(PRODUCT_ROWS))
@@ -82,20 +111,27 @@ class Progress(NamedTuple):
     softmax: Softmax
 
 
-class Block(NamedTuple):
+class Task(NamedTuple):
+    """What one block, or one cluster, is to compute."""
+
     queries: Queries
-    sources: Sources
-    scoring: Scoring
+    outputs: Ref
     walk: Walk
-    stops: tuple[Array, Array]  # The least and the greatest of all the block's queries.
+    stops: tuple[Array, Array]  # The least and the greatest `stop` of all the block's queries.
+    fetch: Callable[[Sequence[Panel], Step], None]  # Starts to copy a step's keys and values.
+    prepare: Callable[[], None] | None  # Writes the queries, and the nodes' keys and values.
+
+
+class Block(NamedTuple):
+    task: Task
+    scoring: Scoring
     team: Team
     shared: Ref
     stages: int
-    prepare: Callable[[], None] | None  # Writes the queries, and the nodes' keys and values.
 
     @property
     def width(self) -> int:
-        return self.queries.columns.least
+        return self.task.queries.columns.least
 
     def start(self, walk: Walk, first: Step, steps: Array, prepares: Array | bool = True) -> Step:
         """Fetches the queries and the first of `steps` tiles. Returns the step to fetch next."""
@@ -105,14 +141,14 @@ class Block(NamedTuple):
             return walk.after(step)
 
         early, ahead = 0, first
-        if (prepare := self.prepare) is not None:  # Meanwhile the cache is on its way.
+        if (prepare := self.task.prepare) is not None:  # Meanwhile the cache is on its way.
             early = jnp.minimum(walk.steps_before_nodes(first), self.stages - 1)
             ahead = lax.fori_loop(0, early, fetch, first)
             pl.when(prepares)(prepare)
             simt.sync()
         panel, team = self._query_panel, self.team
-        rows = self.queries.locate(panel.rows(team) - team.rank * PRODUCT_ROWS)
-        panel.fetch(team, [self.queries.ref], rows)
+        rows = self.task.queries.locate(panel.rows(team) - team.rank * PRODUCT_ROWS)
+        panel.fetch(team, [self.task.queries.ref], rows)
         ahead = lax.fori_loop(early, self.stages - 1, fetch, ahead)
         if prepare is not None:  # The queries may then have missed the first tile's batch.
             end_batch()
@@ -143,24 +179,25 @@ class Block(NamedTuple):
     @property
     def _query_panel(self) -> Panel:
         """It comes first, so that a product of 64 rows may run on into the stages."""
-        return Panel(self.shared, 0, self.queries.height, self.width)
+        return Panel(self.shared, 0, self.task.queries.height, self.width)
 
     def _panels(self, index: Array) -> list[Panel]:
         tops = (
-            self.queries.height + (2 * ring_slot(index, self.stages) + i) * TILE for i in (0, 1)
+            self.task.queries.height + (2 * ring_slot(index, self.stages) + i) * TILE
+            for i in (0, 1)
         )
         return [Panel(self.shared, top * (self.width // LINE), TILE, self.width) for top in tops]
 
     def _fetch(self, index: Array, step: Step, steps: Array) -> None:
-        pl.when(index < steps)(lambda: self.sources.fetch(self._panels(index), self.team, step))
+        pl.when(index < steps)(lambda: self.task.fetch(self._panels(index), step))
         end_batch()
 
     def _masked(self, scores: Array, step: Step) -> Array:
-        position, window, queries = step.tile * TILE, self.scoring.window, self.queries
-        is_common = (step.tile < self.walk.tail) | (self.walk.paths == 1)
-        all_see = is_common & (position + TILE <= self.stops[0])
+        position, window, queries = step.tile * TILE, self.scoring.window, self.task.queries
+        is_common = (step.tile < self.task.walk.tail) | (self.task.walk.paths == 1)
+        all_see = is_common & (position + TILE <= self.task.stops[0])
         if window:
-            all_see &= position >= self.stops[1] - window
+            all_see &= position >= self.task.stops[1] - window
 
         def mask() -> Array:
             takes_part = is_common | (queries.path == step.path)

@@ -9,8 +9,11 @@ from jax.typing import DTypeLike
 from pallas_kernels.layers.heads import HeadShape
 from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines
 from pallas_kernels.layers.walk import LANES, TILE
-from pallas_kernels.simt.layouts import PRODUCT_ROWS
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 from pallas_kernels.support import interpreting, target
+
+_MOST_PREPARED = 8  # Turns of four heads that a block prepares for itself.
+_LARGEST_BUNDLE = 4
 
 
 class Division(NamedTuple):
@@ -18,41 +21,66 @@ class Division(NamedTuple):
     warpgroups: int
     blocks: int  # Of a cluster: 1, or one for each lane.
     stages: int  # Tiles in shared memory.
+    prepares: bool  # Whether a block applies its nodes' norms and rotary encoding itself.
 
     def query_rows(self, group: int) -> int:
         """In shared memory. One copy covers up to 16."""
         count = self.nodes * group
         return count + -count % 16 if self.warpgroups == 1 else self.warpgroups * PRODUCT_ROWS
 
-    def memory(self, group: int, width: int, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
+    def memory(self, shape: HeadShape, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
         """The shared memory for the queries and the stages; in a cluster, also a lane's softmax."""
+        group, width = shape.group, shape.width
         panels = lines((self.query_rows(group) + 2 * self.stages * TILE) * width // LINE, dtype)
         # A softmax has each query's peak and total, spread over a share, and then its sums.
         softmax = plgpu.SMEM((self.nodes * group, (LANES + 2) * width // LANES), jnp.float32)
         return [panels, softmax] if self.blocks > 1 else [panels]
 
-    def fitted(self, group: int, width: int) -> "Division":
+    def fitted(self, shape: HeadShape) -> "Division":
         """With fewer stages, if that lets two warpgroups share a multiprocessor.
 
         Without the cluster, if even two stages leave no room for a lane's softmax.
         """
-        memory = self.memory(group, width)
+        memory = self.memory(shape)
         if self.stages > 2 and not fits(memory, 2 // self.warpgroups):
-            return self._replace(stages=self.stages - 1).fitted(group, width)
+            return self._replace(stages=self.stages - 1).fitted(shape)
         return self if fits(memory) else self._replace(blocks=1)
 
 
-def choose_division(batch: int, shape: HeadShape, width: int) -> Division:
+def choose_division(batch: int, shape: HeadShape) -> Division:
+    """For blocks that each take a run of one row's nodes."""
     gpu, most = target(), min(PRODUCT_ROWS // shape.group, shape.nodes)
+    prepares = _is_quick_to_prepare(shape.nodes, shape.group)
 
     def count(nodes: int) -> int:
         return batch * shape.heads * -(-shape.nodes // nodes)
 
     if interpreting.value:
-        division = Division(most, 1, 1, 3)
+        division = Division(most, 1, 1, 3, prepares)
     elif shape.nodes >= 2 * most and count(2 * most) >= gpu.multiprocessors:
-        division = Division(most, 2, 1, 4)
+        division = Division(most, 2, 1, 4, False)
     else:
-        has_room = gpu.clusters and count(most) * LANES <= 2 * gpu.multiprocessors
-        division = Division(most, 1, LANES if has_room else 1, 3)
-    return division.fitted(shape.group, width)
+        division = Division(most, 1, LANES if _has_room(count(most)) else 1, 3, prepares)
+    return division.fitted(shape)
+
+
+def divide_rows(batch: int, shape: HeadShape, can_share: bool) -> Division | None:
+    """For blocks that each take a bundle of rows with one node. None if the rows are too few."""
+    gpu, tasks = target(), batch * shape.heads
+    if batch == 1 if interpreting.value else _has_room(tasks):
+        return None
+    # Rows share a block only as far as every multiprocessor still gets two.
+    most = _LARGEST_BUNDLE if interpreting.value else round(tasks / (2 * gpu.multiprocessors))
+    most = max(min(most, _LARGEST_BUNDLE, PRODUCT_ROWS // shape.group), 1) if can_share else 1
+    prepares = tasks <= 2 * gpu.multiprocessors and _is_quick_to_prepare(most, shape.group)
+    in_clusters = not interpreting.value and _has_room(tasks // 2)
+    return Division(most, 1, LANES if in_clusters else 1, 3, prepares).fitted(shape)
+
+
+def _has_room(tasks: int) -> bool:
+    """Whether the GPU runs a cluster for each of so many tasks at once."""
+    return target().clusters and tasks * LANES <= 2 * target().multiprocessors
+
+
+def _is_quick_to_prepare(nodes: int, group: int) -> bool:
+    return -(-nodes * group // WARPS) + -(-nodes // WARPS) <= _MOST_PREPARED

@@ -1,6 +1,7 @@
 """Turns a projection into queries, keys and values: their norms and rotary encoding."""
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -8,7 +9,8 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import simt
-from pallas_kernels.launch import Place, divide, launch
+from pallas_kernels.launch import Place, divide, launch_in_layer
+from pallas_kernels.layers.matrix.panels import LINE
 from pallas_kernels.layers.matrix.rounding import along, fma
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import Norm
@@ -20,6 +22,12 @@ class HeadShape(NamedTuple):
     nodes: int
     heads: int  # Of keys and values.
     group: int  # The queries that share each.
+    head_dim: int
+
+    @property
+    def width(self) -> int:
+        """Of a head in shared memory."""
+        return self.head_dim + -self.head_dim % LINE
 
 
 class Heads(NamedTuple):
@@ -44,32 +52,39 @@ class Projected(NamedTuple):
         return Heads(*(jax.ShapeDtypeStruct((batch, count, size), dtype) for count in counts))
 
     def prepare(
-        self, into: Heads, shape: HeadShape, row: Array, head: Array, first: Array | int, count: int
+        self,
+        into: Heads,
+        shape: HeadShape,
+        row: Array | int,
+        head: Array,
+        node_at: Callable[[Array], Array],
+        count: int,
     ) -> None:
-        """Writes one group's heads, for `count` nodes from `first`."""
+        """Writes one group's heads for `node_at(0)` to `node_at(count - 1)`, if they exist."""
         source, parts, group = self.groups.at[row], shape.group + 2, shape.group
         whole, writes = Columns(0, source.shape[1]), []
         for start in range(0, count * group, WARPS):
-            node, member = divide(start + simt.iota(WARPS), group)
-            index = (first + node) * shape.heads + head
-            for part in self._turned(row, index * parts + member, first + node, self.query_norm):
+            place, member = divide(start + simt.iota(WARPS), group)
+            node = node_at(place)
+            index = node * shape.heads + head
+            for part in self._rotated(row, index * parts + member, node, self.query_norm):
                 writes.append((into.queries, index * group + member, *part))
         for start in range(0, count, WARPS):
-            node = first + start + simt.iota(WARPS)
+            node = node_at(start + simt.iota(WARPS))
             index = node * shape.heads + head
             value = load_rows(source, index * parts + group + 1, whole).astype(jnp.float32)
             # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
             damage = value * 0
             writes.append((into.values, index, whole, jnp.where(damage == 0, value, 0)))
             damage = damage.sum(axis=1)
-            for columns, key in self._turned(row, index * parts + group, node, self.key_norm):
+            for columns, key in self._rotated(row, index * parts + group, node, self.key_norm):
                 key = jnp.where(along(damage, key) == 0, key, jnp.nan)
                 writes.append((into.keys, index, columns, key))
         for ref, *what in writes:  # No load may pass a store, so these come last.
             store_rows(ref.at[row], *what)
 
-    def _turned(
-        self, row: Array, rows: Array, nodes: Array, norm: Norm | None
+    def _rotated(
+        self, row: Array | int, rows: Array, nodes: Array, norm: Norm | None
     ) -> list[tuple[Columns, Array]]:
         """The parts of some heads, normalised and then rotated."""
         size = self.groups.shape[2]
@@ -96,7 +111,7 @@ def prepare(projected: Projected, shape: HeadShape) -> Heads:
     def body(place: Place, projected: Projected, into: Heads) -> None:
         rest, head = divide(place.row, shape.heads)
         row, run = divide(rest, runs)
-        projected.prepare(into, shape, row, head, run * WARPS, WARPS)
+        projected.prepare(into, shape, row, head, lambda place: run * WARPS + place, WARPS)
 
     blocks = len(projected.groups) * runs * shape.heads
-    return launch(body, projected, projected.shapes(shape), name="prepare", rows=blocks)
+    return launch_in_layer(body, projected, projected.shapes(shape), name="prepare", rows=blocks)

@@ -14,8 +14,8 @@ from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
 
-def attend_alone(block: Block, outputs: Ref) -> None:
-    walk, width = block.walk, block.width
+def attend_alone(block: Block) -> None:
+    walk, width = block.task.walk, block.width
     first, steps = walk.enter(0), walk.steps()
     ahead = block.start(walk, first, steps)
 
@@ -24,23 +24,23 @@ def attend_alone(block: Block, outputs: Ref) -> None:
         after = block.add_lane(walk, start, walk.steps(before.step.tile), steps)
         return after._replace(softmax=before.softmax.join(after.softmax, block.scoring.rate))
 
-    start = Progress(jnp.int32(0), first, ahead, block.queries.sinks(width))
+    start = Progress(jnp.int32(0), first, ahead, block.task.queries.sinks(width))
     softmax = lax.fori_loop(0, walk.lanes, add_lane, start).softmax
-    store_rows(outputs, block.queries.rows, block.queries.columns, softmax.output())
+    store_rows(
+        block.task.outputs, block.task.queries.rows, block.task.queries.columns, softmax.output()
+    )
 
 
-def attend_in_cluster(
-    block: Block, outputs: Ref, memory: Ref, rank: Array, *, is_plain: bool
-) -> None:
+def attend_in_cluster(block: Block, memory: Ref, rank: Array, *, deals_paths: bool) -> None:
     """Each block walks one lane, and then joins a share of the columns from all.
 
     A tree's paths would take turns in the few lanes that hold its nodes. So they are dealt out: in
     a further turn for each such lane, a block carries that lane on for its own paths' queries.
 
     Args:
-        is_plain: Whether there is one node, and so one path.
+        deals_paths: If False, each lane's block takes all paths in turn, as suits long ones.
     """
-    whole, queries, share = block.walk, block.queries, block.width // LANES
+    whole, queries, share = block.task.walk, block.task.queries, block.width // LANES
     parts = Columns(0, share), Columns(share, share), Columns(2 * share, block.width)
     rows = jnp.where(queries.rows < 0, queries.rows, simt.iota(PRODUCT_ROWS))
     joined = queries.sinks(share)
@@ -77,16 +77,16 @@ def attend_in_cluster(
         carry_on(walk, lane, jnp.where(is_mine, rows, simt.full(rows.shape, -1, jnp.int32)), turn)
         simt.sync()  # The next turn fetches into the same stages.
 
-    if is_plain:
+    if not deals_paths:
         carry_on(whole, rank, rows, None)
     else:
         turns = jnp.where(whole.paths > 1, whole._replace(first=whole.tail).lanes, 0)
         pl.loop(0, 1 + turns)(take_turn)
 
-    simt.sync(LANES, remote=not is_plain)
+    simt.sync(LANES, remote=deals_paths)
     mine = *parts[:2], Columns((2 + rank) * share, share)
     lanes = [[load_rows(memory, rows, part, lane) for part in mine] for lane in range(LANES)]
     for lane in lanes:
         joined = joined.join(Softmax(*lane), block.scoring.rate)
-    store_rows(outputs, queries.rows, Columns(rank * share, share), joined.output())
+    store_rows(block.task.outputs, queries.rows, Columns(rank * share, share), joined.output())
     simt.sync(LANES)  # A block's memory ends with it.

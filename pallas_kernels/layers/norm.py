@@ -10,7 +10,7 @@ import jax.numpy as jnp
 from jax import Array, lax
 
 from pallas_kernels import simt
-from pallas_kernels.launch import Place, launch
+from pallas_kernels.launch import Place, launch_in_layer
 from pallas_kernels.layers.matrix.rounding import along, fma
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.simt import Ref
@@ -83,7 +83,7 @@ def normalise(inputs: Array, norm: Norm) -> Array:
             store_rows(outputs, rows, part, values())
 
     shape = jax.ShapeDtypeStruct(inputs.shape, inputs.dtype)
-    return launch(body, (inputs, norm), shape, name="norm", rows=-(-len(inputs) // WARPS))
+    return launch_in_layer(body, (inputs, norm), shape, name="norm", rows=-(-len(inputs) // WARPS))
 
 
 def _read(vector: Ref, part: Columns) -> Array:

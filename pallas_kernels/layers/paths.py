@@ -1,15 +1,26 @@
-"""Lays each node's ancestors out in the slots that they would have in the cache. Plain XLA.
+"""Attention's tasks for trees: a block takes a run of one row's nodes, and one group of heads.
 
-Every layer asks for the same paths, and the compiler computes them once. From a constant mask it
-folds most of them away, if the ranges here are NumPy's.
+`find_paths` lays each node's ancestors out in the slots that they would have in the cache. It is
+plain XLA. Every layer asks for the same paths, and the compiler computes them once. From a constant
+mask it folds most of them away, if the ranges here are NumPy's.
 """
 
+import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jax import Array, lax
 
+from pallas_kernels import simt
+from pallas_kernels.launch import divide
+from pallas_kernels.layers.block import Queries, Task
+from pallas_kernels.layers.division import Division
+from pallas_kernels.layers.heads import Heads, HeadShape
+from pallas_kernels.layers.matrix.panels import Panel, Team
+from pallas_kernels.layers.tiles import AttentionOperands, KeysAndValues, Sources
+from pallas_kernels.layers.walk import TILE, Step, Walk
 from pallas_kernels.simt import Ref
 
 
@@ -24,6 +35,64 @@ class Paths(NamedTuple):
     runs: Ref  # `[B, R, 3]`: a run's number of paths, and the fewest and most that its nodes see.
     # `[B, R, n, 2]`: the node at a path's end, and its length if its columns are 0, 1, 2, ...
     ends: Ref
+
+    def task(
+        self,
+        index: Array,
+        refs: AttentionOperands,
+        own: Heads,
+        outputs: Ref,
+        shape: HeadShape,
+        window: int | None,
+        division: Division,
+        team: Team,
+    ) -> Task:
+        """That of the block with this `index`."""
+        runs = self.runs.shape[1]
+        rest, run = divide(index, runs)
+        (row, head), run = divide(rest, shape.heads), runs - 1 - run  # The longest start first.
+        length = refs.lengths[row] if refs.cache else jnp.int32(0)
+        length = length if window else jnp.minimum(length, refs.capacity)
+        nodes = refs.pending and refs.pending.at(row), KeysAndValues(own.keys, own.values).at(row)
+        sources = Sources(*refs.cache_of(row, head), *nodes, length, head, shape.heads, window)
+        ends, columns = self.ends.at[row, run], self.columns.at[row]
+        first_end = ends[0, 0], ends[0, 1]  # Read ahead, since most runs have no other.
+
+        def column_at(path: Array, depth: Array) -> Array:
+            """A chain's columns are known without a wait for memory."""
+            end, straight = (
+                simt.gather(ends, 2 * path + index, path > 0, first)
+                for index, first in enumerate(first_end)
+            )
+            is_listed = (straight == 0) & (depth >= 0) & (depth < columns.shape[1])
+            known = jnp.where(depth < straight, depth, simt.full(depth.shape, -1, jnp.int32))
+            return simt.gather(columns.at[end], depth, is_listed, known)
+
+        def fetch(into: Sequence[Panel], step: Step) -> None:
+            in_order = jnp.where(step.path == 0, first_end[1], 0) if shape.nodes >= TILE else None
+            sources.fetch(into, team, step.tile, functools.partial(column_at, step.path), in_order)
+
+        def node_at(place: Array) -> Array:
+            node = (run * team.size + team.rank) * division.nodes + place
+            return jnp.where(place < division.nodes, node, place + shape.nodes)
+
+        def stop_and_path(place: Array) -> tuple[Array, Array]:
+            node = node_at(place)
+            seen, path = (
+                simt.gather(self.nodes.at[row, i], node, node < shape.nodes) for i in (0, 1)
+            )
+            return length + seen, path
+
+        def prepare() -> None:
+            refs.projected.prepare(own, shape, row, head, lambda node: node, shape.nodes)
+
+        about = shape, head, division.query_rows(shape.group), refs.sink_scores
+        queries = Queries.of(own.queries.at[row], *about, node_at, stop_and_path)
+        count, fewest, most = (self.runs[row, run, index] for index in range(3))
+        stops = length + fewest, length + jnp.maximum(most, 1)
+        walk = Walk.of(length, stops[0] - window if window else jnp.int32(0), stops[1], count)
+        fused = prepare if division.prepares else None
+        return Task(queries, outputs.at[row], walk, stops, fetch, fused)
 
 
 def find_paths(mask: Array, run: int) -> Paths:

@@ -1,6 +1,6 @@
 """Gathers a tile's keys and values by position: from the cache, then from a path of nodes."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -11,8 +11,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.launch import divide
+from pallas_kernels.layers.heads import Projected
 from pallas_kernels.layers.matrix.panels import Panel, Team
-from pallas_kernels.layers.walk import TILE, Step
+from pallas_kernels.layers.walk import TILE
 from pallas_kernels.simt import Ref
 
 
@@ -20,7 +21,7 @@ class KeysAndValues(NamedTuple):
     keys: Ref
     values: Ref
 
-    def at(self, *index: Array) -> "KeysAndValues":
+    def at(self, *index: Array | int) -> "KeysAndValues":
         return KeysAndValues(self.keys.at[index], self.values.at[index])
 
 
@@ -43,6 +44,33 @@ class PageTable:
         return simt.gather(self.pages, places, positions < length) * self.size + offsets
 
 
+class AttentionOperands(NamedTuple):
+    """Arrays, or inside the kernel their refs."""
+
+    projected: Projected
+    pending: KeysAndValues | None  # `[B, P * H, D]`
+    cache: KeysAndValues | None  # `[B, H, slots, D]`
+    lengths: Ref
+    pages: PageTable | None  # With it, `cache` has a pool for each run of rows, as a rule just one.
+    sink_scores: Ref | None  # `[H * G]`, in float32: logits divided by `Scoring.unit`.
+
+    def cache_of(self, row: Array, head: Array) -> tuple[KeysAndValues | None, PageTable | None]:
+        """Where a row stores one head's keys and values."""
+        if self.cache is None:
+            return None, None
+        if self.pages is None:
+            return self.cache.at(row, head), None
+        pool, _ = divide(row, self.lengths.shape[0] // self.cache.keys.shape[0])
+        return self.cache.at(pool, head), self.pages.of_row(row)
+
+    @property
+    def capacity(self) -> int:
+        """The slots of each row."""
+        if self.cache is None:
+            return 0
+        return self.pages.slots if self.pages else self.cache.keys.shape[2]
+
+
 class Sources(NamedTuple):
     """Where one head of one sequence has its keys."""
 
@@ -50,51 +78,71 @@ class Sources(NamedTuple):
     pages: PageTable | None
     pending: KeysAndValues | None  # `[P * heads, D]`
     own: KeysAndValues  # `[N * heads, D]`
-    columns: Ref  # This row's `Paths.columns`.
-    ends: Ref  # This run's `Paths.ends`.
-    first_end: tuple[Array, Array]  # Read ahead, since most runs have no other.
     length: Array
     head: Array
     heads: int
     window: int | None
 
-    def fetch(self, into: Sequence[Panel], team: Team, step: Step) -> None:
-        positions = step.tile * TILE + into[0].rows(team)
+    def fetch(
+        self,
+        into: Sequence[Panel],
+        team: Team,
+        tile: Array,
+        column_at: Callable[[Array], Array],
+        in_order: Array | None = None,
+    ) -> None:
+        """Starts to copy a tile: as one run of rows if it is one, and otherwise row by row.
+
+        Args:
+            column_at: For each depth past the cache, the node's column in the mask, or -1.
+            in_order: The number of depths that are their own column, as along a chain.
+        """
+        start, cache = tile * TILE, self.cache
+        is_cached, is_chain = start + TILE <= self.length, False
+
+        def copy_run(store: KeysAndValues, first: Array, step: int) -> None:
+            for panel, source in zip(into, store, strict=True):
+                panel.fetch_run(team, source, first, step)
+
+        def from_cache(cache: KeysAndValues) -> None:
+            if all(
+                size % TILE == 0 for size in (self.window, self.pages and self.pages.size) if size
+            ):
+                return copy_run(cache, self._slots(start), 1)
+            slots = self._slots(start + into[0].rows(team))
+            for panel, source in zip(into, cache, strict=True):
+                panel.fetch(team, [source], slots)
+
+        if cache is not None:
+            pl.when(is_cached)(lambda: from_cache(cache))
+        if in_order is not None and self.pending is None:
+            depth = start - self.length
+            is_chain = (depth >= 0) & (depth + TILE <= in_order)
+            first = depth * self.heads + self.head
+            pl.when(is_chain)(lambda: copy_run(self.own, first, self.heads))
+        pl.when(~(is_cached | is_chain))(lambda: self._gather(into, team, start, column_at))
+
+    def _gather(
+        self, into: Sequence[Panel], team: Team, start: Array, column_at: Callable[[Array], Array]
+    ) -> None:
+        positions = start + into[0].rows(team)
+        depth = positions - self.length
+        column, stores = column_at(depth), [self.own]
+        which = simt.full(depth.shape, 0, jnp.int32)
+        if self.pending is not None:
+            count = self.pending.keys.shape[0] // self.heads
+            which = jnp.where(column < count, which + 1, which)
+            column = jnp.where(column < count, column, column - count)
+            stores.append(self.pending)
+        rows = column * self.heads + self.head
+        if self.cache is not None:
+            which = jnp.where(depth < 0, simt.full(depth.shape, len(stores), jnp.int32), which)
+            rows = jnp.where(depth < 0, self._slots(positions), rows)
+            stores.append(self.cache)
+        for panel, sources in zip(into, zip(*stores, strict=True), strict=True):
+            panel.fetch(team, sources, rows, which=which)
+
+    def _slots(self, positions: Array) -> Array:
+        """Where the cache has these positions."""
         slots = divide(positions, self.window)[1] if self.window else positions
-        slots = self.pages.slots_of(slots, self.length) if self.pages else slots
-
-        def copy(stores: Sequence[KeysAndValues], rows: Array, which: Array | None) -> None:
-            for panel, sources in zip(into, zip(*stores, strict=True), strict=True):
-                panel.fetch(team, sources, rows, which=which)
-
-        def with_nodes() -> None:
-            depth = positions - self.length
-            column, stores = self._column(step.path, depth), [self.own]
-            which = simt.full(depth.shape, 0, jnp.int32)
-            if self.pending is not None:
-                count = self.pending.keys.shape[0] // self.heads
-                which = jnp.where(column < count, which + 1, which)
-                column = jnp.where(column < count, column, column - count)
-                stores.append(self.pending)
-            rows = column * self.heads + self.head
-            if self.cache is not None:
-                which = jnp.where(depth < 0, simt.full(depth.shape, len(stores), jnp.int32), which)
-                rows = jnp.where(depth < 0, slots, rows)
-                stores.append(self.cache)
-            copy(stores, rows, which)
-
-        if (cache := self.cache) is None:
-            return with_nodes()
-        is_cached = (step.tile + 1) * TILE <= self.length
-        pl.when(is_cached)(lambda: copy([cache], slots, None))
-        pl.when(~is_cached)(with_nodes)
-
-    def _column(self, path: Array, depth: Array) -> Array:
-        """The node at each depth of a path, or -1. A chain's are known without a wait."""
-        end, straight = (
-            simt.gather(self.ends, 2 * path + index, path > 0, first)
-            for index, first in enumerate(self.first_end)
-        )
-        is_listed = (straight == 0) & (depth >= 0) & (depth < self.columns.shape[1])
-        known = jnp.where(depth < straight, depth, simt.full(depth.shape, -1, jnp.int32))
-        return simt.gather(self.columns.at[end], depth, is_listed, known)
+        return self.pages.slots_of(slots, self.length) if self.pages else slots

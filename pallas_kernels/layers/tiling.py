@@ -3,12 +3,17 @@
 from typing import NamedTuple
 
 import jax.numpy as jnp
+from jax import Array
 from jax.typing import DTypeLike
 
-from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines
+from pallas_kernels.launch import divide
+from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines, swizzled
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import interpreting, target
 
+_ROW_TILES_TOGETHER = 16
+_MANY_ROWS, _MOST_PERSISTENT_STAGES = 256, 8
+_STRIP, _STAGED_STRIPS = 32, 4  # The persistent kernel stores so many columns at a time.
 _FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
 _MOST_NORMALISED_BYTES = 96 * 1024
 _WIDEST, _WIDTH_OF_A_PAIR = 256, 64
@@ -39,6 +44,45 @@ class Tiling(NamedTuple):
         # The tensor cores read 64 rows, however few are real. The others' results are dropped.
         inputs = self.rows * held // LINE + max(PRODUCT_ROWS - self.rows, 0)
         return [lines(inputs, dtype), lines(self.stages * self.columns * self.depth // LINE, dtype)]
+
+
+class PersistentTiling(NamedTuple):
+    """The same for the persistent kernel, whose steps are one line deep."""
+
+    columns: int
+    stages: int
+    rows: int = 2 * PRODUCT_ROWS
+    warpgroups: int = 2  # Those that multiply.
+
+    def memory(self, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
+        """The shared memory for the inputs, for the weight, and for results on their way out."""
+        stages = [(self.stages, count, LINE) for count in (self.rows, self.columns)]
+        staging = self.warpgroups, _STAGED_STRIPS, PRODUCT_ROWS, _STRIP
+        return [swizzled(shape, dtype) for shape in (*stages, staging)]
+
+
+def choose_persistent(rows: int, outputs: int, size: int, *, parts: int) -> PersistentTiling | None:
+    """As `choose_tiling`. None for few rows, or for sizes that the copy engine cannot take."""
+    if interpreting.value or rows <= _MANY_ROWS or size % LINE or outputs % 8:
+        return None
+
+    def cycles(tiling: PersistentTiling) -> int:
+        tiles = -(-rows // tiling.rows) * -(-parts * outputs // tiling.columns)
+        return -(-tiles // target().multiprocessors) * (tiling.columns + _STRIP)
+
+    widths = range(2 * _STRIP, _WIDEST + 1, parts * _STRIP)
+    best = min((PersistentTiling(width, _MOST_PERSISTENT_STAGES) for width in widths), key=cycles)
+    while not fits(best.memory()):
+        best = best._replace(stages=best.stages - 1)
+    return best
+
+
+def locate_tile(index: Array, row_tiles: int, column_tiles: int) -> tuple[Array, Array]:
+    """A tile's row and column. Tiles that run at once then share inputs and weights in L2."""
+    band, rest = divide(index, _ROW_TILES_TOGETHER * column_tiles)
+    first = band * _ROW_TILES_TOGETHER
+    column, row = divide(rest, jnp.minimum(row_tiles - first, _ROW_TILES_TOGETHER))
+    return first + row, column
 
 
 def choose_tiling(rows: int, outputs: int, size: int, *, parts: int, normed: bool) -> Tiling:

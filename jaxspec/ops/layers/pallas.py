@@ -11,7 +11,7 @@ from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from pallas_kernels.layers import append as cache
 from pallas_kernels.layers import attention, heads, norm
 from pallas_kernels.layers import linear as product
-from pallas_kernels.layers.tiles import KeysAndValues, PageTable
+from pallas_kernels.layers.tiles import AttentionOperands, KeysAndValues, PageTable
 
 
 def linear(
@@ -22,7 +22,7 @@ def linear(
     with_products: bool,
 ) -> list[Array]:
     (inputs, residual), bias, parts = stream, projection.bias, 2 if projection.gated else 1
-    operands = product.Operands(
+    operands = product.LinearOperands(
         _flat(inputs).astype(projection.weight.dtype),
         projection.weight,
         projection.norm and _norm(projection.norm),
@@ -61,7 +61,7 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
     sinks, earlier = settings.sink_logits, None
     if pending is not None and pending.keys.size:
         earlier = KeysAndValues(by_row(pending.keys), by_row(pending.values))
-    given = attention.Operands(
+    given = AttentionOperands(
         projected,
         earlier,
         KeysAndValues(keys, values) if keys.size else None,
@@ -69,7 +69,7 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
         pages and PageTable(pages.table.astype(jnp.int32), pages.size),
         None if sinks is None else sinks.astype(jnp.float32) * (1 / scoring.unit),
     )
-    shape = heads.HeadShape(nodes, num_heads, parts - 2)
+    shape = heads.HeadShape(nodes, num_heads, parts - 2, head_dim)
     results = attention.attend(given, block.mask, shape, scoring)
     output, *own = (result.reshape(batch, nodes, -1, head_dim) for result in results)
     return Attended(output.astype(groups.dtype), *own)

@@ -138,6 +138,35 @@ class Panel(NamedTuple):
         arrays = [self.first + self.rows(team), rows, start] + ([] if which is None else [which])
         inline(emit, [self.ref, *sources], arrays, writes=True, transforms=_SWIZZLED)
 
+    def fetch_run(self, team: Team, source: Ref, first: Array, step: int = 1) -> None:
+        """`fetch` for the rows `first + step * i`, in far less arithmetic. All or none exist."""
+        stride, lanes, share = source.shape[1], self._lanes, self.height // team.size
+        apart = simt.THREADS // lanes
+        if interpreting.value:
+            return self.fetch(team, [source], first + step * self.rows(team))
+
+        def emit(panel: Pointer, pointer: Pointer, *scalars: list[Register]) -> None:
+            piece = lane(lanes)
+            own = arith.divui(lane(simt.THREADS), constant(lanes, piece))
+            line = arith.addi(scalars[0][0], own)
+            row = arith.addi(scalars[1][0], arith.muli(own, constant(step, own)))
+            column = arith.muli(piece, constant(_PIECE, piece))
+            to, at = self._address(panel, line, piece), row_address(pointer, row, stride, column)
+            for left in range(0, self.width, lanes * _PIECE):
+                wanted = below(row, max(source.shape[0] - (share - apart) * step, 0))
+                if stride < self.width:
+                    wanted = arith.andi(wanted, below(plus(column, left), stride))
+                size = arith.select(wanted, constant(16, row), constant(0, row))
+                # A thread's rows lie a multiple of 8 apart, and so are permuted alike.
+                for down in range(0, share, apart):
+                    target = f"[$0 + {2 * (left * self.height + down * LINE)}]"
+                    origin = f"[$1 + {2 * (left + down * step * stride)}]"
+                    code = f"cp.async.cg.shared.global.L2::128B {target}, {origin}, 16, $2;"
+                    ptx(code, "r,l,r", to, at, size)
+
+        tops = [self.first + team.rank * share, first + team.rank * share * step]
+        inline(emit, [self.ref, source], tops, writes=True, transforms=_SWIZZLED)
+
     def store(self, rows: Array, start: int, values: Array) -> None:
         """Writes `[WARPS, a multiple of 256]` values at column `start`."""
         values = values.astype(self.ref.dtype)

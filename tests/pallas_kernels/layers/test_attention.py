@@ -1,6 +1,8 @@
 """Tree attention in 16 bits, on both backends, against NumPy in float64."""
 
+import dataclasses
 import functools
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -94,6 +96,7 @@ def test_attention_matches_the_reference(backend, case):
         ([0, 600], 700, 9, {"heads": 2, "head_dim": 256}),
         ([0, 600], 700, 40, {"group": 4, "head_dim": 256}),  # Too much for a cluster's memory.
         ([5, 600], 601, 3, {"heads": 3, "group": 7, "head_dim": 80}),
+        ([0, 130], 192, 700, {"heads": 2, "head_dim": 96}),
         ([300] * 300, 320, 1, {"pending": 100, "group": 1}),
     ],
 )
@@ -131,6 +134,72 @@ def in_pages(case, size):
 def test_pages_change_no_bit(backend, lengths, capacity, nodes, size):
     case = make_case(lengths, capacity, nodes)
     np.testing.assert_array_equal(attend(in_pages(case, size), backend), attend(case, backend))
+
+
+def in_groups(prefixes, own_lengths, size, **options):
+    """A case in which the rows with one prefix hold the same pages, and the same case without."""
+    lengths = [prefix + own for prefix, own in zip(prefixes, own_lengths, strict=True)]
+    case = make_case(lengths, max(lengths) + -max(lengths) % size + size, 1, **options)
+    keys, values = np.array(case["cache"].keys), np.array(case["cache"].values)
+    firsts = [prefixes.index(prefix) for prefix in prefixes]
+    for row, (first, prefix) in enumerate(zip(firsts, prefixes, strict=True)):
+        for stored in (keys, values):
+            stored[row, :, :prefix] = stored[first, :, :prefix]
+    case["cache"] = js.LayerCache(jnp.asarray(keys), jnp.asarray(values), case["cache"].lengths)
+    paged = in_pages(case, size)
+    table = np.array(paged["cache"].pages.table)
+    for row, (first, prefix) in enumerate(zip(firsts, prefixes, strict=True)):
+        table[row, : prefix // size] = table[first, : prefix // size]
+    paged["cache"] = dataclasses.replace(paged["cache"], pages=Pages(jnp.asarray(table), size))
+    return paged, case
+
+
+MANY_PREFIXES = [0, 2000, 1000, 130, 2000, 1000, 2000, 64] * 16
+OWN_LENGTHS = np.random.default_rng(0).integers(300, size=128).tolist()
+QWEN_HEADS = {"heads": 8, "group": 4, "head_dim": 128}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+@pytest.mark.parametrize(
+    ("prefixes", "own_lengths", "size", "options"),
+    [
+        ([260, 0, 260], [0, 3, 70], 64, {}),
+        pytest.param(MANY_PREFIXES, OWN_LENGTHS, 64, QWEN_HEADS, marks=pytest.mark.gpu),
+        pytest.param(
+            MANY_PREFIXES, OWN_LENGTHS, 16, {"heads": 5, "group": 7}, marks=pytest.mark.gpu
+        ),
+        pytest.param(MANY_PREFIXES[:8], OWN_LENGTHS[:8], 128, QWEN_HEADS, marks=pytest.mark.gpu),
+    ],
+)
+def test_rows_that_read_a_prefix_together_keep_their_bits(
+    backend, prefixes, own_lengths, size, options
+):
+    paged, case = in_groups(prefixes, own_lengths, size, **options)
+    output = attend(paged, backend)
+    assert_close(output, reference(case))
+    for row in range(len(prefixes))[-8:]:
+        alone = jax.tree.map(operator.itemgetter(slice(row, row + 1)), case)
+        np.testing.assert_array_equal(output[row], attend(alone, backend)[0])
+
+
+@pytest.mark.kernels
+def test_a_bundle_holds_the_rows_that_share_most_and_the_longest_comes_first():
+    from pallas_kernels.layers.bundles import find_bundles
+    from pallas_kernels.layers.tiles import PageTable
+
+    table = [[0, 1, 2, 3], [0, 8, 9, -1], [0, 1, 2, 4], [-1] * 4, [0, 1, 2, 5], [0, 1, 2, 6]]
+    lengths, pages = jnp.array([200, 130, 201, 0, 202, 203]), PageTable(jnp.array(table), 64)
+    bundles = jax.jit(find_bundles, static_argnums=3)(lengths, lengths * 0 + 1, pages, 4)
+    none = 6
+    assert bundles.rows[:4, :3].tolist() == [
+        [0, 2, 4],
+        [5, none, none],
+        [1, none, none],
+        [3, none, none],
+    ]
+    assert bundles.summary[:, 0].tolist() == [3, 1, 1, 1, 0, 0]
+    assert bundles.summary[0].tolist() == [3, 3, 201, 203]
 
 
 def test_a_logit_cap_bounds_the_scores(backend):

@@ -90,6 +90,7 @@ def test_a_product_matches_the_reference(backend, case):
         ((4096, 14_336), ["norm"], {"activation": "silu", "gated": True}),
         ((3072, 1024), ["residual"], {}),
         ((576, 960), ["norm", "bias"], {"activation": "gelu", "dtype": jnp.float16}),
+        ((2560, 1000), ["bias", "residual"], {"activation": "gelu_tanh", "gated": True}),
         ((768, 50_257), ["layer"], {}),
         ((8200, 1001), ["layer", "bias", "residual"], {"activation": "relu"}),
     ],
@@ -98,7 +99,7 @@ def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
     case = make_case(1100, *sizes, *parts, **options)
     whole = run(case, "pallas")
     assert_close(whole, reference(case))
-    for rows in (slice(7, 8), slice(3, 14), slice(50, 114), slice(100, 356)):
+    for rows in (slice(7, 8), slice(3, 14), slice(50, 114), slice(100, 356), slice(9, 300)):
         np.testing.assert_array_equal(run(case, "pallas", rows), whole[rows])
 
 

@@ -22,7 +22,7 @@ ROWS = 1, 8, 9, 16, 17, 32, 33, *range(64, 513, 64), 1024, 2560, 4096, 512 * 17,
 
 def test_every_product_fits_a_block_and_has_a_step_on_its_way():
     from pallas_kernels.layers.matrix.panels import fits
-    from pallas_kernels.layers.tiling import choose_tiling
+    from pallas_kernels.layers.tiling import choose_persistent, choose_tiling
 
     unusual = itertools.product((13, 21_900, 30_000), (8, 576, 4096, 6144, 8200))
     products = {each for shape in SHAPES.values() for each in shape.products()} | {*unusual}
@@ -32,19 +32,24 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way():
                 tiling = choose_tiling(rows, outputs, size, parts=parts, normed=normed)
                 assert tiling.stages > 2 or tiling.stages * tiling.depth >= size
                 assert fits(tiling.memory(size)), (rows, outputs, size)
+            if persistent := choose_persistent(rows, outputs, size, parts=parts):
+                assert persistent.stages > 2
+                assert fits(persistent.memory())
 
 
 def test_attention_fits_a_block():
-    from pallas_kernels.layers.division import choose_division
+    from pallas_kernels.layers.division import choose_division, divide_rows
     from pallas_kernels.layers.heads import HeadShape
     from pallas_kernels.layers.matrix.panels import fits
 
     heads = {(s.kv_heads, s.heads // s.kv_heads, s.head_dim) for s in SHAPES.values()}
     with assuming(H100):
         for (count, group, size), nodes in itertools.product(heads, (*NODES, 10, 256, 2048)):
-            shape, width = HeadShape(nodes, count, group), size + -size % 64
+            shape = HeadShape(nodes, count, group, size)
             for batch in range(1, 513) if size <= 256 else ():
-                assert fits(choose_division(batch, shape, width).memory(group, width))
+                assert fits(choose_division(batch, shape).memory(shape))
+                if nodes == 1 and (bundled := divide_rows(batch, shape, can_share=True)):
+                    assert fits(bundled.memory(shape))
 
 
 def seeded_sample(count):

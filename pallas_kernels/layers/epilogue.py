@@ -1,0 +1,51 @@
+"""What follows a product's sums, in the same launch: the bias, the activation and the residual."""
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+
+from pallas_kernels import simt
+from pallas_kernels.layers.activations import ACTIVATIONS
+from pallas_kernels.layers.matrix.rows import Columns, load_rows
+from pallas_kernels.layers.norm import Norm
+from pallas_kernels.simt import Ref
+
+
+class LinearOperands(NamedTuple):
+    """Arrays, or inside the kernel their refs."""
+
+    inputs: Ref  # `[M, K]`
+    weight: Ref  # `[N, K]`. If gated, its rows alternate between gates and values.
+    norm: Norm | None
+    bias: Ref | None  # `[1, N]`, or if gated `[2, N / 2]`.
+    residual: Ref | None
+
+
+def finish(
+    sums: Array,
+    columns: Columns,
+    bias: Ref | None,
+    activation: str | None,
+    residual: Array | None,
+    dtype: jnp.dtype,
+) -> list[Array]:
+    """A tile's outputs, and then what went into the activation.
+
+    Args:
+        sums: For these `columns`. If gated, it is twice as wide: the gates, and then the values.
+    """
+    parts = [sums[:, left : left + columns.size] for left in range(0, sums.shape[1], columns.size)]
+    if bias is not None:
+        for index in range(len(parts)):
+            row = simt.full(sums.shape[:1], index, jnp.int32)
+            parts[index] += load_rows(bias, row, columns).astype(jnp.float32)
+    result = parts[0]
+    if activation:
+        result = ACTIVATIONS[activation](result)
+        result = result * parts[1] if len(parts) == 2 else result
+    if residual is not None:
+        # Rounding first keeps the compiler from fusing the activation's product into this sum.
+        result = result.astype(dtype).astype(jnp.float32) if activation else result
+        result += residual.astype(jnp.float32)
+    return [result, *parts]
