@@ -4,15 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.core.model import Model, ModelOutput, causal_inputs
-from jaxspec.core.types import AnyArray, Backend, IntLike, PyTree
+from jaxspec.core.types import Backend, IntLike
 from jaxspec.models.caches.window import Window, as_windows
 from jaxspec.ops.backend import check_backend
 from jaxspec.ops.layers.attention import append
@@ -159,22 +157,3 @@ def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:
     # A block may be longer than the ring. Writing only its survivors keeps the slots distinct.
     kept = (positions <= last) & window.reaches(last, positions)
     return jnp.where(kept, window.slot(positions), NOWHERE)
-
-
-def whole_pass(model: Model, tokens: AnyArray, layers: tuple[int, ...] = ()) -> ModelOutput:
-    """Any model's pass over `[B, T]` tokens from the start, of which nothing will be committed.
-
-    A `KVCache` gets no slots: attention to them would be wasted, and has no reverse derivative.
-    """
-
-    def is_ours(node: object) -> bool:
-        return isinstance(node, KVCache)
-
-    def without_slots(node: PyTree) -> PyTree:
-        if not is_ours(node):
-            return node
-        keys, values = jax.tree.map(lambda leaf: leaf[:, :, :0], (node.keys, node.values))
-        return replace(node, keys=keys, values=values)
-
-    cache, block = causal_inputs(model, tokens)
-    return model.forward(jax.tree.map(without_slots, cache, is_leaf=is_ours), block, layers=layers)

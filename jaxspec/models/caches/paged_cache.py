@@ -14,6 +14,7 @@ from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Model
+from jaxspec.core.protocols import SupportsPages, implements
 from jaxspec.core.types import AnyArray, Backend
 from jaxspec.models.caches.kv_cache import NOWHERE, KVCache, LayerCache
 from jaxspec.ops.layers.attention import append
@@ -38,7 +39,10 @@ class PagedCache(KVCache):
     @staticmethod
     def without_pages(model: Model, page_size: int) -> "PagedCache | None":
         """A pool of no pages for `model`, or None if it cannot run on pages."""
-        if not getattr(model, "supports_pages", False) or mesh_of(model).size > 1:
+        if (
+            not (implements(model, SupportsPages) and model.supports_pages)
+            or mesh_of(model).size > 1
+        ):
             return None
         cache = jax.eval_shape(lambda: model.init_cache(1, 1))
         if type(cache) is not KVCache or any(cache.windows):

@@ -5,7 +5,7 @@ import jax.numpy as jnp
 
 from jaxspec.core.checks import is_traced
 from jaxspec.core.model import Model, causal_inputs
-from jaxspec.core.protocols import check_protocol
+from jaxspec.core.protocols import ListsInexactParts, check_protocol, implements
 from jaxspec.core.types import Backend, IntLike
 from jaxspec.ops.backend import BackendInfo, KernelUnavailableError, choose_backend, insisting
 
@@ -34,9 +34,9 @@ def backend_info(
 
 def _loss_of_bits(model: Model) -> str | None:
     """Why they may depend on more than the weights and the tokens, or None."""
-    if (inexact_parts := getattr(model, "inexact_parts", None)) is None:
+    if not implements(model, ListsInexactParts):
         return "it has no inexact_parts() to vouch for it; try check_model(model, bitwise=True)"
-    if parts := inexact_parts():
+    if parts := model.inexact_parts():
         return f"XLA orders the sums of {' and of '.join(parts)}"
     for weight in jax.tree.leaves(model):
         if isinstance(weight, jax.Array) and not is_traced(weight):
