@@ -46,3 +46,18 @@ def test_a_step_holds_no_copy_of_the_experts(way):
         way, np.zeros((1, 512), np.float32), SPREAD[:1], matrices, matrices
     ).compile()
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * 512**3 / 8
+
+
+@pytest.mark.parametrize("platform", ["cpu", "gpu"])
+def test_an_experts_gradient_is_summed_over_its_tiles_in_float32(monkeypatch, platform):
+    monkeypatch.setattr("jaxspec.models.network.dispatch._LARGEST_TILE", 1)
+    monkeypatch.setattr("jaxspec.models.network.dispatch._TILES_AT_ONCE", 2)
+    monkeypatch.setattr(jax, "default_backend", lambda: platform)
+    rows, ones = np.ones((1023, 1), "bfloat16"), np.ones((1, 1, 1), "bfloat16")
+
+    def total(weight):
+        matrices = Matrices(ones, None), lambda x: x, Matrices(weight, None)
+        return in_tiles(rows, np.zeros((1023, 1), np.int32), *matrices).sum()
+
+    value, gradient = jax.jit(jax.value_and_grad(total))(ones)
+    assert (value, gradient.item()) == (1023, 1024)  # The nearest bfloat16.

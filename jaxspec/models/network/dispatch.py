@@ -10,6 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Float, Int
 
+from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.ops.layers.linear import linear
 
 _LARGEST_TILE = 256
@@ -66,13 +67,20 @@ def in_tiles(
         weight, bias = jax.tree.map(lambda x: _take(x, owner), matrices)
         return linear(inputs, weight, bias=bias, dtype=jnp.float32, backend="xla")
 
-    def run(tile: tuple[Array, Array]) -> Array:
-        inputs, owner = tile
+    def run(inputs: Array, owner: Array) -> Array:
         return project(activate(project(inputs, up, owner)).astype(rows.dtype), down, owner)
 
-    at_once = None if jax.default_backend() == "cpu" else _TILES_AT_ONCE
-    outputs = jax.lax.map(run, (rows[tiles], owners), batch_size=at_once)
+    work, step = (rows[tiles], owners), run
+    if jax.default_backend() != "cpu":
+        work, step = jax.tree.map(_in_batches, work), jax.vmap(run)
+    _, outputs = scan_with_float32_gradients(lambda _, tile: (None, step(*tile)), None, work)
     return outputs.reshape(-1, outputs.shape[-1])[places].reshape(*chosen.shape, -1)
+
+
+def _in_batches(tiles: Array) -> Array:
+    size = min(len(tiles), _TILES_AT_ONCE)
+    padding = [(0, -len(tiles) % size)] + [(0, 0)] * (tiles.ndim - 1)
+    return jnp.pad(tiles, padding).reshape(-1, size, *tiles.shape[1:])
 
 
 def _lay_out(choices: Array, experts: int, size: int) -> tuple[Array, Array]:

@@ -4,6 +4,7 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
+from jaxspec.core.jax_utils.gradients import look_up
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layers import Linear, Norm, random_matrix, rounded
 
@@ -22,7 +23,7 @@ class LayerInputs(nnx.Module):
         self, tokens: Int[Array, "B N"], embedded: Float[Array, "B N D"]
     ) -> Float[Array, "B N L P"]:
         shape = (*tokens.shape, -1, self.size)
-        looked_up = rounded(self.embedding[...].at[tokens].get(mode="clip") * self.size**0.5)
+        looked_up = rounded(look_up(self.embedding[...], tokens) * self.size**0.5)
         projected = rounded(self.projection(embedded) * embedded.shape[-1] ** -0.5)
         both = rounded(self.norm(projected.reshape(shape)) + looked_up.reshape(shape))
         return rounded(both * 0.5**0.5)
