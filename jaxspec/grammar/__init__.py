@@ -1,1 +1,5 @@
-"""Builds a `Constraint`'s automaton on the host: from a schema, to a regex, to bytes, to tokens."""
+"""Builds a `Constraint`'s automaton on the host.
+
+A schema or a pattern becomes a `Regex`, then an automaton over characters, then one over bytes, and
+last one over tokens.
+"""

@@ -1,4 +1,4 @@
-"""Which schemas are supported, and how two of them combine."""
+"""The keywords of JSON Schema: which are supported, and how two schemas combine into one."""
 
 import json
 import re
@@ -6,8 +6,13 @@ import re
 from jaxspec.core.checks import import_extra
 from jaxspec.core.types import JsonObject, JsonValue
 
+PATTERNS = "x-jaxspec-patterns"
+"""A private keyword: patterns, as Pydantic reads them, for a string or for a number's text."""
+CONTENTS = "x-jaxspec-contents"
+"""A private keyword: the schema of the JSON that a string holds, such as the key of an integer."""
+
 BY_TYPE = {
-    "string": ("minLength", "maxLength", "pattern", "format"),
+    "string": ("minLength", "maxLength", "pattern", "format", CONTENTS),
     "number": ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
     "object": (
@@ -19,7 +24,7 @@ _TYPES = {
     **{str: "string", int: "number", float: "number", bool: "boolean", type(None): "null"},
     **{list: "array", dict: "object"},
 }
-_GENERAL = ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf")
+_GENERAL = ("type", "enum", "const", "$ref", "allOf", "anyOf", "oneOf", PATTERNS)
 _SUPPORTED = frozenset(_GENERAL).union(*BY_TYPE.values())
 _UNSUPPORTED = frozenset(
     {"not", "if", "multipleOf", "uniqueItems", "contains", "patternProperties", "dependencies"}
@@ -27,30 +32,12 @@ _UNSUPPORTED = frozenset(
     | {"$dynamicRef", "$recursiveRef"}
 )
 _BY_LETTERS = {re.sub("[^a-z]", "", name.lower()): name for name in _SUPPORTED | _UNSUPPORTED}
-# The meaning of one of these depends on whether the other stands in the same schema.
+# In each pair, the meaning of one keyword depends on whether the other is in the same schema.
 _LINKED = ({"properties", "additionalProperties"}, {"prefixItems", "items"})
 
 
-def as_schema(schema: object) -> JsonValue:
-    """The argument `schema`, as JSON that is a valid schema."""
-    export = getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None)
-    schema = schema if export is None else export()
-    try:
-        value = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
-    except (TypeError, ValueError) as error:
-        raise (ValueError if isinstance(schema, str) else TypeError)(
-            f"schema must be a dict, JSON text or a Pydantic class; got {schema!r:.80} ({error})"
-        ) from None
-    check_valid(value)
-    if isinstance(value, dict) and value and not keywords(value):
-        raise ValueError(
-            f'schema must have a keyword such as "type", or be {{}}; got only {[*value]!s:.200}'
-        )
-    return value
-
-
 def check_valid(schema: JsonValue) -> None:
-    """Raises unless `schema` is one by the specification."""
+    """Raises unless `schema` is a valid JSON Schema."""
     jsonschema = import_extra("jsonschema", "Constraint.json", "grammar")
     try:
         jsonschema.Draft202012Validator.check_schema(schema, format_checker=None)
@@ -97,7 +84,7 @@ def combined(one: JsonValue, other: JsonValue) -> JsonValue:
 
 
 def types_of(schema: JsonObject) -> set[str]:
-    """The types that `schema` names, or else lists values of, or all. An integer is a number."""
+    """The types in `type`, else those of the listed values, else all. "number" brings "integer"."""
     values = [schema["const"]] if "const" in schema else schema.get("enum")
     named = schema.get("type", [_TYPES[kind] for kind in (map(type, values) if values else _TYPES)])
     types = {named} if isinstance(named, str) else set(named)

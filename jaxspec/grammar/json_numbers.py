@@ -1,66 +1,136 @@
-"""The regex of the JSON numbers between two bounds."""
+"""The regex of the JSON numbers between a schema's bounds.
 
+A parser reads a number with a fraction or an exponent as the nearest float64. Such a number is held
+between the shortest spellings of the least and the greatest float in bounds. Rounding keeps order,
+so it stays in bounds when it is parsed, and every float in bounds is allowed as Python writes it.
+"""
+
+import functools
 import math
+import operator
+import sys
 from collections.abc import Iterator
-from fractions import Fraction
+from decimal import Decimal
 
 from jaxspec.core.types import JsonObject
-from jaxspec.grammar.json_keywords import BY_TYPE
-from jaxspec.grammar.regex import either
+from jaxspec.grammar.automaton import as_graph, complement, intersection
+from jaxspec.grammar.patterns import pattern_regex
+from jaxspec.grammar.regex import ANY_TEXT, NOTHING, Graph, Regex, either, sequence
 
-_INTEGER = "-?(?:0|[1-9][0-9]*)"
-_NUMBER = rf"{_INTEGER}(?:\.[0-9]+)?(?:[eE][+-]?[0-9]{{1,2}})?"
-_FAR = 10**20  # How far a side with no bound, or a larger one, is spelled out.
-_DECIMALS = 6
+_WHOLE = "(0|[1-9][0-9]*)"
+_FRACTION = rf"{_WHOLE}\.[0-9]+"
+_MANTISSA = r"[1-9](\.[0-9]+)?"
+_UNBOUNDED = rf"{_WHOLE}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?"
 
-
-def number_regex(schema: JsonObject, *, whole: bool) -> str | None:
-    """The numbers that `schema` allows, or None. Those with a bound have no exponent."""
-    bounds = {
-        name: Fraction(str(schema[name]))
-        for name in BY_TYPE["number"]
-        if name in schema and abs(schema[name]) != math.inf
-    }
-    if not bounds:
-        return _INTEGER if whole else _NUMBER
-    finest = max(len(str(bound.denominator)) for bound in bounds.values())
-    options = []
-    for decimals in range(1 if whole else max(_DECIMALS, finest + 1) + 1):
-        low, high = _scaled(bounds, 10**decimals)
-        for sign, least, most in (("", max(low, 0), high), ("-", max(-high, 1), -low)):
-            options += [sign + each for each in _magnitudes(least, most, decimals)]
-    return either(options) if options else None
+_ZERO, _INFINITY = Decimal(0), Decimal("inf")
+_LEAST_FLOAT, _GREATEST_FLOAT = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
+_LEAST_FRACTION = Decimal("1e-20")  # Below this, a number that must not be 0 needs an exponent.
 
 
-def _scaled(bounds: dict[str, Fraction], scale: int) -> tuple[int, int]:
-    """The least and the greatest integer that is in bounds when divided by `scale`."""
-    lows, highs = [], []
-    for name, bound in bounds.items():
-        floor, ceiling = math.floor(bound * scale), math.ceil(bound * scale)
-        if name.endswith("inimum"):
-            lows.append(ceiling if name == "minimum" else floor + 1)
-        else:
-            highs.append(floor if name == "maximum" else ceiling - 1)
-    far = _FAR * scale - 1
-    return max([*lows, 2 * min([0, *highs]) - far]), min([*highs, 2 * max([0, *lows]) + far])
+def number_regex(schema: JsonObject, *, whole: bool) -> Regex:
+    """The numbers within `schema`'s bounds, or only the integers if `whole`."""
+    lows = [(schema[x], x != "minimum") for x in ("minimum", "exclusiveMinimum") if x in schema]
+    # An upper bound is a lower bound on the negated number.
+    highs = [(-schema[x], x != "maximum") for x in ("maximum", "exclusiveMaximum") if x in schema]
+    if any(bound != bound for bound, _ in lows + highs):
+        raise ValueError("a number's bounds must not be NaN")
+    options, forms = [], [(_least_integer, _integers), (_least_float, _floats)]
+    for least_above, spell in forms[:1] if whole else forms:
+        low, negated_high = (
+            max((least_above(*bound) for bound in bounds), default=-_INFINITY)
+            for bounds in (lows, highs)
+        )
+        options.append(spell(max(_ZERO, low), negated_high.copy_negate()))
+        if low < 0:
+            options.append(sequence("-", spell(max(_ZERO, negated_high), low.copy_negate())))
+    return either(options)
 
 
-def _magnitudes(least: int, most: int, decimals: int) -> Iterator[str]:
-    """The integers from `least` to `most`, with a point before their last `decimals` digits."""
-    for digits in _runs(least, most):
-        digits = ["0"] * (decimals + 1 - len(digits)) + digits
-        if decimals:
-            digits.insert(-decimals, r"\.")
-        yield "".join(digits)
+def _least_integer(bound: float, exclusive: bool) -> Decimal:
+    """The least integer in bounds, whether `bound` is read as a float or as it is written."""
+    exact = max(Decimal(bound), Decimal(repr(bound)))
+    if exact.is_infinite():
+        return exact
+    return Decimal(math.floor(exact) + 1 if exclusive else math.ceil(exact))
 
 
-def _runs(least: int, most: int) -> Iterator[list[str]]:
-    """Cuts a range into runs like 12[3-7][0-9][0-9], each a list of its digits' regexes."""
-    while least <= most:
-        free = 0
-        while least and least % 10 ** (free + 1) == 0 and least + 10 ** (free + 1) <= most + 1:
-            free += 1
-        *fixed, first = str(least // 10**free)
-        count = min(10 - int(first), (most + 1 - least) // 10**free)
-        yield [*fixed, f"[{first}-{int(first) + count - 1}]", *["[0-9]"] * free]
-        least += count * 10**free
+def _least_float(bound: float, exclusive: bool) -> Decimal:
+    """The shortest spelling of the least float in bounds."""
+    value, fits = float(Decimal(bound)), operator.gt if exclusive else operator.ge
+    while math.isfinite(value) and not (
+        fits(value, bound) and fits(Decimal(repr(value)), Decimal(repr(bound)))
+    ):
+        value = math.nextafter(value, math.inf)
+    return Decimal(repr(value))
+
+
+def _integers(low: Decimal, high: Decimal) -> Regex:
+    return _between(_WHOLE, low, high)
+
+
+def _floats(low: Decimal, high: Decimal) -> Regex:
+    """The unsigned numbers from `low` to `high` that have a fraction or an exponent."""
+    scientific = either(_scientific(max(low, _LEAST_FLOAT), min(high, _GREATEST_FLOAT)))
+    if low == 0 and high == _INFINITY:
+        return either([scientific, pattern_regex(_UNBOUNDED)])
+    low = low and max(low, _LEAST_FRACTION)
+    high = _ZERO if 0 < high < _LEAST_FRACTION else high
+    return either([scientific, _between(_FRACTION, low, high)])
+
+
+def _scientific(low: Decimal, high: Decimal) -> Iterator[Regex]:
+    """The numbers from `low` to `high`, both above 0, with one digit before the point."""
+    if low > high:
+        return
+    first, last = low.adjusted(), high.adjusted()
+    # Only the first and the last exponent bound the mantissa.
+    for least, most in {(first, first), (first + 1, last - 1), (last, last)}:
+        mantissas = _between(
+            _MANTISSA,
+            _mantissa(low) if least == first else _ZERO,
+            _mantissa(high) if most == last else _INFINITY,
+        )
+        positive = sequence(
+            pattern_regex(r"\+?0?"), _integers(Decimal(max(least, 0)), Decimal(most))
+        )
+        negative = sequence(
+            pattern_regex("-0?"), _integers(Decimal(max(-most, 0)), Decimal(-least))
+        )
+        yield sequence(mantissas, pattern_regex("[eE]"), either([positive, negative]))
+
+
+def _mantissa(number: Decimal) -> Decimal:
+    digits = number.as_tuple().digits
+    return Decimal((0, digits, 1 - len(digits)))
+
+
+@functools.lru_cache(maxsize=256)
+def _between(shape: str, low: Decimal, high: Decimal) -> Regex:
+    """The unsigned numbers from `low` to `high` that match `shape`, which has no exponent."""
+    if low > high or low == _INFINITY:
+        return NOTHING
+    limits = [_at_least(low)] if low else []
+    if high != _INFINITY:
+        digits = _digits(high)
+        equal = sequence(digits, pattern_regex("0*" if "." in digits else r"(\.0+)?"))
+        limits.append(either([equal, as_graph(complement(_at_least(high)))]))
+    return as_graph(intersection(pattern_regex(shape), *limits))
+
+
+def _at_least(bound: Decimal) -> Regex:
+    """Of the unsigned numbers without an exponent, matches those that are at least `bound`."""
+    digits = _digits(bound)
+    # Among whole parts of one length, the order is the alphabet's. Node i follows `digits[:i]`.
+    edges = [(index, sequence(digit), index + 1) for index, digit in enumerate(digits)]
+    greater = [(index, ((ord(x) + 1, ord("9")),)) for index, x in enumerate(digits) if x != "9"]
+    edges += [(index, label, len(digits)) for index, label in greater]
+    no_earlier = sequence(Graph(edges, [len(digits)]), ANY_TEXT)
+    whole = pattern_regex(f"[0-9]{{{len(digits.partition('.')[0])}}}")
+    longer = sequence(whole, pattern_regex("[0-9]"), ANY_TEXT)
+    return either([longer, as_graph(intersection(sequence(whole, ANY_TEXT), no_earlier))])
+
+
+def _digits(number: Decimal) -> str:
+    """`number` without sign, exponent, or zeros at the end of its fraction."""
+    whole, _, fraction = f"{number.copy_abs():f}".partition(".")
+    return f"{whole}.{fraction.rstrip('0')}".rstrip(".")

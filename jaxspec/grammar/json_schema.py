@@ -1,7 +1,6 @@
 """The regex of the JSON texts that a schema allows, laid out as `json.dumps` would.
 
-outlines-core has such a function, but passes over what it cannot enforce, such as `maximum`, and
-gets `allOf` and `pattern` wrong. Here every text is valid, or the schema is refused.
+Every text that it matches is valid. A schema with a keyword that cannot be enforced is refused.
 """
 
 import itertools
@@ -12,40 +11,86 @@ from urllib.parse import unquote
 
 from jaxspec.core.checks import import_extra
 from jaxspec.core.types import JsonObject, JsonValue
+from jaxspec.grammar.automaton import Automaton, as_graph, determinize, intersection
 from jaxspec.grammar.json_keywords import (
     BY_TYPE,
-    as_schema,
+    CONTENTS,
+    PATTERNS,
     check_valid,
     combined,
     keywords,
     types_of,
 )
-from jaxspec.grammar.json_lists import in_order, separated
 from jaxspec.grammar.json_numbers import number_regex
-from jaxspec.grammar.json_strings import string_regex
-from jaxspec.grammar.limits import MAX_PARTS, MAX_REGEX_LENGTH, MAX_STATES, too_large
-from jaxspec.grammar.regex import either, literal
+from jaxspec.grammar.json_strings import counts, string_other_than, string_regex
+from jaxspec.grammar.patterns import search_regex
+from jaxspec.grammar.regex import (
+    EMPTY,
+    NOTHING,
+    Graph,
+    Regex,
+    either,
+    literal,
+    separated,
+    sequence,
+    too_large,
+)
 
+_MAX_PARTS = 2**12  # Of a schema, with each `$ref` written out.
 _RECURSIONS = 3  # How often a `$ref` may stand within itself.
 _FREE_DEPTH = 2  # How deeply arrays and objects nest where the schema allows anything.
+_COMMA = literal(", ")
+# Pydantic's `\w` has all of Unicode's letters, which would take 300 states a character. These
+# take 15: Latin, Greek, Cyrillic, kana, the common CJK ideographs and Hangul.
+_COMMON_LETTERS = r"\xc0-\u024f\u0386-\u03ce\u0400-\u045f\u3041-\u30ff\u4e00-\u9fff\uac00-\ud7a3"
 
 
 class _PlacedError(ValueError):
-    """One that already says where in the schema it arose."""
+    """An error whose message needs no place in the schema added to it."""
 
 
-def schema_regex(schema: object) -> str:
+def schema_automaton(schema: object) -> Automaton:
     """Matches only JSON that is valid under the argument `schema`."""
-    root = as_schema(schema)
-    regex = _Place(root, {"#": root}, itertools.count()).value(root)
-    if regex is None:
+    root = _as_schema(schema)
+    automaton = determinize(_Place(root, {"#": root}, itertools.count()).value(root))
+    if not automaton.may_end.any():
         raise ValueError("schema must allow some value of finite depth; got one that allows none")
-    return regex
+    return automaton
+
+
+def _as_schema(schema: object) -> JsonValue:
+    """The argument `schema`, as JSON that is a valid schema."""
+    export = getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None)
+    if export is not None:
+        from jaxspec.grammar.pydantic_types import FieldTypeSchemas
+
+        schema = export(schema_generator=FieldTypeSchemas)
+    try:
+        value = json.loads(schema if isinstance(schema, str) else json.dumps(schema))
+    except (TypeError, ValueError) as error:
+        raise (ValueError if isinstance(schema, str) else TypeError)(
+            f"schema must be a dict, JSON text or a Pydantic class; got {schema!r:.80} ({error})"
+        ) from None
+    check_valid(value)
+    if isinstance(value, dict) and value and not keywords(value):
+        raise ValueError(
+            f'schema must have a keyword such as "type", or be {{}}; got only {[*value]!s:.200}'
+        )
+    return value
 
 
 @dataclass(frozen=True)
 class _Place:
-    """A place in a schema. Its methods give a regex, or None where no value is allowed."""
+    """A place in a schema, whose methods give the regex of the values that are allowed there.
+
+    Attributes:
+        root: The whole schema.
+        targets: What each `$ref` points to, filled as they are met.
+        visits: Counts the parts that have been translated.
+        path: This place as a JSON pointer, for errors.
+        refs: The `$ref`s that were followed to get here.
+        free_depth: How many more arrays and objects may open where anything is allowed.
+    """
 
     root: JsonValue
     targets: JsonObject
@@ -54,30 +99,27 @@ class _Place:
     refs: tuple[str, ...] = ()
     free_depth: int = _FREE_DEPTH
 
-    def value(self, schema: JsonValue, *steps: str | int) -> str | None:
-        if next(self.visits) > MAX_PARTS:
-            raise _PlacedError(*too_large(f"{MAX_PARTS} parts, with each $ref written out").args)
+    def value(self, schema: JsonValue, *steps: str | int) -> Regex:
+        if next(self.visits) > _MAX_PARTS:
+            raise _PlacedError(*too_large(f"{_MAX_PARTS} parts, with each $ref written out").args)
         place = replace(self, path="/".join(map(str, (self.path, *steps))))
         try:
-            regex = place._value(schema)
+            return place._value(schema)
         except _PlacedError:
             raise
         except ValueError as error:
             raise _PlacedError(f"schema, at {place.path:.200}: {error}") from None
-        if len(regex or "") > MAX_REGEX_LENGTH:
-            raise _PlacedError(*too_large(f"{MAX_REGEX_LENGTH} characters as a regex").args)
-        return regex
 
-    def _value(self, schema: JsonValue) -> str | None:
+    def _value(self, schema: JsonValue) -> Regex:
         place, schema = self._flattened(schema)
         if schema is False:
-            return None
+            return NOTHING
         if "enum" in schema or "const" in schema:
-            return _any_of([literal(_dumps(value)) for value in place._listed(schema)])
+            return either([literal(_dumps(value)) for value in place._listed(schema)])
         for name in ("anyOf", "oneOf"):
             if name in schema:
                 return place._branches(name, schema)
-        return _any_of([place._typed(name, schema) for name in place._types(schema)])
+        return either([place._typed(name, schema) for name in place._types(schema)])
 
     def _flattened(self, schema: JsonValue) -> tuple["_Place", JsonValue]:
         """`schema` without `$ref` and `allOf`, and the place that knows of those references."""
@@ -122,13 +164,13 @@ class _Place:
         others = {key: value for key, value in schema.items() if key != name}
         return list(filter(jsonschema.Draft202012Validator(others).is_valid, values))
 
-    def _branches(self, name: str, schema: JsonObject) -> str | None:
+    def _branches(self, name: str, schema: JsonObject) -> Regex:
         shared = {key: value for key, value in schema.items() if key != name}
         branches = [{"allOf": [shared, branch]} for branch in schema[name]]
         if name == "oneOf":
             tags = self._tags(branches)
             branches = [{"required": tags} | branch for branch in branches]
-        return _any_of([self.value(each, name, index) for index, each in enumerate(branches)])
+        return either([self.value(each, name, index) for index, each in enumerate(branches)])
 
     def _tags(self, branches: Sequence[JsonValue]) -> list[str]:
         """The properties that a value must have, so as to fit no more than one of `branches`."""
@@ -165,70 +207,74 @@ class _Place:
             types = implied or types - (set() if self.free_depth else {"array", "object"})
         return sorted(types - {"integer"} if "number" in types else types)
 
-    def _typed(self, name: str, schema: JsonObject) -> str | None:
+    def _typed(self, name: str, schema: JsonObject) -> Regex:
         inner = self if schema else replace(self, free_depth=self.free_depth - 1)
+        limits = [search_regex(each, _COMMON_LETTERS) for each in schema.get(PATTERNS, [])]
         match name:
             case "string":
-                return string_regex(schema)
+                contents = [self.value(schema[CONTENTS])] if CONTENTS in schema else []
+                return string_regex(schema, *limits, *contents)
             case "integer" | "number":
-                return number_regex(schema, whole=name == "integer")
+                numbers = number_regex(schema, whole=name == "integer")
+                return as_graph(intersection(numbers, *limits)) if limits else numbers
             case "array":
-                return inner._array(schema)
+                return sequence("[", inner._items(schema), "]")
             case "object":
                 has_names = schema.get("properties") or schema.get("required")
-                return inner._record(schema) if has_names else inner._mapping(schema)
-        return "null" if name == "null" else "(?:true|false)"
+                return sequence(
+                    "{", inner._named(schema) if has_names else inner._mapping(schema), "}"
+                )
+        return either(map(literal, ["null"] if name == "null" else ["true", "false"]))
 
-    def _array(self, schema: JsonObject) -> str | None:
-        least, most = _counts(schema, "Items")
-        firsts = enumerate(schema.get("prefixItems", [])[:most])
-        items = [self.value(each, "prefixItems", index) for index, each in firsts]
-        if None in items:
-            items, other = items[: items.index(None)], None
-        else:  # A tuple gets more items only if the schema describes or needs them.
-            other = self.value(schema.get("items", not items or least > len(items)), "items")
-        inside = separated([each for each in items if each], other, least, most)
-        return None if inside is None else rf"\[{inside}\]"
+    def _items(self, schema: JsonObject) -> Regex:
+        least, most = counts(schema, "Items")
+        prefix = enumerate(schema.get("prefixItems", [])[:most])
+        firsts = [self.value(each, "prefixItems", index) for index, each in prefix]
+        # A tuple gets more items only if the schema describes or needs them.
+        other = self.value(schema.get("items", not firsts or least > len(firsts)), "items")
+        return separated(firsts, other, least, most, _COMMA)
 
-    def _mapping(self, schema: JsonObject) -> str | None:
-        least, most = _counts(schema, "Properties")
+    def _mapping(self, schema: JsonObject) -> Regex:
+        """The members of an object that names no property."""
+        least, most = counts(schema, "Properties")
         if least > 1:
             raise ValueError("minProperties above 1 needs as many required properties")
         names = {"allOf": [{"type": "string"}, schema.get("propertyNames", True)]}
         key = self.value(names, "propertyNames")
         value = self.value(schema.get("additionalProperties", True), "additionalProperties")
-        inside = separated([], key and value and f"{key}: {value}", least, most)
-        return None if inside is None else rf"\{{{inside}\}}"
+        return separated([], sequence(key, ": ", value), least, most, _COMMA)
 
-    def _record(self, schema: JsonObject) -> str | None:
-        """The named properties alone, in order."""
+    def _named(self, schema: JsonObject) -> Regex:
+        """The named properties in order, and then others if the schema invites them."""
         named, required = schema.get("properties", {}), schema.get("required", [])
         unnamed = schema.get("additionalProperties", True)
         properties = named | {name: unnamed for name in required if name not in named}
-        least, most = _counts(schema, "Properties")
+        least, most = counts(schema, "Properties")
         if least > len(set(required)) or (most is not None and most < len(properties)):
             raise ValueError("minProperties and maxProperties cannot choose among properties")
         if "propertyNames" in schema:
             raise ValueError("propertyNames cannot stand beside properties or required")
-        members = []
-        for name, each in properties.items():
-            if (value := self.value(each, "properties", name)) is not None:
-                members.append((f"{literal(_dumps(name))}: {value}", name in required))
-            elif name in required:
-                return None
-        return rf"\{{{in_order(members)}\}}"
+        members = [
+            (sequence(_dumps(name), ": ", self.value(each, "properties", name)), name in required)
+            for name, each in properties.items()
+        ]
+        if schema.get("additionalProperties", not named) is not False:
+            value = self.value(unnamed, "additionalProperties")
+            other = sequence(string_other_than([*properties]), ": ", value)
+            room = None if most is None else most - len(properties)
+            members.append((separated([], other, 1, room, _COMMA), False))
+        return _in_order(members)
 
 
-def _counts(schema: JsonObject, noun: str) -> tuple[int, int | None]:
-    least, most = int(schema.get(f"min{noun}", 0)), schema.get(f"max{noun}")
-    if max(least, most or 0) > MAX_STATES:
-        raise too_large(f"{MAX_STATES} states")
-    return least, None if most is None else int(most)
-
-
-def _any_of(options: Sequence[str | None]) -> str | None:
-    possible = [each for each in options if each is not None]
-    return either(possible) if possible else None
+def _in_order(members: Sequence[tuple[Regex, bool]]) -> Regex:
+    """The `members` in order, with commas. Each comes with whether it is required."""
+    edges, ends = [], [0]  # Member i leads from node 2i to node 2i + 1.
+    for index, (member, is_required) in enumerate(members):
+        before, after, following = 2 * index, 2 * index + 1, 2 * index + 2
+        edges += [(before, member, after), (after, _COMMA, following)]
+        edges += [] if is_required else [(before, EMPTY, following)]
+        ends = [after] if is_required else [*ends, after]
+    return Graph(edges, ends)
 
 
 def _dumps(value: JsonValue) -> str:

@@ -1,30 +1,24 @@
-"""Respells a Python pattern for outlines-core, so that it means what it means to `re.fullmatch`.
+"""Turns a pattern in Python's syntax into a `Regex`.
 
-The two read `\\w`, `\\s`, `(?i)`, `[[a]]`, `a*+` and more differently. So Python parses the pattern
-and says which characters each part matches, and outlines-core gets only ranges of code points.
+Python itself parses the pattern and says which characters each part matches, so `\\w`, `(?i)` and
+the rest mean what they mean to `re`.
 """
 
 import functools
 import importlib
 import re
 import sys
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from types import ModuleType
 
 import numpy as np
 
 from jaxspec.core.types import PyTree
-from jaxspec.grammar.limits import MAX_STATES, too_large
-from jaxspec.grammar.regex import Characters, either, one_of, repeated
+from jaxspec.grammar.regex import ANY_TEXT, EMPTY, Characters, Regex, either, repeated, sequence
 
-_parser = importlib.import_module("re._parser")  # Python has no public parser of patterns.
-
-_Item = tuple[PyTree, PyTree]
+_Item = tuple[PyTree, PyTree]  # An operator of Python's parser, and its argument.
 _SURROGATES = range(0xD800, 0xE000)
-_REPEATS = ("MAX_REPEAT", "MIN_REPEAT")
-_CATEGORIES = {
-    items[0][1]: escape for escape, (op, items) in _parser.CATEGORIES.items() if op.name == "IN"
-}
 _REFUSED = {
     "ASSERT": "a lookahead or lookbehind",
     "ASSERT_NOT": "a lookahead or lookbehind",
@@ -37,103 +31,118 @@ _REFUSED = {
 }
 
 
-def pattern_regex(pattern: str | re.Pattern[str]) -> str:
-    """Matches the strings that `pattern` matches in full."""
-    return Pattern(pattern).regex()
+def pattern_regex(pattern: str | re.Pattern[str]) -> Regex:
+    """Matches the strings that `re.fullmatch(pattern, ...)` matches."""
+    return _translate(pattern, EMPTY, None)
 
 
-@dataclass
-class Pattern:
-    """A parsed pattern.
+def search_regex(pattern: str, unicode_letters: str = "") -> Regex:
+    """Matches the strings in which `pattern` is found, as a schema's `pattern` asks.
+
+    Validators disagree on whether `\\w`, `\\d` and `\\s` are ASCII or Unicode, so a class holds
+    only the characters that it holds both ways.
+
+    Args:
+        pattern: In Python's syntax.
+        unicode_letters: Ranges, as between a class's brackets, in which Unicode alone decides.
+    """
+    return _translate(pattern, ANY_TEXT, unicode_letters)
+
+
+def _translate(pattern: str | re.Pattern[str], around: Regex, letters: str | None) -> Regex:
+    text, flags = getattr(pattern, "pattern", pattern), getattr(pattern, "flags", 0)
+    if not isinstance(text, str):
+        raise TypeError(f"pattern must be a string; got {type(text).__name__}")
+    try:
+        parsed = _parser().parse(text, flags)
+    except (re.error, OverflowError) as error:
+        raise ValueError(f"pattern must be a regex; got {text!r:.200}: {error}") from None
+    return _Place(text, letters, parsed.state.flags, around, around).items(parsed)
+
+
+@functools.cache
+def _parser() -> ModuleType:
+    """Python's parser of patterns. It is private, so `import jaxspec` must not depend on it."""
+    return importlib.import_module("re._parser")
+
+
+@dataclass(frozen=True)
+class _Place:
+    """A place in a parsed pattern.
 
     Attributes:
-        spell: Gives the regex of one character out of some.
-        portable: Whether a class holds only what it holds both with `re.ASCII` and without.
-        anchors: After `regex`, the ends that have one: "start", "end" or both.
+        pattern: The whole pattern, for errors.
+        letters: As `search_regex`'s `unicode_letters`, or None if Unicode decides everywhere.
+        flags: Those of `re` that are on here.
+        before: What may stand before the match, if this place begins it. Else None.
+        after: What may stand after the match, if this place ends it. Else None.
     """
 
-    source: str | re.Pattern[str]
-    spell: Callable[[Characters], str] = one_of
-    portable: bool = False
-    anchors: set[str] = field(default_factory=set, init=False)
+    pattern: str
+    letters: str | None
+    flags: int
+    before: Regex | None
+    after: Regex | None
 
-    def __post_init__(self) -> None:
-        text, flags = getattr(self.source, "pattern", self.source), getattr(self.source, "flags", 0)
-        if not isinstance(text, str):
-            raise TypeError(f"pattern must be a string; got {type(text).__name__}")
-        try:
-            self._parsed = _parser.parse(text, flags)
-        except (re.error, OverflowError) as error:
-            raise ValueError(f"pattern must be a regex; got {text!r:.200}: {error}") from None
+    def items(self, items: Sequence[_Item]) -> Regex:
+        items, before, after = list(items), self.before, self.after
+        while before and items and _is_anchor(items[0], "AT_BEGINNING"):
+            before, items = EMPTY, items[1:]
+        while after and items and _is_anchor(items[-1], "AT_END"):
+            after, items = EMPTY, items[:-1]
+        if not items:
+            return sequence(before or EMPTY, after or EMPTY)
+        inner = [None] * (len(items) - 1)
+        places = zip(items, [before, *inner], [*inner, after], strict=True)
+        return sequence(*(replace(self, before=x, after=y)._item(item) for item, x, y in places))
 
-    def regex(self) -> str:
-        """Matches the same strings, with each character as `spell` has it."""
-        return self._sequence(self._parsed, self._parsed.state.flags, True, True)
-
-    def limit_length(self, least: int, most: int | None) -> None:
-        """Leaves only the strings of these lengths, if they all are, or one repeat decides that."""
-        shortest, longest = self._parsed.getwidth()
-        if least <= shortest and (most is None or longest <= most):
-            return
-        widths = [_parser.SubPattern(self._parsed.state, [x]).getwidth() for x in self._parsed]
-        match [(i, *self._parsed[i]) for i, (low, high) in enumerate(widths) if low < high]:
-            case [(index, op, (low, high, body))] if body.getwidth() == (1, 1):
-                others = shortest - low
-                low, high = max(low, least - others), min(high, (most or high + others) - others)
-                if low <= high and most != 0:
-                    self._parsed[index] = op, (low, high, body)
-                    return
-        raise ValueError(
-            f"the pattern {self.source!r:.200} cannot be held to minLength and maxLength; "
-            "put those in its repeats, as {n,m}"
-        )
-
-    def _sequence(self, items: Sequence[_Item], flags: int, first: bool, last: bool) -> str:
-        """`first` and `last` are whether nothing can come before `items`, and after."""
-        items = list(items)
-        while first and items and _is_anchor(items[0], "AT_BEGINNING"):
-            self.anchors.add("start")
-            del items[0]
-        while last and items and _is_anchor(items[-1], "AT_END"):
-            self.anchors.add("end")
-            del items[-1]
-        return "".join(
-            self._item(item, flags, first and index == 0, last and index == len(items) - 1)
-            for index, item in enumerate(items)
-        )
-
-    def _item(self, item: _Item, flags: int, first: bool, last: bool) -> str:
+    def _item(self, item: _Item) -> Regex:
         op, argument = item
         if op.name == "BRANCH":
-            return either(self._sequence(each, flags, first, last) for each in argument[1])
+            return either(map(self.items, argument[1]))
         if op.name == "SUBPATTERN":
             _, added, removed, body = argument
             removed |= re.ASCII if added & re.UNICODE else 0
-            return self._sequence(body, (flags | added) & ~removed, first, last)
-        if op.name in _REPEATS:
+            return replace(self, flags=(self.flags | added) & ~removed).items(body)
+        if op.name in ("MAX_REPEAT", "MIN_REPEAT"):
             least, most, body = argument
-            most = None if most == _parser.MAXREPEAT else most
-            if max(least, most or 0) > MAX_STATES:
-                raise too_large(f"{MAX_STATES} states")
-            once = most == 1
-            return repeated(self._sequence(body, flags, first and once, last and once), least, most)
-        if op.name in _REFUSED:
-            raise ValueError(f"pattern must not have {_REFUSED[op.name]}; got {self.source!r:.200}")
-        if characters := self._characters(item, flags):
-            return self.spell(characters)
-        raise ValueError(f"pattern has a part that matches no character: {self.source!r:.200}")
+            if most == 1:  # It may hold an anchor.
+                return either([self.items(body), *[self.items([])] * (least == 0)])
+            once = replace(self, before=None, after=None).items(body)
+            regex = repeated(once, least, None if most == _parser().MAXREPEAT else most)
+        elif op.name in _REFUSED:
+            raise ValueError(
+                f"pattern must not have {_REFUSED[op.name]}; got {self.pattern!r:.200}"
+            )
+        elif not (regex := self._characters(item)):
+            raise ValueError(f"pattern has a part that matches no character: {self.pattern!r:.200}")
+        if self.before or self.after:
+            return sequence(self.before or EMPTY, regex, self.after or EMPTY)
+        return regex
 
-    def _characters(self, item: _Item, flags: int) -> Characters:
+    def _characters(self, item: _Item) -> Characters:
         op, code = item
-        if op.name == "LITERAL" and not flags & re.IGNORECASE:
+        if op.name == "LITERAL" and not self.flags & re.IGNORECASE:
             return () if code in _SURROGATES else ((code, code),)
+        if op.name == "IN" and not self.flags & re.IGNORECASE and (plain := _plain_ranges(code)):
+            return plain
         source = "." if op.name == "ANY" else f"[{_members(item)}]"
-        source = f"(?=(?a:{source})){source}" if self.portable else source
-        return _matched_by(source, flags & (re.IGNORECASE | re.DOTALL | re.ASCII))
+        if self.letters is not None:
+            or_letter = f"|[{self.letters}]" if self.letters else ""
+            source = f"(?=(?a:{source}){or_letter}){source}"
+        return _matched_by(source, self.flags & (re.IGNORECASE | re.DOTALL | re.ASCII))
 
 
 def _is_anchor(item: _Item, name: str) -> bool:
     return item[0].name == "AT" and item[1].name in (name, f"{name}_STRING")
+
+
+def _plain_ranges(members: Sequence[_Item]) -> Characters:
+    """The characters of a class that only lists them, else none. This spares a scan of Unicode."""
+    if not all(op.name in ("LITERAL", "RANGE") for op, _ in members):
+        return ()
+    ranges = sorted(x if op.name == "RANGE" else (x, x) for op, x in members)
+    return tuple(ranges) if max(last for _, last in ranges) < _SURROGATES.start else ()
 
 
 def _members(item: _Item) -> str:
@@ -145,7 +154,7 @@ def _members(item: _Item) -> str:
         case "NEGATE":
             return "^"
         case "CATEGORY":
-            return _CATEGORIES[argument]
+            return next(escape for escape, (_, x) in _parser().CATEGORIES.items() if x == [item])
         case "RANGE":
             return "-".join(f"\\U{code:08x}" for code in argument)
         case "LITERAL" | "NOT_LITERAL":

@@ -1,17 +1,73 @@
-"""The automaton of a regex, over classes of tokens that lead from each state to the same one."""
+"""The automaton over tokens. Tokens that lead from each state to the same one form a class."""
 
-from typing import NamedTuple
+import functools
+from collections.abc import Sequence
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxspec.grammar.byte_automaton import ByteAutomaton, byte_automaton, distinct_rows
-from jaxspec.grammar.limits import MAX_ENTRIES, too_large
-from jaxspec.grammar.spellings import Spellings
+from jaxspec.grammar.automaton import Automaton, determinize, distinct_rows, in_utf8
+from jaxspec.grammar.regex import Regex, too_large
+from jaxspec.text.tokenizer import ByteTokenizer, PretrainedTokenizer
+
+MAX_ENTRIES = 2**23
+"""The most entries in the table of states by classes of tokens, of which each row holds a copy."""
 
 BANNED, END = 0, 1
 """The classes of the tokens that no state allows, and of the EOS ids."""
+MUST_END = -2
+"""In `TokenAutomaton.forced`, marks the states at which only an EOS can follow."""
 
-_TOO_MANY_ENTRIES = f"{MAX_ENTRIES} entries in its table of states by kinds of token"
+_TOO_MANY_ENTRIES = f"{MAX_ENTRIES} entries in its table of states by classes of tokens"
+
+TokenBytes: TypeAlias = PretrainedTokenizer | ByteTokenizer | Sequence[bytes]
+
+
+class Spellings:
+    """The bytes of all tokens, in the forms that building an automaton needs.
+
+    Attributes:
+        ids: Each token by its bytes. Of two with the same bytes it has the later one, since
+            byte-fallback tokens come first.
+        text: All tokens' bytes in a row.
+        starts: Where each token's bytes begin in `text`.
+        lengths: How many bytes each token has. A token with none is never allowed.
+    """
+
+    def __init__(self, tokens: tuple[bytes, ...]) -> None:
+        self.ids = {token: index for index, token in enumerate(tokens) if token}
+        self.text = np.frombuffer(b"".join(tokens), np.uint8)
+        self.lengths = np.array([len(token) for token in tokens])
+        self.starts = np.cumsum(self.lengths) - self.lengths
+        self.longest = int(self.lengths.max())
+
+    def first_token(self, text: bytes) -> int:
+        """The longest token that `text` begins with, or -1."""
+        prefixes = (text[:size] for size in range(len(text), 0, -1))
+        return next((self.ids[prefix] for prefix in prefixes if prefix in self.ids), -1)
+
+    def can_spell(self, text: bytes) -> bool:
+        """Whether any tokens join to give `text`."""
+        ends = {0}
+        for end in range(1, len(text) + 1):
+            starts = range(end - 1, max(end - self.longest, 0) - 1, -1)
+            if any(start in ends and text[start:end] in self.ids for start in starts):
+                ends.add(end)
+        return len(text) in ends
+
+
+def as_spellings(tokenizer: TokenBytes) -> Spellings:
+    """The argument `tokenizer`, checked."""
+    tokens = getattr(tokenizer, "token_bytes", tokenizer)
+    if not (isinstance(tokens, list | tuple) and set(map(type, tokens)) == {bytes}):
+        raise TypeError(
+            "tokenizer must come from load_tokenizer, or be a ByteTokenizer or a list of each "
+            f"id's bytes; got {tokenizer!r:.80}"
+        )
+    return _spellings(tuple(tokens))
+
+
+_spellings = functools.lru_cache(maxsize=4)(Spellings)
 
 
 class TokenAutomaton(NamedTuple):
@@ -20,7 +76,8 @@ class TokenAutomaton(NamedTuple):
     Attributes:
         moves: `[S, C]`: the state after a token of each class, or -1.
         classes: `[V]`: each token's class.
-        forced: `[S]`: the longest token that spells only bytes that must come next, or -1.
+        forced: `[S]`: the longest token that spells only bytes that must come next, `MUST_END`,
+            or -1.
     """
 
     moves: np.ndarray
@@ -28,9 +85,9 @@ class TokenAutomaton(NamedTuple):
     forced: np.ndarray
 
 
-def token_automaton(regex: str, spellings: Spellings) -> TokenAutomaton:
+def token_automaton(regex: Regex | Automaton, spellings: Spellings) -> TokenAutomaton:
     """The automaton of the sequences of tokens whose bytes `regex` matches in full."""
-    automaton = byte_automaton(regex)
+    automaton = in_utf8(determinize(regex))
     effects, of_token = _effects(automaton, spellings)
     used, of_token = np.unique(of_token, return_inverse=True)
     effects = effects[used]
@@ -47,14 +104,16 @@ def token_automaton(regex: str, spellings: Spellings) -> TokenAutomaton:
     if moves.size > MAX_ENTRIES or moves.shape[1] > np.iinfo(np.int16).max:
         raise too_large(_TOO_MANY_ENTRIES)
     classes = (places + (places >= END))[1 + of_token].astype(np.int16)
-    return TokenAutomaton(moves, classes, _forced_tokens(automaton, spellings))
+    must_end = automaton.may_end & (effects[firsts] < 0).all(axis=0)
+    forced = np.where(must_end, MUST_END, _forced_tokens(automaton, spellings))
+    return TokenAutomaton(moves, classes, forced)
 
 
-def _effects(automaton: ByteAutomaton, spellings: Spellings) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct ways `[E, S]` in which tokens lead from state to state, and each token's.
+def _effects(automaton: Automaton, spellings: Spellings) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct effects `[E, S]` of tokens, and the index of each token's effect.
 
-    Tokens are read side by side, a byte at a time. Few of their prefixes differ in effect, so this
-    never makes a table of all states by all tokens.
+    An effect is the state to which a token leads from each state. Tokens are read side by side, a
+    byte at a time. Few prefixes differ in effect, so no table of all states by all tokens is made.
     """
     size, num_kinds = automaton.moves.shape
     after = np.ascontiguousarray(np.pad(automaton.moves, ((0, 1), (0, 0)), constant_values=-1).T)
@@ -94,7 +153,7 @@ def _can_finish(effects: np.ndarray, may_end: np.ndarray) -> np.ndarray:
     return live
 
 
-def _forced_tokens(automaton: ByteAutomaton, spellings: Spellings) -> np.ndarray:
+def _forced_tokens(automaton: Automaton, spellings: Spellings) -> np.ndarray:
     moves = automaton.moves[:, automaton.kinds]
     is_forced = (((moves >= 0).sum(axis=1) == 1) & ~automaton.may_end).tolist()
     bytes_, targets = moves.argmax(axis=1).tolist(), moves.max(axis=1).tolist()

@@ -9,7 +9,7 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Int
+from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import concrete
 from jaxspec.core.jax_utils.modes import jit, scan
@@ -20,14 +20,26 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
-from jaxspec.grammar.json_schema import schema_regex
+from jaxspec.grammar.automaton import Automaton
+from jaxspec.grammar.json_schema import schema_automaton
 from jaxspec.grammar.patterns import pattern_regex
-from jaxspec.grammar.regex import either, literal
-from jaxspec.grammar.spellings import Spellings, TokenBytes, as_spellings
-from jaxspec.grammar.token_automaton import BANNED, END, TokenAutomaton, token_automaton
+from jaxspec.grammar.regex import Regex, either, literal
+from jaxspec.grammar.token_automaton import (
+    BANNED,
+    END,
+    MUST_END,
+    Spellings,
+    TokenAutomaton,
+    TokenBytes,
+    as_spellings,
+    token_automaton,
+)
 
 _LEAST_ENTRIES = 2**17
-_ENTRIES_A_STATE = 2**6  # The room in `forced` follows the table's, so that one size tells all.
+_ENTRIES_A_STATE = 2**6  # `forced` is padded in step with `moves`, so that one size decides both.
+# The logit of an EOS that is banned where the row must end. Beside any EOS that is not banned it
+# has no mass, and it stays finite when it is divided by a temperature.
+_LAST_RESORT = -1e4
 _UNROLL = 8
 
 
@@ -51,15 +63,23 @@ class _ConstraintState(IdTables):
         return _from_the_end(self.moves, states * width + classes)
 
     def step(self, states: Int[Array, "B ..."], tokens: Int[Array, "B ..."]) -> Array:
-        """As `after`, for tokens. Those below 0 are banned."""
+        """The state that each token leads to, or -1 where it is banned or below 0."""
         return jnp.where(tokens >= 0, self.after(states, gather(self.classes, tokens)), -1)
 
+    def with_eos_possible(
+        self, states: Int[Array, "B N"], logits: Float[Array, "B N V"]
+    ) -> Float[Array, "B N V"]:
+        """Lifts other processors' bans of the EOS ids at the states where only they can follow."""
+        must_end = _from_the_end(self.forced, states) == MUST_END
+        is_last_resort = must_end[..., None] & (self.classes == END)[:, None]
+        return jnp.where(is_last_resort & (logits == -jnp.inf), _LAST_RESORT, logits)
 
-@functools.partial(jit, static_argnames="amend")  # Or an eager call would compile its loop anew.
+
+@functools.partial(jit, static_argnames="amend")  # Else each eager call compiles the loop again.
 def _walk(
     state: _ConstraintState, tokens: Int[Array, "B N K"], amend: bool = False
 ) -> tuple[Array, Array]:
-    """The state after each path of `tokens`, skipping the banned, and the tokens read.
+    """The state after each path of `tokens`, skipping banned ones, and the tokens that were read.
 
     With `amend`, forced text takes the place of a token that is banned.
     """
@@ -81,9 +101,9 @@ def _walk(
 class Constraint:
     """Allows only the tokens that keep the new text on the way to a match.
 
-    The row's own EOS ids are allowed where the text may end, and only there; a row with none ends
-    as `INVALID` once nothing can follow. `json`, `regex` and `choice` make one, and need the
-    `grammar` extra. `Constraint()` allows anything.
+    The row's own EOS ids are allowed where the text may end, and only there. Once nothing else can
+    follow, the row ends by EOS even if another processor bans it; a row with no EOS id then ends as
+    `INVALID`. `json`, `regex` and `choice` make a constraint, and `Constraint()` allows anything.
     """
 
     _moves: AnyArray
@@ -92,7 +112,7 @@ class Constraint:
     _num_classes: AnyArray
 
     def __init__(self) -> None:
-        # Ids past `classes`, which here are all, have the class that other automata ban.
+        # With no `classes`, every id gets the class `BANNED`, which this one state allows.
         self._hold(
             TokenAutomaton(np.zeros((1, 2), np.int16), np.zeros(0, np.int16), np.full(1, -1))
         )
@@ -103,12 +123,12 @@ class Constraint:
 
         Args:
             schema: A JSON schema, as a dict or as text, or a Pydantic class. One with a keyword
-                that cannot be enforced is refused.
+                that cannot be enforced is refused. Schemas need the `grammar` extra.
             tokenizer: From `load_tokenizer`, a `ByteTokenizer`, or a list of each id's bytes.
         """
         spellings = as_spellings(tokenizer)
         with _refusing_depth("schema"):
-            return _built(schema_regex(schema), spellings)
+            return _built(schema_automaton(schema), spellings)
 
     @staticmethod
     def regex(pattern: str | re.Pattern[str], tokenizer: TokenBytes) -> "Constraint":
@@ -128,7 +148,7 @@ class Constraint:
 
     @staticmethod
     def stack(constraints: Sequence["Constraint"]) -> "Constraint":
-        """One for a batch whose rows have these, in order."""
+        """The constraint of a batch whose rows have these `constraints`, in order."""
         parts = jax.device_get(_as_list("constraints", constraints, Constraint))
         size = max(each._classes.shape[1] for each in parts)
         parts = [_with(each, _classes=_resized(each._classes, size)) for each in parts]
@@ -172,6 +192,7 @@ class Constraint:
         self, state: _ConstraintState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
         allowed = state.after(state.current[:, None], state.classes) >= 0
+        logits = state.with_eos_possible(state.current[:, None], logits[:, None])[:, 0]
         return jnp.where(allowed, logits, -jnp.inf), params
 
     def apply_to_tree(
@@ -181,8 +202,14 @@ class Constraint:
         logits: Array,
         params: SamplingParams,
     ) -> tuple[Array, SamplingParams]:
-        allowed = state.after(_walk(state, drafts)[0][..., None], state.classes[:, None]) >= 0
-        return jnp.where(allowed, logits, -jnp.inf), params
+        states = _walk(state, drafts)[0]
+        allowed = state.after(states[..., None], state.classes[:, None]) >= 0
+        return jnp.where(allowed, state.with_eos_possible(states, logits), -jnp.inf), params
+
+    def unban_eos(
+        self, state: _ConstraintState, drafts: Int[Array, "B N K"], logits: Float[Array, "B N V"]
+    ) -> Float[Array, "B N V"]:
+        return state.with_eos_possible(_walk(state, drafts)[0], logits)
 
     def amend_drafts(
         self, state: _ConstraintState, drafts: Int[Array, "B N K"]
@@ -203,7 +230,7 @@ class Constraint:
         )
 
 
-def _built(regex: str, spellings: Spellings) -> Constraint:
+def _built(regex: Regex | Automaton, spellings: Spellings) -> Constraint:
     constraint = Constraint()
     constraint._hold(token_automaton(regex, spellings))
     return constraint
@@ -220,7 +247,7 @@ def _from_the_end(table: Int[Array, "B T"], index: Int[Array, "B ..."]) -> Array
 
 
 def _resized(classes: AnyArray, size: int) -> AnyArray:
-    """For `size` ids. Those that the tokenizer lacks have no text."""
+    """`classes` for `size` ids. The ids that the tokenizer lacks are banned."""
     pad = np.pad if isinstance(classes, np.ndarray) else jnp.pad
     missing = max(size - classes.shape[1], 0)
     return pad(classes[:, :size], ((0, 0), (0, missing)), constant_values=BANNED)

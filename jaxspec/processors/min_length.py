@@ -11,9 +11,7 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import (
-    PerRowInt,
-)
+from jaxspec.core.types import PerRowInt
 from jaxspec.core.words import IdTables
 from jaxspec.processors.masking import ban
 
@@ -29,7 +27,9 @@ class _MinLengthState(IdTables):
 @pytree
 @dataclass(frozen=True)
 class MinLength:
-    """Bans a row's EOS ids until it has enough new tokens. Stop words and limits still apply.
+    """Bans a row's EOS ids until it has enough new tokens.
+
+    Stop words and limits still apply, and a `Constraint` whose text is finished still ends the row.
 
     Attributes:
         min_new_tokens: A scalar or `[B]`. The prompt does not count.

@@ -1,12 +1,19 @@
 """Reads and samples an automaton on the host."""
 
+import numpy as np
+
 from jaxspec import ByteTokenizer
-from jaxspec.grammar.spellings import as_spellings
-from jaxspec.grammar.token_automaton import END, token_automaton
+from jaxspec.grammar.token_automaton import END, as_spellings, token_automaton
 
 
 def automaton(regex, tokenizer=None):
     return token_automaton(regex, as_spellings(tokenizer or ByteTokenizer()))
+
+
+def texts(automaton, count=25):
+    """Random matches of an automaton over bytes."""
+    rng = np.random.default_rng(0)
+    return [bytes(wander(automaton, rng)).decode() for _ in range(count)]
 
 
 def accepts(automaton, ids):

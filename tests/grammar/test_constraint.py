@@ -88,6 +88,50 @@ def test_rescoring_gives_the_recorded_logprobs():
         js.rescore(logits, out, None, processors=options["processors"])
 
 
+EOS_BANS = [
+    js.MinLength(8),
+    js.BadWords([[EOS]]),
+    js.LogitBias({EOS: -np.inf}),
+    js.NoRepeatNgram(1),
+]
+
+
+@pytest.mark.parametrize("ban", EOS_BANS, ids=lambda ban: type(ban).__name__)
+@pytest.mark.parametrize("order", [1, -1])
+def test_a_ban_of_eos_holds_until_nothing_else_can_follow(ban, order):
+    sequences = js.forward_tokens(js.Sequences.start([[EOS]] * 2, 8), [0, 1])
+    processors, logits = [regex("ab?|b"), ban][::order], np.zeros((2, 5), np.float32)
+    logits, _ = js.process_logits(processors, sequences, logits, stop=js.Stop(EOS))
+    assert [np.flatnonzero(row > -np.inf).tolist() for row in np.asarray(logits)] == [[1], [EOS]]
+
+
+def test_a_finished_row_takes_an_eos_that_is_not_banned_if_it_has_one():
+    sequences, logits = js.Sequences.start([[1]], 8), np.full((1, 5), -50, np.float32)
+    processors = [regex(""), js.BadWords([[3]])]
+    logits, _ = js.process_logits(processors, sequences, logits, stop=js.Stop([3, 4]))
+    assert jax.nn.softmax(logits).tolist() == [[0, 0, 0, 0, 1]]
+
+
+@pytest.mark.parametrize(("order", "drafter"), [(1, BUSHY), (-1, None)])
+def test_a_finished_row_ends_by_eos_under_min_length(order, drafter):
+    options = {"processors": [regex("a{1,2}|bab"), js.MinLength(8)][::order], "stop": js.Stop(EOS)}
+    out = js.generate(
+        KEY, MODEL, [[1]] * 8, max_new_tokens=9, drafter=drafter, logprobs=True, **options
+    )
+    assert (out.finish_reason == js.FinishReason.EOS).all()
+    assert {text(ids) for ids in out.to_lists()} <= {"aa", "bab"}
+    assert not out.logprobs[np.arange(8), out.lengths].any()
+
+
+def test_a_finished_request_ends_by_eos_under_min_length():
+    requests = [
+        js.Request([1], processors=[regex("ab"), js.MinLength(8)]),
+        js.Request([1], processors=[regex("b")]),
+    ]
+    done = js.generate_many(KEY, MODEL, requests, max_new_tokens=9, batch_size=2)
+    assert [each.finish_reason for each in done] == [js.FinishReason.EOS] * 2
+
+
 def test_beams_follow_it():
     choice = js.Constraint.choice(["aa", "bab"], TOKENS)
     beams = js.beam_search(MODEL, [[1]], num_beams=3, max_new_tokens=4, processors=[choice])

@@ -1,6 +1,8 @@
 """A pattern or a choice allows exactly what `re.fullmatch` would, or gets an error."""
 
+import importlib
 import itertools
+import json
 import re
 import sys
 
@@ -10,7 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec as js
-from jaxspec.grammar.patterns import pattern_regex
+from jaxspec.grammar.json_schema import schema_automaton
+from jaxspec.grammar.patterns import pattern_regex, search_regex
 from tests.grammar.automata import accepts, automaton, wander
 
 BYTES = js.ByteTokenizer()
@@ -63,6 +66,32 @@ def test_what_other_libraries_read_otherwise(pattern):
     assert_as_python(pattern)
 
 
+anchored = st.builds(
+    "{}{}{}".format,
+    st.sampled_from(["", "^", "(^|b)"]),
+    patterns,
+    st.sampled_from(["", r"\Z", r"(a|\Z)"]),
+)
+
+
+@settings(max_examples=40, deadline=None, derandomize=True, database=None)
+@given(
+    st.lists(anchored, min_size=1, max_size=2).map("|".join),
+    st.integers(0, 2),
+    st.sampled_from([2, 3, None]),
+)
+def test_a_schemas_pattern_is_searched_for_beside_any_lengths(pattern, least, most):
+    schema = {"type": ["string", "null"], "pattern": pattern, "minLength": least}
+    built = automaton(schema_automaton(schema | ({"maxLength": most} if most else {})))
+    for text in ("".join(x) for size in range(5) for x in itertools.product('abK\n"', repeat=size)):
+        wanted = least <= len(text) <= (most or 4) and bool(re.search(pattern, text))
+        assert accepts(built, json.dumps(text)) == wanted, text
+
+
+def test_a_search_forgets_its_partial_matches_once_it_has_a_whole_one():
+    assert len(automaton(search_regex("a[ab]{3,50}")).moves) < 100
+
+
 def test_a_long_count_is_exact():
     built = automaton(pattern_regex('"[^"]{2,300}"'))
     sizes = [size for size in range(310) if accepts(built, f'"{"é" * size}"')]
@@ -111,10 +140,33 @@ def test_refused_patterns(pattern, message):
         js.Constraint.regex(pattern, BYTES)
 
 
-def test_a_pattern_with_billions_of_states_is_given_up(monkeypatch):
-    monkeypatch.setattr("jaxspec.grammar.byte_automaton.MAX_SECONDS", 0.3)
-    with pytest.raises(ValueError, match=r"more than 0\.3 seconds"):
+def test_a_pattern_with_billions_of_states_is_given_up():
+    with pytest.raises(ValueError, match="more than 32767 states"):
         js.Constraint.regex("[ab]*a[ab]{40}", BYTES)
+
+
+def test_a_pattern_whose_states_are_costly_to_find_is_given_up(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.automaton.MAX_STEPS", 10_000)
+    with pytest.raises(ValueError, match="more than 10000 steps"):
+        js.Constraint.regex("(a?){200}", BYTES)
+
+
+def test_characters_at_the_edges_of_utf8s_ranges_and_no_invalid_bytes():
+    built = automaton(pattern_regex("(?s)."))
+    for code in (0, 0x7F, 0x80, 0x7FF, 0x800, 0xD7FF, 0xE000, 0xFFFF, 0x10000, 0x10FFFF):
+        assert accepts(built, chr(code))
+    for text in ("80", "c1bf", "e09fbf", "eda080", "edbfbf", "f08fbfbf", "f4908080", "f8888080"):
+        assert not accepts(built, bytes.fromhex(text))
+
+
+def test_pythons_private_parser_is_needed_only_for_a_pattern(monkeypatch):
+    monkeypatch.setitem(sys.modules, "re._parser", None)
+    for name in [name for name in sys.modules if name.startswith("jaxspec.grammar")]:
+        monkeypatch.delitem(sys.modules, name)
+    monkeypatch.setattr(js, "grammar", js.grammar)  # The import below replaces it.
+    fresh = importlib.import_module("jaxspec.grammar.json_schema")
+    with pytest.raises(ImportError, match=r"re\._parser"):
+        fresh.search_regex("a")
 
 
 def test_a_table_past_the_limit_is_refused(monkeypatch):
@@ -141,6 +193,6 @@ def test_bad_arguments(make, error, message):
 
 
 def test_without_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "outlines_core", None)
+    monkeypatch.setitem(sys.modules, "jsonschema", None)
     with pytest.raises(ImportError, match=r"jaxspec-decoding\[grammar\]"):
-        js.Constraint.regex("never built before", BYTES)
+        js.Constraint.json({}, BYTES)

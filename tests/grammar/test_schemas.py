@@ -1,21 +1,13 @@
 """Every text that a schema's automaton allows is valid, and the usual ones are all allowed."""
 
-import datetime
-import enum
 import json
-import re
-import uuid
-from typing import Annotated, Literal
 
 import jsonschema
-import numpy as np
-import pydantic
 import pytest
 
 import jaxspec as js
-from jaxspec.grammar.json_numbers import number_regex
-from jaxspec.grammar.json_schema import schema_regex
-from tests.grammar.automata import accepts, automaton, wander
+from jaxspec.grammar.json_schema import schema_automaton
+from tests.grammar.automata import accepts, automaton, texts
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
@@ -76,18 +68,26 @@ CASES = [
     (INTEGER | {"anyOf": [{"maximum": -1}, {"minimum": 10}]}, [-5, 0, 10, 10**19]),
     ({"oneOf": [INTEGER, {"const": "a"}, {"enum": ["b"]}]}, [1, "a", "b", "c"]),
     ({"$ref": "#/definitions/a~1b", "definitions": {"a/b": INTEGER}, "maximum": 2}, [2, 3]),
+    (
+        STRING | {"pattern": "^https://", "maxLength": 20},
+        ["https://example.com", "https://" + "a" * 13, "http://a"],
+    ),
+    (STRING | {"pattern": "^[A-Z]", "maxLength": 5}, ["Alice", "Alicia", "alice", "Zoë"]),
+    (STRING | {"pattern": r"\S", "minLength": 2}, ["hello", " a", "a", "  "]),
+    (STRING | {"pattern": "^a+b+$", "maxLength": 4}, ["aabb", "abbb", "aabbb"]),
+    (STRING | {"pattern": r"^img|s$"}, ["img1", "cats", "cats!", "an img"]),
+    (
+        {"properties": {"a": INTEGER}, "additionalProperties": STRING, "maxProperties": 3},
+        [{"a": 1, "ab": "", "": ""}, {"b": ""}, {"a": ""}, {"b": 1}, dict.fromkeys("bcde", "")],
+    ),
+    ({"type": "object", "required": ["a"]}, [{"a": 1, "b": [2]}, {"b": 2}]),
     (TREE, [{"kids": [{"kids": [{}, {"kids": []}]}]}, {"kids": [1]}]),
 ]
 
 
-def texts(built, count=25):
-    rng = np.random.default_rng(0)
-    return [bytes(wander(built, rng)).decode() for _ in range(count)]
-
-
 @pytest.mark.parametrize(("schema", "values"), CASES)
 def test_against_jsonschema(schema, values):
-    built, validator = automaton(schema_regex(schema)), jsonschema.Draft202012Validator(schema)
+    built, validator = automaton(schema_automaton(schema)), jsonschema.Draft202012Validator(schema)
     for value in values:
         assert accepts(built, json.dumps(value, ensure_ascii=False)) == validator.is_valid(value), (
             value
@@ -96,61 +96,20 @@ def test_against_jsonschema(schema, values):
         validator.validate(json.loads(text))
 
 
-@pytest.mark.parametrize("whole", [True, False])
-def test_numbers_between_any_bounds(whole):
-    rng = np.random.default_rng(0)
-    values = [*range(-1200, 1200, 7), *range(-12, 12), *(n / 100 for n in range(-1500, 1500, 13))]
-    for _ in range(40):
-        low, high = (int(n) / 10 ** int(rng.integers(3)) for n in rng.integers(-1100, 1100, 2))
-        schema = {
-            str(rng.choice(["minimum", "exclusiveMinimum", "title"])): min(low, high),
-            str(rng.choice(["maximum", "exclusiveMaximum"])): max(low, high),
-        }
-        allowed = re.compile(number_regex(schema, whole=whole) or "none").fullmatch
-        is_valid = jsonschema.Draft202012Validator(schema).is_valid
-        for value in [*values, low, high, int(low), int(high)]:
-            wanted = is_valid(value) and (isinstance(value, int) or not whole)
-            assert bool(allowed(json.dumps(value))) == wanted, (schema, value)
+def test_a_free_string_has_every_escape_but_half_a_character():
+    built = automaton(schema_automaton(STRING))
+    assert accepts(built, json.dumps("é😀\x1b"))
+    assert accepts(built, r'"\/"')
+    assert not accepts(built, r'"\ud83d"')
+    assert not accepts(built, r'"\ude00"')
 
 
-def test_dates_are_those_of_the_calendar():
-    built = automaton(schema_regex(STRING | {"format": "date"}))
-    for year in (1900, 2000, 2023, 2024):
-        days = (datetime.date(year, 1, 1) + datetime.timedelta(n) for n in range(366))
-        spelled = (f"{year}-{month:02}-{day:02}" for month in range(14) for day in range(33))
-        wanted = [str(day) for day in days if day.year == year]
-        assert [each for each in spelled if accepts(built, f'"{each}"')] == wanted
-
-
-class Colour(enum.Enum):
-    RED = "red"
-    REDDISH = "reddish"
-
-
-class Cat(pydantic.BaseModel):
-    kind: Literal["cat"] = "cat"
-    colour: Colour | None = None
-
-
-class Dog(pydantic.BaseModel):
-    kind: Literal["dog"] = "dog"
-    weight: Annotated[float, pydantic.Field(gt=0, le=99.5)] = 1
-
-
-class Owner(pydantic.BaseModel):
-    id: uuid.UUID
-    pet: Annotated[Cat | Dog, pydantic.Field(discriminator="kind")]
-    seen: tuple[datetime.datetime, datetime.time]
-    site: pydantic.HttpUrl
-    host: Annotated[str, pydantic.Field(json_schema_extra={"format": "ipv4"})]
-    scores: dict[Colour, bool]
-
-
-def test_a_pydantic_class():
-    for text in texts(automaton(schema_regex(Owner))):
-        Owner.model_validate_json(text)
-        checker = jsonschema.FormatChecker(["ipv4", "uuid"])
-        jsonschema.validate(json.loads(text), Owner.model_json_schema(), format_checker=checker)
+def test_another_property_cannot_spell_the_name_of_a_listed_one():
+    built = automaton(
+        schema_automaton({"properties": {"a": INTEGER}, "additionalProperties": STRING})
+    )
+    assert not accepts(built, '{"a": 1, "a": ""}')
+    assert not accepts(built, r'{"\u0061": ""}')
 
 
 def doubling(depth):
@@ -169,7 +128,8 @@ def doubling(depth):
         ({"properties": {"a": {"multipleOf": 2}}}, "at #/properties/a: the keyword multipleOf"),
         ({"items": {"uniqueItems": True}}, "at #/items: the keyword uniqueItems"),
         (STRING | {"format": "duration"}, "format must be one of date, "),
-        (STRING | {"pattern": "^a+b+$", "maxLength": 5}, "cannot be held to minLength"),
+        (STRING | {"pattern": "^a{6}", "maxLength": 5}, "allows none"),
+        ({"minimum": float("nan")}, "must not be NaN"),
         ({"oneOf": [INTEGER, {"type": "number"}]}, "the branches of oneOf must differ"),
         ({"allOf": [{"minimum": 1}, {"minimum": 2}]}, "their own minimum cannot combine"),
         ({"$ref": "other.json"}, r"\$ref must point into the schema"),

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.grammar.json_schema import schema_regex
+from jaxspec.grammar.json_schema import schema_automaton
 from jaxspec.grammar.patterns import pattern_regex
 from tests.grammar.automata import accepts, automaton, wander
 from tests.tables import table_model
@@ -66,7 +66,7 @@ def test_a_model_that_knows_nothing_writes_valid_json(tokenizer):
 def test_smollm2_writes_valid_json_with_forced_text_in_runs():
     model, tokenizer = js.load_model(SMOL), js.load_tokenizer(SMOL)
     built, usual = (
-        automaton(schema_regex(SCHEMA), tokenizer),
+        automaton(schema_automaton(SCHEMA), tokenizer),
         {"city": "Köln", "age": 7, "pets": []},
     )
     assert accepts(built, tokenizer.encode(json.dumps(usual, ensure_ascii=False)))

@@ -1,0 +1,149 @@
+"""A Pydantic field allows its type's ordinary values, and none that the type rejects."""
+
+import dataclasses
+import datetime
+import enum
+import ipaddress
+import json
+import re
+import uuid
+from decimal import Decimal
+from typing import Annotated, Any, Literal
+
+import pydantic
+import pytest
+from pydantic import Field
+
+from jaxspec.grammar.json_schema import schema_automaton
+from tests.grammar.automata import accepts, automaton, texts
+
+
+class Colour(enum.Enum):
+    RED = "red"
+    REDDISH = "reddish"
+
+
+class Level(enum.IntEnum):
+    LOW = 1
+    HIGH = 10
+
+
+class Cat(pydantic.BaseModel):
+    kind: Literal["cat"] = "cat"
+    colour: Colour | None = None
+
+
+class Dog(pydantic.BaseModel):
+    kind: Literal["dog"] = "dog"
+    weight: Annotated[float, Field(gt=0, le=99.5)] = 1
+
+
+class Open(pydantic.BaseModel, extra="allow", str_strip_whitespace=True):
+    name: Annotated[str, Field(min_length=1)]
+
+
+@dataclasses.dataclass
+class Point:
+    x: int
+    y: int = 0
+
+
+NAIVE, AWARE = "2024-05-01T09:30:00", "2024-05-01T09:30:00+02:00"
+TIMES = [NAIVE, AWARE, "2024-05-01T09:30:00.250000Z"]
+URLS = ["https://example.com/a?b=1#c", "http://localhost:8080/", "ftp://a.org/b", "file:///a/b"]
+URLS += ["ws://a.org/", "redis://:secret@cache:6379/0", "mailto:ann@example.com"]
+DATES = ["1999-12-31", "2020-01-01", "2020-01-02", "2020-11-30", "2999-01-01"]
+
+# Each type with values, valid or not, that the constraint must treat as Pydantic does.
+CASES = {
+    "str": (str, ["", "é\n", 1]),
+    "bool": (bool | None, [True, None]),
+    "int": (pydantic.PositiveInt, [1, 0, 10**30]),
+    "float": (pydantic.PositiveFloat, [6.02e23, 1e-9, 3.14159265, 0.0]),
+    "validated": (Annotated[int, pydantic.AfterValidator(int), Field(gt=3)], [3, 4]),
+    "Decimal": (Annotated[Decimal, Field(ge=0)], [19.99, "19.99", "-1", "a"]),
+    "money": (
+        pydantic.condecimal(max_digits=5, decimal_places=2),
+        ["999.99", 0.5, "1000", "0.001"],
+    ),
+    "share": (pydantic.condecimal(max_digits=2, decimal_places=2), ["0.25", "0.0", "0", "1.5"]),
+    "KafkaDsn": (pydantic.KafkaDsn, ["kafka://broker:9092", "kafka:a"]),
+    "digits": (pydantic.condecimal(max_digits=3), ["0.123", "12.3", "12.34"]),
+    "search": (pydantic.constr(pattern="^[A-Z]", max_length=9), ["Alice", "alice"]),
+    "letters": (pydantic.constr(pattern=r"^\w+$"), ["José", "Иван", "東京", "a b", "a÷b"]),
+    "flags": (pydantic.constr(pattern=re.compile("^yes$", re.I)), ["YES", "no"]),
+    "datetime": (datetime.datetime, TIMES),
+    "NaiveDatetime": (pydantic.NaiveDatetime, TIMES),
+    "AwareDatetime": (pydantic.AwareDatetime, TIMES),
+    "time": (datetime.time, ["09:30:00", "09:30:00Z", "25:00:00"]),
+    "date": (pydantic.condate(gt=datetime.date(2020, 1, 1), le=datetime.date(2020, 11, 30)), DATES),
+    "PastDate": (pydantic.PastDate, DATES),
+    "FutureDate": (pydantic.FutureDate, DATES),
+    "UUID": (uuid.UUID, [str(uuid.UUID(int=2**127 - 1)), "a"]),
+    "IPv4Address": (ipaddress.IPv4Address, ["10.0.0.1", "::1"]),
+    "IPv6Address": (ipaddress.IPv6Address, ["10.0.0.1", "::1"]),
+    **{
+        name: (getattr(pydantic, name), URLS)
+        for name in ("AnyUrl", "HttpUrl", "FileUrl", "FtpUrl", "AnyWebsocketUrl", "RedisDsn")
+    },
+    "Json": (pydantic.Json[list[int]], ["[1, 2]", "[1", '["a"]']),
+    "enums": (tuple[Colour, Level], [["reddish", 10], ["red", 2], ["red"]]),
+    "list": (pydantic.conlist(int, min_length=1, max_length=2), [[], [1], [1, 2, 3]]),
+    "dataclass": (Point, [{"x": 1}, {"x": 1, "y": 2}, {"y": 2}]),
+    "Any": (dict[str, Any], [{"a": [1, {"b": None}]}]),
+    "int keys": (dict[int, bool], [{"-12": True}, {"a": True}]),
+    "enum keys": (dict[Level | Colour, bool], [{"10": True, "red": False}, {"2": True}]),
+    "date keys": (dict[datetime.datetime, bool], [{NAIVE: True}, {"a": True}]),
+    "pattern keys": (dict[pydantic.constr(pattern="^x"), int], [{"xy": 1}, {"y": 1}]),
+    "union": (
+        Annotated[Cat | Dog, Field(discriminator="kind")],
+        [{"kind": "dog", "weight": 0.25}, {}],
+    ),
+    "config": (Open, [{"name": "a b", "age": 3}, {"name": " "}]),
+}
+
+
+def assert_as_pydantic(annotation, values):
+    model = pydantic.create_model("Model", field=annotation)
+    built = automaton(schema_automaton(model))
+
+    def is_valid(text):
+        try:
+            return bool(model.model_validate_json(text))
+        except pydantic.ValidationError:
+            return False
+
+    spelled = [json.dumps({"field": value}, ensure_ascii=False) for value in values]
+    assert [x for x in spelled if accepts(built, x)] == [*filter(is_valid, spelled)] != []
+    for text in texts(built):
+        model.model_validate_json(text)
+
+
+@pytest.mark.parametrize("name", CASES)
+def test_a_field(name):
+    assert_as_pydantic(*CASES[name])
+
+
+def test_an_email_field():
+    pytest.importorskip("email_validator")
+    values = [
+        "o'brien@my-cool-site.com",
+        "a@b.co.uk",
+        "root@localhost",
+        "a@ab--c.com",
+        "a@a--b.com",
+    ]
+    assert_as_pydantic(pydantic.EmailStr, values)
+
+
+def test_a_bound_on_a_datetime_bans_no_time_that_an_offset_brings_within_it():
+    noon = datetime.datetime(2024, 5, 10, 12, tzinfo=datetime.UTC)
+    built = automaton(
+        schema_automaton(pydantic.TypeAdapter(Annotated[datetime.datetime, Field(gt=noon)]))
+    )
+    values = ["2024-05-10T12:00:01Z", "2024-05-09T23:00:00-14:00", "2024-05-07T23:00:00Z"]
+    assert [value for value in values if accepts(built, json.dumps(value))] == values[:2]
+
+
+def test_a_type_adapter():
+    assert accepts(automaton(schema_automaton(pydantic.TypeAdapter(datetime.time))), '"09:30:00"')
