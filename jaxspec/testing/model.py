@@ -14,6 +14,7 @@ from jaxspec.core.types import AnyArray, FloatLike, IntLike
 from jaxspec.testing.loose_sums import first_loose_sum
 from jaxspec.testing.model_probe import BLOCK, ROWS, Pass, Probe, check_structure
 
+# Trees of nodes, each given as the parent of every node.
 _CHAIN = [-1, 0, 1, 2, 3]
 _TREE = [-1, 0, 0, 1, 2]
 # Five more nodes, hung from the first five. Node 7's path is 0, 2, 4, 5, 7.

@@ -146,6 +146,15 @@ def test_bitwise_allows_no_rounding_and_names_the_first_sum_that_xla_orders():
         check_model(with_fault(), tolerance=0.1, bitwise=True)
 
 
+def test_bitwise_also_compares_passes_of_other_sizes():
+    def lookup(off_at, tokens):
+        return jnp.asarray(TABLE)[tokens] * jnp.where(len(tokens) == off_at, 1 + 1e-6, 1)
+
+    assert set(check_model(js.FunctionModel(lookup, V, 0), bitwise=True, length=20).values()) == {0}
+    with pytest.raises(AssertionError, match="check of a larger batch"):
+        check_model(js.FunctionModel(lookup, V, 35), bitwise=True, length=20)
+
+
 def within(window, table, tokens):
     """The sum over the last `window` tokens."""
     sums = table[tokens].cumsum(axis=1)
