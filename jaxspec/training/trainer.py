@@ -6,7 +6,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple, Protocol, TypeVar
+from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -46,6 +46,7 @@ class Batch(NamedTuple):
     key: AnyArray | None = None
 
 
+@runtime_checkable
 class Objective(Protocol):
     """What training minimises. It is static under `jit`, so it must be hashable."""
 
@@ -84,7 +85,7 @@ class Trainer:
         return Trainer(mesh, mesh_axis, folder, progress)
 
     def batch_size(self, rows: int) -> int:
-        """The least size that has at least `rows`, and at least one, and that the mesh divides."""
+        """`rows`, or 1 if that is 0, rounded up to a multiple of the devices that share a batch."""
         devices = 1 if self.mesh is None else self.mesh.shape[self.mesh_axis]
         return -(-max(rows, 1) // devices) * devices
 

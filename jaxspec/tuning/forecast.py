@@ -1,4 +1,4 @@
-"""Guesses the speed of lengths not yet measured, since each one costs a compilation."""
+"""Forecasts the speed of draft lengths not yet measured, since each costs a compilation."""
 
 import bisect
 from collections.abc import Iterator, Sequence
@@ -26,8 +26,8 @@ def next_length(trials: Sequence[Trial]) -> tuple[Trial, int] | None:
 def tokens_per_round(acceptance_by_depth: Sequence[float], length: int) -> float:
     """What the same runs of right guesses would yield if each round drafted `length` tokens.
 
-    Recutting the runs, unlike a constant acceptance rate, allows for drafters that are right in
-    bursts, as a lookup is.
+    A run is a series of accepted drafts. Cutting the measured runs into rounds of the new length
+    allows for drafters that are right in bursts, as a lookup is. A constant rate would not.
     """
     at_least = np.array([1.0, *acceptance_by_depth])
     exactly = -np.diff(at_least, append=0.0)
@@ -47,21 +47,25 @@ def _speeds(plain: Trial, measured: dict[int, Trial]) -> Iterator[tuple[int, flo
     limit = drafter.max_length if implements(drafter, HasMaxLength) else _LONGEST
     for length in range(1, min(2 * longest, max(longest, min(limit, _LONGEST))) + 1):
         if length not in measured:
-            yield length, _yield_at(measured[longest], length) / _hoped_seconds(seconds, length)
+            yield (
+                length,
+                _forecast_tokens(measured[longest], length) / _forecast_seconds(seconds, length),
+            )
 
 
-def _hoped_seconds(seconds: dict[int, float], length: int) -> float:
-    """Errs low, so that a doubtful length gets measured. Costs are seldom a straight line."""
+def _forecast_seconds(seconds: dict[int, float], length: int) -> float:
+    """A round's time at `length`. It errs low, so that a doubtful length gets measured."""
     lengths = sorted(seconds)
     index = min(bisect.bisect(lengths, length), len(lengths) - 1)
     low, high = lengths[index - 1 : index + 1]
     rise, share = max(seconds[high] - seconds[low], 0), (length - low) / (high - low)
     if length < high:  # The first few nodes may be free, as on a GPU.
         return seconds[low] + rise * share**2
-    return seconds[high] + rise * (share - 1) / 2  # Or the first may be the dearest, as on a CPU.
+    return seconds[high] + rise * (share - 1) / 2  # Or the first may cost most, as on a CPU.
 
 
-def _yield_at(trial: Trial, length: int) -> float:
+def _forecast_tokens(trial: Trial, length: int) -> float:
+    """The tokens a round at `length`, from a trial at another."""
     # A row's last round may end on a draft, and so yield one token fewer than the forecast counts.
     shortfall = trial.tokens_per_round / (1 + sum(trial.acceptance_by_depth))
     return shortfall * tokens_per_round(trial.acceptance_by_depth, length)

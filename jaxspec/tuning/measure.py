@@ -10,6 +10,7 @@ import numpy as np
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.sequences import FinishReason
+from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.output import Stats
 from jaxspec.decoding.state import Decoder, DecodingState
@@ -20,7 +21,7 @@ _ENOUGH_SECONDS = 1.0
 _MOST_PASSES = 5
 
 Prefill = Callable[[Drafter | None, np.ndarray], DecodingState]
-"""Takes a drafter and the indices of a batch's prompts."""
+"""Prefills a batch, given a drafter and the indices of the batch's prompts."""
 
 
 class _Run(NamedTuple):
@@ -58,6 +59,7 @@ def _run(decoder: Decoder, prefill: Prefill, rows: np.ndarray, max_rounds: int) 
     start = time.perf_counter()
     state = jax.block_until_ready(prefill(decoder.drafter, rows))
     prefilled, every_row = time.perf_counter(), np.ones(len(rows), bool)
+    decoder, state = with_costs(decoder, state, run_in_place)
     state = jax.block_until_ready(run_in_place(decoder, state, every_row, max_rounds, 0))
     end = time.perf_counter()
 

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 
 from jaxspec.core.drafter import Drafter
 
-# A smaller gain is within the noise of a short timing.
 WORTHWHILE = 1.05
+"""The least speed-up that counts. A smaller one is within the noise of a short timing."""
 
 
 @dataclass(frozen=True)
@@ -15,7 +15,7 @@ class Trial:
     Attributes:
         name: The drafter's name, which all its lengths share.
         drafter: None for plain decoding.
-        tokens_per_round: The mean over all rows and rounds.
+        tokens_per_round: The mean over all rows and rounds. A round is one pass of the target.
         acceptance_by_depth: The share of all rounds that accepted a draft at depth 1, 2, ...
         round_seconds: The time of a round for the whole batch, drafting included.
         prefill_seconds: The time to prefill a batch.
@@ -41,7 +41,7 @@ class Trial:
 
     @property
     def tokens_per_second(self) -> float:
-        """Of one running row, without prefill."""
+        """The speed of one running row, without prefill."""
         return self.tokens_per_round / self.round_seconds
 
 

@@ -99,7 +99,7 @@ def tune(
 
 
 def _named(drafters: Sequence[Drafter] | Mapping[str, Drafter]) -> dict[str, PyTree]:
-    """The drafters themselves are checked when they first run."""
+    """The argument `drafters`, as a dict. The drafters in it are checked later."""
     if isinstance(drafters, list | tuple):
         kinds = [type(drafter).__name__ for drafter in drafters]
         drafters = {
