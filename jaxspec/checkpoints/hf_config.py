@@ -13,6 +13,49 @@ from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.models.network.config import TransformerConfig
 
 _TIED = "tie_word_embeddings"
+# Switches that would change the logits, and the one value of each that is implemented.
+_FIXED = {
+    "is_causal": True,
+    "is_encoder_decoder": False,
+    "add_cross_attention": False,
+    "scale_attn_weights": True,
+    "scale_attn_by_inverse_layer_idx": False,
+    "rope_interleaved": False,
+}
+# Patterns of the keys that leave the logits as they are, whatever they hold.
+_HARMLESS = {
+    "where the file came from": r"""
+        _?name_or_path _commit_hash transformers_version transformers\.js_config unsloth_\w+
+        is_llama_config tokenizer_class _torchspec_version
+    """,
+    "how PyTorch computes": r"""
+        (torch_)?dtype use_bfloat16 use_cache torchscript pretraining_tp chunk_size_feed_forward
+        reorder_and_upcast_attn _?(attn|experts)_implementation\w* _flash_attn_2_enabled
+        is_decoder return_dict output_(attentions|hidden_states|past|router_logits)
+        cache_implementation
+    """,
+    "training": r"""
+        initializer_range \w*dropout \w+_pdrop gradient_checkpointing tf_legacy_loss loss_type
+        router_aux_loss_coef n_ctx max_sequence_length predict_special_tokens tie_encoder_decoder
+    """,
+    "the heads of other tasks": r"""
+        summary_\w+ _?num_labels id2label label2id problem_type finetuning_task
+        task_specific_params prefix
+    """,
+    "images, sound and draft heads": r"""
+        (vision|audio)_config (image|video|audio|vision_start|vision_end|[be]o[ia])_token_(id|index)
+        mm_tokens_per_image vision_soft_tokens_per_image mtp_\w+
+    """,
+    "the tokenizer's ids": r"(bos|pad|sep|unk|cls|mask|decoder_start)_token_id",
+    "defaults for decoding": r"""
+        (max|min)_(length|new_tokens) do_sample temperature top_k (top|min|typical)_p
+        (epsilon|eta)_cutoff (repetition|encoder_repetition|length|diversity)_penalty
+        exponential_decay_length_penalty (encoder_)?no_repeat_ngram_size bad_words_ids
+        (begin_)?suppress_tokens forced_(bos|eos)_token_id remove_invalid_values early_stopping
+        num_(beams|beam_groups|return_sequences) output_scores return_dict_in_generate
+    """,
+}
+_HARMLESS_KEY = re.compile("|".join(" ".join(_HARMLESS.values()).split()))
 
 
 class TextModel(NamedTuple):
@@ -61,51 +104,6 @@ def _eos(statements: list[JsonValue], vocab_size: int) -> list[int]:
         if stated is not None:
             ids += stated if isinstance(stated, list) else [stated]
     return [token for token in ids if 0 <= static_int("eos_token_id", token, -1) < vocab_size]
-
-
-# Switches that would change the logits, and the one value of each that is implemented.
-_FIXED = {
-    "is_causal": True,
-    "is_encoder_decoder": False,
-    "add_cross_attention": False,
-    "scale_attn_weights": True,
-    "scale_attn_by_inverse_layer_idx": False,
-    "rope_interleaved": False,
-}
-# Patterns of the keys that leave the logits as they are, whatever they hold.
-_HARMLESS = {
-    "where the file came from": r"""
-        _?name_or_path _commit_hash transformers_version transformers\.js_config unsloth_\w+
-        is_llama_config tokenizer_class _torchspec_version
-    """,
-    "how PyTorch computes": r"""
-        (torch_)?dtype use_bfloat16 use_cache torchscript pretraining_tp chunk_size_feed_forward
-        reorder_and_upcast_attn _?(attn|experts)_implementation\w* _flash_attn_2_enabled
-        is_decoder return_dict output_(attentions|hidden_states|past|router_logits)
-        cache_implementation
-    """,
-    "training": r"""
-        initializer_range \w*dropout \w+_pdrop gradient_checkpointing tf_legacy_loss loss_type
-        router_aux_loss_coef n_ctx max_sequence_length predict_special_tokens tie_encoder_decoder
-    """,
-    "the heads of other tasks": r"""
-        summary_\w+ _?num_labels id2label label2id problem_type finetuning_task
-        task_specific_params prefix
-    """,
-    "images, sound and draft heads": r"""
-        (vision|audio)_config (image|video|audio|vision_start|vision_end|[be]o[ia])_token_(id|index)
-        mm_tokens_per_image vision_soft_tokens_per_image mtp_\w+
-    """,
-    "the tokenizer's ids": r"(bos|pad|sep|unk|cls|mask|decoder_start)_token_id",
-    "defaults for decoding": r"""
-        (max|min)_(length|new_tokens) do_sample temperature top_k (top|min|typical)_p
-        (epsilon|eta)_cutoff (repetition|encoder_repetition|length|diversity)_penalty
-        exponential_decay_length_penalty (encoder_)?no_repeat_ngram_size bad_words_ids
-        (begin_)?suppress_tokens forced_(bos|eos)_token_id remove_invalid_values early_stopping
-        num_(beams|beam_groups|return_sequences) output_scores return_dict_in_generate
-    """,
-}
-_HARMLESS_KEY = re.compile("|".join(" ".join(_HARMLESS.values()).split()))
 
 
 def _refuse_unsupported(settings: Settings) -> None:

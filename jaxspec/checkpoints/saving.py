@@ -105,7 +105,8 @@ def config_to_json(config: TransformerConfig) -> JsonObject:
 def config_from_json(fields: JsonObject) -> TransformerConfig:
     """The inverse of `config_to_json`."""
     parts = {key: [*map(_part_from_json, fields[key])] for key in _PER_LAYER if fields.get(key)}
-    return TransformerConfig(**fields | parts)
+    arguments: JsonObject = fields | parts
+    return TransformerConfig(**arguments)
 
 
 def _part_to_json(part: object) -> JsonValue:

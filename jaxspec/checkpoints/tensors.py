@@ -20,6 +20,14 @@ from jaxspec.checkpoints.settings import Settings
 
 FP8 = "F8_E4M3"
 _FLOATS = ("F64", "F32", "F16", "BF16")
+_MXFP4_GROUP = 32
+_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
+_NIBBLES = np.concatenate([_E2M1, -_E2M1])
+# The two numbers in each byte, the low half first.
+_BYTES = np.stack([np.tile(_NIBBLES, 16), np.repeat(_NIBBLES, 16)], axis=1)
+HEAD = "lm_head.weight"
+_ROOT = re.compile(r"(base_model\.model\.)?((model|language_model|transformer)\.)*")
+_INDEX_SUFFIX = ".safetensors.index.json"
 
 
 class Tensors:
@@ -125,12 +133,6 @@ def _version(path: Path) -> tuple[int, int]:
 
 OpenTensors: TypeAlias = Callable[[str, Sequence[Path], Mapping[str, str] | None], Tensors]
 
-_MXFP4_GROUP = 32
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_NIBBLES = np.concatenate([_E2M1, -_E2M1])
-# The two numbers in each byte, the low half first.
-_BYTES = np.stack([np.tile(_NIBBLES, 16), np.repeat(_NIBBLES, 16)], axis=1)
-
 
 def tensor_reader(settings: Settings) -> OpenTensors:
     """The kind of `Tensors` that the config's `quantization_config` calls for."""
@@ -200,10 +202,6 @@ def _is_size(value: object) -> bool:
     return type(value) is int and value > 0
 
 
-HEAD = "lm_head.weight"
-_ROOT = re.compile(r"(base_model\.model\.)?((model|language_model|transformer)\.)*")
-
-
 class BareNames:
     """Tensors by their names within the language model, such as `layers.0.mlp.up_proj.weight`.
 
@@ -247,9 +245,6 @@ class BareNames:
 
 def _bare(key: str) -> str:
     return _ROOT.sub("", key, count=1)
-
-
-_INDEX_SUFFIX = ".safetensors.index.json"
 
 
 def weight_files(settings: Settings) -> tuple[str, ...]:

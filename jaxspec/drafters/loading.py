@@ -180,17 +180,6 @@ def load_attached(name: PathLike, target: Model) -> AttachedDrafter | None:
         return _read_attached(Source(name, progress=None), target, None, warnings)
 
 
-def trainable_network(drafter: object) -> EagleNetwork | BlockNetwork:
-    """That of the argument `drafter`, or an error."""
-    network = drafter.network if isinstance(drafter, EagleDrafter | BlockDrafter) else None
-    if not isinstance(network, EagleNetwork | BlockNetwork):
-        raise TypeError(
-            "drafter must be a BlockDrafter, or an EagleDrafter with an EagleNetwork; "
-            f"got {type(network or drafter).__name__}"
-        )
-    return network
-
-
 def with_heads(heads: MedusaHeads | RecurrentHead, **sizes: JsonValue) -> AttachedDrafter:
     """The drafter that runs `heads`."""
     if isinstance(heads, MedusaHeads):

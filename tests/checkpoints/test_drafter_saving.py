@@ -110,7 +110,7 @@ def test_a_published_drafter_for_a_target_with_a_scale_and_a_cap(write, tmp_path
 
 
 @pytest.mark.parametrize(
-    ("window", "non_causal"), [(None, True), ((5, 5), False), ((5, None), False)]
+    ("window", "non_causal"), [(None, True), ((None, None), True), (5, False), ((5, None), False)]
 )
 def test_vllm_is_told_that_a_block_without_windows_is_not_causal(tmp_path, window, non_causal):
     js.save_drafter(block(window=window), tmp_path)

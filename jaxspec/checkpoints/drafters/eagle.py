@@ -29,6 +29,14 @@ _MODELOPT = {
     "next_layer_regular": True,
     "parallel_draft_step": 1,
 }
+MTP_KINDS = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
+_MTP_TENSORS = {
+    "layers": "mtp.layers",
+    "norm": "mtp.norm",
+    "projection": "mtp.fc",
+    "token_norm": "mtp.pre_fc_norm_embedding",
+    "state_norm": "mtp.pre_fc_norm_hidden",
+}
 
 
 def plan_eagle(settings: Settings, known: Known) -> Plan:
@@ -90,16 +98,6 @@ def _read_eagle_features(settings: Settings, extra: Settings, known: Known) -> t
     are_outputs = section is extra and isinstance(ids, list) and (is_modelopt or ids[0] == 1)
     inputs = key == _INPUTS and not are_outputs
     return read_features(key, ids, known, spread_inputs, inputs=inputs)
-
-
-MTP_KINDS = ("qwen3_5", "qwen3_5_text", "qwen3_5_moe", "qwen3_5_moe_text", "qwen3_next")
-_MTP_TENSORS = {
-    "layers": "mtp.layers",
-    "norm": "mtp.norm",
-    "projection": "mtp.fc",
-    "token_norm": "mtp.pre_fc_norm_embedding",
-    "state_norm": "mtp.pre_fc_norm_hidden",
-}
 
 
 def is_shaped_like(model: TextModel, target: Model) -> bool:

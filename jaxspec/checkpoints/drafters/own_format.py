@@ -78,7 +78,7 @@ def with_num_heads(network: EagleNetwork, num_heads: int, num_kv_heads: int) -> 
     """`network` with attention heads of zeros added, which changes no output, or removed again."""
     old, weights = network.config, named_weights(network)
     config = replace(old, num_heads=num_heads, num_kv_heads=num_kv_heads)
-    arguments = constructor_arguments(network) | {"dtype": network.dtype}
+    arguments = constructor_arguments(network)
     skeleton = jax.eval_shape(
         lambda: EagleNetwork(network.profile, config, **arguments, rngs=nnx.Rngs(0))
     )

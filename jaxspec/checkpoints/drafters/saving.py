@@ -161,7 +161,10 @@ def _checked_plan(network: DraftNetwork, stated: JsonObject) -> Plan:
     """How the config `stated` would be loaded. Raises unless that would give `network` again."""
     plan = SPECULATORS_KINDS[stated[SPECULATORS_TYPE]](Settings(stated, []), Known(network.profile))
     loaded = jax.eval_shape(lambda: plan.build(rngs=nnx.Rngs(0)))
-    before, after = (vars(each.config) | constructor_arguments(each) for each in (network, loaded))
+    before, after = (
+        vars(each.config) | {"window": each.config.windows} | constructor_arguments(each)
+        for each in (network, loaded)
+    )
     for name, value in before.items():
         if value != after[name] and name not in ("tied_head", "eos", "draft_ids"):
             raise _NoPlaceError(f"its {name}, {value!r:.80}")
