@@ -1,7 +1,7 @@
 """How many tokens a round drafts: a controller that the loops ask, constant by default."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol
+from typing import NamedTuple, Protocol, runtime_checkable
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,6 +34,7 @@ class Length(NamedTuple):
     rounds_per_choice: int = 1
 
 
+@runtime_checkable
 class LengthController(Protocol):
     """Chooses the draft length of the next round, for the whole batch."""
 
