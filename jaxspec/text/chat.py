@@ -7,12 +7,14 @@ this module renders a conversation that has a placeholder there, and looks for t
 import dataclasses
 import functools
 import itertools
+import json
 import operator
 import os
 import re
 import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import datetime
 from types import ModuleType
 from typing import NamedTuple, TypeAlias
 
@@ -27,6 +29,7 @@ _PLACEHOLDER = "MARK{}KRAM"
 ANSWER, _QUESTION, _UNKNOWN_TOOL = map(_PLACEHOLDER.format, ("ANSWER", "QUESTION", "TOOL"))
 _USER, _ASSISTANT = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": ANSWER}
 _NO_NEXT_TURN = {"add_generation_prompt": False, "continue_final_message": False}
+_READS_CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
 
 
 class NextTurn(NamedTuple):
@@ -49,11 +52,13 @@ class ChatTemplate:
         sources: By name: `default`, and `tool_use` for conversations with `tools`.
         named_tokens: Special tokens by role, such as `eos_token`, for the template to print.
         special_tokens: The text of every special token.
+        date: What the template takes for the present moment. If None, it reads the clock.
     """
 
     sources: Mapping[str, str]
     named_tokens: Mapping[str, str]
     special_tokens: Collection[str]
+    date: datetime | None = None
 
     def render(self, messages: Messages, variables: _Variables) -> str:
         """The text up to the assistant's next turn."""
@@ -183,7 +188,10 @@ class ChatTemplate:
         name = "tool_use" if has_tools and "tool_use" in self.sources else "default"
         if name not in self.sources:
             raise ValueError("the only chat template is for conversations with `tools`; got none")
-        return self.sources[name]
+        if (date := self.date) is None:
+            return self.sources[name]
+        # transformers passes only plain data to a template, so each call becomes its result.
+        return _READS_CLOCK.sub(lambda call: json.dumps(date.strftime(call[2])), self.sources[name])
 
     def _try(self, chat: list[JsonObject], variables: _Variables) -> str:
         """The text, or nothing if the template refuses these messages."""

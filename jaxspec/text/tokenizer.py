@@ -1,12 +1,15 @@
 """Text to ids and back."""
 
+import copy
 import functools
 import warnings
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from datetime import datetime
+from pathlib import Path
 from typing import Protocol, SupportsInt, runtime_checkable
 
-from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, find_checkpoint, read_json
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, Source, read_json
 from jaxspec.core.types import AnyArray, IntLike, JsonValue, PathLike
 from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
 from jaxspec.text.tokenizer_config import (
@@ -111,6 +114,10 @@ class ByteTokenizer:
         """Raises, as there is no chat template."""
         return self.encode_chat(messages)
 
+    def with_date(self, date: datetime) -> "ByteTokenizer":
+        """This tokenizer, as it has no template to print a date."""
+        return self
+
     def unknown_ids(self, vocab_size: IntLike) -> list[int]:
         """The ids below a model's `vocab_size` that are not bytes."""
         return list(range(256, vocab_size))
@@ -210,6 +217,17 @@ class PretrainedTokenizer:
         closing = self._vocabulary.ids.get(turn.closing_token or "")
         return ids[ids.index(closing) + 1 :] if after_eos and closing in ids else ids
 
+    def with_date(self, date: datetime) -> "PretrainedTokenizer":
+        """A copy whose chat template takes `date` for today, so that its ids never change.
+
+        The templates of Llama 3.2, SmolLM3 and gpt-oss print the date in the system message.
+        """
+        if not isinstance(date, datetime):
+            raise TypeError(f"date must be a datetime; got {type(date).__name__}")
+        dated = copy.copy(self)
+        dated._template = self._template and replace(self._template, date=date)
+        return dated
+
     def unknown_ids(self, vocab_size: IntLike) -> list[int]:
         """The ids below a model's `vocab_size` that stand for no token, such as its padding."""
         return sorted(set(range(vocab_size)).difference(self._vocabulary.ids.values()))
@@ -251,17 +269,13 @@ def load_tokenizer(
             `save_model` wrote need the `hf` extra.
         revision: A branch, tag or commit of a hub model.
     """
-    # No file is asked for that is not read, since offline each must be in the cache.
-    folder = find_checkpoint(name, revision, (TOKENIZER_FILE, *CONFIG_FILES))
-    if not (folder / TOKENIZER_FILE).is_file():
-        folder = find_checkpoint(name, revision, OLDER_FILES)
-    if not any((folder / file).is_file() for file in VOCABULARY_FILES):
+    source = Source(name, revision)
+    folder, files = source.folder, fetch_tokenizer_files(source)
+    if not any(file.name in VOCABULARY_FILES for file in files):
         model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
         if model.get("model_type") == MODEL_TYPE and model.get("vocab_size") == 256:
             return ByteTokenizer()
-        raise FileNotFoundError(
-            f"{name} has no tokenizer: expected one of {', '.join(VOCABULARY_FILES)}"
-        )
+        raise source.lacks("a tokenizer", f": expected one of {', '.join(VOCABULARY_FILES)}")
     try:
         config = read_tokenizer_config(folder)
         return PretrainedTokenizer(str(name), config, read_vocabulary(folder, config))
@@ -270,6 +284,15 @@ def load_tokenizer(
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         reason = f"a file lacks {error}" if isinstance(error, KeyError) else error
         raise ValueError(f"cannot load the tokenizer of {name}: {reason!s:.500}") from error
+
+
+def fetch_tokenizer_files(source: Source) -> list[Path]:
+    """Fetches the files that define a checkpoint's tokenizer, and returns those that exist."""
+    names = (TOKENIZER_FILE, *CONFIG_FILES)
+    if not (source.fetch(names) / TOKENIZER_FILE).is_file():
+        names += OLDER_FILES
+        source.fetch(OLDER_FILES)
+    return [source.folder / name for name in names if (source.folder / name).is_file()]
 
 
 def _named_tokens(config: TokenizerConfig, vocabulary: Vocabulary) -> dict[str, str]:

@@ -1,5 +1,6 @@
 """What a checkpoint says about its tokenizer, beside the vocabulary."""
 
+import warnings
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
@@ -104,6 +105,8 @@ def _chat_templates(folder: Path, config: JsonObject) -> dict[str, str]:
     for file, name in _TEMPLATE_FILES.items():
         if (folder / file).is_file():
             by_name[name] = (folder / file).read_text(encoding="utf-8-sig")
+            if not by_name[name]:
+                warnings.warn(f"{folder / file} is empty, so it is not used", stacklevel=4)
     return {
         name: source
         for name in _TEMPLATE_FILES.values()

@@ -1,6 +1,7 @@
 """A template's arguments, and the ids to append for a later turn."""
 
 import re
+from datetime import datetime
 
 import pytest
 
@@ -169,6 +170,13 @@ def test_a_system_message_may_change_later_turns(load):
     ids = tokenizer.encode_turn([USER], system="/no_think")
     assert ids == whole[-len(ids) :]
     assert tokenizer.decode(ids) == "\nuser\ngo\nassistant\nquick"
+
+
+def test_the_date_that_a_template_prints_can_be_fixed(load):
+    tokenizer = load("""{{ strftime_now("%d %b") + strftime_now( '/%Y' ) if strftime_now }}""")
+    dated = tokenizer.with_date(datetime(2001, 2, 3))
+    assert dated.decode(dated.encode_chat([USER])) == "03 Feb/2001"
+    assert "2001" not in tokenizer.decode(tokenizer.encode_chat([USER]))
 
 
 def test_a_final_message_can_be_left_open(load):

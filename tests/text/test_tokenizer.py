@@ -29,7 +29,7 @@ def test_only_a_byte_level_checkpoint_needs_no_tokenizer_files(tmp_path):
     js.save_model(tiny_model(vocab_size=256), tmp_path)
     assert js.load_tokenizer(tmp_path) == js.ByteTokenizer()
     js.save_model(tiny_model(), tmp_path)
-    with pytest.raises(FileNotFoundError, match="has no tokenizer"):
+    with pytest.raises(FileNotFoundError, match="lacks a tokenizer"):
         js.load_tokenizer(tmp_path)
 
 

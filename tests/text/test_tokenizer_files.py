@@ -10,6 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec as js
+from jaxspec.checkpoints.checkpoint import Source
 from tests.tokenizer_files import (
     BOS,
     CHATML,
@@ -174,14 +175,19 @@ def test_every_file_may_have_a_byte_order_mark(tmp_path):
     assert js.load_tokenizer(tmp_path).encode_chat([{"role": "user", "content": ""}]) == [BOS]
 
 
-def test_the_hub_is_asked_for_no_file_that_transformers_would_not_cache(tmp_path, monkeypatch):
-    def offline(name, *, allow_patterns, **options):
-        for absent in ("trainer_state.json", "vocab.json", "merges.txt", "tokenizer.model"):
-            assert not any(fnmatch.fnmatch(absent, pattern) for pattern in allow_patterns)
-        return write(tmp_path, tokenizer=byte_level())
+def test_an_empty_template_file_gives_a_warning(load, tmp_path):
+    (tmp_path / "chat_template.jinja").touch()
+    with pytest.warns(UserWarning, match="chat_template.jinja is empty"):
+        assert not load().has_chat_template
 
-    monkeypatch.setattr("huggingface_hub.snapshot_download", offline)
-    assert js.load_tokenizer("someone/something").vocab_size == 263
+
+def test_the_hub_is_asked_for_no_file_that_transformers_would_not_cache(load, monkeypatch):
+    asked = []
+    monkeypatch.setattr(Source, "fetch", lambda self, names: asked.extend(names) or self.folder)
+    assert load().vocab_size == 263
+    assert "additional_chat_templates/tool_use.jinja" in asked
+    for absent in ("trainer_state.json", "vocab.json", "merges.txt", "tokenizer.model"):
+        assert not any(fnmatch.fnmatch(absent, pattern) for pattern in asked)
 
 
 @pytest.mark.parametrize(
