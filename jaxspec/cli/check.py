@@ -1,4 +1,4 @@
-"""Hold the GPU kernels to their XLA twins on this device, and time both."""
+"""Compare the GPU kernels with their XLA implementations on this device, and time both."""
 
 import argparse
 
@@ -25,7 +25,7 @@ def run(args: argparse.Namespace) -> int:
     try:
         findings = check_kernels(args.batch_size, args.vocab_size, args.dtype)
     except KernelUnavailableError as error:
-        print(f"Nothing to check: {error.reason}. Every step runs on its XLA twin.")
+        print(f"Nothing to check: {error.reason}. Every step runs on XLA.")
         return 0
     print(f"{args.batch_size} rows of {args.vocab_size:,} {args.dtype} logits. Compiling...")
     print(_LINE.format("Step", "Kernels, us", "XLA, us", "Speed-up", "Result"), flush=True)
@@ -45,8 +45,8 @@ def run(args: argparse.Namespace) -> int:
 def _describe(finding: Finding) -> str:
     times = "", "", ""
     if finding.seconds:
-        kernel, twin = finding.seconds
-        times = f"{1e6 * kernel:.0f}", f"{1e6 * twin:.0f}", f"{twin / kernel:.1f}"
+        kernel, xla = finding.seconds
+        times = f"{1e6 * kernel:.0f}", f"{1e6 * xla:.0f}", f"{xla / kernel:.1f}"
     result = f"FAILED: {finding.fault}" if finding.fault else "agrees"
     result = f"skipped: {finding.skipped}" if finding.skipped else result
     return _LINE.format(finding.step, *times, result)

@@ -13,7 +13,7 @@ import jaxspec as js
 from jaxspec.cli import check
 from jaxspec.cli.kernel_check import compare as kernel_check
 from jaxspec.cli.kernel_check.cases import Case, Turn, cases
-from jaxspec.cli.kernel_check.faults import faults_in_draws
+from jaxspec.cli.kernel_check.compare import faults_in_draws
 from jaxspec.cli.kernel_check.rows import Rows
 from pallas_kernels.support import obstacle
 
@@ -27,7 +27,7 @@ def rows():
 
 @pytest.fixture(scope="module")
 def runner(rows):
-    """Makes a `Run` of a step's twin, whose parameters or results may be tampered with."""
+    """Makes a `Run` of a step on XLA, whose parameters or results may be tampered with."""
     by_name = {case.name: case for case in cases(rows)}
     compiled = functools.cache(lambda step: jax.jit(functools.partial(step, backend="xla")))
 
@@ -84,9 +84,9 @@ def test_a_verifier_that_accepts_nothing_is_found(rows, runner):
     def reject_all(verdict):
         return replace(verdict, num_accepted=0 * verdict.num_accepted)
 
-    twin = runner("accept_drafts", 2)
-    assert not list(faults_in_draws(runner("accept_drafts", 1), twin, rows, DRAWS))
-    faults = faults_in_draws(runner("accept_drafts", 1, after=reject_all), twin, rows, DRAWS)
+    xla = runner("accept_drafts", 2)
+    assert not list(faults_in_draws(runner("accept_drafts", 1), xla, rows, DRAWS))
+    faults = faults_in_draws(runner("accept_drafts", 1, after=reject_all), xla, rows, DRAWS)
     assert any("numbers of accepted drafts" in fault for fault in faults)
 
 
@@ -104,7 +104,7 @@ def test_the_command_reports_each_step_and_fails_if_one_does(monkeypatch, capsys
     assert run_check("--batch-size", "2", "--vocab-size", "256") == 1
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert lines["right"].endswith("agrees")
-    assert lines["wrong"].endswith("FAILED: the result has 0 where the twin has 1")
+    assert lines["wrong"].endswith("FAILED: the result has 0 where XLA has 1")
     assert lines["lacking"].endswith("skipped: the kernel needs more")
     assert "FAILED on this device" in lines["The"]
 

@@ -1,4 +1,4 @@
-"""A call of each public step that has kernels."""
+"""The steps that `jaxspec check` runs: a call of each public function that has kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -27,7 +27,7 @@ _CHAIN = np.arange(-1, NODES - 1, dtype=np.int32)
 
 
 class Turn(NamedTuple):
-    """What changes from one call to the next."""
+    """The arguments that change from one call of a step to the next."""
 
     key: Array
     params: SamplingParams
@@ -35,7 +35,7 @@ class Turn(NamedTuple):
 
 @dataclass(frozen=True)
 class Case:
-    """`step(turn, *arrays, backend=...)`.
+    """A step to check, called as `step(call, *arrays, backend=...)`.
 
     Attributes:
         tolerance: How far the backends' floats may differ; None for a step that draws, since one
@@ -49,7 +49,7 @@ class Case:
 
 
 def cases(rows: Rows) -> list[Case]:
-    """All of them, with their arrays on the device."""
+    """Every case, with their arrays on the device."""
     logits, draft_logits = jnp.asarray(rows.logits), jnp.asarray(rows.draft_logits[:, :-1])
     first, batch_size = jnp.asarray(rows.logits[:, 0]), len(logits)
 
@@ -98,39 +98,39 @@ def _model_cases(tree: DraftTree) -> list[Case]:
     ]
 
 
-def _sample(turn: Turn, logits: Array, *, backend: str) -> PyTree:
-    return sample(turn.key, logits, turn.params, backend=backend)
+def _sample(call: Turn, logits: Array, *, backend: str) -> PyTree:
+    return sample(call.key, logits, call.params, backend=backend)
 
 
-def _sample_with_logprobs(turn: Turn, logits: Array, *, backend: str) -> PyTree:
-    return sample(turn.key, logits, turn.params, logprobs=True, backend=backend)
+def _sample_with_logprobs(call: Turn, logits: Array, *, backend: str) -> PyTree:
+    return sample(call.key, logits, call.params, logprobs=True, backend=backend)
 
 
-def _mask(turn: Turn, logits: Array, *, backend: str) -> PyTree:
-    return mask_logits(logits, turn.params, backend=backend)
+def _mask(call: Turn, logits: Array, *, backend: str) -> PyTree:
+    return mask_logits(logits, call.params, backend=backend)
 
 
-def _score(turn: Turn, logits: Array, tokens: Array, *, backend: str) -> PyTree:
-    return token_logprobs(logits, tokens, turn.params, backend=backend)
+def _score(call: Turn, logits: Array, tokens: Array, *, backend: str) -> PyTree:
+    return token_logprobs(logits, tokens, call.params, backend=backend)
 
 
-def _sort(turn: Turn, logits: Array, *, backend: str) -> PyTree:
-    return sorted_candidates(logits, turn.params, backend=backend)
+def _sort(call: Turn, logits: Array, *, backend: str) -> PyTree:
+    return sorted_candidates(logits, call.params, backend=backend)
 
 
-def _accept(turn: Turn, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
+def _accept(call: Turn, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
     drafts = chain.tokens[:, 1:], chain.logits
     return accept_drafts(
-        turn.key, logits, *drafts, turn.params, draft_params=chain.params, backend=backend
+        call.key, logits, *drafts, call.params, draft_params=chain.params, backend=backend
     )
 
 
-def _verify_block(turn: Turn, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
-    return verify_block(turn.key, chain, logits, turn.params, backend=backend)
+def _verify_block(call: Turn, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
+    return verify_block(call.key, chain, logits, call.params, backend=backend)
 
 
-def _verify_rejection(turn: Turn, tree: DraftTree, logits: Array, *, backend: str) -> PyTree:
-    return verify_rejection(turn.key, tree, logits, turn.params, backend=backend)
+def _verify_rejection(call: Turn, tree: DraftTree, logits: Array, *, backend: str) -> PyTree:
+    return verify_rejection(call.key, tree, logits, call.params, backend=backend)
 
 
 def _normalise(_: Turn, inputs: Array, weight: Array, *, backend: str) -> PyTree:

@@ -53,12 +53,12 @@ class Rows:
         tokens = (self._ids[ranks] + self._shifts[:, parents]) % len(self._ids)
         return tokens.astype(np.int32)
 
-    def kinds(self, turn: int | np.ndarray) -> np.ndarray:
-        """Which of `settings` each row has. They move on each turn, so that every row meets all."""
-        return np.add.outer(turn, np.arange(len(self.logits))) % len(self.settings)
+    def kinds(self, call: int | np.ndarray) -> np.ndarray:
+        """Which of `settings` each row has. They rotate with each call, so every row gets all."""
+        return np.add.outer(call, np.arange(len(self.logits))) % len(self.settings)
 
-    def params(self, turn: int) -> SamplingParams:
-        return _as_params([self.settings[kind] for kind in self.kinds(turn)])
+    def params(self, call: int) -> SamplingParams:
+        return _as_params([self.settings[kind] for kind in self.kinds(call)])
 
     def usual_params(self) -> SamplingParams:
         """A top-p of about 0.9 in every row."""
@@ -67,7 +67,7 @@ class Rows:
 
 def _settings(values: np.ndarray) -> list[Setting]:
     def top_p(count: int, temperature: float, top_k: int | None = None) -> float:
-        """Halfway through the last of `count` tokens."""
+        """The top-p that falls halfway through the mass of the last of `count` tokens."""
         mass = np.cumsum(np.exp(values[:top_k] / temperature))
         return float(mass[count - 2 : count].mean() / mass[-1])
 
