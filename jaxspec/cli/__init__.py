@@ -6,6 +6,7 @@ import os
 import sys
 import warnings
 from collections.abc import Sequence
+from datetime import datetime
 from pathlib import Path
 from typing import Any, NoReturn
 
@@ -14,6 +15,7 @@ import jax
 from jaxspec import __version__
 from jaxspec.cli import chat, check, demo, generate, info, train, train_toy, tune
 from jaxspec.cli.interrupts import INTERRUPTED
+from jaxspec.cli.printing import report
 
 _COMMANDS = {
     "chat": chat,
@@ -48,12 +50,14 @@ def main(argv: Sequence[str] | None = None) -> int:
             commands.add_parser(name, help=module.__doc__, description=module.__doc__)
         )
     args = parser.parse_args(argv)
-    args.owns_process = argv is None  # Otherwise it, and its settings, are someone else's.
+    args.date = datetime.now().isoformat()
+    # Another program that calls `main` keeps its own streams, signals and JAX settings.
+    args.owns_process = argv is None
     if args.owns_process:
         _set_up_process()
     try:
         with warnings.catch_warnings():
-            warnings.showwarning = lambda message, *_: _report(args.command, "warning", message)
+            warnings.showwarning = lambda message, *_: report(args.command, "warning", message)
             return _COMMANDS[args.command].run(args)
     except BrokenPipeError:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
@@ -64,17 +68,15 @@ def main(argv: Sequence[str] | None = None) -> int:
     except _FAILURES as error:
         if os.environ.get("JAXSPEC_DEBUG"):
             raise
-        _report(args.command, "error", error)
+        report(args.command, "error", error)
         return 1
-
-
-def _report(command: str, kind: str, message: object) -> None:
-    print(f"jaxspec {command}: {kind}: {' '.join(str(message).split())}", file=sys.stderr)
 
 
 def _set_up_process() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):  # A model may write what the locale cannot.
         sys.stdout.reconfigure(errors="backslashreplace")
+    if isinstance(sys.stdin, io.TextIOWrapper):  # A bad byte then spoils only its own message.
+        sys.stdin.reconfigure(errors="surrogateescape")
     if "JAX_COMPILATION_CACHE_DIR" not in os.environ:
         caches = os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache")
         jax.config.update("jax_compilation_cache_dir", str(Path(caches, "jaxspec")))

@@ -27,18 +27,16 @@ from jaxspec.processors.top_p_decay import TopPDecay
 from jaxspec.text.tokenizer import ByteTokenizer
 
 
-class _Usual(float):
-    """A flag's default, as against the same number typed in."""
-
-
 def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True) -> None:
     add = parser.add_argument_group("sampling").add_argument
-    add("--temperature", type=float, default=_Usual(1), metavar="T", help="0 is greedy; default: 1")
+    add("--temperature", type=float, metavar="T", help="0 is greedy; default: 1")
     add("--top-k", type=int, metavar="K", help="keep the K likeliest tokens")
     add("--top-p", type=float, metavar="P", help="keep the fewest tokens whose mass reaches P")
     add("--min-p", type=float, metavar="P", help="keep tokens P times as likely as the best")
     add(
-        "--model-defaults", action="store_true", help="the publisher's, for those four if not given"
+        "--model-defaults",
+        action="store_true",
+        help="default to the publisher's values for these four",
     )
     add("--seed", type=int, default=0, metavar="N", help="default: 0")
 
@@ -76,16 +74,17 @@ def key(seed: int) -> jax.Array:
 
 
 def params(args: argparse.Namespace) -> SamplingParams:
-    usual = sampling_defaults(args) if args.model_defaults else SamplingParams()
-    flags = {name: getattr(args, name) for name in vars(usual)}
-    return usual.replace(**{k: v for k, v in flags.items() if not isinstance(v, _Usual | None)})
+    """The sampling flags that were given, over the library's or the publisher's defaults."""
+    defaults = sampling_defaults(args) if args.model_defaults else SamplingParams()
+    flags = {name: getattr(args, name) for name in vars(defaults)}
+    return defaults.replace(**{name: value for name, value in flags.items() if value is not None})
 
 
 def stop(args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer) -> Stop:
     return Stop(eos=_eos(args, model, tokenizer))
 
 
-def text_only(
+def ban_unknown_ids(
     args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer
 ) -> list[Processor]:
     """A ban on the columns of the model's head that stand for no token, if it has any."""
@@ -102,12 +101,12 @@ def _eos(args: argparse.Namespace, model: Model, tokenizer: LoadedTokenizer) -> 
     if eos or (args.json_schema is None and args.regex is None):
         return eos
     if args.eos is None and isinstance(tokenizer, ByteTokenizer):
-        return [0]  # No text has this byte.
+        return [0]  # Text never has this byte.
     raise ValueError("--json-schema and --regex need an EOS to end the text with; pass --eos ID")
 
 
 def processors(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Processor]:
-    """Only those that the flags turn on."""
+    """The processors that the flags turn on."""
     chosen = []
     if args.logit_bias:
         chosen.append(LogitBias(dict(args.logit_bias)))
@@ -134,7 +133,7 @@ def processors(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Pro
 
 
 def _schema(text: str) -> JsonObject:
-    """Read at once, so that a resumed run is held to the schema and not to its file's name."""
+    """Reads the schema while parsing, so that a resumed run compares it, not its file's name."""
     try:
         is_inline = text.lstrip().startswith("{")
         return json.loads(text) if is_inline else read_json(Path(text).expanduser())

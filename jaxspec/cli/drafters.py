@@ -13,6 +13,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_DEPTH, MAX_NODES
 from jaxspec.core.model import Model
+from jaxspec.core.protocols import HasMaxLength, implements
 from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.drafters.eagle import EagleDrafter
 from jaxspec.drafters.lookahead import MAX_NGRAM, LookaheadDrafter
@@ -27,7 +28,7 @@ from jaxspec.speculation.verifiers import RULES
 if TYPE_CHECKING:
     from jaxspec.drafters.loading import AttachedDrafter
 
-_LENGTH = 4
+_DEFAULT_LENGTH = 4
 _UNTRAINED: dict[str, Callable[[argparse.Namespace], Drafter]] = {
     "ngram": lambda args: NgramDrafter(_length(args)),
     "lookahead": lambda args: LookaheadDrafter(ngram=_length(args, MAX_NGRAM - 1) + 1),
@@ -58,7 +59,7 @@ def add_arguments(parser: argparse.ArgumentParser, *, several: bool = False) -> 
         "--draft-length",
         type=count(1, MAX_DEPTH),
         metavar="K",
-        help=f"drafts in a path; default: what is fastest, up to {_LENGTH} or the drafter's own",
+        help=f"drafts in a path; default: the fastest, up to {_DEFAULT_LENGTH} or its own length",
     )
     add(
         "--draft-nodes",
@@ -97,7 +98,7 @@ def from_arguments(
 def candidates(
     args: argparse.Namespace, target: Model, load_draft: Callable[[str], Model]
 ) -> dict[str, Drafter]:
-    """Each of `several` drafters, under the flag that names it."""
+    """The drafters for `tune` to try, each under the flag that names it."""
     found = {}
     for name in args.draft:
         found["--draft", name] = _from_draft(name, args, target, load_draft)
@@ -123,12 +124,12 @@ def size_flag(drafter: Drafter, args: argparse.Namespace) -> str:
 
 def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
     """The drafters that the demo compares on the toy pair. It shows the first one's text."""
-    from jaxspec.checkpoints.toy import toy_heads
     from jaxspec.drafters.loading import toy_drafter  # Flax takes a while to import.
 
-    medusa, recurrent = toy_heads()
-    # A CPU pays for each node and each pass of a drafter, and this has few of both.
-    drafters: dict[str, Drafter] = {"recurrent": RecurrentDrafter(recurrent, paths=1, length=3)}
+    # A CPU pays for each node and each pass of a drafter. A short recurrent draft has few of both.
+    drafters: dict[str, Drafter] = {
+        "recurrent": replace(toy_drafter("recurrent"), paths=1, length=3)
+    }
     if not every:
         return drafters
     return drafters | {
@@ -136,7 +137,7 @@ def for_demo(draft: Model, *, every: bool) -> dict[str, Drafter]:
         "n-gram": NgramDrafter(),
         "lookahead": LookaheadDrafter(),
         "recycling": RecyclingDrafter(tree=16),
-        "Medusa": MedusaDrafter(medusa, tree=16),
+        "Medusa": MedusaDrafter(toy_drafter("medusa").heads, tree=16),
         "EAGLE-3": toy_drafter("eagle"),
         "DSpark": toy_drafter("block"),
     }
@@ -152,24 +153,31 @@ def _from_draft(
 
 
 def _from_heads(folder: str, args: argparse.Namespace, target: Model) -> Drafter:
-    from jaxspec.checkpoints.head_files import load_heads
-    from jaxspec.drafters.loading import with_heads  # Flax takes a while to import.
+    from jaxspec.drafters.loading import load_attached  # Flax takes a while to import.
 
-    return _sized(with_heads(load_heads(folder, target)), args)
+    drafter = load_attached(folder, target)
+    if not isinstance(drafter, MedusaDrafter | RecurrentDrafter):
+        raise ValueError(f"--heads must hold Medusa or recurrent heads; for {folder}, use --draft")
+    return _sized(drafter, args)
 
 
 def _sized(drafter: "AttachedDrafter | ModelDrafter", args: argparse.Namespace) -> Drafter:
+    """`drafter` with the sizes that the flags give, and otherwise those that it was saved with."""
     if isinstance(drafter, MedusaDrafter):
-        return MedusaDrafter(drafter.heads, args.draft_nodes or MedusaDrafter.tree)
-    if isinstance(drafter, EagleDrafter):
+        return MedusaDrafter(drafter.heads, args.draft_nodes) if args.draft_nodes else drafter
+    if isinstance(drafter, EagleDrafter) and args.draft_nodes:
         drafter = replace(drafter, tree=args.draft_nodes)
     if args.draft_length is None:
         return drafter
-    return replace(drafter, length=_length(args, getattr(drafter, "max_length", MAX_DEPTH)))
+    return replace(drafter, length=_length(args, _max_length(drafter)))
+
+
+def _max_length(drafter: Drafter) -> int:
+    return drafter.max_length if implements(drafter, HasMaxLength) else MAX_DEPTH
 
 
 def _length(args: argparse.Namespace, most: int = MAX_DEPTH) -> int:
-    return static_int("--draft-length", args.draft_length or _LENGTH, 1, most)
+    return static_int("--draft-length", args.draft_length or _DEFAULT_LENGTH, 1, most)
 
 
 def _check_sizes_apply(args: argparse.Namespace, drafters: list[Drafter]) -> None:

@@ -5,11 +5,12 @@ import sys
 from dataclasses import replace
 from itertools import product
 
-from jaxspec.cli import controls, drafters, json_lines, models, prompts
+from jaxspec.cli import controls, drafters, models, prompts
+from jaxspec.cli.counts import count
 from jaxspec.cli.interrupts import stopping_at_once
 from jaxspec.cli.models import LoadedTokenizer
 from jaxspec.cli.output_file import open_output
-from jaxspec.cli.printing import print_text
+from jaxspec.cli.printing import print_json_lines, print_text
 from jaxspec.cli.prompt_file import Entry, read_prompts
 from jaxspec.decoding.stream import stream
 from jaxspec.scheduling.many import generate_many
@@ -29,21 +30,21 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--json", action="store_true", help="write JSON Lines; --prompts and the next four do too")
     add("--output", metavar="FILE", help="write there; the same command resumes a broken run")
-    add("--num-samples", type=int, default=1, metavar="N", help="results for each prompt")
+    add("--num-samples", type=count(1), default=1, metavar="N", help="results for each prompt")
     add("--logprobs", action="store_true", help="give each token's log-prob")
-    add("--top-logprobs", type=int, default=0, metavar="N", help="and its N best alternatives")
-    add("--batch-size", type=int, default=8, metavar="N", help="prompts at a time; default: 8")
+    add("--top-logprobs", type=count(0), default=0, metavar="N", help="and its N best alternatives")
+    add("--batch-size", type=count(1), default=8, metavar="N", help="prompts at a time; default: 8")
 
     drafters.add_arguments(parser)
     controls.add_arguments(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    with stopping_at_once(_how_to_go_on(args), owns_process=args.owns_process):
+    with stopping_at_once(_how_to_resume(args), owns_process=args.owns_process):
         return _run(args)
 
 
-def _how_to_go_on(args: argparse.Namespace) -> str:
+def _how_to_resume(args: argparse.Namespace) -> str:
     if args.output not in (None, "-"):
         return f"jaxspec generate: interrupted. Run the same command again to finish {args.output}"
     if args.prompts is not None:
@@ -53,27 +54,34 @@ def _how_to_go_on(args: argparse.Namespace) -> str:
 
 def _run(args: argparse.Namespace) -> int:
     # Whatever can be refused is refused before the weights are read.
-    if args.prompts is None:
+    if args.prompts is not None:
+        entries = read_prompts(args.prompts, args.format)
+    elif args.format == "auto":
         entries = [Entry("line 1", {"prompt": args.prompt})]
     else:
-        entries = read_prompts(args.prompts, args.format)
-    models.check(args)
+        raise ValueError("--format needs --prompts")
+    models.prepare(args)
     key, params = controls.key(args.seed), controls.params(args)
-    tokenizer = models.tokenizer(args)
-    requests = [_without_ids(entry, args, tokenizer) for entry in entries]
-    processors = controls.processors(args, tokenizer)
 
     with open_output(args, entries) as output:
-        total = len(entries) * args.num_samples
+        args = argparse.Namespace(**vars(args) | output.defaults)
+        tokenizer = models.tokenizer(args)
+        requests = [_without_ids(entry, args, tokenizer) for entry in entries]
+        processors = controls.processors(args, tokenizer)
+        if not output.done:
+            prompts.check_raw_applies(entries, args)
+        model = models.load(args.model, args)
+        drafter = drafters.from_arguments(args, model, models.draft_loader(args, tokenizer))
+        output.begin(model, drafter, tokenizer)
         if output.done:
+            total = len(entries) * args.num_samples
             print(f"{args.output} has {len(output.done)} of {total} results.", file=sys.stderr)
             if output.done.issuperset(product(range(len(entries)), range(args.num_samples))):
                 return _status(output.failures)
-        model = models.load(args.model, args)
         options = {
             "max_new_tokens": args.max_new_tokens,
-            "drafter": drafters.from_arguments(args, model, models.draft_loader(args, tokenizer)),
-            "processors": processors + controls.text_only(args, model, tokenizer),
+            "drafter": drafter,
+            "processors": processors + controls.ban_unknown_ids(args, model, tokenizer),
             "stop": controls.stop(args, model, tokenizer),
             "verifier": args.verifier,
             "backend": args.backend,
@@ -109,12 +117,12 @@ def _run(args: argparse.Namespace) -> int:
             **options,
         )
         explained = (replace(c, error=errors.get(c.index, c.error)) for c in completions)
-        return _status(output.failures + json_lines.write(explained, entries, output.file))
+        return _status(output.failures + print_json_lines(explained, entries, output.file))
 
 
 def _without_ids(entry: Entry, args: argparse.Namespace, tokenizer: LoadedTokenizer) -> Request:
-    """The entry's own settings. Its text waits for the model, whose context may refuse it."""
-    with prompts.blaming(entry, args):
+    """A request with the entry's settings. Its prompt is encoded once the model is loaded."""
+    with prompts.naming_in_errors(entry, args):
         prompts.check(entry, args, tokenizer)
         own = prompts.settings(entry)
         changes = {name: own[name] for name in prompts.SAMPLING if name in own}

@@ -20,7 +20,7 @@ _PACKAGES = (
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    """There are none."""
+    """This command has no flags."""
 
 
 def run(args: argparse.Namespace) -> int:

@@ -9,15 +9,15 @@ import threading
 from collections.abc import Iterator
 
 INTERRUPTED = 130
-"""The exit status."""
+"""The exit status after Ctrl-C."""
 
 
 @contextlib.contextmanager
 def stopping_at_once(message: str, *, owns_process: bool) -> Iterator[None]:
     """Within this, Ctrl-C prints `message` and exits. Nothing is cleaned up, so flush all output.
 
-    Python handles a signal only once native code returns, but it tells a socket straight away.
-    In someone else's process, the interrupt takes its usual course.
+    Python handles a signal only once native code returns, but it writes the signal's number to a
+    socket at once, and a thread watches that. Unless `owns_process`, KeyboardInterrupt is raised.
     """
     is_usual = signal.getsignal(signal.SIGINT) is signal.default_int_handler
     if not (owns_process and is_usual and threading.current_thread() is threading.main_thread()):
@@ -28,11 +28,11 @@ def stopping_at_once(message: str, *, owns_process: bool) -> Iterator[None]:
             raise
         return
 
-    listener, bell = socket.socketpair()
-    bell.setblocking(False)
+    listener, sender = socket.socketpair()
+    sender.setblocking(False)
     threading.Thread(target=_exit_on_interrupt, args=(listener, message), daemon=True).start()
-    with bell:
-        earlier = signal.set_wakeup_fd(bell.fileno())
+    with sender:
+        earlier = signal.set_wakeup_fd(sender.fileno())
         signal.signal(signal.SIGINT, lambda *_: None)
         try:
             yield

@@ -4,8 +4,10 @@ import argparse
 import contextlib
 import warnings
 from collections.abc import Callable
+from datetime import datetime
 from typing import TYPE_CHECKING, TypeAlias
 
+from jaxspec.checkpoints.checkpoint import Source
 from jaxspec.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
@@ -32,6 +34,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
     add("--dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
+    parser.set_defaults(commit=None)
     return group
 
 
@@ -42,31 +45,41 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--backend", choices=BACKENDS, default="auto")
 
 
-def check(args: argparse.Namespace) -> None:
-    """Refuses what can be refused without reading the weights."""
+def prepare(args: argparse.Namespace) -> None:
+    """Refuses what can be refused without reading the weights, then calls `pin_commit`."""
     if args.sinks and args.window is None:
         raise ValueError("--sinks needs --window")
     backend_info(args.backend)
+    pin_commit(args)
+
+
+def pin_commit(args: argparse.Namespace) -> None:
+    """Sets `args.commit`, so that a hub model's weights, tokenizer and defaults belong together."""
+    if args.model != TOY:
+        args.commit = Source(args.model).commit
 
 
 def tokenizer(args: argparse.Namespace) -> LoadedTokenizer:
-    return _tokenizer_of(args.model)
+    """The model's tokenizer, whose template prints `args.date` however long the run takes."""
+    return _tokenizer_of(args.model, args.commit).with_date(datetime.fromisoformat(args.date))
 
 
 def sampling_defaults(args: argparse.Namespace) -> SamplingParams:
-    """Those of the model's publisher."""
+    """The sampling parameters that the model's publisher recommends."""
     if args.model == TOY:
         raise ValueError("--model-defaults does not apply to the toy models")
-    return load_sampling_params(args.model)
+    return load_sampling_params(args.model, revision=args.commit)
 
 
 def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Transformer":
     from jaxspec.checkpoints.loading import load_model  # Flax takes a while to import.
     from jaxspec.checkpoints.toy import toy_pair
 
-    adapter = None if is_draft else args.adapter
+    adapter, commit = (None, None) if is_draft else (args.adapter, args.commit)
     if name != TOY:
-        return load_model(name, args.dtype, context_length=args.context_length, adapter=adapter)
+        return load_model(
+            name, args.dtype, revision=commit, context_length=args.context_length, adapter=adapter
+        )
     if adapter is not None:
         raise ValueError("--adapter does not apply to the toy models")
     if args.context_length is not None:
@@ -100,12 +113,12 @@ def draft_loader(args: argparse.Namespace, target: LoadedTokenizer) -> Callable[
     return load_draft
 
 
-def _tokenizer_of(name: str) -> LoadedTokenizer:
-    return ByteTokenizer() if name == TOY else load_tokenizer(name)
+def _tokenizer_of(name: str, commit: str | None = None) -> LoadedTokenizer:
+    return ByteTokenizer() if name == TOY else load_tokenizer(name, revision=commit)
 
 
 def _differ(one: LoadedTokenizer, other: LoadedTokenizer) -> bool:
-    """Special tokens, which have no text, often differ within a family, and do no harm."""
+    """Whether ids have other texts. Special tokens often differ within a family, harmlessly."""
     smaller, larger = sorted((one.vocab_size, other.vocab_size))
     ids = range(0, smaller, -(-smaller // _IDS_COMPARED))
     texts = ((one.decode([token]), other.decode([token])) for token in ids)

@@ -16,10 +16,10 @@ FORMATS = ("auto", "text", "jsonl")
 _JSON_SUFFIXES = (".json", ".jsonl", ".ndjson")
 _TABLE_SUFFIXES = (".csv", ".tsv")
 _OPENS_AN_OBJECT = re.compile(r'[\s\[]*\{\s*"')
-# Unless words follow its bracket, as in: ["a", "b"] is a list.
+# An array is plain text if words follow it, as in the prompt: ["a", "b"] is a list.
 _OPENS_AN_ARRAY = re.compile(r'\s*\[\s*"(?![^\]\n]*"\] *[^\s"\[\]][^\]\n]*(\n|$))')
 _NOT_SPACE = re.compile(r"\S")
-_DEEPEST = 100
+_MAX_NESTING = 100
 _ROLES = ("system", "developer", "user", "assistant", "tool")
 
 
@@ -33,7 +33,8 @@ class Entry(NamedTuple):
 def read_prompts(path: str, file_format: str = "auto") -> list[Entry]:
     """The entries of the file at `path`, or of standard input for `-`. Blank lines are skipped."""
     name = "standard input" if path == "-" else path
-    text = _decoded(name, sys.stdin.buffer.read() if path == "-" else Path(path).read_bytes())
+    data = sys.stdin.buffer.read() if path == "-" else Path(path).expanduser().read_bytes()
+    text = _decoded(name, data)
     if (_format_of(name, text) if file_format == "auto" else file_format) == "jsonl":
         entries = [_entry(name, place, value) for place, value in _json_values(name, text)]
     else:
@@ -82,7 +83,7 @@ def _json_values(name: str, text: str) -> Iterator[tuple[str, JsonValue]]:
             value, end = decoder.raw_decode(text, start)
             _check_depth(value)
         except RecursionError:
-            raise ValueError(f"{name}, line {line}: JSON nested over {_DEEPEST} deep") from None
+            raise ValueError(f"{name}, line {line}: JSON nested over {_MAX_NESTING} deep") from None
         except ValueError as error:
             if text[start] == "[" and isinstance(error, json.JSONDecodeError):
                 line = error.lineno
@@ -98,9 +99,9 @@ def _json_values(name: str, text: str) -> Iterator[tuple[str, JsonValue]]:
 
 
 def _check_depth(value: JsonValue) -> None:
-    """What can just be read could not be written again."""
+    """Raises for nesting so deep that, although it was read, it might not be written again."""
     level = [value]
-    for _ in range(_DEEPEST + 1):
+    for _ in range(_MAX_NESTING + 1):
         inner = (
             each.values() if isinstance(each, dict) else each for each in level if _nests(each)
         )
@@ -127,7 +128,7 @@ def _entry(name: str, place: str, value: JsonValue) -> Entry:
 
 
 def _check_roles(where: str, messages: list[JsonValue]) -> None:
-    """Most chat templates would take "User" for a new speaker, and say nothing."""
+    """Refuses a misspelled role. Most chat templates would take "User" for a new speaker."""
     for role in (each["role"] for each in messages if isinstance(each, dict) and "role" in each):
         word = re.sub(r"\W", "", unicodedata.normalize("NFKC", str(role))).lower()
         if not isinstance(role, str) or (word in _ROLES and role != word):

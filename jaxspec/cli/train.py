@@ -1,14 +1,14 @@
 """Train EAGLE-3, DSpark, Medusa heads, a recurrent head or a draft model for a target."""
 
 import argparse
-import shutil
+import math
 import tempfile
 import time
-from dataclasses import fields
 from pathlib import Path
 
 import jax
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxspec.cli import models, prompts
 from jaxspec.cli.counts import count
@@ -16,7 +16,8 @@ from jaxspec.cli.prompt_file import Entry, read_prompts
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.types import PyTree
-from jaxspec.training.config import TrainingConfig
+from jaxspec.drafters.model import ModelDrafter
+from jaxspec.training.config import USUAL_RATE, TrainingConfig
 from jaxspec.training.corpus import python_corpus
 
 # A tokenizer needs about 200 bytes for each character that it is given at once.
@@ -30,10 +31,12 @@ _SHAPES = {
     "block": {"depth": "length", "width": "mlp_width", "layers": "num_layers"},
 }
 _NETWORKS = ("eagle", "block")
-_RUN = "jaxspec-unfinished-run"  # Inside the output. It is removed, so it needs its own name.
+RUN_FOLDER = "jaxspec-unfinished-run"
+"""The folder, inside the output, in which a run is stored until it ends."""
+_DATE_FILE = "jaxspec-date"
 _SETTINGS = {
     "steps": "updates",
-    "learning_rate": "at its peak; unless given, less for a wide eagle or block",
+    "learning_rate": "at its peak, and unless given less for a wide eagle or block",
     "batch_tokens": "positions an update",
     "passage_length": "tokens that the target reads together",
     "max_tokens": "how much of the text to use",
@@ -50,7 +53,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("text")
     add = group.add_mutually_exclusive_group().add_argument
     add("--text", nargs="+", metavar="FILE", help="UTF-8; default: Python's manual and library")
-    add("--prompts", metavar="FILE", help="for eagle and block: the target answers these")
+    add("--prompts", metavar="FILE", help="train on the target's answers to these")
     prompts.add_arguments(group)
 
     models.add_target_arguments(parser)
@@ -70,57 +73,61 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     )
 
     add = parser.add_argument_group("training").add_argument
-    for field in fields(TrainingConfig):
-        flag, about = f"--{field.name.replace('_', '-')}", _SETTINGS[field.name]
-        kind, default = type(field.default), field.default
-        add(flag, type=kind, default=default, metavar="N", help=f"{about}; default: {default}")
+    for name, about in _SETTINGS.items():
+        default = USUAL_RATE if name == "learning_rate" else getattr(TrainingConfig, name)
+        flag = f"--{name.replace('_', '-')}"
+        add(flag, type=type(default), metavar="N", help=f"{about}; default: {default}")
 
 
 def run(args: argparse.Namespace) -> int:
     # Flax and Optax take a while to import.
-    from jaxspec.checkpoints import head_files
-    from jaxspec.checkpoints import saving as model_files
-    from jaxspec.checkpoints.drafters import saving as drafter_files
-    from jaxspec.drafters.loading import save_drafter
+    from jaxspec.drafters.loading import check_can_save, save_drafter, with_heads
     from jaxspec.training import distil, networks
+    from jaxspec.training.resuming import remove_run
 
     # Whatever can be refused is refused before the training.
     start, output = time.perf_counter(), Path(args.output).expanduser()
-    config = TrainingConfig(**{name: getattr(args, name) for name in _SETTINGS})
-    shape = _shape(args)
-    if Path(args.model).expanduser().resolve() == output.resolve():
-        raise ValueError(f"the output must not be the folder of --model; got {args.output}")
-    _check_text_flags(args)
-    formats = {"draft": model_files} | dict.fromkeys(_NETWORKS, drafter_files)
-    formats.get(args.kind, head_files).check_replaceable(output)
+    settings = {name: getattr(args, name) for name in _SETTINGS}
+    config = TrainingConfig(**{k: v for k, v in settings.items() if v is not None})
+    options: PyTree = _shape(args)
+    _check_flags(args, output)
+    check_can_save(args.kind, output)
+    models.pin_commit(args)
+    # Some templates print the date, and a run that is resumed on another day needs the same ids.
+    date_file = output / RUN_FOLDER / _DATE_FILE
+    if date_file.is_file():
+        args.date = date_file.read_text()
     questions = None if args.prompts is None else _read_prompts(args, config.passage_length)
     tokens, held_out = _read_text(args) if questions is None else (None, None)
     target = models.read(args.model, args)
-    output.mkdir(parents=True, exist_ok=True)
+    date_file.parent.mkdir(parents=True, exist_ok=True)
     tempfile.TemporaryFile(dir=output).close()
+    if not date_file.is_file():
+        date_file.write_text(args.date)
 
-    if args.kind in _NETWORKS:
-        train = networks.train_eagle if args.kind == "eagle" else networks.train_block
-        options: PyTree = {"prompts": questions, "held_out": held_out, **shape}
-        mesh = jax.make_mesh((jax.device_count(),), ("data",)) if jax.device_count() > 1 else None
-        drafter, report = train(
-            target, tokens, config, mesh=mesh, checkpoint=output / _RUN, **options
-        )
-        name = None if args.model == models.TOY else args.model
-        save_drafter(drafter, output, dtype=args.save_dtype, target_name=name)
-        shutil.rmtree(output / _RUN)
-    elif args.kind == "draft":
-        assert tokens is not None
-        draft = distil.small_draft(target, **shape)
-        draft, report = distil.train_draft(target, tokens, config, draft=draft, held_out=held_out)
-        model_files.save_model(draft, output, dtype=args.save_dtype)
-    else:
-        assert tokens is not None
-        train = distil.train_medusa if args.kind == "medusa" else distil.train_recurrent
-        heads, report = train(target, tokens, config, held_out=held_out, progress=None, **shape)
-        head_files.save_heads(heads, output, dtype=args.save_dtype)
+    train, as_drafter = {
+        "draft": (distil.train_draft, ModelDrafter),
+        "medusa": (distil.train_medusa, with_heads),
+        "recurrent": (distil.train_recurrent, with_heads),
+        "eagle": (networks.train_eagle, lambda drafter: drafter),
+        "block": (networks.train_block, lambda drafter: drafter),
+    }[args.kind]
+    if args.kind == "draft":
+        options = {"draft": distil.small_draft(target, **options)}
+    options |= {"prompts": questions, "held_out": held_out, "checkpoint": output / RUN_FOLDER}
+    trained, report = train(target, tokens, config, mesh=data_mesh(), **options)
+    name = args.model if args.kind in _NETWORKS and args.model != models.TOY else None
+    save_drafter(as_drafter(trained), output, dtype=args.save_dtype, target_name=name)
+    date_file.unlink()
+    remove_run(output / RUN_FOLDER)
     print(f"{report}\nWrote {output} after {time.perf_counter() - start:.0f} s.")
     return 0
+
+
+def data_mesh(batch_size: int = 0) -> Mesh | None:
+    """A mesh of all the devices, or of as many as divide `batch_size`. None if that is one."""
+    size = math.gcd(jax.device_count(), batch_size)
+    return jax.make_mesh((size,), ("data",), devices=jax.devices()[:size]) if size > 1 else None
 
 
 def _shape(args: argparse.Namespace) -> dict[str, int]:
@@ -131,20 +138,22 @@ def _shape(args: argparse.Namespace) -> dict[str, int]:
     return {_SHAPES[args.kind][flag]: value for flag, value in given.items()}
 
 
-def _check_text_flags(args: argparse.Namespace) -> None:
-    if args.max_tokens != TrainingConfig.max_tokens and args.kind in _NETWORKS:
+def _check_flags(args: argparse.Namespace, output: Path) -> None:
+    for flag, name in (("--model", args.model), ("--adapter", args.adapter)):
+        if name is not None and Path(name).expanduser().resolve() == output.resolve():
+            raise ValueError(f"the output must not be the folder of {flag}; got {args.output}")
+    if args.max_tokens is not None and args.kind in _NETWORKS:
         raise ValueError(f"--max-tokens does not apply to {args.kind}, which stores no states")
-    if args.prompts is not None and args.kind not in _NETWORKS:
-        raise ValueError(f"--prompts does not apply to {args.kind}")
     if args.prompts is None and (args.system is not None or args.raw or args.format != "auto"):
         raise ValueError("--system, --raw and --format need --prompts")
 
 
 def _read_prompts(args: argparse.Namespace, passage_length: int) -> list[list[int]]:
     entries, tokenizer = read_prompts(args.prompts, args.format), models.tokenizer(args)
+    prompts.check_raw_applies(entries, args)
 
     def encode(entry: Entry) -> list[int]:
-        with prompts.blaming(entry, args):
+        with prompts.naming_in_errors(entry, args):
             prompts.check(entry, args, tokenizer)
             ids = prompts.encode(entry, args, tokenizer, None)
             if not 0 < len(ids) < passage_length:

@@ -1,6 +1,9 @@
 """Train the byte-level toy target and its draft on Python's own manual and library."""
 
 import argparse
+from pathlib import Path
+
+from jaxspec.cli.train import RUN_FOLDER, data_mesh
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -13,8 +16,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    from jaxspec.training.toy import train_toy_pair  # Flax and Optax take a while to import.
+    # Flax and Optax take a while to import.
+    from jaxspec.training.resuming import remove_run
+    from jaxspec.training.toy import BATCH_SIZE, train_toy_pair
 
-    given = {name: getattr(args, name) for name in ("steps", "batch_size", "seed")}
-    print(train_toy_pair(args.output, **{k: v for k, v in given.items() if v is not None}))
+    flags = {name: getattr(args, name) for name in ("steps", "batch_size", "seed")}
+    given = {name: value for name, value in flags.items() if value is not None}
+    mesh, stored = (
+        data_mesh(args.batch_size or BATCH_SIZE),
+        Path(args.output, RUN_FOLDER).expanduser(),
+    )
+    print(train_toy_pair(args.output, mesh=mesh, checkpoint=stored, **given))
+    remove_run(stored)
     return 0

@@ -21,18 +21,19 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     entries = read_prompts(args.prompts, args.format)
-    models.check(args)
+    prompts.check_raw_applies(entries, args)
+    models.prepare(args)
     key, params, tokenizer = controls.key(args.seed), controls.params(args), models.tokenizer(args)
     processors = controls.processors(args, tokenizer)
     for entry in entries:
-        with prompts.blaming(entry, args):
+        with prompts.naming_in_errors(entry, args):
             prompts.check(entry, args, tokenizer)
     if own := [name for name in prompts.SETTINGS if any(name in each.fields for each in entries)]:
         print(f"Every prompt runs under the flags, so these are ignored: {own}", file=sys.stderr)
 
     model, ids = models.load(args.model, args), []
     for entry in entries:
-        with prompts.blaming(entry, args):
+        with prompts.naming_in_errors(entry, args):
             ids.append(prompts.encode(entry, args, tokenizer, model.context_length))
     report = tune(
         key,
@@ -42,7 +43,7 @@ def run(args: argparse.Namespace) -> int:
         max_new_tokens=args.max_new_tokens,
         drafters=drafters.candidates(args, model, models.draft_loader(args, tokenizer)),
         batch_size=args.batch_size,
-        processors=processors + controls.text_only(args, model, tokenizer),
+        processors=processors + controls.ban_unknown_ids(args, model, tokenizer),
         stop=controls.stop(args, model, tokenizer),
         verifier=args.verifier,
         backend=args.backend,

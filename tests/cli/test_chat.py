@@ -54,14 +54,35 @@ def test_drafts_past_a_stop_string_leave_no_trace(chat):
 
 
 @pytest.mark.usefixtures("alphabet")
-def test_the_last_answer_fills_the_context_and_then_the_chat_ends(chat):
-    status, out, err, _ = chat("--model toy --max-new-tokens 40", "0\n0\n0\n")
-    assert (status, [*map(len, out.splitlines())]) == (1, [40, 21])
-    assert err.endswith("must fit the model's context of 64 tokens; got 66, before the answer\n")
+def test_the_last_answer_fills_the_context_and_then_a_reset_makes_room(chat):
+    status, out, err, _ = chat("--model toy --max-new-tokens 40", "0\n0\n0\n/reset\n0\n")
+    assert (status, [*map(len, out.splitlines())]) == (1, [40, 21, 40])
+    assert "must fit the model's context of 64 tokens; got 66, before the answer" in err
+
+
+@pytest.mark.usefixtures("alphabet")
+@pytest.mark.parametrize("length", [70, 2**18])
+def test_a_message_that_is_too_long_loses_nothing(chat, length):
+    long = "x" * length
+    _, out, err, calls = chat("--model toy --max-new-tokens 3", f"{long}\na\n{long}\nk\n")
+    assert (out, texts(calls)) == ("bcd\nlmn\n", [("init", "a"), ("extend", "\nk")])
+    assert err.count("context of 64 tokens") == err.count("conversation is kept") == 2
+
+
+def test_an_answer_that_fails_is_left_out_of_the_conversation(chat, monkeypatch):
+    table = 40.0 * np.roll(np.eye(256), 1, axis=1)
+    table[ord("q")] = np.nan
+    monkeypatch.setattr(
+        "jaxspec.cli.models.read", lambda *_, **__: table_model(table, context_length=64)
+    )
+    _, out, err, calls = chat("--model toy --max-new-tokens 3", "a\np\nk\n")
+    assert (out, texts(calls)[-1]) == ("bcd\nq\nlmn\n", ("init", "abcd\nk"))
+    assert "the logits held a NaN" in err
 
 
 @pytest.mark.hub
-def test_the_turns_spell_the_templates_conversation(chat, tmp_path, monkeypatch):
+@pytest.mark.parametrize("flags", ["", "--eos {Os}", "--ignore-eos --stop <|im_end|>"])
+def test_the_turns_spell_the_templates_conversation(chat, tmp_path, monkeypatch, flags):
     import jaxspec as js
 
     spec = byte_fallback()
@@ -69,7 +90,9 @@ def test_the_turns_spell_the_templates_conversation(chat, tmp_path, monkeypatch)
     ids, table = spec["model"]["vocab"], np.zeros((275, 275))
     table[:, ids["Os"]], table[ids["Os"], END] = 50, 99
     monkeypatch.setattr("jaxspec.cli.models.read", lambda *_, **__: table_model(table))
-    _, out, _, ((_, first), (_, second)) = chat(f"--model {tmp_path} --system ok", "go\ngo go\n")
+    line = f"--model {tmp_path} --system ok {flags.format(Os=ids['Os'])}"
+    _, out, _, ((_, first), (_, second)) = chat(line, "go\ngo go\n")
     turns = [("system", "ok"), ("user", "go"), ("assistant", "Os"), ("user", "go go")]
     whole = js.load_tokenizer(tmp_path).encode_chat([{"role": a, "content": b} for a, b in turns])
-    assert (out, [*first, ids["Os"], END, *second]) == ("Os\nOs\n", whole)
+    drawn, text = ([ids["Os"]], "\n\n") if "--eos" in flags else ([ids["Os"], END], "Os\nOs\n")
+    assert (out, [*first, *drawn, *second]) == (text, whole)

@@ -123,6 +123,14 @@ def test_a_file_gives_json_lines_and_a_bad_request_loses_nothing(run, tmp_path):
     assert "1 failed; the first, line 2: a prompt and its max_new_tokens must fit" in err
 
 
+@pytest.mark.parametrize("name", ["max_new_tokens", "temperature", "top_k"])
+def test_a_setting_written_as_text_is_refused_by_line(run, tmp_path, name):
+    (tmp_path / "in").write_text(json.dumps({"prompt": "a", name: "1"}))
+    status, _, err = run("generate --model toy --prompts", str(tmp_path / "in"))
+    assert status == 1
+    assert f"line 1: {name} must hold" in err
+
+
 def test_the_input_is_echoed_as_valid_json(run, tmp_path):
     (tmp_path / "in").write_text('{"prompt": "a", "top_k": 1.0, "x": [NaN, -Infinity, 1e999]}')
     status, out, _ = run("generate --model toy --max-new-tokens 5 --prompts", str(tmp_path / "in"))
@@ -162,6 +170,7 @@ BAD_USAGE = {
     "generate a --model toy --no-repeat-ngram -1": "--no-repeat-ngram: must be at least 0",
     "generate a --model toy --draft toy --draft-length 0": "--draft-length: must be from 1 to 256",
     "train recurrent out --model toy --layers 0": "--layers: must be at least 1",
+    "generate a --model toy --batch-size 0": "--batch-size: must be at least 1",
     "check --dtype int8": "--dtype: invalid choice",
     "tune --model toy": "arguments are required: --prompts",
 }
@@ -173,6 +182,7 @@ FAILURES = {
     "generate a --model toy --bad-word=": "--bad-word must have at least one token",
     "generate a --model toy --output .": "--output must be a regular file",
     "generate a --model toy --context-length 9": "--context-length does not apply to the toy",
+    "generate a --model toy --format text": "--format needs --prompts",
     "generate a --model toy --sinks 2": "--sinks needs --window",
     "generate a --model toy --top-p-floor 0.2": "need --top-p-decay",
     "generate a --model toy --verifier block": "--verifier needs --draft",
@@ -211,16 +221,16 @@ class Chatty(js.ByteTokenizer):
 
 
 @pytest.fixture
-def call_of(run, monkeypatch):
+def call_of(run, monkeypatch, tmp_path):
     """The arguments that a command line would stream with."""
     calls = []
-    monkeypatch.setattr(models, "load_tokenizer", lambda name: Chatty())
+    monkeypatch.setattr(models, "load_tokenizer", lambda name, revision: Chatty())
     monkeypatch.setattr(models, "load", lambda name, args: table_model(np.eye(256)))
     monkeypatch.setattr(generate, "stream", lambda *args, **options: calls.append((args, options)))
     monkeypatch.setattr(generate, "print_text", lambda chunks: 0)
 
     def call_of(flags):
-        assert run(f"generate hi --model name {flags}")[0] == 0
+        assert run(f"generate hi --model {tmp_path} {flags}")[0] == 0
         return calls.pop()
 
     return call_of

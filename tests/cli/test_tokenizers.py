@@ -72,6 +72,11 @@ def test_a_record_that_the_template_refuses_is_named_and_the_rest_run(generate, 
     )
 
 
+def test_raw_is_refused_if_every_record_needs_the_template(generate, tmp_path):
+    (tmp_path / "in").write_text('{"messages": [{"role": "user", "content": "go"}]}')
+    assert '--raw needs a "prompt"' in generate("--prompts in --raw", {}, chat_template=CHATML)[2]
+
+
 @pytest.mark.parametrize("make", [byte_level, byte_fallback, None])
 def test_a_draft_with_another_tokenizer_gets_a_warning(generate, tmp_path, make):
     write(tmp_path / "draft", **({"tokenizer": make()} if make else {}))

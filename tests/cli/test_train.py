@@ -1,3 +1,5 @@
+from pathlib import Path
+
 import pytest
 
 import jaxspec as js
@@ -31,8 +33,12 @@ def test_it_writes_heads_that_load(train, capsys, monkeypatch):
     assert "Trained on 64 tokens. Acceptance on 31 others" in capsys.readouterr().out
 
 
-def test_it_writes_a_draft_that_loads(train):
-    assert train("draft out --layers 1 --width 8") == 0
+def test_it_writes_a_draft_that_loads_and_deletes_only_its_own_files(train, tmp_path):
+    notes = tmp_path / "out/jaxspec-unfinished-run/notes.txt"
+    notes.parent.mkdir(parents=True)
+    notes.touch()
+    assert train("draft out --layers 1 --width 8 --learning-rate 0.01") == 0
+    assert [*notes.parent.iterdir()] == [notes]
     config = js.load_model("out").config
     assert (config.num_layers, config.width, config.vocab_size) == (1, 8, 256)
 
@@ -49,6 +55,21 @@ def test_the_target_answers_prompts_for_a_drafter_that_loads(train, tmp_path, ca
     assert js.load_drafter("out", tiny_model(**MODEL)).length == 1
 
 
+def test_any_kind_resumes_on_prompts_with_the_date_that_it_began_with(train, monkeypatch):
+    def interrupted(target, tokens, config, *, prompts, checkpoint, **options):
+        calls.append((tokens, prompts, checkpoint))
+        raise KeyboardInterrupt
+
+    calls = []
+    monkeypatch.setattr("jaxspec.training.distil.train_medusa", interrupted)
+    monkeypatch.setattr("jaxspec.cli.prompts.encode", lambda _, args, *__: [*args.date.encode()])
+    for output in ("out", "out", "other"):
+        assert main(f"train medusa {output} --model model --prompts text.txt".split()) == 130
+    first, resumed, other = calls
+    assert first == resumed == (None, first[1], Path("out/jaxspec-unfinished-run"))
+    assert other[1] != first[1]
+
+
 @pytest.mark.parametrize(
     ("flags", "message"),
     [
@@ -60,6 +81,8 @@ def test_the_target_answers_prompts_for_a_drafter_that_loads(train, tmp_path, ca
         ("medusa out --text empty.txt", "Give more text"),
         ("block out --raw", "need --prompts"),
         ("block out --max-tokens 5", "--max-tokens does not apply to block"),
+        ("block out --max-tokens 262144", "--max-tokens does not apply to block"),
+        ("draft out --adapter out", "output must not be the folder of --adapter"),
         ("block out --depth 40", "passage_length must be at least 41; got 32"),
         ("medusa text.txt", "text.txt"),
     ],
