@@ -11,6 +11,7 @@ import math
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax import lax
 from jax.extend.random import threefry2x32_p
 from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
@@ -107,7 +108,23 @@ def derive(
     operands = words[..., 0], words[..., 1], high, low
     # The primitive needs its operands alike in shape, and also in what maps over them.
     zeros = sum(operands) * 0
-    return jnp.stack(threefry2x32_p.bind(*(zeros + operand for operand in operands)), axis=-1)
+    alike = [zeros + operand for operand in operands]
+    halves = lax.platform_dependent(*alike, cpu=_unrolled_threefry, default=threefry2x32_p.bind)
+    return jnp.stack(halves, axis=-1)
+
+
+def _unrolled_threefry(key0: Array, key1: Array, high: Array, low: Array) -> list[Array]:
+    """Threefry-2x32. On a CPU, JAX lowers its own as a loop that compiles ten times slower."""
+    schedule = key0, key1, key0 ^ key1 ^ np.uint32(0x1BD11BDA)
+    high, low = high + key0, low + key1
+    for block in range(1, 6):
+        for bits in np.uint32([13, 15, 26, 6] if block % 2 else [17, 29, 16, 24]):
+            high = lax.add(high, low)
+            rotated = lax.shift_left(low, bits), lax.shift_right_logical(low, 32 - bits)
+            low = lax.bitwise_xor(lax.bitwise_or(*rotated), high)
+        high, low = high + schedule[block % 3], low + schedule[(block + 1) % 3] + block
+    # Without the barrier, XLA repeats the hash in each kernel that reads it.
+    return lax.optimization_barrier([high, low])
 
 
 def request_words(key: KeyLike, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:

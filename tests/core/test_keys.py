@@ -1,8 +1,10 @@
 import jax
+import jax.extend.random
 import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.core.keys import derive
 
 pytestmark = pytest.mark.quick
 
@@ -11,6 +13,12 @@ KEY = jax.random.key(0)
 
 def words(keys):
     return {tuple(pair) for pair in np.reshape(jax.random.key_data(keys), (-1, 2)).tolist()}
+
+
+def test_a_derivation_is_the_threefry_of_jax():
+    key0, key1, tag, counter = np.random.default_rng(0).integers(2**32, size=(4, 9), dtype="uint32")
+    wanted = jax.extend.random.threefry2x32_p.bind(key0, key1, tag, counter)
+    np.testing.assert_array_equal(derive(np.stack([key0, key1], -1), tag, counter).T, wanted)
 
 
 def test_no_derived_key_is_one_that_a_user_could_split_off():

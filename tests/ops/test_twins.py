@@ -1,4 +1,4 @@
-"""What the twins do on accelerators, which a CPU would otherwise leave untried."""
+"""The XLA implementations' paths for accelerators and for long rows, seldom reached elsewhere."""
 
 import re
 
@@ -16,17 +16,25 @@ SIZE = 151_936
 
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
-    for module in ("control", "search"):
-        monkeypatch.setattr(f"jaxspec.ops.logits.xla.{module}.on_cpu", lambda: False)
+    monkeypatch.setattr("jaxspec.ops.logits.xla.control.on_cpu", lambda: False)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])
 @pytest.mark.usefixtures("as_on_an_accelerator")
 def test_the_search_of_several_bits_a_pass(dtype):
-    logits, params, settings = rows.cases(1500, jnp.dtype(dtype))
+    assert_cutoffs_are_right(1500, dtype)
+
+
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_rows_that_a_cpu_takes_one_at_a_time(dtype):
+    assert_cutoffs_are_right(17_001, dtype)
+
+
+def assert_cutoffs_are_right(size, dtype):
+    logits, params, settings = rows.cases(size, jnp.dtype(dtype))
     find = jax.jit(lambda rows: ops.find_cutoff(rows, details=True))
-    cutoff = find(ops.Rows(jnp.asarray(logits), params, 1500, "xla"))
-    kept = np.asarray(cutoff.keeps(jnp.asarray(logits), jnp.arange(1500)))
+    cutoff = find(ops.Rows(jnp.asarray(logits), params, size, "xla"))
+    kept = np.asarray(cutoff.keeps(jnp.asarray(logits), jnp.arange(size)))
     assert kept.sum(axis=1).tolist() == cutoff.kept.tolist()
     for row, keeps, mass, setting in zip(logits, kept, cutoff.mass.tolist(), settings, strict=True):
         wanted = rows.expected_probs(row, setting, keeps.sum())

@@ -27,12 +27,23 @@ def log_weights(
     logits: Float[Array, "*R n"], peak: Float[Array, "*R"], temperature: object
 ) -> Float[Array, "*R n"]:
     """`(logits - peak) / temperature`, with 1 standing in for a temperature of 0."""
-    temperature = per_row("temperature", temperature, peak.shape, jnp.float32)
+    return scaled_gaps(logits, peak, inverse_temperature(temperature, peak.shape))
+
+
+def inverse_temperature(temperature: object, rows: tuple[int, ...]) -> Float[Array, "..."]:
+    """`1 / temperature` for each row; 1 where the temperature is 0."""
+    temperature = per_row("temperature", temperature, rows, jnp.float32)
     # The bound keeps the inverse from being flushed to 0, which -inf would turn into NaN.
-    inverse = 1 / jnp.where(temperature > 0, jnp.minimum(temperature, 2.0**120), 1)
+    return 1 / jnp.where(temperature > 0, jnp.minimum(temperature, 2.0**120), 1)
+
+
+def scaled_gaps(
+    logits: Float[Array, "*R n"], peak: Float[Array, "*R"], scale: Float[Array, "*R"]
+) -> Float[Array, "*R n"]:
+    """`(logits - peak) * scale`, where an infinite peak is at no distance from itself."""
     logits, peak = logits.astype(jnp.float32), peak[..., None]
     at_infinite_peak = (logits == peak) & jnp.isinf(peak)
-    return jnp.where(at_infinite_peak, 0, logits - peak) * inverse[..., None]
+    return jnp.where(at_infinite_peak, 0, logits - peak) * scale[..., None]
 
 
 def kept_weights(

@@ -3,10 +3,12 @@
 from collections.abc import Sequence
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
-from jaxtyping import Array, Bool, Int, Shaped
+from jaxtyping import Array, Bool, Float, Int, Shaped
 
 from jaxspec.ops.logits.vocabulary import WHOLE, Vocabulary
+from jaxspec.ops.logits.xla import control
 
 CHUNK = 128
 _PART = 2048  # Of a row, in the first of two steps that sum it.
@@ -52,29 +54,33 @@ def take_chunk(
     return take_chunks(chunks, index[..., None])[..., 0, :]
 
 
+def running_sums(values: Float[Array, "*R n"]) -> Float[Array, "*R n"]:
+    """`cumsum` of short rows. A CPU compiles four kernels for that, and none for a product."""
+    if not control.on_cpu():
+        return jnp.cumsum(values, axis=-1)
+    # Reversed, because weights come in rank order and small terms are best added first.
+    triangle = np.tri(values.shape[-1], dtype=np.float32).T[::-1]
+    return jnp.matmul(values[..., ::-1], triangle, precision=lax.Precision.HIGHEST)
+
+
 def nth_true(
-    flags: Bool[Array, "*R V"], n: Int[Array, "*R"], vocab: Vocabulary
+    flags: Bool[Array, "*R V"], n: Float[Array, "*R"], vocab: Vocabulary
 ) -> Int[Array, "*R"]:
     """The id of each row's `n`-th true flag, counting from 1; past the last id if there is none."""
-    chunks = chunked(flags)
-    counts = chunks.sum(-1, dtype=jnp.int32)
-    if vocab.axis is None:
-        return _nth_true(chunks, counts, n)
-    # For some short shards, XLA's GPU compiler fails as it fuses this sum with the scan below.
-    counts = lax.optimization_barrier(counts)
-    count = counts.sum(-1, dtype=jnp.int32)
-    by_shard = lax.all_gather(count, vocab.axis, axis=count.ndim)
-    earlier = jnp.arange(by_shard.shape[-1]) < lax.axis_index(vocab.axis)
-    left = n - jnp.where(earlier, by_shard, 0).sum(-1, dtype=jnp.int32)
-    found = vocab.start(flags) + _nth_true(chunks, counts, left)
-    return lax.pmin(jnp.where(left <= count, found, vocab.width(flags)), vocab.axis)
+    # Chunks about as wide as they are many keep both of a CPU's running sums short.
+    width = 1 << flags.shape[-1].bit_length() // 2 if control.on_cpu() else CHUNK
+    chunks, missing = chunked(flags.astype(jnp.float32), width=width), vocab.width(flags)
+    counts = chunks.sum(-1)
+    if vocab.axis is not None:
+        # For some short shards, XLA's GPU compiler fails as it fuses this sum with the scan below.
+        counts = lax.optimization_barrier(counts)
+        by_shard = lax.all_gather(counts.sum(-1), vocab.axis, axis=n.ndim)
+        earlier = jnp.arange(by_shard.shape[-1]) < lax.axis_index(vocab.axis)
+        n -= jnp.where(earlier, by_shard, 0).sum(-1)
 
-
-def _nth_true(
-    chunks: Bool[Array, "*R chunks width"], counts: Int[Array, "*R chunks"], n: Int[Array, "*R"]
-) -> Int[Array, "*R"]:
-    passed = jnp.cumsum(counts, -1) < n[..., None]
-    chunk = passed.sum(-1, dtype=jnp.int32)
-    left = n - jnp.where(passed, counts, 0).sum(-1, dtype=jnp.int32)
-    within = jnp.cumsum(take_chunk(chunks, chunk), -1, dtype=jnp.int32) < left[..., None]
-    return chunk * chunks.shape[-1] + within.sum(-1, dtype=jnp.int32)
+    ends, n = running_sums(counts), n[..., None]
+    chunk = jnp.argmax(ends >= n, axis=-1)
+    left = n - jnp.take_along_axis(ends - counts, chunk[..., None], axis=-1, mode="clip")
+    within = jnp.argmax(running_sums(take_chunk(chunks, chunk)) >= left, axis=-1)
+    index = (vocab.start(flags) + chunk * chunks.shape[-1] + within).astype(jnp.int32)
+    return vocab.min(jnp.where(ends[..., -1:] >= n, index[..., None], missing))

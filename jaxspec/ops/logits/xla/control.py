@@ -1,5 +1,11 @@
-"""Branches and loops that leave out the work that no row needs."""
+"""Branches and loops that skip the work that no row needs.
 
+A CPU compiles a kernel for every array that enters a branch or a loop, and those kernels are most
+of its compile time. So it takes long rows one at a time, which needs no gathers or selects.
+"""
+
+import functools
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,8 +21,14 @@ from jaxspec.ops.logits.vocabulary import Vocabulary
 S = TypeVar("S")
 T = TypeVar("T")
 
+_LONG_ROW = 2**14  # From this many tokens on, a row's passes outweigh the cost of starting them.
 _CPU_CACHE_TOKENS = 2**17  # A CPU keeps this many in its cache for all their passes.
-_FEWEST_ROWS, _MOST_GROUPS = 32, 8  # An accelerator pays for each launch.
+_FEWEST_ROWS, _MOST_GROUPS = 32, 8  # An accelerator pays for each launch, so its groups are large.
+
+
+def on_cpu() -> bool:
+    """Whether JAX computes on a CPU by default."""
+    return jax.default_backend() == "cpu"
 
 
 def where_needed(
@@ -27,11 +39,40 @@ def where_needed(
     def mixed() -> T:
         return select(needed, compute(), rest)
 
-    return mixed() if _needs_straight_code(vocab) else lax.cond(needed.any(), mixed, lambda: rest)
+    if _needs_straight_code(vocab):
+        return mixed()
+    return lax.cond(needed.any(), mixed if needed.ndim else compute, lambda: rest)
 
 
-def on_cpu() -> bool:
-    return jax.default_backend() == "cpu"
+def row_by_row(
+    needed: Bool[Array, "*R"],
+    compute: Callable[[S, Array], T],
+    inputs: S,
+    rest: T,
+    vocab: Vocabulary,
+    row_size: int,
+) -> T:
+    """`where_needed` for `compute(inputs, needed)`, to which a CPU gives long rows one by one."""
+    if not _goes_by_row(needed, vocab, row_size):
+        return where_needed(needed, lambda: compute(inputs, needed), rest, vocab)
+    inputs, flags, rest = _flatten((inputs, needed, rest), needed.shape)
+
+    def visit(index: Array, results: T) -> T:
+        def take(values: Array) -> Array:
+            own = lax.dynamic_index_in_dim(values, index, 0, False, allow_negative_indices=False)
+            return lax.optimization_barrier(own)  # Or XLA copies the row again for each use.
+
+        def put(values: Array, own: Array) -> Array:
+            return lax.dynamic_update_index_in_dim(
+                values, own, index, 0, allow_negative_indices=False
+            )
+
+        def run() -> T:
+            return jax.tree.map(put, results, compute(jax.tree.map(take, inputs), take(flags)))
+
+        return lax.cond(flags[index], run, lambda: results)
+
+    return _unflatten(lax.fori_loop(0, needed.size, visit, rest), needed.shape)
 
 
 def in_groups(
@@ -42,16 +83,16 @@ def in_groups(
     vocab: Vocabulary,
     row_size: int,
 ) -> T:
-    """Like `where_needed`, but `compute(inputs, needed)` takes those rows alone, a few at a time.
+    """Like `row_by_row`, but on any device `compute` takes only the needed rows, a few at a time.
 
     On a mesh it takes all rows, since gathering some would move them between devices.
     """
     size = max(needed.size // _MOST_GROUPS, _FEWEST_ROWS)
     size = max(_CPU_CACHE_TOKENS // row_size, 1) if on_cpu() else size
-    rows, count = needed.shape, needed.size
-    if count <= size or vocab.axis is not None:
-        return where_needed(needed, lambda: compute(inputs, needed), rest, vocab)
-    inputs, rest = jax.tree.map(lambda x: x.reshape(count, *x.shape[len(rows) :]), (inputs, rest))
+    count = needed.size
+    if count <= size or vocab.axis is not None or _goes_by_row(needed, vocab, row_size):
+        return row_by_row(needed, compute, inputs, rest, vocab, row_size)
+    inputs, rest = _flatten((inputs, rest), needed.shape)
     (queue,) = jnp.nonzero(needed.ravel(), size=count + -count % size, fill_value=count)
 
     def run_group(group: Array, results: T) -> T:
@@ -60,32 +101,58 @@ def in_groups(
         found = compute(own, picked < count)
         return jax.tree.map(lambda old, new: old.at[picked].set(new, mode="drop"), results, found)
 
-    results = lax.fori_loop(0, -(-needed.sum() // size), run_group, rest)
-    return jax.tree.map(lambda x: x.reshape(*rows, *x.shape[1:]), results)
+    return _unflatten(lax.fori_loop(0, -(-needed.sum() // size), run_group, rest), needed.shape)
 
 
 def repeat(
     step: Callable[[T], T], state: T, goes_on: Callable[[T], Array], most: int, vocab: Vocabulary
 ) -> T:
-    """Takes steps while any row `goes_on`, which is `most` at most. Further ones must be idle."""
+    """Takes steps while any row `goes_on`, and at most `most`. An extra step must change nothing.
+
+    The leaves of `state` have one shape, and 32 bits an entry.
+    """
     if _needs_straight_code(vocab):
         return lax.fori_loop(0, most, lambda _, state: step(state), state, unroll=True)
+    if not on_cpu():  # On a GPU each test of the condition waits for the host, so steps share it.
+        two_steps = functools.partial(lax.fori_loop, 0, 2, lambda _, state: step(state))
+        return lax.while_loop(lambda state: goes_on(state).any(), two_steps, state)
 
-    def two_steps(state: T) -> T:  # On a GPU, each test of the condition waits for the host.
-        return lax.fori_loop(0, 2, lambda _, state: step(state), state)
+    leaves, structure = jax.tree.flatten(state)
 
-    return lax.while_loop(
-        lambda state: goes_on(state).any(), step if on_cpu() else two_steps, state
+    def pack(state: T) -> Array:  # One array, so that one kernel computes it all.
+        return jnp.stack([leaf.view(jnp.uint32) for leaf in jax.tree.leaves(state)])
+
+    def unpack(words: Array) -> T:
+        return structure.unflatten(words[i].view(leaf.dtype) for i, leaf in enumerate(leaves))
+
+    words = lax.while_loop(
+        lambda words: goes_on(unpack(words)).any(),
+        lambda words: pack(step(unpack(words))),
+        pack(state),
     )
+    return unpack(words)
 
 
-def in_turn(
-    stage: Callable[[Array, T], T], state: T, both: Bool[Array, ""], vocab: Vocabulary
+def in_two_stages(
+    stage: Callable[[Array, S, T], T], inputs: S, state: T, both: Bool[Array, ""], vocab: Vocabulary
 ) -> T:
-    """`stage(0, ...)`, then `stage(1, ...)`. The first may be left out unless `both` are needed."""
+    """`stage(0, inputs, state)`, then stage 1. Stage 0 may be skipped unless `both` is true."""
     if _needs_straight_code(vocab):
-        return stage(jnp.int32(1), stage(jnp.int32(0), state))
-    return lax.fori_loop(1 - both.astype(jnp.int32), jnp.int32(2), stage, state)
+        return stage(jnp.int32(1), inputs, stage(jnp.int32(0), inputs, state))
+
+    def run(index: Array, state: T) -> T:
+        if not on_cpu():
+            return stage(index, inputs, state)
+        # Untied from `index`, each value made from `inputs` would leave the loop as its own kernel.
+        tied = jax.tree.map(lambda leaf: lax.optimization_barrier((leaf, index))[0], inputs)
+        return stage(index, tied, state)
+
+    return lax.fori_loop(1 - both.astype(jnp.int32), jnp.int32(2), run, state)
+
+
+def _goes_by_row(needed: Array, vocab: Vocabulary, row_size: int) -> bool:
+    is_batch = needed.ndim > 0 and needed.size > 0
+    return on_cpu() and is_batch and row_size >= _LONG_ROW and vocab.axis is None
 
 
 def _needs_straight_code(vocab: Vocabulary) -> bool:
@@ -96,3 +163,11 @@ def _needs_straight_code(vocab: Vocabulary) -> bool:
     """
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return on_cpu() and not axis_names(vocab.axis).isdisjoint(manual)
+
+
+def _flatten(tree: T, rows: tuple[int, ...]) -> T:
+    return jax.tree.map(lambda x: x.reshape(math.prod(rows), *x.shape[len(rows) :]), tree)
+
+
+def _unflatten(tree: T, rows: tuple[int, ...]) -> T:
+    return jax.tree.map(lambda x: x.reshape(rows + x.shape[1:]), tree)

@@ -11,6 +11,7 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 from jaxspec.core.keys import Role, draw_tag
 from jaxspec.ops.logits.types import Cutoff, Rows, Sample, Seeds, in_prefix
 from jaxspec.ops.logits.weights import kept_weights, logprobs_of
+from jaxspec.ops.logits.xla import control
 from jaxspec.ops.logits.xla.chunks import in_whole_parts, row_sums
 from jaxspec.ops.logits.xla.control import in_groups, where_needed
 from jaxspec.ops.logits.xla.cutoff import cutoff_of
@@ -82,6 +83,10 @@ def _in_nucleus(
 
 def _weigh_above(inputs: tuple[Row, Array, Array, Array], _: Array) -> Bool[Array, "..."]:
     row, tokens, logits, room = inputs
+    if control.on_cpu():  # One kernel to compile, in place of one for each proposal.
+        every, ids = row.logits[..., None, :], row.vocab.ids(row.logits)
+        above = in_prefix(every, ids, logits[..., None], tokens[..., None] - 1)
+        return row.vocab.sum(jnp.where(above, row.weights(row.logits)[..., None, :], 0)) < room
     every = in_whole_parts(row.logits, row.vocab)
     weights, ids = row.weights(every), row.vocab.ids(every)
     proposals = ((logits[..., i, None], tokens[..., i, None]) for i in range(_PROPOSALS))

@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.ops.logits.types import Rows
 from jaxspec.ops.logits.vocabulary import Vocabulary
-from jaxspec.ops.logits.weights import log_weights, valid_params
+from jaxspec.ops.logits.weights import inverse_temperature, scaled_gaps, valid_params
 from jaxspec.ops.logits.xla.chunks import chunk_sums, chunked, take_chunk
 
 # Rounding must not undo a boundary that is met exactly, such as top_p = 0.75 on
@@ -26,7 +26,7 @@ class Prefix(NamedTuple):
     value: Float[Array, "*R"]
     last_id: Int[Array, "*R"]
     mass: Float[Array, "*R"]
-    size: Int[Array, "*R"]
+    size: Int[Array, "*R"] | None
 
 
 @pytree
@@ -50,6 +50,7 @@ class Row:
     total: Float[Array, "*R"]
     ok: Bool[Array, "*R"]
     temperature: Float[Array, "*R"]
+    scale: Float[Array, "*R"]
     top_k: Int[Array, "*R"]
     top_p: Float[Array, "*R"]
     floor: Float[Array, "*R"]
@@ -57,7 +58,7 @@ class Row:
     vocab: Vocabulary = field(metadata={"static": True})
 
     def weights(self, logits: Float[Array, "*R n"]) -> Float[Array, "*R n"]:
-        return jnp.exp(log_weights(logits, self.peak, self.temperature))
+        return jnp.exp(scaled_gaps(logits, self.peak, self.scale))
 
 
 def load(rows: Rows) -> Row:
@@ -66,7 +67,8 @@ def load(rows: Rows) -> Row:
     logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
     maxima = lax.optimization_barrier(chunked(logits, -jnp.inf).max(-1))
     peak = vocab.max(maxima).astype(jnp.float32)
-    masses = chunk_sums(jnp.exp(log_weights(logits, peak, params.temperature)))
+    scale = inverse_temperature(params.temperature, rows.shape)
+    masses = chunk_sums(jnp.exp(scaled_gaps(logits, peak, scale)))
     total = vocab.sum(masses)
     # Some CPU reductions drop NaNs, so the maximum cannot be trusted to carry them.
     ok = valid_params(params) & (peak > -jnp.inf) & ~jnp.isnan(total)
@@ -80,7 +82,7 @@ def load(rows: Rows) -> Row:
     floor = peak + reach
     floor = jnp.where(floor - peak < reach, jnp.nextafter(floor, peak), floor)
     floor = jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))
-    filters = params.temperature, top_k, top_p, floor
+    filters = params.temperature, scale, top_k, top_p, floor
     best = jnp.where(ok, _best(logits, maxima, peak, rows.size, vocab), 0)
     return Row(logits, maxima, masses, peak, best, total, ok, *filters, rows.size, vocab)
 

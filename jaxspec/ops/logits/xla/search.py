@@ -12,20 +12,20 @@ from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxspec.core.jax_utils.rows import select
 from jaxspec.ops.logits.types import in_prefix
+from jaxspec.ops.logits.xla import control
 from jaxspec.ops.logits.xla.chunks import in_whole_parts, nth_true, row_sums
-from jaxspec.ops.logits.xla.control import in_turn, on_cpu, repeat, where_needed
 from jaxspec.ops.logits.xla.row import LOWEST, Prefix, Row
 
 Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
 
 
-class _Last(NamedTuple):
+class _LastKept(NamedTuple):
     value: Float[Array, "*R"]
     last_id: Int[Array, "*R"]
 
-    def or_stricter(self, other: "_Last") -> "_Last":
+    def or_stricter(self, other: "_LastKept") -> "_LastKept":
         longer = in_prefix(other.value, other.last_id, self.value, self.last_id)
-        return _Last(*(jnp.where(longer, *pair) for pair in zip(other, self, strict=True)))
+        return _LastKept(*(jnp.where(longer, *pair) for pair in zip(other, self, strict=True)))
 
 
 class _Range(NamedTuple):
@@ -36,52 +36,59 @@ class _Range(NamedTuple):
     above: Float[Array, "*R"]
 
 
-def search(row: Row, needed: Bool[Array, "*R"]) -> Prefix:
-    """What the filters keep in the `needed` rows."""
-    # What a pass learns. A CPU pays for each comparison, and an accelerator for each read.
-    bits = 1 if on_cpu() else 3
+def search(row: Row, needed: Bool[Array, "*R"], *, counted: bool) -> Prefix:
+    """What the filters keep in the `needed` rows; with its `size` only if `counted`."""
+    # The bits that one pass settles. A CPU pays for each comparison, an accelerator for each read.
+    bits = 1 if control.on_cpu() else 3
     if bits > 1:
         row = replace(row, logits=in_whole_parts(row.logits, row.vocab))
     vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1)
-    lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
-    by_count, by_mass = needed & (row.top_k > 0), needed & (row.top_p < 1)
 
-    def apply(stage: Array, kept: Prefix) -> Prefix:
-        """Top-k, or top-p and min-p. They share one copy of the code, which is slow to compile."""
-        second, last = stage == 1, _Last(kept.value, kept.last_id)
+    def apply_filter(stage: Array, inputs: tuple[Row, Array], kept: Prefix) -> Prefix:
+        """Top-k at stage 0, then top-p and min-p. They share the code, which is slow to compile."""
+        (row, needed), by_mass, last = inputs, stage == 1, _LastKept(kept.value, kept.last_id)
         # Even a whole vocabulary of tokens this light would weigh less than top-p drops.
         light = row.peak + row.temperature * (jnp.log((1 - row.top_p) * kept.mass / row.size) - 0.1)
-        low = jnp.where(second & (light > last.value), light, last.value)
-        target = jnp.where(second, row.top_p * kept.mass, row.top_k.astype(jnp.float32))
-        filtered = jnp.where(second, by_mass, by_count)
+        low = jnp.where(by_mass & (light > last.value), light, last.value)
+        target = jnp.where(by_mass, row.top_p * kept.mass, row.top_k.astype(jnp.float32))
+        filtered = needed & jnp.where(by_mass, row.top_p < 1, row.top_k > 0)
 
         def amounts(logits: Array) -> Array:
-            return jnp.where(second, row.weights(logits), 1)
+            return jnp.where(by_mass, row.weights(logits), 1)
 
-        def stricter() -> _Last:
+        def stricter() -> _LastKept:
             return last.or_stricter(_select(row, filtered, amounts, target, low, bits))
 
-        found = where_needed(filtered, stricter, last, vocab)
-        found = found.or_stricter(_Last(jnp.where(second, row.floor, LOWEST), all_ties))
-        return select(filtered | second, measured(row, *found), kept)
+        if needed.ndim:
+            found = control.where_needed(filtered, stricter, last, vocab)
+        else:  # A single row seldom gets here unfiltered, so a branch is not worth compiling.
+            found = select(filtered, stricter(), last)
+        found = found.or_stricter(_LastKept(jnp.where(by_mass, row.floor, LOWEST), all_ties))
+        return select(filtered | by_mass, measured(row, *found, counted=counted), kept)
 
-    everything = Prefix(lowest, all_ties, row.total, all_ties)
-    return in_turn(apply, everything, by_count.any(), vocab)
+    lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
+    everything = Prefix(lowest, all_ties, row.total, all_ties if counted else None)
+    has_top_k = jnp.any(needed & (row.top_k > 0))
+    return control.in_two_stages(apply_filter, (row, needed), everything, has_top_k, vocab)
 
 
-def measured(row: Row, value: Float[Array, "*R"], last_id: Int[Array, "*R"]) -> Prefix:
-    """The prefix that ends there."""
+def measured(
+    row: Row, value: Float[Array, "*R"], last_id: Int[Array, "*R"], *, counted: bool
+) -> Prefix:
+    """The prefix that ends with the token `last_id`, whose logit is `value`."""
     kept = in_prefix(row.logits, row.vocab.ids(row.logits), value[..., None], last_id[..., None])
     mass = row.vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
-    return Prefix(value, last_id, mass, row.vocab.sum(kept, jnp.int32))
+    return Prefix(value, last_id, mass, row.vocab.sum(kept, jnp.int32) if counted else None)
 
 
 def _select(
     row: Row, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
-) -> _Last:
+) -> _LastKept:
     """The token at which `amounts`, summed in rank order, reach `target`. It is not under `low`."""
     dtype, vocab = row.logits.dtype, row.vocab
-    stored = amounts(row.logits) if on_cpu() else None  # Elsewhere, a second read costs more.
+    stored = (
+        amounts(row.logits) if control.on_cpu() else None
+    )  # Elsewhere, a second read costs more.
 
     def narrow(old: _Range) -> _Range:
         ranks, each = _ranks_to_try(old, bits), amounts(row.logits) if stored is None else stored
@@ -103,12 +110,12 @@ def _select(
         start, jnp.where(needed, _rank_of(row.peak, dtype), start), jnp.zeros_like(target)
     )
     passes = math.ceil(jnp.finfo(dtype).bits / bits)
-    found = repeat(narrow, found, lambda found: found.low < found.high, passes, vocab)
+    found = control.repeat(narrow, found, lambda found: found.low < found.high, passes, vocab)
 
     value = _value_of(found.low[..., None], dtype)
     ties = jnp.clip(jnp.ceil((target - found.above) / amounts(value)[..., 0]), 1, row.size)
-    index = nth_true(row.logits == value, ties.astype(jnp.int32), vocab)
-    return _Last(value[..., 0], jnp.minimum(index, row.size - 1))
+    index = nth_true(row.logits == value, ties, vocab)
+    return _LastKept(value[..., 0], jnp.minimum(index, row.size - 1))
 
 
 def _ranks_to_try(among: _Range, bits: int) -> UInt32[Array, "... n"]:
