@@ -17,7 +17,7 @@ from jax.typing import ArrayLike
 from jaxtyping import Array, Float, PRNGKeyArray, Shaped, UInt32
 
 from jaxspec.core.checks import per_row, require, setting, static_int
-from jaxspec.core.jax_utils.mesh import axis_names, jit_on_mesh, varying_axes
+from jaxspec.core.jax_utils.mesh import axis_names, jit_on_mesh, vary, varying_axes
 from jaxspec.core.types import AnyArray, IntLike, KeyLike, PerRowInt, VocabAxis
 
 REQUEST_TAG = 0x9E3779B9
@@ -109,8 +109,13 @@ def derive(
     # The primitive needs its operands alike in shape, and also in what maps over them.
     zeros = sum(operands) * 0
     alike = [zeros + operand for operand in operands]
-    halves = lax.platform_dependent(*alike, cpu=_unrolled_threefry, default=threefry2x32_p.bind)
+    halves = lax.platform_dependent(*alike, cpu=_unrolled_threefry, default=_threefry)
     return jnp.stack(halves, axis=-1)
+
+
+def _threefry(*operands: Array) -> list[Array]:
+    # Inside `shard_map`, the primitive forgets along which axes its operands vary.
+    return vary(threefry2x32_p.bind(*operands), varying_axes(operands))
 
 
 def _unrolled_threefry(key0: Array, key1: Array, high: Array, low: Array) -> list[Array]:

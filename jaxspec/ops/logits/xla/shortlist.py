@@ -26,9 +26,9 @@ def ranked(
     if not widths:
         # top_k ranks -0.0 below 0.0.
         logits = jnp.where(logits == 0, 0, logits).astype(jnp.float32)
+        values, ids = lax.top_k(logits, min(count, logits.shape[-1]))
         # If a later slice merged with top_k's own, XLA would sort the whole row instead.
-        values, ids = lax.optimization_barrier(lax.top_k(logits, min(count, logits.shape[-1])))
-        return values, ids
+        return lax.optimization_barrier(values), ids
     width, narrower = widths[0], widths[1:]
     if logits.shape[-1] < 2 * count * width:
         return ranked(logits, count, narrower)
