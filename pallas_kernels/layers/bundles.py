@@ -50,10 +50,16 @@ class Bundles(NamedTuple):
         """That of the block with this `index`."""
         bundle, head = divide(index, shape.heads)
         rows, most = self.rows.at[bundle], division.nodes
+        members = [(rows[place], self.lengths[bundle, place]) for place in range(most)]
         nodes = KeysAndValues(own.keys, own.values).at(0)
 
         def fetch(into: Sequence[Panel], step: Step) -> None:
-            row, length = rows[step.path], self.lengths[bundle, step.path]
+            row, length = members[0]
+            for place, member in enumerate(members[1:], 1):
+                row, length = (
+                    jnp.where(step.path == place, *x)
+                    for x in zip(member, (row, length), strict=True)
+                )
 
             def column_at(depth: Array) -> Array:
                 return jnp.where(depth == 0, depth + row, simt.full(depth.shape, -1, jnp.int32))

@@ -49,12 +49,16 @@ class Paths(NamedTuple):
     ) -> Task:
         """That of the block with this `index`."""
         runs = self.runs.shape[1]
-        rest, run = divide(index, runs)
-        (row, head), run = divide(rest, shape.heads), runs - 1 - run  # The longest start first.
+        # A prefill's last runs are its longest, so they start first.
+        rest, head = divide(index, shape.heads)
+        row, run = divide(rest, runs)
+        run = runs - 1 - run
         length = refs.lengths[row] if refs.cache else jnp.int32(0)
         length = length if window else jnp.minimum(length, refs.capacity)
-        nodes = refs.pending and refs.pending.at(row), KeysAndValues(own.keys, own.values).at(row)
-        sources = Sources(*refs.cache_of(row, head), *nodes, length, head, shape.heads, window)
+        made = KeysAndValues(own.keys, own.values)
+        stores = *refs.cache_of(row, head), refs.pending and refs.pending.at(row), made.at(row)
+        all_rows = made if refs.pages and refs.pages.packed else None
+        sources = Sources(*stores, length, head, shape.heads, window, all_rows)
         ends, columns = self.ends.at[row, run], self.columns.at[row]
         first_end = ends[0, 0], ends[0, 1]  # Read ahead, since most runs have no other.
 

@@ -1,7 +1,7 @@
 """Gathers a tile's keys and values by position: from the cache, then from a path of nodes."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import NamedTuple
 
 import jax
@@ -30,13 +30,15 @@ class KeysAndValues(NamedTuple):
 class PageTable:
     pages: Ref  # `[B, W]`, or one row's.
     size: int = field(metadata={"static": True})
+    # Whether each row's nodes are one page and one tile, and the pages after the pool's are those.
+    packed: bool = field(default=False, metadata={"static": True})
 
     @property
     def slots(self) -> int:
         return self.pages.shape[-1] * self.size
 
     def of_row(self, row: Array) -> "PageTable":
-        return PageTable(self.pages.at[row], self.size)
+        return replace(self, pages=self.pages.at[row])
 
     def slots_of(self, positions: Array, length: Array) -> Array:
         """In the pool, for the positions before `length`."""
@@ -82,6 +84,7 @@ class Sources(NamedTuple):
     head: Array
     heads: int
     window: int | None
+    all_rows: KeysAndValues | None = None  # `own` of the whole batch, for packed pages.
 
     def fetch(
         self,
@@ -105,6 +108,12 @@ class Sources(NamedTuple):
                 panel.fetch_run(team, source, first, step)
 
         def from_cache(cache: KeysAndValues) -> None:
+            if (all_rows := self.all_rows) is not None:
+                slot = self._slots(start)
+                row = slot // TILE - cache.keys.shape[0] // TILE
+                pl.when(row < 0)(lambda: copy_run(cache, slot, 1))
+                pl.when(row >= 0)(lambda: copy_run(all_rows.at(row), self.head, self.heads))
+                return None
             if all(
                 size % TILE == 0 for size in (self.window, self.pages and self.pages.size) if size
             ):

@@ -3,6 +3,7 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
@@ -56,8 +57,8 @@ def test_an_experts_gradient_is_summed_over_its_tiles_in_float32(monkeypatch, pl
     rows, ones = np.ones((1023, 1), "bfloat16"), np.ones((1, 1, 1), "bfloat16")
 
     def total(weight):
-        matrices = Matrices(ones, None), lambda x: x, Matrices(weight, None)
-        return in_tiles(rows, np.zeros((1023, 1), np.int32), *matrices).sum()
+        matrices = Matrices(jnp.asarray(ones), None), lambda x: x, Matrices(weight, None)
+        return in_tiles(jnp.asarray(rows), jnp.zeros((1023, 1), int), *matrices).sum()
 
     value, gradient = jax.jit(jax.value_and_grad(total))(ones)
     assert (value, gradient.item()) == (1023, 1024)  # The nearest bfloat16.

@@ -17,8 +17,8 @@ from jaxspec.core.model import Model
 from jaxspec.core.protocols import SupportsPages, implements
 from jaxspec.core.types import AnyArray, Backend
 from jaxspec.models.caches.kv_cache import NOWHERE, KVCache, LayerCache
-from jaxspec.ops.layers.attention import append
-from jaxspec.ops.layers.operands import Pages
+from jaxspec.ops.layers.attention import append, kernel_reads
+from jaxspec.ops.layers.operands import PackedPages, Pages
 from jaxspec.ops.layers.xla.cache import copy_pages
 
 
@@ -31,10 +31,12 @@ class PagedCache(KVCache):
 
     Attributes:
         table: `[B, W]`: each row's pages in order, then -1.
+        packed: Whether the table is one of `PackedPages`.
     """
 
     table: Array
     page_size: int = field(metadata={"static": True})
+    packed: bool = field(default=False, metadata={"static": True})
 
     @staticmethod
     def without_pages(model: Model, page_size: int) -> "PagedCache | None":
@@ -69,6 +71,10 @@ class PagedCache(KVCache):
         """As many as 32-bit offsets can address."""
         return (NOWHERE - 1) // max(map(self._page_entries, self.keys))
 
+    def is_on_kernels(self, backend: Backend) -> bool:
+        """Whether the kernel attends to every layer of it, at a cost that follows the lengths."""
+        return all(kernel_reads(pool, backend) for pool in self.keys)
+
     def grown(self, num_pages: int) -> "PagedCache":
         """The pool with blank pages at its end, up to `num_pages`."""
         slots = (num_pages - self.num_pages) * self.page_size
@@ -87,7 +93,8 @@ class PagedCache(KVCache):
 
     def layer(self, index: int) -> LayerCache:
         """The part that layer `index` attends to: its pool, and the table."""
-        return replace(super().layer(index), pages=Pages(self.table, self.page_size))
+        pages = (PackedPages if self.packed else Pages)(self.table, self.page_size)
+        return replace(super().layer(index), pages=pages)
 
     def _append(
         self,

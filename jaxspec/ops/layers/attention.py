@@ -8,6 +8,7 @@ from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
+from jaxspec.ops.backend import choose_backend
 from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, WindowRule
 from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.shares import Cuts
@@ -27,11 +28,10 @@ def attend(
     operands: Operands, settings: HeadSettings, *, window: WindowRule | None, backend: Backend
 ) -> Attended:
     """Each query's attention to the cache, and to the nodes that its mask shows."""
-    *_, parts, head_dim = operands.groups.shape
+    parts = operands.groups.shape[3]
     pairs = 0 if operands.rotation is None else operands.rotation.cos.shape[-1]
-    needs = product_needs(operands.keys, head_dim) | {
+    needs = _cache_needs(operands.keys) | {
         "at least one node": operands.groups.size > 0,
-        "a head_dim of at most 256": head_dim <= 256,
         "at most 64 queries to a key": parts - 2 <= 64,
         "a rotary width that 16 divides": pairs % 8 == 0,
         "a positive scale": settings.scale > 0,
@@ -51,6 +51,16 @@ def attend(
         cuts=_BY_HEADS,
         derivative=derivative,
     )
+
+
+def kernel_reads(keys: Array, backend: Backend) -> bool:
+    """Whether `backend` means the kernel, for attention to a cache with these keys."""
+    return choose_backend(backend).name == "pallas" and all(_cache_needs(keys).values())
+
+
+def _cache_needs(keys: Array) -> dict[str, bool]:
+    head_dim = keys.shape[-1]
+    return product_needs(keys, head_dim) | {"a head_dim of at most 256": head_dim <= 256}
 
 
 @functools.partial(jit, static_argnames="backend", inline=True)

@@ -66,6 +66,16 @@ class Pages:
     size: int = field(metadata={"static": True})
 
 
+@pytree
+@dataclass(frozen=True)
+class PackedPages(Pages):
+    """For a block whose every row is the next whole page of some sequence.
+
+    One pass can then run several pages of a sequence, though none is in the pool yet: in the table,
+    the pool's number of pages plus `b` stands for the keys and values that row `b` is making.
+    """
+
+
 class Operands(NamedTuple):
     """All that has the batch first. With `pages`, the cache is one row that all rows share."""
 

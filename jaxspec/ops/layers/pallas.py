@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, WindowRule
+from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, PackedPages, WindowRule
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from pallas_kernels.layers import append as cache
 from pallas_kernels.layers import attention, heads, norm
@@ -66,7 +66,8 @@ def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | N
         earlier,
         KeysAndValues(keys, values) if keys.size else None,
         lengths.astype(jnp.int32),
-        pages and PageTable(pages.table.astype(jnp.int32), pages.size),
+        pages
+        and PageTable(pages.table.astype(jnp.int32), pages.size, isinstance(pages, PackedPages)),
         None if sinks is None else sinks.astype(jnp.float32) * (1 / scoring.unit),
     )
     shape = heads.HeadShape(nodes, num_heads, parts - 2, head_dim)

@@ -12,7 +12,7 @@ import pytest
 import jaxspec as js
 from jaxspec.models.caches.window import Window
 from jaxspec.ops.backend import backend_scope
-from jaxspec.ops.layers.operands import HeadSettings, Operands, Pages
+from jaxspec.ops.layers.operands import HeadSettings, Operands, PackedPages, Pages
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
@@ -200,6 +200,28 @@ def test_a_bundle_holds_the_rows_that_share_most_and_the_longest_comes_first():
     ]
     assert bundles.summary[:, 0].tolist() == [3, 1, 1, 1, 0, 0]
     assert bundles.summary[0].tolist() == [3, 3, 201, 203]
+
+
+@pytest.mark.parametrize("chunks", [2, pytest.param(40, marks=pytest.mark.gpu)])
+def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backend, chunks):
+    """One sequence has a page in the pool. Its next pages are the rows, last first."""
+    whole = make_case([64], 64, nodes=64 * chunks, heads=1 if chunks == 2 else 8)
+    ids = whole["block"].tokens
+    whole["block"] = js.Block(ids, ids, jnp.tri(64 * chunks, dtype=bool)[None])
+
+    def as_rows(nodes):
+        return nodes.reshape(chunks, 64, *nodes.shape[2:])[::-1]
+
+    packed = {name: as_rows(whole[name]) for name in ("query", "key", "value")}
+    mask = jnp.tile(jnp.tri(64, dtype=bool), (chunks, 1, 1))
+    table = jnp.tile(jnp.array([0, *range(chunks, 1, -1)]), (chunks, 1))
+    rows = {"lengths": 64 * jnp.arange(chunks, 0, -1), "pages": PackedPages(table, 64)}
+    packed["cache"] = dataclasses.replace(whole["cache"], **rows)
+    packed["block"] = js.Block(as_rows(ids), as_rows(ids), mask)
+    output = attend(packed, backend)
+    assert_close(output, as_rows(reference(whole)))
+    if backend == "pallas":
+        np.testing.assert_array_equal(output, as_rows(attend(whole, backend)))
 
 
 def test_a_logit_cap_bounds_the_scores(backend):

@@ -78,9 +78,12 @@ class _Queries(NamedTuple):
 
 def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
     *_, pending, keys, values, lengths, block, pages = operands
-    if pages is not None:
-        keys, values = (gather_rows(pool, pages, lengths) for pool in (keys, values))
     query, sink_query, key, value = prepare(operands, settings)
+    if pages is not None:
+        keys, values = (
+            gather_rows(keys, pages, lengths, key),
+            gather_rows(values, pages, lengths, value),
+        )
     own = Nodes(key, value, block.positions if window else None)
     queries = _Queries(query, sink_query, block.positions, window, settings)
     chunk = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK

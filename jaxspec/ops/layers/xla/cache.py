@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.types import AnyArray
-from jaxspec.ops.layers.operands import Pages
+from jaxspec.ops.layers.operands import PackedPages, Pages
 
 
 def append(
@@ -29,10 +29,19 @@ def _write(stored: Array, fresh: Array, nodes: Array, slots: Array) -> Array:
 
 
 @jit  # Traced once, not twice a layer.
-def gather_rows(pool: Array, pages: Pages, lengths: Array) -> Array:
-    """`[B, H, W * pages.size, D]`, with zeros past each row's end."""
+def gather_rows(pool: Array, pages: Pages, lengths: Array, fresh: Array) -> Array:
+    """`[B, H, W * pages.size, D]`, with zeros past each row's end.
+
+    Args:
+        fresh: The block's own `[B, N, H, D]`, for `PackedPages`.
+    """
     tiles, index = _tiles(pool, jnp.maximum(pages.table, 0), pages.size)
-    rows = tiles.at[index].get(mode="clip").reshape(*index.shape[:2], -1, tiles.shape[-1])
+    rows = tiles.at[index].get(mode="clip")
+    if isinstance(pages, PackedPages):
+        maker = pages.table - pool.shape[2] // pages.size
+        made = fresh.astype(pool.dtype).at[maker].get(mode="clip").transpose(0, 3, 1, 2, 4)
+        rows = jnp.where((maker >= 0)[:, None, :, None, None], made, rows)
+    rows = rows.reshape(*index.shape[:2], -1, tiles.shape[-1])
     # What another request left past a row's end may be NaN, which no weight of 0 would hide.
     filled = jnp.arange(rows.shape[2]) < lengths[:, None]
     return jnp.where(filled[:, None, :, None], rows, 0)
