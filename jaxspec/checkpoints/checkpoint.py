@@ -123,11 +123,6 @@ class Source:
         )
 
 
-def find_checkpoint(name: PathLike, revision: str | None, patterns: Sequence[str]) -> Path:
-    """The folder `name`, or a folder with the hub model's files that match."""
-    return Source(name, revision).fetch(patterns)
-
-
 def read_json(path: Path) -> JsonObject:
     """The JSON object in a file, in any Unicode encoding."""
     if not path.is_file():

@@ -18,8 +18,7 @@ from jaxspec.checkpoints.checkpoint import (
     read_json,
     reading_config,
 )
-from jaxspec.checkpoints.saving import DRAFTER_SECTION
-from jaxspec.checkpoints.saving import check_replaceable as check_writer
+from jaxspec.checkpoints.saving import DRAFTER_SECTION, check_replaceable
 from jaxspec.checkpoints.settings import Settings, warnings_about
 from jaxspec.checkpoints.tensors import Tensors
 from jaxspec.checkpoints.weights import as_dtype, cast, fill_weights, named_weights
@@ -73,7 +72,7 @@ def write_heads(
     if kind is None:
         raise TypeError(f"heads must be MedusaHeads or a RecurrentHead; got {type(heads).__name__}")
     dtype, folder = as_dtype(dtype), Path(folder).expanduser()
-    check_replaceable(folder)
+    check_replaceable(folder, "save_heads")
     tensors = {name: cast(name, weight, dtype) for name, weight in named_weights(heads).items()}
 
     def describe(weights: Path) -> JsonObject:
@@ -121,11 +120,6 @@ def load_heads(
             f"the sizes in the config are not those of {path.name}: {error}"
         ) from error
     return jax.device_put(heads)
-
-
-def check_replaceable(folder: Path) -> None:
-    """Raises if saving into `folder` would replace a config that `save_heads` did not write."""
-    check_writer(folder, "save_heads")
 
 
 def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:

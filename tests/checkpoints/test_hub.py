@@ -15,6 +15,7 @@ from jaxspec.checkpoints import checkpoint
 from tests.checkpoints.files import EMBEDDING, llama_tensors, write_llama
 from tests.checkpoints.published_drafters import write_eagle
 from tests.models.tiny import random_heads, tiny_model
+from tests.tokenizer_files import byte_level, write
 
 client = pytest.importorskip("huggingface_hub")
 constants = pytest.importorskip("huggingface_hub.constants")
@@ -127,6 +128,17 @@ def test_all_files_come_from_one_commit(hub):
     assert_loads(hub, FIRST)
     assert_loads(hub, SECOND)
     assert client.try_to_load_from_cache(NAME, "config.json").endswith(f"{SECOND}/config.json")
+
+
+def test_a_tokenizer_comes_from_one_commit_and_then_from_the_cache(hub, monkeypatch):
+    pytest.importorskip("transformers")
+    write(hub.root / FIRST, tokenizer=byte_level())
+    write_llama(hub.root / SECOND)
+    hub.heads = [FIRST, SECOND]
+    ids = js.load_tokenizer(NAME).encode("go")
+    hub.answers = 0
+    monkeypatch.setattr(checkpoint, "_SECONDS_BEFORE_CACHE", 0.05)
+    assert js.load_tokenizer(NAME).encode("go") == ids
 
 
 def test_only_a_pattern_with_a_slash_reaches_into_a_folder(hub):

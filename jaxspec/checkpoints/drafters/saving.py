@@ -23,8 +23,7 @@ from jaxspec.checkpoints.drafters.own_format import (
     with_num_heads,
 )
 from jaxspec.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
-from jaxspec.checkpoints.saving import MODEL_LAYOUT
-from jaxspec.checkpoints.saving import check_replaceable as check_writer
+from jaxspec.checkpoints.saving import MODEL_LAYOUT, check_replaceable
 from jaxspec.checkpoints.settings import Settings
 from jaxspec.checkpoints.tensors import HEAD
 from jaxspec.checkpoints.weights import cast, named_weights
@@ -63,7 +62,7 @@ def save_network(
                 "Without it the drafter is saved for load_drafter alone"
             ) from None
         stated, weights = describe_network(network), named_weights(network)
-    check_replaceable(folder)
+    check_replaceable(folder, "save_drafter")
     weights.pop("vocabulary.columns", None)
     tensors = {_VOCABULARY.get(key, key): cast(key, each, dtype) for key, each in weights.items()}
     if (ids := network.vocabulary.ids) is not None:
@@ -71,11 +70,6 @@ def save_network(
         tensors[OFFSETS] = ids - np.arange(len(ids))
         tensors["t2d"] = np.isin(np.arange(network.profile.vocab_size), ids)
     write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: stated | {OWN_SECTION: own})
-
-
-def check_replaceable(folder: Path) -> None:
-    """Raises if saving into `folder` would destroy something that `save_drafter` did not write."""
-    check_writer(folder, "save_drafter")
 
 
 def _padded(network: DraftNetwork) -> EagleNetwork | BlockNetwork:
