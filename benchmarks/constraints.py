@@ -1,7 +1,7 @@
 """What a `Constraint` costs: its automaton, and a round beside one without.
 
-The tokenizer is SmolLM2's. The weights are random, in the shape of its smallest model, whose quick
-rounds hide the least.
+The tokenizer is SmolLM2's. The weights are random, in the shape of its smallest model, because
+the constraint's share of a round is largest there.
 
     python -m benchmarks.constraints [--batches 1 64] [--dtype bfloat16]
 """
@@ -44,7 +44,7 @@ _ROUNDS, _TURNS = 16, 7
 def cost_of_a_round(
     model: js.Model, prompts: list[list[int]], drafter: js.Drafter | None, constraint: js.Constraint
 ) -> float:
-    """As a multiple of a round without the constraint. The two take turns, and so share noise."""
+    """A round's time over that of one without the constraint. The two alternate, to share noise."""
 
     def prepare(processors: list[js.Constraint]) -> Callable[[int], jax.Array]:
         parts: js.PyTree = {"drafter": drafter, "processors": processors}
@@ -57,7 +57,7 @@ def cost_of_a_round(
         return run
 
     def seconds(run: Callable[[int], jax.Array]) -> float:
-        """Less those of a call without rounds, which dispatches and copies the state."""
+        """The time of the rounds, less that of a call that only dispatches and copies the state."""
         return timed(lambda: run(_ROUNDS))[1] - timed(lambda: run(0))[1]
 
     on, off = side_by_side([lambda: prepare([constraint]), lambda: prepare([])])

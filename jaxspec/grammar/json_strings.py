@@ -56,7 +56,7 @@ def _ipv6() -> str:
     return f"({'|'.join(options)})"
 
 
-_PATTERNS = {
+_FORMAT_PATTERNS = {
     "date": _DATE,
     "date-time": f"{_DATE}T{_TIME}{_OFFSET}",
     "date-time-local": f"{_DATE}T{_TIME}",
@@ -76,8 +76,8 @@ _NAME_LIMITS = {
     "hostname": (r"[^.]{1,63}(\.[^.]{1,63}(\..{1,63})?)?", r"[^.]{1,63}(\..{1,63})?"),
 }
 _LONGEST_NAME = 192
-# Counting a URI's characters exactly takes six states each. So from this `maxLength` on, each part
-# has a limit of its own, and those add up to less.
+# Counting a URI's characters exactly takes six states each. So from a `maxLength` of `_LONG_URI`
+# on, each part has a limit of its own, and those limits add up to less.
 _LONG_URI = 1000
 _LONGEST_COUNTED_URI = 512
 
@@ -131,13 +131,13 @@ def _format(name: str, most: int | None) -> Automaton:
     """The strings of a format that have at most `most` characters."""
     if name == "uri":
         return _uri(most)
-    if name not in _PATTERNS:
-        raise ValueError(f"format must be one of {', '.join(_PATTERNS)}, uri; got {name!r}")
+    if name not in _FORMAT_PATTERNS:
+        raise ValueError(f"format must be one of {', '.join(_FORMAT_PATTERNS)}, uri; got {name!r}")
     is_short = most is not None and most < _LONGEST_NAME
     limits = [repeated(ANY_CHARACTER, 0, most)] if is_short else []
     if name in _NAME_LIMITS:
         limits.append(pattern_regex(_NAME_LIMITS[name][is_short]))
-    return intersection(*limits, pattern_regex(_PATTERNS[name]))
+    return intersection(*limits, pattern_regex(_FORMAT_PATTERNS[name]))
 
 
 def _uri(most: int | None) -> Automaton:
@@ -153,11 +153,13 @@ def _uri(most: int | None) -> Automaton:
 
 
 def _uri_by_parts(most: int | None) -> Automaton:
+    """All URIs, or with `most`, those whose parts each keep to their share of it."""
+
     def up_to(count: int) -> str:
         return "*" if most is None else f"{{0,{count}}}"
 
     def text(more: str, blocks: int) -> str:
-        """A block is four characters, or fewer and an escape: six states, and at most six long."""
+        """Counts blocks of four characters, or fewer and a `%XX`. Each is at most six long."""
         plain = f"[{_IN_URI}{more}]"
         return f"({plain}{{4}}|{plain}{{0,3}}{_PERCENT}){up_to(blocks)}{plain}{{0,3}}"
 
@@ -166,7 +168,7 @@ def _uri_by_parts(most: int | None) -> Automaton:
     # A host whose last label is a number must be an IPv4 address.
     name = r"([A-Za-z0-9_-]+\.)*([1-9][0-9]*)?[A-Za-z_][A-Za-z0-9_-]*\.?"
     names = intersection(pattern_regex(name), pattern_regex(f".{up_to(80)}"))
-    host = either([as_graph(names), pattern_regex(rf"{_IPV4}|\[{_PATTERNS['ipv6']}\]")])
+    host = either([as_graph(names), pattern_regex(rf"{_IPV4}|\[{_FORMAT_PATTERNS['ipv6']}\]")])
     user = pattern_regex(f"({text('', 8)}(:{text(':', 12)})?@)?")
     authority = sequence(user, host, pattern_regex(f"(:{_PORT})?"))
 
@@ -175,6 +177,7 @@ def _uri_by_parts(most: int | None) -> Automaton:
         intersection(pattern_regex(f"[A-Za-z][A-Za-z0-9+.-]{up_to(15)}"), complement(web))
     )
     hostless = pattern_regex(f"/?([{_IN_URI}:@?]|{_PERCENT})")
+    # The authority runs from node 1 to 2, the path and query from 3 to 4, the fragment from 5 to 6.
     edges = [
         (0, sequence(either([web, other]), "://"), 1),
         (1, authority, 2),

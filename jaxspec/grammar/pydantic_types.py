@@ -7,7 +7,7 @@ Pydantic's schema for `FileUrl` is any URI, for `NaiveDatetime` one with an offs
 import datetime
 import re
 
-from pydantic.json_schema import GenerateJsonSchema
+from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import core_schema
 
 from jaxspec.core.types import JsonObject, JsonValue
@@ -21,6 +21,11 @@ _NOT_PUNYCODE = r"([^.]{1,3}|[^.]{2}([^.-][^.]|-[^.-])[^.]*)"
 
 class FieldTypeSchemas(GenerateJsonSchema):
     """Pydantic's `schema_generator`, for the values that each field's type validates."""
+
+    @property
+    def mode(self) -> JsonSchemaMode:
+        """The text will be validated, whichever mode the class's config asks for."""
+        return "validation"
 
     def generate_inner(self, schema: JsonValue) -> JsonObject:
         result = super().generate_inner(schema)

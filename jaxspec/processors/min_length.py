@@ -1,4 +1,4 @@
-"""A least number of new tokens."""
+"""A minimum number of new tokens."""
 
 from dataclasses import dataclass, replace
 

@@ -42,6 +42,10 @@ class Open(pydantic.BaseModel, extra="allow", str_strip_whitespace=True):
     name: Annotated[str, Field(min_length=1)]
 
 
+class Price(pydantic.BaseModel, json_schema_mode_override="serialization"):
+    amount: Decimal
+
+
 @dataclasses.dataclass
 class Point:
     x: int
@@ -99,6 +103,7 @@ CASES = {
         Annotated[Cat | Dog, Field(discriminator="kind")],
         [{"kind": "dog", "weight": 0.25}, {}],
     ),
+    "mode": (Price, [{"amount": 1.5}, {"amount": "a"}]),
     "config": (Open, [{"name": "a b", "age": 3}, {"name": " "}]),
 }
 
