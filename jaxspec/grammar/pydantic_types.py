@@ -78,7 +78,10 @@ class FieldTypeSchemas(GenerateJsonSchema):
             whole = digits - places
             patterns.append(rf"^-?[0-9]{{1,{whole}}}(\.|$)" if whole > 0 else r"^-?0\.")
         number = super().decimal_schema(schema)["anyOf"][0] | {PATTERNS: patterns}
-        return {"anyOf": [number, {"type": "string", CONTENTS: number}]}
+        quoted = {"type": "string", CONTENTS: number}
+        if digits is not None and digits == places:  # The float 0.0 is read as a whole digit.
+            number = number | {PATTERNS: [*patterns, "[1-9]"]}
+        return {"anyOf": [number, quoted]}
 
     def json_schema(self, schema: core_schema.JsonSchema) -> JsonObject:
         return {"type": "string", CONTENTS: super().json_schema(schema)["contentSchema"]}

@@ -161,9 +161,9 @@ def test_characters_at_the_edges_of_utf8s_ranges_and_no_invalid_bytes():
 
 def test_pythons_private_parser_is_needed_only_for_a_pattern(monkeypatch):
     monkeypatch.setitem(sys.modules, "re._parser", None)
-    for name in [name for name in sys.modules if name.startswith("jaxspec.grammar")]:
-        monkeypatch.delitem(sys.modules, name)
-    monkeypatch.setattr(js, "grammar", js.grammar)  # The import below replaces it.
+    for name in ("patterns", "json_numbers", "json_strings", "json_schema"):
+        monkeypatch.delitem(sys.modules, f"jaxspec.grammar.{name}")
+        monkeypatch.delattr(js.grammar, name)
     fresh = importlib.import_module("jaxspec.grammar.json_schema")
     with pytest.raises(ImportError, match=r"re\._parser"):
         fresh.search_regex("a")

@@ -70,7 +70,10 @@ CASES = {
         pydantic.condecimal(max_digits=5, decimal_places=2),
         ["999.99", 0.5, "1000", "0.001"],
     ),
-    "share": (pydantic.condecimal(max_digits=2, decimal_places=2), ["0.25", "0.0", "0", "1.5"]),
+    "share": (
+        pydantic.condecimal(max_digits=2, decimal_places=2),
+        ["0.25", "0.0", "0", "1.5", 0.5, 0.0],
+    ),
     "KafkaDsn": (pydantic.KafkaDsn, ["kafka://broker:9092", "kafka:a"]),
     "digits": (pydantic.condecimal(max_digits=3), ["0.123", "12.3", "12.34"]),
     "search": (pydantic.constr(pattern="^[A-Z]", max_length=9), ["Alice", "alice"]),
