@@ -26,7 +26,7 @@ Messages: TypeAlias = Sequence[Mapping[str, JsonValue]]
 _Variables: TypeAlias = Mapping[str, JsonValue]
 
 _PLACEHOLDER = "MARK{}KRAM"
-ANSWER, _QUESTION, _UNKNOWN_TOOL = map(_PLACEHOLDER.format, ("ANSWER", "QUESTION", "TOOL"))
+ANSWER, _QUESTION, _SYSTEM, _UNKNOWN_TOOL = map(_PLACEHOLDER.format, ("ANSWER", "Q", "S", "T"))
 _USER, _ASSISTANT = {"role": "user", "content": _QUESTION}, {"role": "assistant", "content": ANSWER}
 _NO_NEXT_TURN = {"add_generation_prompt": False, "continue_final_message": False}
 _READS_CLOCK = re.compile(r"""strftime_now\(\s*(['"])([^'"]*)\1\s*\)""")
@@ -81,7 +81,9 @@ class ChatTemplate:
         by dropping their reasoning, so the new text need not begin with what the model has seen.
         """
         new = _as_chat(messages)
-        opening = [_USER] if system is None else [{"role": "system", "content": system}, _USER]
+        opening = [_USER]
+        if system is not None and not self._moves_system_message(variables):
+            opening.insert(0, {"role": "system", "content": system})
         # Some templates print a tool's result only beside its call, and close a call differently.
         calls = _calls_answered_by(new, variables.get("tools"))
         calling = {"role": "assistant", "content": "", "tool_calls": calls}
@@ -121,6 +123,13 @@ class ChatTemplate:
         """The special token that ends a conversation's last answer, if there is one."""
         text = self._try([_USER, _ASSISTANT], _NO_NEXT_TURN)
         return self._leading_token(text.partition(ANSWER)[2])
+
+    def _moves_system_message(self, variables: _Variables) -> bool:
+        """Whether the system message is printed in the last user turn, which would repeat it."""
+        text = self._try(
+            [{"role": "system", "content": _SYSTEM}, _USER, _ASSISTANT, _USER], variables
+        )
+        return _SYSTEM in text.partition(ANSWER)[2]
 
     @functools.cached_property
     def _special(self) -> re.Pattern[str]:

@@ -172,6 +172,11 @@ def test_a_system_message_may_change_later_turns(load):
     assert tokenizer.decode(ids) == "\nuser\ngo\nassistant\nquick"
 
 
+def test_a_system_message_that_the_template_moves_is_not_repeated(load):
+    tokenizer = load(CHATML + "{{ messages[0].content if messages[0].role == 'system' }}")
+    assert tokenizer.encode_turn([USER], system="Be brief") == tokenizer.encode_turn([USER])
+
+
 def test_the_date_that_a_template_prints_can_be_fixed(load):
     tokenizer = load("""{{ strftime_now("%d %b") + strftime_now( '/%Y' ) if strftime_now }}""")
     dated = tokenizer.with_date(datetime(2001, 2, 3))
