@@ -22,11 +22,11 @@ _KINDS: dict[type, tuple[tuple[type, ...], type, str]] = {
     bool: ((jnp.bool_,), np.bool_, "booleans"),
 }
 FLOAT_DTYPES = ("float32", "bfloat16", "float16")
-"""Those that logits and weights may have."""
+"""The dtypes that logits and weights may have."""
 
 
 def is_traced(tree: PyTree) -> bool:
-    """Whether a transformation, such as `jit` or `vmap`, is at work on any leaf."""
+    """Whether any leaf is a tracer, as under `jit` or `vmap`."""
     return any(isinstance(leaf, Tracer) for leaf in jax.tree.leaves(tree))
 
 
@@ -140,7 +140,7 @@ def flag(name: str, value: object, hint: str = "") -> bool:
 
 
 def import_extra(module: str, purpose: str, extra: str = "hf") -> ModuleType:
-    """A module of an extra, or an error that says how to get it."""
+    """Imports a module of an optional extra, or raises an error that says how to install it."""
     try:
         return importlib.import_module(module)
     except ImportError as error:

@@ -1,4 +1,4 @@
-"""The drafter protocol: what guesses the next few tokens."""
+"""The drafter protocol, and what a drafter is given. A drafter guesses the next few tokens."""
 
 from dataclasses import dataclass, field
 from typing import Protocol, runtime_checkable

@@ -57,13 +57,14 @@ def key_words(key: KeyLike) -> UInt32[Array, "... 2"]:
 
 
 def _is_raw_key(words: AnyArray) -> bool:
-    """Whether it has the width of the default kind of key."""
+    """Whether `words` is as wide as a raw key of JAX's default kind."""
     return words.shape[-1:] == jax.eval_shape(lambda: jax.random.key_data(jax.random.key(0))).shape
 
 
 @jit_on_mesh(["words"], inline=True)
 def _digest(words: UInt32[Array, "... W"]) -> UInt32[Array, "... 2"]:
-    # Not the key's own generator: under `vmap`, `rbg` draws from the first key alone.
+    """Hashes keys of another width down to two words."""
+    # The key's own generator will not do: under `vmap`, `rbg` draws from the first key alone.
     digest = jnp.zeros(2, jnp.uint32)
     for word in jnp.unstack(words, axis=-1):
         digest = derive(digest, np.uint32(_DIGEST_TAG), word)
@@ -103,10 +104,10 @@ def check_key_in_shards(
 def derive(
     words: UInt32[Array, "... 2"], tag: ArrayLike, counter: ArrayLike
 ) -> UInt32[Array, "... 2"]:
-    """One step of derivation; the arguments broadcast together."""
+    """Hashes `(tag, counter)` under the keys `words`. The arguments broadcast together."""
     high, low = (jnp.asarray(word).astype(jnp.uint32) for word in (tag, counter))
     operands = words[..., 0], words[..., 1], high, low
-    # The primitive needs its operands alike in shape, and also in what maps over them.
+    # The primitive needs its operands to have one shape, and the same mapped axes.
     zeros = sum(operands) * 0
     alike = [zeros + operand for operand in operands]
     halves = lax.platform_dependent(*alike, cpu=_unrolled_threefry, default=_threefry)
@@ -133,7 +134,7 @@ def _unrolled_threefry(key0: Array, key1: Array, high: Array, low: Array) -> lis
 
 
 def request_words(key: KeyLike, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:
-    """The words of `request_keys`."""
+    """The key data of `request_keys`, for rows of any shape."""
     words = key_words(key)
     check_key_shape(words, rows)
     if words.ndim > 1 or not rows:
@@ -142,7 +143,7 @@ def request_words(key: KeyLike, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]
 
 
 def words_by_index(words: UInt32[Array, " 2"], index: ArrayLike) -> UInt32[Array, "... 2"]:
-    """The words of the requests at `index`, from those of the one key that all share."""
+    """The key data of the requests at `index`, derived from one key that they all share."""
     return derive(words, np.uint32(REQUEST_TAG), index)
 
 
@@ -157,6 +158,7 @@ def request_keys(key: KeyLike, batch_size: IntLike) -> Shaped[PRNGKeyArray, " B"
 
 
 def role_tag(role: Role) -> int:
+    """The counter word that names a role, at node 0."""
     return DRAW_TAG | role << _NODE_BITS
 
 

@@ -1,17 +1,17 @@
 """The largest sizes that decoding accepts, and the buckets that lengths are rounded up to."""
 
 MAX_TOKENS = 2**24
-"""In a prompt, and in an output."""
+"""The most tokens in a prompt, and in an output."""
 MAX_ROWS = 2**24
-"""In a batch, samples included."""
+"""The most rows in a batch, samples included."""
 MAX_DEPTH = 256
-"""Of a draft."""
+"""The most drafts along one path."""
 MAX_NODES = 4096
-"""In a draft tree."""
+"""The most nodes in a draft tree."""
 MAX_WORDS = 2**16
-"""In one row's EOS ids, stop words or bad words."""
+"""The most EOS ids, stop words or bad words of one row."""
 MAX_WORD_LENGTH = 1024
-"""Tokens in a stop word or a bad word."""
+"""The most tokens in a stop word or a bad word."""
 
 LONGER_CONTEXT = "If the model can go further, load it with a larger context_length="
 """Ends the error for a sequence that does not fit a model's context."""

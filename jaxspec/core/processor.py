@@ -1,4 +1,7 @@
-"""The processor protocol: what changes logits, or parameters, according to a row's history."""
+"""The processor protocol, and the chain that runs several processors as one.
+
+A processor edits the logits, or the sampling parameters, according to a row's history.
+"""
 
 import contextlib
 from collections.abc import Callable, Sequence
@@ -95,7 +98,7 @@ class ProcessorChain:
     def apply(
         self, state: PyTree, logits: Float[Array, "B V"], params: SamplingParams
     ) -> tuple[Float[Array, "B V"], SamplingParams]:
-        logits, params = self._in_turn(_apply, state, logits, params)
+        logits, params = self._apply_each(_apply, state, logits, params)
         if self._may_unban_eos:
             no_drafts = jnp.zeros((len(logits), 1, 0), jnp.int32)
             logits = self.unban_eos(state, no_drafts, logits[:, None])[:, 0]
@@ -119,7 +122,7 @@ class ProcessorChain:
             return apply_at_nodes(each, own, drafts, logits, params)
 
         params = params.broadcast(logits.shape[:2])
-        logits, params = self._in_turn(at_every_node, state, logits, params)
+        logits, params = self._apply_each(at_every_node, state, logits, params)
         return self.unban_eos(state, drafts, logits) if self._may_unban_eos else logits, params
 
     def amend_drafts(self, state: PyTree, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
@@ -143,7 +146,7 @@ class ProcessorChain:
         others = len(self.processors) > 1  # Only another processor can have banned it.
         return others and any(implements(each, UnbansEos) for each in self.processors)
 
-    def _in_turn(
+    def _apply_each(
         self,
         apply: Callable[[Processor, PyTree, Array, SamplingParams], _Edited],
         state: PyTree,

@@ -1,4 +1,4 @@
-"""Progress bars that keep out of logs, and by default vanish when done."""
+"""Progress bars that stay out of logs, and by default vanish when done."""
 
 from typing import Any
 

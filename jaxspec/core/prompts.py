@@ -71,6 +71,7 @@ def is_padded(prompts: object) -> TypeGuard[tuple[AnyArray, AnyArray]]:
 
 
 def is_matrix(value: object) -> TypeGuard[AnyArray]:
+    """Whether `value` is an array with two axes."""
     return isinstance(value, np.ndarray | jax.Array) and value.ndim == 2
 
 

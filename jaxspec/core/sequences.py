@@ -19,7 +19,7 @@ from jaxspec.core.types import AnyArray, IntLike, PerRowInt, Prompts
 
 T = TypeVar("T")
 
-# What a property makes of the fields. After `jax.device_get` they are NumPy's, and so is that.
+# The result of a property. It is a NumPy array if the fields are, as after `jax.device_get`.
 if TYPE_CHECKING:
     RowArray = Array
 else:
@@ -30,11 +30,11 @@ class FinishReason(enum.IntEnum):
     """Why a row ended."""
 
     RUNNING = 0
-    """It has not."""
+    """It has not ended."""
     EOS = 1
     """It drew one of its EOS ids."""
     STOP_WORD = 2
-    """A stop word or a stop string."""
+    """It completed a stop word or a stop string."""
     LENGTH = 3
     """It reached its `max_new_tokens`."""
     INVALID = 4
@@ -162,7 +162,7 @@ class Sequences:
         return jnp.where(tokens < 0, pad, tokens)
 
     def align(self, values: T) -> T:
-        """Of a causal pass over `history`, `[B, T, ...]`, the entries that predict `tokens`."""
+        """Picks the entries that predict `tokens` from `[B, T, ...]` outputs over `history`."""
         offsets = jnp.arange(self.tokens.shape[1])
         return gather(values, self.prompt_lengths[:, None] - 1 + offsets)
 

@@ -1,4 +1,4 @@
-"""The tokens that end a sequence, and the reason that it ends for."""
+"""The tokens that end a sequence, and the `FinishReason` that they give it."""
 
 from dataclasses import dataclass
 
@@ -25,7 +25,7 @@ class Stop(IdTables):
             the prompt, and stays in the output.
     """
 
-    eos: Array  # None only until the call that takes it: processors get a table.
+    eos: Array  # A call replaces None by the model's ids, so processors always get a table.
     words: Array
 
     def __init__(
@@ -62,7 +62,10 @@ def finish_reasons(
     at_limit: Bool[Array, "B #M"],
     invalid: Bool[Array, "B M"] | bool = False,
 ) -> Int[Array, "B M"]:
-    """The `FinishReason` that each of `tokens` would give its row: the first here that holds."""
+    """The `FinishReason` that each of `tokens` would give its row.
+
+    If several hold, it is the first of `INVALID`, `EOS`, `STOP_WORD` and `LENGTH`.
+    """
     eos = stop.broadcast(len(tokens)).eos
     events = {
         FinishReason.INVALID: invalid,

@@ -109,3 +109,9 @@ def has_children(tree: DraftTree, nodes: Int[Array, "B M"]) -> Bool[Array, "B M"
     """Whether a draft follows each of `nodes`."""
     is_child = (tree.parents[:, None] == nodes[..., None]) & tree.in_use[:, None]
     return jnp.any(is_child, axis=-1) & (nodes >= 0)
+
+
+def check_tree(tree: object) -> None:
+    """Raises TypeError unless the argument `tree` is a `DraftTree`."""
+    if not isinstance(tree, DraftTree):
+        raise TypeError(f"tree must be a DraftTree; got {type(tree).__name__}")

@@ -1,4 +1,4 @@
-"""The verifier protocol: what decides how much of a draft to keep, and its verdict."""
+"""The verifier protocol, and its `Verdict`. A verifier decides how much of a draft to keep."""
 
 from dataclasses import dataclass
 from typing import Protocol

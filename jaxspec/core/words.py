@@ -12,17 +12,19 @@ from jaxspec.core.checks import concrete, require, setting
 from jaxspec.core.limits import MAX_WORD_LENGTH, MAX_WORDS
 from jaxspec.core.types import AnyArray
 
-_LEAST_ROOM = 4
+_MIN_TABLE_SIZE = 4
 
 
 class IdTables:
-    """Marks a pytree whose leaves mean the same with more -1s in front, on any axis but the first.
+    """Marks a pytree whose leaves may be padded in front with -1, on any axis but the first.
 
-    Rows with lists of different sizes can therefore move into one batch.
+    The padding does not change their meaning, so rows with lists of different sizes can join one
+    batch.
     """
 
 
 def is_tables(node: object) -> bool:
+    """Whether `node` is an `IdTables`."""
     return isinstance(node, IdTables)
 
 
@@ -54,7 +56,9 @@ def id_table(name: str, value: object, rank: int) -> AnyArray:
         table = _pad_lists(name, value if depth > rank else [value], rank)
     if rank == 2 and not table.size:
         return table  # No words, so no work.
-    return pad_table(table, [max(_LEAST_ROOM, 1 << (n - 1).bit_length()) for n in table.shape[1:]])
+    return pad_table(
+        table, [max(_MIN_TABLE_SIZE, 1 << (n - 1).bit_length()) for n in table.shape[1:]]
+    )
 
 
 def table_rows(name: str, table: AnyArray, batch_size: int) -> Int[Array, "B ..."]:
@@ -101,6 +105,7 @@ def _nesting(value: object) -> int:
 
 
 def _pad_lists(name: str, rows: Any, rank: int) -> np.ndarray:
+    """The table of ragged lists, given one entry for each row."""
     lists, shape = {(): rows}, [len(rows)]
     for _ in range(rank):
         lists = {(*at, i): item for at, items in lists.items() for i, item in enumerate(items)}

@@ -1,1 +1,1 @@
-"""Ways to guess the next few tokens, one a file."""
+"""The drafters, one method a file. What several of them use is in `shared`."""

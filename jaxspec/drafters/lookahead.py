@@ -9,32 +9,64 @@ from jaxtyping import Array, Bool, Int
 from jaxspec.core.checks import concrete, per_row, require, setting, static_int
 from jaxspec.core.drafter import DraftContext, TargetPass
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.core.jax_utils.rows import gather
+from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
-from jaxspec.drafters.shared.ngram_pool import NgramPool
 from jaxspec.drafters.shared.settings import static
 from jaxspec.speculation.masks import nearest_smaller
-from jaxspec.speculation.merging import merge_prefixes
+from jaxspec.speculation.trees import merge_prefixes
 
 MAX_NGRAM = 32
 # The largest values make a tree just under `MAX_NODES`.
 _RANGES = {"window": (1, 64), "ngram": (1, MAX_NGRAM), "guesses": (0, 64)}
 
 
+class NgramPool(NamedTuple):
+    """A log of each row's n-grams, oldest first, then -1. One that starts with -1 is never found.
+
+    The paper keeps a table of each token's latest `G` continuations. Reading the newest `G`
+    distinct ones from a log gives the same, and no insertion has to wait for another.
+    """
+
+    ngrams: Int[Array, "B S N"]
+    size: Int[Array, " B"]
+
+    @staticmethod
+    def empty(batch_size: int, capacity: int, width: int) -> "NgramPool":
+        """A pool with room for `capacity` insertions of `width` tokens each."""
+        ngrams = jnp.full((batch_size, capacity, width), -1, jnp.int32)
+        return NgramPool(ngrams, jnp.zeros(batch_size, jnp.int32))
+
+    def insert(self, ngrams: Int[Array, "B M N"], count: Int[Array, " B"]) -> "NgramPool":
+        """The pool after each row's first `count` of `ngrams`, in order."""
+        return NgramPool(append(self.ngrams, self.size, ngrams, count), self.size + count)
+
+    def continuations(self, token: Int[Array, " B"], count: int) -> Int[Array, "B G N1"]:
+        """The newest `count` continuations of `token`, oldest first; -1 in front if fewer."""
+        batch_size, capacity, width = self.ngrams.shape
+        found = jnp.full((batch_size, count, width - 1), -1, jnp.int32)
+        candidates = self.ngrams[..., 0] == token[:, None]
+        for slot in reversed(range(count)):
+            newest = jnp.max(jnp.where(candidates, jnp.arange(capacity), -1), axis=1)
+            ngram = jnp.where(newest[:, None] >= 0, gather(self.ngrams, newest), -1)
+            found = found.at[:, slot].set(ngram[:, 1:])
+            candidates &= jnp.any(self.ngrams != ngram[:, None], axis=-1)
+        return found
+
+
 class _LookaheadState(NamedTuple):
-    # Each row's own W, N and G.
+    # Each row's settings. A lane is one of the `window` n-grams that are being worked out.
     lanes: Int[Array, " B"]
     ngram: Int[Array, " B"]
     guesses: Int[Array, " B"]
-    # Each lane of the window holds `filled` tokens: one at first, and N - 1 in the end.
+    # Each lane of the window holds `filled` tokens: one at first, and `ngram - 1` in the end.
     window: Int[Array, "B W C"]
     filled: Int[Array, " B"]
-    # Until then, these keep the lanes at the distance from the root that they will have.
+    # Until the lanes are full, these tokens pad them to their final distance from the root.
     fillers: Int[Array, "B F"]
-    tail: Int[Array, "B C"]
+    tail: Int[Array, "B C"]  # The row's last tokens, with which its next n-grams begin.
     pool: NgramPool
     prompt_lengths: Int[Array, " B"]
 
@@ -111,16 +143,16 @@ class LookaheadDrafter:
             pool=NgramPool.empty(batch_size, room, columns + 1),
             prompt_lengths=sequences.prompt_lengths,
         )
-        return _accept(state, sequences.prompts, sequences.prompt_lengths)
+        return _insert_ngrams(state, sequences.prompts, sequences.prompt_lengths)
 
     def prefill(self, state: _LookaheadState, target: Model, seen: TargetPass) -> _LookaheadState:
         # The pool has had the prompt from the start, so only a later turn's tokens are new.
         is_new = seen.positions[:, 0] + 1 >= state.prompt_lengths
-        return _accept(state, seen.next_tokens, jnp.where(is_new, seen.count, 0))
+        return _insert_ngrams(state, seen.next_tokens, jnp.where(is_new, seen.count, 0))
 
     def propose(self, state: _LookaheadState, context: DraftContext) -> DraftTree:
         guesses = context.amend(state.pool.continuations(context.root, self.max_guesses))
-        root = _Branch(context.root, jnp.zeros_like(context.root), jnp.ones_like(state.lanes, bool))
+        root = _Nodes(context.root, jnp.zeros_like(context.root), jnp.ones_like(state.lanes, bool))
         branches = (root, _fillers(state), _window(state), _guesses(state, guesses))
         tokens, depths, present = (
             jnp.column_stack([part.reshape(len(part), -1) for part in parts])
@@ -157,15 +189,15 @@ class LookaheadDrafter:
             filled=state.filled + (moved & ~full),
             pool=state.pool.insert(ngrams, jnp.where(moved & full, state.lanes, 0)),
         )
-        return _accept(state, seen.next_tokens, seen.count)
+        return _insert_ngrams(state, seen.next_tokens, seen.count)
 
     def _per_row(self, name: str, batch_size: int) -> Int[Array, " B"]:
-        """A traced value out of range is clipped, which costs only acceptance."""
+        """A setting for each row. A traced value out of range is clipped, and stays exact."""
         values = per_row(name, getattr(self, name), (batch_size,), jnp.int32)
         return jnp.clip(values, _RANGES[name][0], getattr(self, f"max_{name}"))
 
 
-class _Branch(NamedTuple):
+class _Nodes(NamedTuple):
     """Nodes listed depth first, so that their depths give their parents."""
 
     tokens: Int[Array, "B ..."]
@@ -173,30 +205,30 @@ class _Branch(NamedTuple):
     present: Bool[Array, "B ..."]
 
 
-def _fillers(state: _LookaheadState) -> _Branch:
+def _fillers(state: _LookaheadState) -> _Nodes:
     slots = jnp.arange(state.fillers.shape[1])
     depths = slots - state.filled[:, None] + 1
-    return _Branch(state.fillers, depths, (depths > 0) & (slots < state.ngram[:, None] - 2))
+    return _Nodes(state.fillers, depths, (depths > 0) & (slots < state.ngram[:, None] - 2))
 
 
-def _window(state: _LookaheadState) -> _Branch:
+def _window(state: _LookaheadState) -> _Nodes:
     lanes, columns = jnp.indices(state.window.shape[1:])
     depths = (state.ngram - 1 - state.filled)[:, None, None] + lanes + columns
     present = (lanes < state.lanes[:, None, None]) & (columns < state.filled[:, None, None])
-    return _Branch(state.window, depths, present & (depths > 0))
+    return _Nodes(state.window, depths, present & (depths > 0))
 
 
-def _guesses(state: _LookaheadState, guesses: Int[Array, "B G C"]) -> _Branch:
+def _guesses(state: _LookaheadState, guesses: Int[Array, "B G C"]) -> _Nodes:
     slots, columns = jnp.indices(guesses.shape[1:])
     wanted = slots >= guesses.shape[1] - state.guesses[:, None, None]
     wanted &= columns < state.ngram[:, None, None] - 1
-    return _Branch(guesses, jnp.broadcast_to(columns + 1, guesses.shape), wanted & (guesses >= 0))
+    return _Nodes(guesses, jnp.broadcast_to(columns + 1, guesses.shape), wanted & (guesses >= 0))
 
 
-def _accept(
+def _insert_ngrams(
     state: _LookaheadState, tokens: Int[Array, "B M"], count: Int[Array, " B"]
 ) -> _LookaheadState:
-    """Inserts the n-gram that ends in each of the first `count` tokens."""
+    """Adds to the pool the n-gram that ends in each of the first `count` of `tokens`."""
     text, before = jnp.column_stack([state.tail, tokens]), state.tail.shape[1]
     offsets, ngram = jnp.arange(before + 1), state.ngram[:, None, None]
     ends = before + jnp.arange(tokens.shape[1])[:, None]
@@ -208,6 +240,7 @@ def _accept(
 def _static_bound(
     name: str, value: int | AnyArray, bound: IntLike | None, low: int, high: int
 ) -> int:
+    """The setting `max_{name}`, checked; by default, the largest of a concrete `value`."""
     if bound is not None:
         high = static_int(f"max_{name}", bound, low, high)
     require(name, value, lambda n: (n >= low) & (n <= high), f"from {low} to {high}")

@@ -16,10 +16,14 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
-from jaxspec.drafters.shared.forced import amended_tree
 from jaxspec.drafters.shared.hidden_states import blank_hidden, last_hidden
-from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
-from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.medusa_tree import (
+    TreeLayout,
+    amended_tree,
+    as_rank_tuples,
+    best_medusa_tree,
+)
+from jaxspec.drafters.shared.sampled import best_tokens
 from jaxspec.drafters.shared.settings import static
 
 if TYPE_CHECKING:
@@ -77,7 +81,7 @@ class MedusaDrafter:
         count = _ALL_NODES if self.active_nodes is None else self.active_nodes
         count = vars(self)["active_nodes"] = setting("active_nodes", count, int)
 
-        def fits(count: np.ndarray) -> np.ndarray:
+        def fits(count: np.ndarray) -> np.ndarray | np.bool_:
             return (count == _ALL_NODES) | (count >= 1) & (count <= size)
 
         require("active_nodes", count, fits, f"from 1 to {size}")
@@ -119,6 +123,7 @@ class MedusaDrafter:
         return self.prefill(state, target, seen)
 
     def _best_tree(self) -> list[tuple[int, ...]]:
+        """The best tree for the node count in `tree`, by the heads' measured accuracy."""
         accuracy = concrete(self.heads.accuracy[...])
         if accuracy is None or not accuracy.any():
             raise ValueError(

@@ -23,7 +23,8 @@ from jaxspec.drafters.shared.settings import HasLength, static
 
 class _DraftModelState(NamedTuple):
     cache: PyTree
-    # The last draft is never run. When it is accepted, the next round runs it beside the root.
+    # The draft model never runs its last draft. If that is accepted, the cache is one token
+    # `behind`, and the next round runs the token `before_root` together with the root.
     behind: Bool[Array, " B"]
     before_root: Int[Array, " B"]
 
@@ -82,7 +83,7 @@ class ModelDrafter(HasLength):
             )
             return pending, self._logits(output, context.target.vocab_size)
 
-        output = self.model.forward(state.cache, self._opening(state, context))
+        output = self.model.forward(state.cache, self._first_block(state, context))
         logits = self._logits(output, context.target.vocab_size)
         pending = jax.tree.map(lambda leaf: _pad_nodes(leaf, len(slots)), output.pending)
         tree, pending = sampled_chain(context, self.length, logits, follow, pending)
@@ -98,24 +99,28 @@ class ModelDrafter(HasLength):
         behind = jnp.where(moved, seen.count > self.length, state.behind)
         return _DraftModelState(cache, behind, _before_root(state, seen))
 
-    def _opening(self, state: _DraftModelState, context: DraftContext) -> Block:
-        """The root, after the token before it, which it sees only if the cache lacks that."""
+    def _first_block(self, state: _DraftModelState, context: DraftContext) -> Block:
+        """A round's first block: the token before the root, then the root.
+
+        The root attends to that token only in the rows whose cache lacks it.
+        """
         positions = context.root_position[:, None] - state.behind[:, None] * jnp.array([1, 0])
         mask = jnp.eye(2, dtype=bool) | (state.behind[:, None, None] & jnp.tri(2, dtype=bool))
         return Block(self._known(context.sequences.last(2)), positions, mask)
 
     def _logits(self, output: ModelOutput, vocab_size: int) -> Float[Array, "B V"]:
-        """Those after the last node, over the target's ids."""
+        """The logits after the last node, cut or padded to the target's vocabulary."""
         logits = self.model.head(output.hidden[:, -1])[:, : min(vocab_size, self.model.vocab_size)]
         missing = vocab_size - logits.shape[1]
         return jnp.pad(logits, ((0, 0), (0, missing)), constant_values=-jnp.inf)
 
     def _known(self, tokens: Int[Array, "B N"]) -> Int[Array, "B N"]:
-        """Ids that the draft model lacks become 0, which costs only acceptance."""
+        """`tokens`, with 0 for the ids that the draft model lacks. That only lowers acceptance."""
         return jnp.where((tokens >= 0) & (tokens < self.model.vocab_size), tokens, 0)
 
 
 def _before_root(state: _DraftModelState, seen: TargetPass) -> Int[Array, " B"]:
+    """The last token that `seen` committed, which precedes the next root."""
     latest = gather(seen.tokens, gather(seen.path, seen.count - 1))
     return jnp.where(seen.count > 0, latest, state.before_root)
 

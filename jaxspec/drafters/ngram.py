@@ -10,8 +10,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.shared.forced import amended_chain
-from jaxspec.drafters.shared.lookup import LONGEST_NGRAM, Lookup, match_lengths
+from jaxspec.drafters.shared.lookup import LONGEST_NGRAM, Lookup, amended_chain, match_lengths
 from jaxspec.drafters.shared.settings import static
 
 
@@ -43,7 +42,7 @@ class NgramDrafter(Lookup):
         matched = jnp.where(positions < end, matched, 0)
         longest = matched.max(axis=1, keepdims=True)
         found = jnp.max(jnp.where(matched == longest, positions, 0), axis=1, keepdims=True)
-        # A copy that catches up with the root goes round again, so a short loop drafts in full.
+        # A copy that reaches the root wraps around, so that a short cycle fills all the drafts.
         sources = found + 1 + jnp.arange(self.length) % jnp.maximum(end - found, 1)
         drafts = jnp.where(longest >= self.min_ngram, gather(history, sources), -1)
         return amended_chain(context, drafts)

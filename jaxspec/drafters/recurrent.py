@@ -17,9 +17,9 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.drafters.shared.hidden_states import blank_hidden, last_hidden
-from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.sampled import best_tokens
 from jaxspec.drafters.shared.settings import HasLength, static
-from jaxspec.speculation.merging import merge_paths
+from jaxspec.speculation.trees import merge_paths
 
 if TYPE_CHECKING:
     from jaxspec.models.drafting.heads import RecurrentHead

@@ -18,11 +18,15 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import IntArrayLike, IntLike
-from jaxspec.drafters.shared.forced import amended_tree
-from jaxspec.drafters.shared.medusa_tree import TreeLayout, as_rank_tuples, best_medusa_tree
-from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.medusa_tree import (
+    TreeLayout,
+    amended_tree,
+    as_rank_tuples,
+    best_medusa_tree,
+)
+from jaxspec.drafters.shared.sampled import best_tokens
 from jaxspec.drafters.shared.settings import static
-from jaxspec.speculation.merging import merge_prefixes
+from jaxspec.speculation.trees import merge_prefixes
 
 # A rough guess at how often each rank is right, which shapes the trees that are given by size.
 _HIT_RATES = (0.5, 0.14, 0.07, 0.04, 0.03, 0.02, 0.015, 0.01)
@@ -126,8 +130,8 @@ class RecyclingDrafter:
         def successors(column: tuple[Array, Array]) -> Array:
             hidden, next_tokens = column
             logits = target.head(hidden)[..., : target.vocab_size]
-            # Answers copy from their prompts, so what really followed goes first. The kernel
-            # would list an infinite logit alone.
+            # Answers copy from their prompts, so the token that really followed is ranked first.
+            # This needs XLA, because the kernel would list only the infinite logit.
             followed = jnp.arange(target.vocab_size) == next_tokens[:, None]
             return best_tokens(jnp.where(followed, jnp.inf, logits), state.shape[-1], "xla")
 
@@ -153,7 +157,7 @@ class RecyclingDrafter:
         nodes = jnp.arange(tree.tokens.shape[1])
         committed = jnp.arange(seen.path.shape[1]) < seen.count[:, None]
         on_path = jnp.any((seen.path[:, None] == nodes[:, None]) & committed[:, None], axis=-1)
-        # A token that really came speaks for itself; failing that, its likeliest node does.
+        # Of several nodes with one token, a committed one wins, and otherwise the first.
         priority = jnp.where(on_path, nodes, -nodes)
         fresh = tree.in_use & (seen.count > 0)[:, None]
         best = best_tokens(seen.logits, state.shape[-1], seen.backend)
@@ -171,7 +175,11 @@ def _store(
     fresh: Bool[Array, "B N"],
     priority: Int[Array, "B N"],
 ) -> Int[Array, "B V R"]:
-    """Writes each token once, since a scatter to one place twice has no set winner on a GPU."""
+    """Writes the `successors` of the `fresh` nodes into the tables, at their `tokens`.
+
+    Only a token's node of highest `priority` is written, because on a GPU a scatter to one place
+    twice has no defined winner.
+    """
     rivals = (tokens[:, None] == tokens[..., None]) & fresh[:, None]
     outranked = jnp.any(rivals & (priority[:, None] > priority[..., None]), axis=-1)
     entries = jnp.where(fresh & ~outranked, tokens, tables.shape[1])

@@ -1,4 +1,4 @@
-"""Drafting by a vote among the places where a row's last tokens have stood before."""
+"""Drafting by a vote among the earlier matches of a row's last tokens."""
 
 from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING
@@ -17,13 +17,19 @@ from jaxspec.core.limits import MAX_DEPTH, MAX_ROWS
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntArrayLike, IntLike
-from jaxspec.drafters.shared.forced import amended_chain
-from jaxspec.drafters.shared.lookup import LONGEST_NGRAM, Lookup, extend_matches, match_lengths
+from jaxspec.drafters.shared.lookup import (
+    LONGEST_NGRAM,
+    Lookup,
+    amended_chain,
+    extend_matches,
+    match_lengths,
+)
 from jaxspec.drafters.shared.settings import static
 
-_LEAST_ROOM = 1024
-_VOTING_RANGE = 4  # A match has 4 times the votes of one a token shorter, down to this many.
-_BALLOT_BOXES = 4096  # Ids this far apart share one, which at worst costs a draft.
+_MIN_ROLLOUT_CAPACITY = 1024
+# Matches up to this much shorter than the longest vote too, with a quarter the weight per token.
+_VOTING_LENGTHS = 4
+_VOTE_BINS = 4096  # Ids this far apart share a bin, which at worst costs a draft.
 
 
 @pytree
@@ -95,7 +101,7 @@ class SuffixDrafter(Lookup):
 def _siblings(
     prompts: Int[Array, "B P"], count: int
 ) -> tuple[Int[Array, "B G"], Bool[Array, "B G"]]:
-    """The next `count` rows with each row's prompt, going round, and which of them exist."""
+    """The next `count` rows that have each row's prompt, cyclically, and which of them exist."""
     weights = np.random.default_rng(0).integers(2**32, size=prompts.shape[1], dtype=np.uint32) | 1
     hashes = jnp.sum((prompts + 1).astype(jnp.uint32) * weights, axis=1, dtype=jnp.uint32)
     order = jnp.argsort(hashes)
@@ -111,18 +117,18 @@ def _siblings(
 def _vote(matched: Int[Array, "B T"], following: Int[Array, "B T"]) -> Int[Array, " B"]:
     """The token with the most votes, the latest on a tie; -1 if there are none."""
     matched = jnp.where(following >= 0, matched, 0)
-    rank = matched - matched.max(axis=1, keepdims=True) + _VOTING_RANGE
+    rank = matched - matched.max(axis=1, keepdims=True) + _VOTING_LENGTHS
     # Integers, so that the order in which a GPU adds them cannot matter.
     votes = jnp.where((matched > 0) & (rank >= 0), 1 << 2 * jnp.maximum(rank, 0), 0)
-    boxes, empty = following % _BALLOT_BOXES, jnp.zeros(_BALLOT_BOXES, votes.dtype)
-    totals = jax.vmap(lambda boxes, votes: empty.at[boxes].add(votes))(boxes, votes)
-    support = jnp.where(votes > 0, gather(totals, boxes), 0)
+    bins, empty = following % _VOTE_BINS, jnp.zeros(_VOTE_BINS, votes.dtype)
+    totals = jax.vmap(lambda bins, votes: empty.at[bins].add(votes))(bins, votes)
+    support = jnp.where(votes > 0, gather(totals, bins), 0)
     winner = support.shape[1] - 1 - jnp.argmax(support[:, ::-1], axis=1)
     return jnp.where(gather(support, winner) > 0, gather(following, winner), -1)
 
 
 def _as_one_row(rollouts: IntArrayLike) -> AnyArray:
-    """The argument `rollouts`, checked, with a -1 after each. Its size is one of a few."""
+    """The argument `rollouts`, checked and joined with a -1 after each, in a bucketed size."""
     if not isinstance(rollouts, list | tuple | np.ndarray | jax.Array):
         raise TypeError(f"rollouts must be lists of ids or an array; got {type(rollouts).__name__}")
     if isinstance(rollouts, list | tuple):
@@ -137,5 +143,5 @@ def _as_one_row(rollouts: IntArrayLike) -> AnyArray:
     text = np.concatenate([np.full(1, -1, np.int32), *ended])
     require("rollouts", text, lambda ids: ids >= -1, "token ids, or -1 as padding")
     text = text[1:][(text[1:] >= 0) | (text[:-1] >= 0)]
-    room = max(_LEAST_ROOM, 1 << (len(text) - 1).bit_length())
+    room = max(_MIN_ROLLOUT_CAPACITY, 1 << (len(text) - 1).bit_length())
     return jnp.asarray(np.pad(text, (0, room - len(text)), constant_values=-1)[None])

@@ -1,4 +1,4 @@
-"""Token sequences that must not occur."""
+"""A processor that bans given sequences of tokens."""
 
 from dataclasses import dataclass, replace
 

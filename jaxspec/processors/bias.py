@@ -1,4 +1,4 @@
-"""A constant added to each token's logit."""
+"""A processor that adds a constant to each token's logit."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field

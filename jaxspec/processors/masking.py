@@ -1,4 +1,4 @@
-"""The edit of logits that several processors make."""
+"""Bans tokens, which several processors do."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int

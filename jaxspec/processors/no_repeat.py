@@ -1,4 +1,4 @@
-"""No n-gram twice."""
+"""A processor that keeps any n-gram from occurring twice."""
 
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -62,7 +62,7 @@ class NoRepeatNgram:
         return flag_unless(state.size >= 0, logits, params)
 
 
-@jit  # Or an eager call would compile its loop anew.
+@jit  # Without it, each eager call would compile the loop again.
 def _start(size: Int[Array, " B"], sequences: Sequences) -> _NoRepeatState:
     history, length = sequences.history(), sequences.prompt_lengths
 
@@ -77,5 +77,6 @@ def _start(size: Int[Array, " B"], sequences: Sequences) -> _NoRepeatState:
 def _extend(
     matched: Int[Array, "B T"], history: Int[Array, "B T"], token: Int[Array, " B"]
 ) -> Int[Array, "B T"]:
+    """Updates `matched` for a sequence that has gained `token`."""
     longer = jnp.where(history == token[:, None], matched + 1, 0)
     return jnp.pad(longer[:, :-1], ((0, 0), (1, 0)))

@@ -20,7 +20,7 @@ from jaxspec.core.types import (
     PerRowBool,
 )
 
-_SPARSE = 8  # A logit that is edited by itself costs as much memory traffic as this many in a row.
+_SCATTER_COST = 8  # Editing one logit alone moves as much memory as editing this many in a row.
 
 
 class _PenaltiesState(NamedTuple):
@@ -29,7 +29,7 @@ class _PenaltiesState(NamedTuple):
     frequency: Float[Array, " B"]
     in_prompt: Bool[Array, "B V"]
     counts: Int[Array, "B V"]
-    # The ids to penalise are among these, which are far fewer than the vocabulary.
+    # Only ids in the history are penalised, and it is often far shorter than the vocabulary.
     history: Int[Array, "B T"]
     length: Int[Array, " B"]
 
@@ -106,11 +106,11 @@ class Penalties:
             return _penalised(state, values, counts + drafted, in_prompt)
 
         tables = state.counts, state.in_prompt
-        if _SPARSE * state.history.shape[1] > vocab_size:
+        if _SCATTER_COST * state.history.shape[1] > vocab_size:
             logits = penalised(logits, jnp.arange(vocab_size), *(each[:, None] for each in tables))
         else:
             history = jnp.broadcast_to(state.history[:, None], (*rows, state.history.shape[1]))
-            # An id that stands twice is written twice, with one value.
+            # An id that occurs twice is written twice, with the same value.
             ids = jnp.concatenate([history, drafts], axis=-1)
             values = jnp.take_along_axis(logits, ids, axis=-1, mode="clip")
             values = penalised(values, ids, *gather(tables, ids))

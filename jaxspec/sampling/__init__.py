@@ -1,4 +1,4 @@
-"""From logits to tokens, masks and probabilities."""
+"""The pure steps of sampling: from logits to tokens, masks and probabilities."""
 
 from jaxspec.ops import Candidates, Sample
 from jaxspec.sampling.distribution import TokenLogprobs, probs, softmax, token_logprobs

@@ -1,4 +1,4 @@
-"""Checks that the steps share."""
+"""Checks the arguments that the sampling and verifying steps share."""
 
 import math
 
@@ -30,7 +30,7 @@ def checked_rows(
     vocab_axis: VocabAxis,
     prefix: str = "",
 ) -> Rows:
-    """The arguments of a step, checked against each other."""
+    """A step's logits and parameters, checked against each other. `prefix` is for errors."""
     logits = as_logits(f"{prefix}logits", logits)
     params = as_params("params", params)
     check_params(params, logits.shape[:-1])
@@ -42,6 +42,7 @@ def checked_rows(
 def checked_vocab_size(
     vocab_size: IntLike | None, logits: Array, vocab_axis: VocabAxis = None
 ) -> int:
+    """The argument `vocab_size`; by default, the width of the logits over all their shards."""
     check_vocab_axis(vocab_axis, logits)
     width = Vocabulary(vocab_axis).width(logits)
     return width if vocab_size is None else static_int("vocab_size", vocab_size, 1, width)
@@ -80,7 +81,7 @@ def row_setting(name: str, value: object, kind: type, rows: tuple[int, ...]) -> 
 def checked_seeds(
     key: KeyLike, position: PerRowInt | None, rows: tuple[int, ...], vocab_axis: VocabAxis
 ) -> Seeds:
-    """Gives every row an address of its own: by its index, its key or its position."""
+    """A step's `key` and `position`, checked so that no two rows draw with the same noise."""
     words = key_words(key)
     check_key_in_shards(words, rows, vocab_axis)
     position = row_setting("position", 0 if position is None else position, int, rows)

@@ -1,4 +1,4 @@
-"""Probabilities and log-probs. These are differentiable in the logits, with the kept set fixed."""
+"""Probabilities and log-probs, which are differentiable in the logits with the kept set fixed."""
 
 from dataclasses import dataclass
 

@@ -1,4 +1,4 @@
-"""Masks the tokens that the filters drop, or lists those that they keep."""
+"""`mask_logits` and its relatives: mask the tokens that the filters drop, or list the kept."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Float
@@ -32,9 +32,11 @@ def mask_logits(
 ) -> Float[Array, "... V"]:
     """The logits with dropped tokens and padding at -inf, and the others unchanged.
 
-    The temperature decides what is kept but is not applied, and top-p is not idempotent: sample
-    the result with `params.without_filters()`. A row with a NaN logit comes back unmasked, and
-    one with an invalid traced parameter as NaN, so that the next step flags it.
+    The temperature decides what is kept, but is not applied. Sample the result with
+    `params.without_filters()`, because top-p would cut it again.
+
+    A row with a NaN logit comes back unmasked, and one with an invalid traced parameter as NaN.
+    Either way the next step flags it.
     """
     return masked(checked_rows(logits, params, vocab_size, backend, vocab_axis))
 
@@ -106,8 +108,8 @@ def keep_tokens(
         logits: `[B, V]`, or any leading shape.
         tokens: `[B, n]` ids, or `[n]` for all rows. A list ends at its first -1, as those of
             `sorted_candidates` do. A traced id outside the vocabulary keeps nothing.
-        count: A scalar or `[B]`; also ends a list, after that many ids. A count of 0 keeps the
-            whole row, as `top_k = 0` does, unless its list holds a -1, which then ends it.
+        count: A scalar or `[B]`: how many ids of each list to use. A count of 0 sets no limit:
+            a list with a -1 still ends there, and one without keeps the whole row.
         vocab_size: The number of real ids, if the logits are padded.
     """
     logits = as_logits("logits", logits)

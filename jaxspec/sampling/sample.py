@@ -1,4 +1,4 @@
-"""Draws one token a row."""
+"""`sample`: draws one token from each row of logits."""
 
 import dataclasses
 

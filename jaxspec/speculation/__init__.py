@@ -1,1 +1,1 @@
-"""Verifiers, which decide how much of a draft to keep, and tools for draft trees."""
+"""The pure steps of speculation, which verify drafts and append them; and tools for trees."""

@@ -1,14 +1,21 @@
-"""Verifies a chain of drafts against the target's logits."""
+"""`accept_drafts`: verifies a chain of drafts against the target's logits.
+
+There are two exact ways. Drafts that were sampled from known logits go through rejection sampling.
+Any other drafts are matched: the target is sampled at each position, and a draft is accepted if it
+is the token drawn.
+"""
 
 import functools
 from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool, Int
 
-from jaxspec.core.checks import as_logits, flag, require, setting
+from jaxspec import ops
+from jaxspec.core.checks import as_logits, flag, per_row, require, setting
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.keys import request_words
 from jaxspec.core.params import SamplingParams, as_params, check_params
 from jaxspec.core.types import (
     Backend,
@@ -23,11 +30,10 @@ from jaxspec.core.types import (
     VocabAxis,
 )
 from jaxspec.core.verifier import Verdict
-from jaxspec.ops import Chain, Rows, Seeds
+from jaxspec.ops import Chain, Cutoff, Rows, Sample, Seeds
+from jaxspec.ops.logits.chain import chain_verdict, walk_chain
 from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
-from jaxspec.speculation.chains import either, judge_chain, only_where
-from jaxspec.speculation.inputs import draft_rows
 
 
 def accept_drafts(
@@ -128,14 +134,100 @@ def _accept_drafts(
     active: PerRowBool | None,
     details: bool,
 ) -> Verdict:
+    """`accept_drafts`, with its arguments already checked."""
     chain = Chain(*drafts)
-    judge = functools.partial(judge_chain, as_block=False, details=details)
-    verdict, cutoff = judge(seeds, chain, target, draft)
+    accept = functools.partial(accept_chain, as_block=False, details=details)
+    verdict, cutoff = accept(seeds, chain, target, draft)
     if by_id is not None and (draft is not None or chain.threshold is not None):
-        matched, _ = judge(seeds, replace(chain, threshold=None), target, None)
-        verdict = either(by_id, matched, verdict)
+        matched, _ = accept(seeds, replace(chain, threshold=None), target, None)
+        verdict = _select_rows(by_id, matched, verdict)
     if details:
         assert cutoff is not None
         scores = logprobs_of(jax.lax.stop_gradient(target), verdict.tokens, cutoff)
         verdict = replace(verdict, **scores)
-    return verdict if active is None else only_where(active, verdict)
+    return verdict if active is None else only_active(active, verdict)
+
+
+def accept_chain(
+    seeds: Seeds, chain: Chain, target: Rows, draft: Rows | None, *, as_block: bool, details: bool
+) -> tuple[Verdict, Cutoff | None]:
+    """Verifies a chain by rejection sampling if it has a `draft` distribution, or else by match.
+
+    With `details`, it also returns the cutoffs of the target's nodes.
+    """
+    # Block verification and a threshold compare probabilities, so they need a draft distribution.
+    if draft is None and (as_block or chain.threshold is not None):
+        draft = one_hot_rows(chain.tokens, target)
+    if draft is not None and chain.tokens.shape[-1]:
+        return ops.verify_chain(target, draft, chain, seeds, as_block=as_block, details=details)
+
+    nodes = jnp.broadcast_to(jnp.arange(target.shape[-1], dtype=jnp.int32), target.shape)
+    tokens = jnp.concatenate([nodes[..., :1], chain.tokens], axis=-1)
+    drawn, agrees, cutoff = match_drafts(seeds, tokens, nodes - 1, nodes, target, details)
+    in_range = (chain.tokens >= 0) & (chain.tokens < target.size)
+    count = per_row("num_drafts", chain.count, target.shape[:-1])
+    node, ok = walk_chain(agrees[..., 1:], in_range, drawn.ok, count)
+    last = jnp.take_along_axis(drawn.tokens, node[..., None], axis=-1)[..., 0]
+    return chain_verdict(chain.tokens, node, last, ok), cutoff
+
+
+def match_drafts(
+    seeds: Seeds,
+    tokens: Int[Array, "*R N"],
+    parents: Int[Array, "*R N"],
+    depths: Int[Array, "*R N"],
+    target: Rows,
+    details: bool,
+) -> tuple[Sample, Bool[Array, "*R N"], Cutoff | None]:
+    """Draws at each node with the key that plain sampling uses at its position.
+
+    Returns the draws, whether each node's token is the one drawn at its parent, and with `details`
+    the cutoffs.
+    """
+    rows = tokens.shape[:-1]
+    positions = per_row("position", seeds.position, rows)[..., None] + depths
+    seeds = Seeds(request_words(seeds.words, rows), positions, by_index=False)
+    drawn, cutoff = ops.draw(target, seeds, details=details)
+    wanted, valid = (
+        jnp.take_along_axis(each, jnp.maximum(parents, 0), axis=-1, mode="clip")
+        for each in (drawn.tokens, drawn.ok)
+    )
+    return drawn, (tokens == wanted) & valid, cutoff
+
+
+def draft_rows(name: str, logits: Array, params: SamplingParams | None, target: Rows) -> Rows:
+    """The draft's distributions at the first few nodes; by default, with the target's params."""
+    if target.vocab_axis is not None and logits.shape[-1] != target.logits.shape[-1]:
+        raise ValueError(
+            f"{name} must be as wide as the target's logits along vocab_axis, "
+            f"{target.logits.shape[-1]} a device; got {logits.shape[-1]}. Pad the narrower with "
+            "-inf before splitting"
+        )
+
+    def of_these_nodes(value: PyTree) -> PyTree:
+        return value[..., : logits.shape[-2]] if jnp.ndim(value) == logits.ndim - 1 else value
+
+    own = jax.tree.map(of_these_nodes, target.params if params is None else params)
+    check_params(own, logits.shape[:-1])
+    return Rows(logits, own, target.vocab.width(logits), target.backend, target.vocab_axis)
+
+
+def one_hot_rows(tokens: Int[Array, "..."], target: Rows) -> Rows:
+    """Distributions with all their mass on `tokens`, for drafts that were not sampled."""
+    is_token = target.vocab.ids(target.logits) == tokens[..., None]
+    logits = jnp.log(is_token.astype(target.logits.dtype))
+    return replace(target, logits=logits, params=SamplingParams(), summary=None)
+
+
+def only_active(active: PerRowBool, verdict: Verdict) -> Verdict:
+    """`verdict`, in which the rows that are not `active` emit nothing and stay `ok`."""
+    nothing, zeros = jnp.full_like(verdict.tokens, -1), jax.tree.map(jnp.zeros_like, verdict)
+    silent = replace(zeros, tokens=nothing, path=nothing, ok=~zeros.ok)
+    return _select_rows(active, verdict, silent)
+
+
+def _select_rows(rows: PerRowBool, chosen: Verdict, other: Verdict) -> Verdict:
+    def choose(first: Array, second: Array) -> Array:
+        return jnp.where(per_row("rows", rows, first.shape), first, second)
+
+    return jax.tree.map(choose, chosen, other)

@@ -1,4 +1,4 @@
-"""Appends a verdict's tokens to their sequences, under the stop rules."""
+"""`forward_tokens`: appends a verdict's tokens to their sequences, under the stop rules."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -26,7 +26,7 @@ S = TypeVar("S", bound=Sequences)
 @pytree
 @dataclass(frozen=True)
 class _Drawn:
-    """What there is to append, whichever form it came in."""
+    """The tokens to append and their log-probs, whichever form they were given in."""
 
     tokens: AnyArray
     ok: AnyArray
@@ -107,6 +107,7 @@ def _is_padded_at_the_end(tokens: np.ndarray) -> np.ndarray:
 
 @jit_on_mesh(["sequences", "drawn"], inline=True)
 def _forward_tokens(sequences: S, drawn: _Drawn, stop: Stop) -> S:
+    """Finds the first token that ends each row, and stores the tokens up to it."""
     tokens = jnp.reshape(drawn.tokens, (len(sequences.tokens), -1))
     stop = stop.broadcast(len(tokens))
     offsets = jnp.arange(tokens.shape[1])
@@ -143,6 +144,7 @@ def _forward_tokens(sequences: S, drawn: _Drawn, stop: Stop) -> S:
 def _ends_a_word(
     sequences: Sequences, tokens: Int[Array, "B K1"], words: Int[Array, "B W L"]
 ) -> Bool[Array, "B K1"]:
+    """Which of `tokens` complete a stop word, which may have begun before them."""
     if not words.size:
         return jnp.zeros(tokens.shape, bool)
     length = words.shape[-1]

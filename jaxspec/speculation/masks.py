@@ -1,4 +1,4 @@
-"""Tree masks in the forms that other attention kernels take and give."""
+"""Tree masks in the forms that other libraries' attention kernels use."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int

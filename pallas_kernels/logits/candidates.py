@@ -20,18 +20,20 @@ from pallas_kernels.simt import Ref
 MAX_LIMIT = 1024
 
 
-class Candidates(NamedTuple):
+class CandidateRefs(NamedTuple):
     probs: Ref
     tokens: Ref
     kept: Ref
     ok: Ref
 
 
-def select_sorted(source: Source, summary: Summary, *, vocab_size: int, limit: int) -> Candidates:
-    """`summary` must have its details."""
+def select_sorted(
+    source: Source, summary: Summary, *, vocab_size: int, limit: int
+) -> CandidateRefs:
+    """The first `limit` kept tokens of each row. `summary` must have its details."""
     rows = source.logits.shape[0]
 
-    def body(place: Place, inputs: tuple[list[Source], Summary], outputs: Candidates) -> None:
+    def body(place: Place, inputs: tuple[list[Source], Summary], outputs: CandidateRefs) -> None:
         row = load_row(place, *inputs, vocab_size, details=True)
         best, kept = _best_kept(place, row, limit)
         place.write(outputs[2:], [kept.size, row.ok])
@@ -46,7 +48,7 @@ def select_sorted(source: Source, summary: Summary, *, vocab_size: int, limit: i
             ):
                 simt.scatter(ref.at[place.row], slots, values, slots < limit)
 
-    outputs = Candidates(
+    outputs = CandidateRefs(
         probs=jax.ShapeDtypeStruct((rows, limit), jnp.float32),
         tokens=jax.ShapeDtypeStruct((rows, limit), jnp.int32),
         kept=jax.ShapeDtypeStruct((rows,), jnp.int32),
@@ -57,9 +59,10 @@ def select_sorted(source: Source, summary: Summary, *, vocab_size: int, limit: i
 
 
 def _best_kept(place: Place, row: Row, limit: int) -> tuple[Kept, Prefix]:
-    """A set that is all listed or has at most `limit` tokens; and all that the filters keep.
+    """A set that holds the `limit` best kept tokens and is easy to sort; and the whole kept set.
 
-    A loop, of two turns at most, so that one copy of the selection's code serves both.
+    The first is all in its shortlist, or has at most `limit` tokens. The loop takes at most two
+    turns, and is there so that both selections share one copy of the code.
     """
 
     def turn(state: tuple[Array, Kept, Prefix]) -> tuple[Array, Kept, Prefix]:

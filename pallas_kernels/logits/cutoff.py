@@ -1,4 +1,4 @@
-"""The kernel that finds every row's cutoff."""
+"""The kernel that finds every row's cutoff: the last token that its filters keep."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,8 +16,10 @@ from pallas_kernels.simt import Ref
 
 
 class Cutoffs(NamedTuple):
-    """One entry a row. Masses are relative to the peak, and 0 if not `ok`. The last three are
-    details."""
+    """One entry a row. Masses are relative to the peak, and are 0 in a row that is not `ok`.
+
+    The last three fields are the details.
+    """
 
     value: Ref
     index: Ref
@@ -51,7 +53,7 @@ def cutoff_values(row: Row, kept: Prefix, details: bool) -> Sequence[Array | Non
 def find_cutoffs(
     sources: Sequence[Source], summary: Summary, *, vocab_size: int, details: bool
 ) -> Cutoffs:
-    """The details need a summary with its own."""
+    """The cutoffs of the rows of all `sources`. For `details`, `summary` must have its own."""
     rows = count_rows(sources)
 
     def body(place: Place, inputs: tuple[Sequence[Source], Summary], outputs: Cutoffs) -> None:

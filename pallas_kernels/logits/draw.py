@@ -1,9 +1,9 @@
-"""The kernel that draws a token a row.
+"""The kernel that draws one token from each row.
 
-Most rows never need their cutoff. A token is proposed with min-p alone applied, and top-p keeps it
+Most rows never need their cutoff. A token is proposed with only min-p applied, and top-p keeps it
 if the mass ranked above it is small enough. The summary usually bounds that mass well enough to
-tell, and otherwise one pass weighs it. Only where proposals keep failing is the kept set found, and
-drawn from. Each way of ending gives a kept token in proportion to its weight, so the mixture does.
+tell; otherwise one pass sums it. Only if proposals keep failing is the kept set found and drawn
+from. Both ways give each kept token in proportion to its weight, so the draw is exact.
 """
 
 import math
@@ -19,7 +19,7 @@ from pallas_kernels.floats import LOG2_E, LOWEST, exponent, from_key, to_key
 from pallas_kernels.launch import Place, cluster_size, launch
 from pallas_kernels.logits.cutoff import Cutoffs, cutoff_values
 from pallas_kernels.logits.kept import Kept, Prefix, find_kept
-from pallas_kernels.logits.noise import Key, Seeds, race, race_speeds, threefry
+from pallas_kernels.logits.noise import Key, SeedRefs, race, race_speeds, threefry
 from pallas_kernels.logits.row import Row, load_row
 from pallas_kernels.logits.shortlist import CAPACITY
 from pallas_kernels.logits.sources import Source
@@ -28,11 +28,11 @@ from pallas_kernels.logits.sweep import sum_chunks
 from pallas_kernels.simt import CHUNK, Ref
 
 _ATTEMPTS = 3
-_LIKELY = 0.75  # Under this top-p, a second proposal is not worth a second pass.
+_RETRY_TOP_P = 0.75  # Under this top-p, a second proposal is not worth a second pass.
 
 
 class Draws(NamedTuple):
-    """One entry a row; the log-probs are details."""
+    """One entry a row. The log-probs are there only with `details`."""
 
     tokens: Ref
     ok: Ref
@@ -42,14 +42,17 @@ class Draws(NamedTuple):
 
 
 def draw(
-    source: Source, summary: Summary, seeds: Seeds, *, tag: int, vocab_size: int, details: bool
+    source: Source, summary: Summary, seeds: SeedRefs, *, tag: int, vocab_size: int, details: bool
 ) -> tuple[Draws, Cutoffs | None]:
-    """A row's key is its request key's hash of `(tag, position)`. The cutoffs are details."""
+    """Draws with the key that hashes `(tag, position)` under each row's request key.
+
+    With `details`, it also returns the cutoffs.
+    """
     rows = source.logits.shape[0]
 
     def body(
         place: Place,
-        inputs: tuple[list[Source], Summary, Seeds],
+        inputs: tuple[list[Source], Summary, SeedRefs],
         outputs: tuple[Draws, Cutoffs | None],
     ) -> None:
         (sources, summary, seeds), (draws, cutoffs) = inputs, outputs
@@ -57,9 +60,9 @@ def draw(
         row = load_row(place, sources, summary, vocab_size, details)
         key = threefry(request, np.uint32(tag), position)
         known = find_kept(place, row) if details else None
-        token, stands = _propose(place, row, key, known and known.whole)
+        token, is_kept = _propose(place, row, key, known and known.whole)
         token = simt.cond(
-            ~stands, lambda: _draw_from(known or find_kept(place, row), row, key), lambda: token
+            ~is_kept, lambda: _draw_from(known or find_kept(place, row), row, key), lambda: token
         )
         place.write(draws, [token, row.ok])
         if known and cutoffs:
@@ -75,7 +78,7 @@ def draw(
 
 
 def _propose(place: Place, row: Row, key: Key, kept: Prefix | None) -> tuple[Array, Array]:
-    """The last proposal, and whether it stands."""
+    """Proposes tokens until the filters keep one. Returns the last, and whether it is kept."""
     greedy = row.top_k == 1
     by_mass = (row.top_p < 1) & ~greedy
 
@@ -94,13 +97,13 @@ def _propose(place: Place, row: Row, key: Key, kept: Prefix | None) -> tuple[Arr
         ids, logits = row.logits.chunk(chunk)
         weights = jnp.where(logits >= row.floor, row.weight(logits), 0.0)
         token = chunk * CHUNK + race(entrants(logits, weights), speeds[1])
-        stands, unsure = simt.cond(
+        is_kept, unsure = simt.cond(
             by_mass,
-            lambda: _judge(place, row, kept, token, ids, logits),
+            lambda: _in_nucleus(place, row, kept, token, ids, logits),
             lambda: (jnp.bool_(True), jnp.bool_(False)),
         )
-        attempt = jnp.where(unsure & (row.top_p < _LIKELY), _ATTEMPTS, attempt + 1)
-        return attempt, jnp.where(row.ok, token, 0), stands
+        attempt = jnp.where(unsure & (row.top_p < _RETRY_TOP_P), _ATTEMPTS, attempt + 1)
+        return attempt, jnp.where(row.ok, token, 0), is_kept
 
     # Top-k would drop too many proposals for this to pay. Blocks after the first take part only
     # where they may have to help with a pass.
@@ -111,10 +114,10 @@ def _propose(place: Place, row: Row, key: Key, kept: Prefix | None) -> tuple[Arr
 
 
 def _min_p_masses(place: Place, row: Row, speeds: Array) -> Array:
-    """Masses that give the same winner as the ones that min-p leaves.
+    """Chunk masses under which the race has the same winner as with min-p applied.
 
-    What it leaves of a chunk lies between the weight of the chunk's best token and its whole mass,
-    so only the few chunks that could win the race need reading.
+    What min-p leaves of a chunk lies between the weight of its best token and its whole mass, so
+    only the few chunks that could win need reading.
     """
     likely = row.maxima >= row.floor
     assured = from_key(jnp.max(to_key(jnp.where(likely, row.weight(row.maxima) * speeds, 0.0))))
@@ -130,7 +133,7 @@ def _min_p_masses(place: Place, row: Row, speeds: Array) -> Array:
     )
 
 
-def _judge(
+def _in_nucleus(
     place: Place, row: Row, kept: Prefix | None, token: Array, ids: Array, logits: Array
 ) -> tuple[Array, Array]:
     """Whether top-p keeps `token`, given its own chunk; and whether the summary left that open."""
@@ -148,7 +151,7 @@ def _judge(
         return jnp.where(chunks < chunk, row.maxima >= logit, later)
 
     if kept is not None:  # The bounds then only end the attempts where they would have ended.
-        unsure = simt.cond(row.top_p < _LIKELY, lambda: bound()[2], lambda: jnp.bool_(False))
+        unsure = simt.cond(row.top_p < _RETRY_TOP_P, lambda: bound()[2], lambda: jnp.bool_(False))
         return kept.holds(logit, token), unsure
     room, sure, unsure = bound()
 
@@ -163,7 +166,7 @@ def _judge(
 
 
 def _draw_from(kept: Kept, row: Row, key: Key) -> Array:
-    """A race among the listed tokens, unless the tallied ones win their race against the list."""
+    """Draws from a kept set. A race between its listed and its tallied tokens picks the part."""
     listed, slots = kept.listed, simt.iota(CHUNK)
 
     def among_listed() -> tuple[Array, Array]:

@@ -18,7 +18,7 @@ from pallas_kernels.simt import Ref
 
 
 def entropies(source: Source, summary: Summary, kept: Prefix, *, vocab_size: int) -> list[Array]:
-    """In nats. `summary` must have its moments, and `kept` an entry for each row."""
+    """Both entropies in nats. `summary` must have its moments, and `kept` an entry a row."""
     rows = source.logits.shape[0]
 
     def body(

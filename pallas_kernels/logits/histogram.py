@@ -22,7 +22,7 @@ from pallas_kernels.simt import Ref
 BIN_BITS = 8
 BINS = 1 << BIN_BITS
 _COPIES = 16  # Of each bin, so that at most two threads of a warp contend, even for equal logits.
-_CROWD = 12
+_CROWD = 12  # With more tokens than this under the cutoff, a chunk is seldom `lone`.
 _ROUNDER = np.float32(1.5 * 2**23)  # Floats this large are integers, and count in their low bits.
 _EXPONENT = 0x7F800000
 _WIDE = 2 << 23  # Keys this far apart differ by a factor of four, or in sign.
@@ -42,15 +42,18 @@ class Bins(NamedTuple):
 
     @staticmethod
     def by_key(top: Array, span: Array, grain: int = 0) -> "Bins":
-        """For keys whose low `grain` bits are 0."""
+        """Bins that are evenly spaced by key, for keys whose low `grain` bits are 0."""
         shift = jnp.maximum(32 - lax.clz(span).astype(jnp.int32) - BIN_BITS, grain)
         return Bins(top, span, shift.astype(jnp.uint32), jnp.float32(0))
 
     def by_value(self) -> "Bins":
-        """If that is worth it, even bins for the same logits and a few lower ones."""
+        """Bins that are evenly spaced by value, if the range is wide enough to gain from that.
+
+        They cover the same logits and a few lower ones.
+        """
         ends = from_key(self.top), from_key(self.top - self.span.astype(jnp.int32))
         largest = jnp.maximum(*(to_key(jnp.abs(end)) for end in ends))
-        # With this, all sums have one exponent, so they differ from it by an exact float.
+        # With this offset all sums have one exponent, so subtracting it again is exact.
         offset = 6 * from_key(largest & _EXPONENT)
         high, low = (to_key(simt.add_down(end, offset)) for end in ends)
         even = Bins.by_key(high, (high - low).astype(jnp.uint32))._replace(offset=offset)
@@ -65,7 +68,7 @@ class Bins(NamedTuple):
 
 
 def count_bins(place: Place, row: Row, bins: Bins) -> Array:
-    """Only for bins without an offset."""
+    """The number of tokens in each bin. The bins must have no offset."""
 
     def fill(table: Ref) -> None:
         def visit(_: Array, tile: Array) -> None:
@@ -77,8 +80,11 @@ def count_bins(place: Place, row: Row, bins: Bins) -> Array:
 
 
 def weigh_bins(place: Place, row: Row, bins: Bins) -> Array:
-    """Weights are in fixed point, in two limbs; all that is rounded off is under 2**-20 of the
-    row's mass at the largest vocabulary, and 2**-26 of it at 131,072 tokens."""
+    """The mass in each bin.
+
+    Weights are summed in fixed point, in two limbs. Rounding loses under 2**-20 of the row's mass
+    at the largest vocabulary, and 2**-26 of it at 131,072 tokens.
+    """
     unit, lowest = 2.0**30 / row.total, bins.lowest(jnp.int32(BINS - 1))
     fine = 2.0 ** min(30 - (row.logits.size - 1).bit_length(), 14)  # So that no sum overflows.
 
@@ -113,6 +119,7 @@ def weigh_bins(place: Place, row: Row, bins: Bins) -> Array:
 
 
 def _slots(bins: Bins, values: Array) -> Array:
+    """The place in the table of each value's bin."""
     depth, lanes = (bins.top - to_key(values)).astype(jnp.uint32), simt.lanes(values.shape)
     slots = (depth >> bins.shift).astype(jnp.int32) * _COPIES + (lanes & (_COPIES - 1))
     # Other tokens go to spare slots, since an atomic under a condition costs a branch.

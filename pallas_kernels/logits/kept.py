@@ -13,9 +13,8 @@ from jax import Array, lax
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
 from pallas_kernels.launch import Place
-from pallas_kernels.logits.floor import fewest_above, first_floor
 from pallas_kernels.logits.row import Row
-from pallas_kernels.logits.selection import Last, select_last
+from pallas_kernels.logits.selection import LastKept, fewest_above, first_floor, select_last
 from pallas_kernels.logits.shortlist import CAPACITY, Shortlist, shortlist
 from pallas_kernels.logits.sweep import sum_chunks
 from pallas_kernels.simt import CHUNK
@@ -25,8 +24,10 @@ _LIKELY_TO_FIT = CAPACITY * 4 // 5
 
 
 class Prefix(NamedTuple):
-    """The tokens above `value`, and those equal to it up to `last_id`. In an unfiltered row,
-    their `size` needs its details."""
+    """The first tokens in rank order: those above `value`, and its ties up to `last_id`.
+
+    In an unfiltered row, `size` is right only if the row was loaded with its details.
+    """
 
     value: Array
     last_id: Array
@@ -42,12 +43,16 @@ class Prefix(NamedTuple):
         return simt.greater(logits, self.value) + simt.equal(logits, self.value) * early
 
     def chunks(self, maxima: Array) -> Array:
-        """Which chunks hold any of them."""
+        """Which chunks hold any token of the prefix."""
         return self.holds(maxima, simt.iota(maxima.size) * CHUNK)
 
 
 class Kept(NamedTuple):
-    """The `whole` set is the `tallied` tokens, whose `masses` are by chunk, then the `listed`."""
+    """A kept set in two parts, which together are the `whole`.
+
+    The `tallied` tokens rank first, and are known only by their `masses` in each chunk. The
+    `listed` ones follow, each with its id.
+    """
 
     whole: Prefix
     tallied: Prefix
@@ -56,7 +61,10 @@ class Kept(NamedTuple):
 
 
 class _Band(NamedTuple):
-    """The `tallied` tokens are kept. The others down to `low` lie in the chunks marked `open`."""
+    """A search part way: the `tallied` tokens are kept, and those down to `low` may be.
+
+    The undecided tokens lie in the chunks marked `open`.
+    """
 
     tallied: Prefix
     masses: Array
@@ -65,18 +73,20 @@ class _Band(NamedTuple):
 
 
 def everything(row: Row) -> Kept:
+    """The kept set of a row without filters."""
     count = jnp.int32(0) if row.finite is None else row.finite
     whole = Prefix(jnp.float32(LOWEST), jnp.int32(row.logits.size - 1), row.total, count)
     return Kept(whole, whole, row.masses, Shortlist.empty())
 
 
 def nothing(row: Row) -> Kept:
+    """An empty kept set."""
     none = Prefix(jnp.float32(jnp.inf), jnp.int32(-1), jnp.float32(0), jnp.int32(0))
     return Kept(none, none, simt.full(row.masses.shape, 0, jnp.float32), Shortlist.empty())
 
 
 def find_kept(place: Place, row: Row) -> Kept:
-    """Every block of the cluster must call this, and each gets the whole result."""
+    """The row's kept set. Every block of the cluster must call this, and each gets all of it."""
     greedy = row.top_k == 1
     filtered = (row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST)
     kept = simt.cond(row.ok & ~filtered, lambda: everything(row), lambda: nothing(row))
@@ -85,6 +95,7 @@ def find_kept(place: Place, row: Row) -> Kept:
 
 
 def _best_alone(row: Row) -> Kept:
+    """The kept set of a greedy row."""
     chunks = simt.iota(row.maxima.size)
     ids, logits = row.logits.chunk(jnp.min(jnp.where(row.maxima == row.peak, chunks, chunks.size)))
     best = jnp.min(jnp.where(logits == row.peak, ids, row.logits.size))
@@ -94,7 +105,10 @@ def _best_alone(row: Row) -> Kept:
 
 
 def _search(place: Place, row: Row) -> Kept:
-    """A loop, of two turns at most, so that one copy of the shortlist's code serves both ways."""
+    """The kept set of a filtered row: by a shortlist alone, or after histograms have narrowed it.
+
+    The loop takes at most two turns, and is there so that both ways share the shortlist's code.
+    """
     floor, none = first_floor(row), nothing(row)
     above_floor = _Band(none.tallied, none.masses, floor, (row.maxima >= floor).astype(jnp.int32))
 
@@ -125,7 +139,7 @@ def _search(place: Place, row: Row) -> Kept:
 
 
 def _cut(row: Row, kept: Kept) -> Kept:
-    """Adds the listed tokens that pass the filters. Under two, nothing was tallied."""
+    """Adds the listed tokens that pass the filters. Under two filters, no token is tallied."""
     tallied, listed, ranks = kept.tallied, kept.listed, simt.iota(CAPACITY)
     room = jnp.minimum(listed.size, jnp.where(row.top_k > 0, row.top_k - tallied.size, CAPACITY))
     weights = jnp.where(ranks < room, row.weight(listed.logits), 0.0)
@@ -145,7 +159,9 @@ def _cut(row: Row, kept: Kept) -> Kept:
     return kept._replace(whole=whole, listed=listed._replace(size=count))
 
 
-def _tally(place: Place, row: Row, last: Last) -> _Band:
+def _tally(place: Place, row: Row, last: LastKept) -> _Band:
+    """Adds up, by chunk, the mass and the number of the tokens that `last` surely keeps."""
+
     def terms(logits: Array) -> tuple[Array, Array]:
         above, below = simt.greater(logits, last.value), simt.greater(last.low, logits)
         return above * row.weight(logits), above * ((1 << _TIE_BITS) - 1) + (1 - below)

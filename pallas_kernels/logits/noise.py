@@ -1,4 +1,8 @@
-"""Threefry-2x32 (Salmon et al., 2011), and the exponential races that turn it into draws."""
+"""Threefry-2x32 (Salmon et al., 2011), and draws from its bits by exponential races.
+
+In a race each entry gets a random speed, and the largest weight times speed wins. That is the
+Gumbel-max trick without the logarithms.
+"""
 
 import dataclasses
 
@@ -20,7 +24,7 @@ _PARITY = np.uint32(0x1BD11BDA)
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
-class Seeds:
+class SeedRefs:
     """Keys `uint32[n, 2]` and positions `int32[m]`, where `n` and `m` divide the number of rows.
 
     With a `request_tag`, there is one key, and a row's own is its hash of `(request_tag, row)`.
@@ -40,7 +44,7 @@ class Seeds:
 
 
 def threefry(key: Key, high: ArrayLike, low: ArrayLike) -> Key:
-    """The same hash as JAX's own keys use."""
+    """The hash that JAX's own keys use."""
     schedule = (key[0], key[1], key[0] ^ key[1] ^ _PARITY)
     left = jnp.asarray(high).astype(jnp.uint32) + schedule[0]
     right = jnp.asarray(low).astype(jnp.uint32) + schedule[1]
@@ -72,7 +76,7 @@ def race_speeds(key: Key, attempt: ArrayLike, chunks: int) -> list[Array]:
 
 
 def race(weights: Array, speeds: Array) -> Array:
-    """An index in proportion to `weights`: the first with the best score, or 0 if all are 0."""
+    """Draws an index in proportion to `weights`: the first with the best score; 0 if all are 0."""
     # Floats of one sign order as their bits do, and a warp reduces integers in one instruction.
     scores = jnp.where(weights > 0, lax.bitcast_convert_type(weights * speeds, jnp.int32), -1)
     return jnp.min(jnp.where(scores == jnp.max(scores), simt.iota(weights.size), weights.size))
@@ -81,7 +85,7 @@ def race(weights: Array, speeds: Array) -> Array:
 def _speed(bits: Array) -> Array:
     # An unlikely entry wins by a tiny time, and near 0 this uniform keeps all 32 bits.
     uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, 1 - 2.0**-24)
-    series = uniform  # Of -log(1 - u), where the hardware's log has too few digits.
+    series = uniform  # The series of -log(1 - u), for where the hardware's log is too coarse.
     for power in (7, 6, 5, 4, 3, 2):
         series = uniform * (1 + series * ((power - 1) / power))
     root = lax.rsqrt(jnp.where(uniform < 0.125, series, -lax.log(1 - uniform)))

@@ -1,4 +1,4 @@
-"""The target's and the draft's distributions at a node, and what one leaves of the other."""
+"""The target's distribution `p` and the draft's `q` at a node, and their residual."""
 
 import dataclasses
 from collections.abc import Callable, Sequence
@@ -19,15 +19,18 @@ from pallas_kernels.logits.sources import Logits, row_of
 from pallas_kernels.logits.sweep import sum_chunks
 from pallas_kernels.simt import CHUNK, Ref
 
-# Where nothing is left of `p - q`, this much of `p` is; it is too little to win otherwise.
+# The share of `p` that a residual always holds. It is too small to matter unless `p - q` is empty.
 _LEAST_RESIDUAL = 2.0**-60
 
 
 @jax.tree_util.register_dataclass
 @dataclasses.dataclass(frozen=True)
 class Side:
-    """The target's or the draft's `[rows, nodes, width]` logits, of which `size` are real. Their
-    cutoffs and chunks' maxima start at the entry `first`, with `strides` for a row and a node."""
+    """One side of a verification: the target's or the draft's `[rows, nodes, width]` logits.
+
+    The first `size` ids are real. In `cutoffs` and `maxima`, this side starts at the entry `first`,
+    and `strides` lead to the next row and the next node.
+    """
 
     logits: Ref
     cutoffs: Cutoffs
@@ -39,32 +42,33 @@ class Side:
     def score(self, place: Place, nodes: Array, tokens: Array) -> tuple[Array, Array]:
         """The probability of each token at its node, and whether that node's row is valid."""
         _, length, width = self.logits.shape
-        odds = self._odds(place, nodes)
+        normaliser = self._normaliser(place, nodes)
         known = (nodes < length) & (tokens >= 0) & (tokens < self.size)
         logits = simt.gather(self.logits.at[place.row], nodes * width + tokens, known, -jnp.inf)
-        return odds.of(logits.astype(jnp.float32), tokens), odds.kept.mass > 0
+        return normaliser.of(logits.astype(jnp.float32), tokens), normaliser.kept.mass > 0
 
     def at(self, place: Place, node: Array, factor: Array | float = 1.0) -> "Distribution":
         """One node's probabilities, times `factor`."""
-        odds, node = self._odds(place, node), jnp.minimum(node, self.logits.shape[1] - 1)
+        normaliser = self._normaliser(place, node)
+        node = jnp.minimum(node, self.logits.shape[1] - 1)
         return Distribution(
             Logits(self.logits.at[place.row, node], self.size),
             row_of(self.maxima, self._entries(place, node)),
-            odds._replace(factor=odds.factor * factor),
+            normaliser._replace(factor=normaliser.factor * factor),
         )
 
     def _entries(self, place: Place, nodes: Array) -> Array:
         nodes = jnp.minimum(nodes, self.logits.shape[1] - 1)
         return self.first + place.row * self.strides[0] + nodes * self.strides[1]
 
-    def _odds(self, place: Place, nodes: Array) -> "_Odds":
+    def _normaliser(self, place: Place, nodes: Array) -> "_Normaliser":
         entries = self._entries(place, nodes)
         value, index, peak, mass, scale = (simt.gather(ref, entries) for ref in self.cutoffs[:5])
         kept = Prefix(value, index, mass, jnp.int32(0))
-        return _Odds(kept, peak, scale, jnp.where(mass > 0, 1 / mass, 0.0))
+        return _Normaliser(kept, peak, scale, jnp.where(mass > 0, 1 / mass, 0.0))
 
 
-class _Odds(NamedTuple):
+class _Normaliser(NamedTuple):
     """What turns logits into probabilities at some nodes: scalars, or one node to a thread."""
 
     kept: Prefix
@@ -77,17 +81,19 @@ class _Odds(NamedTuple):
 
 
 class Distribution(NamedTuple):
+    """The filtered distribution at one node."""
+
     logits: Logits
     maxima: Ref
-    odds: _Odds
+    normaliser: _Normaliser
 
     def chunks(self) -> Array:
         """Which chunks have any mass."""
-        return self.odds.kept.chunks(load_chunks(self.maxima, -jnp.inf))
+        return self.normaliser.kept.chunks(load_chunks(self.maxima, -jnp.inf))
 
 
 def left_over(p: Array, q: Array, spared: Array | float = 1.0) -> Array:
-    """`max(p - q, 0)` where `spared` is 1."""
+    """`max(p - q, 0)` where `spared` is 1, but never less than a tiny share of `p`."""
     return jnp.maximum((p - q) * spared, p * _LEAST_RESIDUAL)
 
 
@@ -99,7 +105,7 @@ class Residual(NamedTuple):
     spared: Callable[[Array], Array | float] = lambda _: 1.0
 
     def masses(self, place: Place) -> Array:
-        """By chunk."""
+        """The residual's mass in each chunk."""
 
         def terms(chunks: Array, *tiles: Array) -> list[Array]:
             return [self._weights(simt.token_ids(chunks), *tiles)]
@@ -107,10 +113,13 @@ class Residual(NamedTuple):
         return sum_chunks(place, [self.p.logits, self.q.logits], self.p.chunks(), terms)[0]
 
     def draw(self, masses: Array, key: Key) -> Array:
+        """Draws a token from the residual, given its `masses`."""
         speeds = race_speeds(key, 0, masses.size)
         chunk = race(masses, speeds[0])
         ids, logits = self.p.logits.chunk(chunk)
         return chunk * CHUNK + race(self._weights(ids, logits, self.q.logits.at(ids)), speeds[1])
 
     def _weights(self, ids: Array, target: Array, draft: Array) -> Array:
-        return left_over(self.p.odds.of(target, ids), self.q.odds.of(draft, ids), self.spared(ids))
+        return left_over(
+            self.p.normaliser.of(target, ids), self.q.normaliser.of(draft, ids), self.spared(ids)
+        )

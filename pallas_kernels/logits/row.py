@@ -21,7 +21,7 @@ MARGIN = 2.0**-12  # Far more than rounding can add to a sum of weights, or take
 
 
 class Row(NamedTuple):
-    """Vectors have an entry a chunk. Masses are sums of weights, and the peak weighs 1."""
+    """A row and its filters. Vectors have an entry for each chunk, and the best token weighs 1."""
 
     logits: Logits
     summary: Summary
@@ -33,16 +33,16 @@ class Row(NamedTuple):
     scale: Array
     ok: Array
     top_k: Array  # 0 if off, and 1 for every kind of greedy row.
-    top_p: Array  # Less its slack; 1 if off.
+    top_p: Array  # Reduced by SLACK; 1 if off.
     floor: Array  # The lowest logit that min-p keeps; LOWEST if off.
-    raw_total: Array | None = None  # At temperature 1. This and the next are details.
-    finite: Array | None = None  # How many logits are above -inf.
+    raw_total: Array | None = None  # The total at temperature 1. Only with details.
+    finite: Array | None = None  # How many logits are above -inf. Likewise.
 
     def weight(self, logits: Array) -> Array:
         return weight(logits, self.peak, self.scale)
 
     def lone(self, floor: Array) -> Array:
-        """The chunks too light for a second token at `floor`. Their maximum stands for them."""
+        """The chunks too light to hold a second token at `floor`, which so need not be read."""
         return self.masses < (self.weight(self.maxima) + self.weight(floor)) * (1 - MARGIN)
 
 
@@ -55,12 +55,12 @@ def load_chunks(ref: Ref, fill: float = 0.0) -> Array:
 def load_row(
     place: Place, sources: Sequence[Source], summary: Summary, size: int, details: bool = False
 ) -> Row:
-    """The block's own."""
+    """The row that this block works on."""
     return read_row(*locate(sources, place.row, size), summary_of([summary], place.row), details)
 
 
 def read_row(logits: Logits, filters: Filters, summary: Summary, details: bool = False) -> Row:
-    """An invalid row is made greedy, so that all later work on it is short and in bounds."""
+    """Builds a `Row`. An invalid one is made greedy, so that later work is short and in bounds."""
     temperature, top_k, top_p, min_p = filters
     # All loads come first, so that they are waited for together.
     maxima, sums = load_chunks(summary.maxima, -jnp.inf), load_chunks(summary.sums)

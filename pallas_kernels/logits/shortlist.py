@@ -12,7 +12,7 @@ from pallas_kernels.logits.sources import Logits
 from pallas_kernels.logits.sweep import sweep
 from pallas_kernels.simt import Ref
 
-CAPACITY = 256  # Of the lists that finish the search for a cutoff.
+CAPACITY = 256  # The most tokens in a list that ends the search for a cutoff.
 _UNROLL = 8
 
 

@@ -13,14 +13,14 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, cluster_size, launch
-from pallas_kernels.logits.noise import Seeds, node_key, uniform
+from pallas_kernels.logits.noise import SeedRefs, node_key, uniform
 from pallas_kernels.logits.residual import Distribution, Residual, Side, left_over
 from pallas_kernels.logits.sweep import sum_chunks
 from pallas_kernels.simt import Ref
 
 
-class Tree(NamedTuple):
-    """`[rows, N]` each. A node that is not to be tested has the parent -1."""
+class TreeRefs(NamedTuple):
+    """Each node's token and parent, `[rows, N]`. A node not to be tested has the parent -1."""
 
     tokens: Ref
     parents: Ref
@@ -28,35 +28,37 @@ class Tree(NamedTuple):
 
 class _Walk(NamedTuple):
     node: Array
-    child: Array  # The next to test.
-    rejections: Array  # Among the node's children so far.
-    multiple: Array  # The `c`.
+    child: Array  # The next child to test.
+    rejections: Array  # How many of the node's children have failed.
+    multiple: Array  # The `c` of the residual `max(p - c * q, 0)`.
     p_left: Array
     q_left: Array
     ok: Array
 
 
 def walk_tree(
-    target: Side, draft: Side, tree: Tree, seeds: Seeds, *, tags: tuple[int, int]
+    target: Side, draft: Side, tree: TreeRefs, seeds: SeedRefs, *, tags: tuple[int, int]
 ) -> list[Array]:
-    """Each row's last node, the token after it, and whether the row is sound."""
+    """Each row's last node, the token after it, and whether the row is valid."""
     rows, size = tree.tokens.shape
     drafted = draft.logits.shape[1]  # Later nodes have no distribution.
 
-    def body(place: Place, inputs: tuple[Side, Side, Tree, Seeds], outputs: list[Ref]) -> None:
+    def body(
+        place: Place, inputs: tuple[Side, Side, TreeRefs, SeedRefs], outputs: list[Ref]
+    ) -> None:
         target, draft, tree, seeds = inputs
         nodes, address = simt.iota(simt.padded(size)), seeds.address(place)
         tokens, parents = (simt.gather(ref.at[place.row], nodes, nodes < size, -1) for ref in tree)
-        bars = uniform(node_key(address, tags[0], nodes))
+        uniforms = uniform(node_key(address, tags[0], nodes))
         p, _ = target.score(place, jnp.maximum(parents, 0), tokens)
         q, draft_ok = draft.score(place, jnp.maximum(parents, 0), tokens)
-        sound = (draft_ok | (parents >= drafted)) & (tokens >= 0) & (tokens < target.size)
+        valid = (draft_ok | (parents >= drafted)) & (tokens >= 0) & (tokens < target.size)
 
         def next_child(node: Array, after: Array) -> Array:
             return jnp.min(jnp.where((parents == node) & (nodes > after), nodes, size))
 
         def arrive(node: Array) -> _Walk:
-            ok, one = target.at(place, node).odds.kept.mass > 0, jnp.float32(1)
+            ok, one = target.at(place, node).normaliser.kept.mass > 0, jnp.float32(1)
             return _Walk(node, next_child(node, node), jnp.int32(0), 0 * one, one, one, ok)
 
         def run(rejected: Ref) -> list[Array]:
@@ -87,15 +89,17 @@ def walk_tree(
                 return walk._replace(p_left=left[0], q_left=left[1])
 
             def test(walk: _Walk) -> _Walk:
-                token, bar, its_p, its_q = (simt.pick(x, walk.child) for x in (tokens, bars, p, q))
+                token, draw, its_p, its_q = (
+                    simt.pick(x, walk.child) for x in (tokens, uniforms, p, q)
+                )
                 earlier = (parents == walk.node) & (nodes < walk.child) & (tokens == token)
                 fresh = jnp.max(jnp.where(earlier, 1, 0)) == 0
-                ok = simt.pick(sound.astype(jnp.int32), walk.child) == 1
+                ok = simt.pick(valid.astype(jnp.int32), walk.child) == 1
                 # A token that `q` has no mass for, such as a repeat, counts as chosen outright.
                 sampled = fresh & (its_q > 0)
                 offered = jnp.where(sampled, its_q / walk.q_left, 1.0)
                 wanted = left_over(its_p, walk.multiple * its_q) / walk.p_left
-                passes = ok & fresh & (bar * offered < wanted)
+                passes = ok & fresh & (draw * offered < wanted)
                 after = simt.cond(~passes, lambda: reject(walk, token, sampled), lambda: walk)
                 return simt.cond(passes, lambda: arrive(walk.child), lambda: after._replace(ok=ok))
 
@@ -119,7 +123,7 @@ def _what_is_left(place: Place, residual: Residual, q: Distribution) -> tuple[Ar
 
     def terms(chunks: Array, tile: Array) -> list[Array]:
         ids = simt.token_ids(chunks)
-        return [q.odds.of(tile, ids) * residual.spared(ids)]
+        return [q.normaliser.of(tile, ids) * residual.spared(ids)]
 
     (q_left,) = sum_chunks(place, [q.logits], q.chunks(), terms)
     return jnp.sum(residual.masses(place)), jnp.sum(q_left)

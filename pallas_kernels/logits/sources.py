@@ -12,7 +12,7 @@ from pallas_kernels.simt import CHUNK, Ref
 
 
 class Filters(NamedTuple):
-    """Vectors whose length divides the number of rows; each entry serves a run of rows."""
+    """The sampling parameters. Each vector's length divides the rows, a run to each entry."""
 
     temperature: Ref
     top_k: Ref
@@ -47,7 +47,7 @@ def count_rows(sources: Sequence[Source]) -> int:
 
 
 def row_of(parts: Sequence[Ref], row: Array) -> Ref:
-    """A row of matrices of one width and dtype, whose rows count on from one to the next."""
+    """One row of several matrices of one width and dtype, as if they were concatenated."""
     if len(parts) == 1:
         return parts[0].at[row]
     refs, index = [], jnp.int32(-1)

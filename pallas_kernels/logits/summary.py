@@ -31,7 +31,7 @@ class Summary(NamedTuple):
 def summarise(
     sources: Sequence[Source], *, vocab_size: int, details: bool, moments: bool = False
 ) -> Summary:
-    """The moments come with the details only."""
+    """Summarises the rows of all `sources`. `moments` needs `details`."""
 
     def visit(sources: Sequence[Source], row: Array, read: Read) -> None:
         read(*locate(sources, row, vocab_size))
@@ -43,7 +43,7 @@ def summarise(
 def summarise_some(
     visit: Callable[[T, Array, Read], None], inputs: T, rows: int, vocab_size: int, fields: int
 ) -> Summary:
-    """The first `fields`, by one block for each tile of each row.
+    """The first `fields` of the summary, with one block for each tile of each row.
 
     `visit(inputs, row, read)` calls `read` on that row's logits, or leaves its summary unwritten.
     """
@@ -59,7 +59,7 @@ def summarise_some(
 
 
 def summary_of(parts: Sequence[Summary], row: Array) -> Summary:
-    """Inside a kernel: one row's. The rows count on from one part to the next."""
+    """Inside a kernel: one row's summary, as if the `parts` were concatenated."""
     fields = zip(*parts, strict=True)
     return Summary(*(None if refs[0] is None else row_of(refs, row) for refs in fields))
 

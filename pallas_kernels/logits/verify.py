@@ -9,22 +9,28 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, cluster_size, launch
-from pallas_kernels.logits.noise import Key, Seeds, node_key, uniform
+from pallas_kernels.logits.noise import Key, SeedRefs, node_key, uniform
 from pallas_kernels.logits.residual import Residual, Side
 from pallas_kernels.simt import Ref
 
 
-class Chain(NamedTuple):
-    """`[rows, K]` draft ids, how many are in use, what stands in for the uniform draw, and how many
-    are known to pass, whose nodes need no cutoffs."""
+class ChainRefs(NamedTuple):
+    """A chain of drafts for each row.
+
+    Attributes:
+        tokens: `[rows, K]` ids.
+        count: How many are in use.
+        threshold: If given, stands in for the uniform draw.
+        passed: If given, how many drafts are known to pass. Their nodes need no cutoffs.
+    """
 
     tokens: Ref
     count: Ref
     threshold: Ref = None
     passed: Ref = None
 
-    def bars(self, place: Place, address: tuple[Key, Array], tag: int, nodes: Array) -> Array:
-        """A draft passes if `bar * q < p`."""
+    def uniforms(self, place: Place, address: tuple[Key, Array], tag: int, nodes: Array) -> Array:
+        """The acceptance draws at `nodes`. A draft passes if `draw * q < p`."""
         if self.threshold is None:
             return uniform(node_key(address, tag, nodes))
         return place.read(self.threshold)
@@ -38,29 +44,37 @@ class Verdicts(NamedTuple):
 
 
 def verify(
-    target: Side, draft: Side, chain: Chain, seeds: Seeds, *, tags: tuple[int, int], as_block: bool
+    target: Side,
+    draft: Side,
+    chain: ChainRefs,
+    seeds: SeedRefs,
+    *,
+    tags: tuple[int, int],
+    as_block: bool,
 ) -> Verdicts:
-    """`tags` name the acceptance and the residual draws at node 0; later nodes count on."""
+    """Verifies each row's chain. `tags` name the acceptance and residual draws at node 0."""
     rows, length = chain.tokens.shape
 
-    def body(place: Place, inputs: tuple[Side, Side, Chain, Seeds], outputs: Verdicts) -> None:
+    def body(
+        place: Place, inputs: tuple[Side, Side, ChainRefs, SeedRefs], outputs: Verdicts
+    ) -> None:
         target, draft, chain, seeds = inputs
         slots, count = simt.iota(simt.padded(length + 1)), place.read(chain.count)
         tokens = simt.gather(chain.tokens.at[place.row], slots, slots < length, -1)
         address = seeds.address(place)
-        bars = chain.bars(place, address, tags[0], slots)
+        uniforms = chain.uniforms(place, address, tags[0], slots)
 
         p, target_ok = target.score(place, slots, tokens)
         q, draft_ok = draft.score(place, slots, tokens)
-        draft_ok &= (tokens >= 0) & (tokens < target.size) & (bars >= 0) & (bars <= 1)
-        sound = target_ok & (draft_ok | (slots >= count)) & (count >= 0) & (count <= length)
-        goes_on = sound & (slots < count)
+        draft_ok &= (tokens >= 0) & (tokens < target.size) & (uniforms >= 0) & (uniforms <= 1)
+        valid = target_ok & (draft_ok | (slots >= count)) & (count >= 0) & (count <= length)
+        goes_on = valid & (slots < count)
         if not as_block:
-            goes_on &= bars * q < p
+            goes_on &= uniforms * q < p
         if chain.passed is not None:
             goes_on |= slots < place.read(chain.passed)
-        # One minimum finds both where the row stops and whether that node is sound.
-        stop = jnp.min(jnp.where(~goes_on, 2 * slots + jnp.where(sound, 1, 0), 2 * length + 1))
+        # One minimum finds both where the row stops and whether that node is valid.
+        stop = jnp.min(jnp.where(~goes_on, 2 * slots + jnp.where(valid, 1, 0), 2 * length + 1))
         end, ok = stop >> 1, (stop & 1) == 1
 
         def residual(node: Array, weight: Array | float) -> Residual:
@@ -69,7 +83,9 @@ def verify(
             return Residual(target.at(place, node, weight), draft.at(place, node, factor))
 
         if as_block:
-            node, weight, masses = _last_to_pass(place, residual, _weights(p, q, end), bars, end)
+            node, weight, masses = _last_to_pass(
+                place, residual, _weights(p, q, end), uniforms, end
+            )
             rest, ok = residual(node, weight), ok | (node < end)
         else:
             node, rest = end, residual(end, 1.0)
@@ -104,7 +120,7 @@ def _last_to_pass(
     place: Place,
     residual: Callable[[Array, Array], Residual],
     weights: Array,
-    bars: Array,
+    uniforms: Array,
     end: Array,
 ) -> tuple[Array, Array, Array]:
     """Block verification's node, its weight, and its residual's masses.
@@ -114,11 +130,11 @@ def _last_to_pass(
     slots = simt.iota(weights.size)
 
     def test(state: tuple[Array, Array, Array, Array]) -> tuple[Array, Array, Array, Array]:
-        node = jnp.max(jnp.where((bars < weights) & (slots < state[0]), slots, 0))
+        node = jnp.max(jnp.where((uniforms < weights) & (slots < state[0]), slots, 0))
         weight = simt.pick(weights, node)
         masses = residual(node, weight).masses(place)
         surplus = jnp.sum(masses)
-        passes = simt.pick(bars, node) * (surplus + 1 - weight) < surplus
+        passes = simt.pick(uniforms, node) * (surplus + 1 - weight) < surplus
         return node, weight, masses, passes | (node == end) | (weight == 1)
 
     blank = simt.full(residual(end, jnp.float32(1)).p.chunks().shape, 0, jnp.float32)

@@ -1,7 +1,7 @@
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.sampled import best_tokens
 from tests import oracle
 
 

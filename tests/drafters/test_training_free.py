@@ -9,7 +9,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec.core.processor import as_processors
-from jaxspec.drafters.shared.ngram_pool import NgramPool
+from jaxspec.drafters.lookahead import NgramPool
 from tests.tables import random_model, table_model
 
 pytestmark = pytest.mark.quick

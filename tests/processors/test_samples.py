@@ -6,14 +6,17 @@ from typing import Any
 import chex
 import jax
 import jax.numpy as jnp
+import numpy as np
 import pytest
 
 import jaxspec as js
 from jaxspec.core.processor import init_samples
+from tests.tables import random_model
 
 VOCAB, PROMPTS = 5, [[1, 2], [3]]
 SAMPLES = [prompt for prompt in PROMPTS for _ in range(3)]
 KEYS = js.request_keys(jax.random.key(0), len(SAMPLES))
+MODEL = random_model(3)
 
 
 @jax.tree_util.register_dataclass
@@ -85,3 +88,33 @@ def test_a_processor_that_takes_keys_is_refused_without_them():
     assert not js.ProcessorChain((js.ProcessorChain((Noise(KEYS[0]),)),)).takes_keys
     with pytest.raises(ValueError, match="init takes keys, but these rows have none"):
         when_replayed(KeyedNoise(), None)
+
+
+def test_score_replays_the_noise_of_samples_in_any_order_and_of_later_turns():
+    def error(output, processors):
+        return abs(js.score(MODEL, output, processors=processors).logprobs - output.logprobs).max()
+
+    def rollouts(*processors):
+        options = {"max_new_tokens": 3, "processors": processors}
+        state = js.init(KEYS[0], MODEL, PROMPTS, num_samples=4, logprobs=True, **options)
+        state = js.extend(
+            js.decode(state, MODEL, processors=processors), MODEL, [[1]] * 8, **options
+        )
+        return js.decode(state, MODEL, processors=processors).output
+
+    unkeyed = Noise(KEYS[1])
+    output = rollouts(unkeyed)
+    assert type(output) is js.Generation
+    assert error(output, [unkeyed]) < 1e-5 < error(output, [Noise(KEYS[2])])
+    reversed_rows = jax.tree.map(lambda leaf: np.asarray(leaf)[::-1], rollouts(KeyedNoise()))
+    assert error(reversed_rows, [KeyedNoise()]) < 1e-5
+
+
+def test_a_schedulers_samples_have_the_keys_that_generate_gives_them():
+    call = KEYS[0], MODEL, PROMPTS
+    options = {"max_new_tokens": 3, "num_samples": 4, "processors": [KeyedNoise()]}
+    completions = sorted(js.generate_many(*call, **options), key=lambda c: (c.index, c.sample))
+    stacked = jax.tree.map(lambda *rows: np.concatenate(rows), *(c.output for c in completions))
+    wanted = js.generate(*call, **options)
+    assert stacked.to_lists() == wanted.to_lists()
+    assert np.all(stacked.request_keys == wanted.request_keys)

@@ -1,4 +1,4 @@
-"""Lets a large pytree pass to `jit` many times, and be taken apart only once."""
+"""Lets a large pytree be passed to `jit` many times, and be flattened only once."""
 
 from collections.abc import Iterable
 
@@ -27,6 +27,7 @@ class Flattened:
 
 
 def flattened(tree: PyTree) -> PyTree:
+    """`tree` as a `Flattened`, unless it is one."""
     return tree if isinstance(tree, Flattened) else Flattened(tree)
 
 

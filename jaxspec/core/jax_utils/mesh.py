@@ -1,7 +1,7 @@
 """Lets code that was written for one device run on a mesh, whatever the types of its axes.
 
-XLA partitions it along automatic axes. Explicit axes are made automatic for the length of a call.
-Along manual axes it runs as it is, on each device's share.
+Along automatic axes, XLA partitions the code. Explicit axes are made automatic for the length of a
+call. Along manual axes, the code runs as it is on each device's shard.
 """
 
 import functools
@@ -121,7 +121,10 @@ def vary_alike(tree: T, apart_from: VocabAxis = None) -> T:
 
 
 def _remade_if_empty(leaf: object) -> object:
-    """XLA crashes if `shard_map` closes over an empty array, such as no stop words, and uses it."""
+    """A new copy of an empty array, such as a table of no stop words.
+
+    XLA crashes if `shard_map` closes over an empty array and uses it.
+    """
     return jnp.zeros_like(leaf) if isinstance(leaf, jax.Array) and not leaf.size else leaf
 
 

@@ -1,4 +1,4 @@
-"""Keeps the library's code the same under the global switches that users may turn in JAX."""
+"""Makes the library behave the same under JAX's global modes: strict promotion and no `jit`."""
 
 import functools
 import inspect
@@ -30,7 +30,7 @@ def standard_promotion(function: Callable[P, T]) -> Callable[P, T]:
 
 
 class JitOptions(TypedDict, total=False):
-    """Those of `jax.jit` that the library uses."""
+    """The options of `jax.jit` that the library uses."""
 
     static_argnames: str | tuple[str, ...]
     donate_argnames: str | tuple[str, ...]
@@ -39,7 +39,7 @@ class JitOptions(TypedDict, total=False):
 
 
 def jit(function: Callable[P, T], **options: Unpack[JitOptions]) -> Callable[P, T]:
-    """`jax.jit` under standard promotion. With `jax.disable_jit` too, `function` gets arrays."""
+    """`jax.jit` under standard promotion. `function` gets arrays even under `jax.disable_jit`."""
     names = list(inspect.signature(function).parameters)
     static = options.get("static_argnames", ())
     static = (static,) if isinstance(static, str) else static
@@ -65,7 +65,7 @@ def jit(function: Callable[P, T], **options: Unpack[JitOptions]) -> Callable[P, 
 def scan(
     step: Callable[[T, PyTree], tuple[T, PyTree]], carry: T, inputs: PyTree, unroll: int = 1
 ) -> tuple[T, PyTree]:
-    """`jax.lax.scan`, for inputs that may be empty: under `jax.disable_jit` it refuses those."""
+    """`jax.lax.scan`, which under `jax.disable_jit` would refuse inputs of length 0."""
     with jax.disable_jit(jit_is_disabled() and len(jax.tree.leaves(inputs)[0]) > 0):
         return jax.lax.scan(step, carry, inputs, unroll=unroll)
 

@@ -12,13 +12,13 @@ from jaxspec.core.jax_utils.mesh import vary_alike
 from jaxspec.core.jax_utils.modes import scan
 from jaxspec.core.jax_utils.rows import gather, map_nodes
 from jaxspec.core.tree import DraftTree
-from jaxspec.drafters.shared.ranking import best_tokens
+from jaxspec.drafters.shared.sampled import best_tokens
 
 T = TypeVar("T")
 
 
 class _Candidates(NamedTuple):
-    """They are numbered level by level, with the root as 0."""
+    """The nodes that the search has met, numbered level by level with the root as 0."""
 
     tokens: Int[Array, "..."]
     parents: Int[Array, "..."]
@@ -47,7 +47,7 @@ def dynamic_tree(
     """The likeliest `nodes`, root included, that a beam search of `paths` meets.
 
     Args:
-        logits: Those after the root.
+        logits: The drafter's logits after the root.
         follow: Maps a carry, a level's drafts `[B, paths]`, their parents' places in the level
             before, and their depth to a new carry and the logits after each draft.
     """
@@ -78,7 +78,7 @@ def dynamic_tree(
 
 
 def _children(context: DraftContext, frontier: _Frontier, logits: Array, count: int) -> _Candidates:
-    """The `count` best of each node, once the processors have seen that node's own history."""
+    """The `count` best children of each node, after the processors have seen that node's path."""
     processors, rows = context.processors, len(logits)
 
     def process(drafts: Array, logits: Array) -> Array:
@@ -97,6 +97,7 @@ def _children(context: DraftContext, frontier: _Frontier, logits: Array, count: 
 
 
 def _likeliest(root: Array, candidates: _Candidates, nodes: int, length: int) -> DraftTree:
+    """The tree of the `nodes` likeliest candidates, root included."""
     # No child beats its parent, and a tie goes to the lower number, so parents come first.
     scores, kept = jax.lax.top_k(candidates.scores, min(nodes - 1, candidates.scores.shape[1]))
     tokens, parents, _ = gather(candidates, kept)

@@ -11,9 +11,12 @@ from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.models.drafting.target_profile import hidden_state_shape
 
+if TYPE_CHECKING:
+    from jaxspec.models.drafting.draft_network import DraftNetwork
+
 
 def blank_hidden(target: Model, sequences: Sequences) -> Float[Array, "B D"]:
-    """Zeros, from which a prompt of one token drafts its first round."""
+    """Zeros in place of a hidden state, for the first round after a prompt of one token."""
     hidden = hidden_state_shape(target)
     return jnp.zeros((len(sequences.tokens), *hidden.shape), hidden.dtype)
 
@@ -24,12 +27,11 @@ def last_hidden(earlier: Float[Array, "B D"], seen: TargetPass) -> Float[Array, 
     return select(seen.count > 0, latest.astype(earlier.dtype), earlier)
 
 
-if TYPE_CHECKING:
-    from jaxspec.models.drafting.draft_network import DraftNetwork
-
-
 def committed_features(network: "DraftNetwork", target: Model, seen: TargetPass) -> list[Array]:
-    """`[B, M, D]` for each of the network's `features`; if it names none, the head's input."""
+    """The target's hidden states along the committed path: `[B, M, D]` for each feature.
+
+    A network that names no `features` gets the input of the target's head.
+    """
     outputs = dict(zip(network.target_layers, seen.layers, strict=True))
     features = [outputs[i] if i in outputs else target.embed(seen.tokens) for i in network.features]
     # Nodes past the count may hold anything, even NaN.

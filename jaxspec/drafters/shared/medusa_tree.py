@@ -1,13 +1,21 @@
-"""Medusa's trees, as rank tuples: `(1, 0)` is head 0's second guess, then head 1's first."""
+"""Fixed trees of ranked guesses, as Medusa and Token Recycling draft them.
+
+A node is a rank tuple: `(1, 0)` is head 0's second guess, then head 1's first.
+"""
 
 import heapq
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple, TypeAlias
 
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import require, setting, static_int
+from jaxspec.core.drafter import DraftContext
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import MAX_NODES
+from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import FloatArrayLike, IntLike
 
 RankTuples: TypeAlias = tuple[tuple[int, ...], ...]
@@ -74,3 +82,13 @@ def as_rank_tuples(tree: object) -> RankTuples:
             raise ValueError(f"tree must hold each node's parent; got {path} without {path[:-1]}")
         paths.add(path)
     return tuple(sorted(paths, key=lambda path: (len(path), path)))
+
+
+def amended_tree(context: DraftContext, tree: DraftTree) -> DraftTree:
+    """`tree`, with the tokens that a constraint forces along each node's own path."""
+    paths = gather(tree.tokens, tree.lineages[..., 1:])
+    amended = context.amend(paths)
+    if amended is paths:
+        return tree
+    own = jnp.take_along_axis(amended, jnp.maximum(tree.depths - 1, 0)[..., None], axis=-1)
+    return replace(tree, tokens=jnp.where(tree.depths > 0, own[..., 0], tree.tokens))

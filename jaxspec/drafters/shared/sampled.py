@@ -1,4 +1,4 @@
-"""Samples a chain of drafts, with the target's parameters and processors."""
+"""Chooses drafts from a drafter's logits: a sampled chain, or the best few tokens."""
 
 from collections.abc import Callable
 from typing import NamedTuple, TypeVar
@@ -15,8 +15,9 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import PyTree
+from jaxspec.ops import backend_info
 from jaxspec.ops.backend import runs_unsplit_on_kernels
-from jaxspec.sampling import sample
+from jaxspec.sampling import sample, sorted_candidates
 
 T = TypeVar("T")
 
@@ -39,12 +40,15 @@ def sampled_chain(
     *,
     is_quick: bool = False,
 ) -> tuple[DraftTree, T]:
-    """A chain of `length` drafts, and the last carry.
+    """Samples `length` drafts with the target's parameters and processors.
 
     Args:
-        logits: Those after the root.
+        logits: The drafter's logits after the root.
         follow: Maps a carry, a draft `[B]` and its depth to a new carry and the logits after it.
         is_quick: Whether `follow` is so short that a loop's own launches would matter on a GPU.
+
+    Returns:
+        The chain, and the last carry.
     """
 
     def extend(last: tuple[Array, T, PyTree], depth: Array) -> tuple[PyTree, _Draft]:
@@ -56,7 +60,7 @@ def sampled_chain(
 
     first = _draw(context, context.processor_state, logits, 1)
     start = first.token, carry, context.processor_state
-    # A twin's draw takes too long to compile for each depth to have its own.
+    # Only on the kernels: XLA's draw takes too long to compile once for each depth.
     unrolls = is_quick and runs_unsplit_on_kernels(context.backend, logits, logits.shape[-1])
     depths = np.arange(1, length, dtype=np.int32)  # Unrolled, these are constants to fold.
     (_, carry, _), rest = scan(extend, start, depths, _UNROLLED if unrolls else 1)
@@ -78,3 +82,14 @@ def _draw(
     key, position = context.address(node=depth, depth=depth)
     drawn = sample(key, logits, params, position=position, backend=context.backend)
     return _Draft(drawn.tokens, drawn.ok, logits, params)
+
+
+def best_tokens(logits: Float[Array, "*R V"], count: int, backend: str) -> Int[Array, "*R C"]:
+    """The `count` best tokens, the lower id first on a tie; -1 where no more are possible."""
+    vocab_size = logits.shape[-1]
+    # The kernel is much faster than `top_k`. In XLA, `sorted_candidates` is `top_k` and more work.
+    if backend_info(backend, vocab_size=vocab_size).name == "pallas":
+        return sorted_candidates(logits, limit=count, backend=backend).tokens
+    values, tokens = jax.lax.top_k(logits.astype(jnp.float32), min(count, vocab_size))
+    padding = [(0, 0)] * (tokens.ndim - 1) + [(0, count - tokens.shape[-1])]
+    return jnp.pad(jnp.where(values > -jnp.inf, tokens, -1), padding, constant_values=-1)

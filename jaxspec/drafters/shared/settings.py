@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, TypeVar
 
 
 def static(default: object) -> Any:
-    """A field that is no leaf. `default` is what the constructor takes, not what it stores."""
+    """A dataclass field that is static under `jit`. `__post_init__` may convert its `default`."""
     return field(default=default, metadata={"static": True})
 
 
@@ -13,7 +13,7 @@ Same = TypeVar("Same", bound="HasLength")  # Run-time shape checks cannot read `
 
 
 class HasLength:
-    """For a dataclass whose field `length` alone sets the depth of its drafts."""
+    """The base of drafter dataclasses whose field `length` alone sets the depth of their drafts."""
 
     length: int
     if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""From the tests of a chain's drafts to its verdict, whichever rule made the tests."""
+"""Turns the results of testing a chain's drafts into a `Verdict`, for any acceptance rule."""
 
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Int
@@ -8,18 +8,21 @@ from jaxspec.core.verifier import Verdict
 
 def walk_chain(
     passes: Bool[Array, "*R K"],
-    sound_drafts: Bool[Array, "*R K"],
-    sound_targets: Bool[Array, "*R K1"],
+    valid_drafts: Bool[Array, "*R K"],
+    valid_targets: Bool[Array, "*R K1"],
     count: Int[Array, "*R"],
 ) -> tuple[Int[Array, "*R"], Bool[Array, "*R"]]:
-    """The node at which each row stops, and whether that node is sound."""
+    """The node at which each row stops, and whether that node is valid.
+
+    A row stops at its first draft that is invalid or fails, or else after `count` drafts.
+    """
     length = passes.shape[-1]
     drafted = jnp.arange(length + 1) < count[..., None]
-    sound = sound_targets & (with_bonus_slot(sound_drafts, True) | ~drafted)
-    sound &= ((count >= 0) & (count <= length))[..., None]
-    goes_on = drafted & sound & with_bonus_slot(passes, False)
+    valid = valid_targets & (with_bonus_slot(valid_drafts, True) | ~drafted)
+    valid &= ((count >= 0) & (count <= length))[..., None]
+    goes_on = drafted & valid & with_bonus_slot(passes, False)
     node = jnp.argmin(goes_on, axis=-1).astype(jnp.int32)
-    return node, jnp.take_along_axis(sound, node[..., None], axis=-1)[..., 0]
+    return node, jnp.take_along_axis(valid, node[..., None], axis=-1)[..., 0]
 
 
 def chain_verdict(
@@ -40,4 +43,5 @@ def chain_verdict(
 
 
 def with_bonus_slot(values: Array, fill: int) -> Array:
+    """Pads values for `K` drafts with one for the token after them, the bonus token."""
     return jnp.pad(values, [(0, 0)] * (values.ndim - 1) + [(0, 1)], constant_values=fill)

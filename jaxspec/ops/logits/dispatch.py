@@ -23,7 +23,7 @@ Arrays = TypeVarTuple("Arrays")
 
 
 class Operations(Protocol):
-    """What the modules `xla` and `pallas` both offer. With `details`, so do their cutoffs."""
+    """The functions that the modules `xla` and `pallas` both have. `steps` describes them."""
 
     def find_cutoff(self, rows: Rows, *, details: bool) -> Cutoff: ...
 
@@ -55,37 +55,37 @@ def run(
     *arrays: *Arrays,
     by_request: bool = False,
 ) -> T:
-    """Calls `operation` with a backend. No gradient flows: its results are step functions.
+    """Calls `operation` with the backend that `rows` names. No gradient flows through it.
 
     Args:
         by_request: Whether the rows' last axis runs over the nodes of one request, which a mesh
-            must not part.
+            must not split.
     """
     given = jax.tree.map(jnp.asarray, (rows, *arrays))  # Without jit, scalars would stay Python's.
     operands: PyTree = vary_alike(lax.stop_gradient(given), apart_from=rows.vocab_axis)
-    twin: Callable[..., T] = functools.partial(_with_twins, operation)
+    in_xla: Callable[..., T] = functools.partial(_with_xla, operation)
     # The kernels take whole rows.
-    on_shards = _refuse_shards if rows.backend == "pallas" else twin
+    on_shards = _refuse_shards if rows.backend == "pallas" else in_xla
     if rows.vocab_axis is not None:
         return on_shards(*operands)
     if any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
-        return twin(*operands)
+        return in_xla(*operands)
 
     kernel = _on_kernels(functools.partial(_with_kernels, operation))
     partitioned = is_partitioned(operands)
     if partitioned:
         kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
-        twin = functools.partial(in_pieces, twin)
+        in_xla = functools.partial(in_pieces, in_xla)
     all_manual = not (partitioned and mesh_of(operands).manual_axes)
     widest = max(each.size for each in operands if isinstance(each, Rows))
     needs = {"every axis of the mesh to be manual, inside shard_map": all_manual}
-    return choose(rows.backend, kernel, twin, vocab_size=widest, needs=needs)(*operands)
+    return choose(rows.backend, kernel, in_xla, vocab_size=widest, needs=needs)(*operands)
 
 
 def summarised(rows: Rows, *, entropy: bool) -> Rows:
-    """`rows`, read once for all the operations to come, which may ask for details.
+    """`rows` with a summary, so that several operations on them share one read of the logits.
 
-    Only the kernels need this. XLA finds by itself what the twins have in common.
+    Only the kernels need this. XLA finds by itself what its operations have in common.
     """
     if not runs_unsplit_on_kernels(rows.backend, rows, rows.size) or rows.vocab_axis is not None:
         return rows
@@ -104,9 +104,9 @@ def _kernels():  # noqa: ANN202 - A module, whose members pyright knows only if 
     return pallas
 
 
-def _with_twins(operation: Callable[..., T], *operands: PyTree) -> T:
-    twins: Operations = xla
-    return operation(twins, *operands)
+def _with_xla(operation: Callable[..., T], *operands: PyTree) -> T:
+    operations: Operations = xla
+    return operation(operations, *operands)
 
 
 def _with_kernels(operation: Callable[..., T], *operands: PyTree) -> T:

@@ -34,7 +34,7 @@ _VERIFYING_TAGS = role_tag(Role.ACCEPT), role_tag(Role.RESIDUAL)
 
 
 def summarise(rows: Rows, *, details: bool = True, entropy: bool = False) -> summary.Summary:
-    """The rows' own summary, if they have one."""
+    """The summary that `rows` carry, or else a new one."""
     return rows.summary or summary.summarise(
         [_source(rows)], vocab_size=rows.size, details=details, moments=entropy
     )
@@ -78,8 +78,12 @@ def verify_chain(
     rows = target.shape[:-1]
     threshold = None if chain.threshold is None else _compact(chain.threshold, rows, jnp.float32)
     count, address = _compact(chain.count, rows, jnp.int32), _seeds(seeds, rows)
-    flat = verify.Chain(_flatten(chain.tokens, rows), count, threshold)
-    if not details and _are_alike(target, draft) and stages.pays(target.logits, draft.logits):
+    flat = verify.ChainRefs(_flatten(chain.tokens, rows), count, threshold)
+    if (
+        not details
+        and _are_alike(target, draft)
+        and stages.is_worthwhile(target.logits, draft.logits)
+    ):
         sources, tag = [_source(target), _source(draft)], _VERIFYING_TAGS[0]
         p, q, flat = stages.read_in_stages(
             sources, flat, address, tag=tag, size=target.size, as_block=as_block
@@ -95,18 +99,20 @@ def verify_tree(
     target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     rows, sides = target.shape[:-1], _sides(target, draft, details)
-    flat = siblings.Tree(_flatten(tree.tokens, rows), _flatten(tree.parents, rows))
+    flat = siblings.TreeRefs(_flatten(tree.tokens, rows), _flatten(tree.parents, rows))
     ending = siblings.walk_tree(*sides, flat, _seeds(seeds, rows), tags=_VERIFYING_TAGS)
     return Ending(*_unflatten(ending, rows)), _as_cutoff(sides[0].cutoffs, target.shape)
 
 
 def _side(rows: Rows, details: bool) -> Side:
+    """The rows as the verifying kernels take them: with their cutoffs and chunks' maxima."""
     chunks = summarise(rows, details=details)
     found = cutoff.find_cutoffs([_source(rows)], chunks, vocab_size=rows.size, details=details)
     return _as_side(rows, found, chunks, first=0)
 
 
 def _sides(target: Rows, draft: Rows, details: bool) -> tuple[Side, Side]:
+    """`_side` of the target and of the draft, in shared launches if possible."""
     if not _are_alike(target, draft):
         return _side(target, details), _side(draft, details=False)
     sources, size = [_source(target), _source(draft)], target.size
@@ -117,7 +123,7 @@ def _sides(target: Rows, draft: Rows, details: bool) -> tuple[Side, Side]:
 
 
 def _are_alike(target: Rows, draft: Rows) -> bool:
-    """Whether they can share their launches."""
+    """Whether the target's and the draft's rows can share their launches."""
     kinds = {(each.logits.shape[-1], each.logits.dtype, each.size) for each in (target, draft)}
     return len(kinds) == 1 and not target.summary
 
@@ -142,9 +148,9 @@ def _source(rows: Rows) -> Source:
     return Source(_flatten(rows.logits, rows.shape), filters)
 
 
-def _seeds(seeds: Seeds, rows: tuple[int, ...]) -> noise.Seeds:
+def _seeds(seeds: Seeds, rows: tuple[int, ...]) -> noise.SeedRefs:
     position = _compact(seeds.position, rows, jnp.int32)
-    return noise.Seeds(
+    return noise.SeedRefs(
         seeds.words.reshape(-1, 2), position, REQUEST_TAG if seeds.by_index else None
     )
 

@@ -1,4 +1,4 @@
-"""Runs the operations on automatic axes, where only the compiler knows how logits are split.
+"""Runs the operations on a mesh's automatic axes, where only the compiler knows the layout.
 
 Every function here takes an operation whose arguments are `Rows`, then other pytrees.
 """
@@ -23,33 +23,36 @@ Operation = Callable[..., PyTree]
 _PIECES = "jaxspec_pieces"
 
 
-def in_pieces(twin: Operation, *arrays: PyTree) -> PyTree:
-    """Runs a twin on a vocabulary cut into a piece for each device, under `vmap`.
+def in_pieces(in_xla: Operation, *arrays: PyTree) -> PyTree:
+    """Runs an XLA operation under `vmap`, on a vocabulary cut into a piece for each device.
 
-    However the compiler splits the vocabulary, a device then holds whole pieces. All that is left
-    for it to send are the twin's collectives, which `vmap` turns into sums over the pieces.
+    However the compiler splits the vocabulary, a device then holds whole pieces. Devices exchange
+    only the operation's collectives, which `vmap` turns into sums over the pieces.
     """
     count = compiler_devices(arrays)
     arrays = _at_one_width(arrays, multiple_of=count)
     if mesh_of(arrays).manual_axes:
-        return _in_shards(twin, arrays)
+        return _in_shards(in_xla, arrays)
     pieces = _map(arrays, lambda x: x.reshape(*x.shape[:-1], count, -1), lambda x: x)
     axes = _map(arrays, lambda x: x.ndim - 1, lambda _: None)
 
     def run(*piece: PyTree) -> PyTree:
-        return twin(*_split_along(piece, _PIECES))
+        return in_xla(*_split_along(piece, _PIECES))
 
     return jax.vmap(run, axes, None, axis_name=_PIECES)(*pieces)
 
 
-def _in_shards(twin: Operation, arrays: PyTree) -> PyTree:
-    """`shard_map` refuses `vmap`'s collectives, so there the other axes split the vocabulary."""
+def _in_shards(in_xla: Operation, arrays: PyTree) -> PyTree:
+    """`in_pieces` inside `shard_map`, which refuses `vmap`'s collectives.
+
+    The mesh's automatic axes split the vocabulary instead.
+    """
     axes = mesh_of(arrays).auto_axes
     specs = _map(
         arrays, lambda x: PartitionSpec(*[None] * (x.ndim - 1), axes), lambda _: PartitionSpec()
     )
     mapped = jax.shard_map(
-        lambda *shard: twin(*_split_along(shard, axes)),
+        lambda *shard: in_xla(*_split_along(shard, axes)),
         in_specs=specs,
         out_specs=PartitionSpec(),
         axis_names=set(axes),
@@ -61,7 +64,7 @@ def _in_shards(twin: Operation, arrays: PyTree) -> PyTree:
 def by_rows(kernel: Operation, fallback: Operation, rank: int, *arrays: PyTree) -> PyTree:
     """Runs a kernel on each device's rows, which are the first `rank` axes of the logits.
 
-    If the compiler splits the vocabulary too, `fallback` runs instead, on rows that say so.
+    If the compiler splits the vocabulary too, `fallback` runs instead, with that `vocab_axis`.
     """
     arrays = _at_one_width(_one_a_row(arrays, arrays[0].shape[:rank]), multiple_of=1)
 
@@ -118,6 +121,8 @@ def _partitioned(kernel: Operation, fallback: Operation, rank: int, arrays: PyTr
 
 
 def _split_along(arrays: PyTree, axis: VocabAxis) -> PyTree:
+    """Sets the `vocab_axis` of all rows among `arrays`."""
+
     def is_rows(node: object) -> bool:
         return isinstance(node, Rows)
 
@@ -153,6 +158,8 @@ def _at_one_width(arrays: PyTree, multiple_of: int) -> PyTree:
 def _map(
     arrays: PyTree, on_logits: Callable[[PyTree], PyTree], on_others: Callable[[PyTree], PyTree]
 ) -> PyTree:
+    """Maps one function over the logits among `arrays`, and another over the other leaves."""
+
     def visit(path: PyTree, leaf: PyTree) -> PyTree:
         is_logits = getattr(path[-1], "name", None) == "logits"
         return on_logits(leaf) if is_logits else on_others(leaf)

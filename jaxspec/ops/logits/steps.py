@@ -1,4 +1,7 @@
-"""The operations on rows of logits. With `details`, a cutoff has all that log-probs need."""
+"""The operations on rows of logits, on whichever backend the rows name.
+
+`details` asks for a `Cutoff` with all that log-probs need, which costs more passes.
+"""
 
 from collections.abc import Callable
 from dataclasses import replace
@@ -19,22 +22,24 @@ T = TypeVar("T")
 
 
 def find_cutoff(rows: Rows, *, details: bool) -> Cutoff:
+    """The last token that each row's filters keep, and the mass of the kept tokens."""
     return run(lambda ops, rows: ops.find_cutoff(rows, details=details), rows)
 
 
 def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
-    """A token a row. Its log-probs and the cutoff come only with the details."""
+    """A token for each row; with `details`, also its log-probs and the row's cutoff."""
     return run(lambda ops, rows, seeds: ops.draw(rows, seeds, details=details), rows, seeds)
 
 
 def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+    """The first `limit` kept tokens of each row, in rank order."""
     return run(lambda ops, rows: ops.select_sorted(rows, limit=limit), rows)
 
 
 def verify_chain(
     target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
-    """Rejection sampling, token by token or `as_block`. The target's cutoffs are details."""
+    """Rejection sampling, by token or `as_block`; with `details`, also the target's cutoffs."""
 
     def verify(
         ops: Operations, target: Rows, draft: Rows, chain: Chain, seeds: Seeds
@@ -47,7 +52,7 @@ def verify_chain(
 def verify_tree(
     target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
-    """Rejection sampling over siblings. `draft` has the first few nodes."""
+    """Rejection sampling on a tree of sampled siblings. `draft` may lack the last nodes."""
 
     def verify(
         ops: Operations, target: Rows, draft: Rows, tree: Tree, seeds: Seeds
@@ -58,13 +63,13 @@ def verify_tree(
 
 
 def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
-    """With the filters and without. They are differentiable, with the kept set fixed."""
+    """The entropy with the filters and without; differentiable, with the kept set fixed."""
     found = run(lambda ops, rows, cutoff: ops.entropies(rows, cutoff), rows, cutoff)
     return _with_derivatives(found, xla.entropies, rows, cutoff)
 
 
 def differentiable(cutoff: Cutoff, rows: Rows) -> Cutoff:
-    """A cutoff with details, whose three masses have the derivatives of a fixed kept set."""
+    """Gives the three masses of a detailed `cutoff` the derivatives of a fixed kept set."""
     known = cutoff.mass, cutoff.total, cutoff.raw_total
     mass, total, raw_total = _with_derivatives(known, _masses, rows, cutoff)
     return replace(cutoff, mass=mass, total=total, raw_total=raw_total)
@@ -82,7 +87,10 @@ def _masses(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array | None, Array | No
 def _with_derivatives(
     known: T, formula: Callable[[Rows, Cutoff], T], rows: Rows, cutoff: Cutoff
 ) -> T:
-    """`known`, which equals `formula(rows, cutoff)`. That runs only if derivatives are taken."""
+    """`known`, with the derivatives of `formula(rows, cutoff)`, which has the same value.
+
+    The formula runs only if derivatives are taken.
+    """
 
     @jax.custom_jvp
     def value(known: T, rows: Rows, cutoff: Cutoff) -> T:

@@ -1,4 +1,4 @@
-"""What the operations take and return, on either backend."""
+"""What the operations on logits take and return, on either backend."""
 
 from dataclasses import dataclass, field
 
@@ -14,12 +14,12 @@ from jaxspec.ops.logits.vocabulary import Vocabulary
 @pytree
 @dataclass(frozen=True)
 class Rows:
-    """Checked logits, with all that makes them distributions and says where to work on them.
+    """Checked logits, with their sampling parameters and the backend to run on.
 
     Attributes:
-        logits: With any leading shape, with which the parameters line up from the left.
+        logits: Of any leading shape. The parameters line up with it from the left.
         size: The number of real ids.
-        summary: What the kernels have learnt from one read, if several operations are to share it.
+        summary: The kernels' summary of each chunk, if several operations are to share one read.
     """
 
     logits: Float[Array, "*R V"]
@@ -46,12 +46,12 @@ def in_prefix(logits: Array, ids: Array, value: Array, index: Array) -> Bool[Arr
 @pytree
 @dataclass(frozen=True)
 class Seeds:
-    """The address of each row's draws. Keys are derived from it late, so that a kernel can.
+    """The key and position of each row's draws. The backend derives the draws' own keys.
 
     Attributes:
-        words: Request keys, or one key to derive them from by row index.
+        words: The data of request keys, or of one key to derive them from by row index.
         position: Lines up with the rows from the left, as the request keys do.
-        by_index: Which of the two `words` holds.
+        by_index: Whether `words` is that one key.
     """
 
     words: UInt32[Array, "... 2"]

@@ -32,6 +32,7 @@ class Vocabulary:
         return 0 if self.axis is None else lax.axis_index(self.axis) * values.shape[-1]
 
     def ids(self, values: Array) -> Int[Array, " V"]:
+        """The id of each entry of this shard."""
         ids = jnp.arange(values.shape[-1], dtype=jnp.int32)
         return ids if self.axis is None else self.start(values) + ids
 
@@ -45,7 +46,7 @@ class Vocabulary:
         return jnp.pad(values, padding, constant_values=fill)
 
     def blank(self, values: Shaped[Array, "*R V"], size: int, fill: float) -> Shaped[Array, "*R V"]:
-        """`fill` past the first `size` ids."""
+        """Puts `fill` past the first `size` ids."""
         if size >= self.width(values):
             return values
         return jnp.where(self.ids(values) < size, values, fill)
@@ -77,7 +78,7 @@ class Vocabulary:
     def take_here(
         self, values: Shaped[Array, "*R V"], ids: Int[Array, "*R n"], fill: float
     ) -> Shaped[Array, "*R n"]:
-        """Likewise, with `fill` too for the ids of other shards."""
+        """`take` within this shard, with `fill` for the ids of other shards."""
         index = ids - self.start(values)
         here = (index >= 0) & (index < values.shape[-1])
         return jnp.where(here, jnp.take_along_axis(values, index, axis=-1, mode="clip"), fill)

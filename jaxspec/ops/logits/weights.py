@@ -1,4 +1,4 @@
-"""From logits to weights and log-probs, given a row's cutoff."""
+"""Turns logits into weights and log-probs. A weight is a probability before normalising."""
 
 import jax.numpy as jnp
 from jax import lax
@@ -8,11 +8,11 @@ from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.ops.logits.types import Cutoff, Rows
 
-_UNDERFLOW = -200.0  # Whose exponential is 0.
+_UNDERFLOW = -200.0  # Its exponential is 0 in float32.
 
 
 def valid_params(params: SamplingParams) -> Bool[Array, "..."]:
-    """The run-time twin of `SamplingParams`' own checks, for broadcast parameters."""
+    """Which rows of broadcast parameters pass the checks of `SamplingParams`, even if traced."""
     return (
         (params.temperature >= 0)
         & (params.temperature < jnp.inf)
@@ -70,7 +70,7 @@ def finite_log_weights(
 
 
 def logprobs_of(rows: Rows, tokens: Int[Array, "*R"], cutoff: Cutoff) -> dict[str, Array]:
-    """The three log-probs of one token a row, from a cutoff with its details; 0 for the id -1."""
+    """The three log-probs of one token a row, from a detailed cutoff; 0 for the id -1."""
     ids = jnp.maximum(tokens, 0)[..., None]
     logits = rows.vocab.take(rows.logits, ids, jnp.nan)
     scores = logprobs_at(logits, ids, cutoff, rows.params.temperature)

@@ -68,7 +68,7 @@ def test_verdicts_are_those_of_reading_everything(rule, case):
         def verify(*operands):
             return pallas.verify_chain(*operands, as_block=rule == "block", details=False)[0]
 
-        with mock.patch("pallas_kernels.logits.stages.pays", return_value=staged):
+        with mock.patch("pallas_kernels.logits.stages.is_worthwhile", return_value=staged):
             return jax.jit(verify)(target, draft, chain, seeds)
 
     with interpreting(obstacle(1) is not None):

@@ -1,18 +1,19 @@
-"""The kept tokens in rank order."""
+"""Describes each row's filtered distribution: its best tokens in rank order, and its entropy."""
 
 import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Float, Int
 
+from jaxspec.core.checks import per_row
 from jaxspec.ops.backend import is_partitioned
 from jaxspec.ops.logits.types import Candidates, Cutoff, Rows
 from jaxspec.ops.logits.vocabulary import Vocabulary
-from jaxspec.ops.logits.weights import kept_weights
-from jaxspec.ops.logits.xla.cutoff import find_cutoff
-from jaxspec.ops.logits.xla.shortlist import ranked
+from jaxspec.ops.logits.weights import finite_log_weights, kept_weights
+from jaxspec.ops.logits.xla.cutoff import find_cutoff, ranked
 
 
 def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+    """The first `limit` tokens that the filters keep, with their probabilities."""
     return best_kept(rows, find_cutoff(rows, details=True), limit)
 
 
@@ -36,6 +37,7 @@ def best_kept(rows: Rows, cutoff: Cutoff, limit: int) -> Candidates:
 
 
 def _best(values: Float[Array, "*R V"], limit: int) -> tuple[Array, Int[Array, "*R n"]]:
+    """The `limit` best values of a row and their indices, in rank order."""
     if not is_partitioned(values):
         return ranked(values, limit)
     # For top_k, XLA gathers every row on every device. A sort stays where its rows are.
@@ -47,10 +49,26 @@ def _best(values: Float[Array, "*R V"], limit: int) -> tuple[Array, Int[Array, "
 def _best_of_shards(
     logits: Float[Array, "*R V"], limit: int, vocab: Vocabulary
 ) -> tuple[Array, Int[Array, "*R n"]]:
-    """The best of each shard's best. Shards stand in order of id, so ties still go to the lower."""
+    """`_best` across shards. They stand in order of id, so ties still go to the lower id."""
     values, index = _best(logits, limit)
     own = values, vocab.start(logits) + index
     values, ids = lax.all_gather(own, vocab.axis, axis=logits.ndim - 1, tiled=True)
     values, places = _best(values, limit)
     # The shards agree already, but only a reduction tells `shard_map` so.
     return lax.pmax((values, jnp.take_along_axis(ids, places, axis=-1)), vocab.axis)
+
+
+def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
+    """The entropy with the filters and without; differentiable, with the kept set fixed."""
+    vocab, temperature = rows.vocab, rows.params.temperature
+    logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
+    exponents = finite_log_weights(logits, cutoff, temperature)
+
+    def entropy(weights: Array) -> Array:
+        mass, moment = vocab.sum(weights), vocab.sum(weights * exponents)
+        return jnp.where(cutoff.ok, jnp.log(mass) - moment / mass, jnp.nan)
+
+    weights = jnp.exp(exponents)
+    filtered = entropy(jnp.where(cutoff.keeps(logits, vocab.ids(logits)), weights, 0))
+    greedy = per_row("temperature", temperature, rows.shape) == 0
+    return filtered, jnp.where(greedy, filtered, entropy(weights))

@@ -1,4 +1,4 @@
-"""Two-level views of a row, which keep scans, sorts and noise far shorter than the vocabulary."""
+"""Views a row as chunks of tokens, so that scans, sorts and noise are far shorter than the row."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from jaxspec.ops.logits.vocabulary import WHOLE, Vocabulary
 from jaxspec.ops.logits.xla import control
 
 CHUNK = 128
-_PART = 2048  # Of a row, in the first of two steps that sum it.
+_PART = 2048  # `row_sums` first sums parts of this many tokens.
 
 
 def chunked(
@@ -24,12 +24,13 @@ def chunked(
 
 
 def chunk_sums(row: Shaped[Array, "*R V"]) -> Shaped[Array, "*R chunks"]:
+    """The sum of each chunk."""
     # XLA would merge this with a sum that follows, and read the row again for any other use.
     return lax.optimization_barrier(chunked(row).sum(-1))
 
 
 def in_whole_parts(logits: Shaped[Array, "*R V"], vocab: Vocabulary) -> Shaped[Array, "*R _"]:
-    """Pads what the terms of `row_sums` are made from, or each would be padded by itself."""
+    """Pads logits so that `row_sums` need not pad each term that is made from them."""
     size = vocab.width(logits)
     return vocab.fit(logits, size + -size % min(_PART, size), -jnp.inf)
 
@@ -45,12 +46,14 @@ def row_sums(terms: Sequence[Array], vocab: Vocabulary) -> Shaped[Array, "*R n"]
 def take_chunks(
     chunks: Shaped[Array, "*R chunks width"], index: Int[Array, "*R n"]
 ) -> Shaped[Array, "*R n width"]:
+    """The chunks at `index` in each row."""
     return jnp.take_along_axis(chunks, index[..., None], axis=-2, mode="clip")
 
 
 def take_chunk(
     chunks: Shaped[Array, "*R chunks width"], index: Int[Array, "*R"]
 ) -> Shaped[Array, "*R width"]:
+    """One chunk of each row."""
     return take_chunks(chunks, index[..., None])[..., 0, :]
 
 

@@ -1,8 +1,8 @@
-"""Draws a token a row.
+"""Draws one token from each row.
 
-Most rows never need their cutoff. A few tokens are proposed without the filters, and the first
-that top-p and min-p keep is the result. Only where none is, or under top-k, is the kept set found
-and drawn from. Either way gives a kept token in proportion to its weight, so the mixture does.
+Most rows never need their cutoff. A few tokens are proposed without the filters, and the first that
+top-p and min-p keep is the result. If none is kept, or under top-k, the kept set is found and drawn
+from. Both ways give each kept token in proportion to its weight, so the draw is exact.
 """
 
 import jax.numpy as jnp
@@ -14,15 +14,15 @@ from jaxspec.ops.logits.weights import kept_weights, logprobs_of
 from jaxspec.ops.logits.xla import control
 from jaxspec.ops.logits.xla.chunks import in_whole_parts, row_sums
 from jaxspec.ops.logits.xla.control import in_groups, where_needed
-from jaxspec.ops.logits.xla.cutoff import cutoff_of
+from jaxspec.ops.logits.xla.cutoff import SHORT_ROW, cutoff_of
 from jaxspec.ops.logits.xla.race import draw_words, race
 from jaxspec.ops.logits.xla.row import Row, load
-from jaxspec.ops.logits.xla.shortlist import SHORT_ROW
 
 _PROPOSALS = 4
 
 
 def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+    """A token for each row; with `details`, also its log-probs and the row's cutoff."""
     row, words = load(rows), draw_words(seeds, rows.shape, draw_tag(Role.TOKEN))
     known = cutoff_of(row, details=True) if details else None
 
@@ -64,9 +64,10 @@ def _propose(
 def _in_nucleus(
     row: Row, tokens: Int[Array, "*R A"], logits: Float[Array, "*R A"], kept: Bool[Array, "*R A"]
 ) -> Bool[Array, "*R A"]:
-    """Which of the proposals `kept` so far top-p keeps too. Only the first such is sure.
+    """Narrows the proposals `kept` so far to those that top-p keeps. Only the first is exact.
 
-    The summary bounds the mass above each from both sides, which nearly always decides.
+    The chunks' summary bounds the mass ranked above a proposal from both sides, which nearly always
+    decides. Otherwise one more pass sums that mass.
     """
     room = jnp.where(row.top_p < 1, row.top_p * row.total, jnp.inf)[..., None]
     maxima, bars = row.maxima[..., None, :], logits[..., None]
@@ -82,6 +83,7 @@ def _in_nucleus(
 
 
 def _weigh_above(inputs: tuple[Row, Array, Array, Array], _: Array) -> Bool[Array, "..."]:
+    """Whether the mass ranked above each proposal is less than the `room` that top-p leaves."""
     row, tokens, logits, room = inputs
     if control.on_cpu():  # One kernel to compile, in place of one for each proposal.
         every, ids = row.logits[..., None, :], row.vocab.ids(row.logits)

@@ -1,4 +1,8 @@
-"""Draws by exponential races: one among the chunks, then one among the winner's tokens."""
+"""Draws tokens by exponential races, which is the Gumbel-max trick without the logarithms.
+
+One race chooses a chunk and another a token in it, so a draw needs far less noise than the row has
+tokens.
+"""
 
 from collections.abc import Callable, Sequence
 
@@ -29,10 +33,11 @@ def race(
     vocab: Vocabulary,
     attempts: range = range(1),
 ) -> Int[Array, "*R A"]:
-    """For each attempt, an id in proportion to `weigh(ids, *values)`; 0 if all weigh nothing.
+    """For each attempt, draws an id in proportion to `weigh(ids, *values)`; 0 if all weigh 0.
 
-    `values` are those of `rows` at `ids`, and must weigh nothing where they are -inf. So no weight
-    is stored. Splitting the vocabulary does not change the result.
+    `values` are the entries of `rows` at `ids`, and must weigh 0 where they are -inf. Weights are
+    computed where they are used, and never stored. Splitting the vocabulary between devices does
+    not change the result.
     """
     levels = 2 * (attempts.start + jnp.arange(len(attempts), dtype=jnp.uint32))[:, None]
     words, width = words[..., None, None, :], min(CHUNK, vocab.width(rows[0]))

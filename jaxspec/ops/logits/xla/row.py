@@ -1,4 +1,4 @@
-"""Rows as the twins see them: their logits, their filters and the summary of their chunks."""
+"""Prepares rows for the XLA operations: one read gives each chunk's maximum and mass."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple
@@ -21,7 +21,10 @@ LOWEST = float(np.finfo(np.float32).min)
 
 
 class Prefix(NamedTuple):
-    """The tokens above `value` and those equal to it up to `last_id`; their mass and number."""
+    """The first tokens in rank order: those above `value`, and its ties up to `last_id`.
+
+    `mass` is their weight, and `size` their number if they were counted.
+    """
 
     value: Float[Array, "*R"]
     last_id: Int[Array, "*R"]
@@ -32,13 +35,21 @@ class Prefix(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class Row:
-    """Masses are sums of weights, and the peak weighs 1.
+    """Rows of logits, their filters and a summary of their chunks.
+
+    A token's weight is `exp((logit - peak) * scale)`, so the best weighs 1. A mass is a sum of
+    weights.
 
     Attributes:
         logits: As stored, with -inf for any padding.
-        best: The first token with the largest logit.
+        maxima: Each chunk's largest logit.
+        masses: Each chunk's mass.
+        peak: The largest logit.
+        best: The first token with that logit.
+        total: The mass of the row.
+        scale: The inverse of the temperature.
         top_k: 0 if off, and 1 for every kind of greedy row. An invalid row is made greedy.
-        top_p: Less its slack; 1 if off.
+        top_p: Reduced by `SLACK`; 1 if off.
         floor: The lowest logit that min-p keeps; `LOWEST` if off.
     """
 
@@ -62,7 +73,7 @@ class Row:
 
 
 def load(rows: Rows) -> Row:
-    """Its sums go by chunk, so that XLA finds those of a draw already made."""
+    """Summarises `rows`. It sums by chunk as `race` does, so that XLA computes both once."""
     vocab, params = rows.vocab, rows.params.broadcast(rows.shape)
     logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
     maxima = lax.optimization_barrier(chunked(logits, -jnp.inf).max(-1))
@@ -88,6 +99,7 @@ def load(rows: Rows) -> Row:
 
 
 def _best(logits: Array, maxima: Array, peak: Array, size: int, vocab: Vocabulary) -> Array:
+    """The first token with the logit `peak`."""
     chunks, chunk = chunked(logits, -jnp.inf), jnp.argmax(maxima, axis=-1)
     within = jnp.argmax(take_chunk(chunks, chunk), axis=-1)
     best = (vocab.start(logits) + chunk * chunks.shape[-1] + within).astype(jnp.int32)

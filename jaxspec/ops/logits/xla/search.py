@@ -1,4 +1,7 @@
-"""Finds any row's cutoff, by passes that each narrow a range of logits."""
+"""Finds the cutoff of any row by bisection: each pass over the row narrows a range of logits.
+
+The range is kept as ranks, which are integers with the order of the logits' own floats.
+"""
 
 import math
 from collections.abc import Callable
@@ -20,16 +23,19 @@ Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
 
 
 class _LastKept(NamedTuple):
+    """The logit and the id of the last token that a filter keeps."""
+
     value: Float[Array, "*R"]
     last_id: Int[Array, "*R"]
 
     def or_stricter(self, other: "_LastKept") -> "_LastKept":
+        """Whichever of the two keeps fewer tokens."""
         longer = in_prefix(other.value, other.last_id, self.value, self.last_id)
         return _LastKept(*(jnp.where(longer, *pair) for pair in zip(other, self, strict=True)))
 
 
 class _Range(NamedTuple):
-    """The logits from one rank to another; and the amount above them."""
+    """The ranks between which the cutoff lies, and the count or mass above them."""
 
     low: UInt32[Array, "*R"]
     high: UInt32[Array, "*R"]
@@ -84,7 +90,10 @@ def measured(
 def _select(
     row: Row, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
 ) -> _LastKept:
-    """The token at which `amounts`, summed in rank order, reach `target`. It is not under `low`."""
+    """The token at which `amounts`, summed in rank order, reach `target`.
+
+    Its logit must be known to be at least `low`.
+    """
     dtype, vocab = row.logits.dtype, row.vocab
     stored = (
         amounts(row.logits) if control.on_cpu() else None
@@ -98,7 +107,7 @@ def _select(
         low = jnp.max(jnp.where(reaches, ranks, old.low[..., None]), axis=-1)
         high = jnp.min(jnp.where(reaches, old.high[..., None], ranks - 1), axis=-1)
         above = jnp.maximum(old.above, jnp.max(jnp.where(reaches, 0, sums), axis=-1))
-        # What cannot spare a token is kept whole, which ends the search.
+        # If the target needs every token down to `low`, they are all kept and the search ends.
         spare = jnp.min(jnp.where(reaches, sums, jnp.inf), axis=-1) - target
         whole = spare < amounts(_value_of(low[..., None], dtype))[..., 0]
         new = _Range(low, jnp.where(whole, low, high), jnp.where(whole, -jnp.inf, above))
@@ -119,7 +128,7 @@ def _select(
 
 
 def _ranks_to_try(among: _Range, bits: int) -> UInt32[Array, "... n"]:
-    """Those that differ in the first `bits` bits on which the range's ends do."""
+    """The ranks at which to split a range: one for each value of its first `bits` open bits."""
     low, high = among.low[..., None], among.high[..., None]
     shift = jnp.maximum(32 - lax.clz(low ^ high), bits) - bits
     # The digit 0 becomes the rank just above `low`. That ends the search early if logits tie
@@ -136,6 +145,7 @@ def _rank_of(value: Array | float, dtype: DTypeLike) -> UInt32[Array, "..."]:
 
 
 def _value_of(rank: UInt32[Array, "..."], dtype: DTypeLike) -> Float[Array, "..."]:
+    """The inverse of `_rank_of`, in float32."""
     bits = jnp.finfo(dtype).bits
     zero = jnp.uint32(2 ** (bits - 1))
     magnitude = jnp.where(rank < zero, zero - rank, rank - zero).astype(f"uint{bits}")
