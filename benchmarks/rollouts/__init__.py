@@ -1,0 +1,1 @@
+"""The jobs that RL runs, on jaxspec and on vLLM."""
