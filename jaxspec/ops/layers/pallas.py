@@ -9,9 +9,11 @@ from jaxtyping import Array
 from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, PackedPages, WindowRule
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from pallas_kernels.layers import append as cache
-from pallas_kernels.layers import attention, heads, norm
-from pallas_kernels.layers import linear as product
-from pallas_kernels.layers.tiles import AttentionOperands, KeysAndValues, PageTable
+from pallas_kernels.layers import norm
+from pallas_kernels.layers.attention import heads
+from pallas_kernels.layers.attention import kernel as attention
+from pallas_kernels.layers.attention.tiles import AttentionOperands, KeysAndValues, PageTable
+from pallas_kernels.layers.linear import kernel as product
 
 
 def linear(

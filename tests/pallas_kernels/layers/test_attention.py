@@ -185,8 +185,8 @@ def test_rows_that_read_a_prefix_together_keep_their_bits(
 
 @pytest.mark.kernels
 def test_a_bundle_holds_the_rows_that_share_most_and_the_longest_comes_first():
-    from pallas_kernels.layers.bundles import find_bundles
-    from pallas_kernels.layers.tiles import PageTable
+    from pallas_kernels.layers.attention.bundles import find_bundles
+    from pallas_kernels.layers.attention.tiles import PageTable
 
     table = [[0, 1, 2, 3], [0, 8, 9, -1], [0, 1, 2, 4], [-1] * 4, [0, 1, 2, 5], [0, 1, 2, 6]]
     lengths, pages = jnp.array([200, 130, 201, 0, 202, 203]), PageTable(jnp.array(table), 64)

@@ -21,8 +21,8 @@ ROWS = 1, 8, 9, 16, 17, 32, 33, *range(64, 513, 64), 1024, 2560, 4096, 512 * 17,
 
 
 def test_every_product_fits_a_block_and_has_a_step_on_its_way():
+    from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling
     from pallas_kernels.layers.matrix.panels import fits
-    from pallas_kernels.layers.tiling import choose_persistent, choose_tiling
 
     unusual = itertools.product((13, 21_900, 30_000), (8, 576, 4096, 6144, 8200))
     products = {each for shape in SHAPES.values() for each in shape.products()} | {*unusual}
@@ -38,8 +38,8 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way():
 
 
 def test_attention_fits_a_block():
-    from pallas_kernels.layers.division import choose_division, divide_rows
-    from pallas_kernels.layers.heads import HeadShape
+    from pallas_kernels.layers.attention.division import choose_division, divide_rows
+    from pallas_kernels.layers.attention.heads import HeadShape
     from pallas_kernels.layers.matrix.panels import fits
 
     heads = {(s.kv_heads, s.heads // s.kv_heads, s.head_dim) for s in SHAPES.values()}
@@ -80,7 +80,7 @@ def test_a_launch_takes_only_the_memory_that_its_tiling_counts(rows, size):
 
     from jaxspec.ops.layers.linear import linear
     from jaxspec.ops.layers.parts import Normalisation
-    from pallas_kernels.layers.tiling import choose_tiling
+    from pallas_kernels.layers.linear.tiling import choose_tiling
 
     def product(inputs, weight, scale):
         return linear(inputs, weight, norm=Normalisation(scale))

@@ -12,13 +12,13 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, launch_in_layer
-from pallas_kernels.layers.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.persistent import persistent_linear
+from pallas_kernels.layers.linear.pipeline import Pipeline
+from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling, locate_tile
 from pallas_kernels.layers.matrix.panels import Team
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import normalise
-from pallas_kernels.layers.persistent import persistent_linear
-from pallas_kernels.layers.pipeline import Pipeline
-from pallas_kernels.layers.tiling import choose_persistent, choose_tiling, locate_tile
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 

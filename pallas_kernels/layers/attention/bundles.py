@@ -15,12 +15,17 @@ from jax import Array, lax
 
 from pallas_kernels import simt
 from pallas_kernels.launch import divide
-from pallas_kernels.layers.block import Queries, Task
-from pallas_kernels.layers.division import Division
-from pallas_kernels.layers.heads import Heads, HeadShape
+from pallas_kernels.layers.attention.block import Queries, Task
+from pallas_kernels.layers.attention.division import Division
+from pallas_kernels.layers.attention.heads import Heads, HeadShape
+from pallas_kernels.layers.attention.tiles import (
+    AttentionOperands,
+    KeysAndValues,
+    PageTable,
+    Sources,
+)
+from pallas_kernels.layers.attention.walk import TILE, Step, Walk
 from pallas_kernels.layers.matrix.panels import Panel, Team
-from pallas_kernels.layers.tiles import AttentionOperands, KeysAndValues, PageTable, Sources
-from pallas_kernels.layers.walk import TILE, Step, Walk
 from pallas_kernels.simt import Ref
 
 

@@ -10,14 +10,14 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Place, launch_in_layer
-from pallas_kernels.layers.block import Block, Scoring
-from pallas_kernels.layers.bundles import Bundles, find_bundles
-from pallas_kernels.layers.division import Division, choose_division, divide_rows
-from pallas_kernels.layers.heads import Heads, HeadShape, prepare
-from pallas_kernels.layers.lanes import attend_alone, attend_in_cluster
+from pallas_kernels.layers.attention.block import Block, Scoring
+from pallas_kernels.layers.attention.bundles import Bundles, find_bundles
+from pallas_kernels.layers.attention.division import Division, choose_division, divide_rows
+from pallas_kernels.layers.attention.heads import Heads, HeadShape, prepare
+from pallas_kernels.layers.attention.lanes import attend_alone, attend_in_cluster
+from pallas_kernels.layers.attention.paths import Paths, find_paths
+from pallas_kernels.layers.attention.tiles import AttentionOperands
 from pallas_kernels.layers.matrix.panels import Team
-from pallas_kernels.layers.paths import Paths, find_paths
-from pallas_kernels.layers.tiles import AttentionOperands
 from pallas_kernels.simt import Ref
 
 

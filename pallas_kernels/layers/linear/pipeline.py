@@ -7,6 +7,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
+from pallas_kernels.layers.linear.tiling import Tiling
 from pallas_kernels.layers.matrix.panels import (
     LINE,
     Panel,
@@ -17,7 +18,6 @@ from pallas_kernels.layers.matrix.panels import (
 )
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
 from pallas_kernels.layers.norm import Norm
-from pallas_kernels.layers.tiling import Tiling
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 

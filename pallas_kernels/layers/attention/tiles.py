@@ -11,9 +11,9 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.launch import divide
-from pallas_kernels.layers.heads import Projected
+from pallas_kernels.layers.attention.heads import Projected
+from pallas_kernels.layers.attention.walk import TILE
 from pallas_kernels.layers.matrix.panels import Panel, Team
-from pallas_kernels.layers.walk import TILE
 from pallas_kernels.simt import Ref
 
 

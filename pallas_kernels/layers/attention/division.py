@@ -6,9 +6,9 @@ import jax.numpy as jnp
 from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
-from pallas_kernels.layers.heads import HeadShape
+from pallas_kernels.layers.attention.heads import HeadShape
+from pallas_kernels.layers.attention.walk import LANES, TILE
 from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines
-from pallas_kernels.layers.walk import LANES, TILE
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 from pallas_kernels.support import interpreting, target
 

@@ -6,10 +6,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
-from pallas_kernels.layers.block import Block, Progress
+from pallas_kernels.layers.attention.block import Block, Progress
+from pallas_kernels.layers.attention.softmax import Softmax
+from pallas_kernels.layers.attention.walk import LANES, Walk
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
-from pallas_kernels.layers.softmax import Softmax
-from pallas_kernels.layers.walk import LANES, Walk
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 

@@ -13,11 +13,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch_in_layer
-from pallas_kernels.layers.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.tiling import PersistentTiling, locate_tile
 from pallas_kernels.layers.matrix.panels import LINE, ring_slot
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
-from pallas_kernels.layers.tiling import PersistentTiling, locate_tile
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import target

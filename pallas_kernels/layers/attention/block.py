@@ -11,7 +11,9 @@ from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E
 from pallas_kernels.launch import divide
 from pallas_kernels.layers.activations import sigmoid
-from pallas_kernels.layers.heads import HeadShape
+from pallas_kernels.layers.attention.heads import HeadShape
+from pallas_kernels.layers.attention.softmax import Softmax
+from pallas_kernels.layers.attention.walk import TILE, Step, Walk
 from pallas_kernels.layers.matrix.panels import (
     LINE,
     Panel,
@@ -23,8 +25,6 @@ from pallas_kernels.layers.matrix.panels import (
 from pallas_kernels.layers.matrix.products import accumulate, add_product
 from pallas_kernels.layers.matrix.rounding import along
 from pallas_kernels.layers.matrix.rows import Columns
-from pallas_kernels.layers.softmax import Softmax
-from pallas_kernels.layers.walk import TILE, Step, Walk
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
