@@ -10,7 +10,7 @@ from jax.experimental import pallas as pl
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E
 from pallas_kernels.launch import divide
-from pallas_kernels.layers.activations import sigmoid
+from pallas_kernels.layers.matrix.rounding import sigmoid
 from pallas_kernels.layers.attention.heads import HeadShape
 from pallas_kernels.layers.attention.softmax import Softmax
 from pallas_kernels.layers.attention.walk import TILE, Step, Walk

@@ -6,7 +6,7 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import simt
-from pallas_kernels.layers.activations import ACTIVATIONS
+from pallas_kernels.layers.matrix.rounding import ACTIVATIONS
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
 from pallas_kernels.layers.norm import Norm
 from pallas_kernels.simt import Ref

@@ -4,6 +4,7 @@ One block sums each result over the whole inner dimension, in order. So its bits
 any number of rows, and under any tiling.
 """
 
+
 import functools
 
 import jax
@@ -14,13 +15,34 @@ from pallas_kernels import simt
 from pallas_kernels.launch import Place, launch_in_layer
 from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
 from pallas_kernels.layers.linear.persistent import persistent_linear
-from pallas_kernels.layers.linear.pipeline import Pipeline
 from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling, locate_tile
 from pallas_kernels.layers.matrix.panels import Team
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import normalise
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
+
+from typing import NamedTuple
+
+import jax.numpy as jnp
+from jax import Array
+from jax.experimental import pallas as pl
+
+from pallas_kernels import simt
+from pallas_kernels.layers.linear.tiling import Tiling
+from pallas_kernels.layers.matrix.panels import (
+    LINE,
+    Panel,
+    Team,
+    await_batches,
+    end_batch,
+    ring_slot,
+)
+from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
+from pallas_kernels.layers.norm import Norm
+from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
+
 
 _MOST_READ_EARLY = 64  # Columns of the residual that wait in registers.
 
@@ -60,6 +82,85 @@ def linear(
     return launch_in_layer(body, operands, shapes, name="linear", **sizes)
 
 
+class Pipeline(NamedTuple):
+    """Streams the operands of the tile at `top` and `left` into the tensor cores."""
+
+    inputs: Ref
+    weight: Ref
+    norm: Norm | None
+    parts: int  # 2 if gated: the tile then holds its gates, and then their values.
+    tiling: Tiling
+    team: Team
+    top: Array
+    left: Array
+    input_lines: Ref
+    weight_lines: Ref
+
+    @property
+    def width(self) -> int:
+        return self.tiling.columns // self.parts
+
+    def start(self) -> None:
+        """Fetches the first steps, and normalises the inputs meanwhile."""
+
+        @pl.loop(0, self._ahead)
+        def _(step: Array) -> None:
+            self._fetch(step)
+            end_batch()
+
+        if (norm := self.norm) is not None:
+            panel = Panel(self.input_lines, 0, self.tiling.rows, self._steps * self.tiling.depth)
+
+            @pl.loop(0, -(-self.inputs.shape[0] // WARPS))
+            def _(index: Array) -> None:
+                rows = index * WARPS + simt.iota(WARPS)
+                for part, values in norm.of_rows(self.inputs, rows):
+                    panel.store(rows, int(part.start), values())
+
+    def multiply(self) -> Array:
+        """This warpgroup's `[64, tiling.columns]` sums."""
+        team, steps, ahead, strips = self.team, self._steps, self._ahead, self.tiling.depth // LINE
+
+        def add_steps(sums: Ref) -> None:
+            @pl.loop(0, steps)
+            def _(step: Array) -> None:
+                await_batches(team, but=ahead - 1)
+                inputs, weights = self._panels(step)
+                for strip in range(strips):
+                    rows = inputs.strip(strip, PRODUCT_ROWS, team.rank * PRODUCT_ROWS)
+                    add_product(sums, rows, weights.strip(strip), transposed=True)
+                if steps > ahead:
+                    pl.when(step + ahead < steps)(lambda: self._fetch(step + ahead))
+                end_batch()
+                await_products(but=strips)
+
+        return accumulate(add_steps, self.tiling.columns)
+
+    @property
+    def _steps(self) -> int:
+        return -(-self.inputs.shape[1] // self.tiling.depth)
+
+    @property
+    def _ahead(self) -> int:
+        """A stage is free once its products are done, and those of one step are left running."""
+        return self._steps if self.tiling.stages >= self._steps else self.tiling.stages - 2
+
+    def _panels(self, step: Array) -> tuple[Panel, Panel]:
+        rows, columns, depth, stages = self.tiling[:4]
+        slot = ring_slot(step, stages)
+        inputs = Panel.stage(self.input_lines, step if self.norm else slot, rows, depth)
+        return inputs, Panel.stage(self.weight_lines, slot, columns, depth)
+
+    def _fetch(self, step: Array) -> None:
+        (inputs, weights), team, start = self._panels(step), self.team, step * self.tiling.depth
+        rows = weights.rows(team)
+        if self.parts == 2:
+            rows = jnp.where(rows < self.width, 2 * rows, 2 * (rows - self.width) + 1)
+        weights.fetch(team, [self.weight], self.parts * self.left + rows, start)
+        if self.norm is None:
+            inputs.fetch(team, [self.inputs], self.top + inputs.rows(team), start)
+
+
 def _compute_tile(
     pipeline: Pipeline, refs: LinearOperands, results: list[Ref], activation: str | None
 ) -> None:
@@ -79,3 +180,7 @@ def _compute_tile(
     tiles = finish(sums, columns, refs.bias, activation, residual(), results[0].dtype)
     for ref, tile in zip(results, tiles, strict=False):
         store_rows(ref, rows, columns, tile)
+
+
+
+

@@ -1,8 +1,9 @@
-"""Arithmetic that rounds in one way, whatever kernel it is compiled into.
+"""Arithmetic and activations that round in one way, whatever kernel they are compiled into.
 
 The compiler may or may not fuse a product into the sum that follows it, and that changes bits. So
 wherever an inexact product meets a sum, the model's kernels call `fma`.
 """
+
 
 import jax
 import jax.numpy as jnp
@@ -13,6 +14,14 @@ from pallas_kernels.simt.inline import inline
 from pallas_kernels.simt.layouts import laid_out
 from pallas_kernels.simt.pointers import Register
 from pallas_kernels.support import interpreting
+
+import math
+
+import jax.numpy as jnp
+from jax import Array, lax
+
+from pallas_kernels.floats import LOG2_E
+
 
 
 def fma(left: Array, right: Array | float, addend: Array | float) -> Array:
@@ -51,3 +60,24 @@ def _instruction(code: str, first: Array, *others: Array | float) -> Array:
 
     arrays = [first, *(jnp.asarray(other, jnp.float32) for other in others)]
     return inline(emit, None, arrays, [jax.ShapeDtypeStruct(first.shape, jnp.float32)])[0]
+
+
+
+_GELU_SLOPE = 2 * math.sqrt(2 / math.pi)
+
+
+def sigmoid(x: Array) -> Array:
+    return reciprocal(1 + exp2(x * -LOG2_E))
+
+
+def _gelu(x: Array) -> Array:
+    half = 0.5 * x
+    return fma(lax.erf(x * math.sqrt(0.5)), half, half)
+
+
+ACTIVATIONS = {
+    "silu": lambda x: x * sigmoid(x),
+    "relu": lambda x: jnp.maximum(x, 0),
+    "gelu": _gelu,
+    "gelu_tanh": lambda x: x * sigmoid(x * fma(x * x, 0.044715 * _GELU_SLOPE, _GELU_SLOPE)),
+}

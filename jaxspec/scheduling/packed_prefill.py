@@ -1,0 +1,73 @@
+"""Prefills any number of sequences, of any lengths, in passes of two fixed sizes.
+
+Each row of a pass is one page of some sequence. So at most a sequence's last page holds padding,
+and two programs serve every request.
+"""
+
+import functools
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import jax.numpy as jnp
+import numpy as np
+from jaxtyping import Array
+
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.model import Block, Model
+from jaxspec.core.types import AnyArray
+from jaxspec.models.caches.paged_cache import PagedCache
+
+LARGE_PASS, SMALL_PASS = 64, 8
+"""The rows of a pass."""
+_FEWEST_IN_A_LARGE_PASS = 49  # Small passes do less a second, but for fewer rows they are quicker.
+
+
+class Chunk(NamedTuple):
+    """The tokens of one page, and its sequence's pages up to and including that one."""
+
+    tokens: np.ndarray
+    pages: Sequence[int]
+
+
+def passes(chunks: Sequence[Chunk]) -> Iterator[tuple[Sequence[Chunk], int]]:
+    """The chunks of each pass, in their order, and its number of rows."""
+    done = 0
+    while done < len(chunks):
+        rows = LARGE_PASS if len(chunks) - done >= _FEWEST_IN_A_LARGE_PASS else SMALL_PASS
+        yield chunks[done : done + rows], rows
+        done += rows
+
+
+def run_pass(
+    cache: PagedCache, model: Model, chunks: Sequence[Chunk], rows: int, width: int
+) -> PagedCache:
+    """Writes the chunks' pages, and consumes the pool.
+
+    The pages before a chunk's must be in the pool, or among the chunks.
+
+    Args:
+        width: Of the page table.
+    """
+    tokens, table = (
+        np.zeros((rows, cache.page_size), np.int32),
+        np.full((rows, width), -1, np.int32),
+    )
+    lengths, counts = np.zeros((2, rows), np.int32)
+    # Attention takes the rows in order, and ends soonest if the longest come first.
+    chunks = sorted(chunks, key=lambda chunk: -len(chunk.pages))
+    sources = np.arange(cache.num_pages)
+    sources[[chunk.pages[-1] for chunk in chunks]] = cache.num_pages + np.arange(len(chunks))
+    for row, (ids, (*earlier, own)) in enumerate(chunks):
+        tokens[row, : len(ids)], counts[row] = ids, len(ids)
+        table[row, : len(earlier) + 1] = *sources[earlier], own
+        lengths[row] = len(earlier) * cache.page_size
+    return _fill(cache.with_rows(table, lengths), model, tokens, counts)
+
+
+@functools.partial(jit, donate_argnames="cache")
+def _fill(cache: PagedCache, model: Model, tokens: AnyArray, counts: AnyArray) -> PagedCache:
+    nodes: Array = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
+    block = Block(tokens, cache.lengths[:, None] + nodes, nodes[:, :, None] >= nodes[:, None])
+    pending = model.forward(replace(cache, packed=True), block).pending
+    return model.commit(cache, pending, nodes, counts)
