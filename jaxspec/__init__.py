@@ -99,8 +99,6 @@ from jaxspec.scheduling.scheduler import Scheduler, SchedulerStats
 from jaxspec.scoring.rescore import rescore
 from jaxspec.scoring.score import Scores, score
 from jaxspec.speculation.accept import accept_drafts
-from jaxspec.speculation.block import verify_block
-from jaxspec.speculation.explicit import ExplicitDrafts
 from jaxspec.speculation.forward import forward_tokens
 from jaxspec.speculation.masks import (
     mask_from_positions,
@@ -108,12 +106,21 @@ from jaxspec.speculation.masks import (
     parents_from_positions,
     unpack_mask,
 )
-from jaxspec.speculation.match import verify_match
-from jaxspec.speculation.merging import MergedTree, merge_paths, merge_prefixes
-from jaxspec.speculation.paths import compact_cache, leaf_paths
-from jaxspec.speculation.picture import format_tree
-from jaxspec.speculation.rejection import verify_rejection
-from jaxspec.speculation.typical import verify_typical
+from jaxspec.speculation.trees import (
+    ExplicitDrafts,
+    MergedTree,
+    compact_cache,
+    format_tree,
+    leaf_paths,
+    merge_paths,
+    merge_prefixes,
+)
+from jaxspec.speculation.verifiers import (
+    verify_block,
+    verify_match,
+    verify_rejection,
+    verify_typical,
+)
 from jaxspec.text.chat import Messages
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import (
