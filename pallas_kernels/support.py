@@ -1,12 +1,14 @@
 """Where the kernels can run. Importing this does not load Mosaic GPU."""
 
 import functools
+import importlib
 import re
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import jax
 
-OLDEST_JAX = (0, 11, 2)
+OLDEST_JAX, NEWEST_JAX = (0, 11, 2), (0, 12, 1)  # The kernels were checked on these.
 MAX_VOCAB_SIZE = 2**20  # A block holds the summary of a row in its registers.
 # Shared memory, of which a row kernel may take five words for each chunk, beside Mosaic's own.
 _CHUNK, _BYTES_PER_CHUNK, _SCRATCH_BYTES = 128, 20, 2048
@@ -76,9 +78,26 @@ def obstacle(vocab_size: int) -> str | None:
     if jax.__version_info__ < OLDEST_JAX:
         oldest = ".".join(map(str, OLDEST_JAX))
         return f"the kernels need JAX {oldest} or later, and this is {jax.__version__}"
+    if jax.__version_info__ > NEWEST_JAX and (error := _lowering_error()):
+        return (
+            f"the kernels do not fit JAX {jax.__version__}, which is newer than they are: {error}"
+        )
     if vocab_size > gpu.max_vocab_size:
         return f"the kernels take up to {gpu.max_vocab_size:,} tokens a row, not {vocab_size:,}"
     return None
+
+
+@functools.cache
+def _lowering_error() -> str | None:
+    """The kernels use private names of Mosaic GPU, which any release of JAX may change."""
+
+    def lower() -> None:
+        importlib.import_module("pallas_kernels.probe").lower_kernels()
+
+    # A new thread is outside the caller's trace, mesh and modes.
+    with ThreadPoolExecutor(1) as thread:
+        error = thread.submit(lower).exception()
+    return None if error is None else f"{error!r:.200}"
 
 
 def _unsuited(name: str) -> str:

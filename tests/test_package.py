@@ -15,7 +15,7 @@ import jaxspec, jaxspec.cli
 assert not sockets, sockets
 from jax._src import xla_bridge
 loaded = {"flax", "optax", "huggingface_hub", "transformers", "torch", "tqdm"} & set(sys.modules)
-loaded |= {"outlines_core", "jsonschema", "pydantic"} & set(sys.modules)
+loaded |= {"jsonschema", "pydantic"} & set(sys.modules)
 assert not loaded, loaded
 assert not xla_bridge.backends_are_initialized()
 assert settings.items() <= jax.config.values.items()

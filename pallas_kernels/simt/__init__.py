@@ -24,8 +24,7 @@ from pallas_kernels.simt.layouts import (
 from pallas_kernels.simt.lists import append_pairs, pair_list
 from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
 from pallas_kernels.simt.pointers import OneOf, Ref
-from pallas_kernels.simt.registers import regroup, thread_sums
-from pallas_kernels.simt.scan import cumsum
+from pallas_kernels.simt.scan import cumsum, regroup, thread_sums
 from pallas_kernels.simt.tiles import as_float32, load_tile, token_ids
 
 __all__ = [

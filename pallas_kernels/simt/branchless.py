@@ -17,12 +17,12 @@ from pallas_kernels.support import interpreting
 
 
 def greater(left: ArrayLike, right: ArrayLike) -> Array:
-    """1.0 or 0.0."""
+    """The comparison as 1.0 or 0.0."""
     return _apply("set.gt.f32.f32", jnp.greater, left, right)
 
 
 def equal(left: ArrayLike, right: ArrayLike) -> Array:
-    """1.0 or 0.0."""
+    """The comparison as 1.0 or 0.0."""
     return _apply("set.eq.f32.f32", jnp.equal, left, right)
 
 

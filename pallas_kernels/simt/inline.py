@@ -1,4 +1,4 @@
-"""The way down from Pallas arrays to registers and PTX."""
+"""Runs inline PTX on Pallas arrays and refs, which it sees as registers and pointers."""
 
 from collections.abc import Callable, Sequence
 

@@ -23,7 +23,7 @@ T = TypeVar("T")
 
 _REGISTER_CLASS = {16: "h", 32: "r", 64: "l"}
 _CLUSTER_BARRIER = "barrier.cluster.arrive.aligned; barrier.cluster.wait.aligned;"
-# That one's fences order global memory too, at about a microsecond each time. This needs PTX 8.6.
+# The barrier above also fences global memory, which takes a microsecond. This one needs PTX 8.6.
 _LIGHT_CLUSTER_BARRIER = """
     fence.acq_rel.cta;
     fence.release.sync_restrict::shared::cta.cluster;

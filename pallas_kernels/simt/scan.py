@@ -1,4 +1,7 @@
-"""Prefix sums over a block."""
+"""Prefix sums over a block's vector, and the moves within it that stay in each thread."""
+
+from collections.abc import Sequence
+from itertools import accumulate
 
 import jax
 import jax.numpy as jnp
@@ -6,7 +9,7 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.simt.inline import inline, ptx
-from pallas_kernels.simt.layouts import iota, padded
+from pallas_kernels.simt.layouts import THREADS, iota, padded
 from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
 from pallas_kernels.simt.pointers import Ref, Register, integer
 from pallas_kernels.support import interpreting
@@ -56,3 +59,23 @@ def _warp_cumsum(values: Array) -> Array:
         return ptx(code, f"={register},{register}", element, out=element.type)
 
     return inline(lambda elements: [list(map(scan, elements))], None, [values], [result])[0]
+
+
+def regroup(vectors: Sequence[Array], sizes: Sequence[int]) -> list[Array]:
+    """Joins vectors end to end, and cuts vectors of `sizes` from the start."""
+    spans = [(end - size, end) for size, end in zip(sizes, accumulate(sizes), strict=True)]
+    if interpreting.value:
+        return [jnp.concatenate(vectors)[start:end] for start, end in spans]
+
+    def emit(*parts: list[Register]) -> list[list[Register]]:
+        joined = [element for part in parts for element in part]
+        return [joined[start // THREADS : end // THREADS] for start, end in spans]
+
+    results = [jax.ShapeDtypeStruct((size,), vectors[0].dtype) for size in sizes]
+    return list(inline(emit, None, vectors, results))
+
+
+def thread_sums(values: Array) -> Array:
+    """What each thread's elements of a vector add up to."""
+    parts = regroup([values], [THREADS] * (values.size // THREADS))
+    return sum(parts[1:], parts[0])

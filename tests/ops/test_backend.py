@@ -3,6 +3,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from pallas_kernels import support
 
 pytestmark = pytest.mark.quick
 
@@ -30,3 +31,16 @@ def test_auto_follows_arrays_that_live_on_the_cpu():
     logits = jax.device_put(np.float32([[0, 9, 1]]), jax.devices("cpu")[0])
     assert js.backend_info().name == "pallas"
     assert js.top_k(logits, 1).tolist() == [[-np.inf, 9, -np.inf]]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("renamed", [False, True])
+def test_a_newer_jax_gets_the_kernels_only_if_their_private_names_fit(monkeypatch, renamed):
+    monkeypatch.setattr(support, "NEWEST_JAX", (0, 11, 1))
+    monkeypatch.setattr(support, "_lowering_error", support._lowering_error.__wrapped__)
+    if renamed:
+        monkeypatch.delattr("jax.experimental.mosaic.gpu.utils.is_smem_ref")
+    with support.assuming(support.H100):
+        info = js.backend_info()
+    assert info.name == ("xla" if renamed else "pallas")
+    assert ("is_smem_ref" in info.reason) == renamed

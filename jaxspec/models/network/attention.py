@@ -10,7 +10,7 @@ from jaxspec.core.types import Backend, FloatLike
 from jaxspec.models.caches.kv_cache import LayerCache, PendingKV
 from jaxspec.ops.backend import check_backend
 from jaxspec.ops.layers.attention import attend
-from jaxspec.ops.layers.operands import HeadSettings, Nodes, Operands
+from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, Nodes
 from jaxspec.ops.layers.parts import Rotation
 
 
@@ -83,7 +83,7 @@ def packed_attention(
     """
     nodes = None if pending is None else Nodes(**vars(pending))
     stored = cache.keys, cache.values, cache.lengths
-    operands = Operands(groups, rotation, sink_rotation, nodes, *stored, block, cache.pages)
+    operands = AttentionInputs(groups, rotation, sink_rotation, nodes, *stored, block, cache.pages)
     output, keys, values = attend(operands, settings, window=cache.window, backend=backend)
     return output, PendingKV(keys, values, block.positions if cache.window else None)
 

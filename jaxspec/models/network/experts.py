@@ -56,7 +56,7 @@ class Experts(nnx.Module):
         return output + gate * self.shared(inputs, None, None)
 
     def _choose(self, scores: Array) -> tuple[Array, Array]:
-        """The chosen experts' shares, and which they are."""
+        """The routing weights of the chosen experts, and their indices."""
         best, chosen = jax.lax.top_k(scores, self.settings.num_chosen)
         among = best if self.settings.renormalise else scores
         return jnp.exp(best - jax.nn.logsumexp(among, axis=-1, keepdims=True)), chosen
@@ -78,7 +78,7 @@ class Experts(nnx.Module):
 
 
 class NormedExperts(Experts):
-    """Gemma 4's: the layer's norm serves the shared MLP alone, and each expert has a gain."""
+    """Gemma 4's experts: each has a gain, and the layer's norm serves only the shared MLP."""
 
     def __init__(
         self, own: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs

@@ -50,18 +50,22 @@ class Layer(nnx.Module):
         own_input: Array | None,
     ) -> tuple[Array, PyTree, OwnKeys | None]:
         """The new hidden states, what `commit` would store, and the keys for layers to borrow."""
-        inputs = *_opening(hidden, self.attention_norm, self.attention_output_norm), cache, block
+        inputs = (
+            *_sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm),
+            cache,
+            block,
+        )
         if self.attention is not None:
             mixed, own, keys = self.attention(*inputs, pending, rotations, borrowed)
         else:
             assert self.delta_net is not None
             (mixed, own), keys = self.delta_net(*inputs, pending), None
-        hidden = _closing(hidden, mixed, self.attention_output_norm)
+        hidden = _sublayer_output(hidden, mixed, self.attention_output_norm)
 
         mlp = self.mlp or self.experts
         assert mlp is not None
-        output = mlp(*_opening(hidden, self.mlp_norm, self.mlp_output_norm))
-        hidden = _closing(hidden, output, self.mlp_output_norm)
+        output = mlp(*_sublayer_inputs(hidden, self.mlp_norm, self.mlp_output_norm))
+        hidden = _sublayer_output(hidden, output, self.mlp_output_norm)
 
         if self.input_gate is not None and own_input is not None:
             hidden = self.input_gate(hidden, own_input)
@@ -76,12 +80,12 @@ def _experts(
     return (NormedExperts if own.normed_branches else Experts)(own, config, dtype, rngs)
 
 
-def _opening(
+def _sublayer_inputs(
     hidden: Array, before: Norm | None, after: Norm | None
 ) -> tuple[Array, Normalisation | None, Array | None]:
-    """A half's input, norm and residual. Its last product adds that, unless a norm comes first."""
+    """A sublayer's input, norm and residual. With a norm `after` it, the residual comes later."""
     return hidden, None if before is None else before.fused(), hidden if after is None else None
 
 
-def _closing(hidden: Array, output: Array, after: Norm | None) -> Array:
+def _sublayer_output(hidden: Array, output: Array, after: Norm | None) -> Array:
     return output if after is None else rounded(hidden + after(output))

@@ -11,7 +11,7 @@ from jaxspec.ops.layers.linear import linear, normalise
 from jaxspec.ops.layers.parts import Normalisation
 
 rounded = jax.lax.optimization_barrier
-"""Stores a result as it is. Fused with the next operation, its bits could depend on its shape."""
+"""Keeps XLA from fusing a result into the next operation, which could change its rounding."""
 
 
 def random_matrix(rows: int, columns: int, dtype: DTypeLike, rngs: nnx.Rngs) -> nnx.Param:

@@ -20,7 +20,7 @@ from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
 class OwnKeys(NamedTuple):
-    """What a layer lends to those that share its keys, which then finish them as it does."""
+    """A layer's keys and values, for the later layers that share them."""
 
     pairs: Array  # `[B, N, num_kv_heads, 2, head_dim]`: the keys and the values, not yet rotated.
     key_norm: Normalisation | None  # If it is still to apply.

@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.backend import choose_backend
-from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, WindowRule
+from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, WindowRule
 from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.shares import Cuts
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
@@ -25,7 +25,11 @@ _BY_HEADS = Cuts(
 
 @functools.partial(jit, static_argnames=("window", "backend"), inline=True)
 def attend(
-    operands: Operands, settings: HeadSettings, *, window: WindowRule | None, backend: Backend
+    operands: AttentionInputs,
+    settings: HeadSettings,
+    *,
+    window: WindowRule | None,
+    backend: Backend,
 ) -> Attended:
     """Each query's attention to the cache, and to the nodes that its mask shows."""
     parts = operands.groups.shape[3]

@@ -12,7 +12,7 @@ from jaxspec.core.types import Backend, PyTree, VocabAxis
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.shares import Cuts
-from jaxspec.ops.layers.xla import linear as twins
+from jaxspec.ops.layers.xla import linear as xla
 
 _BY_OUTPUTS = Cuts({"residual": "b*o", "weight": "o", "bias": "o"}, results="b*o")
 _BY_EITHER = Cuts({**_BY_OUTPUTS.operands, "inputs": "b*k", "weight": "ok"}, results="b*o")
@@ -70,7 +70,7 @@ def linear_on_share(
         kernels().linear(*share, dtype=jnp.float32, with_products=False)[0], axis
     )
     products = products if projection.bias is None else products + projection.bias
-    return [twins.finish(projection, products, stream.residual, dtype=dtype)]
+    return [xla.finish(projection, products, stream.residual, dtype=dtype)]
 
 
 @functools.partial(jit, static_argnames=("dtype", "backend", "with_products"), inline=True)
@@ -85,11 +85,11 @@ def _linear(
         """Takes the products from the kernel, so that XLA need not compute them again."""
 
         def multiply(stream: Stream, projection: Projection) -> Array:
-            return twins.multiply(stream.inputs, projection, dtype=dtype).astype(dtype)
+            return xla.multiply(stream.inputs, projection, dtype=dtype).astype(dtype)
 
         outputs, products = _linear(at, dtype, backend, with_products=True)
         _, moved = jax.jvp(multiply, at, along)
-        finish = functools.partial(twins.finish, at[1], dtype=dtype)
+        finish = functools.partial(xla.finish, at[1], dtype=dtype)
         _, moved_outputs = jax.jvp(finish, (products, at[0].residual), (moved, along[0].residual))
         count = 1 + with_products
         return [outputs, products][:count], [moved_outputs, moved][:count]
@@ -102,7 +102,7 @@ def _linear(
     return run_rowwise(
         backend,
         functools.partial(linear_on_share, **options),
-        functools.partial(twins.linear, **options),
+        functools.partial(xla.linear, **options),
         operands,
         needs=needs,
         cuts=_BY_OUTPUTS if projection.norm or projection.activation else _BY_EITHER,

@@ -1,4 +1,4 @@
-"""What attention's kernel and its twin both take and give."""
+"""The inputs and results of attention, which its kernel and its XLA implementation share."""
 
 from dataclasses import dataclass, field
 from typing import NamedTuple, Protocol
@@ -35,7 +35,7 @@ class Nodes(NamedTuple):
 @pytree
 @dataclass(frozen=True)
 class HeadSettings:
-    """What a layer's attention does alike in all rows.
+    """The settings and weights of a layer's attention, which are the same for all rows.
 
     Attributes:
         scale: Multiplies the scores.
@@ -76,8 +76,8 @@ class PackedPages(Pages):
     """
 
 
-class Operands(NamedTuple):
-    """All that has the batch first. With `pages`, the cache is one row that all rows share."""
+class AttentionInputs(NamedTuple):
+    """The inputs that have the batch first. With `pages`, the cache is a pool for all rows."""
 
     groups: Array  # `[B, N, H, G + 2, D]`: each group's queries, then its key and its value.
     rotation: Rotation | None

@@ -1,4 +1,4 @@
-"""The model's kernels, behind the signatures of their twins."""
+"""The model's kernels, with the signatures of their XLA implementations."""
 
 from collections.abc import Sequence
 
@@ -6,7 +6,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxspec.ops.layers.operands import Attended, HeadSettings, Operands, PackedPages, WindowRule
+from jaxspec.ops.layers.operands import (
+    Attended,
+    AttentionInputs,
+    HeadSettings,
+    PackedPages,
+    WindowRule,
+)
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from pallas_kernels.layers import append as cache
 from pallas_kernels.layers import norm
@@ -43,7 +49,9 @@ def normalise(inputs: Array, normalisation: Normalisation) -> Array:
     return norm.normalise(_flat(inputs), _norm(normalisation)).reshape(inputs.shape)
 
 
-def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
+def attend(
+    operands: AttentionInputs, settings: HeadSettings, *, window: WindowRule | None
+) -> Attended:
     groups, rotation, _, pending, keys, values, lengths, block, pages = operands
     batch, nodes, num_heads, parts, head_dim = groups.shape
     scoring = attention.Scoring(settings.scale, settings.logit_cap, window.size if window else None)

@@ -1,4 +1,4 @@
-"""The small parts of a layer, which products and attention take in and run in the same launch."""
+"""A layer's norms, rotations and activations, which the product and attention kernels fuse."""
 
 from dataclasses import dataclass, field
 from functools import partial

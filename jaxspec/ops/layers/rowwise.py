@@ -33,7 +33,7 @@ def run_rowwise(
     cuts: Cuts | None,
     derivative: Derivative[T] | None = None,
 ) -> T:
-    """Runs `kernel` or `twin`, as `choose` decides.
+    """Runs `kernel` or its XLA implementation `twin`, as `choose` decides.
 
     Under `vmap` and derivatives the values are still the kernel's. Tangents are the twin's, unless
     `derivative` gives values and tangents.

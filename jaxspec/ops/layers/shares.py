@@ -1,4 +1,4 @@
-"""Runs a model's kernel on each device's share of its operands, however the compiler cut them."""
+"""Runs a model's kernel on each device's shard of its operands, however XLA sharded them."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence

@@ -10,20 +10,19 @@ from jax.experimental import pallas as pl
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E
 from pallas_kernels.launch import divide
-from pallas_kernels.layers.matrix.rounding import sigmoid
 from pallas_kernels.layers.attention.heads import HeadShape
 from pallas_kernels.layers.attention.softmax import Softmax
 from pallas_kernels.layers.attention.walk import TILE, Step, Walk
 from pallas_kernels.layers.matrix.panels import (
     LINE,
     Panel,
-    Team,
+    Warpgroups,
     await_batches,
     end_batch,
     ring_slot,
 )
 from pallas_kernels.layers.matrix.products import accumulate, add_product
-from pallas_kernels.layers.matrix.rounding import along
+from pallas_kernels.layers.matrix.rounding import along, sigmoid
 from pallas_kernels.layers.matrix.rows import Columns
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
@@ -50,7 +49,7 @@ class Scoring(NamedTuple):
 
 
 class Queries(NamedTuple):
-    """A warpgroup's, one to each row of its matrices."""
+    """A warpgroup's queries, one to each row of its matrices."""
 
     ref: Ref
     height: int  # Of the panel that holds them all, for all warpgroups.
@@ -97,7 +96,7 @@ class Queries(NamedTuple):
         return Columns(0, size, size + -size % LINE)
 
     def sinks(self, width: int) -> Softmax:
-        """Attention to no key."""
+        """The softmax before the first key: empty, or with the sink logits."""
         empty = Softmax.empty(width)
         if self.sink_scores is None:
             return empty
@@ -125,7 +124,7 @@ class Task(NamedTuple):
 class Block(NamedTuple):
     task: Task
     scoring: Scoring
-    team: Team
+    team: Warpgroups
     shared: Ref
     stages: int
 
@@ -156,7 +155,7 @@ class Block(NamedTuple):
         return ahead
 
     def add_lane(self, walk: Walk, start: Progress, count: Array, steps: Array) -> Progress:
-        """Takes the next `count` of `steps`."""
+        """Attends to the next `count` tiles, of the block's `steps` in all."""
 
         def add_tile(index: Array, progress: Progress) -> Progress:
             _, step, ahead, softmax = progress
@@ -178,7 +177,7 @@ class Block(NamedTuple):
 
     @property
     def _query_panel(self) -> Panel:
-        """It comes first, so that a product of 64 rows may run on into the stages."""
+        """The queries lie first, so that a product of 64 rows may read on into the stages."""
         return Panel(self.shared, 0, self.task.queries.height, self.width)
 
     def _panels(self, index: Array) -> list[Panel]:

@@ -25,7 +25,7 @@ from pallas_kernels.layers.attention.tiles import (
     Sources,
 )
 from pallas_kernels.layers.attention.walk import TILE, Step, Walk
-from pallas_kernels.layers.matrix.panels import Panel, Team
+from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -50,9 +50,9 @@ class Bundles(NamedTuple):
         shape: HeadShape,
         window: int | None,
         division: Division,
-        team: Team,
+        team: Warpgroups,
     ) -> Task:
-        """That of the block with this `index`."""
+        """The task of the block with this `index`."""
         bundle, head = divide(index, shape.heads)
         rows, most = self.rows.at[bundle], division.nodes
         members = [(rows[place], self.lengths[bundle, place]) for place in range(most)]

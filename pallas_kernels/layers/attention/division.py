@@ -1,4 +1,4 @@
-"""How attention is cut among blocks. This decides its speed, and none of its bits."""
+"""How attention is split among blocks. That decides its speed, and changes no result."""
 
 from typing import NamedTuple
 
@@ -24,7 +24,7 @@ class Division(NamedTuple):
     prepares: bool  # Whether a block applies its nodes' norms and rotary encoding itself.
 
     def query_rows(self, group: int) -> int:
-        """In shared memory. One copy covers up to 16."""
+        """The rows of queries in shared memory, rounded up to the 16 that one copy covers."""
         count = self.nodes * group
         return count + -count % 16 if self.warpgroups == 1 else self.warpgroups * PRODUCT_ROWS
 

@@ -105,7 +105,7 @@ class Projected(NamedTuple):
 
 
 def prepare(projected: Projected, shape: HeadShape) -> Heads:
-    """As a launch of its own, for more nodes than attention's blocks should prepare."""
+    """`Projected.prepare` as a launch of its own, for when that is quicker than fusing it."""
     runs = -(-shape.nodes // WARPS)
 
     def body(place: Place, projected: Projected, into: Heads) -> None:

@@ -17,7 +17,7 @@ from pallas_kernels.layers.attention.heads import Heads, HeadShape, prepare
 from pallas_kernels.layers.attention.lanes import attend_alone, attend_in_cluster
 from pallas_kernels.layers.attention.paths import Paths, find_paths
 from pallas_kernels.layers.attention.tiles import AttentionOperands
-from pallas_kernels.layers.matrix.panels import Team
+from pallas_kernels.layers.matrix.panels import Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -36,7 +36,7 @@ def attend(operands: AttentionOperands, mask: Array, shape: HeadShape, scoring: 
 def _attend_in_bundles(
     operands: AttentionOperands, seen: Array, shape: HeadShape, scoring: Scoring, division: Division
 ) -> Heads:
-    """For one node a row."""
+    """`attend` for one node a row. `seen` tells whether that node sees itself."""
 
     def with_rows(count: int, array: Array) -> Array:
         return array.reshape(count, -1, array.shape[2])
@@ -60,7 +60,7 @@ def _launch(
     scoring: Scoring,
     division: Division,
 ) -> Heads:
-    """With a block or a cluster for each group of heads in each of the plan's `tasks`."""
+    """Launches a block or a cluster for each group of heads in each of the plan's `tasks`."""
     prepared = None if division.prepares else prepare(operands.projected, shape)
 
     def body(
@@ -69,7 +69,7 @@ def _launch(
         results: tuple[Ref, Heads],
     ) -> None:
         (refs, plan, given), (outputs, made) = inputs, results
-        team = Team.of(place, division.warpgroups)
+        team = Warpgroups.of(place, division.warpgroups)
         sizes = shape, scoring.window, division, team
         task = plan.task(place.row, refs, given or made, outputs, *sizes)
 

@@ -1,6 +1,5 @@
 """The two ways to cover a query's lanes, which give the same bits: one block, or a cluster."""
 
-
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -13,7 +12,6 @@ from pallas_kernels.layers.attention.walk import LANES, Walk
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
-
 
 
 def attend_alone(block: Block) -> None:

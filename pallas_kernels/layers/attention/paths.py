@@ -20,7 +20,7 @@ from pallas_kernels.layers.attention.division import Division
 from pallas_kernels.layers.attention.heads import Heads, HeadShape
 from pallas_kernels.layers.attention.tiles import AttentionOperands, KeysAndValues, Sources
 from pallas_kernels.layers.attention.walk import TILE, Step, Walk
-from pallas_kernels.layers.matrix.panels import Panel, Team
+from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -45,9 +45,9 @@ class Paths(NamedTuple):
         shape: HeadShape,
         window: int | None,
         division: Division,
-        team: Team,
+        team: Warpgroups,
     ) -> Task:
-        """That of the block with this `index`."""
+        """The task of the block with this `index`."""
         runs = self.runs.shape[1]
         # A prefill's last runs are its longest, so they start first.
         rest, head = divide(index, shape.heads)

@@ -13,7 +13,7 @@ from pallas_kernels import simt
 from pallas_kernels.launch import divide
 from pallas_kernels.layers.attention.heads import Projected
 from pallas_kernels.layers.attention.walk import TILE
-from pallas_kernels.layers.matrix.panels import Panel, Team
+from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -89,7 +89,7 @@ class Sources(NamedTuple):
     def fetch(
         self,
         into: Sequence[Panel],
-        team: Team,
+        team: Warpgroups,
         tile: Array,
         column_at: Callable[[Array], Array],
         in_order: Array | None = None,
@@ -132,7 +132,11 @@ class Sources(NamedTuple):
         pl.when(~(is_cached | is_chain))(lambda: self._gather(into, team, start, column_at))
 
     def _gather(
-        self, into: Sequence[Panel], team: Team, start: Array, column_at: Callable[[Array], Array]
+        self,
+        into: Sequence[Panel],
+        team: Warpgroups,
+        start: Array,
+        column_at: Callable[[Array], Array],
     ) -> None:
         positions = start + into[0].rows(team)
         depth = positions - self.length

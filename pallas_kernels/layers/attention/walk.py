@@ -40,11 +40,11 @@ class Walk(NamedTuple):
 
     @property
     def lanes(self) -> Array:
-        """How many have a tile."""
+        """How many lanes have a tile."""
         return jnp.minimum(self.last - self.first + 1, LANES)
 
     def steps(self, lane: Array | None = None) -> Array:
-        """In one lane, or in all."""
+        """The number of steps in one lane, or in all."""
 
         def tiles(start: Array) -> Array:
             if lane is None:
@@ -55,7 +55,7 @@ class Walk(NamedTuple):
         return tiles(self.first) + (paths - 1) * tiles(self.tail)
 
     def steps_before_nodes(self, step: Step) -> Array:
-        """Those of its lane, from `step` on."""
+        """How many steps of its lane, from `step` on, read only the cache."""
         return jnp.maximum(self.tail - step.tile + LANES - 1, 0) // LANES
 
     def enter(self, lane: Array | int) -> Step:

@@ -4,45 +4,37 @@ One block sums each result over the whole inner dimension, in order. So its bits
 any number of rows, and under any tiling.
 """
 
-
 import functools
-
-import jax
-import jax.numpy as jnp
-from jax import Array
-
-from pallas_kernels import simt
-from pallas_kernels.launch import Place, launch_in_layer
-from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
-from pallas_kernels.layers.linear.persistent import persistent_linear
-from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling, locate_tile
-from pallas_kernels.layers.matrix.panels import Team
-from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
-from pallas_kernels.layers.norm import normalise
-from pallas_kernels.simt import Ref
-from pallas_kernels.simt.layouts import PRODUCT_ROWS
-
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
-from pallas_kernels.layers.linear.tiling import Tiling
+from pallas_kernels.launch import Place, launch_in_layer
+from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.persistent import persistent_linear
+from pallas_kernels.layers.linear.tiling import (
+    Tiling,
+    choose_persistent,
+    choose_tiling,
+    locate_tile,
+)
 from pallas_kernels.layers.matrix.panels import (
     LINE,
     Panel,
-    Team,
+    Warpgroups,
     await_batches,
     end_batch,
     ring_slot,
 )
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
-from pallas_kernels.layers.norm import Norm
+from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
+from pallas_kernels.layers.norm import Norm, normalise
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
-
 
 _MOST_READ_EARLY = 64  # Columns of the residual that wait in registers.
 
@@ -70,7 +62,7 @@ def linear(
 
     def body(place: Place, refs: LinearOperands, results: list[Ref]) -> None:
         row, column = locate_tile(place.row, *grid)
-        team, corner = Team.of(place, tiling.warpgroups), (row * tiling.rows, column * width)
+        team, corner = Warpgroups.of(place, tiling.warpgroups), (row * tiling.rows, column * width)
 
         def work(*memory: Ref) -> None:
             pipeline = Pipeline(*refs[:3], parts, tiling, team, *corner, *memory)
@@ -90,7 +82,7 @@ class Pipeline(NamedTuple):
     norm: Norm | None
     parts: int  # 2 if gated: the tile then holds its gates, and then their values.
     tiling: Tiling
-    team: Team
+    team: Warpgroups
     top: Array
     left: Array
     input_lines: Ref
@@ -180,7 +172,3 @@ def _compute_tile(
     tiles = finish(sums, columns, refs.bias, activation, residual(), results[0].dtype)
     for ref, tile in zip(results, tiles, strict=False):
         store_rows(ref, rows, columns, tile)
-
-
-
-

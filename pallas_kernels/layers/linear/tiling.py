@@ -1,4 +1,4 @@
-"""How a product is cut among blocks. This decides its speed, and none of its bits."""
+"""How a product is split among blocks. That decides its speed, and changes no result."""
 
 from typing import NamedTuple
 
@@ -47,7 +47,7 @@ class Tiling(NamedTuple):
 
 
 class PersistentTiling(NamedTuple):
-    """The same for the persistent kernel, whose steps are one line deep."""
+    """A `Tiling` for the persistent kernel, whose steps are 64 terms deep."""
 
     columns: int
     stages: int

@@ -52,14 +52,14 @@ def fits(buffers: Sequence[Buffer], blocks: int = 1) -> bool:
     return blocks * needed <= target().shared_memory + _DRIVER_BYTES
 
 
-class Team(NamedTuple):
-    """A warpgroup's rank among those of its block, which share each copy."""
+class Warpgroups(NamedTuple):
+    """The warpgroups of a block, which share each copy, and this one's rank among them."""
 
     rank: Array | int
     size: int
 
     @classmethod
-    def of(cls, place: Place, size: int) -> "Team":
+    def of(cls, place: Place, size: int) -> "Warpgroups":
         return cls(0 if place.warpgroup is None else place.warpgroup, size)
 
 
@@ -81,14 +81,14 @@ class Panel(NamedTuple):
         start = start if isinstance(start, int) else pl.multiple_of(start.astype(jnp.int32), 8)
         return self.ref.at[pl.ds(start, height or self.height)]
 
-    def rows(self, team: Team) -> Array:
+    def rows(self, team: Warpgroups) -> Array:
         """The row of each of this warpgroup's copies."""
         share = self.height // team.size
         return team.rank * share + (simt.iota(share * self._lanes) >> self._lanes.bit_length() - 1)
 
     def fetch(
         self,
-        team: Team,
+        team: Warpgroups,
         sources: Sequence[Ref],
         rows: Array,
         start: Array | int = 0,
@@ -138,7 +138,7 @@ class Panel(NamedTuple):
         arrays = [self.first + self.rows(team), rows, start] + ([] if which is None else [which])
         inline(emit, [self.ref, *sources], arrays, writes=True, transforms=_SWIZZLED)
 
-    def fetch_run(self, team: Team, source: Ref, first: Array, step: int = 1) -> None:
+    def fetch_run(self, team: Warpgroups, source: Ref, first: Array, step: int = 1) -> None:
         """`fetch` for the rows `first + step * i`, in far less arithmetic. All or none exist."""
         stride, lanes, share = source.shape[1], self._lanes, self.height // team.size
         apart = simt.THREADS // lanes
@@ -202,12 +202,12 @@ class Panel(NamedTuple):
 
 
 def end_batch() -> None:
-    """Makes a batch of the copies that were started since the last, be they none."""
+    """Groups the copies started since the last call into a batch, which may be empty."""
     _run("cp.async.commit_group;")
 
 
-def await_batches(team: Team, *, but: int) -> None:
-    """Waits for the whole block, and until its tensor cores see all `but` the last batches."""
+def await_batches(team: Warpgroups, *, but: int) -> None:
+    """Waits until all of the block's copies are visible, `but` for so many of the last batches."""
     threads = simt.THREADS * team.size
     _run(f"cp.async.wait_group {but}; fence.proxy.async.shared::cta; bar.sync 0, {threads};")
 

@@ -4,24 +4,18 @@ The compiler may or may not fuse a product into the sum that follows it, and tha
 wherever an inexact product meets a sum, the model's kernels call `fma`.
 """
 
+import math
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jaxlib.mlir.dialects import llvm
 
+from pallas_kernels.floats import LOG2_E
 from pallas_kernels.simt.inline import inline
 from pallas_kernels.simt.layouts import laid_out
 from pallas_kernels.simt.pointers import Register
 from pallas_kernels.support import interpreting
-
-import math
-
-import jax.numpy as jnp
-from jax import Array, lax
-
-from pallas_kernels.floats import LOG2_E
-
 
 
 def fma(left: Array, right: Array | float, addend: Array | float) -> Array:
@@ -60,7 +54,6 @@ def _instruction(code: str, first: Array, *others: Array | float) -> Array:
 
     arrays = [first, *(jnp.asarray(other, jnp.float32) for other in others)]
     return inline(emit, None, arrays, [jax.ShapeDtypeStruct(first.shape, jnp.float32)])[0]
-
 
 
 _GELU_SLOPE = 2 * math.sqrt(2 / math.pi)

@@ -12,7 +12,7 @@ import pytest
 import jaxspec as js
 from jaxspec.models.caches.window import Window
 from jaxspec.ops.backend import backend_scope
-from jaxspec.ops.layers.operands import HeadSettings, Operands, PackedPages, Pages
+from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, PackedPages, Pages
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
@@ -269,7 +269,7 @@ def test_a_training_pass_has_the_derivatives_of_the_twin_in_float32(window, extr
         empty = case["cache"].keys.astype(groups.dtype)
         given = (Normalisation(norm), None, 3.0, sinks) if extras else ()
         rows = groups, None, None, None, empty, empty, case["cache"].lengths, block
-        return Operands(*rows), HeadSettings(0.4, *given)
+        return AttentionInputs(*rows), HeadSettings(0.4, *given)
 
     twin = functools.partial(attend_in_xla, window=window)
     ours = jax.custom_jvp(lambda *x: twin(*x))

@@ -7,7 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.ops.layers.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
+from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.xla.cache import gather_rows
 from jaxspec.ops.layers.xla.heads import (
     by_head,
@@ -76,7 +76,9 @@ class _Queries(NamedTuple):
         return scaled(_product(group(query, keys.shape[1]), keys, inner=3), self.settings)
 
 
-def attend(operands: Operands, settings: HeadSettings, *, window: WindowRule | None) -> Attended:
+def attend(
+    operands: AttentionInputs, settings: HeadSettings, *, window: WindowRule | None
+) -> Attended:
     *_, pending, keys, values, lengths, block, pages = operands
     query, sink_query, key, value = prepare(operands, settings)
     if pages is not None:

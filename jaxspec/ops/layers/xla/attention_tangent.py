@@ -10,7 +10,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.ops.layers.operands import Attended, HeadSettings, Nodes, Operands, WindowRule
+from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.xla.attention import attend
 from jaxspec.ops.layers.xla.heads import (
     by_head,
@@ -23,13 +23,13 @@ from jaxspec.ops.layers.xla.heads import (
 )
 from jaxspec.ops.layers.xla.linear import contract
 
-_Inputs = tuple[Operands, HeadSettings]
+_Inputs = tuple[AttentionInputs, HeadSettings]
 
 
 def attention_tangent(
     at: _Inputs, along: _Inputs, result: Attended, *, window: WindowRule | None
 ) -> Attended:
-    """How `result` moves. With a cache or pending nodes, it is as the twin's would."""
+    """The tangent of `result`. With a cache or pending nodes, XLA's attention gives it."""
     operands, settings = at
     if operands.keys.size or (operands.pending and operands.pending.keys.size):
         return jax.jvp(functools.partial(attend, window=window), at, along)[1]
@@ -38,7 +38,7 @@ def attention_tangent(
     if window:
         visible &= window.reaches(positions[..., None], positions[:, None])
 
-    def inputs(operands: Operands, settings: HeadSettings) -> tuple[Array, ...]:
+    def inputs(operands: AttentionInputs, settings: HeadSettings) -> tuple[Array, ...]:
         query, _, key, value = prepare(operands, settings)
         logits = settings.sink_logits
         sinks = jnp.float32(-jnp.inf) if logits is None else sink_scores(logits, heads, count)

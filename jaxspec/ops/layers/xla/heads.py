@@ -3,11 +3,13 @@
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.ops.layers.operands import HeadSettings, Nodes, Operands
+from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, Nodes
 from jaxspec.ops.layers.parts import Rotation
 
 
-def prepare(operands: Operands, settings: HeadSettings) -> tuple[Array, Array | None, Array, Array]:
+def prepare(
+    operands: AttentionInputs, settings: HeadSettings
+) -> tuple[Array, Array | None, Array, Array]:
     """The query, the query against sink tokens, the key and the value, normalised and rotated."""
     groups, rotation, for_sinks = operands[:3]
     batch, count, heads, parts, head_dim = groups.shape

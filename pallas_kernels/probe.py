@@ -1,0 +1,41 @@
+"""Lowers a few small kernels, to learn whether this JAX has the private names that they use."""
+
+import jax
+import jax.numpy as jnp
+
+from pallas_kernels import simt
+from pallas_kernels.launch import Place, launch
+from pallas_kernels.layers.attention.block import Scoring
+from pallas_kernels.layers.attention.heads import HeadShape, Projected
+from pallas_kernels.layers.attention.kernel import attend
+from pallas_kernels.layers.attention.tiles import AttentionOperands
+from pallas_kernels.layers.linear.kernel import LinearOperands, linear
+from pallas_kernels.support import target
+
+
+def lower_kernels() -> None:
+    """Raises whatever tracing or lowering them for CUDA raises."""
+
+    def scan(place: Place, source: simt.Ref, sums: simt.Ref) -> None:
+        ids = simt.iota(simt.THREADS)
+        simt.scatter(sums, ids, simt.cumsum(simt.gather(source, ids))[0])
+        simt.sync()
+
+    def run(matrix: jax.Array) -> list[jax.Array]:
+        row = matrix[0].astype(jnp.float32)
+        results = [
+            launch(scan, row, jax.ShapeDtypeStruct(row.shape, row.dtype), name="probe", rows=1)
+        ]
+        if target().has_wgmma:
+            factors = LinearOperands(matrix, matrix, None, None, None)
+            results += linear(
+                factors, activation=None, gated=False, dtype=matrix.dtype, with_products=False
+            )
+            projected, lengths = Projected(matrix[None, :3], None, None, None), jnp.zeros(1, int)
+            operands = AttentionOperands(projected, None, None, lengths, None, None)
+            shape, mask = HeadShape(1, 1, 1, simt.THREADS), jnp.ones((1, 1, 1), bool)
+            results += attend(operands, mask, shape, Scoring(1.0, None, None))
+        return results
+
+    matrix = jax.ShapeDtypeStruct((512, simt.THREADS), jnp.bfloat16)
+    jax.jit(run).trace(matrix).lower(lowering_platforms=("cuda",))
