@@ -96,10 +96,10 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     """In seconds, on an H100."""
     weights = sum(leaf.size for leaf in jax.tree.leaves(model))
     cache = jax.eval_shape(lambda: model.init_cache(1, 64))
-    a_token = sum(leaf.size for leaf in jax.tree.leaves(cache)) // 64
+    per_token = sum(leaf.size for leaf in jax.tree.leaves(cache)) // 64
     rounds = job.turns * job.limits.sum() / slots
     cached = (job.limits * (job.prompt_lengths + job.limits / 2)).sum()
-    reading = model.dtype.itemsize * (rounds * weights + cached * a_token) / DATASHEET_BANDWIDTH
+    reading = model.dtype.itemsize * (rounds * weights + cached * per_token) / DATASHEET_BANDWIDTH
     return reading + 2 * (weights - model.embedding.size) * job.distinct_tokens / PEAK_FLOPS
 
 

@@ -55,7 +55,7 @@ def first_layers(config: js.TransformerConfig, count: int) -> js.TransformerConf
 
 
 def active_bytes(model: js.Transformer) -> float:
-    """The weights that one token reads: all but the embedding and the experts that it passes by."""
+    """The weights that one token reads: all but the embedding and the unchosen experts."""
 
     def size(tree: js.PyTree) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))

@@ -1,1 +1,1 @@
-"""From prompts to finished sequences: the round, and the loops over it."""
+"""Prefill, the round, the loops over it, and beam search."""

@@ -100,7 +100,7 @@ def beam_search(
         length_penalty=penalty,
         diversity=bonus,
         stops_when_full=early_stopping is True,
-        looks_to_the_limit=early_stopping == "never",
+        bounds_at_max_length=early_stopping == "never",
         num_beams=num_beams,
     )
     chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)

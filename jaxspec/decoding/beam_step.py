@@ -28,7 +28,7 @@ from jaxspec.decoding.beam_results import Beams, best_of, no_beams
 @pytree
 @dataclass(frozen=True)
 class BeamSearch:
-    """What stays the same through a search."""
+    """The model, the prompts and the settings of a search."""
 
     model: Model
     processors: ProcessorChain
@@ -37,7 +37,7 @@ class BeamSearch:
     length_penalty: Array
     diversity: Array
     stops_when_full: Array | bool
-    looks_to_the_limit: Array | bool
+    bounds_at_max_length: Array | bool
     num_beams: int = field(metadata={"static": True})
 
     def by_row(self) -> "BeamSearch":
@@ -214,9 +214,9 @@ def _extend(search: BeamSearch, live: _Live, chosen: _Candidates, step: Array) -
 
 
 def _may_improve(search: BeamSearch, live: _Live, found: Beams, length: Array) -> Array:
-    """Whether each row goes on. Until its last rank fills, any live beam beats that `-inf`."""
+    """Whether a live beam could still beat each row's worst hypothesis, `-inf` if that is empty."""
     best, worst = live.logprobs.max(axis=1), found.scores[:, -1]
-    gains_by_growing = search.looks_to_the_limit & (search.length_penalty > 0)
+    gains_by_growing = search.bounds_at_max_length & (search.length_penalty > 0)
     length = jnp.where(gains_by_growing, search.sequences.max_new_tokens, length)
     is_done = search.stops_when_full & (worst > -jnp.inf)
     return ~is_done & (best / _length_factor(search, length) > worst)

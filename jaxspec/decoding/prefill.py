@@ -40,7 +40,8 @@ def prefill_after_prefix(
 ) -> tuple[PyTree, PyTree]:
     """`prefill`, on a cache that has each row's first `cached` tokens from elsewhere.
 
-    The drafter takes those in alone, in chunks of `prefix_size`, with zeros for hidden states.
+    The target does not run those tokens. The drafter reads them in chunks of `prefix_size`, with
+    zeros for the target's hidden states.
     """
 
     def blank(block: Block) -> ModelOutput:
@@ -63,10 +64,12 @@ def prefill_drafter(
     size: int,
     output_of: Callable[[Block], ModelOutput],
 ) -> PyTree:
-    """Takes a drafter's state over each row's `span` of tokens. The model does not run."""
+    """A drafter's state after each row's `span` of tokens. `output_of` stands in for the model."""
 
     def run(state: PyTree, block: Block, count: Array) -> PyTree:
-        return drafter.prefill(state, model, _seen(sequences, block, output_of(block), count))
+        return drafter.prefill(
+            state, model, _target_pass(sequences, block, output_of(block), count)
+        )
 
     return _in_chunks(run, state, sequences, *span, size)
 
@@ -79,16 +82,16 @@ def prefill_from(
     drafter: Drafter | None,
     size: int,
 ) -> tuple[PyTree, PyTree]:
-    """Takes a cache and a drafter's state from a row's first `cached` tokens to all but its last.
+    """Advances a cache and a drafter's state from a row's `cached` tokens to all but its last.
 
-    That token is the next round's root. No logits are computed, and the work follows the row that
-    lacks most, in chunks of `size`.
+    The last token is the next round's root. No logits are computed. The number of passes, each of
+    `size` tokens, is set by the row that lacks most.
     """
 
     def run(memory: tuple[PyTree, PyTree], block: Block, count: Array) -> tuple[PyTree, PyTree]:
         cache, drafter_state = memory
         output = model.forward(cache, block, layers=target_layers(drafter))
-        seen = _seen(sequences, block, output, count)
+        seen = _target_pass(sequences, block, output, count)
         if drafter is not None:
             drafter_state = drafter.prefill(drafter_state, model, seen)
         return model.commit(cache, output.pending, seen.path, count), drafter_state
@@ -125,7 +128,9 @@ def _in_chunks(
     return jax.lax.fori_loop(0, -(-(end - first).max() // size), run_chunk, carry)
 
 
-def _seen(sequences: Sequences, block: Block, output: ModelOutput, count: Array) -> TargetPass:
+def _target_pass(
+    sequences: Sequences, block: Block, output: ModelOutput, count: Array
+) -> TargetPass:
     return TargetPass(
         **vars(block),
         hidden=output.hidden,

@@ -93,7 +93,7 @@ class RowReader:
         whole = None
         if self._text is not None and self._text.stopped:
             reason = FinishReason.STOP_WORD
-            whole = _cut(fetch_row(output, row), end, len(tokens), before)
+            whole = _cut_at_stop_string(fetch_row(output, row), end, len(tokens), before)
         elif reason != FinishReason.RUNNING:
             whole = fetch_row(output, row)
         return Chunk(
@@ -122,7 +122,9 @@ def fetch_row(output: Generation, row: int) -> Generation:
     return jax.tree.map(np.array, jax.device_get(take_row(output, row)))
 
 
-def _cut(output: Generation, length: int, last_round: int, counts_before: _Counts) -> Generation:
+def _cut_at_stop_string(
+    output: Generation, length: int, last_round: int, counts_before: _Counts
+) -> Generation:
     """Ends a fetched row at `length` tokens, of which `last_round` came in its last round."""
     for field in fields(output):
         buffer = getattr(output, field.name)

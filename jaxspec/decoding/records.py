@@ -56,7 +56,7 @@ class Draws:
     def along(
         path: Int[Array, "B K1"], rows: Rows, cutoff: Cutoff | None, raw: Float[Array, "B N V"]
     ) -> "Draws":
-        """`cutoff` is that of `rows`, if the verifier has found it."""
+        """The draws along `path`. `cutoff` is that of `rows`, if the verifier has found it."""
         rows = replace(rows, params=_only_along(path, rows.params, rows.shape))
         cutoff = cutoff or ops.find_cutoff(rows, details=True)
         if raw is rows.logits:
@@ -84,7 +84,7 @@ class Draws:
         return replace(output, **buffers)
 
     def _lists(self, lengths: dict[str, int]) -> dict[str, Array]:
-        """The alternatives and the kept tokens are both the head of one ranking."""
+        """The alternatives and the kept tokens, which are both prefixes of one ranking."""
         temperature = self.rows.params.temperature
         unfiltered = SamplingParams(jnp.where(temperature == 0, 1, temperature))
         rows = replace(self.rows, params=_only_along(self.path, unfiltered, self.rows.shape))
@@ -122,6 +122,7 @@ class Draws:
 
 
 def _only_along(path: Array, params: SamplingParams, shape: tuple[int, ...]) -> SamplingParams:
+    """`params` at the nodes of `path`, and greedy ones at the others."""
     if shape[1] == 1:
         return params
     on_path = jnp.any(path[:, None] == jnp.arange(shape[1])[:, None], axis=-1)

@@ -1,4 +1,4 @@
-"""One round: draft, forward, process logits, verify, stop, commit."""
+"""One round, which is one pass of the target: draft, forward, process, verify, stop, commit."""
 
 from dataclasses import replace
 from typing import NamedTuple
@@ -154,7 +154,7 @@ def _verify(
 
 
 def _checked(verdict: Verdict, tree: DraftTree, vocab_size: int) -> Verdict:
-    """The verdict of a user's verifier."""
+    """A user's verifier's verdict, checked, with its tokens in range."""
     if not isinstance(verdict, Verdict):
         raise TypeError(f"verifier must return a Verdict; got {type(verdict).__name__}")
     shape = (len(tree.tokens), tree.max_depth + 1)
@@ -171,6 +171,7 @@ def _checked(verdict: Verdict, tree: DraftTree, vocab_size: int) -> Verdict:
 
 
 def _tally(stats: Stats, tree: DraftTree, verdict: Verdict, kept: Bool[Array, "B K1"]) -> Stats:
+    """`stats` with this round added. `kept` marks the verdict's tokens up to the row's end."""
     depth, kept = tree.max_depth, kept[:, :-1]
     reached = kept & has_children(tree, verdict.path[:, :-1])
     accepted = kept & (jnp.arange(depth) < verdict.num_accepted[:, None])

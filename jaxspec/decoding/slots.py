@@ -101,7 +101,7 @@ def sample_keys(keys: KeyLike, num_samples: int) -> Array:
 
 @contextlib.contextmanager
 def explaining_samples(function: str, num_rows: int, settings: PyTree) -> Iterator[None]:
-    """Adds the likely cause to an error, if a setting has an entry a prompt and not a row."""
+    """Adds the likely cause to an error, if a setting has an entry per prompt and not per row."""
     try:
         yield
     except ValueError as error:

@@ -56,7 +56,7 @@ class DecodingState:
 @pytree
 @dataclass(frozen=True)
 class Decoder:
-    """The parts that all rows share, checked and in the form that `jit` takes.
+    """The model, drafter, processors and verifier of a call, checked and as one pytree.
 
     Attributes:
         verifier: A name in `RULES`, or None if `custom_verifier` is given.
@@ -91,6 +91,8 @@ class Decoder:
 
     def at_length(self, length: Length) -> "Decoder":
         """The decoder of a round at one of the controller's lengths."""
+        if length.drafter is self.drafter:
+            return self
         fixed = replace(self, drafter=length.drafter)
         # Without drafts, every verifier that has a name is a plain draw.
         return fixed if fixed.max_depth else replace(fixed, verifier=self.verifier and "match")

@@ -173,6 +173,7 @@ class PagedCaches(SlotCaches):
         return [(found, False), *ways] if is_ready else ways
 
     def _plan(self, job: Job, used: list[int], cached: int, runs: bool) -> None:
+        """Gives `job` its pages: the `used` ones, which hold `cached` tokens, and new ones."""
         whole, source = used[: cached // self._page_size], None
         if part := cached % self._page_size:
             source = self._earliest_with(used[-1], part)

@@ -6,7 +6,7 @@ import pytest
 from flax import nnx
 
 import jaxspec as js
-from pallas_kernels.support import H100, assuming
+from pallas_kernels.support import H100, assuming, obstacle
 from tests.gpus import kernels_in
 
 
@@ -52,3 +52,11 @@ def test_xla_reaches_the_prefill_of_a_users_model(run):
     options = {"drafters": [js.NgramDrafter()]} if run is js.tune else {}
     with pytest.raises(Traced, match="it was asked for"):
         list(run(jax.random.key(0), Spy(), [[1, 2]], max_new_tokens=4, backend="xla", **options))
+
+
+@pytest.mark.skipif(obstacle(1) is None, reason="the kernels can run here")
+@pytest.mark.parametrize("run", [js.init, js.generate_many, js.beam_search])
+def test_pallas_is_refused_at_once_where_it_cannot_run(run):
+    key = () if run is js.beam_search else (jax.random.key(0),)
+    with pytest.raises(ValueError, match="backend='pallas' cannot run"):
+        run(*key, Spy(), [[1, 2]], max_new_tokens=4, backend="pallas")

@@ -177,6 +177,22 @@ def test_works_under_jit_and_new_values_compile_once():
     assert not run(table, np.array(LIMITS), float("nan")).ok.any()
 
 
+@jax.tree_util.register_static
+class CoolsRow1:
+    def init(self, sequences, stop, vocab_size):
+        return ()
+
+    def advance(self, state, token):
+        return state
+
+    def apply(self, state, logits, params):
+        return logits, params.replace(temperature=params.temperature.at[1].set(0.5))
+
+
+def test_a_row_whose_parameters_a_processor_changes_is_not_ok():
+    assert search(random_table(0), processors=[CoolsRow1()]).ok.tolist() == [True, False, True]
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
@@ -187,6 +203,7 @@ def test_works_under_jit_and_new_values_compile_once():
         ({"length_penalty": np.nan}, "length_penalty must be finite"),
         ({"length_penalty": [1, 2]}, "length_penalty must be a scalar or have one value a row"),
         ({"diversity": -1}, "diversity must be finite and >= 0"),
+        ({"processors": [js.TopPDecay(0.5)]}, "beam_search has no top_p"),
         ({"max_new_tokens": 30}, "must fit the model's context of 32"),
     ],
 )
