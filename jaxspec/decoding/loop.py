@@ -13,7 +13,6 @@ from jaxtyping import Array, Bool
 from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.types import PerRowBool
-from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.draft_length import Length
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
@@ -77,10 +76,6 @@ def run_on_copy(
 ) -> DecodingState:
     """`run_in_place`, but it leaves `state` intact."""
     return _on_copy(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
-
-
-def priced_in_place(decoder: Decoder, state: DecodingState) -> tuple[Decoder, DecodingState]:
-    return with_costs(decoder, state, run_in_place)
 
 
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
