@@ -60,7 +60,7 @@ def _run(decoder: Decoder, prefill: Prefill, rows: np.ndarray, max_rounds: int) 
     state = jax.block_until_ready(prefill(decoder.drafter, rows))
     prefilled, every_row = time.perf_counter(), np.ones(len(rows), bool)
     decoder, state = with_costs(decoder, state, run_in_place)
-    state = jax.block_until_ready(run_in_place(decoder, state, every_row, max_rounds, 0))
+    state = jax.block_until_ready(run_in_place(decoder, state, every_row, max_rounds))
     end = time.perf_counter()
 
     output = jax.device_get(state.output)

@@ -57,7 +57,7 @@ def tune(
     """
     candidates = {_PLAIN: None} | _named(drafters)
     decoders = {
-        name: as_decoder(model, drafter, processors, verifier, backend)
+        name: as_decoder(model, drafter, processors, verifier, backend).held()
         for name, drafter in candidates.items()
     }
     batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
