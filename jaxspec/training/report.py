@@ -7,16 +7,16 @@ import numpy as np
 
 @dataclass(frozen=True)
 class TrainingReport:
-    """How well the drafts at each depth fit the target, where the text gives the tokens before.
+    """How well the drafts at each depth fit the target, given the text's own earlier tokens.
 
     Attributes:
         accuracy: `[depth, ranks]`: how often the best guess, the second best and so on is the
             target's likeliest token. Column 0 is a single draft's greedy acceptance.
         sampled_acceptance: `[depth]`: the chance that a single draft is accepted at temperature 1.
-            That is the best guess for a head, and a sampled draft for the others.
+            A head drafts its best guess, and the other drafters sample.
         divergence: `[depth]`: the KL divergence from the target's distribution, in nats.
         train_tokens: How many distinct positions of the text were there to learn from.
-        held_out_tokens: On how many these figures were measured.
+        held_out_tokens: On how many positions these figures were measured.
     """
 
     accuracy: np.ndarray

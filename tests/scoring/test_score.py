@@ -117,12 +117,12 @@ def test_a_bfloat16_gradient_is_no_worse_for_being_summed_over_pieces(monkeypatc
         np.float64(jax.jit(lambda model, f=f: jax.grad(f)(model).unembedding[...])(model))
         for f in (in_pieces, plain)
     )
-    # Less than one rounding apart. A running sum in bfloat16 is ten times further off.
+    # Less than one rounding apart.
     assert np.linalg.norm(ours - theirs) < 2**-9 * np.linalg.norm(theirs)
 
 
 def test_a_repeated_tokens_embedding_gets_its_whole_gradient():
-    model, tokens = tiny_model(dtype="bfloat16"), np.full((1, 1024), 3)
+    model, tokens = tiny_model(dtype="bfloat16"), jnp.full((1, 1024), 3)
     gradient = jax.jit(jax.grad(lambda model: model.embed(tokens).sum()))(model)
     assert gradient.embedding[3].tolist() == [1024] * model.config.width
 
