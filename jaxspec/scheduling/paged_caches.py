@@ -242,7 +242,7 @@ class PagedCaches(SlotCaches):
         }
 
 
-def _device_of(tree: PyTree) -> jax.Device:
+def _device_of(tree: PyTree) -> jax.Device:  # pyright: ignore[reportInvalidTypeForm]
     """Where the arrays of a model without a mesh are, or the default device if it has none."""
     arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
     # JAX moves uncommitted arrays to where the committed ones are.
