@@ -118,9 +118,8 @@ class _ResumableOutput(Output):
         from jaxspec.training.resuming import as_json, matches  # Flax takes a while to import.
 
         inputs = _describe(self._args, model, drafter, tokenizer)
-        if changed := [
-            key for key, old in self._inputs.items() if not matches(old, inputs.get(key))
-        ]:
+        changed = [name for name, old in self._inputs.items() if not matches(old, inputs.get(name))]
+        if changed:
             names = " and the ".join(name.replace("_", " ") for name in changed)
             raise ValueError(f"since {self._path} was begun, the {names} changed. {_START_OVER}")
         if not self._inputs:
@@ -185,19 +184,17 @@ def _describe(
     from jaxspec.checkpoints.head_files import checksum
     from jaxspec.training.resuming import weights_digest
 
-    files, draft_config = [], None
+    tokenizer_files, drafter_files = [], []
     if not isinstance(tokenizer, ByteTokenizer):
-        files = fetch_tokenizer_files(Source(args.model, args.commit))
+        tokenizer_files = fetch_tokenizer_files(Source(args.model, args.commit))
     if (draft := args.draft or args.heads) not in (None, models.TOY):
-        draft_config = Source(draft).folder / CONFIG_FILE
+        drafter_files = Source(draft).folder.glob(CONFIG_FILE)
     return {
         "model_weights": weights_digest(model),
         "model_config": getattr(model, "config", None),
-        "tokenizer": [checksum(file) for file in files],
+        "tokenizer": [*map(checksum, tokenizer_files)],
         "drafter_weights": weights_digest(drafter),
-        "drafter_config": checksum(draft_config)
-        if draft_config and draft_config.is_file()
-        else None,
+        "drafter_config": next(map(checksum, drafter_files), None),
     }
 
 
