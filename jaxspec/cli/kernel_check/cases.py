@@ -19,8 +19,7 @@ from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.products import linear, rms_norm
 from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logprobs
 from jaxspec.speculation.accept import accept_drafts
-from jaxspec.speculation.block import verify_block
-from jaxspec.speculation.rejection import verify_rejection
+from jaxspec.speculation.verifiers import verify_block, verify_rejection
 
 _TREE = np.array([-1, 0, 0, 1, 1], np.int32)
 _CHAIN = np.arange(-1, NODES - 1, dtype=np.int32)
