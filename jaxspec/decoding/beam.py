@@ -11,7 +11,6 @@ import numpy as np
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
-from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.processor import Processor, as_processors
 from jaxspec.core.protocols import check_protocol
@@ -20,7 +19,7 @@ from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import Backend, IntLike, PerRow, PerRowInt, Prompts
 from jaxspec.decoding.beam_results import Beams, first_ranks
 from jaxspec.decoding.beam_step import BeamSearch, advance, start
-from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
+from jaxspec.decoding.prefill import as_chunk_size, prefill
 from jaxspec.decoding.state import check_available
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.top_p_decay import TopPDecay
@@ -42,7 +41,7 @@ def beam_search(
     stop: Stop | None = None,
     capacity: IntLike | None = None,
     prompt_capacity: IntLike | None = None,
-    prefill_chunk_size: IntLike = CHUNK_SIZE,
+    prefill_chunk_size: IntLike | None = None,
     backend: Backend = "auto",
 ) -> Beams:
     """Searches for the likeliest continuations of each prompt, in one jitted loop.
@@ -103,7 +102,7 @@ def beam_search(
         bounds_at_max_length=early_stopping == "never",
         num_beams=num_beams,
     )
-    chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
+    chunk_size = as_chunk_size(prefill_chunk_size)
     with backend_scope(backend):
         return _run(search, num_results, chunk_size)
 

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxspec.core.checks import check_per_row, concrete, per_row, require, setting, static_int
+from jaxspec.core.checks import check_per_row, concrete, per_row, require, setting
 from jaxspec.core.continuations import Continuations, as_continuations
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
@@ -20,7 +20,7 @@ from jaxspec.core.processor import Processor, ProcessorChain
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.turns import begin_turn
 from jaxspec.core.types import AnyArray, Backend, IntLike, PerRowBool, PerRowInt, PyTree, TokenIds
-from jaxspec.decoding.prefill import CHUNK_SIZE, prefill_from
+from jaxspec.decoding.prefill import CHUNK_SIZE, as_chunk_size, prefill_from
 from jaxspec.decoding.slots import explaining_samples, with_room
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, check_state, jit_with_state
 from jaxspec.ops.backend import backend_scope
@@ -36,7 +36,7 @@ def extend(
     drafter: Drafter | None = None,
     processors: Sequence[Processor] = (),
     active: PerRowBool = True,
-    prefill_chunk_size: IntLike = CHUNK_SIZE,
+    prefill_chunk_size: IntLike | None = None,
     backend: Backend = "auto",
 ) -> DecodingState:
     """Begins a new turn: appends `tokens` on the cache that the rows have, for `decode` to go on.
@@ -55,7 +55,7 @@ def extend(
         processors: Of the kinds that `init` was given. They start anew, with these settings; those
             that differ by row need an entry for each row, samples included.
         active: `[B]`: where false, as None in `tokens`.
-        prefill_chunk_size: How many tokens of each row one pass takes.
+        prefill_chunk_size: How many tokens of each row one pass takes; 256 by default.
         backend: As in `init`.
 
     Raises:
@@ -75,7 +75,7 @@ def extend(
     if isinstance(tokens, list | tuple) and len(tokens) == rows[0]:
         is_named = np.array([each is not None for each in tokens])
     _check_room(state.output, given.counts(), limits, active, is_named, model.context_length)
-    chunk_size = static_int("prefill_chunk_size", prefill_chunk_size, 1, MAX_TOKENS)
+    chunk_size = as_chunk_size(prefill_chunk_size) or CHUNK_SIZE
     size = min(chunk_size, given.tokens.shape[1])
     return _extend(decoder, state, given, limits, active, is_named, size)
 

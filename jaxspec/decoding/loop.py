@@ -52,6 +52,8 @@ def run_in_place(
     max_rounds: ArrayLike,
     stride: ArrayLike = 0,
     min_rounds: ArrayLike = 0,
+    *,
+    in_graph: bool = False,
 ) -> DecodingState:
     """`decode`, with its arguments already checked. It consumes the state.
 
@@ -61,8 +63,9 @@ def run_in_place(
         stride: If not 0, it also ends at the next multiple of this many rounds after any row has
             finished. So 1 is `until_any`.
         min_rounds: It runs this many in any case. A round without running rows changes nothing.
+        in_graph: Whether the call is to return at once on a GPU, as it always does with pages.
     """
-    run = _on_pages if isinstance(state.cache, PagedCache) else _on_rows
+    run = _in_graph if in_graph or isinstance(state.cache, PagedCache) else _on_host
     return run(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
 
@@ -158,4 +161,4 @@ def with_loops_in_graphs(jit: Callable[..., Callable[P, T]]) -> Callable[P, T]:
 
 _on_copy = jit_with_state(_run)
 _consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
-_on_rows, _on_pages = _consuming(), with_loops_in_graphs(_consuming)
+_on_host, _in_graph = _consuming(), with_loops_in_graphs(_consuming)

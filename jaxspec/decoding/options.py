@@ -7,7 +7,7 @@ from jaxspec.core.checks import flag, static_int
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.types import IntLike
-from jaxspec.decoding.prefill import CHUNK_SIZE
+from jaxspec.decoding.prefill import as_chunk_size
 from jaxspec.decoding.state import Decoder
 
 # Keywords that other libraries' `generate` takes, and where they go here.
@@ -28,7 +28,7 @@ class Options(TypedDict, total=False):
     kept_tokens: IntLike
     capacity: IntLike | None
     prompt_capacity: IntLike | None
-    prefill_chunk_size: IntLike
+    prefill_chunk_size: IntLike | None
 
 
 @dataclass(frozen=True)
@@ -47,7 +47,7 @@ class Settings:
     kept_tokens: int
     capacity: int | None
     prompt_capacity: int | None
-    prefill_chunk_size: int
+    prefill_chunk_size: int | None
     vocab_size: int
     max_depth: int
 
@@ -81,7 +81,7 @@ def parse_options(function: str, options: Options, decoder: Decoder) -> Settings
         kept_tokens=size("kept_tokens", 0, 0, vocab_size),
         capacity=capacity("capacity"),
         prompt_capacity=capacity("prompt_capacity"),
-        prefill_chunk_size=size("prefill_chunk_size", CHUNK_SIZE, 1, MAX_TOKENS),
+        prefill_chunk_size=as_chunk_size(options.get("prefill_chunk_size")),
         vocab_size=vocab_size,
         max_depth=decoder.max_depth,
     )

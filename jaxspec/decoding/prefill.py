@@ -6,18 +6,24 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Int
 
+from jaxspec.core.checks import static_int
 from jaxspec.core.drafter import Drafter, TargetPass, reads_prompt_states, target_layers
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.rows import check_batch_first
+from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.sequences import FinishReason, Sequences
-from jaxspec.core.types import PyTree
+from jaxspec.core.types import IntLike, PyTree
+from jaxspec.models.caches.kv_cache import KVCache
+from jaxspec.ops.logits.xla.control import on_cpu
 
 CHUNK_SIZE = 256
+"""The default tokens of each row in a pass, where no more are known to pay."""
+_TOKENS_PER_PASS = 2048  # An accelerator's products reach their full speed at about so many rows.
 
 
 def prefill(
-    model: Model, sequences: Sequences, drafter: Drafter | None = None, chunk_size: int = CHUNK_SIZE
+    model: Model, sequences: Sequences, drafter: Drafter | None, chunk_size: int | None
 ) -> tuple[PyTree, PyTree]:
     """The model's cache and the drafter's state, after all but the last token of each prompt."""
     batch_size, width = sequences.prompts.shape
@@ -25,8 +31,23 @@ def prefill(
     cache = model.init_cache(batch_size, capacity)
     check_batch_first("the model's cache", cache, batch_size)
     drafter_state = _start_drafter(drafter, model, sequences)
-    cached, size = jnp.zeros(batch_size, jnp.int32), min(chunk_size, width)
+    size = min(chunk_size or _default_chunk_size(cache, batch_size, width), width)
+    cached = jnp.zeros(batch_size, jnp.int32)
     return prefill_from(cached, (cache, drafter_state), model, sequences, drafter, size)
+
+
+def as_chunk_size(size: IntLike | None) -> int | None:
+    """The argument `prefill_chunk_size`, checked."""
+    return None if size is None else static_int("prefill_chunk_size", size, 1, MAX_TOKENS)
+
+
+def _default_chunk_size(cache: PyTree, batch_size: int, width: int) -> int:
+    """Larger for few rows on an accelerator. A recurrent layer's cost grows with its square."""
+    if on_cpu() or not isinstance(cache, KVCache):
+        return CHUNK_SIZE
+    # A prompt's last chunk is partly padding, which only a long prompt repays.
+    most = _TOKENS_PER_PASS if width > 2 * _TOKENS_PER_PASS else _TOKENS_PER_PASS // 2
+    return max(min(_TOKENS_PER_PASS // 2 ** (batch_size - 1).bit_length(), most), CHUNK_SIZE)
 
 
 def prefill_after_prefix(

@@ -21,7 +21,7 @@ from jaxspec.core.turns import with_turns
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree
 from jaxspec.decoding.options import Options, Settings, parse_options
 from jaxspec.decoding.output import Generation, Stats, with_keys
-from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
+from jaxspec.decoding.prefill import prefill
 from jaxspec.decoding.records import blank_records
 from jaxspec.decoding.slots import repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
@@ -45,7 +45,7 @@ def init(
     kept_tokens: IntLike = 0,
     capacity: IntLike | None = None,
     prompt_capacity: IntLike | None = None,
-    prefill_chunk_size: IntLike = CHUNK_SIZE,
+    prefill_chunk_size: IntLike | None = None,
     backend: Backend = "auto",
 ) -> DecodingState:
     """Prefills the prompts, and returns the state that `step` and `decode` advance.
@@ -71,7 +71,8 @@ def init(
         capacity: Room for new tokens, those of later turns included, which is static. Defaults
             to a concrete `max_new_tokens`, rounded up to a bucket.
         prompt_capacity: Room for a prompt. Defaults to the longest, rounded up likewise.
-        prefill_chunk_size: How many tokens of each prompt one pass of prefill takes.
+        prefill_chunk_size: How many tokens of each prompt one pass of prefill takes. By default
+            256, or up to 2,048 for few rows on an accelerator.
         backend: `"xla"` keeps the models' attention and caches off the kernels during prefill.
     """
     decoder = as_decoder(model, drafter, processors, backend=backend).held()

@@ -1,12 +1,16 @@
 """Generation that yields tokens as they come."""
 
+import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Unpack
 
+import jax
+import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.drafter import Drafter
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
@@ -16,10 +20,12 @@ from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.options import Options, Settings, parse_options
+from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import first_state, prefilled
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.weights import WeightWatch
+from jaxspec.ops.logits.xla.control import on_cpu
 from jaxspec.text.streaming import as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -44,6 +50,7 @@ def stream(
 
     It gives the same tokens for the same arguments, and returns to the host once a round. If the
     weights are updated in place meanwhile, the rows are prefilled again and go on with those.
+    An accelerator runs one round ahead of the chunks, so that round still has the old weights.
 
     Args:
         tokenizer: If given, chunks have text, which never splits a character.
@@ -70,16 +77,30 @@ def _chunks(
     weights: WeightWatch,
 ) -> Iterator[Chunk]:
     rows = np.arange(len(readers))
-    decoder, state = with_costs(decoder, state, run_in_place)
-    while readers:
+    run = functools.partial(run_in_place, in_graph=True)
+    decoder, state = with_costs(decoder, state, run)
+
+    def launch() -> Generation:
+        nonlocal state
         if weights.has_changed():
             state = replace(state, cache=None, drafter_state=None)  # Frees their memory first.
             cache, drafter_state = prefilled(decoder, state.output, settings)
             state = replace(state, cache=cache, drafter_state=drafter_state)
-        state = run_in_place(decoder, state, np.isin(rows, list(readers)), 1)
-        snapshot = Snapshot.of(state.output)
+        state = run(decoder, state, np.isin(rows, list(readers)), 1)
+        return state.output if on_cpu() else _copy(state.output)  # The next round consumes it.
+
+    ahead = None
+    while readers:
+        output = ahead or launch()
+        ahead = None if on_cpu() else launch()  # An accelerator then works while the host reads.
+        snapshot = Snapshot.of(output)
         for row in list(readers):
-            chunk = readers[row].read(snapshot, state.output)
+            chunk = readers[row].read(snapshot, output)
             if chunk.finish_reason:
                 del readers[row]
             yield chunk
+
+
+@jit_on_mesh(["output"])
+def _copy(output: Generation) -> Generation:
+    return jax.tree.map(jnp.copy, output)

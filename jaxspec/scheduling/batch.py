@@ -69,12 +69,16 @@ class Batch:
     def launch(self, decoder: Decoder, rounds: int, stride: int) -> None:
         """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them."""
         assert self._state is not None
-        occupied = np.isin(np.arange(self.size), list(self.jobs))
-        kinds = self.layout.kinds
+        kinds, state, jobs = self.layout.kinds, self._state, self.jobs
         decoder = replace(decoder, processors=batch_chain(kinds, kinds[0]))
-        state = self._caches.lend(self._state, self.jobs)
-        decoder, state = with_costs(decoder, state, run_in_place)
-        self._state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
+        size, slots = self._caches.rows_for(len(jobs)), None
+        if size < self.size:  # The running rows, and a few empty ones, run as a smaller batch.
+            slots = np.array([*jobs, *self.free_slots()][:size], np.int32)
+            state, jobs = _take_rows(state, slots), dict(enumerate(jobs.values()))
+        decoder, state = with_costs(decoder, self._caches.lend(state, jobs), run_in_place)
+        occupied = np.isin(np.arange(size), list(jobs))
+        state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
+        self._state = state if slots is None else put_in_place(self._state, slots, state)
         self.is_busy = True
 
     def collect(self) -> list[int]:
@@ -129,6 +133,11 @@ class Batch:
         assert first.prefill.row is not None
         cache, drafter_state = first.prefill.row
         return replace(rows, cache=cache, drafter_state=drafter_state)
+
+
+@jit_with_state
+def _take_rows(state: DecodingState, rows: AnyArray) -> DecodingState:
+    return jax.tree.map(lambda leaf: leaf[rows], state)
 
 
 def _group_key(job: Job) -> Hashable:

@@ -9,7 +9,7 @@ from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.limits import bucket
 from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
-from jaxspec.decoding.prefill import prefill
+from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.state import DecodingState
 from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout, in_groups
 from jaxspec.scheduling.requests import CheckedRequest
@@ -23,8 +23,8 @@ class SlotCaches:
     Such a cache always has room, so most methods do nothing here. `PagedCaches` overrides them.
     """
 
-    def __init__(self, batch_size: int, chunk_size: int) -> None:
-        self._batch_size, self._chunk_size = batch_size, chunk_size
+    def __init__(self, batch_size: int, chunk_size: int | None) -> None:
+        self._batch_size, self._chunk_size = batch_size, chunk_size or CHUNK_SIZE
         self.prefilled_tokens = self.reused_tokens = self.prefill_passes = 0
 
     @property
@@ -55,8 +55,12 @@ class SlotCaches:
     def release(self, job: Job) -> None:
         """Takes back the room of a job that has left its slot."""
 
+    def rows_for(self, running: int) -> int:
+        """The size of the batch that runs so many jobs."""
+        return self._batch_size
+
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
-        """The state with the caches of `jobs`, which are by slot, for one call."""
+        """The state with the caches of `jobs`, which are by row, for one call."""
         return state
 
     def take_back(self, state: DecodingState) -> DecodingState:

@@ -13,14 +13,14 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import Processor
 from jaxspec.core.progress import progress_bar
-from jaxspec.core.protocols import check_protocol
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, check_keywords
+from jaxspec.decoding.state import as_decoder
 from jaxspec.scheduling.jobs import Completion
 from jaxspec.scheduling.requests import Request, as_iterable, filled, settings_at, settings_by_row
-from jaxspec.scheduling.scheduler import Scheduler
+from jaxspec.scheduling.scheduler import Scheduler, slots_and_pages
 from jaxspec.text.tokenizer import TextDecoder
 
 
@@ -31,7 +31,7 @@ def generate_many(
     params: SamplingParams | None = None,
     *,
     max_new_tokens: PerRowInt,
-    batch_size: IntLike = 8,
+    batch_size: IntLike | None = None,
     drafter: Drafter | None = None,
     processors: Sequence[Processor] = (),
     stop: Stop | None = None,
@@ -43,7 +43,7 @@ def generate_many(
     skip: Container[tuple[int, int]] = (),
     progress: bool | None = None,
     lazy: bool = False,
-    paged: bool = False,
+    paged: bool | None = None,
     page_size: IntLike | None = None,
     cache_bytes: IntLike | None = None,
     **options: Unpack[Options],
@@ -58,7 +58,8 @@ def generate_many(
         prompts: As in `generate`, or any iterable of id lists and of `Request`s, which have
             settings of their own. `params`, `max_new_tokens` and `stop` may also have one entry
             a prompt.
-        batch_size: The number of slots.
+        batch_size: The number of slots. By default 128 where the attention kernel reads pages and
+            there is no drafter, and 8 elsewhere.
         on_invalid: What a bad request does, such as one too long for the context or for
             `prompt_capacity`. `"raise"` raises before anything is run; `"flag"` yields a
             completion with an `error`, and runs the others.
@@ -68,13 +69,15 @@ def generate_many(
         lazy: Whether to read `prompts` as it goes, about a batch ahead, so that they may be
             endless. No setting may then have one entry a prompt, and a bad request raises only
             once those before it have been yielded.
-        paged: As in `Scheduler`, like `page_size` and `cache_bytes`. It pays where prompts share
-            a long prefix, or differ much in length.
+        paged: As in `Scheduler`, like `page_size` and `cache_bytes`. By default, pages are used
+            where the attention kernel reads them, or if one of those two is given.
     """
     check_keywords("generate_many", options)
     progress = None if progress is None else flag("progress", progress)
-    check_protocol("model", model, Model)
-    batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
+    if paged is None and (page_size is not None or cache_bytes is not None):
+        paged = True
+    decoder = as_decoder(model, drafter, processors, verifier, backend)
+    batch_size, paged = slots_and_pages(decoder, batch_size, paged)
     num_samples = static_int("num_samples", options.get("num_samples", 1), 1, MAX_ROWS)
     requests = as_iterable(prompts)
     count = 1 if flag("lazy", lazy) else len(requests := list(requests))

@@ -9,13 +9,13 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import Block, Model
-from jaxspec.core.types import AnyArray
 from jaxspec.models.caches.paged_cache import PagedCache
 
 LARGE_PASS, SMALL_PASS = 64, 8
@@ -23,14 +23,14 @@ LARGE_PASS, SMALL_PASS = 64, 8
 _FEWEST_IN_A_LARGE_PASS = 49  # Small passes do less a second, but for fewer rows they are quicker.
 
 
-class Chunk(NamedTuple):
+class PageOfTokens(NamedTuple):
     """The tokens of one page, and its sequence's pages up to and including that one."""
 
     tokens: np.ndarray
     pages: Sequence[int]
 
 
-def passes(chunks: Sequence[Chunk]) -> Iterator[tuple[Sequence[Chunk], int]]:
+def passes(chunks: Sequence[PageOfTokens]) -> Iterator[tuple[Sequence[PageOfTokens], int]]:
     """The chunks of each pass, in their order, and its number of rows."""
     done = 0
     while done < len(chunks):
@@ -40,7 +40,7 @@ def passes(chunks: Sequence[Chunk]) -> Iterator[tuple[Sequence[Chunk], int]]:
 
 
 def run_pass(
-    cache: PagedCache, model: Model, chunks: Sequence[Chunk], rows: int, width: int
+    cache: PagedCache, model: Model, chunks: Sequence[PageOfTokens], rows: int, width: int
 ) -> PagedCache:
     """Writes the chunks' pages, and consumes the pool.
 
@@ -62,12 +62,12 @@ def run_pass(
         tokens[row, : len(ids)], counts[row] = ids, len(ids)
         table[row, : len(earlier) + 1] = *sources[earlier], own
         lengths[row] = len(earlier) * cache.page_size
-    return _fill(cache.with_rows(table, lengths), model, tokens, counts)
+    return _fill(cache.with_rows(table, lengths), model, *jax.device_put((tokens, counts)))
 
 
 @functools.partial(jit, donate_argnames="cache")
-def _fill(cache: PagedCache, model: Model, tokens: AnyArray, counts: AnyArray) -> PagedCache:
-    nodes: Array = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
+def _fill(cache: PagedCache, model: Model, tokens: Array, counts: Array) -> PagedCache:
+    nodes = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)
     block = Block(tokens, cache.lengths[:, None] + nodes, nodes[:, :, None] >= nodes[:, None])
     pending = model.forward(replace(cache, packed=True), block).pending
     return model.commit(cache, pending, nodes, counts)

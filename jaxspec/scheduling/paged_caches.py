@@ -16,10 +16,11 @@ from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.loop import with_loops_in_graphs
 from jaxspec.decoding.prefill import prefill_after_prefix
-from jaxspec.decoding.state import DecodingState
+from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout
+from jaxspec.scheduling.packed_prefill import PageOfTokens, passes, run_pass
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.requests import CheckedRequest
 
@@ -30,7 +31,9 @@ _SHARE_OF_FREE_MEMORY = 0.5
 _POOL_OVER_SLOTS = 2
 """By default the pool grows to what the slots can hold, and as much again for idle prefixes."""
 _NARROWEST_TABLE = 256
-"""The least width of a page table, in tokens. Each width compiles the round again."""
+"""The least width of a page table in XLA, in tokens. Each width compiles the round again."""
+_SHRINK_FACTOR, _FEWEST_ROWS = 4, 4
+"""A batch that drains runs on a quarter of its rows, and so on. Each size compiles the round."""
 
 
 class _Plan(NamedTuple):
@@ -57,15 +60,18 @@ class PagedCaches(SlotCaches):
     def __init__(
         self,
         batch_size: int,
-        chunk_size: int,
-        model: Model,
+        chunk_size: int | None,
+        decoder: Decoder,
         blank: PagedCache,
         cache_bytes: int | None,
     ) -> None:
         super().__init__(batch_size, chunk_size)
+        self._is_on_kernels = blank.is_on_kernels(decoder.backend)
+        is_usual = chunk_size is None and blank.page_size == PAGE_SIZE
+        self._packs = self._is_on_kernels and is_usual and decoder.drafter is None
         self._blank, self._page_size = blank, blank.page_size
         self._is_fixed, self._width = cache_bytes is not None, 0
-        budget = _default_budget(model) if cache_bytes is None else cache_bytes
+        budget = _default_budget(decoder.model) if cache_bytes is None else cache_bytes
         self._most_pages = blank.most_pages
         if budget is not None:
             self._most_pages = min(self._most_pages, budget // blank.page_bytes)
@@ -140,11 +146,22 @@ class PagedCaches(SlotCaches):
         self.pool.release(pages)
         self.pool.release(known)
 
+    def rows_for(self, running: int) -> int:
+        # Only the kernels give a row the same bits in a batch of any size.
+        rows = self._batch_size
+        while self._is_on_kernels and rows // _SHRINK_FACTOR >= max(running, _FEWEST_ROWS):
+            rows //= _SHRINK_FACTOR
+        return rows
+
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
-        longest = max(len(self._pages[job]) for job in jobs.values())
-        width = 1 << (max(longest, self._count(_NARROWEST_TABLE)) - 1).bit_length()
-        rows = {slot: (job, job.cache_length) for slot, job in jobs.items()}
-        return replace(state, cache=self._view(rows, self._batch_size, min(width, self._width)))
+        width = self._width
+        if not self._is_on_kernels:  # XLA gathers the table's whole width.
+            longest = max(
+                self._count(_NARROWEST_TABLE), *(len(self._pages[j]) for j in jobs.values())
+            )
+            width = min(1 << (longest - 1).bit_length(), width)
+        rows = {row: (job, job.cache_length) for row, job in jobs.items()}
+        return replace(state, cache=self._view(rows, len(state.keys), width))
 
     def take_back(self, state: DecodingState) -> DecodingState:
         self._cache = state.cache
@@ -168,6 +185,7 @@ class PagedCaches(SlotCaches):
             cached = 0 if reads_prompt_states(drafter) else min(found, max(job.cache_length - 1, 0))
         # The last way needs no page to copy from, so it fits whenever the request does.
         ways = [(cached, True), (cached - cached % self._page_size, True)]
+        ways = ways[1:] if self._packs else ways  # A packed row starts at a page's start.
         has_row = job.prefill.row or any(each.prefill is job.prefill for each in self._plans)
         is_ready = found == job.cache_length and (drafter is None or has_row)
         return [(found, False), *ways] if is_ready else ways
@@ -204,6 +222,21 @@ class PagedCaches(SlotCaches):
         while some := list(itertools.islice(pairs, ROWS_AT_ONCE)):
             padded = np.resize(np.array(some, np.int32), (ROWS_AT_ONCE, 2))  # By repeating.
             self._cache = self._cache.copied(*padded.T)
+
+    def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
+        if not self._packs:
+            return super()._prefill_all(model, layout, cached)
+        chunks, size = [], self._page_size
+        for job, start in cached.items():
+            tokens, pages = np.asarray(job.cache_tokens()), self._pages[job]
+            places = range(start // size, self._count(len(tokens)))
+            chunks += [
+                PageOfTokens(tokens[i * size : (i + 1) * size], pages[: i + 1]) for i in places
+            ]
+            self.prefilled_tokens += len(tokens) - start
+        for some, rows in passes(chunks):
+            self._cache = run_pass(self._cache, model, some, rows, self._width)
+            self.prefill_passes += 1
 
     def _prefill(
         self, model: Model, histories: Histories, jobs: Sequence[Job], size: int

@@ -1,5 +1,6 @@
 """A running batch that requests can join and leave."""
 
+import functools
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass
@@ -21,7 +22,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, TokenIds
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, parse_options
-from jaxspec.decoding.state import as_decoder
+from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
@@ -30,6 +31,8 @@ from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
+
+_FEW_SLOTS, _MANY_SLOTS = 8, 128
 
 
 @dataclass(frozen=True)
@@ -71,6 +74,7 @@ class Scheduler:
     Args:
         paged: Whether to keep the cache in pages if the model can, so that a prefix is stored and
             prefilled once. One that cannot, such as one with windows, has a cache for each slot.
+            None means pages only where the attention kernel reads them.
         page_size: The tokens in a page; 64 by default. Without pages it is refused.
         cache_bytes: The size of the pool of pages, likewise. By default the pool grows to twice
             what the slots could hold, but to no more than half the memory that is now free on the
@@ -84,7 +88,7 @@ class Scheduler:
         params: SamplingParams | None = None,
         *,
         max_new_tokens: IntLike,
-        batch_size: IntLike = 8,
+        batch_size: IntLike | None = None,
         drafter: Drafter | None = None,
         processors: Sequence[Processor] = (),
         stop: Stop | None = None,
@@ -94,14 +98,14 @@ class Scheduler:
         stop_strings: str | Sequence[str] = (),
         on_invalid: Literal["raise", "flag"] = "raise",
         skip: Container[tuple[int, int]] = (),
-        paged: bool = True,
+        paged: bool | None = True,
         page_size: IntLike | None = None,
         cache_bytes: IntLike | None = None,
         **options: Unpack[Options],
     ) -> None:
         decoder = as_decoder(model, drafter, processors, verifier, backend).held()
         settings = parse_options("Scheduler", options, decoder)
-        batch_size = static_int("batch_size", batch_size, 1, MAX_ROWS)
+        batch_size, paged = slots_and_pages(decoder, batch_size, paged)
         if on_invalid not in ("raise", "flag"):
             raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
         if tokenizer is not None:
@@ -112,7 +116,7 @@ class Scheduler:
         self._checker = RequestChecker(key, decoder, shared, tokenizer, settings)
         self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", as_skip(skip)
         sizes = batch_size, settings.prefill_chunk_size
-        caches = _caches(decoder.model, sizes, flag("paged", paged), page_size, cache_bytes)
+        caches = _caches(decoder, sizes, paged, page_size, cache_bytes)
         self._settings, self._dispatcher = (
             settings,
             Dispatcher(decoder, batch_size, settings, caches),
@@ -220,9 +224,29 @@ class Scheduler:
         return finished.completion(self._settings) if isinstance(finished, Job) else finished
 
 
+def slots_and_pages(
+    decoder: Decoder, batch_size: IntLike | None, paged: bool | None
+) -> tuple[int, bool]:
+    """Those two arguments, checked. For None, what suits the model and the device."""
+
+    @functools.cache
+    def pages_are_free() -> bool:
+        blank = PagedCache.without_pages(decoder.model, PAGE_SIZE)
+        return blank is not None and blank.is_on_kernels(decoder.backend)
+
+    paged = pages_are_free() if paged is None else flag("paged", paged)
+    if batch_size is not None:
+        return static_int("batch_size", batch_size, 1, MAX_ROWS), paged
+    # There an empty slot takes neither time nor a cache. A drafter may keep a cache in each.
+    return (
+        _MANY_SLOTS if paged and decoder.drafter is None and pages_are_free() else _FEW_SLOTS,
+        paged,
+    )
+
+
 def _caches(
-    model: Model,
-    sizes: tuple[int, int],
+    decoder: Decoder,
+    sizes: tuple[int, int | None],
     paged: bool,
     page_size: IntLike | None,
     cache_bytes: IntLike | None,
@@ -230,9 +254,9 @@ def _caches(
     """The caches that these arguments ask for. `sizes` are those of the batch and of a chunk."""
     tokens = PAGE_SIZE if page_size is None else static_int("page_size", page_size, 1, MAX_TOKENS)
     budget = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
-    blank = PagedCache.without_pages(model, tokens) if paged else None
+    blank = PagedCache.without_pages(decoder.model, tokens) if paged else None
     if blank is not None:
-        return PagedCaches(*sizes, model, blank, budget)
+        return PagedCaches(*sizes, decoder, blank, budget)
     for name, value in (("cache_bytes", cache_bytes), ("page_size", page_size)):
         if value is None:
             continue

@@ -275,3 +275,15 @@ def test_the_progress_bar_counts_completions(capsys):
 def test_rows_that_do_not_fit_are_refused(rows, fresh, message):
     with pytest.raises(ValueError, match=message):
         js.replace_rows(init(), rows, fresh())
+
+
+def test_a_stream_that_runs_a_round_ahead_yields_the_same_chunks(monkeypatch):
+    def chunks():
+        return list(stream(max_new_tokens=[16, 0, 9], tokenizer=Letters(), stop_strings="ca"))
+
+    wanted = chunks()
+    assert FinishReason.STOP_WORD in [chunk.finish_reason for chunk in wanted]
+    monkeypatch.setattr("jaxspec.decoding.stream.on_cpu", lambda: False)
+    got = chunks()
+    chex.assert_trees_all_equal(*([chunk.output for chunk in each] for each in (got, wanted)))
+    assert [replace(c, output=None) for c in got] == [replace(c, output=None) for c in wanted]

@@ -335,7 +335,7 @@ def with_two_keys():
         (lambda: scheduler(temperature=1), r"^Scheduler.* pass SamplingParams"),
         (lambda: many(progress="no"), "progress must be True or False"),
         (lambda: many(skip={1}), r"skip must be a set of pairs .* got the entry 1"),
-        (lambda: many(page_size=16), "page_size needs paged=True"),
+        (lambda: many(page_size=16, paged=False), "page_size needs paged=True"),
         (lambda: scheduler(tokenizer="gpt2"), "tokenizer must have decode"),
         (lambda: scheduler(backend="cuda"), "backend must be"),
         (with_two_keys, "request 2: key must be one key or one a request; got only 2"),

@@ -168,6 +168,29 @@ def test_pages_and_shared_prefixes_change_nothing():
 
 
 @pytest.mark.gpu
+def test_a_full_batch_of_groups_that_drains_changes_nothing():
+    """With the defaults: packed prefill, shared prefixes read once, and ever smaller batches."""
+    rollout, rng = rollout_of("Qwen3"), np.random.default_rng(3)
+    rows, limits = np.repeat(range(8), 16), rng.permutation(np.repeat([2, 9, 24], [100, 22, 6]))
+    pool = js.Scheduler(
+        jax.random.key(0), rollout.model, max_new_tokens=1, logprobs=True, cache_bytes=2**28
+    )
+    for row, limit in zip(rows, limits, strict=True):
+        params = PARAMS.replace(temperature=PARAMS.temperature[row])
+        pool.add(
+            js.Request(rollout.prompts[row], params, max_new_tokens=limit, key=rollout.keys[row])
+        )
+    wanted, finished = jax.device_get(rollout.output), []
+    while len(pool):
+        finished += pool.step()
+    assert len(finished) == 128
+    for done in finished:
+        for name in RECORDS:
+            got, plain = getattr(done.output, name)[0], getattr(wanted, name)[rows[done.index]]
+            np.testing.assert_array_equal(got[: limits[done.index]], plain[: limits[done.index]])
+
+
+@pytest.mark.gpu
 @every_shape
 def test_every_importance_ratio_is_one_in_a_training_step(shape):
     model, output = rollout_of(shape).model, rollout_of(shape).output

@@ -29,7 +29,7 @@ def _write(stored: Array, fresh: Array, nodes: Array, slots: Array) -> Array:
 
 
 @jit  # Traced once, not twice a layer.
-def gather_rows(pool: Array, pages: Pages, lengths: Array, fresh: Array) -> Array:
+def gather_rows(pool: Array, pages: Pages, lengths: Array, fresh: Array | None = None) -> Array:
     """`[B, H, W * pages.size, D]`, with zeros past each row's end.
 
     Args:
@@ -38,6 +38,7 @@ def gather_rows(pool: Array, pages: Pages, lengths: Array, fresh: Array) -> Arra
     tiles, index = _tiles(pool, jnp.maximum(pages.table, 0), pages.size)
     rows = tiles.at[index].get(mode="clip")
     if isinstance(pages, PackedPages):
+        assert fresh is not None
         maker = pages.table - pool.shape[2] // pages.size
         made = fresh.astype(pool.dtype).at[maker].get(mode="clip").transpose(0, 3, 1, 2, 4)
         rows = jnp.where((maker >= 0)[:, None, :, None, None], made, rows)
