@@ -155,7 +155,8 @@ def initial_state(student: PyTree) -> tuple[dict[str, Array], optax.OptState]:
 
 def with_weights(student: Student, weights: dict[str, Array]) -> Student:
     """A copy of `student` with these `weights`, each in the dtype of the one that it replaces."""
-    student = fill_weights(student, lambda name, old: weights.get(name, old).astype(old.dtype))
+    latest = named_weights(student) | weights
+    student = fill_weights(student, lambda name, old: latest[name].astype(old.dtype))
     if isinstance(student, BlockNetwork):
         student.copy_context()
     return student
