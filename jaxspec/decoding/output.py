@@ -92,7 +92,8 @@ class KeyedGeneration(Generation):
 
 def with_keys(output: Generation, keys: KeyLike) -> KeyedGeneration:
     """`output`, with its rows' request keys."""
-    return KeyedGeneration(**vars(output), key_data=key_words(keys))
+    key_data = jnp.copy(key_words(keys))  # A state that held one buffer twice could not be donated.
+    return KeyedGeneration(**vars(jax.tree.map(jnp.asarray, output)), key_data=key_data)
 
 
 def _ratio(counts: RowArray, totals: RowArray) -> Float[Array, ""]:

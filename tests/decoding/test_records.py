@@ -28,7 +28,7 @@ def test_records_of_long_rows(backend, way):
     size = 300 if interpreting.value else 4501
     logits, params, settings = rows.cases(size, jnp.float32, stride=67 if interpreting.value else 4)
     model = js.FunctionModel(
-        lambda ids: jnp.asarray(logits)[:, None] + 0 * ids[..., None], vocab_size=size
+        lambda rows, ids: rows[:, None] + 0 * ids[..., None], size, jnp.asarray(logits)
     )
     drafter = None if way == "plain" else js.ModelDrafter(model, 1)
     out = js.generate(

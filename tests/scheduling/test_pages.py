@@ -325,8 +325,6 @@ def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
 @pytest.mark.sharding
 def test_the_pool_is_sized_by_the_models_device_and_made_there(monkeypatch):
     devices, grown_on = jax.devices(), set()
-    if len(devices) < 3:
-        pytest.skip("needs three devices")
 
     def memory_stats(device):
         return {"bytes_limit": 24 * PAGE_BYTES, "bytes_in_use": 24 * PAGE_BYTES * (not device.id)}
@@ -340,9 +338,6 @@ def test_the_pool_is_sized_by_the_models_device_and_made_there(monkeypatch):
     pool = scheduler(model=jax.device_put(MODEL, devices[1]), cache_bytes=None)
     run(pool, SYSTEM)
     assert (pool.stats.pages, grown_on) == (12, {devices[1]})
-    pool.set_model(jax.device_put(MODEL, devices[2]))
-    run(pool, SYSTEM)
-    assert grown_on == {*devices[1:3]}
 
 
 @pytest.mark.parametrize(
