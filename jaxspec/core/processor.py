@@ -213,15 +213,15 @@ def init_samples(
         by_prompt = jnp.shape(leaf)[:1] == (num_prompts,)
         return jnp.repeat(leaf, len(keys) // num_prompts, axis=0) if by_prompt else leaf
 
-    samples = jax.tree.map(repeat, (sequences, stop))
+    samples, stops = jax.tree.map(repeat, (sequences, stop))
 
     def init(processor: Processor) -> PyTree:
         # A processor does not say which of its arrays have an entry for each prompt. If any has,
         # its `init` fails on the samples' rows until those arrays are repeated too.
         with contextlib.suppress(Exception):
-            return _init(processor, *samples, vocab_size, keys)
+            return _init(processor, samples, stops, vocab_size, keys)
         with contextlib.suppress(Exception):
-            return _init(jax.tree.map(repeat, processor), *samples, vocab_size, keys)
+            return _init(jax.tree.map(repeat, processor), samples, stops, vocab_size, keys)
         # Its settings fit only the prompts' rows, or they are wrong and this raises.
         states = map_nodes(
             lambda keys: _init(processor, sequences, stop, vocab_size, keys),

@@ -44,7 +44,7 @@ def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: boo
     filtered = needed & ~greedy & ((row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST))
     kept = row_by_row(filtered, _filter, (row, kept), kept, vocab, row.size)
     found = kept.value, kept.last_id, row.peak, kept.mass, row.ok
-    if not details:
+    if kept.size is None:
         return Cutoff(*found)
     raw_total = total(jnp.exp(log_weights(row.logits, row.peak, 1.0)))
     return Cutoff(*found, jnp.where(row.ok, kept.size, 0), row.total, raw_total)
