@@ -1,3 +1,0 @@
-"""Moved to `verifiers`."""
-
-from jaxspec.speculation.verifiers import verify_block as verify_block

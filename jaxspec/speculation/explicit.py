@@ -1,3 +1,0 @@
-"""Moved to `trees`."""
-
-from jaxspec.speculation.trees import ExplicitDrafts as ExplicitDrafts

@@ -1,3 +1,0 @@
-"""Moved to `verifiers`."""
-
-from jaxspec.speculation.verifiers import verify_typical as verify_typical
