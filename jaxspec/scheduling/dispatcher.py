@@ -90,6 +90,8 @@ class Dispatcher:
         """Goes on with other weights."""
         with self._changing():
             self._drop_caches()
+            # The old rows lie on the old model's device, which may not be the new one's.
+            self.batch = Batch(self.batch.size, self.batch.layout, self._settings, self.caches)
             decoder = replace(self.decoder, model=model).held()
             self.decoder, self._weights = decoder, WeightWatch(decoder.model)
 

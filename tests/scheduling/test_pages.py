@@ -338,6 +338,9 @@ def test_the_pool_is_sized_by_the_models_device_and_made_there(monkeypatch):
     pool = scheduler(model=jax.device_put(MODEL, devices[1]), cache_bytes=None)
     run(pool, SYSTEM)
     assert (pool.stats.pages, grown_on) == (12, {devices[1]})
+    pool.set_model(jax.device_put(MODEL, devices[2]))
+    run(pool, SYSTEM)
+    assert grown_on == {*devices[1:3]}
 
 
 @pytest.mark.parametrize(
