@@ -2,12 +2,15 @@
 
 from collections.abc import Sequence
 
+import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch
+from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 
+_MOST_TURNS = 2  # Tiles that a block copies, which share the cost of choosing its arrays.
 _MOST_ARRAYS = 128  # A launch takes 4 KiB of pointers.
 
 
@@ -18,38 +21,52 @@ def append(
 
     All of `stored` are `[B, H, slots, D]` and all of `fresh` `[B, N, H, D]`, in one dtype.
     """
+    shape, width = stored[0].shape, fresh[0].shape[1]
+    stored, fresh = ([each.reshape(-1, shape[3]) for each in arrays] for arrays in (stored, fresh))
 
     def update(refs: list[simt.Ref]) -> None:
         for first in range(0, len(refs), _MOST_ARRAYS):
             part = slice(first, first + _MOST_ARRAYS)
-            _append_in_place(refs[part], fresh[part], nodes, slots)
+            _append_in_place(refs[part], fresh[part], nodes, slots, shape, width)
 
     # Not `jax.new_ref`, which fails inside a `custom_jvp`.
-    return pl.run_state(update)(list(stored))
+    return [each.reshape(shape) for each in pl.run_state(update)(stored)]
 
 
 def _append_in_place(
-    stored: Sequence[simt.Ref], fresh: Sequence[Array], nodes: Array, slots: Array
+    stored: Sequence[simt.Ref],
+    fresh: Sequence[Array],
+    nodes: Array,
+    slots: Array,
+    shape: tuple[int, ...],
+    width: int,
 ) -> None:
-    _, heads, capacity, head_dim = stored[0].shape
-    size = heads * head_dim
+    """On matrices with a row for each head, made from a cache of `shape` and `width` nodes."""
+    (batch, entries), (_, heads, capacity, head_dim) = nodes.shape, shape
+    count = batch * entries * heads
+    turns = min(-(-count // simt.TILE), _MOST_TURNS)
 
     def body(
         place: Place, inputs: tuple[Sequence[simt.Ref], simt.Ref, simt.Ref], _: tuple[()]
     ) -> None:
-        fresh, nodes, slots = inputs
-        entry, array = divide(place.row, len(stored))
-        row, entry = divide(entry, nodes.shape[1])
-        node, slot = nodes[row, entry], slots[row, entry]
+        sources, nodes, slots = inputs
+        part, array = divide(place.row, len(stored))
+        source, target = simt.OneOf(array, sources), simt.OneOf(array, stored)
 
-        @pl.when(slot < capacity)
-        def _copy() -> None:
-            source, target = (
-                simt.OneOf(array, [ref.at[row] for ref in refs]) for refs in (fresh, stored)
-            )
-            ids = simt.iota(simt.padded(size))
-            head, offset = divide(ids, head_dim)
-            values = simt.gather(source, node * size + ids, ids < size)
-            simt.scatter(target, (head * capacity + slot) * head_dim + offset, values, ids < size)
+        @pl.loop(0, turns)
+        def _copy(turn: Array) -> None:
+            """Copies a tile of rows, each one head of one node."""
+            index = (part * turns + turn) * simt.TILE + simt.iota(simt.TILE)
+            entry, head = divide(index, heads)
+            row, _ = divide(entry, entries)
+            node = simt.gather(nodes, entry, index < count)
+            slot = simt.gather(slots, entry, index < count, capacity)
+            origins = (row * width + node) * heads + head
+            targets = (row * heads + head) * capacity + slot
+            nowhere = simt.full(index.shape, -1, jnp.int32)
+            origins, targets = (jnp.where(slot < capacity, x, nowhere) for x in (origins, targets))
+            columns = Columns(0, head_dim)
+            store_rows(target, targets, columns, load_rows(source, origins, columns))
 
-    launch(body, (fresh, nodes, slots), (), name="append", rows=nodes.size * len(stored))
+    blocks = len(stored) * -(-count // (turns * simt.TILE))
+    launch(body, (fresh, nodes, slots), (), name="append", rows=blocks)

@@ -63,12 +63,13 @@ def config_of(transformers, kind):
 
 
 def logprobs_of(torch, peer, prompts, continuations):
-    def one(prompt, tokens):
-        ids = torch.tensor([prompt + tokens], device=peer.device)
-        logits = peer(input_ids=ids, use_cache=False).logits[0, len(prompt) - 1 : -1].float()
-        return logits.log_softmax(-1)[range(len(tokens)), tokens].cpu().numpy()
-
-    return np.stack(list(map(one, prompts, continuations)))
+    """In one pass. Padding follows each row, so a causal model never sees it."""
+    rows = [torch.tensor(a + b) for a, b in zip(prompts, continuations, strict=True)]
+    ids = torch.nn.utils.rnn.pad_sequence(rows, batch_first=True).to(peer.device)
+    logits = peer(input_ids=ids, use_cache=False).logits
+    places = np.add.outer([len(prompt) - 1 for prompt in prompts], np.arange(NEW_TOKENS))
+    logprobs = logits[np.arange(len(rows))[:, None], places].float().log_softmax(-1)
+    return np.take_along_axis(logprobs.cpu().numpy(), np.array(continuations)[..., None], 2)[..., 0]
 
 
 @pytest.mark.parametrize("kind", FAMILIES)
@@ -76,7 +77,8 @@ def test_generate_is_as_close_to_float32_as_transformers_is(torch, transformers,
     torch.manual_seed(0)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         build = transformers.AutoModelForCausalLM.from_config
-        peer = build(config_of(transformers, kind), dtype=torch.bfloat16).eval()
+        plain = {"attn_implementation": "eager", "dtype": torch.bfloat16}
+        peer = build(config_of(transformers, kind), **plain).eval()
     peer.save_pretrained(tmp_path)
     model = js.load_model(tmp_path, dtype="bfloat16")
     shutil.rmtree(tmp_path)
@@ -95,6 +97,6 @@ def test_generate_is_as_close_to_float32_as_transformers_is(torch, transformers,
         exact = logprobs_of(torch, peer, prompts, tokens)
         ours, theirs = (np.abs(each - exact).mean() for each in both)
         print(f"{kind}, {len(prompts)} of {len(prompts[0])}: {ours:.4f} against {theirs:.4f}")
-        assert ours < 2 * theirs < 0.2
+        assert ours < 2 * theirs < exact.std()
     del peer
     torch.cuda.empty_cache()

@@ -1,7 +1,7 @@
 """Moves chosen rows of a matrix between memory and registers, up to 16 bytes a thread at a time.
 
-`rows` has `WARPS` or `PRODUCT_ROWS` entries, which decides the layout. A negative row, and a column
-past the end, reads as 0 and is not written.
+`rows` has `WARPS`, `TILE` or `PRODUCT_ROWS` entries, which decides the layout. A negative row, and
+a column past the end, reads as 0 and is not written.
 """
 
 from collections.abc import Iterator, Sequence
@@ -15,7 +15,7 @@ from jaxlib.mlir import ir
 from jaxlib.mlir.dialects import arith, llvm, vector
 
 from pallas_kernels.simt.inline import inline, ptx
-from pallas_kernels.simt.layouts import WARPS
+from pallas_kernels.simt.layouts import TILE, WARPS
 from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant, integer
 from pallas_kernels.support import interpreting
 
@@ -34,7 +34,7 @@ class Columns(NamedTuple):
         """The columns that registers hold for them, zeros included."""
         size = max(self.size, self.least)
         if height != WARPS:
-            return size + -size % 8
+            return size + -size % (32 if height == TILE else 8)
         return next((width for width in (32, 64, 128) if size <= width), size + -size % 256)
 
 
@@ -143,7 +143,7 @@ def _accesses(
 ) -> Iterator[Access]:
     """In the order of a thread's registers."""
     width, (num_rows, stride) = columns.width(height), ref.shape
-    lanes, run = (32, min(8, width // 32)) if height == WARPS else (4, 2)
+    lanes, run = (32, min(8, width // 32)) if height == WARPS else (4, 8 if height == TILE else 2)
     count = 1 if stride % run else min(run, _WIDEST_ACCESS // pointer.itemsize)
     own = arith.muli(lane(lanes), constant(run, start))
     first = arith.addi(start, own)
