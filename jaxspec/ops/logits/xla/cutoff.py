@@ -53,20 +53,19 @@ def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: boo
 def _filter(inputs: tuple[Row, Prefix], needed: Bool[Array, "*R"]) -> Prefix:
     """What the filters keep in the `needed` rows, given what is kept without them."""
     row, kept = inputs
-    counted = kept.size is not None
-    if row.vocab.axis is None and row.size <= SHORT_ROW:
-        # The whole row would be sorted, which min-p alone can do without.
-        by_rank = needed & ((row.top_k > 0) | (row.top_p < 1))
-        by_floor = measured(row, row.floor, kept.last_id, counted=counted)
-        return where_needed(
-            by_rank, lambda: _cut_shortlist(row, counted=counted)[0], by_floor, row.vocab
-        )
-    if row.vocab.axis is None:
-        kept, settled = _cut_shortlist(row, counted=counted)
+    vocab, counted, by_rank = row.vocab, kept.size is not None, (row.top_k > 0) | (row.top_p < 1)
+    # Min-p alone needs no sort and no search: its cutoff is the row's floor.
+    by_floor = functools.partial(measured, row, row.floor, kept.last_id, counted=counted)
+    shortlist = functools.partial(_cut_shortlist, row, counted=counted)
+    if vocab.axis is None and row.size <= SHORT_ROW:
+        return where_needed(needed & by_rank, lambda: shortlist()[0], by_floor(), vocab)
+    if vocab.axis is None:
+        kept, settled = shortlist()
         needed &= ~settled
-    return in_groups(
-        needed, functools.partial(search, counted=counted), row, kept, row.vocab, row.size
-    )
+    if not needed.ndim:  # `search` would run a single row's passes even for min-p.
+        kept, needed = where_needed(needed & ~by_rank, by_floor, kept, vocab), needed & by_rank
+    find = functools.partial(search, counted=counted)
+    return in_groups(needed, find, row, kept, vocab, row.size)
 
 
 def ranked(
@@ -104,7 +103,8 @@ def _cut_shortlist(row: Row, *, counted: bool) -> tuple[Prefix, Bool[Array, "*R"
     logits, ids = ranked(row.logits, length, maxima=row.maxima)
     ranks, top_k, top_p = jnp.arange(length), row.top_k[..., None], row.top_p[..., None]
     within = (top_k == 0) | (ranks < top_k)
-    masses = running_sums(jnp.where(within, row.weights(logits), 0))
+    weights = jnp.where(within, row.weights(logits), 0)
+    masses = running_sums(weights) if length <= _SHORTLIST else jnp.cumsum(weights, axis=-1)
     reached = (top_p < 1) & (
         masses >= top_p * jnp.where(top_k > 0, masses[..., -1:], row.total[..., None])
     )
