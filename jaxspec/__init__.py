@@ -130,8 +130,7 @@ from jaxspec.text.tokenizer import (
     Tokenizer,
     load_tokenizer,
 )
-from jaxspec.training.config import TrainingConfig
-from jaxspec.training.report import TrainingReport
+from jaxspec.training.config import TrainingConfig, TrainingReport
 from jaxspec.tuning.report import Trial, TuningReport
 from jaxspec.tuning.search import tune
 

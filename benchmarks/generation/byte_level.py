@@ -15,7 +15,7 @@ from benchmarks.clock import median_seconds, timed
 from benchmarks.drafters import choose
 from benchmarks.generation.timing import print_table, side_by_side
 from jaxspec.training.corpus import Corpus, python_corpus
-from jaxspec.training.pair import Recipe, train_pair
+from jaxspec.training.toy import Recipe, train_pair
 
 TARGET = js.TransformerConfig(
     vocab_size=256,

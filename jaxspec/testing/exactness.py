@@ -5,14 +5,17 @@ from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array
 
 from jaxspec.core.checks import require, setting, static_int
 from jaxspec.core.drafter import Drafter
+from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS
-from jaxspec.core.model import Model
+from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.stop import Stop
@@ -23,10 +26,15 @@ from jaxspec.decoding.start import init
 from jaxspec.decoding.state import as_decoder
 from jaxspec.drafters.model import ModelDrafter
 from jaxspec.processors.penalties import Penalties
-from jaxspec.testing.comparison import SMALLEST_MEAN, difference, visible_distance
-from jaxspec.testing.enumeration import Case, Group, enumerate_groups
+from jaxspec.testing.goodness_of_fit import (
+    SMALLEST_MEAN,
+    Case,
+    Group,
+    difference,
+    enumerate_groups,
+    visible_distance,
+)
 from jaxspec.testing.model import has_coarse_weights
-from jaxspec.testing.tiny_models import tiny_pair
 
 _FILTERS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "min_p": 0.05}
 _GREEDY = {"greedy": {}, "greedy with penalties": {"frequency": 1.0}}
@@ -224,3 +232,65 @@ def _name(verifier: Verifier | str) -> str:
     if isinstance(verifier, str):
         return repr(verifier)
     return getattr(verifier, "__name__", type(verifier).__name__)
+
+
+_VOCAB, _WIDTH, _CHECKSUMS = 8, 16, 61
+
+
+@pytree
+@dataclass(frozen=True)
+class ChecksumModel:
+    """Its hidden state depends on the last token, and on a checksum of every token and position.
+
+    So a lookup can guess it fairly well, and yet a wrong node in the cache changes what follows.
+    """
+
+    by_token: Array
+    by_checksum: Array
+    output: Array
+
+    vocab_size = _VOCAB
+    context_length = None
+    eos = ()
+
+    def init_cache(self, batch_size: int, capacity: int) -> Array:
+        return jnp.zeros(batch_size, jnp.int32)
+
+    def forward(
+        self,
+        cache: Array,
+        block: Block,
+        pending: Array | None = None,
+        *,
+        layers: tuple[int, ...] = (),
+    ) -> ModelOutput:
+        own = (block.positions + 1) * (block.tokens + 1) % _CHECKSUMS
+        terms = own if pending is None else jnp.hstack([pending, own])
+        checksums = cache[:, None] + jnp.sum(block.mask * terms[:, None], axis=-1)
+        hidden = self.embed(block.tokens) + self.by_checksum[checksums % _CHECKSUMS]
+        return ModelOutput(hidden, own, (hidden,) * len(layers))
+
+    def commit(self, cache: Array, pending: Array, nodes: Array, count: Array) -> Array:
+        committed = jnp.arange(nodes.shape[1]) < count[:, None]
+        return cache + jnp.sum(gather(pending, nodes) * committed, axis=1, dtype=cache.dtype)
+
+    def embed(self, tokens: Array) -> Array:
+        return self.by_token[tokens]
+
+    def head(self, hidden: Array) -> Array:
+        return hidden @ self.output
+
+
+def tiny_pair() -> tuple[ChecksumModel, ChecksumModel]:
+    """A target, and a draft that is wrong often enough for redraws to matter."""
+    random = np.random.default_rng(0)
+
+    def weights(*shape: int, scale: float = 1.0) -> Array:
+        return jnp.asarray(random.normal(0, scale, shape).astype(np.float32))
+
+    target = ChecksumModel(
+        by_token=weights(_VOCAB, _WIDTH),
+        by_checksum=weights(_CHECKSUMS, _WIDTH),
+        output=weights(_WIDTH, _VOCAB, scale=_WIDTH**-0.5),
+    )
+    return target, replace(target, by_checksum=weights(_CHECKSUMS, _WIDTH))

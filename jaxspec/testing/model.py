@@ -1,17 +1,19 @@
 """Checks a model's cached, ragged and tree passes against a full pass."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import source_info_util
+from jax.extend.core import Jaxpr, JaxprEqn, jaxprs_in_params
 from jaxtyping import Array
 
 from jaxspec.core.checks import flag, static_int
-from jaxspec.core.model import Model
+from jaxspec.core.model import Model, causal_inputs
 from jaxspec.core.types import AnyArray, FloatLike, IntLike
-from jaxspec.testing.loose_sums import first_loose_sum
+from jaxspec.ops.backend import KernelUnavailableError, insisting
 from jaxspec.testing.model_probe import BLOCK, ROWS, Pass, Probe, check_structure
 
 # Trees of nodes, each given as the parent of every node.
@@ -30,6 +32,7 @@ _OTHER_SIZES = {
     "a larger batch": (35, _SHORT),
     "a longer pass": (2, 150),
 }
+_SUMS = ("dot_general", "reduce_sum", "cumsum", "conv_general_dilated", "ragged_dot_general")
 
 _WINDOW = (
     "a sliding window that the cached and the full pass apply differently. Measure it from "
@@ -224,3 +227,30 @@ def has_coarse_weights(model: Model) -> bool:
     """Whether any floating-point weight has 16 bits or fewer."""
     dtypes = map(jnp.result_type, jax.tree.leaves(model))
     return any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
+
+
+def first_loose_sum(model: Model) -> str:
+    """A sentence that says where the model first computes a sum outside the kernels."""
+
+    def logits(model: Model, tokens: jax.Array) -> jax.Array:
+        return model.head(model.forward(*causal_inputs(model, tokens)).hidden)
+
+    try:
+        with insisting():
+            program = jax.make_jaxpr(logits)(model, jnp.zeros((2, 2), jnp.int32))
+    except KernelUnavailableError as error:
+        return f"A product, a norm or attention runs in XLA: {error.reason}"
+    if (first := next(_loose_sums(program.jaxpr), None)) is None:
+        return "Every sum runs on the kernels, so look for operations that XLA may fuse"
+    place = source_info_util.summarize(first.source_info)
+    return f"The first sum that XLA orders is the {first.primitive.name} at {place}"
+
+
+def _loose_sums(jaxpr: Jaxpr) -> Iterator[JaxprEqn]:
+    for equation in jaxpr.eqns:
+        if equation.primitive.name in _SUMS:
+            if jnp.issubdtype(equation.outvars[0].aval.dtype, jnp.floating):  # pyright: ignore
+                yield equation
+        elif not str(equation.params.get("name")).startswith("jaxspec_"):
+            for inner in jaxprs_in_params(equation.params):
+                yield from _loose_sums(inner)

@@ -12,18 +12,16 @@ from typing import Protocol, SupportsInt, runtime_checkable
 from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, Source, read_json
 from jaxspec.core.types import AnyArray, IntLike, JsonValue, PathLike
 from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
-from jaxspec.text.tokenizer_config import (
+from jaxspec.text.files import (
     CONFIG_FILES,
-    TokenizerConfig,
-    read_tokenizer_config,
-)
-from jaxspec.text.vocabulary import Vocabulary
-from jaxspec.text.vocabulary_files import (
     OLDER_FILES,
     TOKENIZER_FILE,
     VOCABULARY_FILES,
+    TokenizerConfig,
+    read_tokenizer_config,
     read_vocabulary,
 )
+from jaxspec.text.vocabulary import Vocabulary
 
 _ENDING_ROLES = ("eos_token", "eot_token", "eom_token")
 # Most of transformers' tokenizer classes give these tokens a role that the config need not state.

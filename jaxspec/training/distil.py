@@ -30,12 +30,12 @@ from jaxspec.training.config import (
     USUAL_CONTEXT,
     USUAL_RATE,
     TrainingConfig,
+    TrainingReport,
     as_config,
     passage_length,
 )
 from jaxspec.training.losses import Distillation, Prediction, Reduce, real_logits
 from jaxspec.training.passages import HELD_OUT_SHARE, Passages, read_text
-from jaxspec.training.report import TrainingReport
 from jaxspec.training.resuming import Inputs, describe_target, weights_digest
 from jaxspec.training.trainer import Batch, Student, Trainer
 

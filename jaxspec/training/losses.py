@@ -14,7 +14,7 @@ from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
 from jaxspec.models.drafting.heads import NUM_RANKS
-from jaxspec.training.report import TrainingReport
+from jaxspec.training.config import TrainingReport
 from jaxspec.training.trainer import Batch
 
 # A deep draft is accepted only if those before it were, so each depth weighs less than the last.

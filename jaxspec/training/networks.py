@@ -29,12 +29,12 @@ from jaxspec.training.config import (
     USUAL_CONTEXT,
     USUAL_RATE,
     TrainingConfig,
+    TrainingReport,
     as_config,
     passage_length,
 )
 from jaxspec.training.learner import objective_for
 from jaxspec.training.passages import Text, read_text
-from jaxspec.training.report import TrainingReport
 from jaxspec.training.resuming import Inputs, describe_target, format_1_fingerprint
 from jaxspec.training.trainer import Batch, Trainer
 

@@ -1,16 +1,29 @@
-"""Trains the toy pair."""
+"""Trains a byte-level target from scratch, and distils a draft from it: the toy pair."""
 
-from dataclasses import replace
+import itertools
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 
+import jax
+import jax.numpy as jnp
+import numpy as np
+import optax
+from flax import nnx
 from jax.sharding import Mesh
+from jaxtyping import Array
 
 from jaxspec.checkpoints.saving import check_replaceable, save_model
 from jaxspec.core.checks import static_int
-from jaxspec.core.types import IntLike, PathLike
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
+from jaxspec.core.jax_utils.modes import jit
+from jaxspec.core.types import AnyArray, IntLike, PathLike
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.training.corpus import python_corpus
-from jaxspec.training.pair import PairReport, Recipe, train_pair
+from jaxspec.models.network.transformer import Transformer
+from jaxspec.training.corpus import Corpus, python_corpus
+from jaxspec.training.resuming import Inputs, weights_digest
+from jaxspec.training.trainer import Batch, Trainer
 
 TARGET = TransformerConfig(
     vocab_size=256,
@@ -28,6 +41,150 @@ STEPS = 1500
 BATCH_SIZE = 32
 _LEARNING_RATE = 2e-3
 _NAMES = ("target", "draft")
+_HELD_OUT_BATCHES = 8
+
+Pair = tuple[Transformer, Transformer]
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """What to train, and how.
+
+    Attributes:
+        batch_size: Passages an update, each as long as the target's context.
+        dtype: The dtype of the forward and backward passes. The weights are kept in float32.
+    """
+
+    target: TransformerConfig
+    draft: TransformerConfig
+    steps: int
+    batch_size: int
+    learning_rate: float
+    dtype: str = "float32"
+
+
+@dataclass(frozen=True)
+class PairReport:
+    """How the pair does on held-out text.
+
+    Attributes:
+        target_loss: The target's cross-entropy, in nats a byte.
+        draft_loss: The draft's.
+        acceptance: The chance that a draft is accepted at temperature 1.
+        greedy_acceptance: How often the two agree on the likeliest byte.
+    """
+
+    target_loss: float
+    draft_loss: float
+    acceptance: float
+    greedy_acceptance: float
+
+    def __str__(self) -> str:
+        return (
+            f"Held-out loss in nats a byte: target {self.target_loss:.3f}, "
+            f"draft {self.draft_loss:.3f}. Acceptance: {self.acceptance:.1%} sampled, "
+            f"{self.greedy_acceptance:.1%} greedy."
+        )
+
+
+def train_pair(
+    recipe: Recipe,
+    corpus: Corpus,
+    seed: int = 0,
+    progress: bool | None = None,
+    *,
+    mesh: Mesh | None = None,
+    mesh_axis: str = "data",
+    checkpoint: PathLike | None = None,
+) -> tuple[Pair, PairReport]:
+    """The target and the draft, in the recipe's dtype. The options are as in `train_eagle`."""
+    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    size, length = trainer.batch_size(recipe.batch_size), recipe.target.context_length
+    if size != recipe.batch_size:
+        raise ValueError(
+            f"batch_size must be a multiple of the mesh's {trainer.batch_size(1)} devices along "
+            f"{mesh_axis!r}; got {recipe.batch_size}"
+        )
+    weights_key, text_key = jax.random.split(jax.random.key(seed, impl="rbg"))
+    text = jnp.asarray(corpus.train)
+
+    def batches(done: int) -> Iterator[Batch]:
+        return (_random_batch(text, text_key, step, size, length) for step in itertools.count(done))
+
+    pair = trainer.fit(
+        _init(weights_key, recipe),
+        _JointObjective(recipe.dtype),
+        None,
+        batches,
+        steps=recipe.steps,
+        learning_rate=recipe.learning_rate,
+        inputs=lambda: Inputs({**vars(recipe), "seed": seed, "text": weights_digest(corpus.train)}),
+        schedule=_schedule,
+    )
+    pair = _cast(pair, recipe.dtype)
+    starts = np.linspace(0, len(corpus.held_out) - length - 1, _HELD_OUT_BATCHES * size, dtype=int)
+    held_out = (_batch(corpus.held_out, each, length) for each in starts.reshape(-1, size))
+    figures = [_evaluate(pair, trainer.shard(batch)) for batch in held_out]
+    return pair, PairReport(*np.mean(figures, axis=0).tolist())
+
+
+@dataclass(frozen=True)
+class _JointObjective:
+    """The target's cross-entropy on the text, plus the draft's against the target."""
+
+    dtype: str
+    weight_decay: float = 0.1
+
+    def loss(self, student: Pair, target: None, batch: Batch) -> Array:
+        large, small, following = _predict(_cast(student, self.dtype), batch)
+        distilled = _cross_entropy(small, jax.lax.stop_gradient(jnp.exp(large)))
+        return _cross_entropy(large, following) + distilled
+
+
+def _schedule(peak: float, steps: int) -> optax.Schedule:
+    return optax.warmup_cosine_decay_schedule(0.15 * peak, peak, steps // 20, steps, 0.02 * peak)
+
+
+@partial(jit, static_argnames="recipe")
+def _init(key: Array, recipe: Recipe) -> Pair:
+    rngs = nnx.Rngs(key)
+    return Transformer(recipe.target, rngs=rngs), Transformer(recipe.draft, rngs=rngs)
+
+
+@partial(jit, static_argnames=("size", "length"))
+def _random_batch(text: Array, key: Array, step: int | Array, size: int, length: int) -> Batch:
+    starts = jax.random.randint(jax.random.fold_in(key, step), (size,), 0, len(text) - length)
+    return _batch(text, starts, length)
+
+
+def _batch(text: AnyArray, starts: AnyArray, length: int) -> Batch:
+    """The passages at `starts`, each with the byte that follows it."""
+    tokens = text[starts[:, None] + np.arange(length + 1)].astype(np.int32)
+    return Batch(tokens, np.ones(tokens.shape, bool))
+
+
+@jit_on_mesh()
+def _evaluate(pair: Pair, batch: Batch) -> Array:
+    """The fields of a `PairReport`, on one batch."""
+    target, draft, following = _predict(pair, batch)
+    overlap = jnp.exp(jnp.minimum(target, draft)).sum(axis=-1)
+    agree = target.argmax(axis=-1) == draft.argmax(axis=-1)
+    losses = [_cross_entropy(logprobs, following) for logprobs in (target, draft)]
+    return jnp.stack([*losses, overlap.mean(), agree.mean()])
+
+
+def _predict(pair: Pair, batch: Batch) -> tuple[Array, Array, Array]:
+    """Both models' log-probs on a batch, and the bytes that follow, one-hot."""
+    target, draft = (jax.nn.log_softmax(model(batch.tokens[:, :-1])) for model in pair)
+    return target, draft, jax.nn.one_hot(batch.tokens[:, 1:], pair[0].vocab_size)
+
+
+def _cross_entropy(logprobs: Array, wanted: Array) -> Array:
+    return -(wanted * logprobs).sum(axis=-1).mean()
+
+
+def _cast(pair: Pair, dtype: str) -> Pair:
+    return jax.tree.map(lambda weight: weight.astype(dtype), pair)
 
 
 def train_toy_pair(

@@ -7,7 +7,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 
-from jaxspec.models.network.dispatch import Matrices, in_tiles, one_by_one
+from jaxspec.models.network.experts import Matrices, in_tiles, one_by_one
 
 RNG = np.random.default_rng(0)
 UP = Matrices(*(RNG.normal(size=shape).astype(np.float32) for shape in [(8, 3, 5), (8, 3)]))
@@ -51,8 +51,8 @@ def test_a_step_holds_no_copy_of_the_experts(way):
 
 @pytest.mark.parametrize("platform", ["cpu", "gpu"])
 def test_an_experts_gradient_is_summed_over_its_tiles_in_float32(monkeypatch, platform):
-    monkeypatch.setattr("jaxspec.models.network.dispatch._LARGEST_TILE", 1)
-    monkeypatch.setattr("jaxspec.models.network.dispatch._TILES_AT_ONCE", 2)
+    monkeypatch.setattr("jaxspec.models.network.experts._LARGEST_TILE", 1)
+    monkeypatch.setattr("jaxspec.models.network.experts._TILES_AT_ONCE", 2)
     monkeypatch.setattr(jax, "default_backend", lambda: platform)
     rows, ones = np.ones((1023, 1), "bfloat16"), np.ones((1, 1, 1), "bfloat16")
 

@@ -11,10 +11,8 @@ from scipy import stats
 
 import jaxspec as js
 from jaxspec.testing import check_exactness
-from jaxspec.testing.comparison import SMALLEST_MEAN, rejects
-from jaxspec.testing.enumeration import Case, Group, enumerate_groups
-from jaxspec.testing.exactness import LEVEL
-from jaxspec.testing.tiny_models import tiny_pair
+from jaxspec.testing.exactness import LEVEL, tiny_pair
+from jaxspec.testing.goodness_of_fit import SMALLEST_MEAN, Case, Group, enumerate_groups, rejects
 from tests.decoding import cases
 from tests.tables import TableModel, random_model, table_model
 from tests.testing.faults import FAULTS, with_fault

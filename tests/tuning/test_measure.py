@@ -11,7 +11,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec.decoding.loop import _on_rows
-from jaxspec.tuning import measure, search
+from jaxspec.tuning import search
 from tests.tables import noisy_copy, random_model
 
 MODEL = random_model(0)
@@ -21,7 +21,7 @@ DRAFTER = js.ModelDrafter(noisy_copy(MODEL, 1.0), length=2)
 
 def test_it_counts_what_generate_does_and_compiles_each_trial_once(monkeypatch):
     ticks = map(float, itertools.count())
-    monkeypatch.setattr(measure, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
+    monkeypatch.setattr(search, "time", types.SimpleNamespace(perf_counter=lambda: next(ticks)))
     monkeypatch.setattr(search, "next_length", lambda trials: None)
     keys, params = np.arange(6, dtype=np.uint32).reshape(3, 2), js.SamplingParams(0.7, top_k=3)
     options = {"max_new_tokens": 24, "processors": [js.MinLength(9)], "stop": js.Stop(eos=0)}

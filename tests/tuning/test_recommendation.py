@@ -5,8 +5,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec.tuning import search
-from jaxspec.tuning.forecast import tokens_per_round
-from jaxspec.tuning.report import Trial
+from jaxspec.tuning.report import Trial, tokens_per_round
 from tests.tables import random_model
 
 pytestmark = pytest.mark.quick

@@ -12,8 +12,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.types import IntLike, PyTree, TokenIds
-from jaxspec.models.adapters.black_box import BlackBox
-from jaxspec.models.adapters.paths import run_as_paths
+from jaxspec.models.adapters.black_box import BlackBox, run_as_paths
 
 
 @pytree

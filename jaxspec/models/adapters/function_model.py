@@ -8,8 +8,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import append, gather
 from jaxspec.core.model import Block, ModelOutput
-from jaxspec.models.adapters.black_box import BlackBox
-from jaxspec.models.adapters.paths import PathNodes, run_as_paths
+from jaxspec.models.adapters.black_box import BlackBox, PathNodes, run_as_paths
 
 
 @pytree

@@ -15,7 +15,7 @@ from jaxspec.models.caches.layer_caches import empty_cache
 from jaxspec.models.drafting.target_profile import TargetProfile
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer import Layer
-from jaxspec.models.network.layers import Norm
+from jaxspec.models.network.modules import Norm
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.ops.layers.linear import linear
 

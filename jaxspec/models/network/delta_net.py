@@ -14,7 +14,7 @@ from jaxspec.core.model import Block, DeltaChain
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_rule import Tokens, Writes, absorb, run_chain, run_tree
 from jaxspec.models.network.layer_config import DeltaNetConfig
-from jaxspec.models.network.layers import Linear, Norm, random_matrix
+from jaxspec.models.network.modules import Linear, Norm, random_matrix
 from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
 
 _UNIT_EPS = 1e-6

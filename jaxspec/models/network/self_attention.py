@@ -13,7 +13,7 @@ from jaxspec.models.caches.kv_cache import LayerCache, PendingKV
 from jaxspec.models.network.attention import packed_attention
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig
-from jaxspec.models.network.layers import Linear, Norm, rounded
+from jaxspec.models.network.modules import Linear, Norm, rounded
 from jaxspec.ops.layers.linear import normalise
 from jaxspec.ops.layers.operands import HeadSettings
 from jaxspec.ops.layers.parts import Normalisation, Rotation

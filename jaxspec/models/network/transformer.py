@@ -26,9 +26,8 @@ from jaxspec.models.caches.layer_caches import (
 )
 from jaxspec.models.caches.window import WindowSizes
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.layer import Layer
-from jaxspec.models.network.layer_inputs import LayerInputs
-from jaxspec.models.network.layers import Norm, random_matrix, rounded
+from jaxspec.models.network.layer import Layer, LayerInputs
+from jaxspec.models.network.modules import Norm, random_matrix, rounded
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
 from jaxspec.models.whole_pass import whole_pass

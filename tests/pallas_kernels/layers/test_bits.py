@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.ops.backend import insisting
-from jaxspec.testing.loose_sums import first_loose_sum
+from jaxspec.testing.model import first_loose_sum
 from pallas_kernels.support import H100, assuming, interpreting, obstacle, target
 from tests.gpus import GPUS, kernels_in
 from tests.models.random_weights import random_model, small_config
