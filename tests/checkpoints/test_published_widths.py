@@ -58,6 +58,8 @@ def config_of(transformers, kind):
         sizes |= {"num_key_value_heads": shape.kv_heads, "head_dim": shape.head_dim}
     if kind not in ("gpt2", "qwen3_5_moe_text"):
         sizes["intermediate_size"] = shape.mlp_width
+    if kind.startswith("gemma"):  # Tied to its scaled embedding, a random head repeats the input.
+        sizes["tie_word_embeddings"] = False
     ids = dict.fromkeys(("pad_token_id", "bos_token_id", "eos_token_id"))
     return transformers.AutoConfig.for_model(kind, **sizes | ids | options)
 
@@ -97,6 +99,7 @@ def test_generate_is_as_close_to_float32_as_transformers_is(torch, transformers,
         exact = logprobs_of(torch, peer, prompts, tokens)
         ours, theirs = (np.abs(each - exact).mean() for each in both)
         print(f"{kind}, {len(prompts)} of {len(prompts[0])}: {ours:.4f} against {theirs:.4f}")
+        assert exact.mean() < -1, "the model is too sure of its tokens to show an error"
         assert ours < 2 * theirs < exact.std()
     del peer
     torch.cuda.empty_cache()

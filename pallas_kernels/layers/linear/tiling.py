@@ -63,7 +63,7 @@ class PersistentTiling(NamedTuple):
 
 def choose_persistent(rows: int, outputs: int, size: int, *, parts: int) -> PersistentTiling | None:
     """As `choose_tiling`. None for few rows, or for sizes that the copy engine cannot take."""
-    if interpreting.value or rows <= _MANY_ROWS or size % LINE or outputs % 8:
+    if interpreting.value or rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP:
         return None
 
     def cycles(tiling: PersistentTiling) -> int:

@@ -90,7 +90,7 @@ def test_a_product_matches_the_reference(backend, case):
         ((4096, 14_336), ["norm"], {"activation": "silu", "gated": True}),
         ((3072, 1024), ["residual"], {}),
         ((576, 960), ["norm", "bias"], {"activation": "gelu", "dtype": jnp.float16}),
-        ((2560, 1000), ["bias", "residual"], {"activation": "gelu_tanh", "gated": True}),
+        ((2560, 992), ["bias", "residual"], {"activation": "gelu_tanh", "gated": True}),
         ((768, 50_257), ["layer"], {}),
         ((8200, 1001), ["layer", "bias", "residual"], {"activation": "relu"}),
     ],
@@ -99,7 +99,14 @@ def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
     case = make_case(1100, *sizes, *parts, **options)
     whole = run(case, "pallas")
     assert_close(whole, reference(case))
-    for rows in (slice(7, 8), slice(3, 14), slice(50, 114), slice(100, 356), slice(9, 300)):
+    for rows in (
+        slice(7, 8),
+        slice(3, 14),
+        slice(50, 114),
+        slice(100, 356),
+        slice(9, 305),
+        slice(1096),
+    ):
         np.testing.assert_array_equal(run(case, "pallas", rows), whole[rows])
 
 
@@ -142,12 +149,15 @@ def test_derivatives_are_those_of_xla_in_float32(backend):
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize(("rows", "kernels"), [(1, {"linear"}), (2048, {"norm", "linear"})])
-def test_full_sizes_lower(rows, kernels):
+@pytest.mark.parametrize(
+    ("rows", "outputs"), [(1, 8192), (2048, 8192), (701, 8192), (712, 1000), (712, 992)]
+)
+def test_full_sizes_lower(rows, outputs):
     def up(inputs, weight, scale):
         return linear(inputs, weight, norm=Normalisation(scale), activation="silu", gated=True)
 
-    shapes = [(rows, 2048), (16_384, 2048), (2048,)]
+    shapes = [(rows, 2048), (2 * outputs, 2048), (2048,)]
+    kernels = {"linear"} if rows == 1 else {"norm", "linear"}
     with assuming(H100):
         assert kernels_in(up, *(jax.ShapeDtypeStruct(s, "bfloat16") for s in shapes)) == kernels
 
