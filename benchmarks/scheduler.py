@@ -1,14 +1,12 @@
-# pyright: reportMissingImports=false
-"""Three jobs through a `Scheduler`, with and without pages, on random weights like Qwen3-0.6B.
+"""Two jobs through a `Scheduler`, with and without pages, on random weights like Qwen3-0.6B.
 
-- mixed: 256 requests of 100 to 1,024 tokens in and out
 - shared: 256 requests of 900 shared and 100 own tokens in, and 16 out
 - turns: 32 prompts of 1,000 tokens, 8 samples each, 4 turns of 128 out and 64 given, with log-probs
 
 Each runs twice, and the second is timed. Its floor reads the weights and each row's cache once a
 round at the full bandwidth, and prefills each distinct token once at the peak rate.
 
-    python -m benchmarks.scheduler [--jobs mixed shared turns] [--peer] [--tiny]
+    python -m benchmarks.scheduler [--jobs shared turns] [--tiny]
 """
 
 import argparse
@@ -59,12 +57,10 @@ def make_jobs(vocab_size: int, shrink: int) -> dict[str, Job]:
     def request(prompt: list[int], limit: int) -> js.Request:
         return js.Request(prompt, max_new_tokens=limit // shrink)
 
-    mixed = [request(ids(n), m) for n, m in rng.integers(100, 1025, (count, 2)).tolist()]
     system, own = ids(900), [ids(100) for _ in range(count)]
     groups, given = [ids(1000) for _ in range(count // 8)], 64 // shrink
     samples = [request(prompt, 128) for prompt in groups for _ in range(8)]
     return {
-        "mixed": Job(mixed, sum(len(each.prompt) for each in mixed)),
         "shared": Job([request(system + each, 16) for each in own], len(system) + np.size(own)),
         "turns": Job(samples, np.size(groups) + count * 3 * given, turns=4, given=given),
     }
@@ -103,58 +99,16 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     return reading + 2 * (weights - model.embedding.size) * job.distinct_tokens / PEAK_FLOPS
 
 
-def time_peer(config: js.TransformerConfig, job: Job, slots: int) -> None:
-    """transformers' continuous batching, on random weights of the same shape."""
-    import torch
-    import transformers
-
-    theirs = transformers.Qwen3Config(
-        vocab_size=config.vocab_size,
-        hidden_size=config.width,
-        intermediate_size=config.mlp_width,
-        num_hidden_layers=config.num_layers,
-        num_attention_heads=config.num_heads,
-        num_key_value_heads=config.num_kv_heads,
-        head_dim=config.head_dim,
-        tie_word_embeddings=True,
-    )
-    model: js.PyTree = transformers.AutoModelForCausalLM.from_config(theirs, dtype=torch.bfloat16)
-    on_gpu = torch.cuda.is_available()
-    model = model.to("cuda" if on_gpu else "cpu").eval()
-    settings = transformers.GenerationConfig(do_sample=True, top_k=0, eos_token_id=-1)
-    sizes: dict = {} if on_gpu else {"num_blocks": 64, "max_batch_tokens": 256}
-    batching = transformers.ContinuousBatchingConfig(
-        allow_block_sharing=False, max_requests_per_batch=slots, **sizes
-    )
-
-    def generate(manager: js.PyTree, limits: list[int]) -> None:
-        for request, limit in zip(job.requests, limits, strict=False):
-            manager.add_request(request.prompt, max_new_tokens=limit)
-        results = [manager.get_result(timeout=600) for _ in limits]
-        assert sum(len(each.generated_tokens) for each in results) == sum(limits)
-
-    with model.continuous_batching_context_manager(
-        generation_config=settings, continuous_batching_config=batching
-    ) as manager:
-        print(f"transformers {transformers.__version__}, {model.config._attn_implementation}")
-        generate(manager, [8] * (slots // 4))  # It compiles nothing, so a short warm-up does.
-        print(f"mixed: {timed(lambda: generate(manager, job.limits.tolist()))[1]:.2f} s")
-
-
 def main() -> None:
-    parser = argparse.ArgumentParser(description="Three jobs through a Scheduler.")
-    names, caches = ["mixed", "shared", "turns"], ["pages", "slots"]
+    parser = argparse.ArgumentParser(description="Two jobs through a Scheduler.")
+    names, caches = ["shared", "turns"], ["pages", "slots"]
     parser.add_argument("--jobs", nargs="*", choices=names, default=names)
     parser.add_argument("--caches", nargs="*", choices=caches, default=caches)
     parser.add_argument("--cache-gb", type=float, default=36.0, help="the pool of pages")
-    parser.add_argument("--peer", action="store_true", help="only transformers, on the mixed job")
     parser.add_argument("--tiny", action="store_true", help="a tiny model and a 16th of each size")
     args = parser.parse_args()
     config, shrink = (TINY, 16) if args.tiny else (CONFIG, 1)
     jobs, slots = make_jobs(config.vocab_size, shrink), SLOTS // shrink
-    if args.peer:  # Apart, since JAX would take most of the GPU's memory.
-        time_peer(config, jobs["mixed"], slots)
-        return
 
     model = js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
     cache_bytes = 2**22 if args.tiny else int(args.cache_gb * 1e9)
