@@ -89,9 +89,9 @@ class Job:
         """How many tokens its cache holds between rounds: all but the last."""
         return len(self.request.prompt) + len(self.drawn) - 1
 
-    def cache_tokens(self) -> list[int]:
+    def cache_tokens(self) -> np.ndarray:
         """The tokens that `cache_length` counts."""
-        return np.concatenate([self.request.prompt, self.drawn])[:-1].tolist()
+        return np.concatenate([self.request.prompt, self.drawn])[:-1]
 
     def read(self, slot: int, snapshot: Snapshot, output: Generation) -> bool:
         """Reads the job's new tokens from `slot`, and tells whether it has finished."""

@@ -138,10 +138,9 @@ class PagedCaches(SlotCaches):
         return True
 
     def release(self, job: Job) -> None:
-        pages, tokens = self._pages.pop(job), job.cache_tokens()
-        self.pool.publish(tokens, pages)
+        pages = self._pages.pop(job)
         # If other pages had the same tokens first, those are the ones to mark as recently used.
-        known, _ = self.pool.index.match(tokens)
+        known = self.pool.publish(job.cache_tokens(), pages)
         self.pool.hold(known)
         self.pool.release(pages)
         self.pool.release(known)
@@ -228,7 +227,7 @@ class PagedCaches(SlotCaches):
             return super()._prefill_all(model, layout, cached)
         chunks, size = [], self._page_size
         for job, start in cached.items():
-            tokens, pages = np.asarray(job.cache_tokens()), self._pages[job]
+            tokens, pages = job.cache_tokens(), self._pages[job]
             places = range(start // size, self._count(len(tokens)))
             chunks += [
                 PageOfTokens(tokens[i * size : (i + 1) * size], pages[: i + 1]) for i in places

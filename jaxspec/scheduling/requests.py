@@ -87,9 +87,11 @@ class RequestChecker:
     ) -> None:
         model, self._drafter = decoder.model, decoder.drafter
         self._tokenizer, self._settings = tokenizer, settings
+        self._context_length = model.context_length  # A model works it out layer by layer.
         self._row_settings: list[bool] | None = None
         strings = as_stop_strings(shared.stop_strings, tokenizer)
         self._shared = replace(shared, **settings_by_row(shared, model, 1), stop_strings=strings)
+        self._shared_rules = _one_row_of_rules(self._shared, model)
         with _of_one_row():
             self._kind = Kind.of(decoder.processors, model.vocab_size)
             _start_one_row.eval_shape(model, self._drafter)
@@ -104,20 +106,16 @@ class RequestChecker:
         request = filled(given, self._shared)
         limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
         limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
-        if isinstance(request.prompt, list | tuple):  # Before it is read, which may take seconds.
-            check_context(np.array([len(request.prompt)]), limit, model.context_length)
+        if is_list := isinstance(request.prompt, list | tuple):  # Reading it may take seconds.
+            check_context(np.array([len(request.prompt)]), limit, self._context_length)
         tokens, lengths = as_prompts([request.prompt])
         check_prompt_ids(tokens, lengths, model.vocab_size)
         static_int("the prompt's length", lengths[0], 1, self._settings.prompt_capacity)
         output_capacity(limit, self._settings.capacity)
-        check_context(lengths, limit, model.context_length)
-        params = as_params("params", request.params)
-        stop = as_stop(request.stop, model.eos, model.vocab_size)
-        if any(np.shape(leaf)[:1] not in ((), (1,)) for leaf in jax.tree.leaves((params, stop))):
-            raise ValueError(
-                "params and stop must be those of one request; got entries for several"
-            )
-        params, stop = jax.tree.map(functools.partial(np.array, ndmin=1), (params, stop))
+        if not is_list:
+            check_context(lengths, limit, self._context_length)
+        is_shared = request.params is self._shared.params and request.stop is self._shared.stop
+        params, stop = self._shared_rules if is_shared else _one_row_of_rules(request, model)
         return CheckedRequest(
             prompt=np.array(tokens[0, : lengths[0]]),
             params=params,
@@ -224,6 +222,14 @@ def filled(given: TokenIds | Request, defaults: Request) -> Request:
     request = given if isinstance(given, Request) else Request(given)
     unset = [field.name for field in fields(request) if getattr(request, field.name) is None]
     return replace(request, **{name: getattr(defaults, name) for name in unset})
+
+
+def _one_row_of_rules(request: Request, model: Model) -> tuple[SamplingParams, Stop]:
+    """A request's `params` and `stop`, checked, as NumPy arrays with one row."""
+    rules = as_params("params", request.params), as_stop(request.stop, model.eos, model.vocab_size)
+    if any(np.shape(leaf)[:1] not in ((), (1,)) for leaf in jax.tree.leaves(rules)):
+        raise ValueError("params and stop must be those of one request; got entries for several")
+    return jax.tree.map(functools.partial(np.array, ndmin=1), rules)
 
 
 def _one_key(key: KeyLike) -> np.ndarray:
