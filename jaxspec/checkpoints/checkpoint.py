@@ -52,6 +52,10 @@ class Source:
         self._hub_files: list[str] = []
         self._hub_failure: str | None = None
         if name and self.folder.is_dir():
+            if revision is not None:
+                raise ValueError(
+                    f"revision needs a hub name; got {revision!r} for the folder {name}"
+                )
             return
         if self.folder.is_file():
             raise ValueError(

@@ -44,6 +44,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.limits import MAX_CONTEXT
 from jaxspec.models.network.sharding import check_mesh, weight_sharding
 from jaxspec.models.network.transformer import Transformer
+from jaxspec.ops.logits.xla.control import on_cpu
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 
@@ -60,7 +61,7 @@ class ModelDescription(NamedTuple):
 
 def load_model(
     name: PathLike,
-    dtype: DTypeLike = "float32",
+    dtype: DTypeLike | None = None,
     *,
     revision: str | None = None,
     mesh: Mesh | None = None,
@@ -78,6 +79,7 @@ def load_model(
         name: A folder, or a name on the Hugging Face Hub, which needs the `hf` extra. A LoRA
             adapter's gives its base model with the adapter merged in.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`: what the model holds and computes in.
+            By default, that of the stored weights on an accelerator, and float32 on a CPU.
         revision: A branch, tag or commit of a hub model.
         mesh: If given, each weight goes straight to this mesh's devices, tensor-parallel.
         mesh_axis: The axis that weights are cut along. They are replicated along the others.
@@ -88,7 +90,7 @@ def load_model(
             `dynamic` scaling allow only less.
         adapter: The folder or hub name of a PEFT LoRA adapter to merge into the weights.
     """
-    dtype = as_dtype(dtype)
+    dtype = None if dtype is None else as_dtype(dtype)
     if mesh is not None:
         check_mesh(mesh, mesh_axis)
     if context_length is not None:
@@ -102,7 +104,9 @@ def load_model(
         description = describe_model(source, context_length, warnings)
         length = _context_length(description.config, context_length)
     with warnings_about(source.name) as warnings:
-        stored = _open_weights(source, description, lora, warnings)
+        stored, stored_dtype = _open_weights(source, description, lora, warnings)
+    if dtype is None:
+        dtype = as_dtype("float32" if on_cpu() else stored_dtype)
     config = stored.config if isinstance(stored, HfWeights) else description.config
     final = dataclasses.replace(config, context_length=length)
     skeleton = jax.eval_shape(lambda: Transformer(final, rngs=nnx.Rngs(0), dtype=dtype))
@@ -204,8 +208,8 @@ def _context_length(config: TransformerConfig, wanted: int | None) -> int:
 
 def _open_weights(
     source: Source, description: ModelDescription, adapter: Adapter | None, warnings: list[str]
-) -> HfWeights | Tensors:
-    """Fetches the weights, which can then be read one at a time."""
+) -> tuple[HfWeights | Tensors, str]:
+    """Fetches the weights, which can then be read one at a time, and tells their dtype."""
     stated, config, files, reader, text_model = description
     if adapter and text_model is None:
         raise ValueError(
@@ -221,5 +225,5 @@ def _open_weights(
             f"{config.num_layers}, and it has {len(layers)}"
         )
     if text_model is None:
-        return tensors
-    return HfWeights(text_model, BareNames(tensors), adapter, warnings)
+        return tensors, tensors.main_dtype
+    return HfWeights(text_model, BareNames(tensors), adapter, warnings), tensors.main_dtype

@@ -42,7 +42,8 @@ def base_of(adapter: Source, progress: bool | None = False) -> Source:
             f"{adapter.name} is an adapter that names no base_model_name_or_path; "
             f"use load_model(base, adapter={str(adapter.name)!r})"
         )
-    return Source(base, stated.get("revision"), progress)
+    is_folder = Path(base).expanduser().is_dir()  # A local copy of the base has no revisions.
+    return Source(base, None if is_folder else stated.get("revision"), progress)
 
 
 class Adapter:

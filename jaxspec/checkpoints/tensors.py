@@ -19,7 +19,8 @@ from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, Source, rea
 from jaxspec.checkpoints.settings import Settings
 
 FP8 = "F8_E4M3"
-_FLOATS = ("F64", "F32", "F16", "BF16")
+_FLOATS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+"""safetensors' names for floats, and the dtype that a model would hold each in."""
 _MXFP4_GROUP = 32
 _E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
 _NIBBLES = np.concatenate([_E2M1, -_E2M1])
@@ -41,6 +42,7 @@ class Tensors:
     Attributes:
         copies: The files that hold each tensor. The last of them is the one that is read.
         unread: The tensors that have not been read yet.
+        main_dtype: The one that holds most of the numbers that are not quantised.
     """
 
     def __init__(
@@ -49,10 +51,14 @@ class Tensors:
         self.name = name
         self.copies: dict[str, list[Path]] = {}
         self._versions = {path: _version(path) for path in paths}
+        numbers: Counter[str] = Counter()
         for path in paths:
             with self._open(path) as file:
                 for key in file.keys():  # noqa: SIM118 (It is no dict.)
                     self.copies.setdefault(key, []).append(path)
+                    header = file.get_slice(key)
+                    numbers[header.get_dtype()] += math.prod(header.get_shape())
+        self.main_dtype = _FLOATS[max(_FLOATS, key=numbers.__getitem__)]
         for key, shard in (index or {}).items():
             self.copies.get(key, []).sort(key=lambda path, shard=shard: path.name == shard)
         self.unread = set(self.copies)

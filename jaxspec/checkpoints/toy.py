@@ -25,12 +25,14 @@ def toy_pair() -> tuple[Transformer, Transformer]:
     Both read and write UTF-8 bytes (see `ByteTokenizer`), up to 512 of them, and have no EOS.
     They were trained on Python's reference manual and standard library.
     """
-    target, draft = (load_model(TOY_FOLDERS[name], progress=False) for name in ("target", "draft"))
+    target, draft = (
+        load_model(TOY_FOLDERS[name], "float32", progress=False) for name in ("target", "draft")
+    )
     return target, draft
 
 
 def toy_heads() -> tuple[MedusaHeads, RecurrentHead]:
     """Four Medusa heads and a recurrent head, distilled from the target of `toy_pair`."""
-    target = load_model(TOY_FOLDERS["target"], progress=False)
+    target = load_model(TOY_FOLDERS["target"], "float32", progress=False)
     medusa, recurrent = (load_heads(TOY_FOLDERS[name], target) for name in ("medusa", "recurrent"))
     return cast(MedusaHeads, medusa), cast(RecurrentHead, recurrent)

@@ -74,7 +74,7 @@ class _Chat:
         processors = controls.processors(args, tokenizer)
 
         model = models.load(args.model, args)
-        drafter = drafters.from_arguments(args, model, models.draft_loader(args, tokenizer))
+        drafter = drafters.from_arguments(args, model, models.draft_loader(args, model, tokenizer))
         processors += controls.ban_unknown_ids(args, model, tokenizer)
         self._decoder = as_decoder(model, drafter, processors, args.verifier, args.backend).held()
         self._parts = {"drafter": drafter, "processors": processors, "backend": args.backend}

@@ -33,7 +33,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add("--num-samples", type=count(1), default=1, metavar="N", help="results for each prompt")
     add("--logprobs", action="store_true", help="give each token's log-prob")
     add("--top-logprobs", type=count(0), default=0, metavar="N", help="and its N best alternatives")
-    add("--batch-size", type=count(1), default=8, metavar="N", help="prompts at a time; default: 8")
+    add(
+        "--batch-size", type=count(1), metavar="N", help="samples at a time; default: by the device"
+    )
 
     drafters.add_arguments(parser)
     controls.add_arguments(parser)
@@ -71,7 +73,7 @@ def _run(args: argparse.Namespace) -> int:
         if not output.done:
             prompts.check_raw_applies(entries, args)
         model = models.load(args.model, args)
-        drafter = drafters.from_arguments(args, model, models.draft_loader(args, tokenizer))
+        drafter = drafters.from_arguments(args, model, models.draft_loader(args, model, tokenizer))
         output.begin(model, drafter, tokenizer)
         if output.done:
             total = len(entries) * args.num_samples

@@ -13,6 +13,7 @@ from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
+from jaxspec.models.drafting.target_profile import draft_dtype
 from jaxspec.ops import backend_info
 from jaxspec.ops.backend import BACKENDS
 from jaxspec.text.tokenizer import ByteTokenizer, PretrainedTokenizer, load_tokenizer
@@ -32,7 +33,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add = group.add_argument
     add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{TOY}`")
     add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
-    add("--dtype", choices=FLOAT_DTYPES, default="float32", help="default: float32")
+    add("--dtype", choices=FLOAT_DTYPES, help="default: the checkpoint's; float32 on a CPU")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
     parser.set_defaults(commit=None)
     return group
@@ -84,7 +85,7 @@ def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Tra
         raise ValueError("--adapter does not apply to the toy models")
     if args.context_length is not None:
         raise ValueError("--context-length does not apply to the toy models")
-    if args.dtype != "float32":
+    if args.dtype not in (None, "float32"):
         raise ValueError(f"--dtype must be float32 for the toy models; got {args.dtype}")
     return toy_pair()[is_draft]
 
@@ -95,14 +96,17 @@ def load(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> Mode
     return model if args.window is None else model.with_window(args.window, sinks=args.sinks)
 
 
-def draft_loader(args: argparse.Namespace, target: LoadedTokenizer) -> Callable[[str], Model]:
-    """`load` for drafts, which warns of one whose ids are not those of the `target` tokenizer."""
+def draft_loader(
+    args: argparse.Namespace, target: Model, tokenizer: LoadedTokenizer
+) -> Callable[[str], Model]:
+    """`load` for drafts, in the target's dtype. It warns of one with another tokenizer."""
 
     def load_draft(name: str) -> Model:
-        draft = load(name, args, is_draft=True)
+        dtype = args.dtype if name == TOY else draft_dtype(target).name
+        draft = load(name, argparse.Namespace(**vars(args) | {"dtype": dtype}), is_draft=True)
         # A draft needs no tokenizer, and one from `jaxspec train` has none.
         with contextlib.suppress(OSError, ValueError, ImportError):
-            if _differ(_tokenizer_of(name), target):
+            if _differ(_tokenizer_of(name), tokenizer):
                 warnings.warn(
                     f"{name} has another tokenizer than {args.model}, so it will draft badly. "
                     "The output is still exact",

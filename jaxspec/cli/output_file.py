@@ -3,8 +3,9 @@
 `FILE.flags` records what decides the results. A later run must agree with all that it records:
 
 - Format 1 is an object of the parsed flags, and has no `format_version`.
-- Format 2 has those as `flags`, with the values that the sampling flags and `--backend` came to.
-  It adds `inputs`, which describes what was loaded, and `defaults`, which later runs take over.
+- Format 2 has those as `flags`, with the values that the sampling flags, `--backend` and `--dtype`
+  came to. It adds `inputs`, which describes what was loaded, and `defaults`, which later runs take
+  over.
 """
 
 import argparse
@@ -33,6 +34,7 @@ from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.model import Model
 from jaxspec.core.types import JsonObject, JsonValue
+from jaxspec.models.drafting.target_profile import draft_dtype
 from jaxspec.ops import backend_info
 from jaxspec.text.tokenizer import ByteTokenizer, fetch_tokenizer_files
 
@@ -74,8 +76,20 @@ def open_output(args: argparse.Namespace, entries: Sequence[Entry]) -> Iterator[
     path = Path(args.output).expanduser()
     if path.exists() and not path.is_file():
         raise ValueError(f"--output must be a regular file; got {path}")
+    new_files = [each for each in (path, _flags_file(path)) if not each.exists()]
     with path.open("a", encoding="utf-8") as file, _locked(path):
-        yield _ResumableOutput(file, path, args, entries)
+        try:
+            yield _ResumableOutput(file, path, args, entries)
+        except Exception:
+            file.close()
+            if not path.stat().st_size:  # A run that failed before any result leaves nothing.
+                for each in new_files:
+                    each.resolve().unlink(missing_ok=True)
+            raise
+
+
+def _flags_file(path: Path) -> Path:
+    return path.with_name(f"{path.name}.flags")
 
 
 @contextlib.contextmanager
@@ -101,7 +115,7 @@ class _ResumableOutput(Output):
         self, file: TextIO, path: Path, args: argparse.Namespace, entries: Sequence[Entry]
     ) -> None:
         super().__init__(file)
-        self._path, self._flags_file = path, path.with_name(f"{path.name}.flags")
+        self._path, self._flags_file = path, _flags_file(path)
         self._args, self._inputs = args, {}
         self._size = self._read_results(entries)
         given = {name: value for name, value in vars(args).items() if name not in _NOT_COMPARED}
@@ -123,7 +137,8 @@ class _ResumableOutput(Output):
             names = " and the ".join(name.replace("_", " ") for name in changed)
             raise ValueError(f"since {self._path} was begun, the {names} changed. {_START_OVER}")
         if not self._inputs:
-            record = {"flags": self._flags, "inputs": as_json(inputs), "defaults": self.defaults}
+            flags = self._flags | {"dtype": draft_dtype(model).name}
+            record = {"flags": flags, "inputs": as_json(inputs), "defaults": self.defaults}
             partial = self._path.with_name(f".{self._path.name}.jaxspec-flags")
             partial.write_text(json.dumps({"format_version": FORMAT_VERSION} | record, indent=2))
             partial.replace(self._flags_file)
@@ -157,6 +172,8 @@ class _ResumableOutput(Output):
                 temperature = 1.0 if given["temperature"] is None else given["temperature"]
                 old, new = record, given | {"temperature": temperature}
                 self.defaults = _format_1_defaults(self._args, self._flags_file)
+        if given["dtype"] is None:  # The default depends on the device, so the recorded one holds.
+            self.defaults["dtype"] = new["dtype"] = old.get("dtype")
         for name, value in old.items():
             if json.dumps(value) != json.dumps(new.get(name, value)):
                 raise ValueError(

@@ -41,7 +41,7 @@ def run(args: argparse.Namespace) -> int:
         ids,
         params,
         max_new_tokens=args.max_new_tokens,
-        drafters=drafters.candidates(args, model, models.draft_loader(args, tokenizer)),
+        drafters=drafters.candidates(args, model, models.draft_loader(args, model, tokenizer)),
         batch_size=args.batch_size,
         processors=processors + controls.ban_unknown_ids(args, model, tokenizer),
         stop=controls.stop(args, model, tokenizer),

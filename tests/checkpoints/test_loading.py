@@ -284,6 +284,32 @@ def test_dtypes(load):
         load(tensors=stored | {EMBEDDING: np.full((10, 24), 1e5)}, dtype="float16")
 
 
+@pytest.mark.parametrize(
+    ("stored", "wanted"), [("bfloat16",) * 2, ("float16",) * 2, ("float64", "float32")]
+)
+def test_an_accelerator_takes_the_dtype_of_the_stored_matrices(load, monkeypatch, stored, wanted):
+    tensors = {
+        name: tensor.astype(jnp.dtype(stored if tensor.ndim > 1 else "float32"))
+        for name, tensor in llama_tensors().items()
+    }
+    for on_cpu, dtype in ((True, "float32"), (False, wanted)):
+        monkeypatch.setattr("jaxspec.checkpoints.loading.on_cpu", lambda on_cpu=on_cpu: on_cpu)
+        assert load(tensors=tensors).dtype == dtype
+    assert load(tensors=tensors, dtype="float32").dtype == load().dtype == "float32"
+
+
+def test_the_toys_are_float32_on_an_accelerator_too(monkeypatch):
+    monkeypatch.setattr("jaxspec.checkpoints.loading.on_cpu", lambda: False)
+    weights = jax.tree.leaves((js.toy_pair(), js.toy_heads()))
+    assert {weight.dtype.name for weight in weights} == {"float32"}
+
+
+@pytest.mark.parametrize("read", [js.load_model, js.load_tokenizer, js.load_sampling_params])
+def test_a_folder_has_no_revisions(tmp_path, read):
+    with pytest.raises(ValueError, match="revision needs a hub name; got 'v2' for the folder"):
+        read(tmp_path, revision="v2")
+
+
 def test_the_progress_bar_shows_when_asked(load, capsys):
     load()
     assert not capsys.readouterr().err

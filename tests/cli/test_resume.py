@@ -1,5 +1,6 @@
 """`generate --output`, broken off at any point and run again."""
 
+import argparse
 import dataclasses
 import json
 import shutil
@@ -178,6 +179,41 @@ def test_a_run_of_each_format_version_is_finished(run, stored, version, flags):
 
     resave("model", scale=1.01)  # From now on, a run that began in version 1 notices this too.
     assert "the model weights changed" in run(f"{line} --output {file}")[2]
+
+
+@pytest.fixture
+def bfloat16_on_an_accelerator(stored, monkeypatch):
+    js.save_model(js.load_model("model"), "model", dtype="bfloat16")
+    monkeypatch.setattr("jaxspec.checkpoints.loading.on_cpu", lambda: False)
+
+
+@pytest.mark.usefixtures("bfloat16_on_an_accelerator")
+def test_a_run_of_version_1_keeps_its_float32(run, calls):
+    line = f"{COMMAND} --model-defaults --output version_1.jsonl"
+    assert "begun with --dtype float32; got bfloat16" in run(f"{line} --dtype bfloat16")[2]
+    assert [run(line)[0], run(line)[0]] == [0, 0]  # The first records it as version 2.
+    assert [model.dtype for _, model, *_ in calls] == ["float32"] * 2
+
+
+@pytest.mark.usefixtures("bfloat16_on_an_accelerator")
+def test_a_run_keeps_its_dtype_on_a_cpu(begin, calls, monkeypatch):
+    resume = begin()
+    monkeypatch.setattr("jaxspec.checkpoints.loading.on_cpu", lambda: True)
+    assert [resume()[0], resume("--dtype bfloat16")[0]] == [0, 0]
+    assert [model.dtype for _, model, *_ in calls] == ["bfloat16"] * 3
+
+
+def test_a_draft_takes_its_targets_dtype(bfloat16_on_an_accelerator):
+    args = argparse.Namespace(dtype=None, context_length=None, window=None, model="other")
+    load_draft = models.draft_loader(args, js.load_model("model", "float16"), js.ByteTokenizer())
+    assert load_draft("model").dtype == "float16"
+
+
+@pytest.mark.parametrize("flag", ["--regex (", "--draft-length 3", "--eos 999", "--adapter none"])
+def test_a_bad_flag_leaves_no_file(run, stored, flag):
+    before = sorted(Path().iterdir())
+    assert run(f"{COMMAND} --output out {flag}")[0] == 1
+    assert sorted(Path().iterdir()) == before
 
 
 def test_a_later_format_version_is_refused(begin):
