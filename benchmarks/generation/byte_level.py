@@ -16,6 +16,7 @@ from benchmarks.drafters import choose
 from benchmarks.generation.timing import print_table, side_by_side
 from jaxspec.training.corpus import Corpus, python_corpus
 from jaxspec.training.toy import Recipe, train_pair
+from jaxspec.training.trainer import Trainer
 
 TARGET = js.TransformerConfig(
     vocab_size=256,
@@ -44,15 +45,15 @@ TEMPERATURES = (0.0, 1.0)
 LEAST_PROMPTS = 8
 
 
-class Options(TypedDict):
-    """A contender's arguments to `generate`."""
+class Contender(TypedDict):
+    """The arguments to `generate` that differ between the rows of the table."""
 
     drafter: js.Drafter | None
     verifier: NotRequired[str]
 
 
 def train(corpus: Corpus, folder: Path) -> None:
-    ((target, draft), report), seconds = timed(lambda: train_pair(RECIPE, corpus))
+    ((target, draft), report), seconds = timed(lambda: train_pair(Trainer(), RECIPE, corpus))
     print(f"The target and its draft took {seconds:.0f} s. {report}")
     text = target, corpus.train, HEAD_TRAINING
     trainers = {
@@ -76,7 +77,7 @@ def train_network(name: str, corpus: Corpus, folder: Path) -> None:
     js.save_drafter(drafter, folder / name)
 
 
-def load(folder: Path) -> tuple[js.Transformer, dict[str, Options]]:
+def load(folder: Path) -> tuple[js.Transformer, dict[str, Contender]]:
     target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
     medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
     assert isinstance(medusa, js.MedusaHeads)
@@ -102,12 +103,14 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Options]]:
         "DSpark, block": block,
         **{f"EAGLE-3, {length}, block": replace(eagle, length=length) for length in (5, 11)},
     }
-    contenders = {name: Options(drafter=drafter) for name, drafter in drafters.items()}
-    contenders |= {name: Options(drafter=each, verifier="block") for name, each in by_block.items()}
+    contenders = {name: Contender(drafter=drafter) for name, drafter in drafters.items()}
+    contenders |= {
+        name: Contender(drafter=each, verifier="block") for name, each in by_block.items()
+    }
     return target, contenders
 
 
-def untimed(options: Options) -> Options:
+def untimed(options: Contender) -> Contender:
     """The same program. Given costs, `Adaptive` does not time itself, which it must do alone."""
     if not isinstance(drafter := options["drafter"], js.Adaptive):
         return options
@@ -115,14 +118,14 @@ def untimed(options: Options) -> Options:
 
 
 def measure(
-    corpus: Corpus, target: js.Transformer, contenders: dict[str, Options], batches: list[int]
+    corpus: Corpus, target: js.Transformer, contenders: dict[str, Contender], batches: list[int]
 ) -> None:
     most = max(*batches, LEAST_PROMPTS)
     starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, most, dtype=int)
     prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
     prompts = np.random.default_rng(0).permutation(prompts)
 
-    def run(options: Options, batch: int, temperature: float) -> list[js.Generation]:
+    def run(options: Contender, batch: int, temperature: float) -> list[js.Generation]:
         params = js.SamplingParams(temperature)
         return [
             js.generate(

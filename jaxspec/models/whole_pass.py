@@ -9,6 +9,7 @@ from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
+from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import DeltaChain, Model, ModelOutput, causal_block
@@ -23,6 +24,11 @@ def whole_pass(model: Model, tokens: AnyArray, layers: tuple[int, ...] = ()) -> 
         return ModelOutput(model._full_pass(jnp.asarray(tokens)), None)
     block = DeltaChain(**vars(causal_block(tokens)))
     return model.forward(_cache_without_slots(model, tokens.shape), block, layers=layers)
+
+
+def real_logits(model: Model, hidden: Array) -> Array:
+    """The float32 logits of the model's ids, without the columns that pad its head."""
+    return model.head(hidden)[..., : model.vocab_size].astype(jnp.float32)
 
 
 @functools.partial(jit, static_argnames="shape", inline=True)

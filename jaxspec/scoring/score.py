@@ -102,10 +102,10 @@ def score(
     started = Sequences.start(
         prompts, 0, capacity=1, prompt_capacity=width, vocab_size=model.vocab_size
     )
-    rollout = continuations if isinstance(continuations, Sequences) else None
-    tokens = (
-        jnp.asarray(continuations.tokens) if isinstance(continuations, Sequences) else continuations
-    )
+    if isinstance(continuations, Sequences):
+        rollout, tokens = continuations, jnp.asarray(continuations.tokens)
+    else:
+        rollout, tokens = None, continuations
     given = as_continuations("continuations", tokens, len(started.tokens), model.vocab_size)
     _check_context(started.prompt_lengths, given.counts(), model.context_length)
     scores = _score(decoder, started, given, rollout, params, stop)
@@ -131,6 +131,7 @@ def _first_columns(array: Array, count: int) -> Array:
 
 
 def _check_context(prompts: AnyArray, continuations: AnyArray, context_length: int | None) -> None:
+    """Raises if a row's two lengths are known, and together exceed the context."""
     first, second = concrete(prompts), concrete(continuations)
     if context_length is None or first is None or second is None:
         return
@@ -187,7 +188,7 @@ def _in_pieces(
     size = -(-length // count)
     replay = Replay(jax.lax.stop_gradient(decoder.processors), sequences, stop, model.vocab_size)
     with explaining_samples("score", batch_size, (params, decoder.processors, stop)):
-        state_at, params = _states(replay, count, size), params.broadcast((batch_size,))
+        state_at, params = _processor_states(replay, count, size), params.broadcast((batch_size,))
 
     def cut(array: Array, fill: int) -> Array:
         widths = [(0, 0), (0, count * size - length)] + [(0, 0)] * (array.ndim - 2)
@@ -208,7 +209,7 @@ def _in_pieces(
     return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch_size, -1)[:, :length], scores)
 
 
-def _states(replay: Replay, count: int, size: int) -> Callable[[Array], PyTree]:
+def _processor_states(replay: Replay, count: int, size: int) -> Callable[[Array], PyTree]:
     """Gives the processors' state at the start of any of `count` pieces of `size` positions.
 
     The backward pass takes the pieces in reverse, and a state may be as wide as the vocabulary. So

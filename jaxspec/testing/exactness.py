@@ -109,7 +109,7 @@ def check_exactness(
     key = jax.random.key(static_int("seed", seed, 0, 2**32 - 1))
     sampler = _Sampler(target, drafter, verifier, key)
     subject = f"{type(drafter).__name__} with verifier {_name(verifier)}"
-    blind_checks: list[str] = []
+    uninformative: list[str] = []
 
     def compare(check: str, case: Case, outputs: np.ndarray, groups: list[Group]) -> None:
         if found := difference(outputs, groups, LEVEL):
@@ -136,7 +136,7 @@ def check_exactness(
         compare(check, case, outputs.reshape(-1, _CAPACITY)[:samples], groups)
         # One group tests no probability, which is enough only if one whole output is certain.
         if len(groups) == 1 and len(groups[0].prefix) < case.length:
-            blind_checks.append(check)
+            uninformative.append(check)
         return visible_distance(len(groups), samples, LEVEL, _MISS)
 
     with jax.default_matmul_precision("highest"):  # A GPU would otherwise round to TF32.
@@ -148,9 +148,9 @@ def check_exactness(
             f"{subject} never had a draft accepted, so the checks show nothing. Give a target and "
             "a prompt that the drafter can guess."
         )
-    if blind_checks:
+    if uninformative:
         raise AssertionError(
-            f"the check of {blind_checks[0]} shows nothing, since all outputs fall in one group: "
+            f"the check of {uninformative[0]} shows nothing, since all outputs fall in one group: "
             "the next token is nearly certain, or tokens tie at a filter's cutoff. Give another "
             "prompt, after which the target has a choice."
         )
@@ -234,6 +234,7 @@ def _name(verifier: Verifier | str) -> str:
     return getattr(verifier, "__name__", type(verifier).__name__)
 
 
+# The default target and draft are so small that a check can afford many thousands of sequences.
 _VOCAB, _WIDTH, _CHECKSUMS = 8, 16, 61
 
 

@@ -20,6 +20,7 @@ from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import bucket
 from jaxspec.core.model import Block, Model, causal_inputs
 from jaxspec.core.types import PyTree
+from jaxspec.models.whole_pass import real_logits
 
 # Logits or shares this close could come out in either order in float32.
 _ROUNDING = 2e-4
@@ -132,14 +133,13 @@ def _next_logits(model: Model, texts: list[tuple[int, ...]], width: int) -> np.n
         tokens[row, : len(text)], last[row] = text, len(text) - 1
     # Made outside `jit`, or XLA would spend seconds folding attention over a constant cache.
     cache, block = causal_inputs(model, jnp.asarray(tokens))
-    logits = _full_pass(model, cache, block, jnp.asarray(last))
+    logits = _logits_at(model, cache, block, jnp.asarray(last))
     return np.asarray(logits, np.float64)[: len(texts)]
 
 
 @jit
-def _full_pass(model: Model, cache: PyTree, block: Block, last: Array) -> Array:
-    hidden = model.forward(cache, block).hidden
-    return model.head(gather(hidden, last))[:, : model.vocab_size].astype(jnp.float32)
+def _logits_at(model: Model, cache: PyTree, block: Block, last: Array) -> Array:
+    return real_logits(model, gather(model.forward(cache, block).hidden, last))
 
 
 def rejects(counts: np.ndarray, probabilities: np.ndarray, level: float) -> bool:

@@ -1,7 +1,7 @@
 """Checks a model's cached, ragged and tree passes against a full pass."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
@@ -106,14 +106,15 @@ def check_model(
         length = min(_LONG, model.context_length or _LONG)
     length = static_int("length", length, _SHORT, model.context_length)
     default = 0 if bitwise else 0.1 if has_coarse_weights(model) else 1e-3
-    checker = _Checker(model, rng, default if tolerance is None else tolerance, bitwise)
-    probe = Probe(model, reference, ROWS, _SHORT)
-    _check_short_sequences(checker, probe)
+    allowed = default if tolerance is None else tolerance
+    checker = _Checker(Probe(model, reference, ROWS, _SHORT), rng, allowed, bitwise)
+    _check_short_sequences(checker)
     if bitwise:
-        _check_other_sizes(checker, probe)
+        _check_other_sizes(checker)
     if length > _SHORT:
         try:
-            _check_long_sequences(checker, Probe(model, reference, _LONG_ROWS, length), length)
+            probe = Probe(model, reference, _LONG_ROWS, length)
+            _check_long_sequences(replace(checker, probe=probe), length)  # It shares `errors`.
         except Exception as error:
             error.add_note(
                 f"The model passed on {_SHORT} tokens, and failed on {length}. If it cannot take "
@@ -127,33 +128,32 @@ def check_model(
 class _Checker:
     """Compares logits, and keeps the largest error of each check that has passed."""
 
-    model: Model
+    probe: Probe
     rng: np.random.Generator
     allowed: FloatLike
     bitwise: bool
     errors: dict[str, float] = field(default_factory=dict)
 
-    def draw(self, probe: Probe, count: int = BLOCK) -> np.ndarray:
+    def draw(self, count: int = BLOCK) -> np.ndarray:
         """Random tokens, `count` for each of the probe's rows."""
-        return self.rng.integers(self.model.vocab_size, size=(probe.rows, count), dtype=np.int32)
+        shape = self.probe.rows, count
+        return self.rng.integers(self.probe.model.vocab_size, size=shape, dtype=np.int32)
 
-    def block(
-        self, check: str, probe: Probe, parents: list[int], earlier: Pass | None = None
-    ) -> Pass:
+    def block(self, check: str, parents: list[int], earlier: Pass | None = None) -> Pass:
         """Runs the nodes of the tree `parents` that `earlier` has not, and compares them."""
         count = len(parents) - (0 if earlier is None else earlier.tokens.shape[1])
-        done = probe.forward(self.draw(probe, count), parents, earlier)
-        self.compare(check, done, probe.expected(done))
+        done = self.probe.forward(self.draw(count), parents, earlier)
+        self.compare(check, done, self.probe.expected(done))
         return done
 
     def isolation(
-        self, check: str, probe: Probe, parents: list[int], changed: int, unaffected: list[int]
+        self, check: str, parents: list[int], changed: int, unaffected: list[int]
     ) -> None:
         """Changes the token of one node, which the `unaffected` nodes must not notice."""
-        tokens = self.draw(probe)
-        before = probe.forward(tokens, parents).logits
-        tokens[:, changed] = (tokens[:, changed] + 1) % self.model.vocab_size
-        done = probe.forward(tokens, parents)
+        tokens = self.draw()
+        before = self.probe.forward(tokens, parents).logits
+        tokens[:, changed] = (tokens[:, changed] + 1) % self.probe.model.vocab_size
+        done = self.probe.forward(tokens, parents)
         wanted = done.logits.copy()
         wanted[:, unaffected] = before[:, unaffected]
         self.compare(check, done, wanted)
@@ -165,53 +165,56 @@ class _Checker:
         if self.errors[check] <= self.allowed:
             return
         node, row = np.argwhere(self.allowed < by_node.T)[0]
-        rounding = f" Or it is rounding. {first_loose_sum(self.model)}." if self.bitwise else ""
+        rounding = (
+            f" Or it is rounding. {first_loose_sum(self.probe.model)}." if self.bitwise else ""
+        )
         raise AssertionError(
-            f"{type(self.model).__name__} fails the check of {check}: at row {row}, position "
+            f"{type(self.probe.model).__name__} fails the check of {check}: at row {row}, position "
             f"{len(done.sequences[row][node]) - 1}, logits are off by {by_node[row, node]:.3g} of "
             f"their spread, and {self.allowed:g} is allowed. Likely cause: {_CAUSES[check]}."
             f"{rounding}"
         )
 
 
-def _check_short_sequences(check: _Checker, probe: Probe) -> None:
-    whole_chains = [[0, 1, 2, 3, 4]] * ROWS
-    check.isolation("causality", probe, _CHAIN, 3, [0, 1, 2])
-    probe.commit(check.block("full pass", probe, _CHAIN), whole_chains)
-    chain = check.block("cache", probe, _CHAIN)
-    check.block("single token", probe, [-1])
+def _check_short_sequences(check: _Checker) -> None:
+    probe, whole_chains = check.probe, [[0, 1, 2, 3, 4]] * ROWS
+    check.isolation("causality", _CHAIN, 3, [0, 1, 2])
+    probe.commit(check.block("full pass", _CHAIN), whole_chains)
+    chain = check.block("cache", _CHAIN)
+    check.block("single token", [-1])
     probe.commit(chain, [[0, 1, 2], [], [0, 1, 2, 3, 4]])
-    check.block("ragged rows", probe, _CHAIN)
-    check.isolation("tree mask", probe, _TREE, 1, [0, 2, 4])
-    tree = check.block("tree positions", probe, _TREE)
-    branched = check.block("pending nodes", probe, _BRANCHED, tree)
+    check.block("ragged rows", _CHAIN)
+    check.isolation("tree mask", _TREE, 1, [0, 2, 4])
+    tree = check.block("tree positions", _TREE)
+    branched = check.block("pending nodes", _BRANCHED, tree)
     probe.commit(branched, [[0, 2, 4, 5, 7], [0, 1, 6], [0, 9]])
-    probe.commit(check.block("compaction", probe, _CHAIN), whole_chains)
+    probe.commit(check.block("compaction", _CHAIN), whole_chains)
     # The rows now hold 18, 13 and 17 tokens, so this block overruns the first and the last.
-    done = probe.forward(check.draw(probe), _CHAIN)
+    done = probe.forward(check.draw(), _CHAIN)
     fits = np.array([[len(text) <= _SHORT for text in row] for row in done.sequences])
     wanted = probe.expected(done)
     logits = np.where(fits[..., None], done.logits, wanted)
     check.compare("capacity", done._replace(logits=logits), wanted)
 
 
-def _check_other_sizes(check: _Checker, probe: Probe) -> None:
-    tokens = check.draw(probe, _SHORT)
+def _check_other_sizes(check: _Checker) -> None:
+    probe, tokens = check.probe, check.draw(_SHORT)
     wanted = probe.first_tokens(tokens).logits
     for name, (rows, length) in _OTHER_SIZES.items():
-        padding = min(length, check.model.context_length or length) - _SHORT
+        padding = min(length, probe.model.context_length or length) - _SHORT
         done = probe.first_tokens(np.pad(np.resize(tokens, (rows, _SHORT)), ((0, 0), (0, padding))))
         check.compare(name, done, wanted[:rows])
 
 
-def _check_long_sequences(check: _Checker, probe: Probe, length: int) -> None:
-    prompt = probe.prefill(check.draw(probe, length - 2 * BLOCK))
+def _check_long_sequences(check: _Checker, length: int) -> None:
+    probe = check.probe
+    prompt = probe.prefill(check.draw(length - 2 * BLOCK))
     check.compare("a long prompt", prompt, probe.expected(prompt))
-    tree = check.block("a late tree", probe, _TREE)
-    extended = check.block("late pending nodes", probe, _EXTENDED, tree)
+    tree = check.block("a late tree", _TREE)
+    extended = check.block("late pending nodes", _EXTENDED, tree)
     probe.commit(extended, [[0, 2, 4, 5, 6], [0, 1, 3]])
     for _ in range(2):  # The second token reads what the first has stored.
-        probe.commit(check.block("a late token", probe, [-1]), [[0]] * _LONG_ROWS)
+        probe.commit(check.block("a late token", [-1]), [[0]] * _LONG_ROWS)
 
 
 def _errors(got: np.ndarray, wanted: np.ndarray) -> np.ndarray:
@@ -230,7 +233,10 @@ def has_coarse_weights(model: Model) -> bool:
 
 
 def first_loose_sum(model: Model) -> str:
-    """A sentence that says where the model first computes a sum outside the kernels."""
+    """A sentence that says where the model first computes a sum outside the kernels.
+
+    XLA orders such a sum's additions by the shapes, so its bits change with the size of the pass.
+    """
 
     def logits(model: Model, tokens: jax.Array) -> jax.Array:
         return model.head(model.forward(*causal_inputs(model, tokens)).hidden)

@@ -13,6 +13,7 @@ from jaxspec.core.jax_utils.rows import check_batch_first
 from jaxspec.core.model import Block, Model, ModelOutput, causal_block, causal_inputs
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.types import AnyArray, PyTree
+from jaxspec.models.whole_pass import real_logits
 
 ROWS = 3
 BLOCK = 5
@@ -41,7 +42,7 @@ class Probe:
     def __init__(
         self, model: Model, reference: Callable[[Array], AnyArray] | None, rows: int, capacity: int
     ) -> None:
-        self._model, self.rows, self._capacity = model, rows, capacity
+        self.model, self.rows, self._capacity = model, rows, capacity
         self._reference = reference or self._full_pass
         self._cache = model.init_cache(rows, capacity)
         self._committed: list[list[int]] = [[] for _ in range(rows)]
@@ -60,7 +61,7 @@ class Probe:
             count = size - 3 * rows * (chunk == 0)
             positions = starts + np.arange(size, dtype=np.int32)
             inputs = map(jnp.array, (tokens[rows[:, None], positions], starts, count, nodes))
-            found, self._cache = _prefill_chunk(self._model, self._cache, *inputs)
+            found, self._cache = _prefill_chunk(self.model, self._cache, *inputs)
             logits.append(found)
             ends.append(positions[:, nodes] + 1)
             starts = starts + count[:, None]
@@ -82,7 +83,7 @@ class Probe:
         positions = [[len(sequence) - 1 for sequence in row] for row in sequences]
         mask = [[node in path for node in range(len(parents))] for path in paths]
         block = Block(jnp.array(tokens), jnp.array(positions), jnp.array([mask] * self.rows))
-        logits, pending = _forward(self._model, self._cache, block, earlier and earlier.pending)
+        logits, pending = _forward(self.model, self._cache, block, earlier and earlier.pending)
         return Pass(nodes, pending, np.asarray(logits), sequences)
 
     def commit(self, done: Pass, paths: list[list[int]]) -> None:
@@ -90,7 +91,7 @@ class Probe:
         width = min(BLOCK, done.tokens.shape[1])
         nodes = jnp.array([path + [-1] * (width - len(path)) for path in paths])
         count = jnp.array([len(path) for path in paths])
-        self._cache = _commit(self._model, self._cache, done.pending, nodes, count)
+        self._cache = _commit(self.model, self._cache, done.pending, nodes, count)
         for held, row, path in zip(self._committed, done.tokens, paths, strict=True):
             held += row[path].tolist()
 
@@ -105,7 +106,7 @@ class Probe:
             served = [node for node in waiting if all(map(_is_prefix, by_node[node], longest))]
             last = np.array([[len(row[node]) - 1 for node in served] for row in texts])
             logits = self._reference_logits(longest)[np.arange(self.rows)[:, None], last]
-            wanted[:, served] = np.asarray(logits, np.float32)[..., : self._model.vocab_size]
+            wanted[:, served] = np.asarray(logits, np.float32)[..., : self.model.vocab_size]
             waiting = [node for node in waiting if node not in served]
         return wanted
 
@@ -126,7 +127,7 @@ class Probe:
         return logits
 
     def _full_pass(self, tokens: Array) -> Array:
-        return _logits(self._model, *causal_inputs(self._model, tokens))
+        return _logits(self.model, *causal_inputs(self.model, tokens))
 
 
 def _is_prefix(part: list[int], whole: list[int]) -> bool:
@@ -175,13 +176,9 @@ def _check_shapes(model: Model, rows: int, capacity: int) -> None:
     expect(after == describe(cache), f"commit must keep the cache's form, {describe(cache)}", after)
 
 
-def _head(model: Model, hidden: Array) -> Array:
-    return model.head(hidden)[..., : model.vocab_size].astype(jnp.float32)
-
-
 @jit
 def _logits(model: Model, cache: PyTree, block: Block) -> Array:
-    return _head(model, model.forward(cache, block, None).hidden)
+    return real_logits(model, model.forward(cache, block, None).hidden)
 
 
 @jit
@@ -192,13 +189,13 @@ def _prefill_chunk(
     chain = causal_block(tokens)
     output = model.forward(cache, Block(tokens, starts + chain.positions, chain.mask), None)
     cache = model.commit(cache, output.pending, chain.positions, count)
-    return _head(model, output.hidden[:, nodes]), cache
+    return real_logits(model, output.hidden[:, nodes]), cache
 
 
 @jit
 def _forward(model: Model, cache: PyTree, block: Block, pending: PyTree) -> tuple[Array, PyTree]:
     output = model.forward(cache, block, pending)
-    logits = _head(model, output.hidden)
+    logits = real_logits(model, output.hidden)
     if pending is None:
         return logits, output.pending
     return logits, jax.tree.map(lambda *parts: jnp.concatenate(parts, 1), pending, output.pending)

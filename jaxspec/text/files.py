@@ -61,11 +61,13 @@ class TokenizerConfig:
     split_special_tokens: bool | None
 
 
+def read_optional_json(path: Path) -> JsonObject:
+    """The JSON object in a file, or an empty one if there is no such file."""
+    return read_json(path) if path.is_file() else {}
+
+
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
-    config, names, ids = (
-        read_json(folder / file) if (folder / file).is_file() else {}
-        for file in (_CONFIG, _NAMES, _ADDED)
-    )
+    config, names, ids = (read_optional_json(folder / file) for file in (_CONFIG, _NAMES, _ADDED))
     # As in transformers, the older file has the last word only beside an older config.
     config = names | config if "added_tokens_decoder" in config else config | names
     listed = _field(config, "added_tokens_decoder", dict) or {}
@@ -223,7 +225,7 @@ def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Vocabulary:
 
 def _from_merges(folder: Path, config: TokenizerConfig) -> JsonObject:
     """A `tokenizer.json` for `vocab.json` and its merges. transformers' class splits the words."""
-    model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    model = read_optional_json(folder / CONFIG_FILE)
     usual = "Qwen2Tokenizer" if "qwen" in str(model.get("model_type")) else "GPT2Tokenizer"
     transformers, name = import_transformers(_VOCAB), config.class_name or usual
     kind = getattr(transformers, name, None)

@@ -41,19 +41,21 @@ class TextStream:
         if not callable(getattr(tokenizer, "decode", None)):
             raise TypeError(f"tokenizer must have decode(ids); got {type(tokenizer).__name__}")
         self.stopped = False
-        self._window = _Window(cast(Callable[[list[int]], str], tokenizer.decode), prompt)
+        self._recent_tokens = _RecentTokens(
+            cast(Callable[[list[int]], str], tokenizer.decode), prompt
+        )
         special = tokenizer.special_tokens if implements(tokenizer, HasSpecialTokens) else None
         self._special: Mapping[int, str] = special if isinstance(special, Mapping) else {}
         # Special tokens are searched only for stop strings that spell a whole one. Otherwise "end"
         # would match "<|im_end|>".
         spelled = [each for each in strings if any(x in each for x in self._special.values())]
-        self._in_text, self._with_special = _Search(strings), _Search(spelled)
+        self._in_text, self._with_special = _StringSearch(strings), _StringSearch(spelled)
 
     def push(self, token: SupportsInt) -> str:
         """The text that this token completes."""
         if self.stopped:
             return ""
-        piece = self._until_stop(self._window.push(int(token)))
+        piece = self._until_stop(self._recent_tokens.push(int(token)))
         if self._with_special.end_in(self._special.get(int(token), "")) is not None:
             piece += self.flush()
             self.stopped = True
@@ -61,7 +63,7 @@ class TextStream:
 
     def flush(self) -> str:
         """What is held back at the end: U+FFFD for a character that was never completed."""
-        return "" if self.stopped else self._until_stop(self._window.flush())
+        return "" if self.stopped else self._until_stop(self._recent_tokens.flush())
 
     def _until_stop(self, piece: str) -> str:
         ends = {self._in_text.end_in(piece), self._with_special.end_in(piece)}
@@ -70,7 +72,7 @@ class TextStream:
         return piece[:end]
 
 
-class _Window:
+class _RecentTokens:
     """The last few tokens, since a token's text can depend on those before it.
 
     The `DecodeStream` of `tokenizers` will not do. It is quadratic on runs of special tokens and
@@ -127,7 +129,7 @@ class _Window:
         return self._decode(around + run + around) == self._decode(around + around)
 
 
-class _Search:
+class _StringSearch:
     """Looks for strings in a text that comes in pieces."""
 
     def __init__(self, strings: Sequence[str]) -> None:

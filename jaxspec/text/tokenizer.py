@@ -9,7 +9,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Protocol, SupportsInt, runtime_checkable
 
-from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, Source, read_json
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, Source
 from jaxspec.core.types import AnyArray, IntLike, JsonValue, PathLike
 from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
 from jaxspec.text.files import (
@@ -18,6 +18,7 @@ from jaxspec.text.files import (
     TOKENIZER_FILE,
     VOCABULARY_FILES,
     TokenizerConfig,
+    read_optional_json,
     read_tokenizer_config,
     read_vocabulary,
 )
@@ -270,7 +271,7 @@ def load_tokenizer(
     source = Source(name, revision)
     folder, files = source.folder, fetch_tokenizer_files(source)
     if not any(file.name in VOCABULARY_FILES for file in files):
-        model = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+        model = read_optional_json(folder / CONFIG_FILE)
         if model.get("model_type") == MODEL_TYPE and model.get("vocab_size") == 256:
             return ByteTokenizer()
         raise source.lacks("a tokenizer", f": expected one of {', '.join(VOCABULARY_FILES)}")

@@ -25,7 +25,7 @@ from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
 from jaxspec.models.drafting.target_profile import hidden_state_shape
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.models.whole_pass import whole_pass
+from jaxspec.models.whole_pass import real_logits, whole_pass
 from jaxspec.training.config import (
     USUAL_CONTEXT,
     USUAL_RATE,
@@ -34,15 +34,15 @@ from jaxspec.training.config import (
     as_config,
     passage_length,
 )
-from jaxspec.training.losses import Distillation, Prediction, Reduce, real_logits
+from jaxspec.training.losses import Distillation, Prediction, Reduce
 from jaxspec.training.passages import HELD_OUT_SHARE, Passages, read_text
-from jaxspec.training.resuming import Inputs, describe_target, weights_digest
+from jaxspec.training.resuming import RunInputs, describe_target, weights_digest
 from jaxspec.training.trainer import Batch, Student, Trainer
 
 _WEIGHT_DECAY = 0.05
 # Heads need no context, so short windows from many passages make a more varied batch.
 _HEAD_WINDOW = 16
-_TOKENS_A_PASS = 1024
+_TOKENS_PER_PASS = 1024
 
 
 def train_medusa(
@@ -75,7 +75,7 @@ def train_medusa(
     config = as_config(config)
     heads = MedusaHeads(target, num_heads, mlp_width, rngs=nnx.Rngs(config.seed))
     objective = Distillation(_predict_medusa, heads.num_heads, _WEIGHT_DECAY, is_sampled=False)
-    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    trainer = Trainer(mesh, mesh_axis, checkpoint, progress)
     heads, report = _distil(trainer, heads, objective, target, (tokens, prompts, held_out), config)
     heads.accuracy = nnx.Variable(jnp.asarray(report.accuracy, jnp.float32))
     return heads, report
@@ -106,7 +106,7 @@ def train_recurrent(
     length = static_int("length", length, 1, MAX_DEPTH)
     objective = Distillation(_predict_recurrent, length, _WEIGHT_DECAY, is_sampled=False)
     head = RecurrentHead(target, num_layers, mlp_width, rngs=nnx.Rngs(config.seed))
-    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    trainer = Trainer(mesh, mesh_axis, checkpoint, progress)
     return _distil(trainer, head, objective, target, (tokens, prompts, held_out), config)
 
 
@@ -146,19 +146,18 @@ def train_draft(
         draft = Transformer(draft, rngs=nnx.Rngs(config.seed))
     student = jax.tree.map(lambda weight: weight.astype(jnp.float32), draft)
     objective = Distillation(_predict_draft, 0, _WEIGHT_DECAY)
-    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    trainer = Trainer(mesh, mesh_axis, checkpoint, progress)
     return _distil(trainer, student, objective, target, (tokens, prompts, held_out), config, given)
 
 
 def small_draft(target: Model, width: int = 128, num_layers: int = 2) -> TransformerConfig:
     """A narrow, shallow architecture with the target's ids and context."""
-    num_heads = max(1, width // 32)
     return TransformerConfig(
         vocab_size=target.vocab_size,
         context_length=target.context_length or USUAL_CONTEXT,
         width=width,
         num_layers=num_layers,
-        num_heads=num_heads,
+        num_heads=max(1, width // 32),
         head_dim=32,
         mlp_width=3 * width,
         eos=target.eos,
@@ -175,48 +174,49 @@ def _distil(
     config: TrainingConfig,
     given_draft: Transformer | None = None,
 ) -> tuple[Student, TrainingReport]:
-    """`texts` are the arguments `tokens`, `prompts` and `held_out`."""
-    depth, own_config = (
-        objective.depth,
-        student.config if isinstance(student, Transformer) else None,
-    )
-    own_context = student.context_length if isinstance(student, Transformer) else None
-    length = passage_length(config, depth, target.context_length, own_context)
+    """Trains `student` on the target's stored hidden states.
+
+    Args:
+        texts: The arguments `tokens`, `prompts` and `held_out`.
+        given_draft: The model that the student started as, if its weights are not random.
+    """
+    depth, draft = objective.depth, student if isinstance(student, Transformer) else None
+    length = passage_length(config, depth, target.context_length, draft and draft.context_length)
     num_train = max(1, min(config.max_tokens, config.steps * config.batch_tokens) // length)
     num_held_out = max(1, num_train // HELD_OUT_SHARE)
-    options = {"length": length, "seed": config.seed, "most_answers": num_train + num_held_out}
-    text = read_text(target, *texts, progress=trainer.progress, **options)
+    most_answers = num_train + num_held_out
+    text = read_text(target, *texts, length, config.seed, trainer.progress, most_answers)
     random = np.random.default_rng(config.seed)
     train = text.train[random.permutation(len(text.train))[:num_train]]
     held_out = text.held_out[random.permutation(len(text.held_out))[:num_held_out]]
 
     window = min(length, _HEAD_WINDOW + depth) if depth else length
     size = trainer.batch_size(config.batch_tokens // (window - depth))
-    rows_a_pass = trainer.batch_size(min(len(train), _TOKENS_A_PASS // length))
+    rows_per_pass = trainer.batch_size(min(len(train), _TOKENS_PER_PASS // length))
 
     def batches(done: int) -> Iterator[Batch]:
-        hidden = _hidden_states(trainer, target, train, rows_a_pass)
-        return _windows(train, hidden, (size, window), config.seed, done)
+        hidden = _hidden_states(trainer, target, train, rows_per_pass)
+        return _windows(train, hidden, size, window, config.seed, done)
 
-    def inputs() -> Inputs:
+    def inputs() -> RunInputs:
         named = {
             **vars(config),
             "batch_size": size,
             "length": depth,
             "weight_shapes": [weight.shape for weight in jax.tree.leaves(student)],
-            "draft_config": own_config,
+            "draft_config": draft and draft.config,
             "draft_weights": weights_digest(given_draft),
         }
-        return Inputs(named | text.describe() | describe_target(target, train.length))
+        return RunInputs(named | text.describe() | describe_target(target, train.length))
 
     rate = config.learning_rate or USUAL_RATE
     student = trainer.fit(
         student, objective, target, batches, steps=config.steps, learning_rate=rate, inputs=inputs
     )
-    hidden, few = _hidden_states(trainer, target, held_out, rows_a_pass), trainer.batch_size(1)
+    hidden, rows = _hidden_states(trainer, target, held_out, rows_per_pass), trainer.batch_size(1)
     measured = (
-        trainer.shard(batch._replace(hidden=hidden[index * few : (index + 1) * few]))
-        for index, batch in enumerate(held_out.batches(few))
+        trainer.shard(batch._replace(hidden=hidden[index * rows : (index + 1) * rows]))
+        for index, batch in enumerate(held_out.batches(rows))
     )
     return student, objective.report(student, target, measured, train.num_learnt)
 
@@ -238,10 +238,10 @@ def _run_target(target: Model, tokens: AnyArray) -> Array:
 
 
 def _windows(
-    passages: Passages, hidden: np.ndarray, shape: tuple[int, int], seed: int, skipped: int
+    passages: Passages, hidden: np.ndarray, size: int, window: int, seed: int, skipped: int
 ) -> Iterator[Batch]:
-    """Batches of `shape`, each row a random window of a passage, without the first `skipped`."""
-    (size, window), random = shape, np.random.default_rng(seed)
+    """Batches `[size, window]` of random windows of the passages, without the first `skipped`."""
+    random = np.random.default_rng(seed)
     first, last = np.zeros(len(passages), int), np.full(len(passages), passages.length - window)
     if passages.spans is not None:  # Keep the windows on the answers, and off the padding.
         last = np.clip(passages.spans[:, 1] - window, 0, last)
@@ -259,7 +259,7 @@ def _predict_medusa(
 ) -> list[PyTree]:
     hidden, tokens = jnp.asarray(batch.hidden)[:, :-depth], jnp.asarray(batch.tokens)
     states = heads(hidden, target.embed(tokens[:, 1 : hidden.shape[1] + 1]))
-    return _by_depth(target.head(states), target, batch, reduce)
+    return _by_depth(states, target, batch, reduce)
 
 
 def _predict_recurrent(
@@ -269,7 +269,7 @@ def _predict_recurrent(
     states = [jnp.asarray(batch.hidden)[:, :-depth]]
     for offset in range(1, depth + 1):
         states.append(head(states[-1], embeddings[:, offset : offset + states[0].shape[1]]))
-    return _by_depth(target.head(jnp.stack(states[1:], axis=2)), target, batch, reduce)
+    return _by_depth(jnp.stack(states[1:], axis=2), target, batch, reduce)
 
 
 def _predict_draft(
@@ -281,11 +281,12 @@ def _predict_draft(
 
 
 def _by_depth(
-    logits: Float[Array, "B N K V"], target: Model, batch: Batch, reduce: Reduce
+    states: Float[Array, "B N K D"], target: Model, batch: Batch, reduce: Reduce
 ) -> list[PyTree]:
-    """Lines up a head's logits for each of `K` depths with the target's, so many positions on."""
+    """Lines up a head's guess at each depth `k` with the target's distribution `k` positions on."""
+    logits = real_logits(target, states)
     probs, mask, count = _target_probs(target, batch), jnp.asarray(batch.mask), logits.shape[1]
-    logprobs = jnp.unstack(jax.nn.log_softmax(real_logits(logits, target)), axis=2)
+    logprobs = jnp.unstack(jax.nn.log_softmax(logits), axis=2)
     return [
         reduce(Prediction(probs[:, depth : depth + count], own, mask[:, depth : depth + count]))
         for depth, own in enumerate(logprobs, 1)
@@ -293,4 +294,4 @@ def _by_depth(
 
 
 def _target_probs(target: Model, batch: Batch) -> Array:
-    return jax.nn.softmax(real_logits(target.head(jnp.asarray(batch.hidden)), target))
+    return jax.nn.softmax(real_logits(target, jnp.asarray(batch.hidden)))

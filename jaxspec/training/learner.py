@@ -23,9 +23,9 @@ from jaxspec.models.caches.kv_cache import PendingKV
 from jaxspec.models.drafting.block import BlockNetwork
 from jaxspec.models.drafting.draft_network import EMBEDDING, DraftNetwork
 from jaxspec.models.drafting.eagle import EagleNetwork
-from jaxspec.models.whole_pass import whole_pass
+from jaxspec.models.whole_pass import real_logits, whole_pass
 from jaxspec.ops.backend import backend_scope
-from jaxspec.training.losses import Distillation, Prediction, Reduce, real_logits
+from jaxspec.training.losses import Distillation, Prediction, Reduce
 from jaxspec.training.trainer import Batch, initial_state, update, with_weights
 
 _WEIGHT_DECAY = 0.01
@@ -141,7 +141,7 @@ def _run_target(
     states = dict(zip(network.target_layers, output.layers, strict=True))
     states[EMBEDDING] = target.embed(jnp.asarray(batch.tokens))
     features = [states[layer].astype(network.dtype) for layer in network.features]
-    logits = real_logits(target.head(output.hidden), target)
+    logits = real_logits(target, output.hidden)
     if (ids := network.vocabulary.ids) is not None:
         # Where the network cannot draft the target's likeliest token, the others teach it little.
         own = logits[..., ids]

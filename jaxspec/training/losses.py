@@ -66,11 +66,6 @@ class Distillation:
         return TrainingReport(accuracy, sampled, divergence, train_tokens, int(counts[0]))
 
 
-def real_logits(logits: Array, target: Model) -> Array:
-    """The float32 logits of the target's ids, without its head's padding."""
-    return logits[..., : target.vocab_size].astype(jnp.float32)
-
-
 def _loss(prediction: Prediction) -> Array:
     """Cross-entropy or, with a confidence head, DSpark's loss."""
     target_probs, logprobs, mask, confidence = prediction

@@ -35,7 +35,7 @@ from jaxspec.training.config import (
 )
 from jaxspec.training.learner import objective_for
 from jaxspec.training.passages import Text, read_text
-from jaxspec.training.resuming import Inputs, describe_target, format_1_fingerprint
+from jaxspec.training.resuming import RunInputs, describe_target, format_1_rates
 from jaxspec.training.trainer import Batch, Trainer
 
 Trained = TypeVar("Trained", EagleDrafter, BlockDrafter)
@@ -89,15 +89,16 @@ def train_eagle(
     count = static_int("draft_ids", count, 1, size)
     network = EagleNetwork(
         profile,
-        _layers(target, profile, num_layers, mlp_width, qk_norm=False),
-        _features(target, target_layers, 3),
+        _layer_config(target, profile, num_layers, mlp_width, qk_norm=False),
+        _target_layers(target, target_layers, 3),
         fc_norm=True,
         norm_output=True,
         rngs=nnx.Rngs(config.seed),
         dtype=draft_dtype(target),
     )
-    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
-    text = _read(target, tokens, prompts, held_out, config, length, progress)
+    trainer = Trainer(mesh, mesh_axis, checkpoint, progress)
+    passage_size = passage_length(config, length, target.context_length)
+    text = read_text(target, tokens, prompts, held_out, passage_size, config.seed, progress)
     ids = np.sort(np.argsort(-text.frequencies, kind="stable")[:count])
     # The head starts as a copy of the target's, read off by applying that to the unit vectors.
     head = target.head(jnp.eye(profile.hidden_width, dtype=network.dtype))[:, ids].T
@@ -138,7 +139,7 @@ def train_block(
         target_layers: By default, up to five that are evenly spaced.
     """
     profile, config = TargetProfile.of(target), as_config(config)
-    features = _features(target, target_layers, 5)
+    features = _target_layers(target, target_layers, 5)
     length = static_int("length", length, 1, MAX_DEPTH)
     if num_layers is None:
         num_layers = min(max((max(features) + 3) // 7, 2), 5)
@@ -147,7 +148,7 @@ def train_block(
     mask = profile.vocab_size - 1 if mask_token is None else static_int("mask_token", mask_token, 0)
     network = BlockNetwork(
         profile,
-        _layers(target, profile, num_layers, mlp_width, qk_norm=True),
+        _layer_config(target, profile, num_layers, mlp_width, qk_norm=True),
         features,
         block_size=length,
         mask_token=mask,
@@ -158,12 +159,13 @@ def train_block(
         dtype=draft_dtype(target),
     )
     network.vocabulary = DraftVocabulary(*borrowed_vocabulary(target))
-    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
-    text = _read(target, tokens, prompts, held_out, config, length, progress)
+    trainer = Trainer(mesh, mesh_axis, checkpoint, progress)
+    passage_size = passage_length(config, length, target.context_length)
+    text = read_text(target, tokens, prompts, held_out, passage_size, config.seed, progress)
     return _train(trainer, BlockDrafter(network), target, text, config)
 
 
-def _layers(
+def _layer_config(
     target: Model,
     profile: TargetProfile,
     count: IntLike,
@@ -196,7 +198,7 @@ def _layers(
     return config if mlp_width is None else replace(config, mlp_width=mlp_width)
 
 
-def _features(target: Model, given: Sequence[IntLike] | None, count: int) -> tuple[int, ...]:
+def _target_layers(target: Model, given: Sequence[IntLike] | None, count: int) -> tuple[int, ...]:
     if not isinstance(target, Transformer):
         if given is None:
             raise ValueError("target_layers must be given for a target that is no Transformer")
@@ -209,21 +211,6 @@ def _features(target: Model, given: Sequence[IntLike] | None, count: int) -> tup
     features = as_features("target_layers", given)
     static_int("each of target_layers", max(features), -1, depth - 1)
     return features
-
-
-def _read(
-    target: Model,
-    tokens: TokenIds | None,
-    prompts: Sequence[TokenIds] | None,
-    held_out: TokenIds | None,
-    config: TrainingConfig,
-    depth: int,
-    progress: bool | None,
-) -> Text:
-    length = passage_length(config, depth, target.context_length)
-    return read_text(
-        target, tokens, prompts, held_out, length=length, seed=config.seed, progress=progress
-    )
 
 
 def _train(
@@ -240,7 +227,7 @@ def _train(
             random = np.random.default_rng([config.seed, step])
             yield _with_key(train.batch(random.integers(len(train), size=size)), random)
 
-    def inputs() -> Inputs:
+    def inputs() -> RunInputs:
         mask_token = network.mask_token if isinstance(network, BlockNetwork) else None
         named = {
             **{name: value for name, value in vars(config).items() if name != "max_tokens"},
@@ -253,14 +240,8 @@ def _train(
             **text.describe(),
             **describe_target(target, train.length),
         }
-        # The release that wrote format 1 did not scale the default rate of an unpickled config.
-        rates = {rate, config.learning_rate or USUAL_RATE}
         sizes, seen = (drafter.length, size, mask_token), (text.frequencies, train.tokens[-1])
-
-        def fingerprint(rate: float) -> str:
-            return format_1_fingerprint(network, sizes, replace(config, learning_rate=rate), *seen)
-
-        return Inputs(named, {fingerprint(each): each for each in rates})
+        return RunInputs(named, format_1_rates(network, sizes, config, rate, *seen))
 
     trained = trainer.fit(
         network, objective, target, batches, steps=config.steps, learning_rate=rate, inputs=inputs

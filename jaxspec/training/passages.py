@@ -114,7 +114,6 @@ def read_text(
     tokens: TokenIds | None,
     prompts: Sequence[TokenIds] | None,
     held_out: TokenIds | None,
-    *,
     length: int,
     seed: int,
     progress: bool | None,
@@ -125,9 +124,10 @@ def read_text(
     Args:
         most_answers: Of more prompts than this, the target answers only so many, chosen at random.
     """
-    rest = None if held_out is None else _cut("held_out", held_out, length, at_least=1)
-    if rest is not None:
-        rest.frequencies("held_out", target.vocab_size)
+    rest = None
+    if held_out is not None:
+        rest = _cut("held_out", held_out, length, at_least=1)
+        rest.frequencies("held_out", target.vocab_size)  # Raises at an id out of range.
     if tokens is not None and prompts is None:
         whole = _cut("tokens", tokens, length, at_least=1 + (rest is None))
     elif prompts is not None and tokens is None:

@@ -2,7 +2,7 @@
 
 A run's `config.json` records its inputs by name, as plain values and digests. It is checked on what
 it recorded, so a setting that a later release adds does not orphan it. Format 1 recorded a single
-hash, which `format_1_fingerprint` reproduces.
+hash, which `format_1_rates` reproduces.
 """
 
 import dataclasses
@@ -33,8 +33,8 @@ from jaxspec.core.types import AnyArray, JsonObject, PyTree
 from jaxspec.models.drafting.draft_network import DraftNetwork
 from jaxspec.models.drafting.target_profile import draft_dtype
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.models.whole_pass import whole_pass
-from jaxspec.training.config import TrainingConfig
+from jaxspec.models.whole_pass import real_logits, whole_pass
+from jaxspec.training.config import USUAL_RATE, TrainingConfig
 
 FORMAT_VERSION = 2
 _KIND = "jaxspec-training"
@@ -50,7 +50,7 @@ class Approximately:
 
 
 @dataclass(frozen=True)
-class Inputs:
+class RunInputs:
     """All that decides a run's result.
 
     Attributes:
@@ -63,11 +63,11 @@ class Inputs:
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class StoredRun:
     """The folder in which a run with these `inputs` is stored."""
 
     folder: Path
-    inputs: Inputs
+    inputs: RunInputs
 
     def exists(self) -> bool:
         return (self.folder / CONFIG_FILE).exists()
@@ -158,7 +158,7 @@ def weights_digest(model: PyTree) -> str:
 
 
 def describe_target(target: Model, length: int) -> dict[str, object]:
-    """The entries of `Inputs.named` that tell one target from another, on passages of `length`."""
+    """The entries of `RunInputs.named` that identify a target, on passages of `length`."""
     weights: dict[str, object] = {"target_weights": weights_digest(target)}
     if type(target) is Transformer:
         return weights | {"target_config": target.config}
@@ -172,8 +172,7 @@ def describe_target(target: Model, length: int) -> dict[str, object]:
 @jit_on_mesh()
 def _probe(target: Model, tokens: AnyArray) -> Array:
     """At each position, the mean id under the target's distribution, and the token's log-prob."""
-    logits = target.head(whole_pass(target, tokens).hidden)[..., : target.vocab_size]
-    logprobs = jax.nn.log_softmax(logits.astype(jnp.float32))
+    logprobs = jax.nn.log_softmax(real_logits(target, whole_pass(target, tokens).hidden))
     mean_id = jnp.exp(logprobs) @ jnp.linspace(0, 1, target.vocab_size, dtype=jnp.float32)
     own = jnp.take_along_axis(logprobs, tokens[..., None], axis=-1)[..., 0]
     return jnp.nan_to_num(jnp.stack([mean_id, own]), neginf=0)
@@ -192,18 +191,19 @@ _FORMAT_1_FIELDS = {
 }
 
 
-def format_1_fingerprint(
+def format_1_rates(
     network: DraftNetwork,
     sizes: tuple[int, int, int | None],
     config: TrainingConfig,
+    rate: float,
     frequencies: np.ndarray,
     last_passage: np.ndarray,
-) -> str:
-    """The hash by which format 1 knows a run of `train_eagle` or `train_block`.
+) -> dict[str, float]:
+    """Each hash by which format 1 may know a run of `train_eagle` or `train_block`, and its rate.
 
     Args:
         sizes: The draft length, the batch size, and a block network's mask token.
-        config: With a number for its learning rate.
+        rate: The learning rate that a new run would have.
         frequencies: Of each id in the text.
         last_passage: Of those that are trained on.
     """
@@ -212,14 +212,18 @@ def format_1_fingerprint(
         fields = (f"{each}={getattr(value, each)!r}" for each in _FORMAT_1_FIELDS[name].split())
         return f"{name}({', '.join(fields)})"
 
-    texts = [
-        text("TargetProfile", network.profile),
-        text("TransformerConfig", network.config),
-        str(network.features),
-        str({name: leaf.shape for name, leaf in named_weights(network).items()}),
-        str(sizes),
-        text("TrainingConfig", dataclasses.replace(config, max_tokens=1)),
-        frequencies.tobytes().hex(),
-        last_passage.tobytes().hex(),
-    ]
-    return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+    def fingerprint(rate: float) -> str:
+        texts = [
+            text("TargetProfile", network.profile),
+            text("TransformerConfig", network.config),
+            str(network.features),
+            str({name: leaf.shape for name, leaf in named_weights(network).items()}),
+            str(sizes),
+            text("TrainingConfig", dataclasses.replace(config, learning_rate=rate, max_tokens=1)),
+            frequencies.tobytes().hex(),
+            last_passage.tobytes().hex(),
+        ]
+        return hashlib.sha256(json.dumps(texts).encode()).hexdigest()
+
+    # The release that wrote format 1 did not scale the default rate of an unpickled config.
+    return {fingerprint(each): each for each in (rate, config.learning_rate or USUAL_RATE)}

@@ -22,7 +22,7 @@ from jaxspec.core.types import AnyArray, IntLike, PathLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.corpus import Corpus, python_corpus
-from jaxspec.training.resuming import Inputs, weights_digest
+from jaxspec.training.resuming import RunInputs, weights_digest
 from jaxspec.training.trainer import Batch, Trainer
 
 TARGET = TransformerConfig(
@@ -40,7 +40,6 @@ DRAFT = replace(TARGET, width=64, num_layers=2, num_heads=2, num_kv_heads=1, mlp
 STEPS = 1500
 BATCH_SIZE = 32
 _LEARNING_RATE = 2e-3
-_NAMES = ("target", "draft")
 _HELD_OUT_BATCHES = 8
 
 Pair = tuple[Transformer, Transformer]
@@ -87,29 +86,62 @@ class PairReport:
         )
 
 
-def train_pair(
-    recipe: Recipe,
-    corpus: Corpus,
-    seed: int = 0,
-    progress: bool | None = None,
+def train_toy_pair(
+    output: PathLike,
+    steps: IntLike = STEPS,
+    seed: IntLike = 0,
     *,
+    batch_size: IntLike = BATCH_SIZE,
     mesh: Mesh | None = None,
     mesh_axis: str = "data",
     checkpoint: PathLike | None = None,
+    progress: bool | None = None,
+) -> PairReport:
+    """Trains a byte-level target on Python's manual and library, and distils a draft from it.
+
+    `mesh`, `mesh_axis` and `checkpoint` are as in `train_eagle`.
+
+    Args:
+        output: A folder. The models go to its `target` and `draft`, in float16.
+        steps: The number of updates. The default is meant for a GPU.
+        seed: Decides the first weights and the order of the text.
+        batch_size: The number of 512-byte passages an update.
+        progress: Whether to show a progress bar; if None, only on a terminal or in a notebook.
+    """
+    steps = static_int("steps", steps, 1, 2**31 - 1)
+    batch_size = static_int("batch_size", batch_size, 1)
+    seed = static_int("seed", seed, 0, 2**32 - 1)
+    folders = [Path(output).expanduser() / name for name in ("target", "draft")]
+    for folder in folders:  # A bad path should fail before the training, not after it.
+        check_replaceable(folder)
+        folder.mkdir(parents=True, exist_ok=True)
+
+    recipe = Recipe(TARGET, DRAFT, steps, batch_size, _LEARNING_RATE)
+    trainer = Trainer(mesh, mesh_axis, checkpoint, progress)
+    pair, report = train_pair(trainer, recipe, python_corpus(), seed)
+    for model, folder in zip(pair, folders, strict=True):
+        save_model(model, folder, dtype="float16")
+    return report
+
+
+def train_pair(
+    trainer: Trainer, recipe: Recipe, corpus: Corpus, seed: int = 0
 ) -> tuple[Pair, PairReport]:
-    """The target and the draft, in the recipe's dtype. The options are as in `train_eagle`."""
-    trainer = Trainer.checked(mesh, mesh_axis, checkpoint, progress)
+    """The target and the draft, in the recipe's dtype. The draft is distilled as they learn."""
     size, length = trainer.batch_size(recipe.batch_size), recipe.target.context_length
     if size != recipe.batch_size:
         raise ValueError(
             f"batch_size must be a multiple of the mesh's {trainer.batch_size(1)} devices along "
-            f"{mesh_axis!r}; got {recipe.batch_size}"
+            f"{trainer.mesh_axis!r}; got {recipe.batch_size}"
         )
     weights_key, text_key = jax.random.split(jax.random.key(seed, impl="rbg"))
     text = jnp.asarray(corpus.train)
 
     def batches(done: int) -> Iterator[Batch]:
         return (_random_batch(text, text_key, step, size, length) for step in itertools.count(done))
+
+    def inputs() -> RunInputs:
+        return RunInputs({**vars(recipe), "seed": seed, "text": weights_digest(corpus.train)})
 
     pair = trainer.fit(
         _init(weights_key, recipe),
@@ -118,7 +150,7 @@ def train_pair(
         batches,
         steps=recipe.steps,
         learning_rate=recipe.learning_rate,
-        inputs=lambda: Inputs({**vars(recipe), "seed": seed, "text": weights_digest(corpus.train)}),
+        inputs=inputs,
         schedule=_schedule,
     )
     pair = _cast(pair, recipe.dtype)
@@ -185,48 +217,3 @@ def _cross_entropy(logprobs: Array, wanted: Array) -> Array:
 
 def _cast(pair: Pair, dtype: str) -> Pair:
     return jax.tree.map(lambda weight: weight.astype(dtype), pair)
-
-
-def train_toy_pair(
-    output: PathLike,
-    steps: IntLike = STEPS,
-    seed: IntLike = 0,
-    *,
-    batch_size: IntLike = BATCH_SIZE,
-    mesh: Mesh | None = None,
-    mesh_axis: str = "data",
-    checkpoint: PathLike | None = None,
-    progress: bool | None = None,
-) -> PairReport:
-    """Trains a byte-level target on Python's manual and library, and distils a draft from it.
-
-    `mesh`, `mesh_axis` and `checkpoint` are as in `train_eagle`.
-
-    Args:
-        output: A folder. The models go to its `target` and `draft`, in float16.
-        steps: The number of updates. The default is meant for a GPU.
-        seed: Decides the first weights and the order of the text.
-        batch_size: The number of 512-byte passages an update.
-        progress: Whether to show a progress bar; if None, only on a terminal or in a notebook.
-    """
-    steps = static_int("steps", steps, 1, 2**31 - 1)
-    batch_size = static_int("batch_size", batch_size, 1)
-    seed = static_int("seed", seed, 0, 2**32 - 1)
-    folders = [Path(output).expanduser() / name for name in _NAMES]
-    for folder in folders:  # A bad path should fail before the training, not after it.
-        check_replaceable(folder)
-        folder.mkdir(parents=True, exist_ok=True)
-
-    recipe = Recipe(TARGET, DRAFT, steps, batch_size, _LEARNING_RATE)
-    pair, report = train_pair(
-        recipe,
-        python_corpus(),
-        seed,
-        progress,
-        mesh=mesh,
-        mesh_axis=mesh_axis,
-        checkpoint=checkpoint,
-    )
-    for model, folder in zip(pair, folders, strict=True):
-        save_model(model, folder, dtype="float16")
-    return report

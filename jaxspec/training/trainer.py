@@ -4,7 +4,6 @@ import functools
 import math
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 from typing import NamedTuple, Protocol, TypeVar, runtime_checkable
 
@@ -21,13 +20,13 @@ from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import AnyArray, PathLike, PyTree
 from jaxspec.models.drafting.block import BlockNetwork
 from jaxspec.models.network.sharding import check_mesh
-from jaxspec.training.resuming import Checkpoint, Inputs
+from jaxspec.training.resuming import RunInputs, StoredRun
 
 Student = TypeVar("Student")
 """The network that is trained."""
 
-_STEPS_A_CHECK = 10  # Reading the loss waits for the device.
-_STEPS_A_CHECKPOINT = 100
+_STEPS_PER_LOSS_CHECK = 10  # Reading the loss waits for the device.
+_STEPS_PER_CHECKPOINT = 100
 
 
 class Batch(NamedTuple):
@@ -62,27 +61,23 @@ def cosine_schedule(peak: float, steps: int) -> optax.Schedule:
     return optax.warmup_cosine_decay_schedule(peak / (warmup + 1), peak, warmup, last, 0.02 * peak)
 
 
-@dataclass(frozen=True)
 class Trainer:
-    """Where a run goes: the devices that share each batch, and the folder that keeps its state."""
+    """Runs the loop. Its arguments are those of `train_eagle`, and are checked at once."""
 
-    mesh: Mesh | None
-    mesh_axis: str
-    folder: Path | None
-    progress: bool | None
-
-    @staticmethod
-    def checked(
-        mesh: Mesh | None, mesh_axis: str, checkpoint: PathLike | None, progress: bool | None
-    ) -> "Trainer":
-        """From the arguments of `train_eagle`. A folder that cannot be written fails at once."""
+    def __init__(
+        self,
+        mesh: Mesh | None = None,
+        mesh_axis: str = "data",
+        checkpoint: PathLike | None = None,
+        progress: bool | None = None,
+    ) -> None:
         if mesh is not None:
             check_mesh(mesh, mesh_axis)
-        folder = None if checkpoint is None else Path(checkpoint).expanduser()
-        if folder is not None:
-            folder.mkdir(parents=True, exist_ok=True)
-            tempfile.TemporaryFile(dir=folder).close()
-        return Trainer(mesh, mesh_axis, folder, progress)
+        self.mesh, self.mesh_axis, self.progress = mesh, mesh_axis, progress
+        self.folder = None if checkpoint is None else Path(checkpoint).expanduser()
+        if self.folder is not None:
+            self.folder.mkdir(parents=True, exist_ok=True)
+            tempfile.TemporaryFile(dir=self.folder).close()  # Raises if it cannot be written.
 
     def batch_size(self, rows: int) -> int:
         """`rows`, or 1 if that is 0, rounded up to a multiple of the devices that share a batch."""
@@ -106,7 +101,7 @@ class Trainer:
         *,
         steps: int,
         learning_rate: float,
-        inputs: Callable[[], Inputs],
+        inputs: Callable[[], RunInputs],
         schedule: Callable[[float, int], optax.Schedule] = cosine_schedule,
     ) -> Student:
         """A copy of `student` after `steps` updates.
@@ -119,9 +114,9 @@ class Trainer:
             schedule: Makes the rate of each step from the peak and `steps`.
         """
         done, state = 0, _start(student)
-        checkpoint = self.folder and Checkpoint(self.folder, inputs())
-        if checkpoint and checkpoint.exists():
-            done, learning_rate, state = checkpoint.restore(state)
+        stored = self.folder and StoredRun(self.folder, inputs())
+        if stored and stored.exists():
+            done, learning_rate, state = stored.restore(state)
         replicated = self.mesh and NamedSharding(self.mesh, PartitionSpec())
         student, (weights, optimizer) = jax.device_put((student, state), replicated)
 
@@ -134,11 +129,11 @@ class Trainer:
                 weights, optimizer, loss = _update(
                     objective, student, weights, optimizer, target, self.shard(batch), rate
                 )
-                if step % _STEPS_A_CHECK == 0 or step == steps:
+                if step % _STEPS_PER_LOSS_CHECK == 0 or step == steps:
                     _check_loss(loss, step, learning_rate)
                     bar.set_postfix(loss=f"{loss:.3f}", refresh=False)
-                if checkpoint and (step % _STEPS_A_CHECKPOINT == 0 or step == steps):
-                    checkpoint.store(step, learning_rate, (weights, optimizer))
+                if stored and (step % _STEPS_PER_CHECKPOINT == 0 or step == steps):
+                    stored.store(step, learning_rate, (weights, optimizer))
                 bar.update()
         return _finish(student, weights)
 

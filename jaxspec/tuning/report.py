@@ -12,7 +12,7 @@ import numpy as np
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.protocols import HasMaxLength, implements
 
-WORTHWHILE = 1.05
+_LEAST_SPEEDUP = 1.05
 """The least speed-up that counts. A smaller one is within the noise of a short timing."""
 _LONGEST = 32
 
@@ -42,11 +42,9 @@ class Trial:
     @property
     def length(self) -> int | None:
         """The drafter's `length`, if it has one that tuning can vary."""
-        names = getattr(self.drafter, "__dataclass_fields__", ())
+        is_field = "length" in getattr(self.drafter, "__dataclass_fields__", ())
         depth = len(self.acceptance_by_depth)
-        return (
-            depth if "length" in names and getattr(self.drafter, "length", None) == depth else None
-        )
+        return depth if is_field and getattr(self.drafter, "length", None) == depth else None
 
     @property
     def tokens_per_second(self) -> float:
@@ -68,7 +66,7 @@ class TuningReport:
     def best(self) -> Trial:
         """The fastest trial, or plain decoding unless another beats it by 5%."""
         plain, fastest = self.trials[0], max(self.trials, key=lambda trial: trial.tokens_per_second)
-        return fastest if self._speedup(fastest) >= WORTHWHILE else plain
+        return fastest if self._speedup(fastest) >= _LEAST_SPEEDUP else plain
 
     @property
     def drafter(self) -> Drafter | None:
@@ -94,18 +92,18 @@ class TuningReport:
     def _advice(self) -> str:
         best = self.best
         if best.drafter is None:
-            return f"Use no drafter: none was {WORTHWHILE - 1:.0%} faster than plain decoding."
+            return f"Use no drafter: none was {_LEAST_SPEEDUP - 1:.0%} faster than plain decoding."
         length = f" with length {best.length}" if best.length else ""
         return f"Use {best.name}{length}: {self._speedup(best):.2f}x the speed of plain decoding."
 
 
 def next_length(trials: Sequence[Trial]) -> tuple[Trial, int] | None:
     """A trial to repeat at another length, and that length; None if none promises a real gain."""
-    to_beat = WORTHWHILE * TuningReport(tuple(trials)).best.tokens_per_second
+    to_beat = _LEAST_SPEEDUP * TuningReport(tuple(trials)).best.tokens_per_second
     choice = None
     for name in dict.fromkeys(trial.name for trial in trials):
         measured = {each.length: each for each in trials if each.name == name and each.length}
-        for length, speed in _speeds(trials[0], measured):
+        for length, speed in _forecast_speeds(trials[0], measured):
             if speed > to_beat:
                 to_beat, choice = speed, (measured[max(measured)], length)
     return choice
@@ -125,20 +123,18 @@ def tokens_per_round(acceptance_by_depth: Sequence[float], length: int) -> float
     return float(at_least.sum() / (exactly @ rounds))
 
 
-def _speeds(plain: Trial, measured: dict[int, Trial]) -> Iterator[tuple[int, float]]:
+def _forecast_speeds(plain: Trial, measured: dict[int, Trial]) -> Iterator[tuple[int, float]]:
     """Tokens a second at each other length, up to twice the longest that was measured."""
     if not measured:
         return
     seconds = {0: plain.round_seconds} | {k: each.round_seconds for k, each in measured.items()}
-    longest = max(seconds)
-    drafter = measured[longest].drafter
-    limit = drafter.max_length if implements(drafter, HasMaxLength) else _LONGEST
-    for length in range(1, min(2 * longest, max(longest, min(limit, _LONGEST))) + 1):
+    longest = max(measured)
+    trial = measured[longest]
+    limit = trial.drafter.max_length if implements(trial.drafter, HasMaxLength) else _LONGEST
+    last = max(longest, min(2 * longest, limit, _LONGEST))
+    for length in range(1, last + 1):
         if length not in measured:
-            yield (
-                length,
-                _forecast_tokens(measured[longest], length) / _forecast_seconds(seconds, length),
-            )
+            yield length, _forecast_tokens(trial, length) / _forecast_seconds(seconds, length)
 
 
 def _forecast_seconds(seconds: dict[int, float], length: int) -> float:

@@ -100,10 +100,10 @@ def tune(
             trials.append(measure(name, decoder, prefill, batches))
             bar.update()
         while len(trials) < most and (choice := next_length(trials)):
-            like, length = choice
-            assert is_dataclass(like.drafter)
-            decoder = replace(decoders[like.name], drafter=replace(like.drafter, length=length))
-            trials.append(measure(like.name, decoder, prefill, batches))
+            trial, length = choice
+            assert is_dataclass(trial.drafter)
+            decoder = replace(decoders[trial.name], drafter=replace(trial.drafter, length=length))
+            trials.append(measure(trial.name, decoder, prefill, batches))
             bar.update()
     return TuningReport(tuple(trials))
 

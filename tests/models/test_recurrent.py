@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.models.network.delta_rule import Tokens, absorb, run_chain, run_tree
+from jaxspec.models.network.delta_rule import DeltaInputs, absorb, run_chain, run_tree
 from jaxspec.testing import check_model
 from tests.models.tiny import DELTA_NET, extend, full_pass, tiny_hybrid, tiny_model
 
@@ -23,7 +23,7 @@ def random_tokens(count):
     # A few huge decays, after which differences of running totals would lose the small ones.
     decays = np.where(rng.random((1, count, 2, 3)) < 0.05, 1e5, rng.random((1, count, 2, 3)) / 5)
     parts = queries, keys, rng.normal(size=(1, count, 2, 3, 5)), -decays, rng.random(decays.shape)
-    return Tokens(*(part.astype(np.float32) for part in parts))
+    return DeltaInputs(*(part.astype(np.float32) for part in parts))
 
 
 def token_by_token(tokens, parents):
@@ -78,7 +78,7 @@ def test_a_tree_in_two_blocks_with_a_broken_node(split):
     @jax.jit
     def run(state, tokens, mask):
         first, second = (
-            Tokens(*x) for x in zip(*(jnp.split(x, [split], 1) for x in tokens), strict=True)
+            DeltaInputs(*x) for x in zip(*(jnp.split(x, [split], 1) for x in tokens), strict=True)
         )
         early, pending = run_tree(state, first, mask[None, :split, :split], None)
         late, _ = run_tree(state, second, mask[None, split:], pending)

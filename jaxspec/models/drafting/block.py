@@ -92,14 +92,14 @@ class BlockNetwork(DraftNetwork):
 
     def read(self, features: Sequence[Array], positions: Int[Array, "B M"]) -> list[PendingKV]:
         """Each layer's entries for the cache, from the target's features at `positions`."""
-        config, turn = self.config, rotation(self.config.attention, positions)
+        config, rotary = self.config, rotation(self.config.attention, positions)
         states = self.projection(jnp.concatenate(features, axis=-1))
         shape = *positions.shape, config.num_layers, 2, config.num_kv_heads, config.head_dim
         pairs = self.context(states, norm=self.context_norm.fused()).reshape(shape)
         entries = []
         for index, layer in enumerate(self.layers):
             keys, norm = pairs[:, :, index, 0], layer.attention and layer.attention.key_norm
-            keys, values = turn.apply(norm(keys) if norm else keys), pairs[:, :, index, 1]
+            keys, values = rotary.apply(norm(keys) if norm else keys), pairs[:, :, index, 1]
             entries.append(PendingKV(keys, values, positions if config.windows[index] else None))
         return entries
 
@@ -111,10 +111,11 @@ class BlockNetwork(DraftNetwork):
             pairs = [each.reshape(heads, -1, size, *each.shape[1:])[:, -2:] for each in parts]
             return jnp.stack(pairs).swapaxes(1, 2).reshape(-1, *parts[0].shape[1:])
 
-        own = [layer.attention.qkv for layer in self.layers if layer.attention]
-        self.context.weight[...] = rows([each.weight[...] for each in own])
+        projections = [layer.attention.qkv for layer in self.layers if layer.attention]
+        self.context.weight[...] = rows([each.weight[...] for each in projections])
         if self.context.bias is not None:
-            self.context.bias[...] = rows([each.bias[...] for each in own if each.bias is not None])
+            biases = [each.bias[...] for each in projections if each.bias is not None]
+            self.context.bias[...] = rows(biases)
 
     def blocks(
         self,

@@ -17,6 +17,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer import Layer
 from jaxspec.models.network.modules import Norm
 from jaxspec.models.network.rotary import Rotations
+from jaxspec.models.whole_pass import real_logits
 from jaxspec.ops.layers.linear import linear
 
 EMBEDDING = -1
@@ -74,7 +75,7 @@ class DraftVocabulary(nnx.Module):
     def logits(self, target: Model, hidden: Float[Array, "... D"]) -> Float[Array, "... U"]:
         """Float32 logits of the draft ids."""
         if self.head is None:
-            return target.head(hidden)[..., : target.vocab_size].astype(jnp.float32)
+            return real_logits(target, hidden)
         return linear(hidden, self.head[...], dtype=jnp.float32)
 
     def widen(self, logits: Float[Array, "... U"]) -> Float[Array, "... V"]:
@@ -151,8 +152,8 @@ class DraftNetwork(nnx.Module):
         """The layers from `start` on. Each has its own of `blocks`, which differ only in mask."""
         config, rotations, entries = self.config, Rotations(blocks[0].positions), []
         for index in range(start, len(self.layers)):
-            memory = cache.layer(index), blocks[index], pending[index] if pending else None
-            turns = rotations.of(config.attention, config.windows[index])
-            hidden, own, _ = self.layers[index].run(hidden, *memory, turns, None, None)
-            entries.append(own)
+            context = cache.layer(index), blocks[index], pending[index] if pending else None
+            rotation = rotations.of(config.attention, config.windows[index])
+            hidden, entry, _ = self.layers[index].run(hidden, *context, rotation, None, None)
+            entries.append(entry)
         return hidden, tuple(entries)

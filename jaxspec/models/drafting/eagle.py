@@ -86,7 +86,7 @@ class EagleNetwork(DraftNetwork):
         first, rotations = self.layers[0], Rotations(block.positions)
         assert first.attention and first.attention_norm and first.mlp and first.mlp_norm  # noqa: PT018
         normed = self.state_norm(states)
-        hidden, own, _ = first.attention(
+        hidden, entry, _ = first.attention(
             jnp.concatenate([first.attention_norm(self._embed(target, block.tokens)), normed], -1),
             None,
             normed if self.norm_before_residual else states,
@@ -96,10 +96,10 @@ class EagleNetwork(DraftNetwork):
             rotations.of(self.config.attention, self.config.windows[0]),
             None,
         )
-        assert own is not None
+        assert entry is not None
         hidden = first.mlp(hidden, first.mlp_norm.fused(), hidden)
         hidden, rest = self._run_layers(hidden, cache, [block] * len(self.layers), pending, start=1)
-        return self.norm(hidden) if self.norm_output else hidden, (own, *rest)
+        return self.norm(hidden) if self.norm_output else hidden, (entry, *rest)
 
     def logits(self, target: Model, states: Array) -> Array:
         """The logits of the token after each state, over the target's ids."""

@@ -61,7 +61,8 @@ class MedusaHeads(nnx.Module):
     ) -> None:
         self.profile, self.mlp_width = _profile_and_width(target, mlp_width)
         self.num_heads = static_int("num_heads", num_heads, 1, MAX_DEPTH)
-        self.heads = nnx.List(_residuals(self.num_heads, self.profile, self.mlp_width, rngs))
+        sizes = self.profile, self.mlp_width
+        self.heads = nnx.List([_Residual(*sizes, rngs) for _ in range(self.num_heads)])
         self.accuracy = nnx.Variable(jnp.zeros((self.num_heads, NUM_RANKS), jnp.float32))
 
     @standard_promotion
@@ -93,7 +94,8 @@ class RecurrentHead(nnx.Module):
     ) -> None:
         self.profile, self.mlp_width = _profile_and_width(target, mlp_width)
         self.num_layers = static_int("num_layers", num_layers, 1, 64)
-        self.layers = nnx.List(_residuals(self.num_layers, self.profile, self.mlp_width, rngs))
+        sizes = self.profile, self.mlp_width
+        self.layers = nnx.List([_Residual(*sizes, rngs) for _ in range(self.num_layers)])
 
     @standard_promotion
     def __call__(
@@ -113,12 +115,6 @@ def _profile_and_width(
     if mlp_width is None:
         return profile, min(profile.hidden_width, _WIDEST_DEFAULT)
     return profile, static_int("mlp_width", mlp_width, 1, MAX_WIDTH)
-
-
-def _residuals(
-    count: int, profile: TargetProfile, mlp_width: int, rngs: nnx.Rngs
-) -> list[_Residual]:
-    return [_Residual(profile, mlp_width, rngs) for _ in range(count)]
 
 
 def _normalised(vectors: Array) -> Array:

@@ -34,21 +34,6 @@ _CHOICES = {
     "norm_place": ("before", "after", "both"),
 }
 _ATTENTION = ("num_kv_heads", "head_dim", "rope_theta", "rope_scaling", "rope_magnitude")
-_FLAGS = (
-    "tied_head",
-    "gated_mlp",
-    "qkv_bias",
-    "attention_output_bias",
-    "mlp_bias",
-    "qk_norm",
-    "fixed_context",
-    "norm_offset",
-    "qk_norm_across_heads",
-    "value_norm",
-    "attention_gate",
-    "sink_logits",
-    "layer_scale",
-)
 
 
 @dataclass(frozen=True)
@@ -189,8 +174,8 @@ class TransformerConfig:
         defaults = {"num_kv_heads": self.num_heads, "head_dim": self.width // self.num_heads}
         fields |= {name: size for name, size in defaults.items() if fields[name] is None}
         fields |= {name: getattr(self.attention, name) for name in _ATTENTION}
-        for name in _FLAGS:
-            if not isinstance(fields[name], bool):
+        for name, kind in TransformerConfig.__annotations__.items():
+            if kind is bool and not isinstance(fields[name], bool):
                 raise TypeError(f"{name} must be true or false; got {fields[name]!r}")
         for name, choices in _CHOICES.items():
             if fields[name] not in choices:
@@ -243,9 +228,8 @@ class TransformerConfig:
         fields = vars(self)
         for name in ("mixers", "mlps"):
             parts = fields[name]
-            if not (
-                parts is None or (isinstance(parts, Sequence) and len(parts) == self.num_layers)
-            ):
+            fits = parts is None or (isinstance(parts, Sequence) and len(parts) == self.num_layers)
+            if not fits:
                 raise ValueError(
                     f"{name} must be None, or have an entry for each of the {self.num_layers} "
                     f"layers; got {parts!r:.200}"

@@ -12,7 +12,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block, DeltaChain
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.delta_rule import Tokens, Writes, absorb, run_chain, run_tree
+from jaxspec.models.network.delta_rule import DeltaInputs, Writes, absorb, run_chain, run_tree
 from jaxspec.models.network.layer_config import DeltaNetConfig
 from jaxspec.models.network.modules import Linear, Norm, random_matrix
 from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
@@ -38,11 +38,11 @@ class DeltaState:
     matrices: Float[Array, "B H G K V"]
 
     @staticmethod
-    def empty(own: DeltaNetConfig, rows: int, dtype: DTypeLike) -> "DeltaState":
-        heads = own.num_key_heads
+    def empty(sizes: DeltaNetConfig, rows: int, dtype: DTypeLike) -> "DeltaState":
+        heads = sizes.num_key_heads
         return DeltaState(
-            jnp.zeros((rows, own.conv_size - 1, heads, own.channels), dtype),
-            jnp.zeros((rows, heads, own.group_size, own.key_dim, own.value_dim), jnp.float32),
+            jnp.zeros((rows, sizes.conv_size - 1, heads, sizes.channels), dtype),
+            jnp.zeros((rows, heads, sizes.group_size, sizes.key_dim, sizes.value_dim), jnp.float32),
         )
 
     def commit(
@@ -64,16 +64,19 @@ class DeltaNet(nnx.Module):
     """
 
     def __init__(
-        self, own: DeltaNetConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+        self, sizes: DeltaNetConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        self.sizes, self.activation = own, config.activation
-        channels, values = own.num_key_heads * own.channels, own.num_value_heads * own.value_dim
-        rows = channels + values + 2 * own.num_value_heads
+        self.sizes, self.activation = sizes, config.activation
+        channels, values = (
+            sizes.num_key_heads * sizes.channels,
+            sizes.num_value_heads * sizes.value_dim,
+        )
+        rows = channels + values + 2 * sizes.num_value_heads
         self.inputs = Linear(config.width, rows, False, dtype, rngs)
-        self.convolution = random_matrix(channels, own.conv_size, dtype, rngs)
-        self.log_rate = nnx.Param(jnp.zeros(own.num_value_heads, dtype))
-        self.step_bias = nnx.Param(jnp.linspace(-7, -2, own.num_value_heads).astype(dtype))
-        self.norm = Norm(own.value_dim, config, dtype, plain=True)
+        self.convolution = random_matrix(channels, sizes.conv_size, dtype, rngs)
+        self.log_rate = nnx.Param(jnp.zeros(sizes.num_value_heads, dtype))
+        self.step_bias = nnx.Param(jnp.linspace(-7, -2, sizes.num_value_heads).astype(dtype))
+        self.norm = Norm(sizes.value_dim, config, dtype, plain=True)
         self.output = Linear(values, config.width, False, dtype, rngs)
 
     def __call__(
@@ -95,7 +98,7 @@ class DeltaNet(nnx.Module):
         )
         earlier = [state.channels] if pending is None else [state.channels, pending.channels]
         convolved = self._convolve(jnp.concatenate([*earlier, channels], axis=1), block)
-        tokens = self._tokens(convolved, strengths, steps)
+        tokens = self._rule_inputs(convolved, strengths, steps)
         if isinstance(block, DeltaChain):
             outputs, writes = run_chain(state.matrices, tokens)
         else:
@@ -122,14 +125,14 @@ class DeltaNet(nnx.Module):
         taps = self.convolution[...].T.reshape(size, *channels.shape[2:]).astype(jnp.float32)
         return ACTIVATIONS[self.activation]((inputs * taps).sum(axis=2))
 
-    def _tokens(self, convolved: Array, strengths: Array, steps: Array) -> Tokens:
+    def _rule_inputs(self, convolved: Array, strengths: Array, steps: Array) -> DeltaInputs:
         size = self.sizes.key_dim
         query, key, values = jnp.split(convolved, [size, 2 * size], axis=-1)
         log_rate, bias = (
             weight[...].astype(jnp.float32).reshape(steps.shape[2:])
             for weight in (self.log_rate, self.step_bias)
         )
-        return Tokens(
+        return DeltaInputs(
             _unit(query) * size**-0.5,
             _unit(key),
             values.reshape(*steps.shape, -1),

@@ -33,7 +33,7 @@ _CHUNK = 64
 _FEW_NODES = 8
 
 
-class Tokens(NamedTuple):
+class DeltaInputs(NamedTuple):
     """The inputs of the rule, for each node."""
 
     queries: Float[Array, "B N H K"]
@@ -55,7 +55,7 @@ class Writes:
 
 def run_tree(
     state: Float[Array, "B H G K V"],
-    tokens: Tokens,
+    tokens: DeltaInputs,
     mask: Bool[Array, "B N PN"],
     pending: Writes | None,
 ) -> tuple[Float[Array, "B N H G V"], Writes]:
@@ -89,7 +89,7 @@ def run_tree(
 
 
 def run_chain(
-    state: Float[Array, "B H G K V"], tokens: Tokens
+    state: Float[Array, "B H G K V"], tokens: DeltaInputs
 ) -> tuple[Float[Array, "B N H G V"], Writes]:
     """`run_tree` for one sequence a row, a chunk at a time, in memory linear in its length."""
     rows, length = tokens.keys.shape[:2]
@@ -103,7 +103,7 @@ def run_chain(
     def join(leaf: Array) -> Array:
         return leaf.swapaxes(0, 1).reshape(rows, -1, *leaf.shape[3:])[:, :length]
 
-    def run(state: Array, chunk: Tokens) -> tuple[Array, tuple[Array, Writes]]:
+    def run(state: Array, chunk: DeltaInputs) -> tuple[Array, tuple[Array, Writes]]:
         outputs, writes = run_tree(state, chunk, causal, None)
         return absorb(state, writes, jnp.full(rows, size)), (outputs, writes)
 

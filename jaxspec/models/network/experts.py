@@ -51,15 +51,17 @@ class Experts(nnx.Module):
     """Gated MLPs behind a router. As in `MLP`, the first rows alternate gate and value."""
 
     def __init__(
-        self, own: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+        self, settings: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        self.settings, self.activation = own, config.activation
-        count, width, bias = own.num_experts, config.width, config.mlp_bias
+        self.settings, self.activation = settings, config.activation
+        count, width, bias = settings.num_experts, config.width, config.mlp_bias
         self.router = Linear(width, count, bias, dtype, rngs)
-        self.up = StackedLinear((count, 2 * own.width, width), bias, dtype, rngs)
-        self.down = StackedLinear((count, width, own.width), bias, dtype, rngs)
-        self.shared = MLP(own.shared_width, config, dtype, rngs) if own.shared_width else None
-        is_gated = own.shared_width and not own.normed_branches
+        self.up = StackedLinear((count, 2 * settings.width, width), bias, dtype, rngs)
+        self.down = StackedLinear((count, width, settings.width), bias, dtype, rngs)
+        self.shared = (
+            MLP(settings.shared_width, config, dtype, rngs) if settings.shared_width else None
+        )
+        is_gated = settings.shared_width and not settings.normed_branches
         self.shared_gate = Linear(width, 1, False, dtype, rngs) if is_gated else None
 
     def __call__(self, hidden: Array, norm: Normalisation | None, residual: Array | None) -> Array:
@@ -83,9 +85,9 @@ class Experts(nnx.Module):
 
     def _routed(self, inputs: Array, shares: Array, chosen: Array) -> Array:
         rows, choices = inputs.reshape(-1, inputs.shape[-1]), chosen.reshape(-1, chosen.shape[-1])
-        outputs = run_chosen(
-            rows, choices, self.up.matrices(), self._activate, self.down.matrices()
-        )
+        is_few = choices.size <= _FEW_CHOICES * self.settings.num_experts
+        run = one_by_one if is_few and jax.default_backend() != "cpu" else in_tiles
+        outputs = run(rows, choices, self.up.matrices(), self._activate, self.down.matrices())
         return (shares[..., None] * outputs.reshape(*chosen.shape, -1)).sum(axis=-2)
 
     def _activate(self, inner: Array) -> Array:
@@ -101,13 +103,13 @@ class NormedExperts(Experts):
     """Gemma 4's experts: each has a gain, and the layer's norm serves only the shared MLP."""
 
     def __init__(
-        self, own: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+        self, settings: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
-        super().__init__(own, config, dtype, rngs)
+        super().__init__(settings, config, dtype, rngs)
         self.router_norm, self.input_norm, self.output_norm, self.shared_norm = (
             Norm(config.width, config, dtype) for _ in range(4)
         )
-        self.gains = nnx.Param(jnp.ones(own.num_experts, dtype))
+        self.gains = nnx.Param(jnp.ones(settings.num_experts, dtype))
 
     def _mixture(self, hidden: Array, norm: Normalisation | None) -> Array:
         assert self.shared is not None
@@ -118,23 +120,17 @@ class NormedExperts(Experts):
         return self.output_norm(routed.astype(hidden.dtype)) + self.shared_norm(shared)
 
 
-def run_chosen(
+def one_by_one(
     rows: Float[Array, "R D"],
     chosen: Int[Array, "R K"],
     up: Matrices,
     activate: Callable[[Array], Array],
     down: Matrices,
 ) -> Float[Array, "R K D"]:
-    """`down[e](activate(up[e](rows[r])))` for each `e` in `chosen[r]`, in float32."""
-    is_few = chosen.size <= _FEW_CHOICES * len(up.weight)
-    run = one_by_one if is_few and jax.default_backend() != "cpu" else in_tiles
-    return run(rows, chosen, up, activate, down)
+    """`down[e](activate(up[e](rows[r])))` for each `e` in `chosen[r]`, in float32.
 
-
-def one_by_one(
-    rows: Array, chosen: Array, up: Matrices, activate: Callable[[Array], Array], down: Matrices
-) -> Array:
-    """As sums and not as matrix products, so that XLA reads the chosen weights where they lie."""
+    It takes sums and not matrix products, so that XLA reads the chosen weights where they lie.
+    """
 
     def project(inputs: Array, matrices: Matrices) -> Array:
         weight, bias = jax.tree.map(lambda x: _take(x, chosen).astype(jnp.float32), matrices)
@@ -147,7 +143,7 @@ def one_by_one(
 def in_tiles(
     rows: Array, chosen: Array, up: Matrices, activate: Callable[[Array], Array], down: Matrices
 ) -> Array:
-    """Sorts the choices by expert into tiles of equal size, and runs one product a tile."""
+    """The result of `one_by_one`, from equal tiles of one expert's rows, with a product a tile."""
     choices, experts = chosen.ravel(), len(up.weight)
     size = min(len(rows), 2 * -(-len(choices) // experts), _LARGEST_TILE)
     places, owners = _lay_out(choices, experts, size)

@@ -14,7 +14,7 @@ from jaxspec.models.network.delta_net import DeltaNet
 from jaxspec.models.network.experts import Experts, NormedExperts
 from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
 from jaxspec.models.network.modules import MLP, Linear, Norm, random_matrix, rounded
-from jaxspec.models.network.self_attention import Attention, OwnKeys
+from jaxspec.models.network.self_attention import Attention, SharedKeys
 from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
@@ -29,10 +29,15 @@ class Layer(nnx.Module):
             return Norm(config.width, config, dtype) if is_there else None
 
         mixer, mlp, rest = config.mixer(index), config.mlp(index), (config, dtype, rngs)
-        self.attention = Attention(mixer, *rest) if isinstance(mixer, AttentionConfig) else None
-        self.delta_net = None if isinstance(mixer, AttentionConfig) else DeltaNet(mixer, *rest)
-        self.mlp = None if isinstance(mlp, ExpertsConfig) else MLP(mlp, *rest)
-        self.experts = _experts(mlp, *rest) if isinstance(mlp, ExpertsConfig) else None
+        if isinstance(mixer, AttentionConfig):
+            self.attention, self.delta_net = Attention(mixer, *rest), None
+        else:
+            self.attention, self.delta_net = None, DeltaNet(mixer, *rest)
+        if isinstance(mlp, ExpertsConfig):
+            kind = NormedExperts if mlp.normed_branches else Experts
+            self.mlp, self.experts = None, kind(mlp, *rest)
+        else:
+            self.mlp, self.experts = MLP(mlp, *rest), None
         self.attention_norm, self.attention_output_norm = norm("before"), norm("after")
         self.mlp_norm, self.mlp_output_norm = norm("before"), norm("after")
         self.input_gate = InputGate(*rest) if config.layer_input_width else None
@@ -46,20 +51,16 @@ class Layer(nnx.Module):
         block: Block,
         pending: PyTree,
         rotations: tuple[Rotation | None, Rotation | None],
-        borrowed: OwnKeys | None,
-        own_input: Array | None,
-    ) -> tuple[Array, PyTree, OwnKeys | None]:
+        borrowed: SharedKeys | None,
+        layer_input: Array | None,
+    ) -> tuple[Array, PyTree, SharedKeys | None]:
         """The new hidden states, what `commit` would store, and the keys for layers to borrow."""
-        inputs = (
-            *_sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm),
-            cache,
-            block,
-        )
+        inputs = _sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm)
         if self.attention is not None:
-            mixed, own, keys = self.attention(*inputs, pending, rotations, borrowed)
+            mixed, entry, keys = self.attention(*inputs, cache, block, pending, rotations, borrowed)
         else:
             assert self.delta_net is not None
-            (mixed, own), keys = self.delta_net(*inputs, pending), None
+            (mixed, entry), keys = self.delta_net(*inputs, cache, block, pending), None
         hidden = _sublayer_output(hidden, mixed, self.attention_output_norm)
 
         mlp = self.mlp or self.experts
@@ -67,17 +68,11 @@ class Layer(nnx.Module):
         output = mlp(*_sublayer_inputs(hidden, self.mlp_norm, self.mlp_output_norm))
         hidden = _sublayer_output(hidden, output, self.mlp_output_norm)
 
-        if self.input_gate is not None and own_input is not None:
-            hidden = self.input_gate(hidden, own_input)
+        if self.input_gate is not None and layer_input is not None:
+            hidden = self.input_gate(hidden, layer_input)
         if self.output_scale is not None:
             hidden = rounded(hidden * self.output_scale[...])
-        return hidden, own, keys
-
-
-def _experts(
-    own: ExpertsConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
-) -> Experts:
-    return (NormedExperts if own.normed_branches else Experts)(own, config, dtype, rngs)
+        return hidden, entry, keys
 
 
 def _sublayer_inputs(
@@ -92,7 +87,7 @@ def _sublayer_output(hidden: Array, output: Array, after: Norm | None) -> Array:
 
 
 class LayerInputs(nnx.Module):
-    """Makes all layers' inputs, half from a table and half from the first embedding."""
+    """Gemma 4's second embedding, a part for each layer: half a table, half the first embedding."""
 
     def __init__(self, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.size = config.layer_input_width
@@ -112,7 +107,7 @@ class LayerInputs(nnx.Module):
 
 
 class InputGate(nnx.Module):
-    """Adds a layer's own input to the residual stream, gated by that stream."""
+    """Adds a layer's part of `LayerInputs` to the residual stream, gated by that stream."""
 
     def __init__(self, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs) -> None:
         self.activation = config.activation
@@ -120,6 +115,6 @@ class InputGate(nnx.Module):
         self.output = Linear(config.layer_input_width, config.width, False, dtype, rngs)
         self.norm = Norm(config.width, config, dtype)
 
-    def __call__(self, hidden: Array, own_input: Array) -> Array:
-        gated = rounded(self.gate(hidden, activation=self.activation) * own_input)
+    def __call__(self, hidden: Array, layer_input: Array) -> Array:
+        gated = rounded(self.gate(hidden, activation=self.activation) * layer_input)
         return rounded(hidden + self.norm(self.output(gated)))

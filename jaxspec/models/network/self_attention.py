@@ -19,7 +19,7 @@ from jaxspec.ops.layers.operands import HeadSettings
 from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
-class OwnKeys(NamedTuple):
+class SharedKeys(NamedTuple):
     """A layer's keys and values, for the later layers that share them."""
 
     pairs: Array  # `[B, N, num_kv_heads, 2, head_dim]`: the keys and the values, not yet rotated.
@@ -35,19 +35,19 @@ class Attention(nnx.Module):
     """
 
     def __init__(
-        self, own: AttentionConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
+        self, mixer: AttentionConfig, config: TransformerConfig, dtype: DTypeLike, rngs: nnx.Rngs
     ) -> None:
         def norm(size: int) -> Norm | None:
             if not (config.qk_norm and size):
                 return None
-            return Norm(size if self.across_heads else own.head_dim, config, dtype)
+            return Norm(size if self.across_heads else mixer.head_dim, config, dtype)
 
-        self.num_kv_heads, self.head_dim = own.num_kv_heads, own.head_dim
-        self.scale = config.attention_scale or own.head_dim**-0.5
+        self.num_kv_heads, self.head_dim = mixer.num_kv_heads, mixer.head_dim
+        self.scale = config.attention_scale or mixer.head_dim**-0.5
         self.across_heads = config.qk_norm_across_heads
         self.value_eps = config.norm_eps if config.value_norm else None
-        queries = config.num_heads * own.head_dim
-        keys = own.num_kv_heads * own.head_dim if own.keys_from is None else 0
+        queries = config.num_heads * mixer.head_dim
+        keys = mixer.num_kv_heads * mixer.head_dim if mixer.keys_from is None else 0
         width, bias = config.width, config.qkv_bias
         self.qkv = Linear(width, queries + 2 * keys, bias, dtype, rngs)
         self.output = Linear(queries, width, config.attention_output_bias, dtype, rngs)
@@ -65,8 +65,8 @@ class Attention(nnx.Module):
         block: Block,
         pending: PendingKV | None,
         rotations: tuple[Rotation | None, Rotation | None],
-        borrowed: OwnKeys | None,
-    ) -> tuple[Array, PendingKV | None, OwnKeys]:
+        borrowed: SharedKeys | None,
+    ) -> tuple[Array, PendingKV | None, SharedKeys]:
         """`residual` plus the attention of the `norm` of `hidden`, and the nodes' keys."""
         nodes = hidden.shape[:2]
         groups = self.qkv(hidden, norm=norm).reshape(*nodes, self.num_kv_heads, -1, self.head_dim)
@@ -77,7 +77,7 @@ class Attention(nnx.Module):
             keys.key_norm,
             sink_logits=None if self.sink_logits is None else self.sink_logits[...],
         )
-        mixed, own = packed_attention(
+        mixed, entry = packed_attention(
             groups,
             cache,
             block,
@@ -89,29 +89,28 @@ class Attention(nnx.Module):
         mixed = mixed.reshape(*nodes, -1)
         if self.gate is not None:
             mixed *= rounded(jax.nn.sigmoid(self.gate(hidden, norm=norm)))
-        return self.output(mixed, residual=residual), None if borrowed else own, keys
+        return self.output(mixed, residual=residual), None if borrowed else entry, keys
 
-    def _prepare(self, groups: Array, borrowed: OwnKeys | None) -> tuple[Array, OwnKeys]:
+    def _prepare(self, groups: Array, borrowed: SharedKeys | None) -> tuple[Array, SharedKeys]:
         """Whole groups, with those norms applied that attention cannot take in."""
         if borrowed:
-            queries = self._unfused(self.query_norm, groups)
+            queries = self._norm_across_heads(self.query_norm, groups)
             return jnp.concatenate([queries, borrowed.pairs], axis=3), borrowed
         if self.across_heads or self.value_eps:
             queries, key, value = groups[..., :-2, :], groups[..., -2:-1, :], groups[..., -1:, :]
             if self.value_eps:
                 ones = jnp.ones(self.head_dim, value.dtype)
                 value = normalise(value, Normalisation(ones, eps=self.value_eps))
-            queries, key = (
-                self._unfused(self.query_norm, queries),
-                self._unfused(self.key_norm, key),
-            )
+            queries = self._norm_across_heads(self.query_norm, queries)
+            key = self._norm_across_heads(self.key_norm, key)
             groups = jnp.concatenate([queries, key, value], axis=3)
-        return groups, OwnKeys(groups[..., -2:, :], self._fused(self.key_norm))
+        return groups, SharedKeys(groups[..., -2:, :], self._fused(self.key_norm))
 
     def _fused(self, norm: Norm | None) -> Normalisation | None:
+        """`norm` for attention to apply, which it can only do head by head."""
         return None if norm is None or self.across_heads else norm.fused()
 
-    def _unfused(self, norm: Norm | None, heads: Array) -> Array:
+    def _norm_across_heads(self, norm: Norm | None, heads: Array) -> Array:
         if norm is None or not self.across_heads:
             return heads
         return norm(heads.reshape(*heads.shape[:2], -1)).reshape(heads.shape)

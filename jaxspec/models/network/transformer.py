@@ -145,22 +145,20 @@ class Transformer(nnx.Module):
         if self.position_embedding is not None:
             hidden += look_up(self.position_embedding[...], block.positions)
         rotations, windows = Rotations(block.positions), config.windows
-        states, entries, lent = [], [], {}
-        for index, (layer, held) in enumerate(
-            zip(self.layers, layer_caches(config, cache), strict=True)
-        ):
+        caches, states, entries, shared_keys = layer_caches(config, cache), [], [], {}
+        for index, (layer, layer_cache) in enumerate(zip(self.layers, caches, strict=True)):
             owner = key_owner(config, index)
-            hidden, own, lent[index] = layer.run(
+            hidden, entry, shared_keys[index] = layer.run(
                 hidden,
-                held,
+                layer_cache,
                 block,
                 None if pending is None else pending[owner],
                 rotations.of(config.mixer(index), windows[index]),
-                lent.get(owner),
+                shared_keys.get(owner),
                 None if inputs is None else inputs[:, :, index],
             )
             states.append(hidden)
-            entries.append(own)
+            entries.append(entry)
         return ModelOutput(self.norm(hidden), tuple(entries), tuple(states[i] for i in layers))
 
     @standard_promotion
