@@ -128,10 +128,11 @@ def read_text(
     if held_out is not None:
         rest = _cut("held_out", held_out, length, at_least=1)
         rest.frequencies("held_out", target.vocab_size)  # Raises at an id out of range.
+    fewest = 2 if rest is None else 1  # One passage to learn from, and one to hold out.
     if tokens is not None and prompts is None:
-        whole = _cut("tokens", tokens, length, at_least=1 + (rest is None))
+        whole = _cut("tokens", tokens, length, at_least=fewest)
     elif prompts is not None and tokens is None:
-        ids = _as_prompts(prompts, length)
+        ids = _as_prompts(prompts, length, at_least=fewest)
         chosen = np.sort(np.random.default_rng(seed).permutation(len(ids))[:most_answers])
         whole = write_answers(target, [ids[index] for index in chosen], length, seed, progress)
     else:
@@ -176,11 +177,12 @@ def _cut(name: str, tokens: TokenIds, length: int, at_least: int) -> Passages:
     return Passages(ids[: len(ids) - len(ids) % length].reshape(-1, length))
 
 
-def _as_prompts(prompts: Sequence[TokenIds], length: int) -> list[np.ndarray]:
+def _as_prompts(prompts: Sequence[TokenIds], length: int, at_least: int) -> list[np.ndarray]:
     if isinstance(prompts, str | bytes) or not isinstance(prompts, Sequence | np.ndarray):
         raise TypeError(f"prompts must be a list of lists of ids; got {type(prompts).__name__}")
-    if len(prompts) < 2:
-        raise ValueError(f"prompts must be at least 2, as one is held out; got {len(prompts)}")
+    if len(prompts) < at_least:
+        reason = ", as one is held out" if at_least > 1 else ""
+        raise ValueError(f"prompts must be at least {at_least}{reason}; got {len(prompts)}")
     ids = [_as_ids(f"prompts[{index}]", prompt) for index, prompt in enumerate(prompts)]
     sizes = np.array([len(prompt) for prompt in ids])
     require("each prompt's length", sizes, lambda n: n < length, f"under passage_length, {length}")

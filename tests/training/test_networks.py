@@ -11,7 +11,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.training.learner import objective_for, rollout_batch
-from jaxspec.training.passages import write_answers
+from jaxspec.training.passages import read_text, write_answers
 from jaxspec.training.trainer import Batch, Trainer, initial_state, with_weights
 from tests.compilations import compilations
 from tests.models.tiny import random_like, tiny_model
@@ -154,6 +154,11 @@ def test_the_target_writes_its_own_text():
     assert text.mask.astype(int).tolist() == [[0, 1, 1, 1, 0, 0], [0, 0, 1, 1, 1, 0]]
 
 
+def test_one_prompt_is_enough_if_other_text_is_held_out():
+    text = read_text(TARGET, None, [[0, 2]], TEXT, 6, 0, False)
+    assert (text.train.tokens[:, :2].tolist(), len(text.held_out)) == ([[0, 2]], len(TEXT) // 6)
+
+
 @each_kind
 def test_the_shipped_drafters_fit_the_shipped_target(kind):
     text = b"    def __init__(self, name):\n        self.name = name\n        return self.name"
@@ -175,6 +180,7 @@ def test_the_shipped_drafters_fit_the_shipped_target(kind):
         ({"tokens": TEXT, "mesh": "data"}, TypeError, "mesh must be a jax.sharding.Mesh"),
         ({"prompts": ["Why?", "How?"]}, TypeError, r"prompts\[0\] must be token ids"),
         ({"prompts": [[1]]}, ValueError, "at least 2, as one is held out"),
+        ({"prompts": [], "held_out": TEXT}, ValueError, "prompts must be at least 1; got 0"),
         ({"prompts": [[1], [2] * 16]}, ValueError, "under passage_length, 16; got 16 at index"),
     ],
 )
