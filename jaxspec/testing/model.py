@@ -165,11 +165,10 @@ class _Checker:
         if self.errors[check] <= self.allowed:
             return
         node, row = np.argwhere(self.allowed < by_node.T)[0]
-        rounding = (
-            f" Or it is rounding. {first_loose_sum(self.probe.model)}." if self.bitwise else ""
-        )
+        model = self.probe.model
+        rounding = f" Or it is rounding. {first_loose_sum(model)}." if self.bitwise else ""
         raise AssertionError(
-            f"{type(self.probe.model).__name__} fails the check of {check}: at row {row}, position "
+            f"{type(model).__name__} fails the check of {check}: at row {row}, position "
             f"{len(done.sequences[row][node]) - 1}, logits are off by {by_node[row, node]:.3g} of "
             f"their spread, and {self.allowed:g} is allowed. Likely cause: {_CAUSES[check]}."
             f"{rounding}"

@@ -180,7 +180,8 @@ def _distil(
         texts: The arguments `tokens`, `prompts` and `held_out`.
         given_draft: The model that the student started as, if its weights are not random.
     """
-    depth, draft = objective.depth, student if isinstance(student, Transformer) else None
+    depth = objective.depth
+    draft = student if isinstance(student, Transformer) else None
     length = passage_length(config, depth, target.context_length, draft and draft.context_length)
     num_train = max(1, min(config.max_tokens, config.steps * config.batch_tokens) // length)
     num_held_out = max(1, num_train // HELD_OUT_SHARE)

@@ -58,10 +58,9 @@ class Experts(nnx.Module):
         self.router = Linear(width, count, bias, dtype, rngs)
         self.up = StackedLinear((count, 2 * settings.width, width), bias, dtype, rngs)
         self.down = StackedLinear((count, width, settings.width), bias, dtype, rngs)
-        self.shared = (
-            MLP(settings.shared_width, config, dtype, rngs) if settings.shared_width else None
-        )
-        is_gated = settings.shared_width and not settings.normed_branches
+        shared_width = settings.shared_width
+        self.shared = MLP(shared_width, config, dtype, rngs) if shared_width else None
+        is_gated = shared_width and not settings.normed_branches
         self.shared_gate = Linear(width, 1, False, dtype, rngs) if is_gated else None
 
     def __call__(self, hidden: Array, norm: Normalisation | None, residual: Array | None) -> Array:
