@@ -9,9 +9,17 @@ from typing import NamedTuple, TypeVar
 
 import numpy as np
 
-from jaxspec.grammar.regex import ANY_TEXT, EMPTY, MAX_STATES, Characters, Graph, Regex, too_large
+from jaxspec.grammar.regex import (
+    ANY_TEXT,
+    EMPTY,
+    MAX_STATES,
+    Characters,
+    Graph,
+    Regex,
+    TooLargeError,
+)
 
-MAX_STEPS = 2**22
+MAX_STEPS = 2**23
 """The most work that determinizing may take, since a short regex can have billions of states."""
 
 _STEPS_A_NODE = 4  # What it costs to make a node of the NFA, in visits to one.
@@ -80,7 +88,7 @@ def as_graph(automaton: Automaton) -> Graph:
 def in_utf8(automaton: Automaton) -> Automaton:
     """The automaton over bytes. It has new states for the places inside a character."""
     size, starts = len(automaton.moves), automaton.starts.tolist()
-    banned = np.full(size, -1, np.int16)
+    banned = np.full(size, -1, np.int32)
     inner: dict[bytes, int] = {}  # The new states, by their moves on the 64 continuation bytes.
 
     def states_before(columns: list[np.ndarray]) -> np.ndarray:
@@ -112,7 +120,7 @@ def in_utf8(automaton: Automaton) -> Automaton:
     columns += [after(bits << 12, 1 << 12, range(0x800, 0x10000)) for bits in range(16)]
     columns += [after(bits << 18, 1 << 18, range(0x10000, _CODE_POINTS)) for bits in range(16)]
     table = np.pad(np.column_stack(columns), ((0, len(inner)), (0, 0)), constant_values=-1)
-    table[size:, 0x80:0xC0] = np.frombuffer(b"".join(inner), np.int16).reshape(-1, 64)
+    table[size:, 0x80:0xC0] = np.frombuffer(b"".join(inner), np.int32).reshape(-1, 64)
     firsts, kinds = distinct_rows(table.T)
     may_end = np.pad(automaton.may_end, (0, len(inner)))
     return Automaton(table[:, firsts], may_end, np.arange(256), kinds)
@@ -120,10 +128,18 @@ def in_utf8(automaton: Automaton) -> Automaton:
 
 def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each distinct row first stands, in order, and each row's place among those."""
-    table = np.ascontiguousarray(table)
-    rows = table.view((np.void, table[0].nbytes))[:, 0]
-    _, firsts, places = np.unique(rows, return_index=True, return_inverse=True)
+    _, firsts, places = np.unique(_as_bytes(table), return_index=True, return_inverse=True)
     return np.sort(firsts), firsts.argsort().argsort()[places]
+
+
+def predecessors(moves: np.ndarray) -> list[list[int]]:
+    """For each state, the states that have a move to it."""
+    sources: list[list[int]] = [[] for _ in moves]
+    targets = np.sort(moves, axis=1)
+    states, places = np.nonzero(np.diff(targets, prepend=np.int32(-1)))
+    for state, target in zip(states.tolist(), targets[states, places].tolist(), strict=True):
+        sources[target].append(state)
+    return sources
 
 
 class _Nfa:
@@ -212,7 +228,7 @@ class _Nfa:
     def _spend(self, steps: int) -> None:
         self.steps += steps
         if self.steps > MAX_STEPS:
-            raise too_large(f"{MAX_STEPS} steps to build")
+            raise TooLargeError(f"{MAX_STEPS} steps to build")
 
 
 def _product(one: Automaton, other: Automaton) -> Automaton:
@@ -250,7 +266,7 @@ def _explore(
                 states.append(target)
             for kind in kinds:
                 row[kind] = number
-        rows.append(np.array(row, np.int16))
+        rows.append(np.array(row, np.int32))
     return np.array(rows), states
 
 
@@ -261,19 +277,17 @@ def _minimized(automaton: Automaton) -> Automaton:
     the predecessors of the other parts are looked at again.
     """
     dead = len(automaton.moves)
-    moves = np.pad(automaton.moves, ((0, 1), (0, 0)), constant_values=-1).astype(np.int32)
+    moves = np.pad(automaton.moves, ((0, 1), (0, 0)), constant_values=-1)
     moves[moves < 0] = dead
-    sources: list[list[int]] = [[] for _ in moves]
-    for state, row in enumerate(moves):
-        for target in set(row.tolist()):
-            sources[target].append(state)
+    sources = predecessors(moves)
     block_of = np.append(automaton.may_end, False).astype(np.int32)
     blocks = [set(np.flatnonzero(block_of == number).tolist()) for number in (0, 1)]
     stale = list(range(dead + 1))
     while stale:
         splits = defaultdict(lambda: defaultdict(set))
-        for state, row in zip(stale, block_of[moves[stale]], strict=True):
-            splits[block_of[state]][row.tobytes()].add(state)
+        rows = _as_bytes(block_of[moves[stale]]).tolist()
+        for state, number, row in zip(stale, block_of[stale].tolist(), rows, strict=True):
+            splits[number][row].add(state)
         moved = []
         for number, parts in splits.items():
             blocks[number].difference_update(*parts.values())
@@ -290,7 +304,7 @@ def _minimized(automaton: Automaton) -> Automaton:
             moves=np.full_like(automaton.moves[:1], -1), may_end=np.zeros(1, bool)
         )
     firsts, places = distinct_rows(block_of[live, None])
-    numbers = np.full(dead + 1, -1, np.int16)
+    numbers = np.full(dead + 1, -1, np.int32)
     numbers[live] = places
     moves = numbers[moves[live[firsts]]]
     columns, kinds = distinct_rows(moves.T)
@@ -298,7 +312,12 @@ def _minimized(automaton: Automaton) -> Automaton:
     return Automaton(moves[:, columns], may_end, automaton.starts, kinds[automaton.kinds])
 
 
+def _as_bytes(table: np.ndarray) -> np.ndarray:
+    """Each row as one value."""
+    return np.ascontiguousarray(table).view((np.void, table[0].nbytes))[:, 0]
+
+
 def _checked(state: int) -> int:
     if state >= MAX_STATES:
-        raise too_large(f"{MAX_STATES} states")
+        raise TooLargeError(f"{MAX_STATES} states")
     return state

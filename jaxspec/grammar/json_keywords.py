@@ -1,5 +1,6 @@
 """The keywords of JSON Schema: which are supported, and how two schemas combine into one."""
 
+import enum
 import json
 import re
 
@@ -10,9 +11,11 @@ PATTERNS = "x-jaxspec-patterns"
 """A private keyword: patterns, as Pydantic reads them, for a string or for a number's text."""
 CONTENTS = "x-jaxspec-contents"
 """A private keyword: the schema of the JSON that a string holds, such as the key of an integer."""
+TIME_BOUNDS = "x-jaxspec-time-bounds"
+"""A private keyword: pairs of "gt", "ge", "lt" or "le" and a date or a time in ISO 8601."""
 
 BY_TYPE = {
-    "string": ("minLength", "maxLength", "pattern", "format", CONTENTS),
+    "string": ("minLength", "maxLength", "pattern", "format", CONTENTS, TIME_BOUNDS),
     "number": ("minimum", "exclusiveMinimum", "maximum", "exclusiveMaximum"),
     "array": ("items", "prefixItems", "minItems", "maxItems"),
     "object": (
@@ -34,6 +37,24 @@ _UNSUPPORTED = frozenset(
 _BY_LETTERS = {re.sub("[^a-z]", "", name.lower()): name for name in _SUPPORTED | _UNSUPPORTED}
 # In each pair, the meaning of one keyword depends on whether the other is in the same schema.
 _LINKED = ({"properties", "additionalProperties"}, {"prefixItems", "items"})
+
+
+class Coverage(enum.Enum):
+    """How many of a schema's valid values are allowed. Each level needs fewer states than the last.
+
+    Attributes:
+        FULL: All that the formats can count.
+        HIGH: No exponents of three digits, and no very long host names. A URI with a `maxLength`
+            is shorter, and has no user and no IPv6 address.
+        MEDIUM: Such a URI is shorter still.
+        LOW: Bans some ordinary values: exponents within bounds, unlisted properties beside listed
+            ones, and non-ASCII text beside a `maxLength` and a pattern that does not name it.
+    """
+
+    FULL = enum.auto()
+    HIGH = enum.auto()
+    MEDIUM = enum.auto()
+    LOW = enum.auto()
 
 
 def check_valid(schema: JsonValue) -> None:
@@ -76,6 +97,8 @@ def combined(one: JsonValue, other: JsonValue) -> JsonValue:
         elif name == "properties":
             shared = {key: {"allOf": [mine[key], theirs[key]]} for key in mine if key in theirs}
             both[name] = mine | theirs | shared
+        elif name in (PATTERNS, TIME_BOUNDS):
+            both[name] = mine + theirs
         elif name == "type":
             both[name] = sorted(types_of(one) & types_of(other))
         elif json.dumps(mine) != json.dumps(theirs):

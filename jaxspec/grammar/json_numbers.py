@@ -14,8 +14,9 @@ from decimal import Decimal
 
 from jaxspec.core.types import JsonObject
 from jaxspec.grammar.automaton import as_graph, complement, intersection
+from jaxspec.grammar.json_keywords import Coverage
 from jaxspec.grammar.patterns import pattern_regex
-from jaxspec.grammar.regex import ANY_TEXT, NOTHING, Graph, Regex, either, sequence
+from jaxspec.grammar.regex import ANY_TEXT, NOTHING, Regex, either, not_before, sequence
 
 _WHOLE = "(0|[1-9][0-9]*)"
 _FRACTION = rf"{_WHOLE}\.[0-9]+"
@@ -23,18 +24,19 @@ _MANTISSA = r"[1-9](\.[0-9]+)?"
 _UNBOUNDED = rf"{_WHOLE}(\.[0-9]+)?([eE][+-]?[0-9]{{1,2}})?"
 
 _ZERO, _INFINITY = Decimal(0), Decimal("inf")
-_LEAST_FLOAT, _GREATEST_FLOAT = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
-_LEAST_FRACTION = Decimal("1e-20")  # Below this, a number that must not be 0 needs an exponent.
+_ALL_FLOATS = Decimal(repr(math.ulp(0))), Decimal(repr(sys.float_info.max))
+_COMMON_FLOATS = Decimal("1e-99"), Decimal("1e99")
 
 
-def number_regex(schema: JsonObject, *, whole: bool) -> Regex:
+def number_regex(schema: JsonObject, coverage: Coverage = Coverage.FULL, *, whole: bool) -> Regex:
     """The numbers within `schema`'s bounds, or only the integers if `whole`."""
     lows = [(schema[x], x != "minimum") for x in ("minimum", "exclusiveMinimum") if x in schema]
     # An upper bound is a lower bound on the negated number.
     highs = [(-schema[x], x != "maximum") for x in ("maximum", "exclusiveMaximum") if x in schema]
     if any(bound != bound for bound, _ in lows + highs):
         raise ValueError("a number's bounds must not be NaN")
-    options, forms = [], [(_least_integer, _integers), (_least_float, _floats)]
+    floats = functools.partial(_floats, coverage=coverage)
+    options, forms = [], [(_least_integer, _integers), (_least_float, floats)]
     for least_above, spell in forms[:1] if whole else forms:
         low, negated_high = (
             max((least_above(*bound) for bound in bounds), default=-_INFINITY)
@@ -68,13 +70,18 @@ def _integers(low: Decimal, high: Decimal) -> Regex:
     return _between(_WHOLE, low, high)
 
 
-def _floats(low: Decimal, high: Decimal) -> Regex:
+def _floats(low: Decimal, high: Decimal, coverage: Coverage) -> Regex:
     """The unsigned numbers from `low` to `high` that have a fraction or an exponent."""
-    scientific = either(_scientific(max(low, _LEAST_FLOAT), min(high, _GREATEST_FLOAT)))
+    least, greatest = _ALL_FLOATS if coverage is Coverage.FULL else _COMMON_FLOATS
+    scientific = either(_scientific(max(low, least), min(high, greatest)))
+    # Below this, a number that must not be 0 needs an exponent.
+    least_fraction = Decimal("1e-9" if coverage is Coverage.LOW else "1e-20")
+    if coverage is Coverage.LOW and high > least_fraction:
+        scientific = NOTHING
     if low == 0 and high == _INFINITY:
         return either([scientific, pattern_regex(_UNBOUNDED)])
-    low = low and max(low, _LEAST_FRACTION)
-    high = _ZERO if 0 < high < _LEAST_FRACTION else high
+    low = low and max(low, least_fraction)
+    high = _ZERO if 0 < high < least_fraction else high
     return either([scientific, _between(_FRACTION, low, high)])
 
 
@@ -120,14 +127,10 @@ def _between(shape: str, low: Decimal, high: Decimal) -> Regex:
 def _at_least(bound: Decimal) -> Regex:
     """Of the unsigned numbers without an exponent, matches those that are at least `bound`."""
     digits = _digits(bound)
-    # Among whole parts of one length, the order is the alphabet's. Node i follows `digits[:i]`.
-    edges = [(index, sequence(digit), index + 1) for index, digit in enumerate(digits)]
-    greater = [(index, ((ord(x) + 1, ord("9")),)) for index, x in enumerate(digits) if x != "9"]
-    edges += [(index, label, len(digits)) for index, label in greater]
-    no_earlier = sequence(Graph(edges, [len(digits)]), ANY_TEXT)
     whole = pattern_regex(f"[0-9]{{{len(digits.partition('.')[0])}}}")
     longer = sequence(whole, pattern_regex("[0-9]"), ANY_TEXT)
-    return either([longer, as_graph(intersection(sequence(whole, ANY_TEXT), no_earlier))])
+    # Among whole parts of one length, the order is the alphabet's.
+    return either([longer, as_graph(intersection(sequence(whole, ANY_TEXT), not_before(digits)))])
 
 
 def _digits(number: Decimal) -> str:

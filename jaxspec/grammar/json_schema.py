@@ -3,8 +3,10 @@
 Every text that it matches is valid. A schema with a keyword that cannot be enforced is refused.
 """
 
+import contextlib
 import itertools
 import json
+import warnings
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from urllib.parse import unquote
@@ -16,6 +18,7 @@ from jaxspec.grammar.json_keywords import (
     BY_TYPE,
     CONTENTS,
     PATTERNS,
+    Coverage,
     check_valid,
     combined,
     keywords,
@@ -26,33 +29,51 @@ from jaxspec.grammar.json_strings import counts, string_other_than, string_regex
 from jaxspec.grammar.patterns import search_regex
 from jaxspec.grammar.regex import (
     EMPTY,
+    MAX_STATES,
     NOTHING,
     Graph,
     Regex,
+    TooLargeError,
     either,
     literal,
     separated,
     sequence,
-    too_large,
 )
+from jaxspec.grammar.token_automaton import Spellings, TokenAutomaton, token_automaton
 
 _MAX_PARTS = 2**12  # Of a schema, with each `$ref` written out.
+# Each row holds a copy of the table, so the rarest values are not worth a larger one than this.
+_FULL_STATES, _FULL_ENTRIES = 2**15, 2**23
 _RECURSIONS = 3  # How often a `$ref` may stand within itself.
 _FREE_DEPTH = 2  # How deeply arrays and objects nest where the schema allows anything.
 _COMMA = literal(", ")
-# Pydantic's `\w` has all of Unicode's letters, which would take 300 states a character. These
-# take 15: Latin, Greek, Cyrillic, kana, the common CJK ideographs and Hangul.
-_COMMON_LETTERS = r"\xc0-\u024f\u0386-\u03ce\u0400-\u045f\u3041-\u30ff\u4e00-\u9fff\uac00-\ud7a3"
 
 
 class _PlacedError(ValueError):
     """An error whose message needs no place in the schema added to it."""
 
 
-def schema_automaton(schema: object) -> Automaton:
+def json_automaton(schema: object, spellings: Spellings) -> TokenAutomaton:
+    """The automaton over tokens of the argument `schema`, with the most `Coverage` that fits."""
+    for coverage in (Coverage.FULL, Coverage.HIGH, Coverage.MEDIUM):
+        with contextlib.suppress(TooLargeError):
+            automaton = token_automaton(schema_automaton(schema, coverage), spellings)
+            if coverage is not Coverage.FULL or automaton.moves.size <= _FULL_ENTRIES:
+                return automaton
+    automaton = token_automaton(schema_automaton(schema, Coverage.LOW), spellings)
+    warnings.warn(
+        "the schema is so large that some valid values are banned: exponents in bounded numbers, "
+        "unlisted properties, and non-ASCII text beside both a pattern and a maxLength. Lower its "
+        "maxItems or maxLength to allow them",
+        stacklevel=3,
+    )
+    return automaton
+
+
+def schema_automaton(schema: object, coverage: Coverage = Coverage.FULL) -> Automaton:
     """Matches only JSON that is valid under the argument `schema`."""
     root = _as_schema(schema)
-    automaton = determinize(_Place(root, {"#": root}, itertools.count()).value(root))
+    automaton = determinize(_Place(root, coverage, {"#": root}, itertools.count()).value(root))
     if not automaton.may_end.any():
         raise ValueError("schema must allow some value of finite depth; got one that allows none")
     return automaton
@@ -85,6 +106,7 @@ class _Place:
 
     Attributes:
         root: The whole schema.
+        coverage: How many of the valid values are allowed.
         targets: What each `$ref` points to, filled as they are met.
         visits: Counts the parts that have been translated.
         path: This place as a JSON pointer, for errors.
@@ -93,6 +115,7 @@ class _Place:
     """
 
     root: JsonValue
+    coverage: Coverage
     targets: JsonObject
     visits: Iterator[int]
     path: str = "#"
@@ -101,11 +124,11 @@ class _Place:
 
     def value(self, schema: JsonValue, *steps: str | int) -> Regex:
         if next(self.visits) > _MAX_PARTS:
-            raise _PlacedError(*too_large(f"{_MAX_PARTS} parts, with each $ref written out").args)
+            raise _PlacedError(TooLargeError(f"{_MAX_PARTS} parts, with each $ref written out"))
         place = replace(self, path="/".join(map(str, (self.path, *steps))))
         try:
             return place._value(schema)
-        except _PlacedError:
+        except (_PlacedError, TooLargeError):
             raise
         except ValueError as error:
             raise _PlacedError(f"schema, at {place.path:.200}: {error}") from None
@@ -209,13 +232,13 @@ class _Place:
 
     def _typed(self, name: str, schema: JsonObject) -> Regex:
         inner = self if schema else replace(self, free_depth=self.free_depth - 1)
-        limits = [search_regex(each, _COMMON_LETTERS) for each in schema.get(PATTERNS, [])]
         match name:
             case "string":
                 contents = [self.value(schema[CONTENTS])] if CONTENTS in schema else []
-                return string_regex(schema, *limits, *contents)
+                return string_regex(schema, self.coverage, *contents)
             case "integer" | "number":
-                numbers = number_regex(schema, whole=name == "integer")
+                numbers = number_regex(schema, self.coverage, whole=name == "integer")
+                limits = [*map(search_regex, schema.get(PATTERNS, []))]
                 return as_graph(intersection(numbers, *limits)) if limits else numbers
             case "array":
                 return sequence("[", inner._items(schema), "]")
@@ -232,6 +255,13 @@ class _Place:
         firsts = [self.value(each, "prefixItems", index) for index, each in prefix]
         # A tuple gets more items only if the schema describes or needs them.
         other = self.value(schema.get("items", not firsts or least > len(firsts)), "items")
+        if (copies := (least if most is None else most) - len(firsts)) > 1:
+            # The item is minimized once, and an array that cannot fit is refused at once.
+            item = determinize(other)
+            room = _FULL_STATES if self.coverage is Coverage.FULL else MAX_STATES
+            if copies * len(item.moves) > room:
+                raise TooLargeError(f"{room} states")
+            other = as_graph(item)
         return separated(firsts, other, least, most, _COMMA)
 
     def _mapping(self, schema: JsonObject) -> Regex:
@@ -258,7 +288,8 @@ class _Place:
             (sequence(_dumps(name), ": ", self.value(each, "properties", name)), name in required)
             for name, each in properties.items()
         ]
-        if schema.get("additionalProperties", not named) is not False:
+        is_open = schema.get("additionalProperties", not named) is not False
+        if is_open and self.coverage is not Coverage.LOW:
             value = self.value(unnamed, "additionalProperties")
             other = sequence(string_other_than([*properties]), ": ", value)
             room = None if most is None else most - len(properties)

@@ -36,7 +36,7 @@ def pattern_regex(pattern: str | re.Pattern[str]) -> Regex:
     return _translate(pattern, EMPTY, None)
 
 
-def search_regex(pattern: str, unicode_letters: str = "") -> Regex:
+def search_regex(pattern: str, unicode_letters: str = "", around: Regex = ANY_TEXT) -> Regex:
     """Matches the strings in which `pattern` is found, as a schema's `pattern` asks.
 
     Validators disagree on whether `\\w`, `\\d` and `\\s` are ASCII or Unicode, so a class holds
@@ -45,8 +45,9 @@ def search_regex(pattern: str, unicode_letters: str = "") -> Regex:
     Args:
         pattern: In Python's syntax.
         unicode_letters: Ranges, as between a class's brackets, in which Unicode alone decides.
+        around: What may stand before and after the match, where no anchor forbids it.
     """
-    return _translate(pattern, ANY_TEXT, unicode_letters)
+    return _translate(pattern, around, unicode_letters)
 
 
 def _translate(pattern: str | re.Pattern[str], around: Regex, letters: str | None) -> Regex:

@@ -7,16 +7,35 @@ Pydantic's schema for `FileUrl` is any URI, for `NaiveDatetime` one with an offs
 import datetime
 import re
 
+from pydantic import ByteSize, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import core_schema
 
 from jaxspec.core.types import JsonObject, JsonValue
-from jaxspec.grammar.json_keywords import CONTENTS, PATTERNS
+from jaxspec.grammar.json_formats import offset_pattern
+from jaxspec.grammar.json_keywords import CONTENTS, PATTERNS, TIME_BOUNDS
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
 # In a domain, two hyphens after two characters mean Punycode, which `EmailStr` would decode.
 _NOT_PUNYCODE = r"([^.]{1,3}|[^.]{2}([^.-][^.]|-[^.-])[^.]*)"
+_BYTE_SIZE = rf"(?ai)^[0-9]{{1,20}}(\.[0-9]+)?( ?({'|'.join(ByteSize.byte_sizes)}))?$"
+_COMPLEX = r"^-?[0-9]+(\.[0-9]+)?(j|[+-][0-9]+(\.[0-9]+)?j)?$"
+_COUNT = "[0-9]{1,6}"
+# A duration has its units in order, and ends with one.
+_DURATION = [
+    rf"^-?P({_COUNT}Y)?({_COUNT}M)?({_COUNT}W)?({_COUNT}D)?"
+    rf"(T({_COUNT}H)?({_COUNT}M)?({_COUNT}(\.{_COUNT})?S)?)?$",
+    "[YMWDHS]$",
+]
+# What stands in for the formats that only Pydantic has.
+_FORMATS: JsonObject = {
+    "password": {},
+    "path": {},
+    "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
+    **{f"uuid{n}": {"format": "uuid", PATTERNS: [f"^.{{14}}{n}.{{4}}[89abAB]"]} for n in range(9)},
+}
+_TIME_TYPES = {"date": datetime.date, "datetime": datetime.datetime, "time": datetime.time}
 
 
 class FieldTypeSchemas(GenerateJsonSchema):
@@ -28,25 +47,69 @@ class FieldTypeSchemas(GenerateJsonSchema):
         return "validation"
 
     def generate_inner(self, schema: JsonValue) -> JsonObject:
+        # Limits that follow a validator are not in the schema inside it, but in its metadata.
+        inner, late = schema, {}
+        while inner["type"].startswith(("function-", "nullable")) and "schema" in inner:
+            late |= inner.get("metadata", {}).get("pydantic_js_updates", {})
+            inner = inner["schema"]
+        if late.keys() & {*_BOUNDS, "max_digits", "decimal_places"}:
+            return self._with_late_limits(inner, late)
         result = super().generate_inner(schema)
-        # After a validator, Pydantic leaves a number's bounds under its own names.
-        for name, keyword in _BOUNDS.items():
-            if isinstance(result.get(name), int | float):
-                result[keyword] = result.pop(name)
+        if kind := _TIME_TYPES.get(schema["type"]):
+            result[TIME_BOUNDS] = _time_bounds(kind, schema)
+        if "anyOf" in result:  # The length of a union is that of its lists too.
+            result |= {
+                f"{x}Items": late[f"{x}Length"] for x in ("min", "max") if f"{x}Length" in late
+            }
+        if keys := schema.get("keys_schema"):
+            result |= self._property_names(self.generate_inner(keys))
+        if result.get("format") in _FORMATS:
+            result |= _FORMATS[result.pop("format")]
         if result.get("format") == "email":
             result.setdefault(PATTERNS, [rf"^[^@]*@({_NOT_PUNYCODE}\.)+{_NOT_PUNYCODE}$"])
         return result
+
+    def _with_late_limits(self, schema: JsonValue, limits: JsonObject) -> JsonObject:
+        bounds = {name: limits[name] for name in _BOUNDS if name in limits}
+        if schema["type"] in (
+            "datetime",
+            "time",
+        ):  # Python compares no naive time with an aware one.
+            bound = TypeAdapter(_TIME_TYPES[schema["type"]]).validate_python(
+                next(iter(bounds.values()))
+            )
+            schema = {"tz_constraint": "aware" if bound.tzinfo else "naive"} | schema
+        if schema["type"] in ("decimal", "timedelta", *_TIME_TYPES):
+            return self.generate_inner(schema | limits)
+        # The type rules out a number in a string, such as a `ByteSize` of "1 MB".
+        numbers = {_BOUNDS[x]: y if isinstance(y, int) else float(y) for x, y in bounds.items()}
+        return {"type": "number", "allOf": [self.generate_inner(schema)]} | numbers
 
     def str_schema(self, schema: core_schema.StringSchema) -> JsonObject:
         result, patterns = super().str_schema(schema), []
         if "pattern" in result:
             flags = getattr(schema.get("pattern"), "flags", 0)
             letters = "".join(letter for letter, flag in _FLAGS.items() if flags & flag)
-            patterns.append(f"(?{letters})" * bool(letters) + result.pop("pattern"))
+            pattern = f"(?{letters})" * bool(letters) + result.pop("pattern")
+            patterns.append(_BYTE_SIZE if pattern == ByteSize.byte_string_pattern else pattern)
         strips = schema.get("strip_whitespace", self._config.str_strip_whitespace)
         if strips and (patterns or result.get("minLength")):  # Those apply after the stripping.
             patterns.append(r"(?s)^(\S(.*\S)?)?$")
         return result | {PATTERNS: patterns} if patterns else result
+
+    def chain_schema(self, schema: core_schema.ChainSchema) -> JsonObject:
+        """A pattern that follows a validator is a step of its own."""
+        steps = [each.get("schema", each) for each in schema["steps"][1:]]
+        patterns = [{PATTERNS: self.str_schema(x)[PATTERNS]} for x in steps if "pattern" in x]
+        return {"allOf": [super().chain_schema(schema), *patterns]}
+
+    def complex_schema(self, schema: core_schema.ComplexSchema) -> JsonObject:
+        return {"type": "string", PATTERNS: [_COMPLEX]}
+
+    def timedelta_schema(self, schema: core_schema.TimedeltaSchema) -> JsonObject:
+        if schema.keys() & _BOUNDS:
+            raise ValueError("bounds on a timedelta cannot be enforced; use a number of seconds")
+        return {"type": "string", PATTERNS: _DURATION}
 
     def url_schema(self, schema: core_schema.UrlSchema) -> JsonObject:
         schemes = schema.get("allowed_schemes")
@@ -57,16 +120,11 @@ class FieldTypeSchemas(GenerateJsonSchema):
             start += "//[^/]"
         return super().url_schema(schema) | {PATTERNS: [start]}
 
-    def date_schema(self, schema: core_schema.DateSchema) -> JsonObject:
-        return {"type": "string", "format": "date", PATTERNS: _date_patterns(schema, 0)}
-
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonObject:
-        # Near a bound, the offsets decide whether a time is beyond it, and each can be a day.
-        patterns = _date_patterns(schema, 2)
-        return _with_offsets("date-time", schema.get("tz_constraint"), patterns)
+        return _with_offsets("date-time", schema.get("tz_constraint"))
 
     def time_schema(self, schema: core_schema.TimeSchema) -> JsonObject:
-        return _with_offsets("time", schema.get("tz_constraint"), [])
+        return _with_offsets("time", schema.get("tz_constraint"))
 
     def decimal_schema(self, schema: core_schema.DecimalSchema) -> JsonObject:
         digits, places, patterns = schema.get("max_digits"), schema.get("decimal_places"), []
@@ -86,12 +144,8 @@ class FieldTypeSchemas(GenerateJsonSchema):
     def json_schema(self, schema: core_schema.JsonSchema) -> JsonObject:
         return {"type": "string", CONTENTS: super().json_schema(schema)["contentSchema"]}
 
-    def dict_schema(self, schema: core_schema.DictSchema) -> JsonObject:
-        keys = self.generate_inner(schema["keys_schema"]) if "keys_schema" in schema else {}
-        is_free = keys in ({}, {"type": "string"})
-        return super().dict_schema(schema) | (
-            {} if is_free else {"propertyNames": self._as_key(keys)}
-        )
+    def _property_names(self, keys: JsonObject) -> JsonObject:
+        return {} if keys in ({}, {"type": "string"}) else {"propertyNames": self._as_key(keys)}
 
     def _as_key(self, schema: JsonObject) -> JsonObject:
         """The schema of the strings that are read as a key of this `schema`."""
@@ -103,36 +157,19 @@ class FieldTypeSchemas(GenerateJsonSchema):
         return {CONTENTS: schema} if is_quoted else schema
 
 
-def _with_offsets(name: str, tz_constraint: object, patterns: list[str]) -> JsonObject:
+def _with_offsets(name: str, tz_constraint: object) -> JsonObject:
     """A time with an offset, without one, or either. A number asks for that offset, in seconds."""
-    aware, naive = (
-        {"type": "string", "format": x, PATTERNS: patterns} for x in (name, f"{name}-local")
-    )
+    aware, naive = ({"type": "string", "format": x} for x in (name, f"{name}-local"))
     if isinstance(tz_constraint, int):
-        hours, minutes = divmod(abs(tz_constraint) // 60, 60)
-        offset = f"[{'-' if tz_constraint < 0 else '+'}]{hours:02}:{minutes:02}"
-        return aware | {PATTERNS: [*patterns, f"({offset}{'|Z' * (tz_constraint == 0)})$"]}
+        return aware | {PATTERNS: [offset_pattern(datetime.timedelta(seconds=tz_constraint)) + "$"]}
     return {"aware": aware, "naive": naive}.get(str(tz_constraint), {"anyOf": [aware, naive]})
 
 
-def _date_patterns(schema: JsonValue, slack: int) -> list[str]:
-    """A pattern for each bound on a date, moved `slack` days outwards."""
-    bounds = [
-        (name, datetime.date.fromisoformat(str(schema[name])[:10]))
-        for name in _BOUNDS
-        if name in schema
-    ]
+def _time_bounds(kind: type, schema: JsonValue) -> list[tuple[str, str]]:
+    """The bounds in Pydantic's `schema` for a date or a time. The past ends now."""
+    bounds = [(x, TypeAdapter(kind).validate_python(schema[x])) for x in _BOUNDS if x in schema]
     if "now_op" in schema:
-        bounds.append(("lt" if schema["now_op"] == "past" else "gt", datetime.date.today()))
-    patterns = []
-    for name, bound in bounds:
-        is_lower = name in ("gt", "ge")
-        day = bound.toordinal() + (-slack if is_lower else slack)
-        date = str(datetime.date.fromordinal(min(max(day, 1), datetime.date.max.toordinal())))
-        # A date is beyond the bound if the first digit in which they differ is.
-        options = [date] if slack or name in ("ge", "le") else []
-        for index, own in enumerate(date):
-            digits = (x for x in "0123456789" if (x > own if is_lower else x < own))
-            options += [date[:index] + digit for digit in digits]
-        patterns.append(f"^({'|'.join(options)})")
-    return patterns
+        now = datetime.datetime.now().astimezone()
+        relation = "lt" if schema["now_op"] == "past" else "gt"
+        bounds.append((relation, now.date() if kind is datetime.date else now))
+    return [(relation, bound.isoformat()) for relation, bound in bounds]

@@ -5,8 +5,8 @@ from collections.abc import Collection, Iterable, Sequence
 from dataclasses import dataclass
 from typing import TypeAlias
 
-MAX_STATES = 2**15 - 1
-"""The most states of any automaton, so that a state fits in 16 bits."""
+MAX_STATES = 2**16 - 1
+"""The most states of any automaton, so that they and -1 fit in 16 bits."""
 
 Characters: TypeAlias = tuple[tuple[int, int], ...]
 """Ranges of code points, each with both of its ends. As a regex, any one of them."""
@@ -62,7 +62,7 @@ def separated(
     """From `least` to `most` items with `separator` between them: `firsts`, then `other` ones."""
     count = max(least, len(firsts) + 1) if most is None else most
     if count > MAX_STATES:
-        raise too_large(f"{MAX_STATES} states")
+        raise TooLargeError(f"{MAX_STATES} states")
     # Item i leads from node 2i + 1 to node 2i + 2. Without `most`, the last one repeats.
     items = [*firsts, *[other] * count][:count]
     edges = [(2 * index, separator if index else EMPTY, 2 * index + 1) for index in range(count)]
@@ -72,10 +72,21 @@ def separated(
     return Graph(edges, range(2 * least, 2 * count + 1, 2))
 
 
-def too_large(excess: str) -> ValueError:
-    """The error for a constraint that needs more than `excess`."""
-    return ValueError(
-        f"the constraint is too large: it needs more than {excess}. Lower or drop its bounds on "
-        r"lengths, such as maxLength or {n,m}, and write [A-Za-z0-9_] for \w, which is all of "
-        "Unicode's letters"
-    )
+def not_before(text: str) -> Regex:
+    """Matches what begins with `text`, or has a greater digit where it first differs from it."""
+    edges = [(index, literal(each), index + 1) for index, each in enumerate(text)]
+    for index, each in enumerate(text):
+        if "0" <= each < "9":
+            edges.append((index, ((ord(each) + 1, ord("9")),), len(text)))
+    return sequence(Graph(edges, [len(text)]), ANY_TEXT)
+
+
+class TooLargeError(ValueError):
+    """A constraint is too large. The argument is the limit that it passes."""
+
+    def __str__(self) -> str:
+        return (
+            f"the constraint is too large: it needs more than {self.args[0]}. Lower or drop its "
+            r"bounds, such as maxLength, maxItems or {n,m}, and write [A-Za-z0-9_] for \w, which "
+            "is all of Unicode's letters"
+        )

@@ -6,11 +6,11 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxspec.grammar.automaton import Automaton, determinize, distinct_rows, in_utf8
-from jaxspec.grammar.regex import Regex, too_large
+from jaxspec.grammar.automaton import Automaton, determinize, distinct_rows, in_utf8, predecessors
+from jaxspec.grammar.regex import Regex, TooLargeError
 from jaxspec.text.tokenizer import ByteTokenizer, PretrainedTokenizer
 
-MAX_ENTRIES = 2**23
+MAX_ENTRIES = 2**25
 """The most entries in the table of states by classes of tokens, of which each row holds a copy."""
 
 BANNED, END = 0, 1
@@ -96,13 +96,13 @@ def token_automaton(regex: Regex | Automaton, spellings: Spellings) -> TokenAuto
     if not live[0]:
         raise ValueError("the tokenizer cannot spell any text that the constraint allows")
     effects = np.where(live[effects], effects, -1)
-    banned = np.full(len(automaton.moves), -1, np.int16)
+    banned = np.full(len(automaton.moves), -1, np.int32)
     effects = np.vstack([banned, effects])
     firsts, places = distinct_rows(effects)
-    end = np.where(automaton.may_end, np.arange(len(banned), dtype=np.int16), banned)
+    end = np.where(automaton.may_end, np.arange(len(banned), dtype=np.int32), banned)
     moves = np.insert(effects[firsts], END, end, axis=0).T
     if moves.size > MAX_ENTRIES or moves.shape[1] > np.iinfo(np.int16).max:
-        raise too_large(_TOO_MANY_ENTRIES)
+        raise TooLargeError(_TOO_MANY_ENTRIES)
     classes = (places + (places >= END))[1 + of_token].astype(np.int16)
     must_end = automaton.may_end & (effects[firsts] < 0).all(axis=0)
     forced = np.where(must_end, MUST_END, _forced_tokens(automaton, spellings))
@@ -117,16 +117,16 @@ def _effects(automaton: Automaton, spellings: Spellings) -> tuple[np.ndarray, np
     """
     size, num_kinds = automaton.moves.shape
     after = np.ascontiguousarray(np.pad(automaton.moves, ((0, 1), (0, 0)), constant_values=-1).T)
-    known = [np.full(size, -1, np.int16).tobytes(), np.arange(size, dtype=np.int16).tobytes()]
+    known = [np.full(size, -1, np.int32).tobytes(), np.arange(size, dtype=np.int32).tobytes()]
     numbers = {effect: index for index, effect in enumerate(known)}
 
     def extended(pair: int) -> int:
         before, kind = divmod(pair, num_kinds)
-        effect = after[kind].take(np.frombuffer(known[before], np.int16)).tobytes()
+        effect = after[kind].take(np.frombuffer(known[before], np.int32)).tobytes()
         if numbers.setdefault(effect, len(known)) == len(known):
             known.append(effect)
-            if len(known) * size > 4 * MAX_ENTRIES:  # Most prefixes are tokens too.
-                raise too_large(_TOO_MANY_ENTRIES)
+            if len(known) * size > 2 * MAX_ENTRIES:  # Most prefixes are tokens too.
+                raise TooLargeError(_TOO_MANY_ENTRIES)
         return numbers[effect]
 
     of_token = np.where(spellings.lengths > 0, 1, 0)
@@ -136,15 +136,12 @@ def _effects(automaton: Automaton, spellings: Spellings) -> tuple[np.ndarray, np
         kinds = automaton.kinds[spellings.text[spellings.starts[reading] + offset]]
         pairs, places = np.unique(of_token[reading] * num_kinds + kinds, return_inverse=True)
         of_token[reading] = np.array([*map(extended, pairs.tolist())], int)[places]
-    return np.frombuffer(b"".join(known), np.int16).reshape(-1, size), of_token
+    return np.frombuffer(b"".join(known), np.int32).reshape(-1, size), of_token
 
 
 def _can_finish(effects: np.ndarray, may_end: np.ndarray) -> np.ndarray:
     """From which states tokens lead to an end. A vocabulary may lack some bytes."""
-    sources: list[list[int]] = [[] for _ in may_end]
-    for state, targets in enumerate(effects.T):
-        for target in np.unique(targets[targets >= 0]).tolist():
-            sources[target].append(state)
+    sources = predecessors(np.ascontiguousarray(effects.T))
     live, waiting = may_end.copy(), np.flatnonzero(may_end).tolist()
     while waiting:
         found = [state for state in sources[waiting.pop()] if not live[state]]

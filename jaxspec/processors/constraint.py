@@ -20,15 +20,13 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
-from jaxspec.grammar.automaton import Automaton
-from jaxspec.grammar.json_schema import schema_automaton
+from jaxspec.grammar.json_schema import json_automaton
 from jaxspec.grammar.patterns import pattern_regex
-from jaxspec.grammar.regex import Regex, either, literal
+from jaxspec.grammar.regex import either, literal
 from jaxspec.grammar.token_automaton import (
     BANNED,
     END,
     MUST_END,
-    Spellings,
     TokenAutomaton,
     TokenBytes,
     as_spellings,
@@ -60,7 +58,8 @@ class _ConstraintState(IdTables):
     def after(self, states: Int[Array, "B ..."], classes: Int[Array, "B ..."]) -> Array:
         """The state that a token of each class leads to, or -1 where it is banned."""
         width = jnp.expand_dims(self.num_classes, range(1, states.ndim))
-        return _from_the_end(self.moves, states * width + classes)
+        moves = _from_the_end(self.moves, states * width + classes)
+        return jnp.where(moves < -1, moves + 2**16, moves)  # States from 2**15 on wrap in int16.
 
     def step(self, states: Int[Array, "B ..."], tokens: Int[Array, "B ..."]) -> Array:
         """The state that each token leads to, or -1 where it is banned or below 0."""
@@ -128,14 +127,14 @@ class Constraint:
         """
         spellings = as_spellings(tokenizer)
         with _refusing_depth("schema"):
-            return _built(schema_automaton(schema), spellings)
+            return _built(json_automaton(schema, spellings))
 
     @staticmethod
     def regex(pattern: str | re.Pattern[str], tokenizer: TokenBytes) -> "Constraint":
         """The strings that `re.fullmatch(pattern, ...)` matches. See `json` for `tokenizer`."""
         spellings = as_spellings(tokenizer)
         with _refusing_depth("pattern"):
-            return _built(pattern_regex(pattern), spellings)
+            return _built(token_automaton(pattern_regex(pattern), spellings))
 
     @staticmethod
     def choice(strings: Sequence[str], tokenizer: TokenBytes) -> "Constraint":
@@ -144,7 +143,7 @@ class Constraint:
         for text in _as_list("strings", strings, str):
             if not spellings.can_spell(text.encode()):
                 raise ValueError(f"strings must be ones that the tokenizer can spell; got {text!r}")
-        return _built(either(map(literal, strings)), spellings)
+        return _built(token_automaton(either(map(literal, strings)), spellings))
 
     @staticmethod
     def stack(constraints: Sequence["Constraint"]) -> "Constraint":
@@ -223,16 +222,16 @@ class Constraint:
         while size < max(moves.size, len(moves) * _ENTRIES_A_STATE):
             size *= 4
         vars(self).update(
-            _moves=pad_table(moves.ravel()[None, ::-1], [size]),
+            _moves=pad_table(moves.ravel()[None, ::-1].astype(np.int16), [size]),
             _forced=pad_table(forced[None, ::-1].astype(np.int32), [size // _ENTRIES_A_STATE]),
             _classes=classes[None],
             _num_classes=np.array(moves.shape[1:], np.int32),
         )
 
 
-def _built(regex: Regex | Automaton, spellings: Spellings) -> Constraint:
+def _built(automaton: TokenAutomaton) -> Constraint:
     constraint = Constraint()
-    constraint._hold(token_automaton(regex, spellings))
+    constraint._hold(automaton)
     return constraint
 
 

@@ -11,6 +11,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from jaxspec.grammar.json_keywords import Coverage
 from jaxspec.grammar.json_schema import schema_automaton
 from tests.grammar.automata import accepts, automaton, texts
 
@@ -85,12 +86,16 @@ def test_a_format_alone_and_beside_a_length(name, most):
         assert len(value) <= (most or len(value))
 
 
-@pytest.mark.parametrize("most", [1000, 2083])
-def test_the_longest_uri_fits_its_max_length(most):
-    moves, states, length = schema_automaton({"format": "uri", "maxLength": most}).moves, [0], -1
+@pytest.mark.parametrize(
+    ("most", "coverage"),
+    [(1000, Coverage.FULL), (2083, Coverage.FULL), (290, Coverage.HIGH), (290, Coverage.LOW)],
+)
+def test_the_longest_uri_fits_its_max_length(most, coverage):
+    moves = schema_automaton({"format": "uri", "maxLength": most}, coverage).moves
+    states, length = [0], -1
     while states:
         states, length = list(set(moves[states].ravel().tolist()) - {-1}), length + 1
-    assert 900 < length - len('""') <= most
+    assert 0.9 * min(most, 1000) < length - len('""') <= most
 
 
 def test_a_format_beside_a_pattern():

@@ -128,8 +128,8 @@ def test_forced_text_is_the_longest_token_that_it_begins_with():
         ("a*+a", "must not have a possessive repeat"),
         (r"[^\s\S]", "matches no character"),
         ("\ud800", "matches no character"),
-        ("a{40000}", "more than 32767 states"),
-        ("(a{200}){200}", "more than 32767 states"),
+        ("a{70000}", "more than 65535 states"),
+        ("(a{300}){300}", "more than 65535 states"),
         ("(a" * 300 + ")*" * 300, "nested too deeply"),
         ("(" * 2000 + ")" * 2000, "nested too deeply"),
     ],
@@ -141,7 +141,7 @@ def test_refused_patterns(pattern, message):
 
 
 def test_a_pattern_with_billions_of_states_is_given_up():
-    with pytest.raises(ValueError, match="more than 32767 states"):
+    with pytest.raises(ValueError, match="more than 65535 states"):
         js.Constraint.regex("[ab]*a[ab]{40}", BYTES)
 
 

@@ -1,10 +1,12 @@
 """A Pydantic field allows its type's ordinary values, and none that the type rejects."""
 
+import collections
 import dataclasses
 import datetime
 import enum
 import ipaddress
 import json
+import pathlib
 import re
 import uuid
 from decimal import Decimal
@@ -57,6 +59,26 @@ TIMES = [NAIVE, AWARE, "2024-05-01T09:30:00.250000Z"]
 URLS = ["https://example.com/a?b=1#c", "http://localhost:8080/", "ftp://a.org/b", "file:///a/b"]
 URLS += ["ws://a.org/", "redis://:secret@cache:6379/0", "mailto:ann@example.com"]
 DATES = ["1999-12-31", "2020-01-01", "2020-01-02", "2020-11-30", "2999-01-01"]
+NOON = datetime.datetime.fromisoformat("2024-05-10T12:00:00+02:00")
+CLOCKS = [
+    clock + offset
+    for clock in (
+        "00:30:00",
+        "09:59:59.999999",
+        "10:00:00",
+        "10:00:00.000001",
+        "12:00:00",
+        "23:00:00.5",
+    )
+    for offset in ("", "Z", "+02:00", "-08:00", "+05:30")
+]
+NEAR_NOON = [f"2024-05-{day:02}T{clock}" for day in (9, 10, 11) for clock in CLOCKS]
+
+
+def late(annotation, **limits):
+    """`annotation` with `limits` that follow a validator."""
+    return Annotated[annotation, pydantic.AfterValidator(lambda value: value), Field(**limits)]
+
 
 # Each type with values, valid or not, that the constraint must treat as Pydantic does.
 CASES = {
@@ -77,7 +99,10 @@ CASES = {
     "KafkaDsn": (pydantic.KafkaDsn, ["kafka://broker:9092", "kafka:a"]),
     "digits": (pydantic.condecimal(max_digits=3), ["0.123", "12.3", "12.34"]),
     "search": (pydantic.constr(pattern="^[A-Z]", max_length=9), ["Alice", "alice"]),
-    "letters": (pydantic.constr(pattern=r"^\w+$"), ["José", "Иван", "東京", "a b", "a÷b"]),
+    "letters": (
+        pydantic.constr(pattern=r"^\w+$"),
+        ["José", "Иван", "東京", "Việt", "שלום", "a b", "a÷b"],
+    ),
     "flags": (pydantic.constr(pattern=re.compile("^yes$", re.I)), ["YES", "no"]),
     "datetime": (datetime.datetime, TIMES),
     "NaiveDatetime": (pydantic.NaiveDatetime, TIMES),
@@ -86,6 +111,31 @@ CASES = {
     "date": (pydantic.condate(gt=datetime.date(2020, 1, 1), le=datetime.date(2020, 11, 30)), DATES),
     "PastDate": (pydantic.PastDate, DATES),
     "FutureDate": (pydantic.FutureDate, DATES),
+    **{
+        f"datetime {name}": (Annotated[datetime.datetime, Field(**{name: NOON})], NEAR_NOON)
+        for name in ("gt", "ge", "lt", "le")
+    },
+    "naive bounds": (
+        Annotated[datetime.datetime, Field(gt=NOON.replace(tzinfo=None), le=datetime.datetime.max)],
+        NEAR_NOON,
+    ),
+    "PastDatetime": (pydantic.PastDatetime, [*TIMES, "2999-01-01T00:00:00Z"]),
+    "hours": (Annotated[datetime.time, Field(ge=datetime.time(10), lt=datetime.time(12))], CLOCKS),
+    "aware hours": (Annotated[datetime.time, Field(gt=NOON.timetz())], CLOCKS),
+    "late datetime": (late(datetime.datetime, le=NOON), [x for x in NEAR_NOON if "Z" in x]),
+    "late date": (late(datetime.date | None, gt=datetime.date(2020, 1, 1)), DATES),
+    "late digits": (late(Decimal, max_digits=3, gt=Decimal("0.5")), ["1", 1.25, "1234", "0.5"]),
+    "late pattern": (late(str, pattern="^a", max_length=2), ["ab", "ba", "abc"]),
+    "union's length": (Annotated[str | list[int], Field(max_length=1)], ["a", "ab", [1], [1, 2]]),
+    "ByteSize": (pydantic.ByteSize, [1, "10", "1 MB", "1.5GiB", "5k", "1 xb", -1]),
+    "bounded ByteSize": (Annotated[pydantic.ByteSize, Field(le=999)], [999, 1000, "1 MB"]),
+    "timedelta": (datetime.timedelta, ["P1D", "PT1.5S", "-P1Y35DT2H", "P", "a"]),
+    "complex": (complex, ["1+2j", "-0.5j", "a"]),
+    "Path": (pathlib.Path, ["/a b/é"]),
+    "SecretStr": (Annotated[pydantic.SecretStr, Field(min_length=2)], ["ab", "a"]),
+    "IPvAnyAddress": (pydantic.IPvAnyAddress, ["10.0.0.1", "::1", "a"]),
+    "UUID4": (pydantic.UUID4, [str(uuid.UUID(int=2**127 - 1, version=n)) for n in (1, 4)]),
+    "ordered keys": (collections.OrderedDict[int, bool], [{"1": True}, {"a": True}]),
     "UUID": (uuid.UUID, [str(uuid.UUID(int=2**127 - 1)), "a"]),
     "IPv4Address": (ipaddress.IPv4Address, ["10.0.0.1", "::1"]),
     "IPv6Address": (ipaddress.IPv6Address, ["10.0.0.1", "::1"]),
@@ -151,6 +201,14 @@ def test_a_bound_on_a_datetime_bans_no_time_that_an_offset_brings_within_it():
     )
     values = ["2024-05-10T12:00:01Z", "2024-05-09T23:00:00-14:00", "2024-05-07T23:00:00Z"]
     assert [value for value in values if accepts(built, json.dumps(value))] == values[:2]
+
+
+@pytest.mark.parametrize("annotation", [datetime.timedelta, late(datetime.timedelta)])
+def test_a_bound_on_a_duration_is_refused(annotation):
+    with pytest.raises(ValueError, match="bounds on a timedelta"):
+        schema_automaton(
+            pydantic.TypeAdapter(Annotated[annotation, Field(gt=datetime.timedelta(0))])
+        )
 
 
 def test_a_type_adapter():

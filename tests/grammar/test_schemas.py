@@ -6,7 +6,10 @@ import jsonschema
 import pytest
 
 import jaxspec as js
-from jaxspec.grammar.json_schema import schema_automaton
+from jaxspec.grammar.automaton import in_utf8
+from jaxspec.grammar.json_keywords import Coverage
+from jaxspec.grammar.json_schema import json_automaton, schema_automaton
+from jaxspec.grammar.token_automaton import as_spellings
 from tests.grammar.automata import accepts, automaton, texts
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
@@ -80,6 +83,7 @@ CASES = [
         {"properties": {"a": INTEGER}, "additionalProperties": STRING, "maxProperties": 3},
         [{"a": 1, "ab": "", "": ""}, {"b": ""}, {"a": ""}, {"b": 1}, dict.fromkeys("bcde", "")],
     ),
+    (STRING | {"pattern": "^a[^<]*$"}, ["a\x1b[0m", "aé\n", "a<"]),
     ({"type": "object", "required": ["a"]}, [{"a": 1, "b": [2]}, {"b": 2}]),
     (TREE, [{"kids": [{"kids": [{}, {"kids": []}]}]}, {"kids": [1]}]),
 ]
@@ -112,6 +116,56 @@ def test_another_property_cannot_spell_the_name_of_a_listed_one():
     assert not accepts(built, r'{"\u0061": ""}')
 
 
+URL = {"format": "uri", "maxLength": 2083}
+URLS = ["http://localhost:8080/", "https://a.org/docs?q=1#b", "https://example.org/caf%C3%A9"]
+FRACTIONS = [0.5, 0.314159265, 0.0001]
+
+
+@pytest.mark.parametrize("coverage", [Coverage.HIGH, Coverage.MEDIUM, Coverage.LOW])
+@pytest.mark.parametrize(
+    ("item", "count", "values"),
+    [
+        (URL, 102, URLS),
+        ({"format": "uri", "maxLength": 300}, 102, URLS),
+        ({"format": "email"}, 129, ["o'brien@my-cool-site.com"]),
+        ({"format": "hostname"}, 173, ["s3.us-east-1.amazonaws.com"]),
+        ({"format": "date-time"}, 595, ["2024-02-29T00:00:00-08:00"]),
+        ({"type": "number"}, 2978, [6.02e23, -1e-07]),
+        ({"minimum": 0, "maximum": 1}, 1927, [0, 1.0, *FRACTIONS]),
+        ({"exclusiveMinimum": 0, "exclusiveMaximum": 1}, 2184, FRACTIONS),
+        ({"pattern": "[A-Z]+", "maxLength": 50}, 606, ["Hello there"]),
+        ({"properties": {"a": INTEGER}, "additionalProperties": True}, 2730, [{"a": 1}]),
+        ({}, 111, [{"a": [1.5]}]),
+    ],
+)
+def test_less_coverage_is_valid_and_fits_the_longest_lists(item, count, values, coverage):
+    """`count` is the largest `maxItems` that release 0.2.0 built for the item."""
+    characters = schema_automaton(item, coverage)
+    built = automaton(characters)
+    assert [value for value in values if not accepts(built, json.dumps(value))] == []
+    for text in texts(built, 10):
+        jsonschema.validate(json.loads(text), item)
+    if coverage is Coverage.LOW:
+        two, three = (
+            len(in_utf8(schema_automaton({"prefixItems": [item] * n}, coverage)).moves)
+            for n in (2, 3)
+        )
+        assert two + (three - two) * (count - 2) < 2**16
+
+
+def test_a_long_list_of_uris_gives_up_only_the_longest():
+    built = json_automaton({"items": URL, "maxItems": 14}, as_spellings(js.ByteTokenizer()))
+    assert accepts(built, json.dumps([*URLS * 4, URLS[0] + "a" * 380, URLS[1]]))
+    assert not accepts(built, json.dumps(URLS * 5))
+
+
+def test_a_schema_that_must_ban_ordinary_values_says_so():
+    item = {"properties": {"a": INTEGER}, "additionalProperties": True}
+    with pytest.warns(UserWarning, match="some valid values are banned"):
+        built = json_automaton({"items": item, "maxItems": 200}, as_spellings(js.ByteTokenizer()))
+    assert accepts(built, json.dumps([{"a": 1}] * 200))
+
+
 def doubling(depth):
     """A small schema of a huge value."""
     pair = lambda n: {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 2}  # noqa: E731
@@ -135,7 +189,7 @@ def doubling(depth):
         ({"$ref": "other.json"}, r"\$ref must point into the schema"),
         ({"$ref": "#"}, "allows none"),
         (INTEGER | {"minimum": 1.2, "maximum": 1.8}, "allows none"),
-        (STRING | {"maxLength": 2**31}, "more than 32767 states"),
+        (STRING | {"maxLength": 2**31}, "more than 65535 states"),
         (doubling(40), "too large"),
     ],
 )
