@@ -16,39 +16,11 @@ import importlib.util
 import itertools
 import multiprocessing
 import os
-import time
-from collections.abc import Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import ExitStack
 
-from benchmarks.rollouts.engines import ENGINES, Engine
+from benchmarks.rollouts.engines import ENGINES, measure, warm_up
 from benchmarks.rollouts.jobs import SHAPES, make_jobs
-
-_LONG_JOB_SECONDS, _TRIES = 4, 3
-_engines: dict[tuple[str, str], Engine] = {}  # In a worker, its own.
-
-
-def warm_up(engine: str, shape: str, jobs: Sequence[str], lengths_seed: int) -> float:
-    """Starts an engine, and runs each job, the long ones with an eighth of their new tokens."""
-    start = time.perf_counter()
-    run = _engines[engine, shape] = ENGINES[engine](SHAPES[shape])
-    for name, job in make_jobs(SHAPES[shape].vocab_size, 0, lengths_seed).items():
-        if name in jobs:
-            run(job.shortened(8) if len(job.prompts) > 1 else job)
-    return time.perf_counter() - start
-
-
-def measure(engine: str, shape: str, name: str, lengths_seed: int) -> float:
-    times = []
-    for seed in range(1, 1 + _TRIES):
-        job = make_jobs(SHAPES[shape].vocab_size, seed, lengths_seed)[name]
-        start = time.perf_counter()
-        made = _engines[engine, shape](job)
-        times.append(time.perf_counter() - start)
-        assert made == sum(job.lengths), f"{engine} made {made} tokens, not {sum(job.lengths)}"
-        if times[-1] > _LONG_JOB_SECONDS:
-            break
-    return min(times)
 
 
 def main() -> None:

@@ -1,13 +1,14 @@
 # pyright: reportMissingImports=false
-"""Each engine as a function that runs a job and counts the new tokens. Weights are random."""
+"""Starts and times an engine: a function that runs a job on random weights, and counts tokens."""
 
 import functools
 import json
 import tempfile
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.rollouts.jobs import CONTEXT, POOL_BYTES, SLOTS, Job, Shape
+from benchmarks.rollouts.jobs import CONTEXT, POOL_BYTES, SHAPES, SLOTS, Job, Shape, make_jobs
 
 Engine = Callable[[Job], int]
 
@@ -105,3 +106,28 @@ ENGINES: dict[str, Callable[[Shape], Engine]] = {
     "jaxspec-unsized": functools.partial(jaxspec, sized=False),
     "vllm": vllm,
 }
+_LONG_JOB_SECONDS, _TRIES = 4, 3
+_engines: dict[tuple[str, str], Engine] = {}  # In a worker, its own.
+
+
+def warm_up(engine: str, shape: str, jobs: Sequence[str], lengths_seed: int) -> float:
+    """Starts an engine, and runs each job, the long ones with an eighth of their new tokens."""
+    start = time.perf_counter()
+    run = _engines[engine, shape] = ENGINES[engine](SHAPES[shape])
+    for name, job in make_jobs(SHAPES[shape].vocab_size, 0, lengths_seed).items():
+        if name in jobs:
+            run(job.shortened(8) if len(job.prompts) > 1 else job)
+    return time.perf_counter() - start
+
+
+def measure(engine: str, shape: str, name: str, lengths_seed: int) -> float:
+    times = []
+    for seed in range(1, 1 + _TRIES):
+        job = make_jobs(SHAPES[shape].vocab_size, seed, lengths_seed)[name]
+        start = time.perf_counter()
+        made = _engines[engine, shape](job)
+        times.append(time.perf_counter() - start)
+        assert made == sum(job.lengths), f"{engine} made {made} tokens, not {sum(job.lengths)}"
+        if times[-1] > _LONG_JOB_SECONDS:
+            break
+    return min(times)
