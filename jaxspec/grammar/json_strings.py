@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from jaxspec.core.types import JsonObject
-from jaxspec.grammar.automaton import Automaton, as_graph, complement, determinize, intersection
+from jaxspec.grammar.automaton import as_graph, complement, determinize, intersection
 from jaxspec.grammar.json_formats import format_automaton, time_bound
 from jaxspec.grammar.json_keywords import PATTERNS, TIME_BOUNDS, Coverage
 from jaxspec.grammar.patterns import pattern_regex, search_regex
@@ -39,8 +39,14 @@ _COMMON_LETTERS = (
 _PLAIN_TEXT = repeated((*_UNESCAPED[:2], (0x5D, 0x7E)))
 
 
-def string_regex(schema: JsonObject, coverage: Coverage, *others: Regex | Automaton) -> Regex:
+def string_regex(schema: JsonObject, coverage: Coverage, *others: Regex) -> Regex:
     """The strings that `schema` allows, quotes included, whose contents match all `others` too."""
+    return _string_regex(json.dumps(schema), coverage, *others)
+
+
+@functools.lru_cache(maxsize=64)  # Many fields may have one type, such as a URL.
+def _string_regex(schema_text: str, coverage: Coverage, *others: Regex) -> Regex:
+    schema = json.loads(schema_text)
     least, most = counts(schema, "Length")
     is_plain = coverage is Coverage.LOW and most is not None
     letters, around = ("", _PLAIN_TEXT) if is_plain else (_COMMON_LETTERS, ANY_TEXT)
@@ -61,7 +67,7 @@ def string_regex(schema: JsonObject, coverage: Coverage, *others: Regex | Automa
 
 def string_other_than(names: Sequence[str]) -> Regex:
     """The strings, quotes included, that are none of `names`."""
-    return string_regex({}, Coverage.FULL, complement(either(map(literal, names))))
+    return string_regex({}, Coverage.FULL, as_graph(complement(either(map(literal, names)))))
 
 
 def counts(schema: JsonObject, noun: str) -> tuple[int, int | None]:

@@ -70,15 +70,16 @@ class FieldTypeSchemas(GenerateJsonSchema):
         return result
 
     def _with_late_limits(self, schema: JsonValue, limits: JsonObject) -> JsonObject:
+        """The JSON schema of Pydantic's `schema`, with the `limits` that follow its validators."""
+        if schema["type"] == "union":
+            choices = (x[0] if isinstance(x, tuple) else x for x in schema["choices"])
+            return {"anyOf": [self._with_late_limits(each, limits) for each in choices]}
         bounds = {name: limits[name] for name in _BOUNDS if name in limits}
-        if schema["type"] in (
-            "datetime",
-            "time",
-        ):  # Python compares no naive time with an aware one.
-            bound = TypeAdapter(_TIME_TYPES[schema["type"]]).validate_python(
-                next(iter(bounds.values()))
-            )
-            schema = {"tz_constraint": "aware" if bound.tzinfo else "naive"} | schema
+        if schema["type"] in ("datetime", "time"):
+            # Python compares no naive time with an aware one.
+            adapter = TypeAdapter(_TIME_TYPES[schema["type"]])
+            is_aware = any(adapter.validate_python(each).tzinfo for each in bounds.values())
+            schema = {"tz_constraint": "aware" if is_aware else "naive"} | schema
         if schema["type"] in ("decimal", "timedelta", *_TIME_TYPES):
             return self.generate_inner(schema | limits)
         # The type rules out a number in a string, such as a `ByteSize` of "1 MB".

@@ -124,6 +124,7 @@ CASES = {
     "aware hours": (Annotated[datetime.time, Field(gt=NOON.timetz())], CLOCKS),
     "late datetime": (late(datetime.datetime, le=NOON), [x for x in NEAR_NOON if "Z" in x]),
     "late date": (late(datetime.date | None, gt=datetime.date(2020, 1, 1)), DATES),
+    "late union": (Annotated[Decimal | int, Field(gt=Decimal(1))], [1, 2, "1.5", "0.5"]),
     "late digits": (late(Decimal, max_digits=3, gt=Decimal("0.5")), ["1", 1.25, "1234", "0.5"]),
     "late pattern": (late(str, pattern="^a", max_length=2), ["ab", "ba", "abc"]),
     "union's length": (Annotated[str | list[int], Field(max_length=1)], ["a", "ab", [1], [1, 2]]),
