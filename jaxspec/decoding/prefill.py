@@ -15,7 +15,7 @@ from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import IntLike, PyTree
 from jaxspec.models.caches.kv_cache import KVCache
-from jaxspec.ops.logits.xla.control import on_cpu
+from jaxspec.ops.backend import on_cpu
 
 CHUNK_SIZE = 256
 """The default tokens of each row in a pass, where no more are known to pay."""

@@ -25,7 +25,7 @@ from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import first_state, prefilled
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.weights import WeightWatch
-from jaxspec.ops.logits.xla.control import on_cpu
+from jaxspec.ops.backend import on_cpu
 from jaxspec.text.streaming import as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
 

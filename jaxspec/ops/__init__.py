@@ -1,14 +1,13 @@
-"""The few hot operations, each as a Pallas kernel and as its XLA twin."""
+"""The few hot operations, each as a Pallas kernel and in plain XLA, which is its "twin"."""
 
-from jaxspec.ops.backend import BackendInfo
-from jaxspec.ops.layers.bits import backend_info
-from jaxspec.ops.logits.dispatch import summarised
-from jaxspec.ops.logits.steps import (
+from jaxspec.ops.backend import BackendInfo, backend_info
+from jaxspec.ops.logits.dispatch import (
     differentiable,
     draw,
     entropies,
     find_cutoff,
     select_sorted,
+    summarised,
     verify_chain,
     verify_tree,
 )

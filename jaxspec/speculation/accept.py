@@ -31,8 +31,8 @@ from jaxspec.core.types import (
 )
 from jaxspec.core.verifier import Verdict
 from jaxspec.ops import Chain, Cutoff, Rows, Sample, Seeds
-from jaxspec.ops.logits.chain import chain_verdict, walk_chain
 from jaxspec.ops.logits.weights import logprobs_of
+from jaxspec.ops.logits.xla.verify import chain_verdict, walk_chain
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
 
 

@@ -4,8 +4,7 @@ import jax
 import jax.numpy as jnp
 import pytest
 
-from jaxspec.ops.backend import backend_scope, insisting
-from jaxspec.ops.choice import choose
+from jaxspec.ops.backend import backend_scope, choose, insisting
 from jaxspec.ops.layers.rowwise import run_rowwise
 from pallas_kernels.support import H100, assuming
 

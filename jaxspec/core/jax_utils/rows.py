@@ -1,5 +1,6 @@
 """Row by row operations on arrays and pytrees whose first axis is the batch."""
 
+import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -66,6 +67,16 @@ def count_leading(flags: Bool[Array, "B K"]) -> Int[Array, " B"]:
     """How many of each row's flags are true before its first false one."""
     size = flags.shape[1]
     return jnp.where(flags, size, jnp.arange(size)).min(axis=1, initial=size)
+
+
+def flatten_rows(tree: T, rows: tuple[int, ...]) -> T:
+    """Joins the leading axes of every leaf, whose shape is `rows`, into one."""
+    return jax.tree.map(lambda x: x.reshape(math.prod(rows), *x.shape[len(rows) :]), tree)
+
+
+def unflatten_rows(tree: T, rows: tuple[int, ...]) -> T:
+    """Undoes `flatten_rows`."""
+    return jax.tree.map(lambda x: x.reshape(rows + x.shape[1:]), tree)
 
 
 def map_nodes(function: Callable[..., T], *trees: PyTree) -> T:

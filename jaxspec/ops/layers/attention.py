@@ -10,8 +10,7 @@ from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.backend import choose_backend
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, WindowRule
-from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
-from jaxspec.ops.layers.shares import Cuts
+from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
 from jaxspec.ops.layers.xla.cache import append as append_in_xla

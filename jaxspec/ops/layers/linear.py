@@ -10,8 +10,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree, VocabAxis
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
-from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
-from jaxspec.ops.layers.shares import Cuts
+from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import linear as xla
 
 _BY_OUTPUTS = Cuts({"residual": "b*o", "weight": "o", "bias": "o"}, results="b*o")

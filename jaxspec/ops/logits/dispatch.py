@@ -1,4 +1,7 @@
-"""Runs an operation on rows of logits: on the chosen backend, on one device or on a mesh."""
+"""The operations on rows of logits, run on the backend that the rows name, and on any mesh.
+
+`details` asks for a `Cutoff` with all that log-probs need, which costs more passes.
+"""
 
 import functools
 from collections.abc import Callable
@@ -8,22 +11,28 @@ from typing import NoReturn, Protocol, TypeVar, TypeVarTuple
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jaxtyping import Array, Float
 
 from jaxspec.core.jax_utils.mesh import mesh_of, vary, vary_alike, varying_axes
 from jaxspec.core.types import PyTree
 from jaxspec.core.verifier import Verdict
-from jaxspec.ops.backend import is_partitioned, refuse, runs_unsplit_on_kernels
-from jaxspec.ops.choice import choose
+from jaxspec.ops.backend import (
+    KernelUnavailableError,
+    choose,
+    is_partitioned,
+    runs_unsplit_on_kernels,
+)
 from jaxspec.ops.logits import xla
 from jaxspec.ops.logits.partition import by_rows, in_pieces
 from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
+from jaxspec.ops.logits.weights import finite_log_weights
 
 T = TypeVar("T")
 Arrays = TypeVarTuple("Arrays")
 
 
 class Operations(Protocol):
-    """The functions that the modules `xla` and `pallas` both have. `steps` describes them."""
+    """The functions that the modules `xla` and `pallas` both have."""
 
     def find_cutoff(self, rows: Rows, *, details: bool) -> Cutoff: ...
 
@@ -49,7 +58,86 @@ class Operations(Protocol):
     ) -> tuple[Ending, Cutoff]: ...
 
 
-def run(
+def find_cutoff(rows: Rows, *, details: bool) -> Cutoff:
+    """The last token that each row's filters keep, and the mass of the kept tokens."""
+    return _run(lambda ops, rows: ops.find_cutoff(rows, details=details), rows)
+
+
+def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+    """A token for each row; with `details`, also its log-probs and the row's cutoff."""
+    return _run(lambda ops, rows, seeds: ops.draw(rows, seeds, details=details), rows, seeds)
+
+
+def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+    """The first `limit` kept tokens of each row, in rank order."""
+    return _run(lambda ops, rows: ops.select_sorted(rows, limit=limit), rows)
+
+
+def verify_chain(
+    target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
+) -> tuple[Verdict, Cutoff | None]:
+    """Rejection sampling, by token or `as_block`; with `details`, also the target's cutoffs."""
+    operands = target, draft, chain, seeds
+    return _run(
+        lambda ops, *arrays: ops.verify_chain(*arrays, as_block=as_block, details=details),
+        *operands,
+        by_request=True,
+    )
+
+
+def verify_tree(
+    target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+) -> tuple[Ending, Cutoff]:
+    """Rejection sampling on a tree of sampled siblings. `draft` may lack the last nodes."""
+    operands = target, draft, tree, seeds
+    return _run(
+        lambda ops, *arrays: ops.verify_tree(*arrays, details=details), *operands, by_request=True
+    )
+
+
+def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
+    """The entropy with the filters and without; differentiable, with the kept set fixed."""
+    found = _run(lambda ops, rows, cutoff: ops.entropies(rows, cutoff), rows, cutoff)
+    return _with_derivatives(found, xla.entropies, rows, cutoff)
+
+
+def differentiable(cutoff: Cutoff, rows: Rows) -> Cutoff:
+    """Gives the three masses of a detailed `cutoff` the derivatives of a fixed kept set."""
+    known = cutoff.mass, cutoff.total, cutoff.raw_total
+    mass, total, raw_total = _with_derivatives(known, _masses, rows, cutoff)
+    return replace(cutoff, mass=mass, total=total, raw_total=raw_total)
+
+
+def _masses(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array | None, Array | None]:
+    vocab = rows.vocab
+    logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
+    weights = jnp.exp(finite_log_weights(logits, cutoff, rows.params.temperature))
+    kept = jnp.where(cutoff.keeps(logits, vocab.ids(logits)), weights, 0)
+    raw = jnp.exp(finite_log_weights(logits, cutoff, 1.0))
+    return vocab.sum(kept), vocab.sum(weights), vocab.sum(raw)
+
+
+def _with_derivatives(
+    known: T, formula: Callable[[Rows, Cutoff], T], rows: Rows, cutoff: Cutoff
+) -> T:
+    """`known`, with the derivatives of `formula(rows, cutoff)`, which has the same value.
+
+    The formula runs only if derivatives are taken.
+    """
+
+    @jax.custom_jvp
+    def value(known: T, rows: Rows, cutoff: Cutoff) -> T:
+        return known
+
+    @value.defjvp
+    def _(primals: PyTree, tangents: PyTree) -> tuple[T, T]:
+        _, rows, cutoff = primals
+        return value(*primals), jax.jvp(lambda x: formula(x, cutoff), (rows,), (tangents[1],))[1]
+
+    return value(known, replace(rows, summary=None), jax.lax.stop_gradient(cutoff))
+
+
+def _run(
     operation: Callable[[Operations, Rows, *Arrays], T],
     rows: Rows,
     *arrays: *Arrays,
@@ -63,7 +151,7 @@ def run(
     """
     given = jax.tree.map(jnp.asarray, (rows, *arrays))  # Without jit, scalars would stay Python's.
     operands: PyTree = vary_alike(lax.stop_gradient(given), apart_from=rows.vocab_axis)
-    in_xla: Callable[..., T] = functools.partial(_with_xla, operation)
+    in_xla: Callable[..., T] = functools.partial(operation, xla)
     # The kernels take whole rows.
     on_shards = _refuse_shards if rows.backend == "pallas" else in_xla
     if rows.vocab_axis is not None:
@@ -71,7 +159,7 @@ def run(
     if any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
         return in_xla(*operands)
 
-    kernel = _on_kernels(functools.partial(_with_kernels, operation))
+    kernel = _on_kernels(lambda *operands: operation(_kernels(), *operands))
     partitioned = is_partitioned(operands)
     if partitioned:
         kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
@@ -104,20 +192,12 @@ def _kernels():  # noqa: ANN202 - A module, whose members pyright knows only if 
     return pallas
 
 
-def _with_xla(operation: Callable[..., T], *operands: PyTree) -> T:
-    operations: Operations = xla
-    return operation(operations, *operands)
-
-
-def _with_kernels(operation: Callable[..., T], *operands: PyTree) -> T:
-    kernels: Operations = _kernels()
-    return operation(kernels, *operands)
-
-
 def _on_kernels(kernel: Callable[..., T]) -> Callable[..., T]:
     # Inside shard_map, a kernel's results come typed as if all devices had the same.
     return lambda *operands: vary(kernel(*operands), varying_axes(operands))
 
 
 def _refuse_shards(rows: Rows, *_: PyTree) -> NoReturn:
-    refuse(f"the kernels take whole rows, and the vocabulary is split along {rows.vocab_axis!r}")
+    raise KernelUnavailableError(
+        f"the kernels take whole rows, and the vocabulary is split along {rows.vocab_axis!r}"
+    )

@@ -1,7 +1,6 @@
 """The operations on the Pallas kernels, which take flat rows and plain arrays."""
 
 import math
-from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -9,6 +8,7 @@ from jax import Array
 from jax.typing import ArrayLike, DTypeLike
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.jax_utils.rows import flatten_rows, unflatten_rows
 from jaxspec.core.keys import REQUEST_TAG, Role, role_tag
 from jaxspec.core.verifier import Verdict
 from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
@@ -27,8 +27,6 @@ from pallas_kernels.logits import draw as drawing
 from pallas_kernels.logits.kept import Prefix
 from pallas_kernels.logits.residual import Side
 from pallas_kernels.logits.sources import Filters, Source
-
-T = TypeVar("T")
 
 _VERIFYING_TAGS = role_tag(Role.ACCEPT), role_tag(Role.RESIDUAL)
 
@@ -54,7 +52,7 @@ def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | N
         details=details,
     )
     found = found and _as_cutoff(found, rows.shape)
-    return Sample(*_unflatten(drawn, rows.shape), kept=found and found.kept), found
+    return Sample(*unflatten_rows(drawn, rows.shape), kept=found and found.kept), found
 
 
 def select_sorted(rows: Rows, *, limit: int) -> Candidates:
@@ -62,14 +60,14 @@ def select_sorted(rows: Rows, *, limit: int) -> Candidates:
         return best_kept(rows, find_cutoff(rows, details=True), limit)
     source, chunks = _source(rows), summarise(rows)
     best = candidates.select_sorted(source, chunks, vocab_size=rows.size, limit=limit)
-    return Candidates(*_unflatten(best, rows.shape))
+    return Candidates(*unflatten_rows(best, rows.shape))
 
 
 def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]:
     kept = jax.tree.map(jnp.ravel, (cutoff.value, cutoff.index, cutoff.mass, cutoff.kept))
     source, chunks = _source(rows), summarise(rows, entropy=True)
     filtered, tempered = entropy.entropies(source, chunks, Prefix(*kept), vocab_size=rows.size)
-    return _unflatten((filtered, tempered), rows.shape)
+    return unflatten_rows((filtered, tempered), rows.shape)
 
 
 def verify_chain(
@@ -78,7 +76,7 @@ def verify_chain(
     rows = target.shape[:-1]
     threshold = None if chain.threshold is None else _compact(chain.threshold, rows, jnp.float32)
     count, address = _compact(chain.count, rows, jnp.int32), _seeds(seeds, rows)
-    flat = verify.ChainRefs(_flatten(chain.tokens, rows), count, threshold)
+    flat = verify.ChainRefs(flatten_rows(chain.tokens, rows), count, threshold)
     if (
         not details
         and _are_alike(target, draft)
@@ -91,7 +89,7 @@ def verify_chain(
     else:
         p, q = _sides(target, draft, details)
     verdicts = verify.verify(p, q, flat, address, tags=_VERIFYING_TAGS, as_block=as_block)
-    verdict = Verdict(**_unflatten(verdicts, rows)._asdict())
+    verdict = Verdict(**unflatten_rows(verdicts, rows)._asdict())
     return verdict, _as_cutoff(p.cutoffs, target.shape) if details else None
 
 
@@ -99,9 +97,9 @@ def verify_tree(
     target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     rows, sides = target.shape[:-1], _sides(target, draft, details)
-    flat = siblings.TreeRefs(_flatten(tree.tokens, rows), _flatten(tree.parents, rows))
+    flat = siblings.TreeRefs(flatten_rows(tree.tokens, rows), flatten_rows(tree.parents, rows))
     ending = siblings.walk_tree(*sides, flat, _seeds(seeds, rows), tags=_VERIFYING_TAGS)
-    return Ending(*_unflatten(ending, rows)), _as_cutoff(sides[0].cutoffs, target.shape)
+    return Ending(*unflatten_rows(ending, rows)), _as_cutoff(sides[0].cutoffs, target.shape)
 
 
 def _side(rows: Rows, details: bool) -> Side:
@@ -129,7 +127,7 @@ def _are_alike(target: Rows, draft: Rows) -> bool:
 
 
 def _as_side(rows: Rows, found: cutoff.Cutoffs, chunks: summary.Summary, first: int) -> Side:
-    logits = _flatten(rows.logits, rows.shape[:-1])
+    logits = flatten_rows(rows.logits, rows.shape[:-1])
     return Side(logits, found, [chunks.maxima], rows.size, first, strides=(logits.shape[1], 1))
 
 
@@ -145,7 +143,7 @@ def _source(rows: Rows) -> Source:
         top_p=_compact(rows.params.top_p, rows.shape, jnp.float32),
         min_p=_compact(rows.params.min_p, rows.shape, jnp.float32),
     )
-    return Source(_flatten(rows.logits, rows.shape), filters)
+    return Source(flatten_rows(rows.logits, rows.shape), filters)
 
 
 def _seeds(seeds: Seeds, rows: tuple[int, ...]) -> noise.SeedRefs:
@@ -161,11 +159,3 @@ def _compact(value: ArrayLike, rows: tuple[int, ...], dtype: DTypeLike) -> Array
     while shape and shape[-1] == 1:
         shape.pop()
     return per_row("value", jnp.reshape(value, shape), rows[: len(shape)], dtype).reshape(-1)
-
-
-def _flatten(array: Array, rows: tuple[int, ...]) -> Array:
-    return array.reshape(math.prod(rows), *array.shape[len(rows) :])
-
-
-def _unflatten(results: T, rows: tuple[int, ...]) -> T:
-    return jax.tree.map(lambda array: array.reshape(rows + array.shape[1:]), results)

@@ -39,17 +39,12 @@ class Vocabulary:
     def fit(self, values: Shaped[Array, "*R V"], size: int, fill: float) -> Shaped[Array, "*R _"]:
         """Cuts or pads to `size` ids. A shard keeps its shape, and holds `fill` past them."""
         if self.axis is not None:
-            return self.blank(values, size, fill)
+            fits = size >= self.width(values)
+            return values if fits else jnp.where(self.ids(values) < size, values, fill)
         if size <= values.shape[-1]:
             return values[..., :size]
         padding = [(0, 0)] * (values.ndim - 1) + [(0, size - values.shape[-1])]
         return jnp.pad(values, padding, constant_values=fill)
-
-    def blank(self, values: Shaped[Array, "*R V"], size: int, fill: float) -> Shaped[Array, "*R V"]:
-        """Puts `fill` past the first `size` ids."""
-        if size >= self.width(values):
-            return values
-        return jnp.where(self.ids(values) < size, values, fill)
 
     def sum(
         self, values: Shaped[Array, "*R V"], dtype: DTypeLike | None = None

@@ -11,8 +11,8 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
-from jaxspec.ops.layers.xla.attention import attend
-from jaxspec.ops.layers.xla.heads import (
+from jaxspec.ops.layers.xla.attention import (
+    attend,
     by_head,
     group,
     masked,

@@ -6,8 +6,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.jax_utils.mesh import compiler_devices
+from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.parts import Projection, Stream
-from jaxspec.ops.logits.xla.control import on_cpu
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:

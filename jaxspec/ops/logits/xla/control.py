@@ -5,7 +5,6 @@ of its compile time. So it takes long rows one at a time, which needs no gathers
 """
 
 import functools
-import math
 from collections.abc import Callable
 from typing import TypeVar
 
@@ -15,7 +14,8 @@ from jax import lax
 from jaxtyping import Array, Bool
 
 from jaxspec.core.jax_utils.mesh import axis_names
-from jaxspec.core.jax_utils.rows import select
+from jaxspec.core.jax_utils.rows import flatten_rows, select, unflatten_rows
+from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.logits.vocabulary import Vocabulary
 
 S = TypeVar("S")
@@ -24,11 +24,6 @@ T = TypeVar("T")
 _LONG_ROW = 2**14  # From this many tokens on, a row's passes outweigh the cost of starting them.
 _CPU_CACHE_TOKENS = 2**17  # A CPU keeps this many in its cache for all their passes.
 _FEWEST_ROWS, _MOST_GROUPS = 32, 8  # An accelerator pays for each launch, so its groups are large.
-
-
-def on_cpu() -> bool:
-    """Whether JAX computes on a CPU by default."""
-    return jax.default_backend() == "cpu"
 
 
 def where_needed(
@@ -55,7 +50,7 @@ def row_by_row(
     """`where_needed` for `compute(inputs, needed)`, to which a CPU gives long rows one by one."""
     if not _goes_by_row(needed, vocab, row_size):
         return where_needed(needed, lambda: compute(inputs, needed), rest, vocab)
-    inputs, flags, rest = _flatten((inputs, needed, rest), needed.shape)
+    inputs, flags, rest = flatten_rows((inputs, needed, rest), needed.shape)
 
     def visit(index: Array, results: T) -> T:
         def take(values: Array) -> Array:
@@ -72,7 +67,7 @@ def row_by_row(
 
         return lax.cond(flags[index], run, lambda: results)
 
-    return _unflatten(lax.fori_loop(0, needed.size, visit, rest), needed.shape)
+    return unflatten_rows(lax.fori_loop(0, needed.size, visit, rest), needed.shape)
 
 
 def in_groups(
@@ -92,7 +87,7 @@ def in_groups(
     count = needed.size
     if count <= size or vocab.axis is not None or _goes_by_row(needed, vocab, row_size):
         return row_by_row(needed, compute, inputs, rest, vocab, row_size)
-    inputs, rest = _flatten((inputs, rest), needed.shape)
+    inputs, rest = flatten_rows((inputs, rest), needed.shape)
     (queue,) = jnp.nonzero(needed.ravel(), size=count + -count % size, fill_value=count)
 
     def run_group(group: Array, results: T) -> T:
@@ -101,7 +96,7 @@ def in_groups(
         found = compute(own, picked < count)
         return jax.tree.map(lambda old, new: old.at[picked].set(new, mode="drop"), results, found)
 
-    return _unflatten(lax.fori_loop(0, -(-needed.sum() // size), run_group, rest), needed.shape)
+    return unflatten_rows(lax.fori_loop(0, -(-needed.sum() // size), run_group, rest), needed.shape)
 
 
 def repeat(
@@ -163,11 +158,3 @@ def _needs_straight_code(vocab: Vocabulary) -> bool:
     """
     manual = jax.sharding.get_abstract_mesh().manual_axes
     return on_cpu() and not axis_names(vocab.axis).isdisjoint(manual)
-
-
-def _flatten(tree: T, rows: tuple[int, ...]) -> T:
-    return jax.tree.map(lambda x: x.reshape(math.prod(rows), *x.shape[len(rows) :]), tree)
-
-
-def _unflatten(tree: T, rows: tuple[int, ...]) -> T:
-    return jax.tree.map(lambda x: x.reshape(rows + x.shape[1:]), tree)

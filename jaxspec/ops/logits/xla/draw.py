@@ -71,9 +71,8 @@ def _in_nucleus(
     """
     room = jnp.where(row.top_p < 1, row.top_p * row.total, jnp.inf)[..., None]
     maxima, bars = row.maxima[..., None, :], logits[..., None]
-    most = row.vocab.sum(jnp.where(maxima >= bars, row.masses[..., None, :], 0)) - row.weights(
-        logits
-    )
+    most = row.vocab.sum(jnp.where(maxima >= bars, row.masses[..., None, :], 0))
+    most -= row.weights(logits)
     least = row.vocab.sum(jnp.where(maxima > bars, row.weights(row.maxima)[..., None, :], 0))
     possible = kept & (least < room)
     first = jnp.argmax(possible, axis=-1, keepdims=True)

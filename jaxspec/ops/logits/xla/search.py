@@ -95,9 +95,8 @@ def _select(
     Its logit must be known to be at least `low`.
     """
     dtype, vocab = row.logits.dtype, row.vocab
-    stored = (
-        amounts(row.logits) if control.on_cpu() else None
-    )  # Elsewhere, a second read costs more.
+    # On an accelerator, reading stored amounts costs more than computing them in each pass.
+    stored = amounts(row.logits) if control.on_cpu() else None
 
     def narrow(old: _Range) -> _Range:
         ranks, each = _ranks_to_try(old, bits), amounts(row.logits) if stored is None else stored
