@@ -177,10 +177,15 @@ def starting_reason(limits: Int[Array, " B"]) -> Int[Array, " B"]:
     return jnp.where(limits == 0, FinishReason.LENGTH, FinishReason.RUNNING).astype(jnp.int32)
 
 
-def output_capacity(limits: PerRowInt, capacity: IntLike | None) -> int:
-    """The argument `capacity`, or its default, checked against the limits on new tokens."""
+def check_max_new_tokens(limits: PerRowInt) -> None:
+    """Raises if a concrete limit on new tokens is negative or too large."""
     allowed = f"from 0 to {MAX_TOKENS}"
     require("max_new_tokens", limits, lambda n: (n >= 0) & (n <= MAX_TOKENS), allowed)
+
+
+def output_capacity(limits: PerRowInt, capacity: IntLike | None) -> int:
+    """The argument `capacity`, or its default, checked against the limits on new tokens."""
+    check_max_new_tokens(limits)
     if capacity is not None:
         capacity = static_int("capacity", capacity, 1, MAX_TOKENS)
         require("max_new_tokens", limits, lambda n: n <= capacity, f"at most capacity={capacity}")

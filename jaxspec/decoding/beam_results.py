@@ -67,8 +67,3 @@ def best_of(held: Beams, new: Beams) -> Beams:
         return old & fresh if is_ok else gather(jnp.hstack([old, fresh]), best)
 
     return jax.tree.map(merge, held, new)
-
-
-def first_ranks(beams: Beams, count: int) -> Beams:
-    """The best `count` of each row."""
-    return jax.tree.map(lambda leaf: leaf[:, :count] if leaf.ndim > 1 else leaf, beams)

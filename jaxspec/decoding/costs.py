@@ -11,8 +11,8 @@ from jaxspec.core.checks import is_traced
 from jaxspec.decoding.state import Decoder, DecodingState
 
 _ENOUGH_SECONDS, _MOST_ROUNDS = 0.03, 64
-# Timings this short are noisy, so the lengths take turns, for as long as that is quick.
-_LEAST_TURNS, _MOST_TURNS, _SECONDS_OF_TURNS = 2, 7, 2.0
+# Timings this short are noisy, so all lengths are timed repeatedly, while that is quick.
+_LEAST_REPEATS, _MOST_REPEATS, _SECONDS_FOR_REPEATS = 2, 7, 2.0
 _measured: dict[Hashable, np.ndarray] = {}
 
 Loop = Callable[[Decoder, DecodingState, np.ndarray, int, int, int], DecodingState]
@@ -63,9 +63,9 @@ def _measure(
     while rounds < _MOST_ROUNDS and seconds(rounds) - overhead < _ENOUGH_SECONDS:
         rounds *= 2
     runs = [(0, 0), *((rounds, index) for index in range(len(decoders)))]
-    turns: list[list[float]] = []
-    while len(turns) < (_MOST_TURNS if np.sum(turns) < _SECONDS_OF_TURNS else _LEAST_TURNS):
-        turns.append([seconds(*run) for run in runs])
-    overhead, *times = np.median(turns, axis=0)
+    timed: list[list[float]] = []
+    while len(timed) < (_MOST_REPEATS if np.sum(timed) < _SECONDS_FOR_REPEATS else _LEAST_REPEATS):
+        timed.append([seconds(*run) for run in runs])
+    overhead, *times = np.median(timed, axis=0)
     costs = np.maximum(np.subtract(times, overhead), np.multiply(times, 0.01))
     return (costs / costs[0]).astype(np.float32), state

@@ -1,7 +1,7 @@
 """How many tokens a round drafts: a controller that the loops ask, constant by default."""
 
 from dataclasses import dataclass, replace
-from typing import NamedTuple, Protocol, runtime_checkable
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
@@ -34,33 +34,36 @@ class Length(NamedTuple):
     rounds_per_choice: int = 1
 
 
-@runtime_checkable
-class LengthController(Protocol):
-    """Chooses the draft length of the next round, for the whole batch."""
+@dataclass(frozen=True)
+class LengthController:
+    """Chooses the draft length of the next round, for the whole batch.
+
+    This one keeps it constant: every round runs the drafter as it was given.
+    """
+
+    drafter: Drafter | None
+
+    default_verifier = "auto"
+    """What `verifier="auto"` means."""
 
     @property
     def names(self) -> tuple[str, ...]:
         """The name of the drafter's class, if there is a drafter."""
-        ...
-
-    @property
-    def default_verifier(self) -> str:
-        """What `verifier="auto"` means."""
-        ...
+        return () if self.drafter is None else (type(self.drafter).__name__,)
 
     @property
     def lengths(self) -> list[Length]:
         """The candidates, shortest first. All run on one drafter state."""
-        ...
+        return [Length(self.drafter)]
 
     @property
     def needs_costs(self) -> bool:
         """Whether it would choose better if each length were timed."""
-        ...
+        return False
 
     def with_costs(self, costs: np.ndarray) -> Drafter | None:
         """The drafter, told a round's time at each of `lengths`."""
-        ...
+        return self.drafter
 
     def choose(
         self, state: PyTree, output: Sequences, rows: Bool[Array, " B"], refilled: ArrayLike
@@ -73,52 +76,17 @@ class LengthController(Protocol):
             rows: The rows that are to run.
             refilled: Whether a row that finishes is replaced by another.
         """
-        ...
-
-    def prepare(
-        self, state: PyTree, model: Model, output: Sequences, rows: Bool[Array, " B"], choice: Array
-    ) -> PyTree:
-        """The drafter's state, ready for rounds of the chosen length."""
-        ...
-
-
-def length_controller(drafter: Drafter | None) -> LengthController:
-    """The controller that the argument `drafter` asks for."""
-    return AdaptiveLength(drafter) if isinstance(drafter, Adaptive) else ConstantLength(drafter)
-
-
-@dataclass(frozen=True)
-class ConstantLength:
-    """Every round runs the drafter as it was given."""
-
-    drafter: Drafter | None
-    default_verifier = "auto"
-    needs_costs = False
-
-    @property
-    def names(self) -> tuple[str, ...]:
-        return () if self.drafter is None else (type(self.drafter).__name__,)
-
-    @property
-    def lengths(self) -> list[Length]:
-        return [Length(self.drafter)]
-
-    def with_costs(self, costs: np.ndarray) -> Drafter | None:
-        return self.drafter
-
-    def choose(
-        self, state: PyTree, output: Sequences, rows: Bool[Array, " B"], refilled: ArrayLike
-    ) -> None:
         return None
 
     def prepare(
         self, state: PyTree, model: Model, output: Sequences, rows: Bool[Array, " B"], choice: Array
     ) -> PyTree:
+        """The drafter's state, ready for rounds of the chosen length."""
         return state
 
 
 @dataclass(frozen=True)
-class AdaptiveLength:
+class _AdaptiveLength(LengthController):
     """Every round runs the length of an `Adaptive` drafter that should be fastest."""
 
     drafter: Adaptive
@@ -177,3 +145,8 @@ class AdaptiveLength:
             lambda block: backlog.output_at(block.positions, end),
         )
         return state._replace(inner=inner, backlog=backlog.cleared(rows))
+
+
+def length_controller(drafter: Drafter | None) -> LengthController:
+    """The controller that the argument `drafter` asks for."""
+    return _AdaptiveLength(drafter) if isinstance(drafter, Adaptive) else LengthController(drafter)

@@ -9,15 +9,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxspec.core.checks import check_per_row, concrete, per_row, require, setting
+from jaxspec.core.checks import check_per_row, concrete, per_row, setting
 from jaxspec.core.continuations import Continuations, as_continuations
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.rows import select
-from jaxspec.core.limits import LONGER_CONTEXT, MAX_TOKENS
+from jaxspec.core.limits import LONGER_CONTEXT
 from jaxspec.core.model import Model
 from jaxspec.core.processor import Processor, ProcessorChain
-from jaxspec.core.sequences import FinishReason, Sequences
+from jaxspec.core.sequences import FinishReason, Sequences, check_max_new_tokens
 from jaxspec.core.turns import begin_turn
 from jaxspec.core.types import AnyArray, Backend, IntLike, PerRowBool, PerRowInt, PyTree, TokenIds
 from jaxspec.decoding.prefill import CHUNK_SIZE, as_chunk_size, prefill_from
@@ -69,15 +69,14 @@ def extend(
     limits, active = setting("max_new_tokens", max_new_tokens, int), setting("active", active, bool)
     check_per_row("max_new_tokens", limits, rows)
     check_per_row("active", active, rows)
-    allowed = f"from 0 to {MAX_TOKENS}"
-    require("max_new_tokens", limits, lambda n: (n >= 0) & (n <= MAX_TOKENS), allowed)
-    is_named = np.ones(rows, bool)
+    check_max_new_tokens(limits)
+    has_entry = np.ones(rows, bool)
     if isinstance(tokens, list | tuple) and len(tokens) == rows[0]:
-        is_named = np.array([each is not None for each in tokens])
-    _check_room(state.output, given.counts(), limits, active, is_named, model.context_length)
+        has_entry = np.array([each is not None for each in tokens])
+    _check_room(state.output, given.counts(), limits, active, has_entry, model.context_length)
     chunk_size = as_chunk_size(prefill_chunk_size) or CHUNK_SIZE
     size = min(chunk_size, given.tokens.shape[1])
-    return _extend(decoder, state, given, limits, active, is_named, size)
+    return _extend(decoder, state, given, limits, active, has_entry, size)
 
 
 def _check_room(
@@ -85,30 +84,31 @@ def _check_room(
     counts: AnyArray,
     limits: PerRowInt,
     active: PerRowBool,
-    is_named: np.ndarray,
+    has_entry: np.ndarray,
     context_length: int | None,
 ) -> None:
+    """Raises if a row would outgrow the capacity or the context, unless a value is traced."""
     values = output.num_drawn, output.total_lengths, output.finish_reason, counts, limits, active
     known = [each for each in map(concrete, values) if each is not None]
     if len(known) < len(values):
         return
     new, total, reasons, counts, limits, active = np.broadcast_arrays(*known)
-    rows = active & is_named & (reasons != FinishReason.INVALID)
+    rows = active & has_entry & (reasons != FinishReason.INVALID)
     capacity = output.tokens.shape[1]
-    for used, room, name, hint in (
-        (new, capacity, f"the capacity={capacity} that init was given", ""),
-        (
-            total,
-            context_length or np.inf,
-            f"the model's context of {context_length} tokens",
-            f". {LONGER_CONTEXT}",
-        ),
-    ):
-        for row in np.flatnonzero(rows & (used + counts + limits > room)):
+
+    def check(used: np.ndarray, room: int, name: str, hint: str = "") -> None:
+        too_long = rows & (used + counts + limits > room)
+        if too_long.any():
+            row = too_long.argmax()
             raise ValueError(
                 f"a row's earlier tokens, tokens and max_new_tokens must fit {name}; "
                 f"got {used[row]} + {counts[row]} + {limits[row]} in row {row}{hint}"
             )
+
+    check(new, capacity, f"the capacity={capacity} that init was given")
+    if context_length:
+        name = f"the model's context of {context_length} tokens"
+        check(total, context_length, name, f". {LONGER_CONTEXT}")
 
 
 @functools.partial(jit_with_state, static_argnames="chunk_size")
@@ -118,13 +118,13 @@ def _extend(
     given: Continuations,
     limits: PerRowInt,
     active: PerRowBool,
-    is_named: AnyArray,
+    has_entry: AnyArray,
     chunk_size: int,
 ) -> DecodingState:
     model, before = decoder.model, state.output
     shape, counts = before.lengths.shape, jnp.asarray(given.counts())
     limits = per_row("max_new_tokens", limits, shape, jnp.int32)
-    rows = per_row("active", active, shape) & is_named
+    rows = per_row("active", active, shape) & has_entry
     room = before.tokens.shape[1] - before.num_drawn
     if model.context_length is not None:
         room = jnp.minimum(room, model.context_length - before.total_lengths)

@@ -90,7 +90,7 @@ class RowReader:
 
         before = self._counts
         self._counts = snapshot.stats.reached_by_depth[row], snapshot.stats.accepted_by_depth[row]
-        whole = None
+        logprobs, whole = snapshot.logprobs, None
         if self._text is not None and self._text.stopped:
             reason = FinishReason.STOP_WORD
             whole = _cut_at_stop_string(fetch_row(output, row), end, len(tokens), before)
@@ -100,9 +100,7 @@ class RowReader:
             row=row,
             tokens=tokens,
             text=text,
-            logprobs=None
-            if snapshot.logprobs is None
-            else snapshot.logprobs[row, start:end].tolist(),
+            logprobs=None if logprobs is None else logprobs[row, start:end].tolist(),
             num_accepted=min(int(np.sum(self._counts[1] - before[1])), len(tokens)),
             finish_reason=reason,
             output=whole,

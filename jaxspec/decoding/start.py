@@ -117,7 +117,7 @@ def first_state(
     chain = decoder.processors if num_samples == 1 else ProcessorChain()
     state = _blank_state(key, sequences, params, stop, chain, settings)
     cache, drafter_state = prefilled(decoder, sequences, settings)
-    state = replace(_beside(cache, state), _kinds=decoder.kinds)
+    state = replace(_on_device_of(cache, state), _kinds=decoder.kinds)
     state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
     if num_samples > 1:
         state = _samples(state, sequences, decoder.processors, settings)
@@ -146,7 +146,7 @@ def prefilled(decoder: Decoder, sequences: Sequences, settings: Settings) -> tup
 _prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
 
 
-def _beside(cache: PyTree, state: DecodingState) -> DecodingState:
+def _on_device_of(cache: PyTree, state: DecodingState) -> DecodingState:
     """`state` on the cache's device. A round returns it there, and a change would recompile."""
     leaf = next(iter(jax.tree.leaves(cache)), None)
     if not isinstance(leaf, jax.Array) or is_traced((leaf, state)) or not leaf.committed:

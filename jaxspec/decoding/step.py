@@ -58,13 +58,14 @@ def _step(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
         return run_round(decoder, state, rows)
     decoders, depth = [*map(decoder.at_length, controller.lengths)], decoder.max_depth
     longest = jax.eval_shape(functools.partial(run_round, decoders[-1]), state, rows).tree
+    size = longest.tokens.shape[1]
 
     def run(decoder: Decoder, state: DecodingState) -> Round:
         state, tree, verdict = run_round(decoder, state, rows)
-        nodes = (_padded(each, longest.tokens.shape[1]) for each in (tree.tokens, tree.parents))
         verdict = jax.tree.map(lambda leaf: _padded(leaf, depth + 1), verdict)
-        padded = Round(state, DraftTree(next(nodes), next(nodes), tree.num_nodes, depth), verdict)
-        return vary(padded, varying_axes(state))
+        tokens, parents = _padded(tree.tokens, size), _padded(tree.parents, size)
+        tree = DraftTree(tokens, parents, tree.num_nodes, depth)
+        return vary(Round(state, tree, verdict), varying_axes(state))
 
     branches = [functools.partial(run, each) for each in decoders]
     return jax.lax.switch(choice, branches, decoder.prepared(state, rows, choice))

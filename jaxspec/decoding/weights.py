@@ -64,9 +64,7 @@ def _checksum(leaf: PyTree) -> UInt32[Array, ""]:
     values = jnp.atleast_1d(leaf[...])
     if jnp.issubdtype(values.dtype, jax.dtypes.prng_key):
         values = jax.random.key_data(values)
-    words = (
-        values.view(jnp.uint32) if values.itemsize >= 4 else jnp.float32(values).view(jnp.uint32)
-    )
+    words = (values if values.itemsize >= 4 else jnp.float32(values)).view(jnp.uint32)
     words ^= jnp.arange(words.size, dtype=jnp.uint32).reshape(words.shape) * _MIXERS[0]
     for mixer in _MIXERS[1:]:
         words = (words ^ words >> 16) * mixer
