@@ -1,20 +1,18 @@
 """Reads tokens that are to follow others, in each of the forms that users give them."""
 
 from collections.abc import Sequence, Sized
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool
 
-from jaxspec.core.checks import concrete, is_traced, require, setting
+from jaxspec.core.checks import is_traced, require, setting
 from jaxspec.core.limits import bucket
-from jaxspec.core.prompts import is_matrix, is_padded
+from jaxspec.core.prompts import check_prompt_ids, is_matrix, is_padded
 from jaxspec.core.types import AnyArray, TokenIds
 
-_Given: TypeAlias = AnyArray | Sequence[TokenIds | None]
-
-_FORMS = (
+_CONTINUATION_FORMS = (
     "a list of lists of token ids, an array [B, T] padded at the end with -1, or a pair of an "
     "array [B, T] and lengths [B]"
 )
@@ -41,7 +39,9 @@ class Continuations(NamedTuple):
         return jnp.all(known | is_padding, axis=1) & (counts >= 0) & (counts <= width)
 
 
-def as_continuations(name: str, value: _Given, batch_size: int, vocab_size: int) -> Continuations:
+def as_continuations(
+    name: str, value: AnyArray | Sequence[TokenIds | None], batch_size: int, vocab_size: int
+) -> Continuations:
     """The argument `name`, checked. None in a list is an empty row.
 
     Lists and NumPy arrays are padded to a bucket, so that a new length compiles nothing.
@@ -51,10 +51,10 @@ def as_continuations(name: str, value: _Given, batch_size: int, vocab_size: int)
     elif is_matrix(value):
         given = Continuations(setting(name, value, int), None)
     elif isinstance(value, list | tuple) and value:
-        given = _from_lists(name, value)
+        given = _continuations_from_lists(name, value)
     else:
         got = f"shape {value.shape}" if isinstance(value, AnyArray) else f"{value!r:.80}"
-        raise TypeError(f"{name} must be {_FORMS}; got {got}")
+        raise TypeError(f"{name} must be {_CONTINUATION_FORMS}; got {got}")
     rows, width = given.tokens.shape
     if rows != batch_size:
         raise ValueError(f"{name} must have an entry for each row, {batch_size}; got {rows}")
@@ -65,18 +65,14 @@ def as_continuations(name: str, value: _Given, batch_size: int, vocab_size: int)
         require(label, given.lengths, lambda n: (n >= 0) & (n <= width), f"from 0 to {width}")
     if not width:
         return Continuations(np.full((rows, bucket(0)), -1, np.int32), given.lengths)
-    tokens, counts = concrete(given.tokens), concrete(given.counts())
-    if tokens is not None and counts is not None:
-        ids = np.where(np.arange(width) < counts[:, None], tokens, 0)
-        allowed = f"ids from 0 to {vocab_size - 1}"
-        require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
+    check_prompt_ids(given.tokens, given.counts(), vocab_size, name)
     if isinstance(given.tokens, np.ndarray):
         padding = (0, 0), (0, bucket(width) - width)
         return given._replace(tokens=np.pad(given.tokens, padding, constant_values=-1))
     return given
 
 
-def _from_lists(name: str, lists: Sequence[TokenIds | None]) -> Continuations:
+def _continuations_from_lists(name: str, lists: Sequence[TokenIds | None]) -> Continuations:
     rows = []
     for index, ids in enumerate(lists):
         if isinstance(ids, str):
@@ -84,7 +80,7 @@ def _from_lists(name: str, lists: Sequence[TokenIds | None]) -> Continuations:
         is_list = isinstance(ids, Sized) or ids is None
         rows.append(setting(f"{name}[{index}]", () if ids is None else ids, int) if is_list else 0)
         if np.ndim(rows[-1]) != 1:
-            raise TypeError(f"{name} must be {_FORMS}; {name}[{index}] is {ids!r:.80}")
+            raise TypeError(f"{name} must be {_CONTINUATION_FORMS}; {name}[{index}] is {ids!r:.80}")
     lengths = np.array([len(row) for row in rows], np.int32)
     width, arrays = bucket(int(lengths.max())), jnp if is_traced(rows) else np
     padded = [arrays.pad(row, (0, width - len(row))) for row in rows]

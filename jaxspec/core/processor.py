@@ -123,7 +123,9 @@ class ProcessorChain:
 
         params = params.broadcast(logits.shape[:2])
         logits, params = self._apply_each(at_every_node, state, logits, params)
-        return self.unban_eos(state, drafts, logits) if self._may_unban_eos else logits, params
+        if self._may_unban_eos:
+            logits = self.unban_eos(state, drafts, logits)
+        return logits, params
 
     def amend_drafts(self, state: PyTree, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
         """Paths of drafts from the root, as each processor that can has amended them."""
@@ -278,7 +280,7 @@ def _advance_through(processor: Processor, state: PyTree, tokens: Int[Array, "B 
 
 
 def as_processors(
-    processors: Sequence[Processor] | ProcessorChain, vocab_size: int | None = None
+    processors: Sequence[Processor] | ProcessorChain, vocab_size: int
 ) -> ProcessorChain:
     """The argument `processors`, checked. Call it outside `jit`, where settings have values."""
     if isinstance(processors, ProcessorChain):
@@ -288,6 +290,5 @@ def as_processors(
     for index, each in enumerate(processors):
         check_protocol(f"processors[{index}]", each, Processor)
     chain = ProcessorChain(tuple(processors))
-    if vocab_size is not None:
-        chain.check(vocab_size)
+    chain.check(vocab_size)
     return chain

@@ -53,16 +53,18 @@ def as_token_rows(tokens: IntArrayLike, vocab_size: int, context_length: int | N
     return tokens
 
 
-def check_prompt_ids(tokens: AnyArray, lengths: AnyArray, vocab_size: int | None) -> None:
+def check_prompt_ids(
+    tokens: AnyArray, lengths: AnyArray, vocab_size: int | None, name: str = "prompts"
+) -> None:
     """Raises if a concrete prompt has an id out of range. Padding may be anything."""
     if concrete(tokens) is None or concrete(lengths) is None:
         return
     ids = np.where(np.arange(tokens.shape[1]) < np.asarray(lengths)[:, None], tokens, 0)
     if vocab_size is None:
-        require("prompts", ids, lambda ids: ids >= 0, "token ids, which are not negative")
+        require(name, ids, lambda ids: ids >= 0, "token ids, which are not negative")
     else:
         allowed = f"ids from 0 to {vocab_size - 1}"
-        require("prompts", ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
+        require(name, ids, lambda ids: (ids >= 0) & (ids < vocab_size), allowed)
 
 
 def is_padded(prompts: object) -> TypeGuard[tuple[AnyArray, AnyArray]]:

@@ -92,9 +92,8 @@ def fastest(
     remaining = jnp.float32(remaining)[:, None]
     slowest_rounds = jnp.maximum(remaining / yields, 1).max(axis=0)
     rounds_per_token = 1 / jnp.minimum(yields, remaining).sum(axis=0)
-    return jnp.argmin(costs * jnp.where(refilled, rounds_per_token, slowest_rounds)).astype(
-        jnp.int32
-    )
+    times = costs * jnp.where(refilled, rounds_per_token, slowest_rounds)
+    return jnp.argmin(times).astype(jnp.int32)
 
 
 class Backlog(NamedTuple):

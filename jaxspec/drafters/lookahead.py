@@ -96,6 +96,8 @@ class LookaheadDrafter:
     max_ngram: int = static(None)
     max_guesses: int = static(None)
 
+    reads_prompt_states = False
+
     if TYPE_CHECKING:
 
         def __init__(
@@ -118,10 +120,6 @@ class LookaheadDrafter:
     @property
     def max_depth(self) -> int:
         return 0 if self.max_ngram == 1 else self.max_ngram - 1 + max(self.max_window - 2, 0)
-
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
 
     def init(self, target: Model, sequences: Sequences) -> _LookaheadState:
         batch_size, capacity = sequences.tokens.shape

@@ -55,6 +55,8 @@ class MedusaDrafter:
     tree: tuple[tuple[int, ...], ...] = static(16)
     active_nodes: int | AnyArray | None = None
 
+    reads_prompt_states = False
+
     if TYPE_CHECKING:
 
         def __init__(
@@ -89,10 +91,6 @@ class MedusaDrafter:
     @property
     def max_depth(self) -> int:
         return len(self.tree[-1])
-
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
 
     def shortened(self, length: int) -> "MedusaDrafter":
         """The same drafter with fewer drafts in a path, for `Adaptive`."""

@@ -43,13 +43,11 @@ class ModelDrafter(HasLength):
     model: Model
     length: int = static(4)
 
+    reads_prompt_states = False
+
     def __post_init__(self) -> None:
         check_protocol("model", self.model, Model)
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
-
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
 
     def init(self, target: Model, sequences: Sequences) -> _DraftModelState:
         batch_size, capacity = len(sequences.tokens), sequences.total_capacity

@@ -46,6 +46,8 @@ class RecurrentDrafter(HasLength):
     paths: int = static(4)
     length: int = static(4)
 
+    reads_prompt_states = False
+
     def __post_init__(self) -> None:
         from jaxspec.models.drafting import heads  # Late: `import jaxspec` loads no Flax.
 
@@ -53,10 +55,6 @@ class RecurrentDrafter(HasLength):
             raise TypeError(f"head must be a RecurrentHead; got {type(self.head).__name__}")
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)
         vars(self)["paths"] = static_int("paths", self.paths, 1, (MAX_NODES - 1) // self.length)
-
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
 
     def init(self, target: Model, sequences: Sequences) -> Array:
         self.head.profile.check_sizes("head", target)

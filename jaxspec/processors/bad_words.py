@@ -9,9 +9,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import (
-    IntArrayLike,
-)
+from jaxspec.core.types import IntArrayLike
 from jaxspec.core.words import IdTables, check_ids, ends_with, id_table, table_rows
 from jaxspec.processors.masking import ban
 

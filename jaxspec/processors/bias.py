@@ -13,11 +13,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import (
-    FloatArrayLike,
-    FloatLike,
-    PyTree,
-)
+from jaxspec.core.types import FloatArrayLike, FloatLike, PyTree
 from jaxspec.core.words import check_ids, id_table
 
 

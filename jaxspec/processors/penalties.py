@@ -15,10 +15,7 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import (
-    PerRow,
-    PerRowBool,
-)
+from jaxspec.core.types import PerRow, PerRowBool
 
 _SCATTER_COST = 8  # Editing one logit alone moves as much memory as editing this many in a row.
 

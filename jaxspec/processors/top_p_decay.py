@@ -13,11 +13,7 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import flag_unless
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
-from jaxspec.core.types import (
-    AnyArray,
-    PerRow,
-    PerRowInt,
-)
+from jaxspec.core.types import AnyArray, PerRow, PerRowInt
 from jaxspec.core.words import check_ids
 
 

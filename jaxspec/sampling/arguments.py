@@ -43,12 +43,12 @@ def checked_vocab_size(
     vocab_size: IntLike | None, logits: Array, vocab_axis: VocabAxis = None
 ) -> int:
     """The argument `vocab_size`; by default, the width of the logits over all their shards."""
-    check_vocab_axis(vocab_axis, logits)
+    _check_vocab_axis(vocab_axis, logits)
     width = Vocabulary(vocab_axis).width(logits)
     return width if vocab_size is None else static_int("vocab_size", vocab_size, 1, width)
 
 
-def check_vocab_axis(vocab_axis: VocabAxis, logits: Array) -> None:
+def _check_vocab_axis(vocab_axis: VocabAxis, logits: Array) -> None:
     """Raises unless `vocab_axis` is None, or names mapped axes that may split `logits`."""
     if vocab_axis is None:
         return
@@ -56,13 +56,13 @@ def check_vocab_axis(vocab_axis: VocabAxis, logits: Array) -> None:
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"vocab_axis must be a name, a tuple of names or None; got {vocab_axis!r}")
     try:
-        checked = varying_axes(lax.axis_index(vocab_axis))
+        tracked = varying_axes(lax.axis_index(vocab_axis))  # Empty under `check_vma=False`.
     except NameError:
         raise ValueError(
             f"vocab_axis must be a manual axis of an enclosing shard_map; got {vocab_axis!r}. "
             "Under jit alone, leave it out"
         ) from None
-    if whole := sorted(checked & axis_names(vocab_axis) - varying_axes(logits)):
+    if whole := sorted((tracked & axis_names(vocab_axis)) - varying_axes(logits)):
         raise ValueError(
             f"vocab_axis must be an axis that the logits are split along; got {whole[0]!r}, along "
             "which they are all the same"

@@ -50,13 +50,7 @@ def top_k(
     backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """Masks all but the `k` best tokens of each row, preferring the lower id on a tie."""
-    return mask_logits(
-        logits,
-        SamplingParams(top_k=k),
-        vocab_size=vocab_size,
-        vocab_axis=vocab_axis,
-        backend=backend,
-    )
+    return masked(checked_rows(logits, SamplingParams(top_k=k), vocab_size, backend, vocab_axis))
 
 
 def top_p(
@@ -68,13 +62,7 @@ def top_p(
     backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """Masks all but the fewest best tokens whose probability reaches `p`."""
-    return mask_logits(
-        logits,
-        SamplingParams(top_p=p),
-        vocab_size=vocab_size,
-        vocab_axis=vocab_axis,
-        backend=backend,
-    )
+    return masked(checked_rows(logits, SamplingParams(top_p=p), vocab_size, backend, vocab_axis))
 
 
 def min_p(
@@ -86,13 +74,7 @@ def min_p(
     backend: Backend = "auto",
 ) -> Float[Array, "... V"]:
     """Masks the tokens less than `p` times as likely as the best one."""
-    return mask_logits(
-        logits,
-        SamplingParams(min_p=p),
-        vocab_size=vocab_size,
-        vocab_axis=vocab_axis,
-        backend=backend,
-    )
+    return masked(checked_rows(logits, SamplingParams(min_p=p), vocab_size, backend, vocab_axis))
 
 
 def keep_tokens(

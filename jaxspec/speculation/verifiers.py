@@ -18,14 +18,7 @@ from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.keys import check_key_in_shards, key_words, request_words
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.tree import DraftTree, check_tree
-from jaxspec.core.types import (
-    Backend,
-    FloatArrayLike,
-    KeyLike,
-    PerRow,
-    PerRowInt,
-    VocabAxis,
-)
+from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRow, PerRowInt, VocabAxis
 from jaxspec.core.verifier import Verdict, Verifier
 from jaxspec.ops import Chain, Cutoff, Rows, Seeds, Vocabulary
 from jaxspec.sampling import probs, sample

@@ -21,9 +21,7 @@ class Lookup(HasLength):
 
     length: int = static(4)
 
-    @property
-    def reads_prompt_states(self) -> bool:
-        return False
+    reads_prompt_states = False
 
     def init(self, target: Model, sequences: Sequences) -> tuple[()]:
         return ()
