@@ -56,7 +56,7 @@ def _check_vocab_axis(vocab_axis: VocabAxis, logits: Array) -> None:
     if not names or not all(isinstance(name, str) for name in names):
         raise TypeError(f"vocab_axis must be a name, a tuple of names or None; got {vocab_axis!r}")
     try:
-        tracked = varying_axes(lax.axis_index(vocab_axis))  # Empty under `check_vma=False`.
+        tracked = varying_axes(lax.axis_index(vocab_axis))  # Empty if shard_map does not check.
     except NameError:
         raise ValueError(
             f"vocab_axis must be a manual axis of an enclosing shard_map; got {vocab_axis!r}. "

@@ -10,7 +10,7 @@ from typing import NoReturn, Protocol, TypeVar, TypeVarTuple
 
 import jax
 import jax.numpy as jnp
-from jax import Array, lax
+from jax import lax
 from jaxtyping import Array, Float
 
 from jaxspec.core.jax_utils.mesh import mesh_of, vary, vary_alike, varying_axes
@@ -77,22 +77,26 @@ def verify_chain(
     target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     """Rejection sampling, by token or `as_block`; with `details`, also the target's cutoffs."""
-    operands = target, draft, chain, seeds
-    return _run(
-        lambda ops, *arrays: ops.verify_chain(*arrays, as_block=as_block, details=details),
-        *operands,
-        by_request=True,
-    )
+
+    def verify(
+        ops: Operations, target: Rows, draft: Rows, chain: Chain, seeds: Seeds
+    ) -> tuple[Verdict, Cutoff | None]:
+        return ops.verify_chain(target, draft, chain, seeds, as_block=as_block, details=details)
+
+    return _run(verify, target, draft, chain, seeds, by_request=True)
 
 
 def verify_tree(
     target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     """Rejection sampling on a tree of sampled siblings. `draft` may lack the last nodes."""
-    operands = target, draft, tree, seeds
-    return _run(
-        lambda ops, *arrays: ops.verify_tree(*arrays, details=details), *operands, by_request=True
-    )
+
+    def verify(
+        ops: Operations, target: Rows, draft: Rows, tree: Tree, seeds: Seeds
+    ) -> tuple[Ending, Cutoff]:
+        return ops.verify_tree(target, draft, tree, seeds, details=details)
+
+    return _run(verify, target, draft, tree, seeds, by_request=True)
 
 
 def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
@@ -134,7 +138,7 @@ def _with_derivatives(
         _, rows, cutoff = primals
         return value(*primals), jax.jvp(lambda x: formula(x, cutoff), (rows,), (tangents[1],))[1]
 
-    return value(known, replace(rows, summary=None), jax.lax.stop_gradient(cutoff))
+    return value(known, replace(rows, summary=None), lax.stop_gradient(cutoff))
 
 
 def _run(
@@ -151,7 +155,7 @@ def _run(
     """
     given = jax.tree.map(jnp.asarray, (rows, *arrays))  # Without jit, scalars would stay Python's.
     operands: PyTree = vary_alike(lax.stop_gradient(given), apart_from=rows.vocab_axis)
-    in_xla: Callable[..., T] = functools.partial(operation, xla)
+    in_xla: Callable[..., T] = functools.partial(_with_xla, operation)
     # The kernels take whole rows.
     on_shards = _refuse_shards if rows.backend == "pallas" else in_xla
     if rows.vocab_axis is not None:
@@ -159,7 +163,7 @@ def _run(
     if any(leaf.size == 0 for leaf in jax.tree.leaves(operands)):
         return in_xla(*operands)
 
-    kernel = _on_kernels(lambda *operands: operation(_kernels(), *operands))
+    kernel = _on_kernels(functools.partial(_with_kernels, operation))
     partitioned = is_partitioned(operands)
     if partitioned:
         kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
@@ -190,6 +194,16 @@ def _kernels():  # noqa: ANN202 - A module, whose members pyright knows only if 
     from jaxspec.ops.logits import pallas  # Mosaic GPU is slow to import, and absent in older JAX.
 
     return pallas
+
+
+def _with_xla(operation: Callable[..., T], *operands: PyTree) -> T:
+    operations: Operations = xla
+    return operation(operations, *operands)
+
+
+def _with_kernels(operation: Callable[..., T], *operands: PyTree) -> T:
+    kernels: Operations = _kernels()
+    return operation(kernels, *operands)
 
 
 def _on_kernels(kernel: Callable[..., T]) -> Callable[..., T]:

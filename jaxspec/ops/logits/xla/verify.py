@@ -1,6 +1,7 @@
 """Rejection sampling: along a chain of drafts, token by token or as a block, and on a tree.
 
-Throughout, `p` is the target's filtered distribution and `q` is the draft's.
+Throughout, `p` is the target's filtered distribution and `q` is the draft's. `walk_chain` and
+`chain_verdict` serve any acceptance rule.
 """
 
 from dataclasses import dataclass, field
