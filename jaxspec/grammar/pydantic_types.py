@@ -166,9 +166,12 @@ def _with_offsets(name: str, tz_constraint: object) -> JsonObject:
     return {"aware": aware, "naive": naive}.get(str(tz_constraint), {"anyOf": [aware, naive]})
 
 
-def _time_bounds(kind: type, schema: JsonValue) -> list[tuple[str, str]]:
+def _time_bounds(
+    kind: type[datetime.date | datetime.time], schema: JsonValue
+) -> list[tuple[str, str]]:
     """The bounds in Pydantic's `schema` for a date or a time. The past ends now."""
-    bounds = [(x, TypeAdapter(kind).validate_python(schema[x])) for x in _BOUNDS if x in schema]
+    adapter = TypeAdapter[datetime.date | datetime.time](kind)
+    bounds = [(x, adapter.validate_python(schema[x])) for x in _BOUNDS if x in schema]
     if "now_op" in schema:
         now = datetime.datetime.now().astimezone()
         relation = "lt" if schema["now_op"] == "past" else "gt"
