@@ -1,12 +1,15 @@
-"""Rounds in a loop that stays on the device."""
+"""Rounds in a loop that stays on the device, and how programs that large are compiled."""
 
+import contextvars
 import functools
 import os
-from collections.abc import Callable
-from typing import NamedTuple, ParamSpec, TypeVar
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
 import jax.numpy as jnp
+from jax.stages import Lowered, Wrapped
 from jax.typing import ArrayLike
 from jaxtyping import Array, Bool
 
@@ -28,6 +31,8 @@ _ROUNDS_PER_TEST = 4
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 LOOPS_IN_GRAPHS = {_GRAPH_OPTION: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
+
+_only_lowering = contextvars.ContextVar("only_lowering", default=False)
 
 
 class _Limits(NamedTuple):
@@ -144,13 +149,49 @@ def _tests_are_costly(decoder: Decoder) -> bool:
     return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
 
 
+class _NotRun(Exception):
+    """Ends a call at the program that it was about to run."""
+
+    def __init__(self, program: Lowered) -> None:
+        self.program = program
+
+
+def compilable_ahead(jitted: Callable[P, T]) -> Callable[P, T]:
+    """Marks a jitted function as large enough for `compile_in_parallel`."""
+
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        if _only_lowering.get():
+            raise _NotRun(cast(Wrapped, jitted).lower(*args, **kwargs))
+        return jitted(*args, **kwargs)
+
+    return call
+
+
+def compile_in_parallel(calls: Iterable[Callable[[], object]]) -> None:
+    """Runs each of `calls` up to its first `compilable_ahead` function, and compiles that one.
+
+    Only XLA's work goes to other threads, since JAX's settings for tracing belong to this one.
+    """
+    lowering = contextvars.copy_context()
+    lowering.run(_only_lowering.set, True)
+    with ThreadPoolExecutor() as threads:
+        compiling = []
+        for call in calls:
+            try:
+                lowering.run(call)
+            except _NotRun as stopped:
+                compiling.append(threads.submit(stopped.program.compile))
+        for each in compiling:
+            each.result()
+
+
 def with_loops_in_graphs(jit: Callable[..., Callable[P, T]]) -> Callable[P, T]:
     """The function that `jit()` gives, but on a GPU with its loops in a CUDA graph.
 
     By default the host tests each loop's condition, so a call returns only when it is done. With
     a graph it returns at once. A user's own value for the option in `XLA_FLAGS` is left alone.
     """
-    plain, in_graph = jit(), jit(compiler_options=LOOPS_IN_GRAPHS)
+    plain, in_graph = map(compilable_ahead, (jit(), jit(compiler_options=LOOPS_IN_GRAPHS)))
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         is_unset = _GRAPH_OPTION not in os.environ.get("XLA_FLAGS", "")
@@ -161,4 +202,4 @@ def with_loops_in_graphs(jit: Callable[..., Callable[P, T]]) -> Callable[P, T]:
 
 _on_copy = jit_with_state(_run)
 _consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
-_on_host, _in_graph = _consuming(), with_loops_in_graphs(_consuming)
+_on_host, _in_graph = compilable_ahead(_consuming()), with_loops_in_graphs(_consuming)

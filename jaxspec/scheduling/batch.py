@@ -1,9 +1,10 @@
 """A batch on the device, whose slots jobs join and leave."""
 
-import functools
 from collections import defaultdict
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
+from functools import partial
+from typing import TypeVar
 
 import jax
 import numpy as np
@@ -14,7 +15,7 @@ from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.decoding.costs import with_costs
-from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.loop import compile_in_parallel, run_in_place
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.reading import Snapshot, fetch_row
@@ -29,10 +30,14 @@ from jaxspec.scheduling.jobs import (
     Job,
     Layout,
     Prefill,
+    group_sizes,
     in_groups,
     job_keys,
 )
 from jaxspec.scheduling.kinds import batch_chain
+from jaxspec.scheduling.requests import CheckedRequest
+
+T = TypeVar("T")
 
 _BYTES_PER_FETCH = 2**22
 """Fetching one row takes about as long as a transfer of this size."""
@@ -60,33 +65,18 @@ class Batch:
         jobs = [self.jobs[slot] for slot in slots]
         with backend_scope(decoder.backend):
             self._caches.fill(decoder.model, self.layout, jobs)
-        for places, rows in self._first_rows(slots):
-            if self._state is None:
-                self._state = repeat_rows(take_row(rows, 0), self.size)
-            # Tables of ids grow first, since one that grew inside the call could not be donated.
-            self._state = put_in_place(with_room(self._state, rows), places, rows)
+        self._write_rows(slots)
 
     def launch(self, decoder: Decoder, rounds: int, stride: int) -> None:
         """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them."""
-        assert self._state is not None
-        kinds, state, jobs = self.layout.kinds, self._state, self.jobs
-        decoder = replace(decoder, processors=batch_chain(kinds, kinds[0]))
-        size, slots = self._caches.rows_for(len(jobs)), None
-        if size < self.size:  # The running rows, and a few empty ones, run as a smaller batch.
-            slots = np.array([*jobs, *self.free_slots()][:size], np.int32)
-            state, jobs = _take_rows(state, slots), dict(enumerate(jobs.values()))
-        decoder, state = with_costs(decoder, self._caches.lend(state, jobs), run_in_place)
-        occupied = np.isin(np.arange(size), list(jobs))
-        state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
-        self._state = state if slots is None else put_in_place(self._state, slots, state)
+        self._run(decoder, rounds, stride, self._caches.rows_for(len(self.jobs)))
         self.is_busy = True
 
     def collect(self) -> list[int]:
         """Waits for the device, and returns the slots of the jobs that have ended, oldest first."""
         if not self.is_busy:
             return []
-        assert self._state is not None
-        output, slots = self._state.output, list(self.jobs)
+        output, slots = self._output, list(self.jobs)
         snapshot = Snapshot.of(output)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
         if np.count_nonzero(snapshot.finish_reason[slots]) * _BYTES_PER_FETCH > size:
@@ -102,9 +92,79 @@ class Batch:
 
     def preempt(self, slot: int) -> Job:
         """Frees a slot, whose job can then go on from where it is."""
-        assert self._state is not None
-        self.jobs[slot].output = fetch_row(self._state.output, slot)
+        self.jobs[slot].output = fetch_row(self._output, slot)
         return self.vacate(slot)
+
+    def rehearse(self, decoder: Decoder, request: CheckedRequest) -> None:
+        """Compiles all that this layout runs for requests like `request`. It uses up a new batch.
+
+        It calls what jobs would call, with padding in their place. The shapes come from applying
+        the functions that choose them to every count that there can be.
+        """
+        caches, model, layout = self._caches, decoder.model, self.layout
+
+        def on_backend(call: Callable[[], T]) -> T:
+            with backend_scope(decoder.backend):
+                return call()
+
+        def join(count: int, output: Generation | None = None) -> Job:
+            self.jobs = {i: Job((0, i), request, Prefill(), None) for i in range(count)}
+            for job in self.jobs.values():
+                job.prefill.row, job.output = row, output
+            self._write_rows(range(count))
+            job, self.jobs = self.jobs[0], {}
+            return job
+
+        row = on_backend(lambda: caches.blank_row(model, layout, request.drafter))
+        join(1)
+        fills = caches.blank_fills(model, layout, request.drafter)
+        fills = [partial(on_backend, fill) for fill in fills]
+        rounds = [
+            partial(self._run, decoder, 1, 1, size, width)
+            for size in sorted({*map(caches.rows_for, range(self.size + 1))})
+            for width in caches.table_widths()
+        ]
+        compile_in_parallel([*rounds, *fills])
+        # Real calls compile the small programs. On a mesh, what ran last also decides how the
+        # state is split, so rounds follow other rounds and every way of joining.
+        preempted = fetch_row(self._output, 0)
+        for fill in fills:
+            fill()
+        for count in group_sizes(self._most_to_start):
+            self._state = None
+            for output in (None, None, preempted):
+                join(count, output)
+                for run in rounds * 2:
+                    run()
+        join(1, fetch_row(self._output, 0)).completion(self._settings)
+
+    @property
+    def _output(self) -> Generation:
+        assert self._state is not None
+        return self._state.output
+
+    @property
+    def _most_to_start(self) -> int:
+        return min(self.size, ROWS_AT_ONCE)
+
+    def _run(self, decoder: Decoder, rounds: int, stride: int, size: int, width: int = 0) -> None:
+        assert self._state is not None
+        kinds, state, jobs, slots = self.layout.kinds, self._state, self.jobs, None
+        decoder = replace(decoder, processors=batch_chain(kinds, kinds[0]))
+        if size < self.size:  # The running rows, and a few empty ones, run as a smaller batch.
+            slots = np.array([*jobs, *self.free_slots()][:size], np.int32)
+            state, jobs = _take_rows(state, slots), dict(enumerate(jobs.values()))
+        decoder, state = with_costs(decoder, self._caches.lend(state, jobs, width), run_in_place)
+        occupied = np.isin(np.arange(size), list(jobs))
+        state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
+        self._state = state if slots is None else put_in_place(self._state, slots, state)
+
+    def _write_rows(self, slots: Sequence[int]) -> None:
+        for places, rows in self._first_rows(slots):
+            if self._state is None:
+                self._state = self._caches.placed(repeat_rows(take_row(rows, 0), self.size))
+            # Tables of ids grow first, since one that grew inside the call could not be donated.
+            self._state = put_in_place(with_room(self._state, rows), places, rows)
 
     def _first_rows(self, slots: Sequence[int]) -> Iterator[tuple[np.ndarray, DecodingState]]:
         """The rows of the prefilled jobs in `slots`, in groups, with each row's slot or -1."""
@@ -112,7 +172,7 @@ class Batch:
         for slot in slots:
             alike[_group_key(self.jobs[slot])].append(slot)
         for some in alike.values():
-            for group, count in in_groups(some, min(self.size, ROWS_AT_ONCE)):
+            for group, count in in_groups(some, self._most_to_start):
                 places = np.array([*group, *[-1] * (count - len(group))], np.int32)
                 yield places, self._rows_of([self.jobs[slot] for slot in group], count)
                 for slot in group:  # The shared row is freed when its last sample has started.
@@ -147,7 +207,7 @@ def _group_key(job: Job) -> Hashable:
     return id(job.request.kind.chain), *map(np.shape, jax.tree.leaves(job.request.stop))
 
 
-@functools.partial(jit_with_state, like="histories", static_argnames="settings")
+@partial(jit_with_state, like="histories", static_argnames="settings")
 def _started(
     histories: Histories,
     own: tuple[AnyArray, AnyArray, SamplingParams, Stop],

@@ -1,7 +1,9 @@
 """Fills the caches of the jobs that join a batch, several in one pass."""
 
+import contextlib
+import functools
 from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
@@ -9,11 +11,14 @@ from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.limits import bucket
 from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
+from jaxspec.decoding.loop import compilable_ahead
 from jaxspec.decoding.prefill import CHUNK_SIZE, prefill
 from jaxspec.decoding.state import DecodingState
-from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout, in_groups
+from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout, group_sizes, in_groups
 from jaxspec.scheduling.requests import CheckedRequest
 
+Row = tuple[PyTree, PyTree]
+"""A cache and a drafter's state."""
 _TOKENS_PER_PASS = 2048
 
 
@@ -59,38 +64,93 @@ class SlotCaches:
         """The size of the batch that runs so many jobs."""
         return self._batch_size
 
-    def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
-        """The state with the caches of `jobs`, which are by row, for one call."""
+    def lend(self, state: DecodingState, jobs: Mapping[int, Job], width: int = 0) -> DecodingState:
+        """The state with the caches of `jobs`, which are by row, for one call.
+
+        Args:
+            width: The least width of a page table.
+        """
         return state
+
+    def placed(self, arrays: PyTree) -> PyTree:
+        """New parts of a state, put where a round returns them, or the next would compile again."""
+        return arrays
 
     def take_back(self, state: DecodingState) -> DecodingState:
         """Undoes `lend`, for the state that the call gave."""
         return state
 
+    @contextlib.contextmanager
+    def rehearsing(self, model: Model, layout: Layout) -> Iterator[None]:
+        """Surrounds the use of the next three methods, whose calls hold only padding."""
+        yield
+
+    def table_widths(self) -> list[int]:
+        """Every width that `lend` may give a page table."""
+        return [0]
+
+    def blank_row(self, model: Model, layout: Layout, drafter: Drafter | None) -> Row:
+        """What `fill` gives a job of one token."""
+        return self._prefill_group(model, layout, drafter, [], 1, self._chunk_for(0))[0]
+
+    def blank_fills(
+        self, model: Model, layout: Layout, drafter: Drafter | None
+    ) -> list[Callable[[], object]]:
+        """A call of each program that `fill` may run."""
+        sizes = {*map(self._chunk_for, range(layout.prompt_capacity + layout.capacity - 1))}
+        return [
+            functools.partial(self._prefill_group, model, layout, drafter, [], rows, size)
+            for size in sorted(sizes)
+            for rows in group_sizes(self._most_rows(size))
+        ]
+
+    def _chunk_for(self, lacking: int) -> int:
+        return min(self._chunk_size, bucket(lacking + 1))
+
+    def _most_rows(self, chunk_size: int) -> int:
+        return max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_PER_PASS // chunk_size), 1)
+
     def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
         """Prefills each job after its `cached` tokens, with others that lack about as many."""
         alike: dict[tuple[int, int], list[Job]] = defaultdict(list)
         for job in sorted(cached, key=lambda job: cached[job] - job.cache_length):
-            size = min(self._chunk_size, bucket(job.cache_length + 1 - cached[job]))
+            size = self._chunk_for(job.cache_length - cached[job])
             alike[size, id(job.request.drafter)].append(job)
         for (size, _), jobs in alike.items():
-            most = max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_PER_PASS // size), 1)
-            for group, rows in in_groups(jobs, most):
-                filled = self._prefill(model, layout.histories(group, rows), group, size)
-                for row, job in enumerate(group):
-                    job.prefill.row = filled if rows == 1 else take_row(filled, row)
+            drafter = jobs[0].request.drafter
+            for group, rows in in_groups(jobs, self._most_rows(size)):
+                filled = self._prefill_group(model, layout, drafter, group, rows, size)
+                for job, row in zip(group, filled, strict=True):
+                    job.prefill.row = row
                 lacking = [job.cache_length - cached[job] for job in group]
                 self.prefilled_tokens += sum(lacking)
                 self.prefill_passes += -(-max(lacking) // size)
 
+    def _prefill_group(
+        self,
+        model: Model,
+        layout: Layout,
+        drafter: Drafter | None,
+        jobs: Sequence[Job],
+        rows: int,
+        size: int,
+    ) -> list[Row]:
+        """The row of each job, or one of padding if there is no job."""
+        filled = self._prefill(model, layout.histories(jobs, rows), drafter, jobs, size)
+        return [filled] if rows == 1 else [take_row(filled, i) for i in range(len(jobs) or 1)]
+
     def _prefill(
-        self, model: Model, histories: Histories, jobs: Sequence[Job], size: int
-    ) -> tuple[PyTree, PyTree]:
-        return _prefill_rows(model, histories, jobs[0].request.drafter, size)
+        self,
+        model: Model,
+        histories: Histories,
+        drafter: Drafter | None,
+        jobs: Sequence[Job],
+        size: int,
+    ) -> Row:
+        return _prefill_rows(model, histories, drafter, size)
 
 
+@compilable_ahead
 @jit_on_mesh(static_argnames="size")
-def _prefill_rows(
-    model: Model, histories: Histories, drafter: Drafter | None, size: int
-) -> tuple[PyTree, PyTree]:
+def _prefill_rows(model: Model, histories: Histories, drafter: Drafter | None, size: int) -> Row:
     return prefill(model, histories.so_far(), drafter, size)

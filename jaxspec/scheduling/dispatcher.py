@@ -95,6 +95,15 @@ class Dispatcher:
             decoder = replace(self.decoder, model=model).held()
             self.decoder, self._weights = decoder, WeightWatch(decoder.model)
 
+    def compile(self, request: CheckedRequest, capacities: tuple[int, int]) -> None:
+        """Compiles what requests like this one need, in a batch apart from the running one."""
+        with self._changing():
+            kinds = tuple(dict.fromkeys([*self.batch.layout.kinds, request.kind]))
+            layout = Layout(*capacities, kinds)
+            with self.caches.rehearsing(self.decoder.model, layout):
+                batch = Batch(self.batch.size, layout, self._settings, self.caches)
+                batch.rehearse(self.decoder, request)
+
     def run_until_one_ends(self) -> None:
         """Runs until a job has finished, then launches a round to run while the host works."""
         with self._changing():

@@ -185,6 +185,11 @@ class Layout:
         return Histories(prompts, sizes[0], sizes[1], tokens, sizes[2])
 
 
+def group_sizes(most: int) -> list[int]:
+    """The batch sizes that `in_groups` gives."""
+    return sorted({rows for count in range(most + 1) for _, rows in in_groups(range(count), most)})
+
+
 def in_groups(items: Sequence[T], most: int) -> Iterator[tuple[Sequence[T], int]]:
     """Groups of `items`, each with its batch size: `most` or 1, so only two programs compile."""
     while items:

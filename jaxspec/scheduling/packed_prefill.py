@@ -16,6 +16,7 @@ from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import Block, Model
+from jaxspec.decoding.loop import compilable_ahead
 from jaxspec.models.caches.paged_cache import PagedCache
 
 LARGE_PASS, SMALL_PASS = 64, 8
@@ -30,11 +31,16 @@ class PageOfTokens(NamedTuple):
     pages: Sequence[int]
 
 
+def rows_of_pass(chunks_left: int) -> int:
+    """The size of the next pass."""
+    return LARGE_PASS if chunks_left >= _FEWEST_IN_A_LARGE_PASS else SMALL_PASS
+
+
 def passes(chunks: Sequence[PageOfTokens]) -> Iterator[tuple[Sequence[PageOfTokens], int]]:
     """The chunks of each pass, in their order, and its number of rows."""
     done = 0
     while done < len(chunks):
-        rows = LARGE_PASS if len(chunks) - done >= _FEWEST_IN_A_LARGE_PASS else SMALL_PASS
+        rows = rows_of_pass(len(chunks) - done)
         yield chunks[done : done + rows], rows
         done += rows
 
@@ -65,6 +71,7 @@ def run_pass(
     return _fill(cache.with_rows(table, lengths), model, *jax.device_put((tokens, counts)))
 
 
+@compilable_ahead
 @functools.partial(jit, donate_argnames="cache")
 def _fill(cache: PagedCache, model: Model, tokens: Array, counts: Array) -> PagedCache:
     nodes = jnp.broadcast_to(jnp.arange(tokens.shape[1], dtype=jnp.int32), tokens.shape)

@@ -1,8 +1,9 @@
 """Keeps the caches of a batch's jobs in pages, so that a prefix is stored and prefilled once."""
 
+import contextlib
 import functools
 import itertools
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,9 +19,9 @@ from jaxspec.decoding.loop import with_loops_in_graphs
 from jaxspec.decoding.prefill import prefill_after_prefix
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.models.caches.paged_cache import PagedCache
-from jaxspec.scheduling.caches import SlotCaches
+from jaxspec.scheduling.caches import Row, SlotCaches
 from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout
-from jaxspec.scheduling.packed_prefill import PageOfTokens, passes, run_pass
+from jaxspec.scheduling.packed_prefill import PageOfTokens, passes, rows_of_pass, run_pass
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.requests import CheckedRequest
 
@@ -152,19 +153,49 @@ class PagedCaches(SlotCaches):
             rows //= _SHRINK_FACTOR
         return rows
 
-    def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
-        width = self._width
-        if not self._is_on_kernels:  # XLA gathers the table's whole width.
-            longest = max(
-                self._count(_NARROWEST_TABLE), *(len(self._pages[j]) for j in jobs.values())
-            )
-            width = min(1 << (longest - 1).bit_length(), width)
+    def lend(self, state: DecodingState, jobs: Mapping[int, Job], width: int = 0) -> DecodingState:
+        width = self._width_for(max([width, *(len(self._pages[job]) for job in jobs.values())]))
         rows = {row: (job, job.cache_length) for row, job in jobs.items()}
         return replace(state, cache=self._view(rows, len(state.keys), width))
+
+    def placed(self, arrays: PyTree) -> PyTree:
+        return jax.device_put(arrays, self._cache.keys[0].sharding)
 
     def take_back(self, state: DecodingState) -> DecodingState:
         self._cache = state.cache
         return replace(state, cache=None)
+
+    @contextlib.contextmanager
+    def rehearsing(self, model: Model, layout: Layout) -> Iterator[None]:
+        # Padding writes to no page, so the pool serves as it is. A second might not fit.
+        was_empty = not self.pool.size
+        self._make_room_for(model, layout)
+        yield
+        if was_empty:
+            self.clear()
+
+    def table_widths(self) -> list[int]:
+        return sorted({*map(self._width_for, range(self._width + 1))})
+
+    def blank_row(self, model: Model, layout: Layout, drafter: Drafter | None) -> Row:
+        return (None, None) if drafter is None else super().blank_row(model, layout, drafter)
+
+    def blank_fills(
+        self, model: Model, layout: Layout, drafter: Drafter | None
+    ) -> list[Callable[[], object]]:
+        if self._packs:
+            sizes = sorted({*map(rows_of_pass, range(self.pool.size + 1))})
+            prefills = [functools.partial(self._run_pass, model, [], rows) for rows in sizes]
+        else:
+            prefills = super().blank_fills(model, layout, drafter)
+        return [*prefills, functools.partial(self._copy_pages, [(0, 0)])]
+
+    def _width_for(self, pages: int) -> int:
+        """The width of a table whose longest row has so many pages."""
+        if self._is_on_kernels:
+            return self._width
+        pages = max(pages, self._count(_NARROWEST_TABLE))  # XLA gathers the table's whole width.
+        return min(1 << (pages - 1).bit_length(), self._width)
 
     def _make_room_for(self, model: Model, layout: Layout) -> None:
         self._width = min(self._count(layout.prompt_capacity + layout.capacity), self._most_pages)
@@ -172,8 +203,8 @@ class PagedCaches(SlotCaches):
         if not self._is_fixed:
             size = min(size, _POOL_OVER_SLOTS * self._batch_size * self._width)
         if size > self.pool.size:
-            if not self.pool.size and (device := _device_of(model)) != _device_of(self._cache):
-                self._cache = jax.device_put(self._cache, device)
+            if not self.pool.size:  # Committed from the start, or later calls might compile again.
+                self._cache = jax.device_put(self._cache, _device_of(model))
             self._cache = self._cache.grown(size)
             self.pool.grow(size)
 
@@ -219,8 +250,11 @@ class PagedCaches(SlotCaches):
             if plan.source is not None
         )
         while some := list(itertools.islice(pairs, ROWS_AT_ONCE)):
-            padded = np.resize(np.array(some, np.int32), (ROWS_AT_ONCE, 2))  # By repeating.
-            self._cache = self._cache.copied(*padded.T)
+            self._copy_pages(some)
+
+    def _copy_pages(self, pairs: Sequence[tuple[int, int]]) -> None:
+        padded = np.resize(np.array(pairs, np.int32), (ROWS_AT_ONCE, 2))  # By repeating.
+        self._cache = self._cache.copied(*padded.T)
 
     def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
         if not self._packs:
@@ -234,15 +268,22 @@ class PagedCaches(SlotCaches):
             ]
             self.prefilled_tokens += len(tokens) - start
         for some, rows in passes(chunks):
-            self._cache = run_pass(self._cache, model, some, rows, self._width)
+            self._run_pass(model, some, rows)
             self.prefill_passes += 1
 
+    def _run_pass(self, model: Model, chunks: Sequence[PageOfTokens], rows: int) -> None:
+        self._cache = run_pass(self._cache, model, chunks, rows, self._width)
+
     def _prefill(
-        self, model: Model, histories: Histories, jobs: Sequence[Job], size: int
-    ) -> tuple[PyTree, PyTree]:
+        self,
+        model: Model,
+        histories: Histories,
+        drafter: Drafter | None,
+        jobs: Sequence[Job],
+        size: int,
+    ) -> Row:
         rows = {row: (job, self._plans[job].cached) for row, job in enumerate(jobs)}
         cache = self._view(rows, len(histories.tokens), self._width)
-        drafter = jobs[0].request.drafter
         sizes = size, min(self._chunk_size, histories.prompts.shape[1])
         self._cache, drafter_state = _prefill_pages(cache, model, histories, drafter, sizes)
         return None, drafter_state
@@ -253,7 +294,7 @@ class PagedCaches(SlotCaches):
         for row, (job, length) in rows.items():
             pages = self._pages[job]
             table[row, : len(pages)], lengths[row] = pages, length
-        return self._cache.with_rows(table, lengths)
+        return replace(self._cache, **self.placed({"table": table, "lengths": lengths}))
 
     def _count(self, tokens: int) -> int:
         """The pages that so many tokens take."""

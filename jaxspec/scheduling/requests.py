@@ -127,6 +127,10 @@ class RequestChecker:
             drafter=self._checked_drafter(request.drafter, model),
         )
 
+    def example(self, model: Model) -> CheckedRequest:
+        """A request of one token, with the shared settings. It takes no index."""
+        return self.checked(Request([0], max_new_tokens=0), self._first_and_keys[0], model)
+
     def _checked_kind(self, processors: Sequence[Processor] | None, vocab_size: int) -> Kind:
         if processors is None:
             return self._kind

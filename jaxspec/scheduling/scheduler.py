@@ -122,6 +122,21 @@ class Scheduler:
             Dispatcher(decoder, batch_size, settings, caches),
         )
 
+    def compile(self) -> None:
+        """Compiles every program now, the large ones in parallel. It needs both capacities.
+
+        Nothing compiles afterwards, unless a request brings another kind of processors, or longer
+        lists of ids than the scheduler's. Requests, cached prefixes and `stats` stay as they are.
+        """
+        prompt_capacity, capacity = self._settings.prompt_capacity, self._settings.capacity
+        if prompt_capacity is None or capacity is None:
+            raise ValueError(
+                "compile needs a Scheduler with prompt_capacity and capacity, to fix its shapes; "
+                f"got {prompt_capacity} and {capacity}"
+            )
+        example = self._checker.example(self._dispatcher.decoder.model)
+        self._dispatcher.compile(example, (prompt_capacity, capacity))
+
     def add(self, request: TokenIds | Request) -> int:
         """Queues a list of ids or a `Request`, and returns its index, which counts from 0.
 
