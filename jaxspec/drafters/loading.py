@@ -165,7 +165,7 @@ def toy_drafter(kind: str) -> Drafter:
     """
     if kind not in (*_WRITERS,):
         raise ValueError(f"kind must be one of {', '.join(map(repr, _WRITERS))}; got {kind!r}")
-    target = load_model(TOY_FOLDERS["target"], progress=False)
+    target = load_model(TOY_FOLDERS["target"], "float32", progress=False)
     return load_drafter(TOY_FOLDERS[kind], target, progress=False)
 
 

@@ -300,7 +300,7 @@ def test_an_accelerator_takes_the_dtype_of_the_stored_matrices(load, monkeypatch
 
 def test_the_toys_are_float32_on_an_accelerator_too(monkeypatch):
     monkeypatch.setattr("jaxspec.checkpoints.loading.on_cpu", lambda: False)
-    weights = jax.tree.leaves((js.toy_pair(), js.toy_heads()))
+    weights = jax.tree.leaves((js.toy_pair(), js.toy_heads(), js.toy_drafter("eagle").network))
     assert {weight.dtype.name for weight in weights} == {"float32"}
 
 
