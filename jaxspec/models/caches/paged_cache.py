@@ -41,10 +41,9 @@ class PagedCache(KVCache):
     @staticmethod
     def without_pages(model: Model, page_size: int) -> "PagedCache | None":
         """A pool of no pages for `model`, or None if it cannot run on pages."""
-        if (
-            not (implements(model, SupportsPages) and model.supports_pages)
-            or mesh_of(model).size > 1
-        ):
+        declared: object = model
+        supports = implements(declared, SupportsPages) and declared.supports_pages
+        if not supports or mesh_of(model).size > 1:
             return None
         cache = jax.eval_shape(lambda: model.init_cache(1, 1))
         if type(cache) is not KVCache or any(cache.windows):
