@@ -33,10 +33,9 @@ from jaxspec.core.types import (
     VocabAxis,
 )
 from jaxspec.core.verifier import Verdict, Verifier
-from jaxspec.decoding.beam import beam_search
-from jaxspec.decoding.beam_results import Beams
+from jaxspec.decoding.beam import Beams, beam_search
 from jaxspec.decoding.extend import extend
-from jaxspec.decoding.generate import decode, generate, measure_costs
+from jaxspec.decoding.generate import decode, generate, measure_costs, step
 from jaxspec.decoding.options import Options
 from jaxspec.decoding.output import Generation, Stats
 from jaxspec.decoding.reading import Chunk
@@ -44,7 +43,6 @@ from jaxspec.decoding.round import Round
 from jaxspec.decoding.slots import replace_rows
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState
-from jaxspec.decoding.step import step
 from jaxspec.decoding.stream import stream
 from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.drafters.block import BlockDrafter
@@ -100,20 +98,18 @@ from jaxspec.scoring.rescore import rescore
 from jaxspec.scoring.score import Scores, score
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.forward import forward_tokens
-from jaxspec.speculation.masks import (
-    mask_from_positions,
-    pack_mask,
-    parents_from_positions,
-    unpack_mask,
-)
 from jaxspec.speculation.trees import (
     ExplicitDrafts,
     MergedTree,
     compact_cache,
     format_tree,
     leaf_paths,
+    mask_from_positions,
     merge_paths,
     merge_prefixes,
+    pack_mask,
+    parents_from_positions,
+    unpack_mask,
 )
 from jaxspec.speculation.verifiers import (
     verify_block,

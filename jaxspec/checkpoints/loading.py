@@ -44,7 +44,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.limits import MAX_CONTEXT
 from jaxspec.models.network.sharding import check_mesh, weight_sharding
 from jaxspec.models.network.transformer import Transformer
-from jaxspec.ops.logits.xla.control import on_cpu
+from jaxspec.ops.backend import on_cpu
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 

@@ -27,11 +27,68 @@ from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop, finish_reasons
 from jaxspec.core.types import Backend, IntLike, PerRow, PerRowInt, Prompts, PyTree
 from jaxspec.core.words import ends_with
-from jaxspec.decoding.beam_results import Beams, best_of, no_beams
 from jaxspec.decoding.prefill import as_chunk_size, prefill
 from jaxspec.decoding.state import check_available
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.top_p_decay import TopPDecay
+
+
+@pytree
+@dataclass(frozen=True)
+class Beams:
+    """`R` hypotheses a row, best first. If fewer exist, the last ranks are empty.
+
+    Attributes:
+        tokens: The new tokens, a final EOS included, then -1.
+        lengths: The number of new tokens, not counting an EOS.
+        scores: `cumulative_logprobs / n ** length_penalty`, where `n` counts an EOS too. It is
+            `-inf` at an empty rank.
+        cumulative_logprobs: The sum of the processed log-probs, EOS included.
+        finish_reason: Values of `FinishReason`; `INVALID` at an empty rank.
+        ok: False where a row's search broke off, on invalid logits or settings, or found nothing.
+            Hypotheses that had finished by then stand.
+    """
+
+    tokens: Int[Array, "B R C"]
+    lengths: Int[Array, "B R"]
+    scores: Float[Array, "B R"]
+    cumulative_logprobs: Float[Array, "B R"]
+    finish_reason: Int[Array, "B R"]
+    ok: Bool[Array, " B"]
+
+    def to_lists(self, *, include_eos: bool = False) -> list[list[list[int]]]:
+        """The new tokens, by row and then rank. Empty ranks are left out."""
+        tokens, scores = np.asarray(self.tokens), np.asarray(self.scores)
+        lengths = np.sum(tokens >= 0, axis=-1) if include_eos else np.asarray(self.lengths)
+        return [
+            [tokens[row, rank, : lengths[row, rank]].tolist() for rank in np.flatnonzero(found)]
+            for row, found in enumerate(scores > -np.inf)
+        ]
+
+
+def _no_beams(ok: Bool[Array, " B"], ranks: int, capacity: int) -> Beams:
+    """Beams whose ranks are all empty."""
+    shape = (len(ok), ranks)
+    return Beams(
+        tokens=jnp.full((*shape, capacity), -1, jnp.int32),
+        lengths=jnp.zeros(shape, jnp.int32),
+        scores=jnp.full(shape, -jnp.inf, jnp.float32),
+        cumulative_logprobs=jnp.full(shape, -jnp.inf, jnp.float32),
+        finish_reason=jnp.full(shape, int(FinishReason.INVALID), jnp.int32),
+        ok=ok,
+    )
+
+
+def _best_of(held: Beams, new: Beams) -> Beams:
+    """The best of both, as many as `held` has ranks. `held` wins ties, empty ranks included."""
+    _, best = jax.lax.top_k(jnp.hstack([held.scores, new.scores]), held.scores.shape[1])
+
+    def merge(old: Array, fresh: Array) -> Array:
+        is_ok = old.ndim == 1  # The one field without ranks.
+        return old & fresh if is_ok else gather(jnp.hstack([old, fresh]), best)
+
+    return jax.tree.map(merge, held, new)
+
 
 MAX_BEAMS = 1024
 
@@ -198,10 +255,10 @@ def _start(search: _Search, cache: PyTree) -> _SearchState:
     ok &= jnp.isfinite(search.length_penalty + search.diversity) & (search.diversity >= 0)
     # A row that may have no new tokens has one hypothesis, the empty one.
     scores = jnp.where((ok & ~sequences.running)[:, None], live.logprobs, -jnp.inf)
-    found = no_beams(ok, count, capacity)
+    found = _no_beams(ok, count, capacity)
     reasons = jnp.full_like(found.finish_reason, int(FinishReason.LENGTH))
     empty = replace(found, scores=scores, cumulative_logprobs=scores, finish_reason=reasons)
-    return _SearchState(jnp.int32(0), ok & sequences.running, live, pending, best_of(found, empty))
+    return _SearchState(jnp.int32(0), ok & sequences.running, live, pending, _best_of(found, empty))
 
 
 def _advance(search: _Search, cache: PyTree, state: _SearchState) -> _SearchState:
@@ -221,7 +278,7 @@ def _advance(search: _Search, cache: PyTree, state: _SearchState) -> _SearchStat
     # A candidate that ends counts only if it is among the best; the best of the others stay live.
     best = gather(candidates, jax.lax.top_k(ranking, count)[1])
     finished = _hypotheses(search, live, best, step, state.running & ok)
-    found = best_of(state.found, replace(finished, ok=ok | ~state.running))
+    found = _best_of(state.found, replace(finished, ok=ok | ~state.running))
     going_on = candidates._replace(logprobs=jnp.where(ends, -jnp.inf, candidates.logprobs))
     survivors = gather(going_on, jax.lax.top_k(jnp.where(ends, -jnp.inf, ranking), count)[1])
     live = _extend(search, live, survivors, step)

@@ -10,13 +10,13 @@ import numpy as np
 from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import check_per_row, concrete, per_row, setting
-from jaxspec.core.continuations import Continuations, as_continuations
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.rows import select
 from jaxspec.core.limits import LONGER_CONTEXT
 from jaxspec.core.model import Model
 from jaxspec.core.processor import Processor, ProcessorChain
+from jaxspec.core.prompts import Continuations, as_continuations
 from jaxspec.core.sequences import FinishReason, Sequences, check_max_new_tokens
 from jaxspec.core.turns import begin_turn
 from jaxspec.core.types import AnyArray, Backend, IntLike, PerRowBool, PerRowInt, PyTree, TokenIds

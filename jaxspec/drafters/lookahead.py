@@ -15,8 +15,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt
 from jaxspec.drafters.shared.settings import static
-from jaxspec.speculation.masks import nearest_smaller
-from jaxspec.speculation.trees import merge_prefixes
+from jaxspec.speculation.trees import merge_prefixes, nearest_smaller
 
 MAX_NGRAM = 32
 # The largest values make a tree just under `MAX_NODES`.

@@ -12,7 +12,7 @@ from jaxspec.core.model import Model
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.weights import WeightWatch
-from jaxspec.ops.logits.xla.control import on_cpu
+from jaxspec.ops.backend import on_cpu
 from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.jobs import Completion, Job, JobId, Layout

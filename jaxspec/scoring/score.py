@@ -10,14 +10,13 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float
 
 from jaxspec.core.checks import concrete, is_traced
-from jaxspec.core.continuations import Continuations, as_continuations
 from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor
-from jaxspec.core.prompts import is_matrix, is_padded
+from jaxspec.core.prompts import Continuations, as_continuations, is_matrix, is_padded
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import AnyArray, Backend, Prompts, PyTree

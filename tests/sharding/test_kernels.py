@@ -41,7 +41,8 @@ def launches(monkeypatch, kernels_supported):
 
     def launch(name, first, *arrays, **options):
         rows[name] = first.shape
-        return getattr(xla, name)(first, *arrays, **options)
+        # `custom_partitioning` refuses constants, which the twins have, unless a `jit` holds them.
+        return jax.jit(functools.partial(getattr(xla, name), **options))(first, *arrays)
 
     fake = types.SimpleNamespace(**{name: functools.partial(launch, name) for name in xla.__all__})
     monkeypatch.setitem(sys.modules, "jaxspec.ops.logits.pallas", fake)
@@ -80,7 +81,10 @@ def test_a_vocabulary_that_the_compiler_splits_goes_to_the_twins(launches, monke
     with pytest.raises(Exception, match=r"backend='pallas' cannot run: .* split along 'model'"):
         layout.compile(functools.partial(draw, backend="pallas"), logits)
 
-    monkeypatch.setattr(jax.lax, "platform_dependent", lambda *x, cuda, default: cuda(*x))
+    def as_on_a_gpu(*operands, default, **by_platform):
+        return by_platform.get("cuda", default)(*operands)
+
+    monkeypatch.setattr(jax.lax, "platform_dependent", as_on_a_gpu)
     launches.clear()
     with interpreting(False):
         compiled = layout.compile(functools.partial(draw, backend="auto"), logits)

@@ -23,8 +23,8 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.modes import scan
 from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.xla.linear import contract
-from jaxspec.ops.logits.xla.control import on_cpu
 
 T = TypeVar("T")
 

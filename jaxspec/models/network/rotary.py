@@ -9,8 +9,8 @@ from jaxtyping import Array
 
 from jaxspec.models.caches.window import Window
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
+from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.parts import Rotation
-from jaxspec.ops.logits.xla.control import on_cpu
 
 _TURN = 2**32
 
