@@ -138,9 +138,8 @@ if TYPE_CHECKING:
     from jaxspec.checkpoints.toy import toy_heads, toy_pair
     from jaxspec.drafters.loading import load_drafter, save_drafter, toy_drafter
     from jaxspec.models.drafting.block import BlockNetwork
-    from jaxspec.models.drafting.eagle import EagleNetwork
+    from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
     from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
-    from jaxspec.models.drafting.mtp import MtpNetwork
     from jaxspec.models.network.transformer import Transformer
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
     from jaxspec.training.learner import Learner, update_drafter
@@ -156,7 +155,7 @@ _LAZY = {
     "EagleNetwork": "jaxspec.models.drafting.eagle",
     "Learner": "jaxspec.training.learner",
     "MedusaHeads": "jaxspec.models.drafting.heads",
-    "MtpNetwork": "jaxspec.models.drafting.mtp",
+    "MtpNetwork": "jaxspec.models.drafting.eagle",
     "RecurrentHead": "jaxspec.models.drafting.heads",
     "Transformer": "jaxspec.models.network.transformer",
     "load_drafter": "jaxspec.drafters.loading",

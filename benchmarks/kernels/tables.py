@@ -61,21 +61,27 @@ def tables(results: Results) -> str:
     sizes = [f"V = {size:,}" for size in OTHER_SIZES]
     sections = {
         "Times as fast as the best rival": (
-            ["Operation", "Rival", "Rows", "Goal", *batches],
+            ["Operation", "Rival", "LogitRows", "Goal", *batches],
             _speedups,
         ),
-        "Cost in reads of the logits": (["Operation", "Rows", "Goal", *batches], _reads),
+        "Cost in reads of the logits": (["Operation", "LogitRows", "Goal", *batches], _reads),
         "Microseconds on real rows": (["Operation", "Contender", *batches], _times),
-        "Hard cases, as multiples of real rows (goal: 5)": (["Filter", "Rows", *batches], _cliffs),
+        "Hard cases, as multiples of real rows (goal: 5)": (
+            ["Filter", "LogitRows", *batches],
+            _cliffs,
+        ),
         "With log-probs, as multiples of without (goal: 2)": (
-            ["Operation", "Rows", *batches],
+            ["Operation", "LogitRows", *batches],
             _logprobs,
         ),
         "Float32 at V = 151,936, in microseconds and as multiples": (
             ["Operation", "Against", "Goal", *few],
             _decoding,
         ),
-        "The XLA twins, in microseconds": (["Operation", "Logits", "Rows", "Time", *few], _twins),
+        "The XLA twins, in microseconds": (
+            ["Operation", "Logits", "LogitRows", "Time", *few],
+            _twins,
+        ),
         "Other shapes at batch 256, in microseconds": (
             ["Operation", "Contender", "float32", *sizes],
             _shapes,
@@ -91,7 +97,7 @@ def tables(results: Results) -> str:
         "Top-p on a CPU (goal: 3 times as fast)": (
             [
                 "Logits",
-                "Rows",
+                "LogitRows",
                 "Batch",
                 "Milliseconds",
                 "Against sorting",

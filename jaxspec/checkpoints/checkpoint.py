@@ -28,7 +28,7 @@ _SECONDS_BEFORE_CACHE = 10
 _PARALLEL_DOWNLOADS = 8
 
 
-class Source:
+class CheckpointSource:
     """Where a checkpoint's files come from: a folder, or one commit of a hub repository.
 
     The hub is asked once which commit `revision` means, so that no two files come from different
@@ -140,6 +140,11 @@ def read_json(path: Path) -> JsonObject:
     if not isinstance(content, dict):
         raise ValueError(f"{path} must hold a JSON object; got {type(content).__name__}")
     return content
+
+
+def read_optional_json(path: Path) -> JsonObject:
+    """The JSON object in a file, or an empty one if there is no such file."""
+    return read_json(path) if path.is_file() else {}
 
 
 @contextmanager

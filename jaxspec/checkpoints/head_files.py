@@ -13,16 +13,16 @@ from jax.typing import DTypeLike
 from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
     HEAD_TYPES,
-    Source,
+    CheckpointSource,
     check_format_version,
     read_json,
     reading_config,
 )
 from jaxspec.checkpoints.saving import DRAFTER_SECTION, check_replaceable
-from jaxspec.checkpoints.settings import Settings, warnings_about
+from jaxspec.checkpoints.settings import ConfigReader, warnings_about
 from jaxspec.checkpoints.tensors import Tensors
 from jaxspec.checkpoints.weights import as_dtype, cast, fill_weights, named_weights
-from jaxspec.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.checkpoints.writing import FileLayout, write_checkpoint
 from jaxspec.core.model import Model
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.types import JsonObject, PathLike
@@ -45,7 +45,7 @@ def stated_checksum(config: JsonObject) -> str:
     return stated
 
 
-_LAYOUT = Layout("heads", stated_checksum)
+_LAYOUT = FileLayout("heads", stated_checksum)
 
 
 def save_heads(
@@ -99,10 +99,10 @@ def load_heads(
         revision: A branch, tag or commit on the hub.
     """
     check_protocol("target", target, Model)
-    source = Source(name, revision)
+    source = CheckpointSource(name, revision)
     config = read_json(source.folder / CONFIG_FILE)
     with warnings_about(name) as warnings, reading_config(name):
-        skeleton, file = _skeleton(Settings(config, warnings)), _LAYOUT.own_name(config)
+        skeleton, file = _skeleton(ConfigReader(config, warnings)), _LAYOUT.own_name(config)
     skeleton.profile.check(f"the heads in {name}", target)
     path = source.fetch([file]) / file
     if not path.is_file():
@@ -122,7 +122,7 @@ def load_heads(
     return jax.device_put(heads)
 
 
-def _skeleton(settings: Settings) -> MedusaHeads | RecurrentHead:
+def _skeleton(settings: ConfigReader) -> MedusaHeads | RecurrentHead:
     """The heads that a config describes, with shapes in place of weights."""
     cls, sizes = _KINDS[settings.choice("model_type", _KINDS)]
     check_format_version(settings.get("format_version"), FORMAT_VERSION)

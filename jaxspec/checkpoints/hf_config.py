@@ -7,7 +7,7 @@ from typing import NamedTuple
 from jaxspec.checkpoints.architectures import ARCHITECTURES, MULTIMODAL
 from jaxspec.checkpoints.architectures.architecture import Architecture
 from jaxspec.checkpoints.hf_rope import with_rope
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.core.checks import static_int
 from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.models.network.config import TransformerConfig
@@ -63,11 +63,11 @@ class TextModel(NamedTuple):
 
     config: TransformerConfig
     architecture: Architecture
-    settings: Settings
+    settings: ConfigReader
 
 
 def from_transformers(
-    settings: Settings, generation: JsonObject, context_length: int | None = None
+    settings: ConfigReader, generation: JsonObject, context_length: int | None = None
 ) -> TextModel:
     """The model that `config.json` and `generation_config.json` describe.
 
@@ -106,7 +106,7 @@ def _eos(statements: list[JsonValue], vocab_size: int) -> list[int]:
     return [token for token in ids if 0 <= static_int("eos_token_id", token, -1) < vocab_size]
 
 
-def _refuse_unsupported(settings: Settings) -> None:
+def _refuse_unsupported(settings: ConfigReader) -> None:
     """Raises if a key asks for a function that is not implemented."""
     if settings.unread.get("per_layer_config"):
         raise settings.refusal("per_layer_config", "empty, as all layers share one shape")
@@ -115,7 +115,7 @@ def _refuse_unsupported(settings: Settings) -> None:
             raise settings.refusal(key, str(implemented).lower())
 
 
-def _report_other_keys(settings: Settings, config: TransformerConfig, family: str) -> None:
+def _report_other_keys(settings: ConfigReader, config: TransformerConfig, family: str) -> None:
     """Warns of each key that was not read, unless it is harmless or agrees with `config`.
 
     Args:

@@ -9,11 +9,10 @@ import numpy as np
 
 from jaxspec.checkpoints.architectures.architecture import Architecture
 from jaxspec.checkpoints.architectures.common import FULL, SLIDING
-from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.checkpoints.settings import ConfigReader, first_stated
 from jaxspec.core.checks import positive
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
-from jaxspec.models.network.limits import MAX_CONTEXT
+from jaxspec.models.network.layer_config import MAX_CONTEXT, AttentionConfig, DeltaNetConfig
 from jaxspec.models.network.rotary import frequencies
 
 _ORIGINAL = "original_max_position_embeddings"
@@ -32,7 +31,10 @@ class _Rope(NamedTuple):
 
 
 def with_rope(
-    config: TransformerConfig, settings: Settings, architecture: Architecture, wanted: int | None
+    config: TransformerConfig,
+    settings: ConfigReader,
+    architecture: Architecture,
+    wanted: int | None,
 ) -> TransformerConfig:
     """`config` with the stated encoding in each layer that has one, for a `wanted` context."""
     if config.rope_theta is None:
@@ -65,7 +67,7 @@ def with_rope(
 
 
 def _read(
-    settings: Settings,
+    settings: ConfigReader,
     architecture: Architecture,
     is_local: bool,
     head_dim: int,
@@ -106,18 +108,20 @@ def _read(
 
 
 def _section_and_base(
-    settings: Settings, architecture: Architecture, is_local: bool
-) -> tuple[Settings, float]:
+    settings: ConfigReader, architecture: Architecture, is_local: bool
+) -> tuple[ConfigReader, float]:
     old, new = settings.section("rope_scaling"), settings.section("rope_parameters")
     if old.stated and "rope_parameters" not in settings.stated:
-        new = Settings({}, settings.warnings)  # Not the architecture's default.
+        new = ConfigReader({}, settings.warnings)  # Not the architecture's default.
     if architecture.local_theta and {FULL, SLIDING} & set(new.stated):
         new = new.section(SLIDING if is_local else FULL)
     elif is_local:  # Settings that name no type of layer scale the global ones alone.
         shares_base = architecture.local_theta == "rope_theta" and "rope_theta" in new.stated
-        new = Settings({"rope_theta": new.get("rope_theta")} if shares_base else {}, new.warnings)
+        new = ConfigReader(
+            {"rope_theta": new.get("rope_theta")} if shares_base else {}, new.warnings
+        )
     if is_local:
-        old = Settings({}, settings.warnings)
+        old = ConfigReader({}, settings.warnings)
     for section in (old, new):
         for key in {FULL, SLIDING} & set(section.stated):
             raise section.refusal(key, "absent, as all layers share one rotary encoding")
@@ -137,7 +141,7 @@ def _section_and_base(
     return rope, theta
 
 
-def _kind(rope: Settings, architecture: Architecture) -> str:
+def _kind(rope: ConfigReader, architecture: Architecture) -> str:
     synonyms = architecture.rope_synonyms
     stated = [str(rope.get(key)) for key in ("rope_type", "type") if rope.get(key)]
     if synonyms and stated and stated[0] in (*synonyms, *synonyms.values()):
@@ -148,7 +152,7 @@ def _kind(rope: Settings, architecture: Architecture) -> str:
 
 
 def _rotated_pairs(
-    settings: Settings, rope: Settings, head_dim: int, may_be_partial: bool, kind: str
+    settings: ConfigReader, rope: ConfigReader, head_dim: int, may_be_partial: bool, kind: str
 ) -> int:
     stating = [section for section in (rope, settings) if section.get(_SHARE) is not None]
     if not (may_be_partial or kind == "proportional"):
@@ -164,7 +168,7 @@ def _rotated_pairs(
 
 
 def _long_rope(
-    rope: Settings, theta: float, pairs: int, positions: int, original: int, length: int
+    rope: ConfigReader, theta: float, pairs: int, positions: int, original: int, length: int
 ) -> _Rope:
     """The short factors if `length` is within the `original` length, and else the long ones.
 
@@ -186,7 +190,7 @@ def _long_rope(
 
 
 def _scaled(
-    rope: Settings, kind: str, theta: float, head_dim: int, positions: int, original: int
+    rope: ConfigReader, kind: str, theta: float, head_dim: int, positions: int, original: int
 ) -> _Rope:
     """Linear, YaRN or Llama 3 scaling: a factor slows the frequencies, less so the fast ones."""
     stated = rope.get("factor")
@@ -208,7 +212,9 @@ def _scaled(
     return _Rope(theta, context_length, tuple(unscaled + (1 - unscaled) / factor), magnitude)
 
 
-def _yarn_unscaled_share(rope: Settings, theta: float, head_dim: int, original: int) -> np.ndarray:
+def _yarn_unscaled_share(
+    rope: ConfigReader, theta: float, head_dim: int, original: int
+) -> np.ndarray:
     def index_making(key: str, default: float) -> float:
         turns = rope.number(key) if rope.get(key) else default
         return head_dim / 2 * math.log(original / (2 * math.pi * turns), theta)
@@ -222,7 +228,7 @@ def _yarn_unscaled_share(rope: Settings, theta: float, head_dim: int, original: 
     return 1 - np.clip((np.arange(head_dim // 2) - first) / (last - first or 1e-3), 0, 1)
 
 
-def _yarn_gain(rope: Settings, factor: float) -> float:
+def _yarn_gain(rope: ConfigReader, factor: float) -> float:
     def gain(strength: float) -> float:
         return 1 + 0.1 * strength * math.log(max(factor, 1))
 

@@ -19,15 +19,16 @@ from jaxspec.checkpoints.checkpoint import (
     MODEL_TYPE,
     OWN_SECTION,
     WEIGHTS_FILE,
-    Source,
+    CheckpointSource,
     read_json,
+    read_optional_json,
     reading_config,
 )
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
 from jaxspec.checkpoints.hf_weights import HfWeights
 from jaxspec.checkpoints.lora import Adapter, adapter_files, base_of
 from jaxspec.checkpoints.saving import read_saved_config, saved_weight_files
-from jaxspec.checkpoints.settings import Settings, warnings_about
+from jaxspec.checkpoints.settings import ConfigReader, warnings_about
 from jaxspec.checkpoints.tensors import (
     BareNames,
     OpenTensors,
@@ -41,7 +42,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import IntLike, JsonObject, PathLike
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.limits import MAX_CONTEXT
+from jaxspec.models.network.layer_config import MAX_CONTEXT
 from jaxspec.models.network.sharding import check_mesh, weight_sharding
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.ops.backend import on_cpu
@@ -99,7 +100,7 @@ def load_model(
     # The configs come first, so that an unsupported model is refused before its download.
     with warnings_about(name) as warnings:
         source, lora = _model_and_adapter(
-            Source(name, revision, progress), adapter, progress, warnings
+            CheckpointSource(name, revision, progress), adapter, progress, warnings
         )
         description = describe_model(source, context_length, warnings)
         length = _context_length(description.config, context_length)
@@ -134,7 +135,7 @@ def load_model(
     return model
 
 
-def is_adapter(source: Source) -> bool:
+def is_adapter(source: CheckpointSource) -> bool:
     """Whether a checkpoint holds a LoRA adapter and no model."""
     if not (source.folder / ADAPTER_FILE).is_file():
         return False
@@ -144,7 +145,7 @@ def is_adapter(source: Source) -> bool:
 
 
 def describe_model(
-    source: Source, context_length: int | None, warnings: list[str]
+    source: CheckpointSource, context_length: int | None, warnings: list[str]
 ) -> ModelDescription:
     """Reads a model's config. `context_length` is the one that the user asked for."""
     folder = source.folder
@@ -157,26 +158,26 @@ def describe_model(
         raise ValueError(
             f"{source.name} holds a drafter, not a model: use load_drafter, or --draft"
         )
-    generation = read_json(folder / GENERATION_FILE) if (folder / GENERATION_FILE).is_file() else {}
+    generation = read_optional_json(folder / GENERATION_FILE)
     with reading_config(source.name):
         if stated.get("model_type") == MODEL_TYPE:
             files = saved_weight_files(stated, folder)
             return ModelDescription(stated, read_saved_config(stated), files)
-        settings = Settings(stated, warnings)
+        settings = ConfigReader(stated, warnings)
         files, reader = weight_files(settings), tensor_reader(settings)
         model = from_transformers(settings, generation, context_length)
         return ModelDescription(stated, model.config, files, reader, model)
 
 
-def check_unchanged(source: Source, stated: JsonObject) -> None:
+def check_unchanged(source: CheckpointSource, stated: JsonObject) -> None:
     """Raises if a save has replaced the config `stated`, as the opened weights may be newer."""
     if read_json(source.folder / CONFIG_FILE) != stated:
         raise OSError(f"{source.name} was replaced while it was being read; load it again")
 
 
 def _model_and_adapter(
-    source: Source, adapter: PathLike | None, progress: bool | None, warnings: list[str]
-) -> tuple[Source, Adapter | None]:
+    source: CheckpointSource, adapter: PathLike | None, progress: bool | None, warnings: list[str]
+) -> tuple[CheckpointSource, Adapter | None]:
     """Where the model is, and the adapter to merge into it."""
     if is_adapter(source):
         if adapter is not None:
@@ -186,7 +187,7 @@ def _model_and_adapter(
         lora = Adapter(source)
         return base_of(source, progress), lora
     if adapter is not None:
-        return source, Adapter(Source(adapter, None, progress))
+        return source, Adapter(CheckpointSource(adapter, None, progress))
     if files := adapter_files(source.folder):
         warnings.append(
             f"its PEFT adapter ({files}) is not applied, as the weights beside it may include it; "
@@ -207,7 +208,10 @@ def _context_length(config: TransformerConfig, wanted: int | None) -> int:
 
 
 def _open_weights(
-    source: Source, description: ModelDescription, adapter: Adapter | None, warnings: list[str]
+    source: CheckpointSource,
+    description: ModelDescription,
+    adapter: Adapter | None,
+    warnings: list[str],
 ) -> tuple[HfWeights | Tensors, str]:
     """Fetches the weights, which can then be read one at a time, and tells their dtype."""
     stated, config, files, reader, text_model = description

@@ -8,8 +8,8 @@ from typing import TypeVar
 
 import numpy as np
 
-from jaxspec.checkpoints.checkpoint import ADAPTER_FILE, Source, read_json, reading_config
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.checkpoint import ADAPTER_FILE, CheckpointSource, read_json, reading_config
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import BareNames, Tensors
 
 T = TypeVar("T")
@@ -33,7 +33,7 @@ def adapter_files(folder: Path) -> str:
     return ", ".join(path.name for path in paths)
 
 
-def base_of(adapter: Source, progress: bool | None = False) -> Source:
+def base_of(adapter: CheckpointSource, progress: bool | None = False) -> CheckpointSource:
     """The model that an adapter was trained on."""
     stated = read_json(adapter.folder / ADAPTER_FILE)
     base = stated.get("base_model_name_or_path")
@@ -43,7 +43,7 @@ def base_of(adapter: Source, progress: bool | None = False) -> Source:
             f"use load_model(base, adapter={str(adapter.name)!r})"
         )
     is_folder = Path(base).expanduser().is_dir()  # A local copy of the base has no revisions.
-    return Source(base, None if is_folder else stated.get("revision"), progress)
+    return CheckpointSource(base, None if is_folder else stated.get("revision"), progress)
 
 
 class Adapter:
@@ -53,8 +53,8 @@ class Adapter:
         tensors: Its low-rank factors, and the modules that it stores whole.
     """
 
-    def __init__(self, source: Source) -> None:
-        settings = Settings(read_json(source.folder / ADAPTER_FILE), [])
+    def __init__(self, source: CheckpointSource) -> None:
+        settings = ConfigReader(read_json(source.folder / ADAPTER_FILE), [])
         with reading_config(source.name):
             self._read(settings)
         path = source.fetch([_WEIGHTS_FILE]) / _WEIGHTS_FILE
@@ -97,7 +97,7 @@ class Adapter:
                 return form.format(module, "A"), form.format(module, "B")
         return None
 
-    def _read(self, settings: Settings) -> None:
+    def _read(self, settings: ConfigReader) -> None:
         settings.choice("peft_type", ["LORA"])
         if settings.get("task_type") not in (None, "CAUSAL_LM"):
             raise settings.refusal("task_type", "CAUSAL_LM")
@@ -130,7 +130,7 @@ class _Merged:
         return tensor if change is None else tensor.astype(np.float32) + change
 
 
-def _pattern(settings: Settings, key: str) -> re.Pattern[str]:
+def _pattern(settings: ConfigReader, key: str) -> re.Pattern[str]:
     """As in PEFT, a key matches the end of a module's name, from a dot on."""
     try:
         return re.compile(rf"(.*\.)?({key})")

@@ -4,12 +4,12 @@ from jaxspec.checkpoints.checkpoint import (
     ADAPTER_FILE,
     CONFIG_FILE,
     GENERATION_FILE,
-    Source,
+    CheckpointSource,
     read_json,
     reading_config,
 )
 from jaxspec.checkpoints.lora import base_of
-from jaxspec.checkpoints.settings import Settings, warnings_about
+from jaxspec.checkpoints.settings import ConfigReader, warnings_about
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.types import PathLike
 
@@ -41,13 +41,13 @@ def load_sampling_params(name: PathLike, *, revision: str | None = None) -> Samp
         revision: A branch, tag or commit of a hub model.
     """
     files = (GENERATION_FILE, CONFIG_FILE)  # Older checkpoints keep the defaults in the second.
-    source = Source(name, revision)
+    source = CheckpointSource(name, revision)
     folder = source.folder
     if (folder / ADAPTER_FILE).is_file() and not any((folder / file).is_file() for file in files):
         folder = base_of(source).folder
     stated = read_json(folder / files[not (folder / GENERATION_FILE).is_file()])
     with warnings_about(name) as warnings, reading_config(name):
-        settings = Settings(stated, warnings)
+        settings = ConfigReader(stated, warnings)
         if others := [
             key for key, off in _UNSUPPORTED.items() if stated.get(key) not in (None, off)
         ]:

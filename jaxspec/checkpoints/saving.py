@@ -15,11 +15,11 @@ from jaxspec.checkpoints.checkpoint import (
     OWN_SECTION,
     WEIGHTS_FILE,
     check_format_version,
-    read_json,
+    read_optional_json,
 )
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
-from jaxspec.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.checkpoints.writing import FileLayout, write_checkpoint
 from jaxspec.core.types import JsonObject, JsonValue, PathLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
@@ -30,7 +30,7 @@ DRAFTER_SECTION = "drafter"
 """The section in which `save_drafter` adds a drafter's sizes to a model's or heads' config."""
 _PER_LAYER = ("mixers", "mlps")
 _PARTS = {"attention": AttentionConfig, "delta_net": DeltaNetConfig, "experts": ExpertsConfig}
-MODEL_LAYOUT = Layout(
+MODEL_LAYOUT = FileLayout(
     "model",
     lambda config: hashlib.sha256(json.dumps(config, sort_keys=True).encode()).hexdigest(),
     final_name=WEIGHTS_FILE,
@@ -70,7 +70,7 @@ def check_replaceable(folder: Path, writer: str = "save_model") -> None:
     """Raises if `folder` holds a checkpoint that the function `writer` did not write."""
     if not any((folder / file).exists() for file in (CONFIG_FILE, WEIGHTS_FILE, INDEX_FILE)):
         return
-    stated = read_json(folder / CONFIG_FILE) if (folder / CONFIG_FILE).is_file() else {}
+    stated = read_optional_json(folder / CONFIG_FILE)
     wrote = {
         "save_model": stated.get("model_type") == MODEL_TYPE,
         "save_heads": stated.get("model_type") in HEAD_TYPES,
@@ -117,5 +117,5 @@ def _part_to_json(part: object) -> JsonValue:
 def _part_from_json(part: JsonValue) -> object:
     if not isinstance(part, dict):
         return part
-    kind = Settings(part, []).choice("kind", _PARTS)
+    kind = ConfigReader(part, []).choice("kind", _PARTS)
     return _PARTS[kind](**{key: value for key, value in part.items() if key != "kind"})

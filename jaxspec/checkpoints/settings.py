@@ -9,7 +9,7 @@ from jaxspec.core.checks import positive
 from jaxspec.core.types import JsonValue, PathLike
 
 
-class Settings:
+class ConfigReader:
     """One JSON object of a config. A null is a key left unstated, unless a method says otherwise.
 
     Args:
@@ -83,12 +83,12 @@ class Settings:
         self.stated = {key: value for key, value in self.stated.items() if key not in keys}
         self.unread = {key: value for key, value in self.unread.items() if key not in keys}
 
-    def section(self, key: str) -> "Settings":
+    def section(self, key: str) -> "ConfigReader":
         """The object under `key`, which is empty if unstated."""
         value = self.get(key) or {}
         if not isinstance(value, dict):
             raise self.refusal(key, "an object")
-        return Settings(value, self.warnings, f"{self.prefix}{key}.")
+        return ConfigReader(value, self.warnings, f"{self.prefix}{key}.")
 
     def refusal(self, key: str, allowed: str) -> ValueError:
         """The error for a value of `key` that is not what is `allowed`."""
@@ -108,7 +108,7 @@ class Settings:
             )
 
 
-def first_stated(*places: tuple[Settings, str]) -> tuple[Settings, str]:
+def first_stated(*places: tuple[ConfigReader, str]) -> tuple[ConfigReader, str]:
     """The first place that states a setting, or else the last. Warns of any that disagrees."""
     stated = [(settings, key) for settings, key in places if settings.get(key) is not None]
     chosen, chosen_key = stated[0] if stated else places[-1]

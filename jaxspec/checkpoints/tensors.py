@@ -15,8 +15,8 @@ import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
-from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, Source, read_json
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, CheckpointSource, read_json
+from jaxspec.checkpoints.settings import ConfigReader
 
 FP8 = "F8_E4M3"
 _FLOATS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
@@ -140,7 +140,7 @@ def _version(path: Path) -> tuple[int, int]:
 OpenTensors: TypeAlias = Callable[[str, Sequence[Path], Mapping[str, str] | None], Tensors]
 
 
-def tensor_reader(settings: Settings) -> OpenTensors:
+def tensor_reader(settings: ConfigReader) -> OpenTensors:
     """The kind of `Tensors` that the config's `quantization_config` calls for."""
     quantisation = settings.section("quantization_config")
     if not quantisation.stated:
@@ -253,7 +253,7 @@ def _bare(key: str) -> str:
     return _ROOT.sub("", key, count=1)
 
 
-def weight_files(settings: Settings) -> tuple[str, ...]:
+def weight_files(settings: ConfigReader) -> tuple[str, ...]:
     """The files to look for. The first that exists holds the weights, or is their index."""
     stated = settings.get("transformers_weights")
     if stated is None:
@@ -264,7 +264,7 @@ def weight_files(settings: Settings) -> tuple[str, ...]:
 
 
 def find_tensors(
-    source: Source,
+    source: CheckpointSource,
     files: Sequence[str],
     warnings: list[str],
     reader: OpenTensors,
@@ -292,7 +292,9 @@ def find_tensors(
     return reader(str(source.name), [path], None)
 
 
-def _open_shards(source: Source, path: Path, warnings: list[str], reader: OpenTensors) -> Tensors:
+def _open_shards(
+    source: CheckpointSource, path: Path, warnings: list[str], reader: OpenTensors
+) -> Tensors:
     index = read_json(path).get("weight_map")
     if not isinstance(index, dict) or not index:
         raise ValueError(f"{path} must have a weight_map that is an object, and not empty")

@@ -11,7 +11,7 @@ from jax.typing import DTypeLike
 from jaxspec.core.checks import FLOAT_DTYPES
 from jaxspec.core.types import AnyArray, PyTree
 
-Tree = TypeVar("Tree")
+TreeDrafts = TypeVar("TreeDrafts")
 
 
 def named_weights(model: PyTree) -> dict[str, PyTree]:
@@ -22,7 +22,7 @@ def named_weights(model: PyTree) -> dict[str, PyTree]:
     }
 
 
-def fill_weights(tree: Tree, read: Callable[[str, PyTree], AnyArray]) -> Tree:
+def fill_weights(tree: TreeDrafts, read: Callable[[str, PyTree], AnyArray]) -> TreeDrafts:
     """`tree` with each leaf replaced by `read(name, leaf)`. A leaf may be just a shape.
 
     The largest are read first, so that their temporary copies are made while little else is held.

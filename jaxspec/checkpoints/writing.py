@@ -27,7 +27,7 @@ _DIGITS = 16
 
 
 @dataclass(frozen=True)
-class Layout:
+class FileLayout:
     """How a format names its weights.
 
     Attributes:
@@ -52,7 +52,7 @@ class Layout:
 
 def write_checkpoint(
     folder: Path,
-    layout: Layout,
+    layout: FileLayout,
     tensors: dict[str, np.ndarray],
     describe: Callable[[Path], JsonObject],
 ) -> None:
@@ -81,7 +81,7 @@ def write_checkpoint(
 
 def _write(
     folder: Path,
-    layout: Layout,
+    layout: FileLayout,
     tensors: dict[str, np.ndarray],
     describe: Callable[[Path], JsonObject],
 ) -> None:
@@ -107,7 +107,7 @@ def _write(
         _sync(folder)
 
 
-def _tidy(folder: Path, layout: Layout) -> None:
+def _tidy(folder: Path, layout: FileLayout) -> None:
     """Clears what saves have left. The folder loads the same whichever of these steps fail."""
     with suppress(OSError):
         current, journal = _current_name(folder, layout), folder / _SCRATCH / _JOURNAL
@@ -120,7 +120,7 @@ def _tidy(folder: Path, layout: Layout) -> None:
         shutil.rmtree(folder / _SCRATCH)
 
 
-def _current_name(folder: Path, layout: Layout) -> str:
+def _current_name(folder: Path, layout: FileLayout) -> str:
     """The `own_name` of the folder's config; empty if the config is absent or damaged."""
     try:
         return layout.own_name(read_json(folder / CONFIG_FILE))

@@ -7,7 +7,7 @@ from collections.abc import Callable
 from datetime import datetime
 from typing import TYPE_CHECKING, TypeAlias
 
-from jaxspec.checkpoints.checkpoint import Source
+from jaxspec.checkpoints.checkpoint import CheckpointSource
 from jaxspec.checkpoints.sampling_defaults import load_sampling_params
 from jaxspec.cli.counts import count
 from jaxspec.core.checks import FLOAT_DTYPES
@@ -57,7 +57,7 @@ def prepare(args: argparse.Namespace) -> None:
 def pin_commit(args: argparse.Namespace) -> None:
     """Sets `args.commit`, so that a hub model's weights, tokenizer and defaults belong together."""
     if args.model != TOY:
-        args.commit = Source(args.model).commit
+        args.commit = CheckpointSource(args.model).commit
 
 
 def tokenizer(args: argparse.Namespace) -> LoadedTokenizer:

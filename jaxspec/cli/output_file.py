@@ -22,9 +22,10 @@ import filelock
 
 from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
-    Source,
+    CheckpointSource,
     check_format_version,
     read_json,
+    read_optional_json,
     reading_config,
 )
 from jaxspec.cli import controls, models
@@ -187,8 +188,8 @@ def _format_1_defaults(args: argparse.Namespace, flags_file: Path) -> JsonObject
     defaults = {"date": datetime.fromtimestamp(flags_file.stat().st_mtime).isoformat()}
     if args.context_length is not None or args.model == models.TOY:
         return defaults
-    file = Source(args.model, args.commit).folder / CONFIG_FILE
-    config = read_json(file) if file.is_file() else {}
+    file = CheckpointSource(args.model, args.commit).folder / CONFIG_FILE
+    config = read_optional_json(file)
     if "long_factor" in (config.get("rope_scaling") or config.get("rope_parameters") or ()):
         return defaults | {"context_length": config.get("max_position_embeddings")}
     return defaults
@@ -203,9 +204,9 @@ def _describe(
 
     tokenizer_files, drafter_files = [], []
     if not isinstance(tokenizer, ByteTokenizer):
-        tokenizer_files = fetch_tokenizer_files(Source(args.model, args.commit))
+        tokenizer_files = fetch_tokenizer_files(CheckpointSource(args.model, args.commit))
     if (draft := args.draft or args.heads) not in (None, models.TOY):
-        drafter_files = Source(draft).folder.glob(CONFIG_FILE)
+        drafter_files = CheckpointSource(draft).folder.glob(CONFIG_FILE)
     return {
         "model_weights": weights_digest(model),
         "model_config": getattr(model, "config", None),

@@ -292,3 +292,11 @@ def as_processors(
     chain = ProcessorChain(tuple(processors))
     chain.check(vocab_size)
     return chain
+
+
+def ban(
+    logits: Float[Array, "B V"], tokens: Int[Array, "B M"], where: Bool[Array, "B _"]
+) -> Float[Array, "B V"]:
+    """Sets the logits of the chosen `tokens` to `-inf`. Ids out of range are ignored."""
+    index = jnp.where(where & (tokens >= 0), tokens, logits.shape[1])
+    return put(logits, index, -jnp.inf)

@@ -12,7 +12,7 @@ from jaxspec.core.params import SamplingParams
 from jaxspec.core.verifier import Verdict
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation
-from jaxspec.ops import Cutoff, Rows
+from jaxspec.ops import Cutoff, LogitRows
 from jaxspec.ops.logits.weights import logprobs_at
 
 
@@ -37,7 +37,7 @@ def keeps_records(output: Generation) -> bool:
 
 
 @dataclass(frozen=True)
-class Draws:
+class EmittedNodes:
     """The distributions that a round's tokens come from.
 
     Attributes:
@@ -48,21 +48,21 @@ class Draws:
     """
 
     path: Int[Array, "B K1"]
-    rows: Rows
+    rows: LogitRows
     cutoff: Cutoff
-    raw: tuple[Rows, Cutoff] | None
+    raw: tuple[LogitRows, Cutoff] | None
 
     @staticmethod
     def along(
-        path: Int[Array, "B K1"], rows: Rows, cutoff: Cutoff | None, raw: Float[Array, "B N V"]
-    ) -> "Draws":
+        path: Int[Array, "B K1"], rows: LogitRows, cutoff: Cutoff | None, raw: Float[Array, "B N V"]
+    ) -> "EmittedNodes":
         """The draws along `path`. `cutoff` is that of `rows`, if the verifier has found it."""
         rows = replace(rows, params=_only_along(path, rows.params, rows.shape))
         cutoff = cutoff or ops.find_cutoff(rows, details=True)
         if raw is rows.logits:
-            return Draws(path, rows, cutoff, None)
-        own = Rows(raw, SamplingParams(), rows.size, rows.backend)
-        return Draws(path, rows, cutoff, (own, ops.find_cutoff(own, details=True)))
+            return EmittedNodes(path, rows, cutoff, None)
+        own = LogitRows(raw, SamplingParams(), rows.size, rows.backend)
+        return EmittedNodes(path, rows, cutoff, (own, ops.find_cutoff(own, details=True)))
 
     def with_logprobs(self, verdict: Verdict) -> Verdict:
         """`verdict` with the three kinds of log-prob."""
@@ -105,7 +105,7 @@ class Draws:
     def _logprobs(self, tokens: Int[Array, "B K1 n"], padding: float) -> dict[str, Array]:
         ids = jnp.maximum(tokens, 0)
 
-        def scored(rows: Rows, cutoff: Cutoff) -> dict[str, Array]:
+        def scored(rows: LogitRows, cutoff: Cutoff) -> dict[str, Array]:
             logits = jax.vmap(lambda x, nodes, ids: x[nodes[:, None], ids])(
                 rows.logits, self.path, ids
             )

@@ -14,9 +14,9 @@ from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.core.verifier import Verdict
 from jaxspec.decoding.output import Stats
-from jaxspec.decoding.records import Draws, keeps_records
+from jaxspec.decoding.records import EmittedNodes, keeps_records
 from jaxspec.decoding.state import Decoder, DecodingState
-from jaxspec.ops import Cutoff, Rows, Seeds, summarised
+from jaxspec.ops import Cutoff, LogitRows, Seeds, summarised
 from jaxspec.ops.backend import backend_scope
 from jaxspec.speculation.forward import forward_tokens
 from jaxspec.speculation.verifiers import RULES
@@ -67,12 +67,15 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
     if processors.processors:  # Spreading the parameters over the nodes takes four launches.
         logits, params = processors.apply_to_tree(state.processor_states, safe_tree, logits, params)
 
-    rows, recording = Rows(logits, params, model.vocab_size, decoder.backend), keeps_records(before)
+    rows, recording = (
+        LogitRows(logits, params, model.vocab_size, decoder.backend),
+        keeps_records(before),
+    )
     if recording:
         rows = summarised(rows, entropy=before.entropy is not None)
     verdict, cutoff = _verify(decoder, state, tree, rows, recording)
     path = jnp.maximum(verdict.path, 0)
-    draws = Draws.along(path, rows, cutoff, raw_logits) if recording else None
+    draws = EmittedNodes.along(path, rows, cutoff, raw_logits) if recording else None
     if draws and before.logprobs is not None:
         verdict = draws.with_logprobs(verdict)
 
@@ -142,7 +145,7 @@ def head_logits(model: Model, hidden: Array) -> Array:
 
 
 def _verify(
-    decoder: Decoder, state: DecodingState, tree: DraftTree, rows: Rows, details: bool
+    decoder: Decoder, state: DecodingState, tree: DraftTree, rows: LogitRows, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     position = state.output.lengths
     if decoder.verifier is not None:

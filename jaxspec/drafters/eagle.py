@@ -24,8 +24,7 @@ from jaxspec.drafters.shared.settings import static
 from jaxspec.models.caches.kv_cache import KVCache, PendingKV
 
 if TYPE_CHECKING:
-    from jaxspec.models.drafting.eagle import EagleNetwork
-    from jaxspec.models.drafting.mtp import MtpNetwork
+    from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
 
 _DEFAULT_PATHS, _MAX_PATHS = 10, 64
 
@@ -65,9 +64,9 @@ class EagleDrafter:
     paths: int = static(_DEFAULT_PATHS)
 
     def __post_init__(self) -> None:
-        from jaxspec.models.drafting import eagle, mtp  # Late: `import jaxspec` loads no Flax.
+        from jaxspec.models.drafting import eagle  # Late: `import jaxspec` loads no Flax.
 
-        if not isinstance(self.network, eagle.EagleNetwork | mtp.MtpNetwork):
+        if not isinstance(self.network, eagle.EagleNetwork | eagle.MtpNetwork):
             kind = type(self.network).__name__
             raise TypeError(f"network must be an EagleNetwork or an MtpNetwork; got {kind}")
         vars(self)["length"] = static_int("length", self.length, 1, MAX_DEPTH)

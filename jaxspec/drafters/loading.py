@@ -10,7 +10,7 @@ from jaxspec.checkpoints.checkpoint import (
     CONFIG_FILE,
     HEAD_TYPES,
     OWN_SECTION,
-    Source,
+    CheckpointSource,
     read_json,
     reading_config,
 )
@@ -33,9 +33,8 @@ from jaxspec.drafters.model import ModelDrafter
 from jaxspec.drafters.recurrent import RecurrentDrafter
 from jaxspec.models.drafting.block import BlockNetwork
 from jaxspec.models.drafting.draft_network import as_features
-from jaxspec.models.drafting.eagle import EagleNetwork
+from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
 from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
-from jaxspec.models.drafting.mtp import MtpNetwork
 from jaxspec.models.drafting.target_profile import draft_dtype
 from jaxspec.models.network.transformer import Transformer
 
@@ -79,7 +78,7 @@ def load_drafter(
     """
     check_protocol("target", target, Model)
     features = None if target_layers is None else as_features("target_layers", target_layers)
-    source = Source(name, revision, progress)
+    source = CheckpointSource(name, revision, progress)
     with warnings_about(name) as warnings:
         drafter = _read_attached(source, target, features, warnings)
     if features is not None and not (
@@ -177,7 +176,7 @@ def check_can_save(kind: str, folder: Path) -> None:
 def load_attached(name: PathLike, target: Model) -> AttachedDrafter | None:
     """A drafter that reads the target's hidden states, or None if `name` is a model of its own."""
     with warnings_about(name) as warnings:
-        return _read_attached(Source(name, progress=None), target, None, warnings)
+        return _read_attached(CheckpointSource(name, progress=None), target, None, warnings)
 
 
 def with_heads(heads: MedusaHeads | RecurrentHead, **sizes: JsonValue) -> AttachedDrafter:
@@ -188,7 +187,7 @@ def with_heads(heads: MedusaHeads | RecurrentHead, **sizes: JsonValue) -> Attach
 
 
 def _read_attached(
-    source: Source, target: Model, features: tuple[int, ...] | None, warnings: list[str]
+    source: CheckpointSource, target: Model, features: tuple[int, ...] | None, warnings: list[str]
 ) -> AttachedDrafter | None:
     if is_adapter(source):
         return None

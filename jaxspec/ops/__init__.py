@@ -11,18 +11,26 @@ from jaxspec.ops.logits.dispatch import (
     verify_chain,
     verify_tree,
 )
-from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Rows, Sample, Seeds, Tree
+from jaxspec.ops.logits.types import (
+    Candidates,
+    ChainDrafts,
+    Cutoff,
+    LogitRows,
+    Sample,
+    Seeds,
+    TreeDrafts,
+)
 from jaxspec.ops.logits.vocabulary import Vocabulary
 
 __all__ = [
     "BackendInfo",
     "Candidates",
-    "Chain",
+    "ChainDrafts",
     "Cutoff",
-    "Rows",
+    "LogitRows",
     "Sample",
     "Seeds",
-    "Tree",
+    "TreeDrafts",
     "Vocabulary",
     "backend_info",
     "differentiable",

@@ -7,11 +7,11 @@ from jaxtyping import Array, Int
 
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.processor import ban
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import IntArrayLike
 from jaxspec.core.words import IdTables, check_ids, ends_with, id_table, table_rows
-from jaxspec.processors.masking import ban
 
 
 @pytree

@@ -11,11 +11,10 @@ from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import flag_unless
+from jaxspec.core.processor import ban, flag_unless
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import PerRowInt
-from jaxspec.processors.masking import ban
 
 
 class _NoRepeatState(NamedTuple):

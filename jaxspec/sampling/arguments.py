@@ -19,7 +19,7 @@ from jaxspec.core.types import (
     PyTree,
     VocabAxis,
 )
-from jaxspec.ops import Rows, Seeds, Vocabulary, backend_info
+from jaxspec.ops import LogitRows, Seeds, Vocabulary, backend_info
 
 
 def checked_rows(
@@ -29,14 +29,14 @@ def checked_rows(
     backend: Backend,
     vocab_axis: VocabAxis,
     prefix: str = "",
-) -> Rows:
+) -> LogitRows:
     """A step's logits and parameters, checked against each other. `prefix` is for errors."""
     logits = as_logits(f"{prefix}logits", logits)
     params = as_params("params", params)
     check_params(params, logits.shape[:-1])
     size = checked_vocab_size(vocab_size, logits, vocab_axis)
     backend_info(backend, vocab_size=size)
-    return Rows(logits, params, size, backend, vocab_axis)
+    return LogitRows(logits, params, size, backend, vocab_axis)
 
 
 def checked_vocab_size(

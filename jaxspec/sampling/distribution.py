@@ -127,7 +127,7 @@ def _softmax(logits: Array, temperature: PerRow, vocab: Vocabulary) -> Array:
 
 
 @jit_on_mesh(["rows.logits"])
-def _token_logprobs(rows: ops.Rows, tokens: Array) -> TokenLogprobs:
+def _token_logprobs(rows: ops.LogitRows, tokens: Array) -> TokenLogprobs:
     cutoff = ops.differentiable(ops.find_cutoff(rows, details=True), rows)
     unknown = (tokens < -1) | (tokens >= rows.size)
     scores = logprobs_of(rows, tokens, cutoff)

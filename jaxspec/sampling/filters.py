@@ -107,7 +107,7 @@ def keep_tokens(
 
 
 @jit_on_mesh(["rows.logits"])
-def masked(rows: ops.Rows) -> Array:
+def masked(rows: ops.LogitRows) -> Array:
     """`mask_logits`, with its arguments already checked."""
     cutoff, ids = ops.find_cutoff(rows, details=False), rows.vocab.ids(rows.logits)
     kept = (cutoff.keeps(rows.logits, ids) | ~cutoff.ok[..., None]) & (ids < rows.size)

@@ -18,7 +18,7 @@ from jaxspec.core.types import (
     PerRowInt,
     VocabAxis,
 )
-from jaxspec.ops import Rows, Sample, Seeds
+from jaxspec.ops import LogitRows, Sample, Seeds
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
 
 
@@ -55,7 +55,7 @@ def sample(
 
 
 @jit_on_mesh(["rows.logits"], static_argnames="details")
-def _sample(rows: Rows, seeds: Seeds, active: PerRowBool | None, details: bool) -> Sample:
+def _sample(rows: LogitRows, seeds: Seeds, active: PerRowBool | None, details: bool) -> Sample:
     drawn, _ = ops.draw(rows, seeds, details=details)
     if active is None:
         return drawn

@@ -18,7 +18,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, FloatArrayLike, IntLike, PyTree
 from jaxspec.decoding.output import Generation
 from jaxspec.decoding.slots import explaining_samples
-from jaxspec.ops import Cutoff, Rows
+from jaxspec.ops import Cutoff, LogitRows
 from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.processors.replay import Replay, stop_for
 from jaxspec.sampling import TokenLogprobs, keep_tokens, mask_logits
@@ -128,8 +128,8 @@ def logprobs_from(
         values: Array, logits: Array, params: SamplingParams
     ) -> tuple[dict[str, Array], Cutoff]:
         """Finds the cutoff from `values`, and differentiates through the equal `logits`."""
-        cutoff = ops.find_cutoff(Rows(values, params, size, backend), details=True)
-        rows = Rows(logits, params, size, backend)
+        cutoff = ops.find_cutoff(LogitRows(values, params, size, backend), details=True)
+        rows = LogitRows(logits, params, size, backend)
         cutoff = ops.differentiable(cutoff, rows)
         return logprobs_of(rows, tokens, cutoff), cutoff
 

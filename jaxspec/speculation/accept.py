@@ -30,7 +30,7 @@ from jaxspec.core.types import (
     VocabAxis,
 )
 from jaxspec.core.verifier import Verdict
-from jaxspec.ops import Chain, Cutoff, Rows, Sample, Seeds
+from jaxspec.ops import ChainDrafts, Cutoff, LogitRows, Sample, Seeds
 from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.ops.logits.xla.verify import chain_verdict, walk_chain
 from jaxspec.sampling.arguments import checked_rows, checked_seeds, row_setting
@@ -128,14 +128,14 @@ def _check_chain_shape(name: str, shape: tuple[int, ...], logits: Array) -> None
 def _accept_drafts(
     seeds: Seeds,
     drafts: PyTree,
-    target: Rows,
-    draft: Rows | None,
+    target: LogitRows,
+    draft: LogitRows | None,
     by_id: PerRowBool | None,
     active: PerRowBool | None,
     details: bool,
 ) -> Verdict:
     """`accept_drafts`, with its arguments already checked."""
-    chain = Chain(*drafts)
+    chain = ChainDrafts(*drafts)
     accept = functools.partial(accept_chain, as_block=False, details=details)
     verdict, cutoff = accept(seeds, chain, target, draft)
     if by_id is not None and (draft is not None or chain.threshold is not None):
@@ -149,7 +149,13 @@ def _accept_drafts(
 
 
 def accept_chain(
-    seeds: Seeds, chain: Chain, target: Rows, draft: Rows | None, *, as_block: bool, details: bool
+    seeds: Seeds,
+    chain: ChainDrafts,
+    target: LogitRows,
+    draft: LogitRows | None,
+    *,
+    as_block: bool,
+    details: bool,
 ) -> tuple[Verdict, Cutoff | None]:
     """Verifies a chain by rejection sampling if it has a `draft` distribution, or else by match.
 
@@ -176,7 +182,7 @@ def match_drafts(
     tokens: Int[Array, "*R N"],
     parents: Int[Array, "*R N"],
     depths: Int[Array, "*R N"],
-    target: Rows,
+    target: LogitRows,
     details: bool,
 ) -> tuple[Sample, Bool[Array, "*R N"], Cutoff | None]:
     """Draws at each node with the key that plain sampling uses at its position.
@@ -195,7 +201,9 @@ def match_drafts(
     return drawn, (tokens == wanted) & valid, cutoff
 
 
-def draft_rows(name: str, logits: Array, params: SamplingParams | None, target: Rows) -> Rows:
+def draft_rows(
+    name: str, logits: Array, params: SamplingParams | None, target: LogitRows
+) -> LogitRows:
     """The draft's distributions at the first few nodes; by default, with the target's params."""
     if target.vocab_axis is not None and logits.shape[-1] != target.logits.shape[-1]:
         raise ValueError(
@@ -209,10 +217,10 @@ def draft_rows(name: str, logits: Array, params: SamplingParams | None, target: 
 
     own = jax.tree.map(of_these_nodes, target.params if params is None else params)
     check_params(own, logits.shape[:-1])
-    return Rows(logits, own, target.vocab.width(logits), target.backend, target.vocab_axis)
+    return LogitRows(logits, own, target.vocab.width(logits), target.backend, target.vocab_axis)
 
 
-def one_hot_rows(tokens: Int[Array, "..."], target: Rows) -> Rows:
+def one_hot_rows(tokens: Int[Array, "..."], target: LogitRows) -> LogitRows:
     """Distributions with all their mass on `tokens`, for drafts that were not sampled."""
     is_token = target.vocab.ids(target.logits) == tokens[..., None]
     logits = jnp.log(is_token.astype(target.logits.dtype))

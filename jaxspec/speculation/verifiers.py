@@ -20,7 +20,7 @@ from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.tree import DraftTree, check_tree
 from jaxspec.core.types import Backend, FloatArrayLike, KeyLike, PerRow, PerRowInt, VocabAxis
 from jaxspec.core.verifier import Verdict, Verifier
-from jaxspec.ops import Chain, Cutoff, Rows, Seeds, Vocabulary
+from jaxspec.ops import ChainDrafts, Cutoff, LogitRows, Seeds, Vocabulary
 from jaxspec.sampling import probs, sample
 from jaxspec.sampling.arguments import checked_rows
 from jaxspec.speculation.accept import (
@@ -64,7 +64,7 @@ def verify_match(
 
 @jit_on_mesh(["target.logits"], static_argnames="details")
 def _match_rule(
-    seeds: Seeds, tree: DraftTree, target: Rows, details: bool
+    seeds: Seeds, tree: DraftTree, target: LogitRows, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     # A draw seldom needs its cutoff. In a tree, the caller finds those of the reached nodes alone.
     details &= target.shape[1] == 1
@@ -97,7 +97,7 @@ def verify_rejection(
 
 @jit_on_mesh(["target.logits"], static_argnames="details")
 def _rejection_rule(
-    seeds: Seeds, tree: DraftTree, target: Rows, details: bool
+    seeds: Seeds, tree: DraftTree, target: LogitRows, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     if tree.is_chain:
         return _accept_chain_tree(seeds, tree, target, as_block=False, details=details)
@@ -111,7 +111,7 @@ def _rejection_rule(
         draft = one_hot_rows(jnp.zeros_like(tree.tokens[:, :1]), target)
     testable = tree.in_use & (tree.lineages[..., 0] == 0)
     drafts = tree.tokens, jnp.where(testable, tree.parents, -1)
-    drafts = ops.Tree(*(each.astype(jnp.int32) for each in drafts))
+    drafts = ops.TreeDrafts(*(each.astype(jnp.int32) for each in drafts))
     ending, cutoff = ops.verify_tree(target, draft, drafts, seeds, details=details)
     return _verdict_at(tree, ending.node, ending.token, ending.ok), cutoff
 
@@ -137,7 +137,7 @@ def verify_block(
 
 @jit_on_mesh(["target.logits"], static_argnames="details")
 def _block_rule(
-    seeds: Seeds, tree: DraftTree, target: Rows, details: bool
+    seeds: Seeds, tree: DraftTree, target: LogitRows, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     if not tree.is_chain:
         raise ValueError(
@@ -175,13 +175,15 @@ def verify_typical(
     return _verify_typical(*arguments, epsilon, alpha)
 
 
-def _typical_rule(seeds: Seeds, tree: DraftTree, target: Rows, _: bool) -> tuple[Verdict, None]:
+def _typical_rule(
+    seeds: Seeds, tree: DraftTree, target: LogitRows, _: bool
+) -> tuple[Verdict, None]:
     return _verify_typical(seeds, tree, target, _EPSILON, _ALPHA), None
 
 
 @jit_on_mesh(["target.logits"])
 def _verify_typical(
-    seeds: Seeds, tree: DraftTree, target: Rows, epsilon: PerRow, alpha: PerRow
+    seeds: Seeds, tree: DraftTree, target: LogitRows, epsilon: PerRow, alpha: PerRow
 ) -> Verdict:
     vocab, options = target.vocab, {"vocab_axis": target.vocab_axis, "backend": target.backend}
     rows, vocab_size = tree.num_nodes.shape, target.size
@@ -218,7 +220,7 @@ def _under_parents(
     return jnp.take_along_axis(at_every_node, tree.parents[:, None], axis=1)[:, 0]
 
 
-Rule = Callable[[Seeds, DraftTree, Rows, bool], tuple[Verdict, Cutoff | None]]
+Rule = Callable[[Seeds, DraftTree, LogitRows, bool], tuple[Verdict, Cutoff | None]]
 """A verifier whose arguments are already checked, as the decoding loop calls it.
 
 If its last argument, `details`, is true, it may also return the cutoffs of the target's nodes. The
@@ -227,7 +229,7 @@ loop then need not find them again for its log-probs.
 
 
 def _auto_rule(
-    seeds: Seeds, tree: DraftTree, target: Rows, details: bool
+    seeds: Seeds, tree: DraftTree, target: LogitRows, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     """Rejection sampling for sampled drafts, and match for others."""
     return (_match_rule if tree.logits is None else _rejection_rule)(seeds, tree, target, details)
@@ -258,7 +260,7 @@ def _verifier_arguments(
     position: PerRowInt,
     vocab_axis: VocabAxis,
     backend: Backend,
-) -> tuple[Seeds, DraftTree, Rows]:
+) -> tuple[Seeds, DraftTree, LogitRows]:
     """A verifier's arguments, checked, with a key and a position for each row."""
     check_tree(tree)
     logits = as_logits("logits", logits)
@@ -278,10 +280,10 @@ def _verifier_arguments(
 
 
 def _accept_chain_tree(
-    seeds: Seeds, tree: DraftTree, target: Rows, *, as_block: bool, details: bool
+    seeds: Seeds, tree: DraftTree, target: LogitRows, *, as_block: bool, details: bool
 ) -> tuple[Verdict, Cutoff | None]:
     """`accept_chain` for a `DraftTree.chain`."""
-    chain = Chain(tree.tokens[:, 1:].astype(jnp.int32), jnp.maximum(tree.num_nodes - 1, 0))
+    chain = ChainDrafts(tree.tokens[:, 1:].astype(jnp.int32), jnp.maximum(tree.num_nodes - 1, 0))
     length = chain.tokens.shape[1]
     draft = _sampled_rows(tree, target, length)
     if draft is not None and draft.shape[1] < length:
@@ -294,7 +296,7 @@ def _accept_chain_tree(
     return only_active(tree.num_nodes > 0, verdict), cutoff
 
 
-def _sampled_rows(tree: DraftTree, target: Rows, most: int) -> Rows | None:
+def _sampled_rows(tree: DraftTree, target: LogitRows, most: int) -> LogitRows | None:
     """The distributions that the first `most` nodes' children were sampled from, if any."""
     if tree.logits is None:
         return None

@@ -11,11 +11,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeVar
 
-from jaxspec.checkpoints.checkpoint import CONFIG_FILE, read_json
+from jaxspec.checkpoints.checkpoint import CONFIG_FILE, read_json, read_optional_json
 from jaxspec.core.checks import import_extra
 from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.text.chat import import_transformers
-from jaxspec.text.vocabulary import SentencePieceVocabulary, Vocabulary
+from jaxspec.text.vocabulary import SentencePieceVocabulary, TokenVocabulary
 
 _CONFIG, _NAMES, _ADDED = "tokenizer_config.json", "special_tokens_map.json", "added_tokens.json"
 _TEMPLATE = "chat_template.jinja"
@@ -59,11 +59,6 @@ class TokenizerConfig:
     add_prefix_space: bool | None
     legacy: bool | None
     split_special_tokens: bool | None
-
-
-def read_optional_json(path: Path) -> JsonObject:
-    """The JSON object in a file, or an empty one if there is no such file."""
-    return read_json(path) if path.is_file() else {}
 
 
 def read_tokenizer_config(folder: Path) -> TokenizerConfig:
@@ -132,7 +127,7 @@ def _chat_templates(folder: Path, config: JsonObject) -> dict[str, str]:
     }
 
 
-def read_vocabulary(folder: Path, config: TokenizerConfig) -> Vocabulary:
+def read_vocabulary(folder: Path, config: TokenizerConfig) -> TokenVocabulary:
     """The vocabulary in the newest format that `folder` has, with the config's tokens."""
     stated = [(index, token["content"]) for index, token in config.added.items()]
     has_json = (folder / TOKENIZER_FILE).is_file()
@@ -142,7 +137,7 @@ def read_vocabulary(folder: Path, config: TokenizerConfig) -> Vocabulary:
         spec = read_json(folder / TOKENIZER_FILE) if has_json else _from_merges(folder, config)
         stated += [(token["id"], token["content"]) for token in spec.get("added_tokens") or ()]
         split = bool(config.split_special_tokens)
-        vocabulary = Vocabulary(_with_added_tokens(spec, config), split_special_tokens=split)
+        vocabulary = TokenVocabulary(_with_added_tokens(spec, config), split_special_tokens=split)
     if lost := [(text, index) for index, text in stated if vocabulary.ids.get(text) != index]:
         warnings.warn(
             f"the tokenizer in {folder} adds {lost[0][0]!r} with the id {lost[0][1]}, but its "
@@ -182,7 +177,7 @@ def _with_added_tokens(spec: JsonObject, config: TokenizerConfig) -> JsonObject:
     return spec | {"added_tokens": sorted(tokens, key=lambda token: token["id"])}
 
 
-def _from_sentencepiece(path: Path, config: TokenizerConfig) -> Vocabulary:
+def _from_sentencepiece(path: Path, config: TokenizerConfig) -> TokenVocabulary:
     schema = import_extra("sentencepiece.sentencepiece_model_pb2", path.name)
     model = schema.ModelProto.FromString(path.read_bytes())
     if not model.pieces:

@@ -9,7 +9,12 @@ from datetime import datetime
 from pathlib import Path
 from typing import Protocol, SupportsInt, runtime_checkable
 
-from jaxspec.checkpoints.checkpoint import CONFIG_FILE, MODEL_TYPE, Source
+from jaxspec.checkpoints.checkpoint import (
+    CONFIG_FILE,
+    MODEL_TYPE,
+    CheckpointSource,
+    read_optional_json,
+)
 from jaxspec.core.types import AnyArray, IntLike, JsonValue, PathLike
 from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
 from jaxspec.text.files import (
@@ -18,11 +23,10 @@ from jaxspec.text.files import (
     TOKENIZER_FILE,
     VOCABULARY_FILES,
     TokenizerConfig,
-    read_optional_json,
     read_tokenizer_config,
     read_vocabulary,
 )
-from jaxspec.text.vocabulary import Vocabulary
+from jaxspec.text.vocabulary import TokenVocabulary
 
 _ENDING_ROLES = ("eos_token", "eot_token", "eom_token")
 # Most of transformers' tokenizer classes give these tokens a role that the config need not state.
@@ -131,7 +135,7 @@ class PretrainedTokenizer:
         special_tokens: The text of each special token, by id.
     """
 
-    def __init__(self, name: str, config: TokenizerConfig, vocabulary: Vocabulary) -> None:
+    def __init__(self, name: str, config: TokenizerConfig, vocabulary: TokenVocabulary) -> None:
         self.name, self._vocabulary = name, vocabulary
         self.vocab_size: int = max(vocabulary.ids.values()) + 1
         self.special_tokens: Mapping[int, str] = vocabulary.special
@@ -268,7 +272,7 @@ def load_tokenizer(
             `save_model` wrote need the `hf` extra.
         revision: A branch, tag or commit of a hub model.
     """
-    source = Source(name, revision)
+    source = CheckpointSource(name, revision)
     folder, files = source.folder, fetch_tokenizer_files(source)
     if not any(file.name in VOCABULARY_FILES for file in files):
         model = read_optional_json(folder / CONFIG_FILE)
@@ -285,7 +289,7 @@ def load_tokenizer(
         raise ValueError(f"cannot load the tokenizer of {name}: {reason!s:.500}") from error
 
 
-def fetch_tokenizer_files(source: Source) -> list[Path]:
+def fetch_tokenizer_files(source: CheckpointSource) -> list[Path]:
     """Fetches the files that define a checkpoint's tokenizer, and returns those that exist."""
     names = (TOKENIZER_FILE, *CONFIG_FILES)
     if not (source.fetch(names) / TOKENIZER_FILE).is_file():
@@ -294,7 +298,7 @@ def fetch_tokenizer_files(source: Source) -> list[Path]:
     return [source.folder / name for name in names if (source.folder / name).is_file()]
 
 
-def _named_tokens(config: TokenizerConfig, vocabulary: Vocabulary) -> dict[str, str]:
+def _named_tokens(config: TokenizerConfig, vocabulary: TokenVocabulary) -> dict[str, str]:
     named = {role: token["content"] for role, token in config.named.items() if token}
     if config.class_name not in _GENERIC_CLASSES:
         for role, usual in _USUAL_TOKENS.items():

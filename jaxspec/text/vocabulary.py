@@ -17,7 +17,7 @@ _BYTE_OF = {chr(byte): byte for byte in _VISIBLE} | {
 }
 
 
-class Vocabulary:
+class TokenVocabulary:
     """The pipeline that a `tokenizer.json`, given as `spec`, describes. `tokenizers` runs it.
 
     Attributes:
@@ -93,7 +93,7 @@ class Vocabulary:
         return ids[: ids.index(_NO_ID)], ids[ids.index(_NO_ID) + 1 :]
 
 
-class SentencePieceVocabulary(Vocabulary):
+class SentencePieceVocabulary(TokenVocabulary):
     """`tokenizers` finds the added tokens, and SentencePiece itself splits the text between them.
 
     Args:

@@ -37,7 +37,7 @@ from jaxspec.training.config import (
 from jaxspec.training.losses import Distillation, Prediction, Reduce
 from jaxspec.training.passages import HELD_OUT_SHARE, Passages, read_text
 from jaxspec.training.resuming import RunInputs, describe_target, weights_digest
-from jaxspec.training.trainer import Batch, Student, Trainer
+from jaxspec.training.trainer import Student, Trainer, TrainingBatch
 
 _WEIGHT_DECAY = 0.05
 # Heads need no context, so short windows from many passages make a more varied batch.
@@ -195,7 +195,7 @@ def _distil(
     size = trainer.batch_size(config.batch_tokens // (window - depth))
     rows_per_pass = trainer.batch_size(min(len(train), _TOKENS_PER_PASS // length))
 
-    def batches(done: int) -> Iterator[Batch]:
+    def batches(done: int) -> Iterator[TrainingBatch]:
         hidden = _hidden_states(trainer, target, train, rows_per_pass)
         return _windows(train, hidden, size, window, config.seed, done)
 
@@ -240,7 +240,7 @@ def _run_target(target: Model, tokens: AnyArray) -> Array:
 
 def _windows(
     passages: Passages, hidden: np.ndarray, size: int, window: int, seed: int, skipped: int
-) -> Iterator[Batch]:
+) -> Iterator[TrainingBatch]:
     """Batches `[size, window]` of random windows of the passages, without the first `skipped`."""
     random = np.random.default_rng(seed)
     first, last = np.zeros(len(passages), int), np.full(len(passages), passages.length - window)
@@ -252,11 +252,13 @@ def _windows(
         columns = random.integers(first[rows], last[rows] + 1)[:, None] + np.arange(window)
         if step >= skipped:
             batch, index = passages.batch(rows), (np.arange(size)[:, None], columns)
-            yield Batch(batch.tokens[index], batch.mask[index], hidden[rows[:, None], columns])
+            yield TrainingBatch(
+                batch.tokens[index], batch.mask[index], hidden[rows[:, None], columns]
+            )
 
 
 def _predict_medusa(
-    heads: MedusaHeads, target: Model, batch: Batch, depth: int, reduce: Reduce
+    heads: MedusaHeads, target: Model, batch: TrainingBatch, depth: int, reduce: Reduce
 ) -> list[PyTree]:
     hidden, tokens = jnp.asarray(batch.hidden)[:, :-depth], jnp.asarray(batch.tokens)
     states = heads(hidden, target.embed(tokens[:, 1 : hidden.shape[1] + 1]))
@@ -264,7 +266,7 @@ def _predict_medusa(
 
 
 def _predict_recurrent(
-    head: RecurrentHead, target: Model, batch: Batch, depth: int, reduce: Reduce
+    head: RecurrentHead, target: Model, batch: TrainingBatch, depth: int, reduce: Reduce
 ) -> list[PyTree]:
     embeddings = target.embed(jnp.asarray(batch.tokens))
     states = [jnp.asarray(batch.hidden)[:, :-depth]]
@@ -274,7 +276,7 @@ def _predict_recurrent(
 
 
 def _predict_draft(
-    draft: Transformer, target: Model, batch: Batch, depth: int, reduce: Reduce
+    draft: Transformer, target: Model, batch: TrainingBatch, depth: int, reduce: Reduce
 ) -> list[PyTree]:
     """A draft model predicts the target's distribution at the same position, so `depth` is 0."""
     logprobs = jax.nn.log_softmax(draft(batch.tokens))
@@ -282,7 +284,7 @@ def _predict_draft(
 
 
 def _by_depth(
-    states: Float[Array, "B N K D"], target: Model, batch: Batch, reduce: Reduce
+    states: Float[Array, "B N K D"], target: Model, batch: TrainingBatch, reduce: Reduce
 ) -> list[PyTree]:
     """Lines up a head's guess at each depth `k` with the target's distribution `k` positions on."""
     logits = real_logits(target, states)
@@ -294,5 +296,5 @@ def _by_depth(
     ]
 
 
-def _target_probs(target: Model, batch: Batch) -> Array:
+def _target_probs(target: Model, batch: TrainingBatch) -> Array:
     return jax.nn.softmax(real_logits(target, jnp.asarray(batch.hidden)))

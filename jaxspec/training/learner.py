@@ -26,7 +26,7 @@ from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.whole_pass import real_logits, whole_pass
 from jaxspec.ops.backend import backend_scope
 from jaxspec.training.losses import Distillation, Prediction, Reduce
-from jaxspec.training.trainer import Batch, initial_state, update, with_weights
+from jaxspec.training.trainer import TrainingBatch, initial_state, update, with_weights
 
 _WEIGHT_DECAY = 0.01
 _MOST_ANCHORS = 512
@@ -103,12 +103,12 @@ def objective_for(drafter: EagleDrafter | BlockDrafter) -> Distillation:
 
 
 @standard_promotion
-def rollout_batch(rollouts: Sequences, context_length: int | None) -> Batch:
+def rollout_batch(rollouts: Sequences, context_length: int | None) -> TrainingBatch:
     """Each row's prompt and output, of which only the drawn tokens are learnt."""
     tokens = rollouts.history(pad=0)[:, :context_length]
     following = jnp.arange(tokens.shape[1]) + 1 - rollouts.prompt_lengths[:, None]
     is_new = (following >= 0) & (following < rollouts.tokens.shape[1])
-    return Batch(tokens, is_new & gather(rollouts.mask, following))
+    return TrainingBatch(tokens, is_new & gather(rollouts.mask, following))
 
 
 @jit_on_mesh(["drafter"])
@@ -118,7 +118,7 @@ def _start(drafter: EagleDrafter | BlockDrafter) -> Learner:
 
 @jit_on_mesh(["learner"])
 def _update(
-    learner: Learner, target: Model, batch: Batch, rate: float | Array
+    learner: Learner, target: Model, batch: TrainingBatch, rate: float | Array
 ) -> tuple[Learner, Array]:
     drafter, state = learner.drafter, (learner.weights, learner.optimizer)
     *state, loss = update(objective_for(drafter), drafter.network, *state, target, batch, rate)
@@ -133,7 +133,7 @@ def _learner(
 
 
 def _run_target(
-    target: Model, network: DraftNetwork, batch: Batch
+    target: Model, network: DraftNetwork, batch: TrainingBatch
 ) -> tuple[list[Array], Array, Array]:
     """The features that `network` reads, the target's logits of the network's ids, and the mask."""
     network.check(target)
@@ -150,7 +150,7 @@ def _run_target(
 
 
 def _predict_chains(
-    network: EagleNetwork, target: Model, batch: Batch, depth: int, reduce: Reduce
+    network: EagleNetwork, target: Model, batch: TrainingBatch, depth: int, reduce: Reduce
 ) -> list[PyTree]:
     """EAGLE-3's `depth` steps from every position. Each step takes the state of the one before.
 
@@ -181,7 +181,7 @@ def _predict_chains(
 
 
 def _predict_blocks(
-    network: BlockNetwork, target: Model, batch: Batch, depth: int, reduce: Reduce
+    network: BlockNetwork, target: Model, batch: TrainingBatch, depth: int, reduce: Reduce
 ) -> list[PyTree]:
     """Whole blocks, whatever `depth` is, at random roots. Each sees the text before its root."""
     features, logits, mask = _run_target(target, network, batch)

@@ -15,7 +15,7 @@ from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
 from jaxspec.models.drafting.heads import NUM_RANKS
 from jaxspec.training.config import TrainingReport
-from jaxspec.training.trainer import Batch
+from jaxspec.training.trainer import TrainingBatch
 
 # A deep draft is accepted only if those before it were, so each depth weighs less than the last.
 _DEPTH_DISCOUNT = 0.8
@@ -47,17 +47,17 @@ class Distillation:
         is_sampled: Whether the drafter samples its drafts. Heads take their best guesses.
     """
 
-    predict: Callable[[PyTree, Model, Batch, int, Reduce], list[PyTree]]
+    predict: Callable[[PyTree, Model, TrainingBatch, int, Reduce], list[PyTree]]
     depth: int
     weight_decay: float
     is_sampled: bool = True
 
-    def loss(self, student: PyTree, target: Model, batch: Batch) -> Array:
+    def loss(self, student: PyTree, target: Model, batch: TrainingBatch) -> Array:
         by_depth = jnp.stack(self.predict(student, target, batch, self.depth, _loss))
         return jnp.average(by_depth, weights=_DEPTH_DISCOUNT ** jnp.arange(len(by_depth)))
 
     def report(
-        self, student: PyTree, target: Model, held_out: Iterable[Batch], train_tokens: int
+        self, student: PyTree, target: Model, held_out: Iterable[TrainingBatch], train_tokens: int
     ) -> TrainingReport:
         """The student's figures on the masked-in positions of the batches `held_out`."""
         sums = [jax.device_get(_sums(self, student, target, batch)) for batch in held_out]
@@ -79,7 +79,9 @@ def _loss(prediction: Prediction) -> Array:
 
 
 @jit_on_mesh(static_argnames="objective")
-def _sums(objective: Distillation, student: PyTree, target: Model, batch: Batch) -> list[Array]:
+def _sums(
+    objective: Distillation, student: PyTree, target: Model, batch: TrainingBatch
+) -> list[Array]:
     """For each depth, the sums of a report's three figures, and the number of drafts."""
 
     def sums(prediction: Prediction) -> list[Array]:

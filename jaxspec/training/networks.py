@@ -36,7 +36,7 @@ from jaxspec.training.config import (
 from jaxspec.training.learner import objective_for
 from jaxspec.training.passages import Text, read_text
 from jaxspec.training.resuming import RunInputs, describe_target, format_1_rates
-from jaxspec.training.trainer import Batch, Trainer
+from jaxspec.training.trainer import Trainer, TrainingBatch
 
 Trained = TypeVar("Trained", EagleDrafter, BlockDrafter)
 
@@ -222,7 +222,7 @@ def _train(
     scale = min(1, _WIDEST_AT_THE_USUAL_RATE / network.profile.hidden_width)
     rate = config.learning_rate or USUAL_RATE * scale
 
-    def batches(done: int) -> Iterator[Batch]:
+    def batches(done: int) -> Iterator[TrainingBatch]:
         for step in itertools.count(done + 1):
             random = np.random.default_rng([config.seed, step])
             yield _with_key(train.batch(random.integers(len(train), size=size)), random)
@@ -253,5 +253,5 @@ def _train(
     return replace(drafter, network=trained), objective.report(trained, target, held_out, num_read)
 
 
-def _with_key(batch: Batch, random: np.random.Generator) -> Batch:
+def _with_key(batch: TrainingBatch, random: np.random.Generator) -> TrainingBatch:
     return batch._replace(key=random.integers(2**32, size=2, dtype=np.uint32))

@@ -12,7 +12,7 @@ from jaxspec.core.model import Model
 from jaxspec.core.types import TokenIds
 from jaxspec.scheduling.many import generate_many
 from jaxspec.scheduling.requests import Request
-from jaxspec.training.trainer import Batch
+from jaxspec.training.trainer import TrainingBatch
 
 HELD_OUT_SHARE = 10
 """One passage in so many is held out."""
@@ -50,14 +50,14 @@ class Passages:
         """The number of positions that are in the loss."""
         return self.tokens.size if self.spans is None else int(np.diff(self.spans).sum())
 
-    def batch(self, rows: np.ndarray) -> Batch:
+    def batch(self, rows: np.ndarray) -> TrainingBatch:
         tokens = self.tokens[rows].astype(np.int32)
         if self.spans is None:
-            return Batch(tokens, np.ones(tokens.shape, bool))
+            return TrainingBatch(tokens, np.ones(tokens.shape, bool))
         following, spans = 1 + np.arange(self.length), self.spans[rows]
-        return Batch(tokens, (following >= spans[:, :1]) & (following < spans[:, 1:]))
+        return TrainingBatch(tokens, (following >= spans[:, :1]) & (following < spans[:, 1:]))
 
-    def batches(self, size: int) -> Iterator[Batch]:
+    def batches(self, size: int) -> Iterator[TrainingBatch]:
         """Every passage once, in order. The last batch is filled with rows that are masked out."""
         for start in range(0, len(self), size):
             rows = np.arange(start, start + size)

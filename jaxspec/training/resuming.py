@@ -25,7 +25,7 @@ from jaxspec.checkpoints.checkpoint import (
 )
 from jaxspec.checkpoints.head_files import checksum, stated_checksum
 from jaxspec.checkpoints.weights import fill_weights, named_weights
-from jaxspec.checkpoints.writing import Layout, write_checkpoint
+from jaxspec.checkpoints.writing import FileLayout, write_checkpoint
 from jaxspec.core.checks import positive, static_int
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.model import Model
@@ -38,7 +38,7 @@ from jaxspec.training.config import USUAL_RATE, TrainingConfig
 
 FORMAT_VERSION = 2
 _KIND = "jaxspec-training"
-_LAYOUT = Layout("training", stated_checksum)
+_LAYOUT = FileLayout("training", stated_checksum)
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.training.corpus import Corpus, python_corpus
 from jaxspec.training.resuming import RunInputs, weights_digest
-from jaxspec.training.trainer import Batch, Trainer
+from jaxspec.training.trainer import Trainer, TrainingBatch
 
 TARGET = TransformerConfig(
     vocab_size=256,
@@ -137,7 +137,7 @@ def train_pair(
     weights_key, text_key = jax.random.split(jax.random.key(seed, impl="rbg"))
     text = jnp.asarray(corpus.train)
 
-    def batches(done: int) -> Iterator[Batch]:
+    def batches(done: int) -> Iterator[TrainingBatch]:
         return (_random_batch(text, text_key, step, size, length) for step in itertools.count(done))
 
     def inputs() -> RunInputs:
@@ -167,7 +167,7 @@ class _JointObjective:
     dtype: str
     weight_decay: float = 0.1
 
-    def loss(self, student: Pair, target: None, batch: Batch) -> Array:
+    def loss(self, student: Pair, target: None, batch: TrainingBatch) -> Array:
         large, small, following = _predict(_cast(student, self.dtype), batch)
         distilled = _cross_entropy(small, jax.lax.stop_gradient(jnp.exp(large)))
         return _cross_entropy(large, following) + distilled
@@ -184,19 +184,21 @@ def _init(key: Array, recipe: Recipe) -> Pair:
 
 
 @partial(jit, static_argnames=("size", "length"))
-def _random_batch(text: Array, key: Array, step: int | Array, size: int, length: int) -> Batch:
+def _random_batch(
+    text: Array, key: Array, step: int | Array, size: int, length: int
+) -> TrainingBatch:
     starts = jax.random.randint(jax.random.fold_in(key, step), (size,), 0, len(text) - length)
     return _batch(text, starts, length)
 
 
-def _batch(text: AnyArray, starts: AnyArray, length: int) -> Batch:
+def _batch(text: AnyArray, starts: AnyArray, length: int) -> TrainingBatch:
     """The passages at `starts`, each with the byte that follows it."""
     tokens = text[starts[:, None] + np.arange(length + 1)].astype(np.int32)
-    return Batch(tokens, np.ones(tokens.shape, bool))
+    return TrainingBatch(tokens, np.ones(tokens.shape, bool))
 
 
 @jit_on_mesh()
-def _evaluate(pair: Pair, batch: Batch) -> Array:
+def _evaluate(pair: Pair, batch: TrainingBatch) -> Array:
     """The fields of a `PairReport`, on one batch."""
     target, draft, following = _predict(pair, batch)
     overlap = jnp.exp(jnp.minimum(target, draft)).sum(axis=-1)
@@ -205,7 +207,7 @@ def _evaluate(pair: Pair, batch: Batch) -> Array:
     return jnp.stack([*losses, overlap.mean(), agree.mean()])
 
 
-def _predict(pair: Pair, batch: Batch) -> tuple[Array, Array, Array]:
+def _predict(pair: Pair, batch: TrainingBatch) -> tuple[Array, Array, Array]:
     """Both models' log-probs on a batch, and the bytes that follow, one-hot."""
     target, draft = (jax.nn.log_softmax(model(batch.tokens[:, :-1])) for model in pair)
     return target, draft, jax.nn.one_hot(batch.tokens[:, 1:], pair[0].vocab_size)

@@ -29,7 +29,7 @@ _STEPS_PER_LOSS_CHECK = 10  # Reading the loss waits for the device.
 _STEPS_PER_CHECKPOINT = 100
 
 
-class Batch(NamedTuple):
+class TrainingBatch(NamedTuple):
     """What one update learns from.
 
     Attributes:
@@ -52,7 +52,7 @@ class Objective(Protocol):
     @property
     def weight_decay(self) -> float: ...
 
-    def loss(self, student: PyTree, target: PyTree, batch: Batch) -> Array: ...
+    def loss(self, student: PyTree, target: PyTree, batch: TrainingBatch) -> Array: ...
 
 
 def cosine_schedule(peak: float, steps: int) -> optax.Schedule:
@@ -84,7 +84,7 @@ class Trainer:
         devices = 1 if self.mesh is None else self.mesh.shape[self.mesh_axis]
         return -(-max(rows, 1) // devices) * devices
 
-    def shard(self, batch: Batch) -> Batch:
+    def shard(self, batch: TrainingBatch) -> TrainingBatch:
         """`batch`, with its rows split over the mesh."""
         if self.mesh is None:
             return batch
@@ -97,7 +97,7 @@ class Trainer:
         student: Student,
         objective: Objective,
         target: PyTree,
-        batches: Callable[[int], Iterator[Batch]],
+        batches: Callable[[int], Iterator[TrainingBatch]],
         *,
         steps: int,
         learning_rate: float,
@@ -163,7 +163,7 @@ def update(
     weights: dict[str, Array],
     optimizer: PyTree,
     target: PyTree,
-    batch: Batch,
+    batch: TrainingBatch,
     rate: float | Array,
 ) -> tuple[PyTree, PyTree, Array]:
     """One step of AdamW: the new weights, the new state of the optimizer, and the loss."""

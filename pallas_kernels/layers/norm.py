@@ -24,7 +24,7 @@ Parts = Callable[[Columns], Array]
 
 @jax.tree_util.register_dataclass
 @dataclass(frozen=True)
-class Norm:
+class FusedNorm:
     """`[1, size]` arrays, or inside a kernel their refs. With a bias, the mean is taken off."""
 
     weight: Ref
@@ -73,10 +73,10 @@ class Norm:
         return [(part, functools.partial(values, part)) for part in parts]
 
 
-def normalise(inputs: Array, norm: Norm) -> Array:
+def normalise(inputs: Array, norm: FusedNorm) -> Array:
     """The rows of `[M, size]`."""
 
-    def body(place: Place, operands: tuple[Ref, Norm], outputs: Ref) -> None:
+    def body(place: Place, operands: tuple[Ref, FusedNorm], outputs: Ref) -> None:
         source, norm = operands
         rows = place.row * WARPS + simt.iota(WARPS)
         for part, values in norm.of_rows(source, rows):

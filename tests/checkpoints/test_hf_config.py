@@ -6,7 +6,7 @@ import pytest
 
 from jaxspec.checkpoints.checkpoint import reading_config
 from jaxspec.checkpoints.hf_config import from_transformers
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from tests.checkpoints.files import LLAMA
 
 pytestmark = pytest.mark.quick
@@ -23,7 +23,7 @@ MISTRAL = {"model_type": "mistral", "sliding_window": 4}
 def read(changes):
     warnings = []
     with reading_config("a model"):
-        return from_transformers(Settings(BASE | changes, warnings), {}).config, warnings
+        return from_transformers(ConfigReader(BASE | changes, warnings), {}).config, warnings
 
 
 @pytest.mark.parametrize(

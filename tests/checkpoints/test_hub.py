@@ -144,7 +144,7 @@ def test_a_tokenizer_comes_from_one_commit_and_then_from_the_cache(hub, monkeypa
 def test_only_a_pattern_with_a_slash_reaches_into_a_folder(hub):
     (hub.root / FIRST / "more").mkdir()
     (hub.root / FIRST / "more/a.json").write_text("{}")
-    source = checkpoint.Source(NAME)
+    source = checkpoint.CheckpointSource(NAME)
     assert not (source.fetch(["*.json"]) / "more").exists()
     assert (source.fetch(["more/*.json"]) / "more/a.json").is_file()
 

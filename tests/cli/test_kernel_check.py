@@ -12,9 +12,8 @@ import pytest
 import jaxspec as js
 from jaxspec.cli import check
 from jaxspec.cli.kernel_check import compare as kernel_check
-from jaxspec.cli.kernel_check.cases import Case, Turn, cases
+from jaxspec.cli.kernel_check.cases import CallArguments, CheckedLogits, KernelCase, cases
 from jaxspec.cli.kernel_check.compare import faults_in_draws
-from jaxspec.cli.kernel_check.rows import Rows
 from pallas_kernels.support import obstacle
 
 DRAWS = 2**11
@@ -22,7 +21,7 @@ DRAWS = 2**11
 
 @pytest.fixture(scope="module")
 def rows():
-    return Rows(128, 256, "float32")
+    return CheckedLogits(128, 256, "float32")
 
 
 @pytest.fixture(scope="module")
@@ -36,7 +35,7 @@ def runner(rows):
         case, params = by_name[name], functools.cache(lambda turn: before(rows.params(turn)))
 
         def run(turn):
-            arguments = Turn(jax.random.key(1000 * seed + turn), params(turn))
+            arguments = CallArguments(jax.random.key(1000 * seed + turn), params(turn))
             return after(compiled(case.step)(arguments, *case.arrays))
 
         return functools.cache(run)
@@ -95,9 +94,9 @@ def test_the_command_reports_each_step_and_fails_if_one_does(monkeypatch, capsys
         raise check.KernelUnavailableError("the kernel needs more")
 
     stand_ins = [
-        Case("right", lambda turn, *, backend: turn.params.top_p, (), tolerance=0),
-        Case("wrong", lambda turn, *, backend: jnp.int32(backend == "xla"), (), tolerance=1),
-        Case("lacking", lacking, ()),
+        KernelCase("right", lambda turn, *, backend: turn.params.top_p, (), tolerance=0),
+        KernelCase("wrong", lambda turn, *, backend: jnp.int32(backend == "xla"), (), tolerance=1),
+        KernelCase("lacking", lacking, ()),
     ]
     monkeypatch.setattr(kernel_check, "backend_info", lambda *_, **__: None)
     monkeypatch.setattr(kernel_check, "cases", lambda _: stand_ins)

@@ -33,7 +33,7 @@ def test_rows_that_a_cpu_takes_one_at_a_time(dtype):
 def assert_cutoffs_are_right(size, dtype):
     logits, params, settings = rows.cases(size, jnp.dtype(dtype))
     find = jax.jit(lambda rows: ops.find_cutoff(rows, details=True))
-    cutoff = find(ops.Rows(jnp.asarray(logits), params, size, "xla"))
+    cutoff = find(ops.LogitRows(jnp.asarray(logits), params, size, "xla"))
     kept = np.asarray(cutoff.keeps(jnp.asarray(logits), jnp.arange(size)))
     assert kept.sum(axis=1).tolist() == cutoff.kept.tolist()
     for row, keeps, mass, setting in zip(logits, kept, cutoff.mass.tolist(), settings, strict=True):

@@ -12,8 +12,7 @@ import jax
 from jax.experimental import topologies
 from jax.extend.core import jaxprs_in_params
 
-from jaxspec.cli.kernel_check.cases import Turn, cases
-from jaxspec.cli.kernel_check.rows import Rows
+from jaxspec.cli.kernel_check.cases import CallArguments, CheckedLogits, cases
 from jaxspec.ops.backend import KernelUnavailableError
 from pallas_kernels.support import Gpu, assuming
 from tests.gpus import GPUS
@@ -44,7 +43,7 @@ def absent_device(gpu):
 
 def traced_steps(rows, sharding=None):
     """Each step that has kernels on the assumed GPU."""
-    turn = Turn(jax.random.key(0), rows.usual_params())
+    turn = CallArguments(jax.random.key(0), rows.usual_params())
     for case in cases(rows):
         shapes = jax.tree.map(
             lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding),
@@ -69,7 +68,7 @@ def main(capability, which):
     gpu, seen = Gpu.of(device), set()
     assert gpu == GPUS[capability]
     # Few rows of two tiles each take clusters, where there are any.
-    rows = Rows(8, 20_000, "bfloat16" if which == "each" else "float32")
+    rows = CheckedLogits(8, 20_000, "bfloat16" if which == "each" else "float32")
     # Without a device, Mosaic lowers for Hopper, and has no setting for another.
     arch = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=gpu.capability)
     with assuming(gpu), arch:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from jaxspec.cli.kernel_check.rows import Rows
+from jaxspec.cli.kernel_check.cases import CheckedLogits
 from pallas_kernels.support import assuming
 from tests.gpus import GPUS
 from tests.pallas_kernels.compile_for import kernel_bodies, traced_steps
@@ -62,7 +62,7 @@ def test_the_longest_rows_fit_the_least_shared_memory():
 
     gpu = GPUS["8.6"]
     with assuming(gpu):
-        steps = list(traced_steps(Rows(1, gpu.max_vocab_size, "float32")))
+        steps = list(traced_steps(CheckedLogits(1, gpu.max_vocab_size, "float32")))
     bodies = [body for step in steps for _, body in kernel_bodies(step.jaxpr)]
     most = max(lowering._estimate_resources(context, body).smem_scratch_bytes for body in bodies)
     assert 4 * gpu.max_vocab_size // 128 < most <= gpu.shared_memory

@@ -120,7 +120,7 @@ def test_the_normaliser_is_the_mass_that_the_cutoff_keeps(backend, case):
     """Verification divides by it."""
     logits, params, settings = load(case)
     find = jax.jit(functools.partial(ops.find_cutoff, details=False))
-    cutoff = find(ops.Rows(jnp.asarray(logits), params, case[0], backend))
+    cutoff = find(ops.LogitRows(jnp.asarray(logits), params, case[0], backend))
     kept = np.asarray(cutoff.keeps(jnp.asarray(logits), jnp.arange(case[0])))
     for row, keeps, mass, setting in zip(logits, kept, cutoff.mass.tolist(), settings, strict=True):
         best = rows.expected_probs(row, setting, keeps.sum()).max()

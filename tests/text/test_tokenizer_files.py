@@ -10,7 +10,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec as js
-from jaxspec.checkpoints.checkpoint import Source
+from jaxspec.checkpoints.checkpoint import CheckpointSource
 from tests.tokenizer_files import (
     BOS,
     CHATML,
@@ -183,7 +183,9 @@ def test_an_empty_template_file_gives_a_warning(load, tmp_path):
 
 def test_the_hub_is_asked_for_no_file_that_transformers_would_not_cache(load, monkeypatch):
     asked = []
-    monkeypatch.setattr(Source, "fetch", lambda self, names: asked.extend(names) or self.folder)
+    monkeypatch.setattr(
+        CheckpointSource, "fetch", lambda self, names: asked.extend(names) or self.folder
+    )
     assert load().vocab_size == 263
     assert "additional_chat_templates/tool_use.jinja" in asked
     for absent in ("trainer_state.json", "vocab.json", "merges.txt", "tokenizer.model"):

@@ -12,7 +12,7 @@ from flax import nnx
 import jaxspec as js
 from jaxspec.training.learner import objective_for, rollout_batch
 from jaxspec.training.passages import read_text, write_answers
-from jaxspec.training.trainer import Batch, Trainer, initial_state, with_weights
+from jaxspec.training.trainer import Trainer, TrainingBatch, initial_state, with_weights
 from tests.compilations import compilations
 from tests.models.tiny import random_like, tiny_model
 from tests.tables import table_model
@@ -81,7 +81,7 @@ def test_it_is_trained_on_the_very_drafts_that_decoding_makes(kind):
     tree = propose(state)
     tokens = np.hstack([prompt, tree.tokens[:, 1:]])
     # A block starts where the mask is true; a chain, with the state before the root.
-    batch = Batch(tokens, np.arange(273)[None] == 269, key=np.zeros(2, np.uint32))
+    batch = TrainingBatch(tokens, np.arange(273)[None] == 269, key=np.zeros(2, np.uint32))
     position, objective = 268 if kind == "eagle" else 0, objective_for(drafter)
 
     @jax.jit
@@ -104,7 +104,7 @@ def test_the_gradient_through_a_long_context_is_the_slope_of_the_loss():
     network = drafter.network
     network.confidence_head = None  # Its label is held constant in the gradient.
     tokens = np.random.default_rng(0).integers(16, size=(1, 273))
-    batch = Batch(tokens, np.arange(273)[None] == 269, key=np.zeros(2, np.uint32))
+    batch = TrainingBatch(tokens, np.arange(273)[None] == 269, key=np.zeros(2, np.uint32))
 
     @jax.jit
     @jax.value_and_grad
@@ -163,7 +163,7 @@ def test_one_prompt_is_enough_if_other_text_is_held_out():
 def test_the_shipped_drafters_fit_the_shipped_target(kind):
     text = b"    def __init__(self, name):\n        self.name = name\n        return self.name"
     target, drafter, tokens = js.toy_pair()[0], js.toy_drafter(kind), np.array([list(text)])
-    batch = Batch(tokens, tokens >= 0, key=np.zeros(2, np.uint32))
+    batch = TrainingBatch(tokens, tokens >= 0, key=np.zeros(2, np.uint32))
     assert objective_for(drafter).report(drafter.network, target, [batch], 0).accuracy[0, 0] > 0.5
 
 

@@ -6,7 +6,7 @@ from typing import Protocol, TypeAlias
 
 import numpy as np
 
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.core.types import JsonObject
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig
@@ -35,7 +35,7 @@ class WeightRequest:
     kind: str
     layer: int
     config: TransformerConfig
-    settings: Settings
+    settings: ConfigReader
     tensors: Reader
     prefix: str
     transposed: bool
@@ -165,7 +165,7 @@ class Architecture:
     """
 
     classes: str
-    read: Callable[[Settings], TransformerConfig]
+    read: Callable[[ConfigReader], TransformerConfig]
     defaults: JsonObject
     tensors: Mapping[str, TensorRule] = field(default_factory=LLAMA_TENSORS.copy)
     unused: str | None = None

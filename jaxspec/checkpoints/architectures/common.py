@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Sequence
 
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.limits import MAX_LAYERS
+from jaxspec.models.network.layer_config import MAX_LAYERS
 
 FULL, SLIDING = "full_attention", "sliding_attention"
 
@@ -16,7 +16,7 @@ _ACTIVATIONS |= dict.fromkeys(
 )
 
 
-def decoder(settings: Settings, **fields: JsonValue) -> TransformerConfig:
+def decoder(settings: ConfigReader, **fields: JsonValue) -> TransformerConfig:
     """A config from the keys that Llama has, with `fields` added or in their place."""
     width, heads = settings.size("hidden_size"), settings.size("num_attention_heads")
     kv_heads = settings.size("num_key_value_heads", heads)
@@ -36,15 +36,15 @@ def decoder(settings: Settings, **fields: JsonValue) -> TransformerConfig:
     )
 
 
-def depth(settings: Settings) -> int:
+def depth(settings: ConfigReader) -> int:
     return settings.size("num_hidden_layers", largest=MAX_LAYERS)
 
 
-def activation(settings: Settings, key: str, default: str) -> str:
+def activation(settings: ConfigReader, key: str, default: str) -> str:
     return _ACTIVATIONS[settings.choice(key, _ACTIVATIONS, default)]
 
 
-def attention_bias(settings: Settings) -> JsonObject:
+def attention_bias(settings: ConfigReader) -> JsonObject:
     """The fields for a bias on all four of attention's projections, or on none."""
     return dict.fromkeys(("qkv_bias", "attention_output_bias"), settings.flag("attention_bias"))
 
@@ -54,7 +54,7 @@ def all_but_every(period: int) -> Callable[[int], bool]:
     return lambda layer: (layer + 1) % period != 0
 
 
-def layers_of_type(settings: Settings, kind: str, usual: Callable[[int], bool]) -> list[bool]:
+def layers_of_type(settings: ConfigReader, kind: str, usual: Callable[[int], bool]) -> list[bool]:
     """Which layers are of `kind` and not full attention: by `layer_types`, or else the `usual`."""
     kinds, layers = settings.get("layer_types"), depth(settings)
     if kinds is None:
@@ -66,14 +66,14 @@ def layers_of_type(settings: Settings, kind: str, usual: Callable[[int], bool]) 
     return [each == kind for each in kinds]
 
 
-def window_size(settings: Settings, is_on: bool = True) -> int | None:
+def window_size(settings: ConfigReader, is_on: bool = True) -> int | None:
     """`sliding_window`, unless it is null or switched off."""
     stated = settings.get("sliding_window")
     return settings.size("sliding_window") if is_on and stated is not None else None
 
 
 def windows(
-    settings: Settings, usual: Callable[[int], bool], is_on: bool = True
+    settings: ConfigReader, usual: Callable[[int], bool], is_on: bool = True
 ) -> Sequence[int | None] | None:
     """Each layer's window. The `usual` layers have one unless `layer_types` says otherwise."""
     size = window_size(settings, is_on)

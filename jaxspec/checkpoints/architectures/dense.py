@@ -20,12 +20,12 @@ from jaxspec.checkpoints.architectures.common import (
     window_size,
     windows,
 )
-from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.checkpoints.settings import ConfigReader, first_stated
 from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig
 
 
-def _gpt2(settings: Settings) -> TransformerConfig:
+def _gpt2(settings: ConfigReader) -> TransformerConfig:
     def size(*synonyms: str, default: int | None = None) -> int:
         _, key = first_stated(*((settings, key) for key in synonyms))
         return settings.size(key, default)
@@ -50,18 +50,18 @@ def _gpt2(settings: Settings) -> TransformerConfig:
     )
 
 
-def _llama(settings: Settings, **fields: JsonValue) -> TransformerConfig:
+def _llama(settings: ConfigReader, **fields: JsonValue) -> TransformerConfig:
     biases = attention_bias(settings) | {"mlp_bias": settings.flag("mlp_bias")}
     return decoder(settings, **biases, **fields)
 
 
-def _mistral(settings: Settings) -> TransformerConfig:
+def _mistral(settings: ConfigReader) -> TransformerConfig:
     if settings.get("layer_types") is None:
         return decoder(settings, window=window_size(settings))
     return decoder(settings, window=windows(settings, lambda _: True))
 
 
-def _qwen(settings: Settings, **fields: JsonValue) -> TransformerConfig:
+def _qwen(settings: ConfigReader, **fields: JsonValue) -> TransformerConfig:
     settings.get("max_window_layers")  # Without a window, it may hold anything.
     window = windows(
         settings,
@@ -71,15 +71,15 @@ def _qwen(settings: Settings, **fields: JsonValue) -> TransformerConfig:
     return decoder(settings, window=window, **fields)
 
 
-def _qwen2(settings: Settings) -> TransformerConfig:
+def _qwen2(settings: ConfigReader) -> TransformerConfig:
     return _qwen(settings, qkv_bias=True)
 
 
-def _qwen3(settings: Settings) -> TransformerConfig:
+def _qwen3(settings: ConfigReader) -> TransformerConfig:
     return _qwen(settings, qk_norm=True, **attention_bias(settings))
 
 
-def _smollm3(settings: Settings) -> TransformerConfig:
+def _smollm3(settings: ConfigReader) -> TransformerConfig:
     settings.get("max_window_layers")  # Left over from Qwen's config, and never used.
     layers, usual = depth(settings), all_but_every(settings.size("no_rope_layer_interval", 4))
     rotates = settings.get("no_rope_layers") or [usual(layer) for layer in range(layers)]
@@ -91,7 +91,7 @@ def _smollm3(settings: Settings) -> TransformerConfig:
     return replace(config, mixers=[config.attention if x else unrotated for x in rotates[:layers]])
 
 
-def _phi3(settings: Settings) -> TransformerConfig:
+def _phi3(settings: ConfigReader) -> TransformerConfig:
     settings.get("original_max_position_embeddings")  # Only long-rope has a use for it.
     # Phi-4-mini states these, and no code reads them.
     for key, value in {"full_attn_mod": 1, "interpolate_factor": 1, "lm_head_bias": False}.items():
@@ -104,12 +104,12 @@ def _stacked_gate_and_up(request: WeightRequest) -> np.ndarray:
     return interleave(halves, len(halves[0]))
 
 
-def _olmo2(settings: Settings) -> TransformerConfig:
+def _olmo2(settings: ConfigReader) -> TransformerConfig:
     norms = {"norm_place": "after", "qk_norm": True, "qk_norm_across_heads": True}
     return decoder(settings, **norms, **attention_bias(settings))
 
 
-def _olmo3(settings: Settings) -> TransformerConfig:
+def _olmo3(settings: ConfigReader) -> TransformerConfig:
     return replace(_olmo2(settings), window=windows(settings, all_but_every(4)))
 
 

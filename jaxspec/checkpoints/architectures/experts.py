@@ -19,12 +19,12 @@ from jaxspec.checkpoints.architectures.common import (
     window_size,
     windows,
 )
-from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.checkpoints.settings import ConfigReader, first_stated
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import ExpertsConfig
 
 
-def qwen_experts(settings: Settings, *, renormalise: bool, shared: bool) -> ExpertsConfig:
+def qwen_experts(settings: ConfigReader, *, renormalise: bool, shared: bool) -> ExpertsConfig:
     return ExpertsConfig(
         num_experts=_num_experts(settings),
         num_chosen=settings.size("num_experts_per_tok"),
@@ -34,7 +34,7 @@ def qwen_experts(settings: Settings, *, renormalise: bool, shared: bool) -> Expe
     )
 
 
-def qwen_mlps(settings: Settings, *, shared: bool) -> list[int | ExpertsConfig]:
+def qwen_mlps(settings: ConfigReader, *, shared: bool) -> list[int | ExpertsConfig]:
     """Experts in every `decoder_sparse_step`th layer, but for the `mlp_only_layers`."""
     experts = qwen_experts(settings, renormalise=settings.flag("norm_topk_prob"), shared=shared)
     skipped = all_but_every(settings.size("decoder_sparse_step", 1))
@@ -80,13 +80,13 @@ QWEN_EXPERT_TENSORS = expert_tensors("mlp.experts") | {
 }
 
 
-def _num_experts(settings: Settings) -> int:
+def _num_experts(settings: ConfigReader) -> int:
     return settings.size(
         first_stated((settings, "num_local_experts"), (settings, "num_experts"))[1]
     )
 
 
-def _qwen3_moe(settings: Settings) -> TransformerConfig:
+def _qwen3_moe(settings: ConfigReader) -> TransformerConfig:
     settings.get("max_window_layers")  # Unlike the dense model's, every layer has the window.
     settings.accept("use_qk_norm", True)
     settings.accept("qkv_bias", False)
@@ -100,7 +100,7 @@ def _qwen3_moe(settings: Settings) -> TransformerConfig:
     )
 
 
-def _gpt_oss(settings: Settings) -> TransformerConfig:
+def _gpt_oss(settings: ConfigReader) -> TransformerConfig:
     settings.get("initial_context_length")  # The rotary settings state it again.
     _, chosen = first_stated((settings, "num_experts_per_tok"), (settings, "experts_per_token"))
     experts = ExpertsConfig(

@@ -22,13 +22,13 @@ from jaxspec.checkpoints.architectures.common import (
     windows,
 )
 from jaxspec.checkpoints.architectures.experts import expert_tensors
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
 
 
-def _gemma(settings: Settings, **fields: JsonValue) -> TransformerConfig:
+def _gemma(settings: ConfigReader, **fields: JsonValue) -> TransformerConfig:
     # With "vision", only the tokens of an image see one another.
     if settings.get("use_bidirectional_attention") not in (None, False, "vision"):
         raise settings.refusal("use_bidirectional_attention", "off, as generation is causal")
@@ -47,7 +47,7 @@ def _gemma(settings: Settings, **fields: JsonValue) -> TransformerConfig:
     )
 
 
-def _gemma3(settings: Settings) -> TransformerConfig:
+def _gemma3(settings: ConfigReader) -> TransformerConfig:
     settings.get("_sliding_window_pattern")  # `layer_types` states the same.
     return _gemma(
         settings,
@@ -57,7 +57,7 @@ def _gemma3(settings: Settings) -> TransformerConfig:
     )
 
 
-def _gemma4(settings: Settings) -> TransformerConfig:
+def _gemma4(settings: ConfigReader) -> TransformerConfig:
     layers = depth(settings)
     sizes = [*(windows(settings, all_but_every(6)) or [None] * layers)[:-1], None]
     per_layer = settings.count("hidden_size_per_layer_input", 256)
@@ -88,7 +88,7 @@ def _gemma4(settings: Settings) -> TransformerConfig:
 
 
 def _head_shapes(
-    settings: Settings, usual: AttentionConfig, sizes: list[int | None]
+    settings: ConfigReader, usual: AttentionConfig, sizes: list[int | None]
 ) -> list[AttentionConfig]:
     """Each layer's heads, from `per_layer_config`, or else from the keys for global layers."""
     heads = settings.size("num_global_key_value_heads", usual.num_kv_heads)
@@ -114,7 +114,7 @@ def _head_shapes(
     return mixers
 
 
-def _mlp(settings: Settings, width: int) -> int | ExpertsConfig:
+def _mlp(settings: ConfigReader, width: int) -> int | ExpertsConfig:
     if not settings.flag("enable_moe_block"):
         return width
     return ExpertsConfig(

@@ -24,13 +24,13 @@ from jaxspec.checkpoints.architectures.experts import (
     qwen_experts,
     qwen_mlps,
 )
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.core.types import JsonValue
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import DeltaNetConfig
 
 
-def _hybrid(settings: Settings, **fields: JsonValue) -> TransformerConfig:
+def _hybrid(settings: ConfigReader, **fields: JsonValue) -> TransformerConfig:
     if not settings.flag("attn_output_gate", True):
         raise settings.refusal("attn_output_gate", "true")
     settings.choice("output_gate_type", ("silu", "swish"), "silu")
@@ -50,13 +50,13 @@ def _hybrid(settings: Settings, **fields: JsonValue) -> TransformerConfig:
     return replace(config, mixers=[delta_net if each else config.attention for each in recurrent])
 
 
-def _qwen3_5_moe(settings: Settings) -> TransformerConfig:
+def _qwen3_5_moe(settings: ConfigReader) -> TransformerConfig:
     settings.accept("norm_topk_prob", True)
     experts = qwen_experts(settings, renormalise=True, shared=True)
     return _hybrid(settings, mlps=[experts] * depth(settings), mlp_width=experts.width)
 
 
-def _qwen3_next(settings: Settings) -> TransformerConfig:
+def _qwen3_next(settings: ConfigReader) -> TransformerConfig:
     return _hybrid(settings, mlps=qwen_mlps(settings, shared=True))
 
 

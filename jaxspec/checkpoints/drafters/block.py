@@ -17,20 +17,20 @@ from jaxspec.checkpoints.drafters.common import (
     spread_inputs,
 )
 from jaxspec.checkpoints.hf_config import TextModel
-from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.checkpoints.settings import ConfigReader, first_stated
 from jaxspec.core.types import JsonValue
 from jaxspec.models.drafting.block import BlockNetwork
 
 _OUTPUTS, _INPUTS = "target_layer_ids", "aux_hidden_state_layer_ids"
 
 
-def plan_z_lab(settings: Settings, known: Known) -> Plan:
+def plan_z_lab(settings: ConfigReader, known: Known) -> Plan:
     """DFlash in z-lab's layout, which SpecForge and ModelOpt write too."""
     extra = settings.section("dflash_config")
     if extra.get("projector_type") is not None:
         raise extra.refusal("projector_type", "null, as SpecForge's other heads are not read")
 
-    def place(key: str) -> Settings:
+    def place(key: str) -> ConfigReader:
         return first_stated((extra, key), (settings, key))[0]
 
     def spread(target_depth: int) -> list[int]:
@@ -63,7 +63,7 @@ def plan_z_lab(settings: Settings, known: Known) -> Plan:
     return _plan(layers, known, features, known.profile.vocab_size, options)
 
 
-def _settle_windows(settings: Settings, extra: Settings) -> bool:
+def _settle_windows(settings: ConfigReader, extra: ConfigReader) -> bool:
     """Restates the windows of `dflash_config` in transformers' keys, as vLLM reads them.
 
     Returns whether `use_swa` put a window on every layer. Such layers are not causal by default.
@@ -79,7 +79,7 @@ def _settle_windows(settings: Settings, extra: Settings) -> bool:
     return is_forced
 
 
-def plan_deepspec(settings: Settings, known: Known) -> Plan:
+def plan_deepspec(settings: ConfigReader, known: Known) -> Plan:
     """DFlash or DSpark in DeepSpec's layout."""
     features = read_features(_OUTPUTS, settings.get(_OUTPUTS), known, None, inputs=False)
     options = {
@@ -93,7 +93,7 @@ def plan_deepspec(settings: Settings, known: Known) -> Plan:
     return _plan(layers, known, features, known.profile.vocab_size, options)
 
 
-def plan_speculators(settings: Settings, known: Known) -> Plan:
+def plan_speculators(settings: ConfigReader, known: Known) -> Plan:
     """DFlash or DSpark in speculators' layout."""
     is_dspark = settings.get(SPECULATORS_TYPE) == "dspark"
     features = read_features(_INPUTS, settings.get(_INPUTS), known, spread_inputs, inputs=True)
@@ -112,13 +112,13 @@ def plan_speculators(settings: Settings, known: Known) -> Plan:
     return _plan(layers, known, features, draft_ids, options)
 
 
-def _mask_token(settings: Settings) -> int:
+def _mask_token(settings: ConfigReader) -> int:
     if type(token := settings.get("mask_token_id")) is not int:
         raise settings.refusal("mask_token_id", "an id")
     return token
 
 
-def _heads(settings: Settings, *, is_dspark: bool) -> dict[str, JsonValue]:
+def _heads(settings: ConfigReader, *, is_dspark: bool) -> dict[str, JsonValue]:
     """The sizes of the Markov and confidence heads, which speculators' DSpark has by default."""
     if rank := settings.count("markov_rank", 256 if is_dspark else 0):
         settings.choice("markov_head_type", ["vanilla"], "vanilla")

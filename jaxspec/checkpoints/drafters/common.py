@@ -7,7 +7,7 @@ from jaxspec.checkpoints.architectures.architecture import TensorRule
 from jaxspec.checkpoints.architectures.common import windows
 from jaxspec.checkpoints.checkpoint import OWN_SECTION
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.core.types import JsonValue
 from jaxspec.models.drafting.draft_network import EMBEDDING, DraftNetwork, as_features
 from jaxspec.models.drafting.target_profile import TargetProfile
@@ -65,18 +65,18 @@ class Plan:
     has_targets_embedding: bool = True
 
 
-def class_names(settings: Settings) -> str:
+def class_names(settings: ConfigReader) -> str:
     """The class names under `architectures`, in lower case."""
     return str(settings.stated.get("architectures")).lower()
 
 
-def layer_settings(settings: Settings) -> Settings:
+def layer_settings(settings: ConfigReader) -> ConfigReader:
     """The part of a config that describes the layers. speculators gives that a section."""
     is_nested = SPECULATORS_TYPE in settings.stated
     return settings.section("transformer_layer_config") if is_nested else settings
 
 
-def read_layers(settings: Settings, known: Known) -> TextModel:
+def read_layers(settings: ConfigReader, known: Known) -> TextModel:
     """The drafter's layers, which must fit the target. Call this after reading its other keys."""
     own = layer_settings(settings)
     if own is settings and "llama" in class_names(settings):

@@ -12,10 +12,9 @@ from jaxspec.checkpoints.drafters.common import (
     spread_inputs,
 )
 from jaxspec.checkpoints.hf_config import TextModel
-from jaxspec.checkpoints.settings import Settings, first_stated
+from jaxspec.checkpoints.settings import ConfigReader, first_stated
 from jaxspec.core.model import Model
-from jaxspec.models.drafting.eagle import EagleNetwork
-from jaxspec.models.drafting.mtp import MtpNetwork
+from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
 from jaxspec.models.drafting.target_profile import TargetProfile
 from jaxspec.models.network.transformer import Transformer
 
@@ -39,7 +38,7 @@ _MTP_TENSORS = {
 }
 
 
-def plan_eagle(settings: Settings, known: Known) -> Plan:
+def plan_eagle(settings: ConfigReader, known: Known) -> Plan:
     """EAGLE-3 or 3.1, as its authors, SpecForge, ModelOpt, speculators or DeepSpec store it."""
     extra = settings.section("eagle_config")
 
@@ -75,21 +74,23 @@ def plan_eagle(settings: Settings, known: Known) -> Plan:
     )
 
 
-def _states_targets_depth(settings: Settings, known: Known) -> bool:
+def _states_targets_depth(settings: ConfigReader, known: Known) -> bool:
     """Whether `num_hidden_layers` was copied from the target, by a drafter with one layer."""
     has_second_layer = "layers.1.mlp.down_proj.weight" in known.tensors
     stated = settings.stated.get("num_hidden_layers")
     return stated is not None and stated == known.depth and not has_second_layer
 
 
-def _keep_one_layer(settings: Settings) -> None:
+def _keep_one_layer(settings: ConfigReader) -> None:
     """EAGLE's and SpecForge's code builds one layer, whatever number the config states."""
     settings.override(num_hidden_layers=1)
     if isinstance(kinds := settings.stated.get("layer_types"), list):
         settings.override(layer_types=kinds[:1])
 
 
-def _read_eagle_features(settings: Settings, extra: Settings, known: Known) -> tuple[int, ...]:
+def _read_eagle_features(
+    settings: ConfigReader, extra: ConfigReader, known: Known
+) -> tuple[int, ...]:
     section, key = first_stated((settings, _OUTPUTS), (extra, _INPUTS), (settings, _INPUTS))
     ids = section.get(key) or None
     # Under `eagle_config`, ModelOpt's ids mean outputs. So do others' if the first is 1, which

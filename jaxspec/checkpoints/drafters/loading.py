@@ -11,7 +11,7 @@ from flax import nnx
 from jaxspec.checkpoints.checkpoint import (
     OWN_SECTION,
     WEIGHTS_FILE,
-    Source,
+    CheckpointSource,
     check_format_version,
     reading_config,
 )
@@ -33,7 +33,7 @@ from jaxspec.checkpoints.drafters.vocabulary import (
 from jaxspec.checkpoints.hf_weights import HfWeights
 from jaxspec.checkpoints.loading import check_unchanged, describe_model
 from jaxspec.checkpoints.saving import saved_weight_files
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import BareNames, find_tensors, tensor_reader, weight_files
 from jaxspec.checkpoints.weights import cast, fill_weights
 from jaxspec.core.model import Model
@@ -43,7 +43,7 @@ from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.drafting.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.transformer import Transformer
 
-_Planner = Callable[[Settings, Known], Plan]
+_Planner = Callable[[ConfigReader, Known], Plan]
 
 SPECULATORS_KINDS: dict[str, _Planner] = {
     "eagle3": plan_eagle,
@@ -56,14 +56,14 @@ _NOT_MTP = r"(?!mtp\.).*"
 
 
 def load_network(
-    source: Source,
+    source: CheckpointSource,
     stated: JsonObject,
     target: Model,
     features: tuple[int, ...] | None,
     warnings: list[str],
 ) -> DraftNetwork | None:
     """The network that the config `stated` describes, or None if it describes a plain model."""
-    settings, made_for = Settings(stated, warnings), None
+    settings, made_for = ConfigReader(stated, warnings), None
     with reading_config(source.name):
         if OWN_SECTION in stated:
             check_format_version(stated[OWN_SECTION]["format_version"], FORMAT_VERSION)
@@ -99,7 +99,7 @@ def load_network(
         return _unpadded(network, stated.get(OWN_SECTION, {}))
 
 
-def _planner(settings: Settings) -> _Planner | None:
+def _planner(settings: ConfigReader) -> _Planner | None:
     if SPECULATORS_TYPE in settings.stated:
         return SPECULATORS_KINDS[settings.choice(SPECULATORS_TYPE, SPECULATORS_KINDS)]
     if settings.stated.get("model_type") in OWN_TYPES:
@@ -114,7 +114,7 @@ def _planner(settings: Settings) -> _Planner | None:
     return plan_eagle if "eagle3" in classes or "draft_vocab_size" in settings.stated else None
 
 
-def _conversion(source: Source) -> str:
+def _conversion(source: CheckpointSource) -> str:
     """The commands that turn a pickled drafter into a folder that loads."""
     folder, steps = source.folder.as_posix(), ""
     if source.commit is not None:
@@ -133,7 +133,7 @@ def _conversion(source: Source) -> str:
     )
 
 
-def _load_mtp(source: Source, target: Model) -> DraftNetwork | None:
+def _load_mtp(source: CheckpointSource, target: Model) -> DraftNetwork | None:
     """The MTP layer in the target's own checkpoint. Loading the target gave any warnings."""
     _, config, files, reader, model = describe_model(source, None, [])
     if model is None or not is_shaped_like(model, target):

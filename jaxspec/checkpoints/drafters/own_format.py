@@ -13,13 +13,12 @@ from flax import nnx
 
 from jaxspec.checkpoints.drafters.common import Known, Plan
 from jaxspec.checkpoints.saving import config_from_json, config_to_json
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.weights import fill_weights, named_weights
 from jaxspec.core.types import JsonObject
 from jaxspec.models.drafting.block import BlockNetwork
 from jaxspec.models.drafting.draft_network import DraftNetwork
-from jaxspec.models.drafting.eagle import EagleNetwork
-from jaxspec.models.drafting.mtp import MtpNetwork
+from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
 
 FORMAT_VERSION = 2
 """Version 1 had only speculators' layout, no padding, and no size but the `length`."""
@@ -40,7 +39,7 @@ def describe_network(network: DraftNetwork) -> JsonObject:
     }
 
 
-def plan_own(settings: Settings, known: Known) -> Plan:
+def plan_own(settings: ConfigReader, known: Known) -> Plan:
     """The network in a config from `describe_network`."""
     cls = OWN_TYPES[settings.choice("model_type", OWN_TYPES)]
     config = config_from_json(dict(settings.section("layers").stated))

@@ -24,7 +24,7 @@ from jaxspec.checkpoints.drafters.own_format import (
 )
 from jaxspec.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
 from jaxspec.checkpoints.saving import MODEL_LAYOUT, check_replaceable
-from jaxspec.checkpoints.settings import Settings
+from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import HEAD
 from jaxspec.checkpoints.weights import cast, named_weights
 from jaxspec.checkpoints.writing import write_checkpoint
@@ -153,7 +153,9 @@ def _layer_config(config: TransformerConfig) -> JsonObject:
 
 def _checked_plan(network: DraftNetwork, stated: JsonObject) -> Plan:
     """How the config `stated` would be loaded. Raises unless that would give `network` again."""
-    plan = SPECULATORS_KINDS[stated[SPECULATORS_TYPE]](Settings(stated, []), Known(network.profile))
+    plan = SPECULATORS_KINDS[stated[SPECULATORS_TYPE]](
+        ConfigReader(stated, []), Known(network.profile)
+    )
     loaded = jax.eval_shape(lambda: plan.build(rngs=nnx.Rngs(0)))
     before, after = (
         vars(each.config) | {"window": each.config.windows} | constructor_arguments(each)

@@ -7,9 +7,9 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.typing import DTypeLike
 from jaxtyping import Array
 
-from jaxspec.cli.kernel_check.rows import NODES, Rows
 from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
@@ -21,11 +21,97 @@ from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logpr
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.verifiers import verify_block, verify_rejection
 
+NODES = 5  # A root and four drafts.
+FEWEST_TOKENS = 256
+_ZIPF = 1.5  # Some sixty tokens then hold nine tenths of a row's mass.
+
+
+class Setting(NamedTuple):
+    """One row's parameters, and the lowest logit that they keep."""
+
+    name: str
+    floor: float
+    temperature: float = 1.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+
+
+class CheckedLogits:
+    """Rows that all hold the same values, each at other ids.
+
+    Attributes:
+        logits: `[B, NODES, V]`.
+        draft_logits: The same with the best two tokens swapped.
+    """
+
+    def __init__(self, batch_size: int, vocab_size: int, dtype: DTypeLike) -> None:
+        rng = np.random.default_rng(0)
+        values = (-_ZIPF * np.log(np.arange(1, vocab_size + 1))).astype(dtype)
+        ranks = rng.permutation(vocab_size)
+        self._ids, self._shifts = (
+            np.argsort(ranks),
+            rng.integers(0, vocab_size, (batch_size, NODES)),
+        )
+
+        def spread(row: np.ndarray) -> np.ndarray:
+            return np.array([[np.roll(row, shift) for shift in each] for each in self._shifts])
+
+        self.logits = spread(values[ranks])
+        self.draft_logits = spread(values[np.where(ranks < 2, 1 - ranks, ranks)])
+        self.settings = _settings(values.astype(np.float64))
+
+    def likely_tokens(self, parents: np.ndarray) -> np.ndarray:
+        """`[B, NODES]`: for each node, one of its parent's three best tokens. Siblings differ."""
+        ranks = np.indices(self._shifts.shape).sum(axis=0) % 3
+        tokens = (self._ids[ranks] + self._shifts[:, parents]) % len(self._ids)
+        return tokens.astype(np.int32)
+
+    def kinds(self, call: int | np.ndarray) -> np.ndarray:
+        """Which of `settings` each row has. They rotate with each call, so every row gets all."""
+        return np.add.outer(call, np.arange(len(self.logits))) % len(self.settings)
+
+    def params(self, call: int) -> SamplingParams:
+        return _as_params([self.settings[kind] for kind in self.kinds(call)])
+
+    def usual_params(self) -> SamplingParams:
+        """A top-p of about 0.9 in every row."""
+        return _as_params(self.settings[:1] * len(self.logits))
+
+
+def _settings(values: np.ndarray) -> list[Setting]:
+    def top_p(count: int, temperature: float, top_k: int | None = None) -> float:
+        """The top-p that falls halfway through the mass of the last of `count` tokens."""
+        mass = np.cumsum(np.exp(values[:top_k] / temperature))
+        return float(mass[count - 2 : count].mean() / mass[-1])
+
+    many = min(1000, len(values) // 2)
+    return [
+        Setting("top-p", values[55], top_p=top_p(56, 1)),
+        Setting("no filter", values[-1]),
+        Setting("greedy", values[0], temperature=0),
+        Setting("top-p on a flat row", values[many - 1], temperature=2, top_p=top_p(many, 2)),
+        Setting("top-k", values[9], temperature=1.5, top_k=10),
+        Setting("top-k and top-p", values[5], 0.8, top_k=100, top_p=top_p(6, 0.8, 100)),
+        Setting("min-p", values[11], min_p=float(np.exp(values[11:13].mean()))),
+    ]
+
+
+def _as_params(settings: list[Setting]) -> SamplingParams:
+    _, _, temperature, top_k, top_p, min_p = zip(*settings, strict=True)
+    return SamplingParams(
+        temperature=np.array(temperature, np.float32),
+        top_k=np.array(top_k, np.int32),
+        top_p=np.array(top_p, np.float32),
+        min_p=np.array(min_p, np.float32),
+    )
+
+
 _TREE = np.array([-1, 0, 0, 1, 1], np.int32)
 _CHAIN = np.arange(-1, NODES - 1, dtype=np.int32)
 
 
-class Turn(NamedTuple):
+class CallArguments(NamedTuple):
     """The arguments that change from one call of a step to the next."""
 
     key: Array
@@ -33,7 +119,7 @@ class Turn(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Case:
+class KernelCase:
     """A step to check, called as `step(call, *arrays, backend=...)`.
 
     Attributes:
@@ -47,7 +133,7 @@ class Case:
     tolerance: float | None = None
 
 
-def cases(rows: Rows) -> list[Case]:
+def cases(rows: CheckedLogits) -> list[KernelCase]:
     """Every case, with their arrays on the device."""
     logits, draft_logits = jnp.asarray(rows.logits), jnp.asarray(rows.draft_logits[:, :-1])
     first, batch_size = jnp.asarray(rows.logits[:, 0]), len(logits)
@@ -59,19 +145,19 @@ def cases(rows: Rows) -> list[Case]:
 
     chain, tree = drafted(_CHAIN, NODES - 1), drafted(_TREE, 2)
     return [
-        Case("sample", _sample, (first,)),
-        Case("sample, with log-probs", _sample_with_logprobs, (first,)),
-        Case("mask_logits", _mask, (first,), tolerance=0),
-        Case("token_logprobs", _score, (first, chain.tokens[:, 1]), tolerance=1e-4),
-        Case("sorted_candidates", _sort, (first,), tolerance=1e-4),
-        Case("accept_drafts", _accept, (chain, logits)),
-        Case("verify_block", _verify_block, (chain, logits)),
-        Case("verify_rejection, on a tree", _verify_rejection, (tree, logits)),
+        KernelCase("sample", _sample, (first,)),
+        KernelCase("sample, with log-probs", _sample_with_logprobs, (first,)),
+        KernelCase("mask_logits", _mask, (first,), tolerance=0),
+        KernelCase("token_logprobs", _score, (first, chain.tokens[:, 1]), tolerance=1e-4),
+        KernelCase("sorted_candidates", _sort, (first,), tolerance=1e-4),
+        KernelCase("accept_drafts", _accept, (chain, logits)),
+        KernelCase("verify_block", _verify_block, (chain, logits)),
+        KernelCase("verify_rejection, on a tree", _verify_rejection, (tree, logits)),
         *_model_cases(tree),
     ]
 
 
-def _model_cases(tree: DraftTree) -> list[Case]:
+def _model_cases(tree: DraftTree) -> list[KernelCase]:
     rng, batch_size = np.random.default_rng(0), len(tree.tokens)
 
     def normal(*shape: int) -> Array:
@@ -90,63 +176,65 @@ def _model_cases(tree: DraftTree) -> list[Case]:
     hidden = query.reshape(batch_size, NODES, -1)
     weight = jnp.asarray((rng.standard_normal((2048, 1024)) / 32).astype(jnp.bfloat16))
     return [
-        Case("rms_norm", _normalise, (hidden, hidden[0, 0] / 4), tolerance=2**-5),
-        Case("linear", _multiply, (hidden, weight), tolerance=1e-3),
-        Case("tree_attention", _attend, (query, own, layer, block), tolerance=2**-5),
-        Case("KVCache.commit", _commit, (cache, own, path, lengths(3)), tolerance=0),
+        KernelCase("rms_norm", _normalise, (hidden, hidden[0, 0] / 4), tolerance=2**-5),
+        KernelCase("linear", _multiply, (hidden, weight), tolerance=1e-3),
+        KernelCase("tree_attention", _attend, (query, own, layer, block), tolerance=2**-5),
+        KernelCase("KVCache.commit", _commit, (cache, own, path, lengths(3)), tolerance=0),
     ]
 
 
-def _sample(call: Turn, logits: Array, *, backend: str) -> PyTree:
+def _sample(call: CallArguments, logits: Array, *, backend: str) -> PyTree:
     return sample(call.key, logits, call.params, backend=backend)
 
 
-def _sample_with_logprobs(call: Turn, logits: Array, *, backend: str) -> PyTree:
+def _sample_with_logprobs(call: CallArguments, logits: Array, *, backend: str) -> PyTree:
     return sample(call.key, logits, call.params, logprobs=True, backend=backend)
 
 
-def _mask(call: Turn, logits: Array, *, backend: str) -> PyTree:
+def _mask(call: CallArguments, logits: Array, *, backend: str) -> PyTree:
     return mask_logits(logits, call.params, backend=backend)
 
 
-def _score(call: Turn, logits: Array, tokens: Array, *, backend: str) -> PyTree:
+def _score(call: CallArguments, logits: Array, tokens: Array, *, backend: str) -> PyTree:
     return token_logprobs(logits, tokens, call.params, backend=backend)
 
 
-def _sort(call: Turn, logits: Array, *, backend: str) -> PyTree:
+def _sort(call: CallArguments, logits: Array, *, backend: str) -> PyTree:
     return sorted_candidates(logits, call.params, backend=backend)
 
 
-def _accept(call: Turn, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
+def _accept(call: CallArguments, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
     drafts = chain.tokens[:, 1:], chain.logits
     return accept_drafts(
         call.key, logits, *drafts, call.params, draft_params=chain.params, backend=backend
     )
 
 
-def _verify_block(call: Turn, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
+def _verify_block(call: CallArguments, chain: DraftTree, logits: Array, *, backend: str) -> PyTree:
     return verify_block(call.key, chain, logits, call.params, backend=backend)
 
 
-def _verify_rejection(call: Turn, tree: DraftTree, logits: Array, *, backend: str) -> PyTree:
+def _verify_rejection(
+    call: CallArguments, tree: DraftTree, logits: Array, *, backend: str
+) -> PyTree:
     return verify_rejection(call.key, tree, logits, call.params, backend=backend)
 
 
-def _normalise(_: Turn, inputs: Array, weight: Array, *, backend: str) -> PyTree:
+def _normalise(_: CallArguments, inputs: Array, weight: Array, *, backend: str) -> PyTree:
     return rms_norm(inputs, weight, backend=backend)
 
 
-def _multiply(_: Turn, inputs: Array, weight: Array, *, backend: str) -> PyTree:
+def _multiply(_: CallArguments, inputs: Array, weight: Array, *, backend: str) -> PyTree:
     return linear(inputs, weight, activation="silu", gated=True, dtype="float32", backend=backend)
 
 
 def _attend(
-    _: Turn, query: Array, own: PendingKV, layer: LayerCache, block: Block, *, backend: str
+    _: CallArguments, query: Array, own: PendingKV, layer: LayerCache, block: Block, *, backend: str
 ) -> PyTree:
     return tree_attention(query, own.keys, own.values, layer, block, backend=backend)[0]
 
 
 def _commit(
-    _: Turn, cache: KVCache, own: PendingKV, path: Array, count: Array, *, backend: str
+    _: CallArguments, cache: KVCache, own: PendingKV, path: Array, count: Array, *, backend: str
 ) -> PyTree:
     return cache.commit([own] * len(cache.keys), path, count, backend=backend)

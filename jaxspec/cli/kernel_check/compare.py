@@ -13,8 +13,13 @@ from jax.stages import Compiled
 from jax.typing import DTypeLike
 from scipy import stats
 
-from jaxspec.cli.kernel_check.cases import Case, Turn, cases
-from jaxspec.cli.kernel_check.rows import FEWEST_TOKENS, Rows
+from jaxspec.cli.kernel_check.cases import (
+    FEWEST_TOKENS,
+    CallArguments,
+    CheckedLogits,
+    KernelCase,
+    cases,
+)
 from jaxspec.core.checks import static_int
 from jaxspec.core.types import PyTree
 from jaxspec.core.verifier import LOGPROB_FIELDS, Verdict
@@ -55,12 +60,12 @@ def check_kernels(
     batch_size = static_int("batch_size", batch_size, 1, _MOST_ROWS)
     vocab_size = static_int("vocab_size", vocab_size, FEWEST_TOKENS)
     backend_info("pallas", vocab_size=vocab_size)
-    return _findings(Rows(batch_size, vocab_size, dtype), draws)
+    return _findings(CheckedLogits(batch_size, vocab_size, dtype), draws)
 
 
-def _findings(rows: Rows, draws: int) -> Iterator[Finding]:
-    usual = jax.device_put(Turn(jax.random.key(0), rows.usual_params()))
-    programs: list[tuple[Case, list[Future[Compiled]]]] = []
+def _findings(rows: CheckedLogits, draws: int) -> Iterator[Finding]:
+    usual = jax.device_put(CallArguments(jax.random.key(0), rows.usual_params()))
+    programs: list[tuple[KernelCase, list[Future[Compiled]]]] = []
     # Tracing holds Python's lock and compiling does not. All is compiled before anything is timed.
     with ThreadPoolExecutor() as compiler:
         for case in cases(rows):
@@ -79,13 +84,20 @@ def _findings(rows: Rows, draws: int) -> Iterator[Finding]:
 
 
 def _examine(
-    case: Case, kernel: Compiled, xla: Compiled, rows: Rows, usual: Turn, draws: int
+    case: KernelCase,
+    kernel: Compiled,
+    xla: Compiled,
+    rows: CheckedLogits,
+    usual: CallArguments,
+    draws: int,
 ) -> Finding:
     params = jax.device_put([rows.params(call) for call in range(len(rows.settings))])
 
     def as_run(program: Compiled, seed: int) -> Run:
         key = functools.partial(jax.random.fold_in, jax.random.key(seed))
-        return lambda call: program(Turn(key(call), params[call % len(params)]), *case.arrays)
+        return lambda call: program(
+            CallArguments(key(call), params[call % len(params)]), *case.arrays
+        )
 
     def seconds(program: Compiled) -> float:
         def timed_calls() -> None:
@@ -103,13 +115,13 @@ def _examine(
     return Finding(case.name, fault=next(faults, None), seconds=(seconds(kernel), seconds(xla)))
 
 
-def faults_in_values(kernel: Run, xla: Run, rows: Rows, tolerance: float) -> Iterator[str]:
+def faults_in_values(kernel: Run, xla: Run, rows: CheckedLogits, tolerance: float) -> Iterator[str]:
     """Compares a step that draws nothing. Each row is tried under each setting."""
     for call in range(len(rows.settings)):
         yield from _differences(kernel(call), xla(call), tolerance)
 
 
-def faults_in_draws(kernel: Run, xla: Run, rows: Rows, draws: int) -> Iterator[str]:
+def faults_in_draws(kernel: Run, xla: Run, rows: CheckedLogits, draws: int) -> Iterator[str]:
     """Compares about `draws` of a step's `Sample`s or `Verdict`s on each backend."""
     calls = np.arange(-(-draws // len(rows.logits)))
     found, wanted = (_stacked([run(call) for call in calls.tolist()]) for run in (kernel, xla))
@@ -158,7 +170,7 @@ def _stacked(results: list[Sample | Verdict]) -> Sample | Verdict:
     return jax.tree.map(lambda *leaves: np.stack(leaves), *jax.device_get(results))
 
 
-def _last_draws(results: Sample | Verdict, rows: Rows) -> tuple[np.ndarray, np.ndarray]:
+def _last_draws(results: Sample | Verdict, rows: CheckedLogits) -> tuple[np.ndarray, np.ndarray]:
     """`[calls, B]`: how many drafts came before each row's last token, and that token's logit."""
     if isinstance(results, Sample):
         tokens, depths = results.tokens, np.zeros_like(results.tokens)

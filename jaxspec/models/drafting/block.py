@@ -14,7 +14,7 @@ from jaxspec.models.caches.kv_cache import KVCache, PendingKV
 from jaxspec.models.drafting.draft_network import DraftNetwork
 from jaxspec.models.drafting.target_profile import TargetProfile
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.limits import MAX_WIDTH
+from jaxspec.models.network.layer_config import MAX_WIDTH
 from jaxspec.models.network.modules import Linear, Norm, random_matrix
 from jaxspec.models.network.rotary import rotation
 

@@ -14,7 +14,7 @@ from jaxspec.core.limits import MAX_DEPTH
 from jaxspec.core.model import Model
 from jaxspec.core.types import IntLike
 from jaxspec.models.drafting.target_profile import TargetProfile
-from jaxspec.models.network.limits import MAX_WIDTH
+from jaxspec.models.network.layer_config import MAX_WIDTH
 from jaxspec.models.network.modules import Linear
 
 NUM_RANKS = 16

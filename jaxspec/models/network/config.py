@@ -10,12 +10,14 @@ from jaxspec.core.checks import positive
 from jaxspec.core.stop import as_eos
 from jaxspec.core.types import FloatLike, IntLike, TokenIds
 from jaxspec.models.caches.window import Window, WindowSizes, as_windows
-from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
-from jaxspec.models.network.limits import (
+from jaxspec.models.network.layer_config import (
     MAX_CONTEXT,
     MAX_HEADS,
     MAX_LAYERS,
     MAX_WIDTH,
+    AttentionConfig,
+    DeltaNetConfig,
+    ExpertsConfig,
     bounded_size,
 )
 from jaxspec.ops.layers.parts import ACTIVATIONS

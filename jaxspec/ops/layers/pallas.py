@@ -97,6 +97,6 @@ def _flat(array: Array) -> Array:
     return array.reshape(-1, array.shape[-1])
 
 
-def _norm(given: Normalisation) -> norm.Norm:
+def _norm(given: Normalisation) -> norm.FusedNorm:
     bias = None if given.bias is None else given.bias[None]
-    return norm.Norm(given.weight[None], bias, given.eps, given.offset)
+    return norm.FusedNorm(given.weight[None], bias, given.eps, given.offset)

@@ -24,7 +24,16 @@ from jaxspec.ops.backend import (
 )
 from jaxspec.ops.logits import xla
 from jaxspec.ops.logits.partition import by_rows, in_pieces
-from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
+from jaxspec.ops.logits.types import (
+    Candidates,
+    ChainDrafts,
+    Cutoff,
+    Ending,
+    LogitRows,
+    Sample,
+    Seeds,
+    TreeDrafts,
+)
 from jaxspec.ops.logits.weights import finite_log_weights
 
 T = TypeVar("T")
@@ -34,19 +43,21 @@ Arrays = TypeVarTuple("Arrays")
 class Operations(Protocol):
     """The functions that the modules `xla` and `pallas` both have."""
 
-    def find_cutoff(self, rows: Rows, *, details: bool) -> Cutoff: ...
+    def find_cutoff(self, rows: LogitRows, *, details: bool) -> Cutoff: ...
 
-    def draw(self, rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]: ...
+    def draw(
+        self, rows: LogitRows, seeds: Seeds, *, details: bool
+    ) -> tuple[Sample, Cutoff | None]: ...
 
-    def select_sorted(self, rows: Rows, *, limit: int) -> Candidates: ...
+    def select_sorted(self, rows: LogitRows, *, limit: int) -> Candidates: ...
 
-    def entropies(self, rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]: ...
+    def entropies(self, rows: LogitRows, cutoff: Cutoff) -> tuple[Array, Array]: ...
 
     def verify_chain(
         self,
-        target: Rows,
-        draft: Rows,
-        chain: Chain,
+        target: LogitRows,
+        draft: LogitRows,
+        chain: ChainDrafts,
         seeds: Seeds,
         *,
         as_block: bool,
@@ -54,32 +65,38 @@ class Operations(Protocol):
     ) -> tuple[Verdict, Cutoff | None]: ...
 
     def verify_tree(
-        self, target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+        self, target: LogitRows, draft: LogitRows, tree: TreeDrafts, seeds: Seeds, *, details: bool
     ) -> tuple[Ending, Cutoff]: ...
 
 
-def find_cutoff(rows: Rows, *, details: bool) -> Cutoff:
+def find_cutoff(rows: LogitRows, *, details: bool) -> Cutoff:
     """The last token that each row's filters keep, and the mass of the kept tokens."""
     return _run(lambda ops, rows: ops.find_cutoff(rows, details=details), rows)
 
 
-def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+def draw(rows: LogitRows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
     """A token for each row; with `details`, also its log-probs and the row's cutoff."""
     return _run(lambda ops, rows, seeds: ops.draw(rows, seeds, details=details), rows, seeds)
 
 
-def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+def select_sorted(rows: LogitRows, *, limit: int) -> Candidates:
     """The first `limit` kept tokens of each row, in rank order."""
     return _run(lambda ops, rows: ops.select_sorted(rows, limit=limit), rows)
 
 
 def verify_chain(
-    target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
+    target: LogitRows,
+    draft: LogitRows,
+    chain: ChainDrafts,
+    seeds: Seeds,
+    *,
+    as_block: bool,
+    details: bool,
 ) -> tuple[Verdict, Cutoff | None]:
     """Rejection sampling, by token or `as_block`; with `details`, also the target's cutoffs."""
 
     def verify(
-        ops: Operations, target: Rows, draft: Rows, chain: Chain, seeds: Seeds
+        ops: Operations, target: LogitRows, draft: LogitRows, chain: ChainDrafts, seeds: Seeds
     ) -> tuple[Verdict, Cutoff | None]:
         return ops.verify_chain(target, draft, chain, seeds, as_block=as_block, details=details)
 
@@ -87,32 +104,32 @@ def verify_chain(
 
 
 def verify_tree(
-    target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+    target: LogitRows, draft: LogitRows, tree: TreeDrafts, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     """Rejection sampling on a tree of sampled siblings. `draft` may lack the last nodes."""
 
     def verify(
-        ops: Operations, target: Rows, draft: Rows, tree: Tree, seeds: Seeds
+        ops: Operations, target: LogitRows, draft: LogitRows, tree: TreeDrafts, seeds: Seeds
     ) -> tuple[Ending, Cutoff]:
         return ops.verify_tree(target, draft, tree, seeds, details=details)
 
     return _run(verify, target, draft, tree, seeds, by_request=True)
 
 
-def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
+def entropies(rows: LogitRows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
     """The entropy with the filters and without; differentiable, with the kept set fixed."""
     found = _run(lambda ops, rows, cutoff: ops.entropies(rows, cutoff), rows, cutoff)
     return _with_derivatives(found, xla.entropies, rows, cutoff)
 
 
-def differentiable(cutoff: Cutoff, rows: Rows) -> Cutoff:
+def differentiable(cutoff: Cutoff, rows: LogitRows) -> Cutoff:
     """Gives the three masses of a detailed `cutoff` the derivatives of a fixed kept set."""
     known = cutoff.mass, cutoff.total, cutoff.raw_total
     mass, total, raw_total = _with_derivatives(known, _masses, rows, cutoff)
     return replace(cutoff, mass=mass, total=total, raw_total=raw_total)
 
 
-def _masses(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array | None, Array | None]:
+def _masses(rows: LogitRows, cutoff: Cutoff) -> tuple[Array, Array | None, Array | None]:
     vocab = rows.vocab
     logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
     weights = jnp.exp(finite_log_weights(logits, cutoff, rows.params.temperature))
@@ -122,7 +139,7 @@ def _masses(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array | None, Array | No
 
 
 def _with_derivatives(
-    known: T, formula: Callable[[Rows, Cutoff], T], rows: Rows, cutoff: Cutoff
+    known: T, formula: Callable[[LogitRows, Cutoff], T], rows: LogitRows, cutoff: Cutoff
 ) -> T:
     """`known`, with the derivatives of `formula(rows, cutoff)`, which has the same value.
 
@@ -130,7 +147,7 @@ def _with_derivatives(
     """
 
     @jax.custom_jvp
-    def value(known: T, rows: Rows, cutoff: Cutoff) -> T:
+    def value(known: T, rows: LogitRows, cutoff: Cutoff) -> T:
         return known
 
     @value.defjvp
@@ -142,8 +159,8 @@ def _with_derivatives(
 
 
 def _run(
-    operation: Callable[[Operations, Rows, *Arrays], T],
-    rows: Rows,
+    operation: Callable[[Operations, LogitRows, *Arrays], T],
+    rows: LogitRows,
     *arrays: *Arrays,
     by_request: bool = False,
 ) -> T:
@@ -169,12 +186,12 @@ def _run(
         kernel = functools.partial(by_rows, kernel, on_shards, len(rows.shape) - by_request)
         in_xla = functools.partial(in_pieces, in_xla)
     all_manual = not (partitioned and mesh_of(operands).manual_axes)
-    widest = max(each.size for each in operands if isinstance(each, Rows))
+    widest = max(each.size for each in operands if isinstance(each, LogitRows))
     needs = {"every axis of the mesh to be manual, inside shard_map": all_manual}
     return choose(rows.backend, kernel, in_xla, vocab_size=widest, needs=needs)(*operands)
 
 
-def summarised(rows: Rows, *, entropy: bool) -> Rows:
+def summarised(rows: LogitRows, *, entropy: bool) -> LogitRows:
     """`rows` with a summary, so that several operations on them share one read of the logits.
 
     Only the kernels need this. XLA finds by itself what its operations have in common.
@@ -183,7 +200,7 @@ def summarised(rows: Rows, *, entropy: bool) -> Rows:
         return rows
     kernel = _on_kernels(lambda rows: _kernels().summarise(rows, entropy=entropy))
 
-    def blank(rows: Rows) -> PyTree:
+    def blank(rows: LogitRows) -> PyTree:
         return vary(jax.tree.map(jnp.zeros_like, jax.eval_shape(kernel, rows)), varying_axes(rows))
 
     summarise = choose(rows.backend, kernel, blank, vocab_size=rows.size)
@@ -211,7 +228,7 @@ def _on_kernels(kernel: Callable[..., T]) -> Callable[..., T]:
     return lambda *operands: vary(kernel(*operands), varying_axes(operands))
 
 
-def _refuse_shards(rows: Rows, *_: PyTree) -> NoReturn:
+def _refuse_shards(rows: LogitRows, *_: PyTree) -> NoReturn:
     raise KernelUnavailableError(
         f"the kernels take whole rows, and the vocabulary is split along {rows.vocab_axis!r}"
     )

@@ -11,7 +11,16 @@ from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.rows import flatten_rows, unflatten_rows
 from jaxspec.core.keys import REQUEST_TAG, Role, role_tag
 from jaxspec.core.verifier import Verdict
-from jaxspec.ops.logits.types import Candidates, Chain, Cutoff, Ending, Rows, Sample, Seeds, Tree
+from jaxspec.ops.logits.types import (
+    Candidates,
+    ChainDrafts,
+    Cutoff,
+    Ending,
+    LogitRows,
+    Sample,
+    Seeds,
+    TreeDrafts,
+)
 from jaxspec.ops.logits.xla.candidates import best_kept
 from pallas_kernels.logits import (
     candidates,
@@ -31,18 +40,18 @@ from pallas_kernels.logits.sources import Filters, Source
 _VERIFYING_TAGS = role_tag(Role.ACCEPT), role_tag(Role.RESIDUAL)
 
 
-def summarise(rows: Rows, *, details: bool = True, entropy: bool = False) -> summary.Summary:
+def summarise(rows: LogitRows, *, details: bool = True, entropy: bool = False) -> summary.Summary:
     """The summary that `rows` carry, or else a new one."""
     return rows.summary or summary.summarise(
         [_source(rows)], vocab_size=rows.size, details=details, moments=entropy
     )
 
 
-def find_cutoff(rows: Rows, *, details: bool) -> Cutoff:
+def find_cutoff(rows: LogitRows, *, details: bool) -> Cutoff:
     return _as_cutoff(_side(rows, details).cutoffs, rows.shape)
 
 
-def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+def draw(rows: LogitRows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
     drawn, found = drawing.draw(
         _source(rows),
         summarise(rows, details=details),
@@ -55,7 +64,7 @@ def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | N
     return Sample(*unflatten_rows(drawn, rows.shape), kept=found and found.kept), found
 
 
-def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+def select_sorted(rows: LogitRows, *, limit: int) -> Candidates:
     if limit > candidates.MAX_LIMIT:
         return best_kept(rows, find_cutoff(rows, details=True), limit)
     source, chunks = _source(rows), summarise(rows)
@@ -63,7 +72,7 @@ def select_sorted(rows: Rows, *, limit: int) -> Candidates:
     return Candidates(*unflatten_rows(best, rows.shape))
 
 
-def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]:
+def entropies(rows: LogitRows, cutoff: Cutoff) -> tuple[Array, Array]:
     kept = jax.tree.map(jnp.ravel, (cutoff.value, cutoff.index, cutoff.mass, cutoff.kept))
     source, chunks = _source(rows), summarise(rows, entropy=True)
     filtered, tempered = entropy.entropies(source, chunks, Prefix(*kept), vocab_size=rows.size)
@@ -71,7 +80,13 @@ def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Array, Array]:
 
 
 def verify_chain(
-    target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
+    target: LogitRows,
+    draft: LogitRows,
+    chain: ChainDrafts,
+    seeds: Seeds,
+    *,
+    as_block: bool,
+    details: bool,
 ) -> tuple[Verdict, Cutoff | None]:
     rows = target.shape[:-1]
     threshold = None if chain.threshold is None else _compact(chain.threshold, rows, jnp.float32)
@@ -94,7 +109,7 @@ def verify_chain(
 
 
 def verify_tree(
-    target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+    target: LogitRows, draft: LogitRows, tree: TreeDrafts, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     rows, sides = target.shape[:-1], _sides(target, draft, details)
     flat = siblings.TreeRefs(flatten_rows(tree.tokens, rows), flatten_rows(tree.parents, rows))
@@ -102,14 +117,14 @@ def verify_tree(
     return Ending(*unflatten_rows(ending, rows)), _as_cutoff(sides[0].cutoffs, target.shape)
 
 
-def _side(rows: Rows, details: bool) -> Side:
+def _side(rows: LogitRows, details: bool) -> Side:
     """The rows as the verifying kernels take them: with their cutoffs and chunks' maxima."""
     chunks = summarise(rows, details=details)
     found = cutoff.find_cutoffs([_source(rows)], chunks, vocab_size=rows.size, details=details)
     return _as_side(rows, found, chunks, first=0)
 
 
-def _sides(target: Rows, draft: Rows, details: bool) -> tuple[Side, Side]:
+def _sides(target: LogitRows, draft: LogitRows, details: bool) -> tuple[Side, Side]:
     """`_side` of the target and of the draft, in shared launches if possible."""
     if not _are_alike(target, draft):
         return _side(target, details), _side(draft, details=False)
@@ -120,13 +135,13 @@ def _sides(target: Rows, draft: Rows, details: bool) -> tuple[Side, Side]:
     return _as_side(target, found, chunks, 0), _as_side(draft, found, chunks, first_draft)
 
 
-def _are_alike(target: Rows, draft: Rows) -> bool:
+def _are_alike(target: LogitRows, draft: LogitRows) -> bool:
     """Whether the target's and the draft's rows can share their launches."""
     kinds = {(each.logits.shape[-1], each.logits.dtype, each.size) for each in (target, draft)}
     return len(kinds) == 1 and not target.summary
 
 
-def _as_side(rows: Rows, found: cutoff.Cutoffs, chunks: summary.Summary, first: int) -> Side:
+def _as_side(rows: LogitRows, found: cutoff.Cutoffs, chunks: summary.Summary, first: int) -> Side:
     logits = flatten_rows(rows.logits, rows.shape[:-1])
     return Side(logits, found, [chunks.maxima], rows.size, first, strides=(logits.shape[1], 1))
 
@@ -136,7 +151,7 @@ def _as_cutoff(found: cutoff.Cutoffs, rows: tuple[int, ...]) -> Cutoff:
     return Cutoff(**jax.tree.map(lambda array: array[: math.prod(rows)].reshape(rows), fields))
 
 
-def _source(rows: Rows) -> Source:
+def _source(rows: LogitRows) -> Source:
     filters = Filters(
         temperature=_compact(rows.params.temperature, rows.shape, jnp.float32),
         top_k=_compact(rows.params.top_k, rows.shape, jnp.int32),

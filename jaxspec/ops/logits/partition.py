@@ -1,6 +1,6 @@
 """Runs the operations on a mesh's automatic axes, where only the compiler knows the layout.
 
-Every function here takes an operation whose arguments are `Rows`, then other pytrees.
+Every function here takes an operation whose arguments are `LogitRows`, then other pytrees.
 """
 
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.mesh import compiler_devices, mesh_of, vary, varying_axes
 from jaxspec.core.keys import request_words
 from jaxspec.core.types import PyTree, VocabAxis
-from jaxspec.ops.logits.types import Rows, Seeds
+from jaxspec.ops.logits.types import LogitRows, Seeds
 from jaxspec.ops.logits.vocabulary import WHOLE
 
 Operation = Callable[..., PyTree]
@@ -124,7 +124,7 @@ def _split_along(arrays: PyTree, axis: VocabAxis) -> PyTree:
     """Sets the `vocab_axis` of all rows among `arrays`."""
 
     def is_rows(node: object) -> bool:
-        return isinstance(node, Rows)
+        return isinstance(node, LogitRows)
 
     return jax.tree.map(
         lambda node: replace(node, vocab_axis=axis) if is_rows(node) else node,

@@ -13,7 +13,7 @@ from jaxspec.ops.logits.vocabulary import Vocabulary
 
 @pytree
 @dataclass(frozen=True)
-class Rows:
+class LogitRows:
     """Checked logits, with their sampling parameters and the backend to run on.
 
     Attributes:
@@ -137,7 +137,7 @@ class Candidates:
 
 @pytree
 @dataclass(frozen=True)
-class Chain:
+class ChainDrafts:
     """A chain of drafts a row.
 
     Attributes:
@@ -152,7 +152,7 @@ class Chain:
 
 @pytree
 @dataclass(frozen=True)
-class Tree:
+class TreeDrafts:
     """A tree of drafts a row. A node that is not to be tested has the parent -1."""
 
     tokens: Int[Array, "*R N"]

@@ -6,7 +6,7 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.params import SamplingParams
-from jaxspec.ops.logits.types import Cutoff, Rows
+from jaxspec.ops.logits.types import Cutoff, LogitRows
 
 _UNDERFLOW = -200.0  # Its exponential is 0 in float32.
 
@@ -69,7 +69,7 @@ def finite_log_weights(
     return jnp.where(smooth, inside, jnp.where(ok, jnp.maximum(exponents, _UNDERFLOW), 0))
 
 
-def logprobs_of(rows: Rows, tokens: Int[Array, "*R"], cutoff: Cutoff) -> dict[str, Array]:
+def logprobs_of(rows: LogitRows, tokens: Int[Array, "*R"], cutoff: Cutoff) -> dict[str, Array]:
     """The three log-probs of one token a row, from a detailed cutoff; 0 for the id -1."""
     ids = jnp.maximum(tokens, 0)[..., None]
     logits = rows.vocab.take(rows.logits, ids, jnp.nan)

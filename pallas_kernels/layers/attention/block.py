@@ -121,7 +121,7 @@ class Task(NamedTuple):
     prepare: Callable[[], None] | None  # Writes the queries, and the nodes' keys and values.
 
 
-class Block(NamedTuple):
+class AttentionBlock(NamedTuple):
     task: Task
     scoring: Scoring
     team: Warpgroups

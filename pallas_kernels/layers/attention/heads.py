@@ -13,7 +13,7 @@ from pallas_kernels.launch import Place, divide, launch_in_layer
 from pallas_kernels.layers.matrix.panels import LINE
 from pallas_kernels.layers.matrix.rounding import along, fma
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
-from pallas_kernels.layers.norm import Norm
+from pallas_kernels.layers.norm import FusedNorm
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import WARPS
 
@@ -42,8 +42,8 @@ class Projected(NamedTuple):
     """Arrays, or inside a kernel their refs."""
 
     groups: Ref  # `[B, N * H * (G + 2), D]`: each group's queries, its key and its value.
-    query_norm: Norm | None
-    key_norm: Norm | None
+    query_norm: FusedNorm | None
+    key_norm: FusedNorm | None
     rotation: tuple[Ref, Ref] | None  # Cosines and sines, `[B, N, pairs]`.
 
     def shapes(self, shape: HeadShape) -> Heads:
@@ -84,7 +84,7 @@ class Projected(NamedTuple):
             store_rows(ref.at[row], *what)
 
     def _rotated(
-        self, row: Array | int, rows: Array, nodes: Array, norm: Norm | None
+        self, row: Array | int, rows: Array, nodes: Array, norm: FusedNorm | None
     ) -> list[tuple[Columns, Array]]:
         """The parts of some heads, normalised and then rotated."""
         size = self.groups.shape[2]

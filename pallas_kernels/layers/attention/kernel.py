@@ -10,7 +10,7 @@ from jax import Array
 from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Place, launch_in_layer
-from pallas_kernels.layers.attention.block import Block, Scoring
+from pallas_kernels.layers.attention.block import AttentionBlock, Scoring
 from pallas_kernels.layers.attention.bundles import Bundles, find_bundles
 from pallas_kernels.layers.attention.division import Division, choose_division, divide_rows
 from pallas_kernels.layers.attention.heads import Heads, HeadShape, prepare
@@ -74,7 +74,7 @@ def _launch(
         task = plan.task(place.row, refs, given or made, outputs, *sizes)
 
         def work(stages: Ref, memory: Ref | None = None) -> None:
-            block = Block(task, scoring, team, stages, division.stages)
+            block = AttentionBlock(task, scoring, team, stages, division.stages)
             if memory is None:
                 return attend_alone(block)
             deals_paths = isinstance(plan, Paths) and division.nodes > 1

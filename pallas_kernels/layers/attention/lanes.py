@@ -6,7 +6,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
-from pallas_kernels.layers.attention.block import Block, Progress
+from pallas_kernels.layers.attention.block import AttentionBlock, Progress
 from pallas_kernels.layers.attention.softmax import Softmax
 from pallas_kernels.layers.attention.walk import LANES, Walk
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
@@ -14,7 +14,7 @@ from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
 
-def attend_alone(block: Block) -> None:
+def attend_alone(block: AttentionBlock) -> None:
     walk, width = block.task.walk, block.width
     first, steps = walk.enter(0), walk.steps()
     ahead = block.start(walk, first, steps)
@@ -31,7 +31,9 @@ def attend_alone(block: Block) -> None:
     )
 
 
-def attend_in_cluster(block: Block, memory: Ref, rank: Array, *, deals_paths: bool) -> None:
+def attend_in_cluster(
+    block: AttentionBlock, memory: Ref, rank: Array, *, deals_paths: bool
+) -> None:
     """Each block walks one lane, and then joins a share of the columns from all.
 
     A tree's paths would take turns in the few lanes that hold its nodes. So they are dealt out: in

@@ -8,7 +8,7 @@ from jax import Array
 from pallas_kernels import simt
 from pallas_kernels.layers.matrix.rounding import ACTIVATIONS
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
-from pallas_kernels.layers.norm import Norm
+from pallas_kernels.layers.norm import FusedNorm
 from pallas_kernels.simt import Ref
 
 
@@ -17,7 +17,7 @@ class LinearOperands(NamedTuple):
 
     inputs: Ref  # `[M, K]`
     weight: Ref  # `[N, K]`. If gated, its rows alternate between gates and values.
-    norm: Norm | None
+    norm: FusedNorm | None
     bias: Ref | None  # `[1, N]`, or if gated `[2, N / 2]`.
     residual: Ref | None
 

@@ -32,7 +32,7 @@ from pallas_kernels.layers.matrix.panels import (
 )
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
-from pallas_kernels.layers.norm import Norm, normalise
+from pallas_kernels.layers.norm import FusedNorm, normalise
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 
@@ -79,7 +79,7 @@ class Pipeline(NamedTuple):
 
     inputs: Ref
     weight: Ref
-    norm: Norm | None
+    norm: FusedNorm | None
     parts: int  # 2 if gated: the tile then holds its gates, and then their values.
     tiling: Tiling
     team: Warpgroups

@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.ops import Chain, Rows, Seeds
+from jaxspec.ops import ChainDrafts, LogitRows, Seeds
 from pallas_kernels.support import H100, assuming, interpreting, obstacle
 from tests import oracle, rows
 from tests.gpus import kernels_in
@@ -39,10 +39,10 @@ def requests(size, dtype, stride, repeats):
         return jnp.repeat(rows, repeats, axis=0)[:, None] + poison
 
     params = jax.tree.map(lambda field: jnp.repeat(field, repeats), params)
-    target = Rows(chains(logits, LENGTH + 1), params, size, "pallas")
+    target = LogitRows(chains(logits, LENGTH + 1), params, size, "pallas")
     count = rng.choice([*range(-1, LENGTH + 2), *[LENGTH] * 12], len(tokens))
-    chain = Chain(jnp.int32(tokens), jnp.int32(count))
-    return target, Rows(chains(drafts, LENGTH), params, size, "pallas"), chain
+    chain = ChainDrafts(jnp.int32(tokens), jnp.int32(count))
+    return target, LogitRows(chains(drafts, LENGTH), params, size, "pallas"), chain
 
 
 @pytest.mark.parametrize(
@@ -61,7 +61,7 @@ def test_verdicts_are_those_of_reading_everything(rule, case):
     target, draft, chain = requests(*case)
     if rule == "threshold":
         bars = np.random.default_rng(1).choice([0, 0.3, 0.95, 1, 1.5], len(chain.count))
-        chain = Chain(chain.tokens, chain.count, jnp.float32(bars))
+        chain = ChainDrafts(chain.tokens, chain.count, jnp.float32(bars))
     seeds = Seeds(jnp.array([1, 2], jnp.uint32), jnp.int32(0), by_index=True)
 
     def verdict(staged):

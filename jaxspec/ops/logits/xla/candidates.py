@@ -6,18 +6,18 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.ops.backend import is_partitioned
-from jaxspec.ops.logits.types import Candidates, Cutoff, Rows
+from jaxspec.ops.logits.types import Candidates, Cutoff, LogitRows
 from jaxspec.ops.logits.vocabulary import Vocabulary
 from jaxspec.ops.logits.weights import finite_log_weights, kept_weights
 from jaxspec.ops.logits.xla.cutoff import find_cutoff, ranked
 
 
-def select_sorted(rows: Rows, *, limit: int) -> Candidates:
+def select_sorted(rows: LogitRows, *, limit: int) -> Candidates:
     """The first `limit` tokens that the filters keep, with their probabilities."""
     return best_kept(rows, find_cutoff(rows, details=True), limit)
 
 
-def best_kept(rows: Rows, cutoff: Cutoff, limit: int) -> Candidates:
+def best_kept(rows: LogitRows, cutoff: Cutoff, limit: int) -> Candidates:
     """The first `limit` tokens of the prefix that `cutoff` keeps."""
     assert cutoff.kept is not None
     vocab = rows.vocab
@@ -58,7 +58,7 @@ def _best_of_shards(
     return lax.pmax((values, jnp.take_along_axis(ids, places, axis=-1)), vocab.axis)
 
 
-def entropies(rows: Rows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
+def entropies(rows: LogitRows, cutoff: Cutoff) -> tuple[Float[Array, "*R"], Float[Array, "*R"]]:
     """The entropy with the filters and without; differentiable, with the kept set fixed."""
     vocab, temperature = rows.vocab, rows.params.temperature
     logits = vocab.fit(rows.logits, rows.size, -jnp.inf)

@@ -10,24 +10,26 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.ops.logits.types import Cutoff, Rows
+from jaxspec.ops.logits.types import Cutoff, LogitRows
 from jaxspec.ops.logits.vocabulary import WHOLE
 from jaxspec.ops.logits.weights import log_weights
 from jaxspec.ops.logits.xla.chunks import CHUNK, chunk_sums, chunked, running_sums, take_chunks
 from jaxspec.ops.logits.xla.control import in_groups, row_by_row, where_needed
-from jaxspec.ops.logits.xla.row import LOWEST, Prefix, Row, load
+from jaxspec.ops.logits.xla.row import LOWEST, KeptPrefix, SummarisedRows, load
 from jaxspec.ops.logits.xla.search import measured, search
 
 SHORT_ROW = 512  # Up to this size, the shortlist is the whole row.
 _SHORTLIST = 128
 
 
-def find_cutoff(rows: Rows, *, details: bool) -> Cutoff:
+def find_cutoff(rows: LogitRows, *, details: bool) -> Cutoff:
     """Each row's `Cutoff`; with `details`, also what log-probs need."""
     return cutoff_of(load(rows), details=details)
 
 
-def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: bool) -> Cutoff:
+def cutoff_of(
+    row: SummarisedRows, needed: Bool[Array, "*R"] | bool = True, *, details: bool
+) -> Cutoff:
     """`find_cutoff` for a loaded row. The result means nothing in rows that are not `needed`."""
     vocab, greedy = row.vocab, row.top_k == 1
 
@@ -35,7 +37,7 @@ def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: boo
         return vocab.sum(chunk_sums(amounts))
 
     finite = total((row.logits > -jnp.inf).astype(jnp.float32)) if details else 0
-    kept = Prefix(
+    kept = KeptPrefix(
         value=jnp.where(greedy, row.peak, LOWEST),
         last_id=jnp.where(greedy, row.best, row.size - 1),
         mass=jnp.where(greedy, 1, row.total),
@@ -50,7 +52,7 @@ def cutoff_of(row: Row, needed: Bool[Array, "*R"] | bool = True, *, details: boo
     return Cutoff(*found, jnp.where(row.ok, kept.size, 0), row.total, raw_total)
 
 
-def _filter(inputs: tuple[Row, Prefix], needed: Bool[Array, "*R"]) -> Prefix:
+def _filter(inputs: tuple[SummarisedRows, KeptPrefix], needed: Bool[Array, "*R"]) -> KeptPrefix:
     """What the filters keep in the `needed` rows, given what is kept without them."""
     row, kept = inputs
     vocab, counted, by_rank = row.vocab, kept.size is not None, (row.top_k > 0) | (row.top_p < 1)
@@ -97,7 +99,7 @@ def ranked(
     return values, jnp.take_along_axis(chosen, places // width, axis=-1) * width + places % width
 
 
-def _cut_shortlist(row: Row, *, counted: bool) -> tuple[Prefix, Bool[Array, "*R"]]:
+def _cut_shortlist(row: SummarisedRows, *, counted: bool) -> tuple[KeptPrefix, Bool[Array, "*R"]]:
     """What the filters keep of the shortlist, and the rows in which that is their cutoff."""
     length = row.size if row.size <= SHORT_ROW else _SHORTLIST
     logits, ids = ranked(row.logits, length, maxima=row.maxima)
@@ -117,7 +119,7 @@ def _cut_shortlist(row: Row, *, counted: bool) -> tuple[Prefix, Bool[Array, "*R"
     ends_here = (count < length) | (row.top_k == length)
     knows_mass = (row.top_p >= 1) | (row.top_k <= length)
     settled = (ends_here & knows_mass) | (logits[..., -1] == -jnp.inf) | (length == row.size)
-    return Prefix(value, index, mass, count.astype(jnp.int32) if counted else None), settled
+    return KeptPrefix(value, index, mass, count.astype(jnp.int32) if counted else None), settled
 
 
 def _ascending(numbers: Int[Array, "*R n"]) -> Int[Array, "*R n"]:

@@ -9,19 +9,19 @@ import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxspec.core.keys import Role, draw_tag
-from jaxspec.ops.logits.types import Cutoff, Rows, Sample, Seeds, in_prefix
+from jaxspec.ops.logits.types import Cutoff, LogitRows, Sample, Seeds, in_prefix
 from jaxspec.ops.logits.weights import kept_weights, logprobs_of
 from jaxspec.ops.logits.xla import control
 from jaxspec.ops.logits.xla.chunks import in_whole_parts, row_sums
 from jaxspec.ops.logits.xla.control import in_groups, where_needed
 from jaxspec.ops.logits.xla.cutoff import SHORT_ROW, cutoff_of
 from jaxspec.ops.logits.xla.race import draw_words, race
-from jaxspec.ops.logits.xla.row import Row, load
+from jaxspec.ops.logits.xla.row import SummarisedRows, load
 
 _PROPOSALS = 4
 
 
-def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
+def draw(rows: LogitRows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | None]:
     """A token for each row; with `details`, also its log-probs and the row's cutoff."""
     row, words = load(rows), draw_words(seeds, rows.shape, draw_tag(Role.TOKEN))
     known = cutoff_of(row, details=True) if details else None
@@ -46,7 +46,7 @@ def draw(rows: Rows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutoff | N
 
 
 def _propose(
-    row: Row, words: UInt32[Array, "*R 2"], known: Cutoff | None
+    row: SummarisedRows, words: UInt32[Array, "*R 2"], known: Cutoff | None
 ) -> tuple[Int[Array, "*R"], Bool[Array, "*R"]]:
     """The first proposal that is kept, and whether there is one."""
     vocab, greedy = row.vocab, row.top_k == 1
@@ -62,7 +62,10 @@ def _propose(
 
 
 def _in_nucleus(
-    row: Row, tokens: Int[Array, "*R A"], logits: Float[Array, "*R A"], kept: Bool[Array, "*R A"]
+    row: SummarisedRows,
+    tokens: Int[Array, "*R A"],
+    logits: Float[Array, "*R A"],
+    kept: Bool[Array, "*R A"],
 ) -> Bool[Array, "*R A"]:
     """Narrows the proposals `kept` so far to those that top-p keeps. Only the first is exact.
 
@@ -81,7 +84,9 @@ def _in_nucleus(
     return possible & in_groups(unsure, _weigh_above, inputs, possible, row.vocab, row.size)
 
 
-def _weigh_above(inputs: tuple[Row, Array, Array, Array], _: Array) -> Bool[Array, "..."]:
+def _weigh_above(
+    inputs: tuple[SummarisedRows, Array, Array, Array], _: Array
+) -> Bool[Array, "..."]:
     """Whether the mass ranked above each proposal is less than the `room` that top-p leaves."""
     row, tokens, logits, room = inputs
     if control.on_cpu():  # One kernel to compile, in place of one for each proposal.

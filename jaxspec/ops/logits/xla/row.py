@@ -9,7 +9,7 @@ from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.ops.logits.types import Rows
+from jaxspec.ops.logits.types import LogitRows
 from jaxspec.ops.logits.vocabulary import Vocabulary
 from jaxspec.ops.logits.weights import inverse_temperature, scaled_gaps, valid_params
 from jaxspec.ops.logits.xla.chunks import chunk_sums, chunked, take_chunk
@@ -20,7 +20,7 @@ SLACK = 2.0**-22
 LOWEST = float(np.finfo(np.float32).min)
 
 
-class Prefix(NamedTuple):
+class KeptPrefix(NamedTuple):
     """The first tokens in rank order: those above `value`, and its ties up to `last_id`.
 
     `mass` is their weight, and `size` their number if they were counted.
@@ -34,7 +34,7 @@ class Prefix(NamedTuple):
 
 @pytree
 @dataclass(frozen=True)
-class Row:
+class SummarisedRows:
     """Rows of logits, their filters and a summary of their chunks.
 
     A token's weight is `exp((logit - peak) * scale)`, so the best weighs 1. A mass is a sum of
@@ -72,7 +72,7 @@ class Row:
         return jnp.exp(scaled_gaps(logits, self.peak, self.scale))
 
 
-def load(rows: Rows) -> Row:
+def load(rows: LogitRows) -> SummarisedRows:
     """Summarises `rows`. It sums by chunk as `race` does, so that XLA computes both once."""
     vocab, params = rows.vocab, rows.params.broadcast(rows.shape)
     logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
@@ -95,7 +95,7 @@ def load(rows: Rows) -> Row:
     floor = jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))
     filters = params.temperature, scale, top_k, top_p, floor
     best = jnp.where(ok, _best(logits, maxima, peak, rows.size, vocab), 0)
-    return Row(logits, maxima, masses, peak, best, total, ok, *filters, rows.size, vocab)
+    return SummarisedRows(logits, maxima, masses, peak, best, total, ok, *filters, rows.size, vocab)
 
 
 def _best(logits: Array, maxima: Array, peak: Array, size: int, vocab: Vocabulary) -> Array:

@@ -17,7 +17,7 @@ from jaxspec.core.jax_utils.rows import select
 from jaxspec.ops.logits.types import in_prefix
 from jaxspec.ops.logits.xla import control
 from jaxspec.ops.logits.xla.chunks import in_whole_parts, nth_true, row_sums
-from jaxspec.ops.logits.xla.row import LOWEST, Prefix, Row
+from jaxspec.ops.logits.xla.row import LOWEST, KeptPrefix, SummarisedRows
 
 Amounts = Callable[[Float[Array, "*R n"]], Float[Array, "*R n"]]
 
@@ -42,7 +42,7 @@ class _Range(NamedTuple):
     above: Float[Array, "*R"]
 
 
-def search(row: Row, needed: Bool[Array, "*R"], *, counted: bool) -> Prefix:
+def search(row: SummarisedRows, needed: Bool[Array, "*R"], *, counted: bool) -> KeptPrefix:
     """What the filters keep in the `needed` rows; with its `size` only if `counted`."""
     # The bits that one pass settles. A CPU pays for each comparison, an accelerator for each read.
     bits = 1 if control.on_cpu() else 3
@@ -50,7 +50,9 @@ def search(row: Row, needed: Bool[Array, "*R"], *, counted: bool) -> Prefix:
         row = replace(row, logits=in_whole_parts(row.logits, row.vocab))
     vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1)
 
-    def apply_filter(stage: Array, inputs: tuple[Row, Array], kept: Prefix) -> Prefix:
+    def apply_filter(
+        stage: Array, inputs: tuple[SummarisedRows, Array], kept: KeptPrefix
+    ) -> KeptPrefix:
         """Top-k at stage 0, then top-p and min-p. They share the code, which is slow to compile."""
         (row, needed), by_mass, last = inputs, stage == 1, _LastKept(kept.value, kept.last_id)
         # Even a whole vocabulary of tokens this light would weigh less than top-p drops.
@@ -73,22 +75,22 @@ def search(row: Row, needed: Bool[Array, "*R"], *, counted: bool) -> Prefix:
         return select(filtered | by_mass, measured(row, *found, counted=counted), kept)
 
     lowest = jnp.where(row.peak == jnp.inf, row.peak, LOWEST)
-    everything = Prefix(lowest, all_ties, row.total, all_ties if counted else None)
+    everything = KeptPrefix(lowest, all_ties, row.total, all_ties if counted else None)
     has_top_k = jnp.any(needed & (row.top_k > 0))
     return control.in_two_stages(apply_filter, (row, needed), everything, has_top_k, vocab)
 
 
 def measured(
-    row: Row, value: Float[Array, "*R"], last_id: Int[Array, "*R"], *, counted: bool
-) -> Prefix:
+    row: SummarisedRows, value: Float[Array, "*R"], last_id: Int[Array, "*R"], *, counted: bool
+) -> KeptPrefix:
     """The prefix that ends with the token `last_id`, whose logit is `value`."""
     kept = in_prefix(row.logits, row.vocab.ids(row.logits), value[..., None], last_id[..., None])
     mass = row.vocab.sum(jnp.where(kept, row.weights(row.logits), 0))
-    return Prefix(value, last_id, mass, row.vocab.sum(kept, jnp.int32) if counted else None)
+    return KeptPrefix(value, last_id, mass, row.vocab.sum(kept, jnp.int32) if counted else None)
 
 
 def _select(
-    row: Row, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
+    row: SummarisedRows, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
 ) -> _LastKept:
     """The token at which `amounts`, summed in rank order, reach `target`.
 

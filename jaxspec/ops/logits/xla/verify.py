@@ -17,7 +17,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import select
 from jaxspec.core.keys import Role, draw_tag, uniform
 from jaxspec.core.verifier import Verdict
-from jaxspec.ops.logits.types import Chain, Cutoff, Ending, Rows, Seeds, Tree
+from jaxspec.ops.logits.types import ChainDrafts, Cutoff, Ending, LogitRows, Seeds, TreeDrafts
 from jaxspec.ops.logits.vocabulary import Vocabulary
 from jaxspec.ops.logits.weights import kept_weights
 from jaxspec.ops.logits.xla.cutoff import find_cutoff
@@ -38,7 +38,7 @@ class Distributions:
     vocab: Vocabulary = field(metadata={"static": True})
 
     @staticmethod
-    def of(rows: Rows, width: int, details: bool = False) -> "Distributions":
+    def of(rows: LogitRows, width: int, details: bool = False) -> "Distributions":
         """Those of `rows` over `width` ids, which may be more or fewer than the rows have."""
         vocab = rows.vocab
         logits = vocab.fit(vocab.fit(rows.logits, rows.size, -jnp.inf), width, -jnp.inf)
@@ -78,7 +78,13 @@ def left_over(p: Float[Array, "*R n"], q: Float[Array, "*R n"]) -> Float[Array, 
 
 
 def verify_chain(
-    target: Rows, draft: Rows, chain: Chain, seeds: Seeds, *, as_block: bool, details: bool
+    target: LogitRows,
+    draft: LogitRows,
+    chain: ChainDrafts,
+    seeds: Seeds,
+    *,
+    as_block: bool,
+    details: bool,
 ) -> tuple[Verdict, Cutoff | None]:
     """Accepts drafts up to the first that fails, and draws from the residual there.
 
@@ -154,7 +160,7 @@ class _Walk(NamedTuple):
 
 
 def verify_tree(
-    target: Rows, draft: Rows, tree: Tree, seeds: Seeds, *, details: bool
+    target: LogitRows, draft: LogitRows, tree: TreeDrafts, seeds: Seeds, *, details: bool
 ) -> tuple[Ending, Cutoff]:
     """Walks a tree whose siblings were drawn without replacement.
 
