@@ -2,6 +2,7 @@
 
 import dataclasses
 import functools
+import random
 import types
 
 import jax
@@ -26,6 +27,9 @@ from tests.sharding.layouts import Layout, traffic
 interpreted = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs a newer JAX")
 
 CONFIG = small_config(48, 24, 4, 32, num_kv_heads=2, head_dim=16, num_layers=1, sink_logits=True)
+SAMPLED = random.Random(0).choice(
+    [name for name, s in SHAPES.items() if s.kv_heads % 2 == 0 and s.head_dim <= 256]
+)
 TOKENS = np.random.default_rng(0).integers(48, size=(4, 3))
 
 
@@ -126,7 +130,9 @@ def test_a_batch_split_between_the_gpus_at_hand_has_the_bits_of_one(monkeypatch)
 
 @pytest.mark.sharding
 @interpreted
-@pytest.mark.parametrize(("kind", "name"), [("auto", "Qwen3-4B"), ("explicit", "Gemma-3-4B")])
+@pytest.mark.parametrize(
+    ("kind", "name"), [("auto", "Qwen3-4B"), ("explicit", "Gemma-3-4B"), ("auto", SAMPLED)]
+)
 def test_generate_lowers_the_real_kernels_on_a_mesh(monkeypatch, kind, name):
     """The compiler cuts them only when it compiles, so each device's share is lowered by hand."""
     config, mesh = SHAPES[name].config(), Layout(kind, 1, 2).mesh

@@ -16,7 +16,7 @@ from tests.published_shapes import SHAPES
 pytestmark = pytest.mark.kernels
 
 NODES = 1, 2, 5, 8, 17, 64  # A row's: the root alone, or with a chain or a tree of drafts.
-# Products round their rows up to 8, or beyond 16 to the height of a tile.
+# The counts at which a product's choice of tiles changes in kind.
 ROWS = 1, 8, 9, 16, 17, 32, 33, *range(64, 513, 64), 1024, 2560, 4096, 512 * 17, 512 * 64
 
 
@@ -26,8 +26,14 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way():
 
     unusual = itertools.product((13, 21_900, 30_000), (8, 576, 4096, 6144, 8200))
     products = {each for shape in SHAPES.values() for each in shape.products()} | {*unusual}
+    cases = [
+        (product, rows, parts)
+        for index, product in enumerate(sorted(products))
+        for rows in {*ROWS, *range(1 + index % 64, 513, 64)}  # Between them, every count to 512.
+        for parts in (1, 2)
+    ]
     with assuming(H100):
-        for (outputs, size), rows, parts in itertools.product(products, ROWS, (1, 2)):
+        for (outputs, size), rows, parts in cases:
             for normed in (False, True) if rows <= 16 else (False,):
                 tiling = choose_tiling(rows, outputs, size, parts=parts, normed=normed)
                 assert tiling.stages > 2 or tiling.stages * tiling.depth >= size
