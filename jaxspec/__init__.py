@@ -21,6 +21,7 @@ from jaxspec.core.types import (
     FloatLike,
     IntArrayLike,
     IntLike,
+    JsonObject,
     JsonValue,
     KeyLike,
     PathLike,
@@ -145,7 +146,7 @@ if TYPE_CHECKING:
     from jaxspec.training.learner import Learner, update_drafter
     from jaxspec.training.networks import train_block, train_eagle
 
-__version__ = "0.2.0"
+__version__ = "0.3.0.dev0"
 
 register_named_tuples()
 
@@ -209,6 +210,7 @@ __all__ = [
     "Generation",
     "IntArrayLike",
     "IntLike",
+    "JsonObject",
     "JsonValue",
     "KVCache",
     "KeyLike",

@@ -142,7 +142,7 @@ def test_constructors(make, error, message):
         ({"stop_strings": "x", "on_invalid": "flag"}, ValueError, "tokenizer must be given"),
         ({"prefill_chunk_size": 0}, ValueError, "prefill_chunk_size must be from 1 to"),
         ({"processors": [js.MinLength([1, 2])], "on_invalid": "flag"}, ValueError, "s Request"),
-        ({"prefill_chunk_size": None}, TypeError, "prefill_chunk_size must be a Python integer"),
+        ({"prefill_chunk_size": 1.5}, TypeError, "prefill_chunk_size must be a Python integer"),
         ({"temperature": 1}, TypeError, "^generate_many.* keyword argument 'temperature'"),
     ],
 )

@@ -10,8 +10,8 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.decoding.loop import _on_host
 from jaxspec.tuning import search
+from tests.compilations import compilations
 from tests.tables import noisy_copy, random_model
 
 MODEL = random_model(0)
@@ -26,14 +26,14 @@ def test_it_counts_what_generate_does_and_compiles_each_trial_once(monkeypatch):
     keys, params = np.arange(6, dtype=np.uint32).reshape(3, 2), js.SamplingParams(0.7, top_k=3)
     options = {"max_new_tokens": 24, "processors": [js.MinLength(9)], "stop": js.Stop(eos=0)}
 
-    compiled = _on_host._cache_size()
-    report = js.tune(keys, MODEL, PROMPTS, params, drafters=[DRAFTER], batch_size=2, **options)
     run = functools.partial(js.generate, drafter=DRAFTER, prompt_capacity=32, **options)
-    outputs = [
-        run(keys[np.array(rows)], MODEL, [PROMPTS[row] for row in rows], params)
-        for rows in ([0, 1], [2, 0])
-    ]
-    assert _on_host._cache_size() <= compiled + 2  # So generate reuses the drafter's loop.
+    with compilations() as names:
+        report = js.tune(keys, MODEL, PROMPTS, params, drafters=[DRAFTER], batch_size=2, **options)
+        outputs = [
+            run(keys[np.array(rows)], MODEL, [PROMPTS[row] for row in rows], params)
+            for rows in ([0, 1], [2, 0])
+        ]
+    assert 0 < names.count("jit(_run)") <= 2  # So generate reuses the drafter's loop.
 
     out = jax.tree.map(lambda *leaves: np.concatenate(leaves), *outputs)
     rounds, (plain, drafted) = out.stats.rounds, report.trials
