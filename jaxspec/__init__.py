@@ -133,6 +133,7 @@ from jaxspec.tuning.search import tune
 
 if TYPE_CHECKING:
     from jaxspec import testing as testing
+    from jaxspec.checkpoints.export.model import export_model
     from jaxspec.checkpoints.head_files import load_heads, save_heads
     from jaxspec.checkpoints.loading import load_model
     from jaxspec.checkpoints.saving import save_model
@@ -159,6 +160,7 @@ _LAZY = {
     "MtpNetwork": "jaxspec.models.drafting.eagle",
     "RecurrentHead": "jaxspec.models.drafting.heads",
     "Transformer": "jaxspec.models.network.transformer",
+    "export_model": "jaxspec.checkpoints.export.model",
     "load_drafter": "jaxspec.drafters.loading",
     "load_heads": "jaxspec.checkpoints.head_files",
     "load_model": "jaxspec.checkpoints.loading",
@@ -284,6 +286,7 @@ __all__ = [
     "compact_cache",
     "decode",
     "draw_keys",
+    "export_model",
     "extend",
     "format_tree",
     "forward_tokens",

@@ -1,17 +1,15 @@
 """Reads a `Transformer`'s weights from a checkpoint of transformers."""
 
 import dataclasses
-import re
 
 import numpy as np
 
-from jaxspec.checkpoints.architectures.architecture import WeightRequest
 from jaxspec.checkpoints.hf_config import TextModel
+from jaxspec.checkpoints.hf_layout import assemble, is_transposed
 from jaxspec.checkpoints.lora import Adapter
 from jaxspec.checkpoints.tensors import HEAD, BareNames
 from jaxspec.models.network.layer_config import AttentionConfig
 
-_WEIGHT_NAME = re.compile(r"^(?:layers\.(\d+)\.)?(.+?)(\.weight|\.bias)?$")
 # Old versions of transformers stored the rotary frequencies, which the config decides.
 _BUFFER = r".*rotary_emb\.inv_freq"
 
@@ -33,22 +31,11 @@ class HfWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """The weight that a `Transformer` calls `name`."""
-        layer, module, kind = _WEIGHT_NAME.findall(name)[0]
-        architecture = self._architecture
-        transposed = architecture.transposed and bool(layer)
-        request = WeightRequest(
-            shape,
-            kind,
-            int(layer or 0),
-            self.config,
-            self._settings,
-            self._adapter.over(self._tensors, transposed) if self._adapter else self._tensors,
-            f"{architecture.tensors['layers']}.{layer}." if layer else "",
-            transposed,
-            architecture.partial_rotary,
-        )
-        rule = architecture.tensors[module]
-        return request.rows(rule, shape[0]) if isinstance(rule, str) else rule(request)
+        model = TextModel(self.config, self._architecture, self._settings)
+        if self._adapter is None:
+            return assemble(model, self._tensors, name, shape)
+        merged = self._adapter.over(self._tensors, is_transposed(model, name))
+        return assemble(model, merged, name, shape)
 
     def check_all_read(self) -> None:
         """Raises if a tensor is left over that is not known to leave the logits alone."""

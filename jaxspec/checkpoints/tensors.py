@@ -73,6 +73,25 @@ class Tensors:
         """The floating-point tensor `key`, which must have `shape`."""
         return self.read_as(_FLOATS, key, shape)
 
+    def holds(self, key: str) -> bool:
+        """Whether `key` can be read, be it quantised under other names."""
+        return key in self or f"{key}_blocks" in self
+
+    def is_plain(self, key: str) -> bool:
+        """Whether `key` is stored as floats that are not quantised."""
+        return key in self and self.dtype(key) in _FLOATS
+
+    def read_rest(self, widened: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
+        """The unread tensors as they are stored, but those in FP8 in the dtype `widened`."""
+        for key in sorted(self.unread):  # A tensor comes before its scales, which it then reads.
+            if key in self.unread:
+                with self._open(self.copies[key][-1]) as file:
+                    shape, dtype = tuple(file.get_slice(key).get_shape()), self.dtype(key)
+                if dtype == FP8:
+                    yield key, self.read(key, shape).astype(widened)
+                else:
+                    yield key, self.read_as([dtype], key, shape)
+
     def dtype(self, key: str) -> str:
         """The name that safetensors has for the dtype of `key`."""
         with self._open(self.copies[key][-1]) as file:

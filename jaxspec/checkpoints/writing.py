@@ -22,7 +22,7 @@ from safetensors.numpy import save_file
 from jaxspec.checkpoints.checkpoint import CONFIG_FILE, read_json
 from jaxspec.core.types import JsonObject
 
-_SCRATCH, _LOCK, _JOURNAL = ".jaxspec-saving", ".jaxspec-saving.lock", "journal"
+SCRATCH, LOCK, _JOURNAL = ".jaxspec-saving", ".jaxspec-saving.lock", "journal"
 _DIGITS = 16
 
 
@@ -67,16 +67,16 @@ def write_checkpoint(
     try:
         folder.mkdir(parents=True, exist_ok=True)
         # Saves take turns, so that none clears the files of another that is still running.
-        with FileLock(folder / _LOCK):
+        with FileLock(folder / LOCK):
             try:
                 _tidy(folder, layout)  # First, as a killed save may be what fills the disk.
                 _write(folder, layout, tensors, describe)
             finally:
                 _tidy(folder, layout)
                 with suppress(OSError):
-                    (folder / _LOCK).unlink()
+                    (folder / LOCK).unlink()
     except (OSError, SafetensorError) as error:
-        raise _failure(folder, error) from error
+        raise failure(folder, error) from error
 
 
 def _write(
@@ -85,7 +85,7 @@ def _write(
     tensors: dict[str, np.ndarray],
     describe: Callable[[Path], JsonObject],
 ) -> None:
-    scratch = folder / _SCRATCH
+    scratch = folder / SCRATCH
     scratch.mkdir(exist_ok=True)
     staged_weights, staged_config = scratch / "weights", scratch / CONFIG_FILE
     save_file(tensors, staged_weights)
@@ -99,25 +99,25 @@ def _write(
         with staged.open("rb+") as file:
             os.fsync(file.fileno())
     os.replace(staged_weights, weights)
-    _sync(folder)
+    sync(folder)
     current = folder / CONFIG_FILE
     # Under an unchanged config that rename was the switch, so nothing may fail after it.
     if not (current.exists() and current.read_bytes() == staged_config.read_bytes()):
         os.replace(staged_config, current)
-        _sync(folder)
+        sync(folder)
 
 
 def _tidy(folder: Path, layout: FileLayout) -> None:
     """Clears what saves have left. The folder loads the same whichever of these steps fail."""
     with suppress(OSError):
-        current, journal = _current_name(folder, layout), folder / _SCRATCH / _JOURNAL
+        current, journal = _current_name(folder, layout), folder / SCRATCH / _JOURNAL
         listed = journal.read_text().split() if journal.exists() else []
         for path in sorted(folder.glob(layout.pattern)):
             if path.name == current and layout.final_name:
                 os.replace(path, folder / layout.final_name)
             elif path.name != current and path.name in listed:
                 path.unlink()
-        shutil.rmtree(folder / _SCRATCH)
+        shutil.rmtree(folder / SCRATCH)
 
 
 def _current_name(folder: Path, layout: FileLayout) -> str:
@@ -128,17 +128,17 @@ def _current_name(folder: Path, layout: FileLayout) -> str:
         return ""
 
 
-def _sync(folder: Path) -> None:
-    """Keeps renames in order through a power cut, on file systems that can."""
+def sync(path: Path) -> None:
+    """Keeps a file, or a folder's renames, through a power cut, on file systems that can."""
     with suppress(OSError):
-        descriptor = os.open(folder, os.O_RDONLY)
+        descriptor = os.open(path, os.O_RDONLY)
         try:
             os.fsync(descriptor)
         finally:
             os.close(descriptor)
 
 
-def _failure(folder: Path, error: OSError | SafetensorError) -> OSError:
+def failure(folder: Path, error: OSError | SafetensorError) -> OSError:
     """A one-line error with the system's error number, which safetensors gives only as text."""
     quoted = re.search(r"\(os error (\d+)\)", str(error))
     number = int(quoted[1]) if quoted else getattr(error, "errno", None)

@@ -83,6 +83,38 @@ FAMILIES = {
     "qwen3_5_moe_text": HYBRID | SHARED | {"intermediate_size": None},
     "qwen3_next": HYBRID | SHARED | {"decoder_sparse_step": 2},
 }
+GEMMA4_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
+VARIANTS = {
+    "gemma4_text": GEMMA4
+    | GEMMA4_EXPERTS
+    | {
+        "num_hidden_layers": 2,
+        "num_kv_shared_layers": 0,
+        "attention_k_eq_v": True,
+        "num_global_key_value_heads": 1,
+        "enable_moe_block": True,
+    },
+    "qwen3_moe": {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 5},
+}
+VISION = {
+    "hidden_size": 8,
+    "intermediate_size": 8,
+    "num_hidden_layers": 1,
+    "num_attention_heads": 2,
+}
+QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
+MULTIMODAL = {
+    "gemma3": VISION | {"image_size": 32, "patch_size": 2},
+    "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4},
+    "gemma4_unified": {
+        "patch_size": 2,
+        "mm_embed_dim": 8,
+        "mm_posemb_size": 4,
+        "output_proj_dims": 8,
+    },
+    "qwen3_5": QWEN_VISION | {"out_hidden_size": 32},
+    "qwen3_5_moe": QWEN_VISION | {"out_hidden_size": 32},
+}
 
 
 def settings(kind, **changes):
@@ -104,6 +136,17 @@ def random_model(torch, transformers, kind, **changes):
     config = transformers.AutoConfig.for_model(kind, **settings(kind, **changes))
     torch.manual_seed(0)
     return randomised(torch, transformers.AutoModelForCausalLM.from_config(config))
+
+
+def random_multimodal(torch, transformers, kind):
+    parts = {
+        "text_config": settings(f"{kind}_text", pad_token_id=0),
+        "vision_config": MULTIMODAL[kind],
+    }
+    if kind == "gemma4_unified":
+        parts["audio_config"] = {"audio_embed_dim": 8}
+    config = transformers.AutoConfig.for_model(kind, **parts)
+    return randomised(torch, transformers.AutoModelForImageTextToText.from_config(config))
 
 
 def logits_of(torch, model, tokens):

@@ -3,7 +3,7 @@
 import json
 
 import numpy as np
-from safetensors.numpy import save_file
+from safetensors.numpy import load_file, save_file
 
 LLAMA = {
     "model_type": "llama",
@@ -35,3 +35,7 @@ def write_llama(folder, config=None, tensors=None):
     folder.mkdir(exist_ok=True)
     (folder / "config.json").write_text(json.dumps(LLAMA | (config or {})))
     save_file(tensors or llama_tensors(), folder / "model.safetensors")
+
+
+def stored_tensors(folder):
+    return {key: x for path in folder.glob("*.safetensors") for key, x in load_file(path).items()}

@@ -13,12 +13,12 @@ from safetensors.numpy import load_file, save_file
 import jaxspec as js
 from tests.checkpoints.families import (
     FAMILIES,
-    GEMMA4,
     LONG_ROPE,
+    MULTIMODAL,
+    VARIANTS,
     logits_of,
     random_model,
-    randomised,
-    settings,
+    random_multimodal,
 )
 from tests.models.tiny import full_pass
 
@@ -77,21 +77,6 @@ def test_logits_and_greedy_tokens(kind, tmp_path, torch, transformers):
     chex.assert_trees_all_equal(js.load_model(tmp_path / "saved"), model)
 
 
-GEMMA4_EXPERTS = {"num_experts": 4, "top_k_experts": 2, "moe_intermediate_size": 12}
-VARIANTS = {
-    "gemma4_text": GEMMA4
-    | GEMMA4_EXPERTS
-    | {
-        "num_hidden_layers": 2,
-        "num_kv_shared_layers": 0,
-        "attention_k_eq_v": True,
-        "num_global_key_value_heads": 1,
-        "enable_moe_block": True,
-    },
-    "qwen3_moe": {"norm_topk_prob": True, "use_sliding_window": True, "sliding_window": 5},
-}
-
-
 @pytest.mark.parametrize("kind", VARIANTS)
 def test_variant(kind, tmp_path, torch, transformers):
     theirs = random_model(torch, transformers, kind, **VARIANTS[kind])
@@ -107,37 +92,9 @@ def test_long_rope_takes_its_factors_from_the_context_length(tmp_path, torch, tr
     assert_same_logits(torch, theirs, long)
 
 
-VISION = {
-    "hidden_size": 8,
-    "intermediate_size": 8,
-    "num_hidden_layers": 1,
-    "num_attention_heads": 2,
-}
-QWEN_VISION = {"depth": 1, "hidden_size": 8, "intermediate_size": 8, "num_heads": 2}
-MULTIMODAL = {
-    "gemma3": VISION | {"image_size": 32, "patch_size": 2},
-    "gemma4": VISION | {"num_key_value_heads": 2, "head_dim": 4, "position_embedding_size": 4},
-    "gemma4_unified": {
-        "patch_size": 2,
-        "mm_embed_dim": 8,
-        "mm_posemb_size": 4,
-        "output_proj_dims": 8,
-    },
-    "qwen3_5": QWEN_VISION | {"out_hidden_size": 32},
-    "qwen3_5_moe": QWEN_VISION | {"out_hidden_size": 32},
-}
-
-
 @pytest.mark.parametrize("kind", MULTIMODAL)
 def test_the_text_model_of_a_multimodal_checkpoint(kind, tmp_path, torch, transformers):
-    parts = {
-        "text_config": settings(f"{kind}_text", pad_token_id=0),
-        "vision_config": MULTIMODAL[kind],
-    }
-    if kind == "gemma4_unified":
-        parts["audio_config"] = {"audio_embed_dim": 8}
-    config = transformers.AutoConfig.for_model(kind, **parts)
-    theirs = randomised(torch, transformers.AutoModelForImageTextToText.from_config(config))
+    theirs = random_multimodal(torch, transformers, kind)
     theirs.save_pretrained(tmp_path)
     weights = tmp_path / "model.safetensors"
     tensors, one = load_file(weights), np.ones(1, np.float32)

@@ -295,7 +295,8 @@ def transformer():
 
     with tempfile.TemporaryDirectory() as folder:
         js.save_model(tiny_model(num_layers=1), folder)
-        model = js.load_model(folder)
+        js.export_model(js.load_model(folder), f"{folder}/export")
+        model = js.load_model(f"{folder}/export")
     fresh = jax.eval_shape(lambda: js.Transformer(model.config, rngs=nnx.Rngs(0)))
     out = js.generate(jax.random.key(0), model, PROMPTS, js.SamplingParams(0.0), **SIZES)
     return out.tokens, model(out.history(pad=0)[:, :3]), fresh.dtype.name

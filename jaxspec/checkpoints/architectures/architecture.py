@@ -153,7 +153,8 @@ class Architecture:
     """One `model_type`.
 
     Attributes:
-        classes: A pattern of how the names of transformers' classes for it begin.
+        classes: A pattern of how the names of transformers' classes for it begin. Its first word
+            is the one that an export states.
         read: Reads its config, except the rotary settings, the EOS ids and the tying of the head.
         defaults: What transformers assumes where `config.json` is silent.
         tensors: The rule for each module of a `Transformer`.
@@ -162,6 +163,8 @@ class Architecture:
         partial_rotary: Whether `partial_rotary_factor` rotates only the start of each head.
         local_theta: If layers with a window have their own rotary encoding, the key of its base.
         rope_synonyms: Other names that it has for kinds of rotary scaling.
+        head_class: How the name of its class with a head ends.
+        root: What that class puts before the names of all tensors but the head's.
     """
 
     classes: str
@@ -173,3 +176,5 @@ class Architecture:
     partial_rotary: bool = False
     local_theta: str | None = None
     rope_synonyms: Mapping[str, str] = field(default_factory=dict)
+    head_class: str = "ForCausalLM"
+    root: str = "model."

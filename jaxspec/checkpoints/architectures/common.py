@@ -7,7 +7,7 @@ from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import MAX_LAYERS
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL, SLIDING, LINEAR = "full_attention", "sliding_attention", "linear_attention"
 
 _ACTIVATIONS = {"silu": "silu", "swish": "silu", "relu": "relu"}
 _ACTIVATIONS |= dict.fromkeys(("gelu", "gelu_python"), "gelu")

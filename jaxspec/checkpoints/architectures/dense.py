@@ -121,14 +121,14 @@ _OLMO_TENSORS = LLAMA_TENSORS | {
     "mlp_output_norm": "post_feedforward_layernorm",
 }
 _MISTRAL = Architecture(
-    "mistral|ministral",
+    "Mistral|Ministral",
     _mistral,
     {_POSITIONS: 131072, "num_key_value_heads": 8, "sliding_window": 4096},
 )
 
 BY_MODEL_TYPE = {
     "gpt2": Architecture(
-        "gpt2",
+        "GPT2",
         _gpt2,
         {"tie_word_embeddings": True},
         {
@@ -146,20 +146,22 @@ BY_MODEL_TYPE = {
         },
         unused=r".*\.attn\.(masked_)?bias",
         transposed=True,
+        head_class="LMHeadModel",
+        root="transformer.",
     ),
-    "llama": Architecture("llama", _llama, {_POSITIONS: 2048}),
-    "ministral": _MISTRAL,
+    "llama": Architecture("Llama", _llama, {_POSITIONS: 2048}),
     "mistral": _MISTRAL,
-    "olmo2": Architecture("olmo2", _olmo2, _OLMO, _OLMO_TENSORS),
+    "ministral": replace(_MISTRAL, classes="Ministral|Mistral"),
+    "olmo2": Architecture("Olmo2", _olmo2, _OLMO, _OLMO_TENSORS),
     "olmo3": Architecture(
-        "olmo3",
+        "Olmo3",
         _olmo3,
         _OLMO | {"rope_theta": 500_000, "sliding_window": 4096},
         _OLMO_TENSORS,
         local_theta="rope_theta",
     ),
     "phi3": Architecture(
-        "phi3",
+        "Phi3",
         _phi3,
         {_POSITIONS: 4096, "rms_norm_eps": 1e-5},
         LLAMA_TENSORS
@@ -167,10 +169,10 @@ BY_MODEL_TYPE = {
         partial_rotary=True,
         rope_synonyms={"su": "longrope", "yarn": "longrope"},
     ),
-    "qwen2": Architecture("qwen2", _qwen2, _QWEN),
-    "qwen3": Architecture("qwen3", _qwen3, _QWEN | {"head_dim": 128}),
+    "qwen2": Architecture("Qwen2", _qwen2, _QWEN),
+    "qwen3": Architecture("Qwen3", _qwen3, _QWEN | {"head_dim": 128}),
     "smollm3": Architecture(
-        "smollm3",
+        "SmolLM3",
         _smollm3,
         {
             _POSITIONS: 32768,

@@ -134,7 +134,7 @@ def _inputs_first(name: str) -> TensorRule:
 
 BY_MODEL_TYPE = {
     "gpt_oss": Architecture(
-        "gptoss",
+        "GptOss",
         _gpt_oss,
         {
             "max_position_embeddings": 131072,
@@ -160,7 +160,7 @@ BY_MODEL_TYPE = {
         },
     ),
     "qwen3_moe": Architecture(
-        "qwen3moe",
+        "Qwen3Moe",
         _qwen3_moe,
         {
             "max_position_embeddings": 32768,

@@ -151,7 +151,7 @@ _TENSORS = LLAMA_TENSORS | {
 }
 
 _GEMMA4 = Architecture(
-    "gemma4(text)?",
+    "Gemma4(Text)?",
     _gemma4,
     _DEFAULTS
     | {
@@ -189,7 +189,7 @@ _GEMMA4 = Architecture(
 
 BY_MODEL_TYPE = {
     "gemma3_text": Architecture(
-        "gemma3(text)?",
+        "Gemma3(Text)?",
         _gemma3,
         _DEFAULTS | {"vocab_size": 262208, "num_hidden_layers": 26, "sliding_window": 4096},
         _TENSORS,
@@ -200,7 +200,7 @@ BY_MODEL_TYPE = {
     # Gemma 4 12B, whose layers have neither inputs of their own nor experts.
     "gemma4_unified_text": replace(
         _GEMMA4,
-        classes="gemma4unified(text)?",
+        classes="Gemma4Unified(Text)?",
         defaults=_GEMMA4.defaults
         | {
             "max_position_embeddings": 262144,

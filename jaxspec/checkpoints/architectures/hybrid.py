@@ -13,6 +13,7 @@ from jaxspec.checkpoints.architectures.architecture import (
     qkv_rows,
 )
 from jaxspec.checkpoints.architectures.common import (
+    LINEAR,
     all_but_every,
     attention_bias,
     decoder,
@@ -44,7 +45,7 @@ def _hybrid(settings: ConfigReader, **fields: JsonValue) -> TransformerConfig:
         conv_size=settings.size("linear_conv_kernel_dim", 4),
     )
     usual = all_but_every(settings.size("full_attention_interval", 4))
-    recurrent = layers_of_type(settings, "linear_attention", usual)
+    recurrent = layers_of_type(settings, LINEAR, usual)
     fields |= {"norm_offset": True, "qk_norm": True, "attention_gate": True}
     config = decoder(settings, **fields, **attention_bias(settings))
     return replace(config, mixers=[delta_net if each else config.attention for each in recurrent])
@@ -108,7 +109,7 @@ def _two_projections(request: WeightRequest) -> np.ndarray:
 
 
 _QWEN3_5 = Architecture(
-    "qwen3_5(text)?",
+    "Qwen3_5(Text)?",
     _hybrid,
     {
         "max_position_embeddings": 32768,
@@ -136,13 +137,13 @@ BY_MODEL_TYPE = {
     "qwen3_5_text": _QWEN3_5,
     "qwen3_5_moe_text": replace(
         _QWEN3_5,
-        classes="qwen3_5moe(text)?",
+        classes="Qwen3_5Moe(Text)?",
         read=_qwen3_5_moe,
         defaults=_QWEN3_5.defaults | {"num_key_value_heads": 2, "num_experts_per_tok": 8},
     ),
     "qwen3_next": replace(
         _QWEN3_5,
-        classes="qwen3next",
+        classes="Qwen3Next",
         read=_qwen3_next,
         defaults=_QWEN3_5.defaults
         | {"num_key_value_heads": 2, "num_experts_per_tok": 10, "norm_topk_prob": True},

@@ -1,0 +1,1 @@
+"""Writes models for other tools: Hugging Face folders, and PEFT adapters."""
