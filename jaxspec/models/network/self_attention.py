@@ -68,15 +68,7 @@ class Attention(nnx.Module):
         borrowed: SharedKeys | None,
     ) -> tuple[Array, PendingKV | None, SharedKeys]:
         """`residual` plus the attention of the `norm` of `hidden`, and the nodes' keys."""
-        nodes = hidden.shape[:2]
-        groups = self.qkv(hidden, norm=norm).reshape(*nodes, self.num_kv_heads, -1, self.head_dim)
-        groups, keys = self._prepare(groups, borrowed)
-        settings = HeadSettings(
-            self.scale,
-            self._fused(self.query_norm),
-            keys.key_norm,
-            sink_logits=None if self.sink_logits is None else self.sink_logits[...],
-        )
+        groups, settings, keys = self.heads(self.project(hidden, norm), borrowed)
         mixed, entry = packed_attention(
             groups,
             cache,
@@ -86,10 +78,34 @@ class Attention(nnx.Module):
             rotation=rotations[0],
             sink_rotation=rotations[1],
         )
-        mixed = mixed.reshape(*nodes, -1)
+        return self.finish(mixed, hidden, norm, residual), None if borrowed else entry, keys
+
+    def project(self, hidden: Array, norm: Normalisation | None) -> Array:
+        """The product before attention: `[B, N, num_kv_heads, parts, head_dim]`."""
+        shape = (*hidden.shape[:2], self.num_kv_heads, -1, self.head_dim)
+        return self.qkv(hidden, norm=norm).reshape(shape)
+
+    def heads(
+        self, projected: Array, borrowed: SharedKeys | None
+    ) -> tuple[Array, HeadSettings, SharedKeys]:
+        """Attention's groups and settings, and the keys for later layers to borrow."""
+        groups, keys = self._prepare(projected, borrowed)
+        settings = HeadSettings(
+            self.scale,
+            self._fused(self.query_norm),
+            keys.key_norm,
+            sink_logits=None if self.sink_logits is None else self.sink_logits[...],
+        )
+        return groups, settings, keys
+
+    def finish(
+        self, mixed: Array, hidden: Array, norm: Normalisation | None, residual: Array | None
+    ) -> Array:
+        """`residual` plus the product after attention, whose output is `mixed`."""
+        mixed = mixed.reshape(*hidden.shape[:2], -1)
         if self.gate is not None:
             mixed *= rounded(jax.nn.sigmoid(self.gate(hidden, norm=norm)))
-        return self.output(mixed, residual=residual), None if borrowed else entry, keys
+        return self.output(mixed, residual=residual)
 
     def _prepare(self, groups: Array, borrowed: SharedKeys | None) -> tuple[Array, SharedKeys]:
         """Whole groups, with those norms applied that attention cannot take in."""
