@@ -73,7 +73,7 @@ class EmittedNodes:
         """`output` with the other records of each row's first `count` draws, from `start` on."""
         lists = {"top": output.top_tokens, "kept": output.kept_tokens}
         lengths = {name: ids.shape[-1] for name, ids in lists.items() if ids is not None}
-        blocks = self._lists(lengths) if lengths else {}
+        blocks = self.lists(lengths) if lengths else {}
         if output.entropy is not None:
             entropies = gather(ops.entropies(self.rows, self.cutoff), self.path)
             blocks["entropy"], blocks["tempered_entropy"] = entropies
@@ -83,7 +83,7 @@ class EmittedNodes:
         }
         return replace(output, **buffers)
 
-    def _lists(self, lengths: dict[str, int]) -> dict[str, Array]:
+    def lists(self, lengths: dict[str, int]) -> dict[str, Array]:
         """The alternatives and the kept tokens, which are both prefixes of one ranking."""
         temperature = self.rows.params.temperature
         unfiltered = SamplingParams(jnp.where(temperature == 0, 1, temperature))

@@ -17,6 +17,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, FloatArrayLike, IntLike, PyTree
 from jaxspec.decoding.output import Generation
+from jaxspec.decoding.records import EmittedNodes
 from jaxspec.decoding.slots import explaining_samples
 from jaxspec.ops import Cutoff, LogitRows
 from jaxspec.ops.logits.weights import logprobs_of
@@ -83,7 +84,16 @@ def _rescore(
     replay = Replay(chain, output, stop, vocab_size)
     with explaining_samples("rescore", len(raw), (params, chain, stop)):
         state, params = replay.first_state(), params.broadcast(raw.shape[:1])
-    return logprobs_from(replay, state, 0, raw, Recorded.of(output), params, backend)
+    scores = scores_from(replay, state, 0, raw, Recorded.of(output), params, backend, Details())
+    return TokenLogprobs(**scores)
+
+
+@dataclass(frozen=True)
+class Details:
+    """What `score` is asked for beside the log-probs."""
+
+    entropy: bool = False
+    top_logprobs: int = 0
 
 
 @pytree
@@ -103,7 +113,7 @@ class Recorded:
         return Recorded(tokens)
 
 
-def logprobs_from(
+def scores_from(
     replay: Replay,
     state: PyTree,
     start: Int[Array, ""] | int,
@@ -111,8 +121,9 @@ def logprobs_from(
     recorded: Recorded,
     params: SamplingParams,
     backend: str,
-) -> TokenLogprobs:
-    """Scores the `M` positions from `start` on, given the processors' `state` there.
+    details: Details,
+) -> dict[str, Array]:
+    """The fields of `Scores` at the `M` positions from `start` on, given the processors' `state`.
 
     It gives the operations the same operands as decoding does, so equal logits give equal bits.
     """
@@ -124,20 +135,21 @@ def logprobs_from(
     logits, params = replay.process(state, start, wide, params)
     values = jax.lax.stop_gradient(raw if logits is wide else logits)
 
-    def scored(
+    def with_cutoff(
         values: Array, logits: Array, params: SamplingParams
-    ) -> tuple[dict[str, Array], Cutoff]:
+    ) -> tuple[LogitRows, Cutoff]:
         """Finds the cutoff from `values`, and differentiates through the equal `logits`."""
         cutoff = ops.find_cutoff(LogitRows(values, params, size, backend), details=True)
         rows = LogitRows(logits, params, size, backend)
-        cutoff = ops.differentiable(cutoff, rows)
-        return logprobs_of(rows, tokens, cutoff), cutoff
+        return rows, ops.differentiable(cutoff, rows)
 
     # Padding is made greedy, which is cheapest. Its logits all tie, which is a filter's worst case.
     top_k = jnp.where(tokens < 0, 1, params.top_k)
-    scores, cutoff = scored(values, logits, params.replace(top_k=top_k))
-    if logits is not wide:
-        scores["raw_logprobs"] = scored(raw, wide, SamplingParams())[0]["raw_logprobs"]
+    rows, cutoff = with_cutoff(values, logits, params.replace(top_k=top_k))
+    own = None if logits is wide else with_cutoff(raw, wide, SamplingParams())
+    scores = logprobs_of(rows, tokens, cutoff)
+    if own:
+        scores["raw_logprobs"] = logprobs_of(own[0], tokens, own[1])["raw_logprobs"]
 
     kept_now = cutoff.keeps(values, jnp.arange(size)) & (values > -jnp.inf)
     kept = kept_now if recorded.kept is None else _recorded_sets(values, recorded, backend)
@@ -145,11 +157,15 @@ def logprobs_from(
     greedy = params.temperature == 0
     changed = jnp.any(kept != kept_now, axis=-1) & (tokens >= 0) & ~greedy
     over_kept = _normalised_over(kept, logits, params.temperature, tokens, changed)
-    return TokenLogprobs(
-        logprobs=jnp.where(changed, over_kept, jnp.where(greedy, 0, scores["logprobs"])),
-        tempered_logprobs=jnp.where(greedy, 0, scores["tempered_logprobs"]),
-        raw_logprobs=scores["raw_logprobs"],
-    )
+    scores["logprobs"] = jnp.where(changed, over_kept, jnp.where(greedy, 0, scores["logprobs"]))
+    scores["tempered_logprobs"] = jnp.where(greedy, 0, scores["tempered_logprobs"])
+
+    if details.entropy:
+        scores["entropy"], scores["tempered_entropy"] = ops.entropies(rows, cutoff)
+    if count := details.top_logprobs:
+        every = jnp.broadcast_to(jnp.arange(tokens.shape[1]), tokens.shape)
+        scores |= EmittedNodes(every, rows, cutoff, own).lists({"top": count})
+    return scores
 
 
 def _normalised_over(

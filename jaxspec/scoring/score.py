@@ -1,15 +1,15 @@
 """Scores given continuations with a model, a few positions at a time, so that logits stay small."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jax.sharding import NamedSharding, PartitionSpec
-from jaxtyping import Array, Bool, Float
+from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.checks import concrete, is_traced
+from jaxspec.core.checks import concrete, flag, is_traced, static_int
 from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
@@ -19,15 +19,14 @@ from jaxspec.core.processor import Processor
 from jaxspec.core.prompts import Continuations, as_continuations, is_matrix, is_padded
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop
-from jaxspec.core.types import AnyArray, Backend, Prompts, PyTree
+from jaxspec.core.types import AnyArray, Backend, IntLike, Prompts, PyTree
 from jaxspec.decoding.round import head_logits
 from jaxspec.decoding.slots import explaining_samples
 from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.whole_pass import whole_pass
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.replay import Replay
-from jaxspec.sampling import TokenLogprobs
-from jaxspec.scoring.rescore import Recorded, logprobs_from
+from jaxspec.scoring.rescore import Details, Recorded, scores_from
 
 _LOGITS_AT_ONCE = 20_000_000
 # Fewer on a CPU, which also holds a piece's whole gradient of the head until it adds that.
@@ -38,7 +37,7 @@ _SAVED_STATE_BYTES = 2**26
 @pytree
 @dataclass(frozen=True)
 class Scores:
-    """The log-probs of given tokens; 0 outside `mask`.
+    """The log-probs of given tokens. Outside `mask`, ids are -1, flags false and numbers 0.
 
     Attributes:
         logprobs: Under the processed, tempered and filtered distribution, normalised as in
@@ -46,12 +45,25 @@ class Scores:
         tempered_logprobs: The same without the filters.
         raw_logprobs: The model's own.
         mask: Which positions were scored.
+        entropy: With `entropy=True`, in nats, over the tokens that the filters keep now.
+        tempered_entropy: The same without the filters.
+        top_tokens: With `top_logprobs=N`, the `N` best tokens by processed logit, best first;
+            then -1, if fewer have a logit above `-inf`.
+        top_logprobs: Theirs, as in `logprobs`: `-inf` for a token that a filter drops now.
+        top_raw_logprobs: Theirs, as in `raw_logprobs`.
+        is_greedy: With `top_logprobs`, whether the given token is the first of `top_tokens`.
     """
 
     logprobs: Float[Array, "B T"]
     tempered_logprobs: Float[Array, "B T"]
     raw_logprobs: Float[Array, "B T"]
     mask: Bool[Array, "B T"]
+    entropy: Float[Array, "B T"] | None = field(default=None, metadata={"added": True})
+    tempered_entropy: Float[Array, "B T"] | None = field(default=None, metadata={"added": True})
+    top_tokens: Int[Array, "B T N"] | None = field(default=None, metadata={"added": True})
+    top_logprobs: Float[Array, "B T N"] | None = field(default=None, metadata={"added": True})
+    top_raw_logprobs: Float[Array, "B T N"] | None = field(default=None, metadata={"added": True})
+    is_greedy: Bool[Array, "B T"] | None = field(default=None, metadata={"added": True})
 
 
 def score(
@@ -62,6 +74,8 @@ def score(
     processors: Sequence[Processor] = (),
     stop: Stop | None = None,
     *,
+    entropy: bool = False,
+    top_logprobs: IntLike = 0,
     backend: Backend = "auto",
 ) -> Scores:
     """The log-probs of each continuation after its prompt, differentiable in the model's weights.
@@ -81,10 +95,14 @@ def score(
             two, settings that differ by row need an entry for each row, samples included.
         processors: A list of `Processor`s, which are replayed along each row.
         stop: The EOS ids that the processors see; by default, the model's. It cuts nothing short.
+        entropy: Whether to give each position's entropies too. They are differentiable.
+        top_logprobs: How many of each position's most likely tokens to list.
         backend: As in `generate`.
     """
     decoder = as_decoder(model, None, processors, backend=backend)
     params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
+    top_logprobs = static_int("top_logprobs", top_logprobs, 0, model.vocab_size)
+    details = Details(flag("entropy", entropy), top_logprobs)
     if isinstance(prompts, Sequences):
         if continuations is not None:
             raise TypeError(
@@ -107,7 +125,7 @@ def score(
         rollout, tokens = None, continuations
     given = as_continuations("continuations", tokens, len(started.tokens), model.vocab_size)
     _check_context(started.prompt_lengths, given.counts(), model.context_length)
-    scores = _score(decoder, started, given, rollout, params, stop)
+    scores = _score(decoder, started, given, rollout, params, stop, details)
     matrix = _matrix(tokens)
     length = int(given.counts().max()) if matrix is None else matrix.shape[1]
     return jax.tree.map(lambda leaf: _first_columns(leaf, length), scores)
@@ -142,7 +160,7 @@ def _check_context(prompts: AnyArray, continuations: AnyArray, context_length: i
         )
 
 
-@jit_on_mesh(["started", "given"])
+@jit_on_mesh(["started", "given"], static_argnames="details")
 def _score(
     decoder: Decoder,
     started: Sequences,
@@ -150,6 +168,7 @@ def _score(
     rollout: Sequences | None,
     params: SamplingParams,
     stop: Stop,
+    details: Details,
 ) -> Scores:
     model, counts = decoder.model, jnp.asarray(given.counts())
     ids = jnp.clip(given.tokens, 0, model.vocab_size - 1)
@@ -167,10 +186,19 @@ def _score(
     with backend_scope(decoder.backend):
         history = sequences.history(pad=0)[:, : model.context_length]
         hidden = sequences.align(whole_pass(model, history).hidden)
-        scores = _in_pieces(decoder, hidden, sequences, params, stop)
+        scores = _in_pieces(decoder, hidden, sequences, params, stop, details)
     mask = sequences.mask
-    flagged = jax.tree.map(lambda leaf: jnp.where(ok[:, None] | ~mask, leaf, jnp.nan), scores)
-    return Scores(**vars(flagged), mask=mask)
+
+    def masked(leaf: Array) -> Array:
+        kept, sound = (jnp.expand_dims(x, range(x.ndim, leaf.ndim)) for x in (mask, ok))
+        if jnp.issubdtype(leaf.dtype, jnp.integer):
+            return jnp.where(kept & sound, leaf, -1)
+        return jnp.where(kept, jnp.where(sound, leaf, jnp.nan), 0)
+
+    scores = jax.tree.map(masked, scores)
+    if details.top_logprobs:
+        scores["is_greedy"] = mask & (scores["top_tokens"][..., 0] == tokens)
+    return Scores(**scores, mask=mask)
 
 
 def _in_pieces(
@@ -179,7 +207,8 @@ def _in_pieces(
     sequences: Sequences,
     params: SamplingParams,
     stop: Stop,
-) -> TokenLogprobs:
+    details: Details,
+) -> dict[str, Array]:
     """Runs the head and scores its logits a piece at a time. The backward pass recomputes each."""
     model, (batch_size, length) = decoder.model, sequences.tokens.shape
     most = _LOGITS_AT_ONCE_ON_CPU if jax.default_backend() == "cpu" else _LOGITS_AT_ONCE
@@ -195,17 +224,17 @@ def _in_pieces(
         return padded.reshape(batch_size, count, size, *array.shape[2:]).swapaxes(0, 1)
 
     @jax.checkpoint
-    def score_piece(_: None, piece: tuple[Array, Array, Recorded]) -> tuple[None, TokenLogprobs]:
+    def score_piece(_: None, piece: tuple[Array, Array, Recorded]) -> tuple[None, PyTree]:
         start, hidden, recorded = piece
         # A NaN in the padding would reach the gradient of the head's weights.
         logits = head_logits(model, jnp.where(recorded.tokens[..., None] >= 0, hidden, 0))
-        state = state_at(start)
-        return None, logprobs_from(replay, state, start, logits, recorded, params, decoder.backend)
+        state, backend = state_at(start), decoder.backend
+        return None, scores_from(replay, state, start, logits, recorded, params, backend, details)
 
     recorded = jax.tree.map(lambda leaf: cut(leaf, -1), Recorded.of(sequences))
     pieces = size * jnp.arange(count), cut(hidden, 0), recorded
     _, scores = scan_with_float32_gradients(score_piece, None, pieces)
-    return jax.tree.map(lambda x: x.swapaxes(0, 1).reshape(batch_size, -1)[:, :length], scores)
+    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], scores)
 
 
 def _processor_states(replay: Replay, count: int, size: int) -> Callable[[Array], PyTree]:

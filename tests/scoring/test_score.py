@@ -1,5 +1,6 @@
 """`score`: its values, its gradient and its memory. Across turns, see test_turns.py."""
 
+import operator
 from dataclasses import dataclass, replace
 
 import chex
@@ -58,6 +59,26 @@ def test_each_form_of_continuations_gets_the_references_logprobs():
         got = scores.tempered_logprobs, scores.raw_logprobs
         np.testing.assert_allclose(got, expected, atol=1e-5)
         np.testing.assert_array_equal(scores.mask, padded >= 0)
+
+
+def test_the_entropies_and_the_best_tokens_are_the_references():
+    params = js.SamplingParams(0.5, top_k=2)
+    scores = js.score(MODEL, PROMPTS, CONTINUATIONS, params, entropy=True, top_logprobs=3)
+    scores = jax.device_get(scores)
+    for row, place in zip(*np.nonzero(scores.mask), strict=True):
+        logits = MODEL.logits_after(PROMPTS[row] + CONTINUATIONS[row][:place])
+        at, best = jax.tree.map(operator.itemgetter((row, place)), scores), np.argsort(-logits)[:3]
+        tempered = oracle.probs(logits, 0.5)
+        kept = tempered[best[:2]] / tempered[best[:2]].sum()
+        assert at.top_tokens.tolist() == best.tolist()
+        assert at.is_greedy == (CONTINUATIONS[row][place] == best[0])
+        got = at.entropy, at.tempered_entropy, *at.top_logprobs, *at.top_raw_logprobs
+        entropies = (-(p * np.log(p)).sum() for p in (kept, tempered))
+        wanted = *entropies, *np.log(kept), -np.inf, *np.log(oracle.probs(logits, 1)[best])
+        np.testing.assert_allclose(got, wanted, atol=1e-5)
+    assert 0 < scores.is_greedy.sum() < scores.mask.sum()
+    assert (scores.top_tokens[~scores.mask] == -1).all()
+    assert not scores.top_logprobs[~scores.mask].any()
 
 
 def test_pieces_give_the_values_and_gradient_of_one_pass_over_all_logits(monkeypatch):
@@ -178,11 +199,19 @@ def test_on_the_kernels_equal_logits_give_the_rollouts_bits(dtype):
 
 
 def test_a_function_model_is_differentiable_in_its_weights():
-    model = js.FunctionModel(lambda table, tokens: table[tokens], 5, jnp.zeros((5, 5)))
-    gradient = jax.grad(lambda model: js.score(model, [[1]], [[3]]).raw_logprobs.sum())(model)
-    expected = np.zeros((5, 5))
-    expected[1] = np.eye(5)[3] - 0.2
-    np.testing.assert_allclose(gradient.weights, expected, atol=1e-6)
+    table = jnp.zeros((5, 5)).at[1, 0].set(2)
+    model = js.FunctionModel(lambda table, tokens: table[tokens], 5, table)
+
+    def ours(model):
+        scores = js.score(model, [[1]], [[3]], entropy=True, top_logprobs=1)
+        return (scores.raw_logprobs + 2 * scores.entropy + 3 * scores.top_logprobs[..., 0]).sum()
+
+    def plain(table):
+        logprobs = jax.nn.log_softmax(table[1])
+        return logprobs[3] - 2 * jnp.exp(logprobs) @ logprobs + 3 * logprobs[0]
+
+    got, wanted = jax.jit(jax.grad(ours))(model).weights, jax.jit(jax.grad(plain))(table)
+    np.testing.assert_allclose(got, wanted, atol=1e-6)
 
 
 def test_traced_faults_score_nan_in_their_own_rows():

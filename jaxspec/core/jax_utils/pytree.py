@@ -2,6 +2,7 @@
 
 import dataclasses
 import inspect
+import itertools
 from collections.abc import Iterable
 from typing import TypeVar
 
@@ -22,25 +23,30 @@ def pytree(cls: type[T]) -> type[T]:
     constructor that checks its arguments would refuse.
 
     `jax.export` can serialise the class, and its public methods run under standard promotion.
+    Stored bytes fix a class's structure, so a later field comes last, defaults to None, and has
+    `metadata={"added": True}`. Such fields are left out of the structure while they are None.
     """
     fields = dataclasses.fields(cls)  # pyright: ignore[reportArgumentType]
     static = tuple(field.name for field in fields if field.metadata.get("static"))
     traced = tuple(field.name for field in fields if field.name not in static)
+    required = len(traced) - sum(bool(field.metadata.get("added")) for field in fields)
     paths = tuple(jax.tree_util.GetAttrKey(name) for name in traced)
 
     def flatten(node: T) -> tuple[list[object], tuple[object, ...]]:
         children = [getattr(node, name) for name in traced]
+        while len(children) > required and children[-1] is None:
+            children.pop()
         constants = [getattr(node, name) for name in static]
         return children, tuple(StaticFunction(c) if callable(c) else c for c in constants)
 
     def flatten_with_paths(node: T) -> tuple[list[tuple[object, object]], tuple[object, ...]]:
         children, constants = flatten(node)
-        return list(zip(paths, children, strict=True)), constants
+        return list(zip(paths, children, strict=False)), constants
 
     def unflatten(constants: tuple[object, ...], children: Iterable[object]) -> T:
         plain = [c.function if isinstance(c, StaticFunction) else c for c in constants]
         node = object.__new__(cls)
-        vars(node).update(zip(static + traced, (*plain, *children), strict=True))
+        vars(node).update(itertools.zip_longest(static + traced, (*plain, *children)))
         return node
 
     jax.tree_util.register_pytree_with_keys(cls, flatten_with_paths, unflatten, flatten)
