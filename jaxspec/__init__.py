@@ -142,6 +142,7 @@ if TYPE_CHECKING:
     from jaxspec.models.drafting.block import BlockNetwork
     from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
     from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
+    from jaxspec.models.lora import add_lora
     from jaxspec.models.network.transformer import Transformer
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
     from jaxspec.training.learner import Learner, update_drafter
@@ -160,6 +161,7 @@ _LAZY = {
     "MtpNetwork": "jaxspec.models.drafting.eagle",
     "RecurrentHead": "jaxspec.models.drafting.heads",
     "Transformer": "jaxspec.models.network.transformer",
+    "add_lora": "jaxspec.models.lora",
     "export_model": "jaxspec.checkpoints.export.model",
     "load_drafter": "jaxspec.drafters.loading",
     "load_heads": "jaxspec.checkpoints.head_files",
@@ -280,6 +282,7 @@ __all__ = [
     "Window",
     "WindowSizes",
     "accept_drafts",
+    "add_lora",
     "backend_info",
     "beam_search",
     "best_medusa_tree",

@@ -1,4 +1,4 @@
-"""16-bit models for the kernels."""
+"""16-bit models for the kernels, and adapters for any model."""
 
 import jax
 import jax.numpy as jnp
@@ -6,6 +6,8 @@ import numpy as np
 from flax import nnx
 
 import jaxspec as js
+from jaxspec.models.lora import with_adapters
+from jaxspec.models.network.lora import adapters_of
 
 
 def small_config(vocab_size, width, num_heads, mlp_width, **options):
@@ -23,3 +25,14 @@ def random_model(config, dtype=jnp.bfloat16):
         return jax.device_put((scale * rng.standard_normal(leaf.shape, np.float32)).astype(dtype))
 
     return jax.tree.map(draw, shapes)
+
+
+def random_lora(model, **options):
+    """`model`, with adapters that change its logits, as after training."""
+    shapes = jax.eval_shape(lambda: js.add_lora(jax.random.key(0), model, **options))
+    rng = np.random.default_rng(1)
+
+    def draw(leaf):
+        return 0.5 * leaf.shape[-1] ** -0.5 * rng.standard_normal(leaf.shape, np.float32)
+
+    return with_adapters(model, jax.tree.map(draw, adapters_of(shapes)))

@@ -13,6 +13,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_net import DeltaNet
 from jaxspec.models.network.experts import Experts, NormedExperts
 from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
+from jaxspec.models.network.lora import refuse_flax_lora
 from jaxspec.models.network.modules import MLP, Linear, Norm, random_matrix, rounded
 from jaxspec.models.network.self_attention import Attention, SharedKeys
 from jaxspec.ops.layers.parts import Normalisation, Rotation
@@ -55,6 +56,7 @@ class Layer(nnx.Module):
         layer_input: Array | None,
     ) -> tuple[Array, PyTree, SharedKeys | None]:
         """The new hidden states, what `commit` would store, and the keys for layers to borrow."""
+        refuse_flax_lora(self)
         inputs = _sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm)
         if self.attention is not None:
             mixed, entry, keys = self.attention(*inputs, cache, block, pending, rotations, borrowed)

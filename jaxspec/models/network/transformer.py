@@ -27,6 +27,7 @@ from jaxspec.models.caches.layer_caches import (
 from jaxspec.models.caches.window import WindowSizes
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer import Layer, LayerInputs
+from jaxspec.models.network.lora import projections_of
 from jaxspec.models.network.modules import Norm, random_matrix, rounded
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
@@ -114,6 +115,14 @@ class Transformer(nnx.Module):
         """
         model = jax.tree.map(lambda weight: weight, self)
         model.config = dataclasses.replace(self.config, window=window, sinks=sinks)
+        return model
+
+    def without_lora(self) -> "Transformer":
+        """A model that shares these weights, and has no adapters: the reference policy in RL."""
+        model = jax.tree.map(lambda weight: weight, self)
+        for projection in projections_of(model).values():
+            if projection.lora:
+                del projection.lora
         return model
 
     @standard_promotion

@@ -9,7 +9,7 @@ from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree, VocabAxis
-from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
+from jaxspec.ops.layers.parts import Normalisation, Projection, Stream, activated
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import linear as xla
 
@@ -51,6 +51,26 @@ def normalise(inputs: Array, norm: Normalisation, *, backend: Backend = "auto") 
         needs=product_needs(inputs, inputs.shape[-1]) | {"at least one row": inputs.size > 0},
         cuts=Cuts({}, results="b"),
     )
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
+def activate(products: Array, activation: str, gated: bool) -> Array:
+    """An activation that no product takes in, computed in float32.
+
+    XLA may fuse nothing with it, not even its derivative, so it rounds alike in every program.
+    """
+    barrier = jax.lax.optimization_barrier
+    return barrier(_activated(barrier(products), activation, gated))
+
+
+@activate.defjvp
+def _(activation: str, gated: bool, at: tuple[Array], along: tuple[Array]) -> tuple[Array, Array]:
+    _, tangent = jax.jvp(lambda products: _activated(products, activation, gated), at, along)
+    return activate(*at, activation, gated), tangent
+
+
+def _activated(products: Array, activation: str, gated: bool) -> Array:
+    return activated(products.astype(jnp.float32), activation, gated).astype(products.dtype)
 
 
 def linear_on_share(

@@ -83,8 +83,12 @@ class Projection:
         """In plain XLA."""
         if self.activation is None:
             return products
-        activation = ACTIVATIONS[self.activation]
-        if not self.gated:
-            return activation(products)
-        pairs = products.reshape(*products.shape[:-1], len(self.weight) // 2, 2)
-        return activation(pairs[..., 0]) * pairs[..., 1]
+        return activated(products, self.activation, self.gated)
+
+
+def activated(products: Array, activation: str, gated: bool) -> Array:
+    """The `activation` of `products`. If `gated`, they alternate between gates and values."""
+    if not gated:
+        return ACTIVATIONS[activation](products)
+    pairs = products.reshape(*products.shape[:-1], products.shape[-1] // 2, 2)
+    return ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]

@@ -14,7 +14,7 @@ from jaxspec.ops.backend import insisting
 from jaxspec.testing.model import first_loose_sum
 from pallas_kernels.support import H100, assuming, interpreting, obstacle, target
 from tests.gpus import GPUS, kernels_in
-from tests.models.random_weights import random_model, small_config
+from tests.models.random_weights import random_lora, random_model, small_config
 
 pytestmark = [
     pytest.mark.kernels,
@@ -31,6 +31,7 @@ SHAPES = {
     "GPT-2": small_config(50_257, 960, 15, 3840, **GPT2, **BIASES),
     "Gemma": small_config(8192, 960, 4, 2560, num_kv_heads=1, head_dim=256, window=100, **GEMMA),
 }
+SHAPES["Qwen3 with adapters"] = SHAPES["Qwen3"]
 TINY = small_config(24, 24, 2, 40, num_kv_heads=1, head_dim=16, num_layers=1)
 # Decoding crosses the end of a tile, of a window, and of all eight lanes' first and second tiles.
 LENGTHS, NEW_TOKENS = (1, 50, 90, 500, 1010, 64, 513, 7), 24
@@ -45,6 +46,8 @@ class Rollout:
     def __init__(self, shape):
         rng = np.random.default_rng(1)
         self.model, self.keys = random_model(SHAPES[shape]), js.request_keys(jax.random.key(0), 8)
+        if "adapters" in shape:
+            self.model = random_lora(self.model)
         self.prompts = [rng.integers(40, size=length).tolist() for length in LENGTHS]
         self.output = self.generate()
 
@@ -248,6 +251,19 @@ def test_a_tree_on_a_cache_has_the_bits_of_one_pass():
 
     with interpreting(obstacle(1) is not None), insisting():
         np.testing.assert_array_equal(*both(model))
+
+
+def test_adapters_have_the_same_bits_in_a_rollout_and_in_score():
+    policy = random_lora(random_model(TINY), rank=3)
+    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 2, "logprobs": True}
+    with assuming(H100):
+        assert js.backend_info(model=policy).bit_exact
+        assert first_loose_sum(policy).startswith("Every sum runs on the kernels")
+    with interpreting(obstacle(1) is not None), insisting():
+        output = js.generate(jax.random.key(0), policy, [[1, 2]], **options)
+        np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
+    exact = js.score(jax.tree.map(np.float32, policy), output).logprobs
+    np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
 
 
 def test_a_layer_is_five_launches_and_xla_means_none():
