@@ -38,7 +38,7 @@ from jaxspec.decoding.beam import Beams, beam_search
 from jaxspec.decoding.extend import extend
 from jaxspec.decoding.generate import decode, generate, measure_costs, step
 from jaxspec.decoding.options import Options
-from jaxspec.decoding.output import Generation, Stats
+from jaxspec.decoding.output import Generation, Rollouts, Stats
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.round import Round
 from jaxspec.decoding.slots import replace_rows
@@ -252,6 +252,7 @@ __all__ = [
     "RecyclingDrafter",
     "Request",
     "Role",
+    "Rollouts",
     "Round",
     "Sample",
     "SamplingParams",

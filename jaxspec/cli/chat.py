@@ -20,7 +20,7 @@ from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
 from jaxspec.decoding.start import init
 from jaxspec.decoding.state import DecodingState, as_decoder
-from jaxspec.text.streaming import as_stop_strings
+from jaxspec.text.streaming import TextStream, as_stop_strings
 
 _RESET = "/reset"
 _MIN_CAPACITY = 4096
@@ -91,7 +91,7 @@ class _Chat:
         given = self._encode(line)
         history = self._history + given
         state = self._begin_turn(history, given)
-        reader = RowReader(0, self._tokenizer, self._stop_strings, history)
+        reader = RowReader(0, TextStream(self._tokenizer, self._stop_strings, history))
         reader.skip(Snapshot.of(state.output))
         decoder, state = with_costs(self._decoder, state, run_in_place)  # Once for all rounds.
         while True:

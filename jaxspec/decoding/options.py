@@ -13,7 +13,9 @@ from jaxspec.decoding.state import Decoder
 # Keywords that other libraries' `generate` takes, and where they go here.
 _ELSEWHERE = {
     **{field.name: f"pass SamplingParams({field.name}=...)" for field in fields(SamplingParams)},
-    **dict.fromkeys(("tokenizer", "stop_strings"), "stream and generate_many take it"),
+    **dict.fromkeys(
+        ("tokenizer", "stop_strings", "include_stop_string"), "stream and generate_many take it"
+    ),
     "num_beams": "call beam_search",
 }
 

@@ -1,6 +1,5 @@
 """Follows a running batch from the host, where text is decoded and stop strings are found."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, fields
 from typing import NamedTuple
 
@@ -9,10 +8,9 @@ import numpy as np
 
 from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.sequences import FinishReason
-from jaxspec.core.types import AnyArray, TokenIds
-from jaxspec.decoding.output import Generation, Stats
+from jaxspec.core.types import AnyArray
+from jaxspec.decoding.output import Generation, Stats, padding_of
 from jaxspec.text.streaming import TextStream
-from jaxspec.text.tokenizer import TextDecoder
 
 _NOT_CUT = "prompts", "turn_limits", "key_data"
 """The fields of a `Generation` with several axes that a stop string leaves as they are."""
@@ -65,11 +63,8 @@ class RowReader:
     A stop string is exact only if `read` is called after every round.
     """
 
-    def __init__(
-        self, row: int, tokenizer: TextDecoder | None, stop_strings: Sequence[str], prompt: TokenIds
-    ) -> None:
-        self.row, self._length = row, 0
-        self._text = None if tokenizer is None else TextStream(tokenizer, stop_strings, prompt)
+    def __init__(self, row: int, text: TextStream | None) -> None:
+        self.row, self._length, self._text = row, 0, text
         self._counts: _Counts = (0, 0)
 
     def skip(self, snapshot: Snapshot) -> None:
@@ -127,7 +122,7 @@ def _cut_at_stop_string(
     for field in fields(output):
         buffer = getattr(output, field.name)
         if field.name not in _NOT_CUT and getattr(buffer, "ndim", 0) >= 2:
-            buffer[0, length:] = -1 if field.name.endswith("tokens") else 0
+            buffer[0, length:] = padding_of(field.name)
     np.asarray(output.lengths)[0] = length
     np.asarray(output.finish_reason)[0] = FinishReason.STOP_WORD
     stats = output.stats

@@ -9,6 +9,7 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
+from jaxspec.core.checks import flag
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.model import Model
@@ -26,7 +27,7 @@ from jaxspec.decoding.start import first_state, prefilled
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.weights import WeightWatch
 from jaxspec.ops.backend import on_cpu
-from jaxspec.text.streaming import as_stop_strings
+from jaxspec.text.streaming import TextStream, as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
 
 
@@ -44,6 +45,7 @@ def stream(
     backend: Backend = "auto",
     tokenizer: TextDecoder | None = None,
     stop_strings: str | Sequence[str] = (),
+    include_stop_string: bool = True,
     **options: Unpack[Options],
 ) -> Iterator[Chunk]:
     """`generate`, yielding a `Chunk` for each running row after each round.
@@ -56,16 +58,21 @@ def stream(
         tokenizer: If given, chunks have text, which never splits a character.
         stop_strings: A row ends with the token that completes the first of these in its decoded
             text, and its text ends with that string.
+        include_stop_string: If false, the text ends before that string. The tokens keep it.
     """
     decoder = as_decoder(model, drafter, processors, verifier, backend).held()
     settings = parse_options("stream", options, decoder)
     stop_strings = as_stop_strings(stop_strings, tokenizer)
+    include = flag("include_stop_string", include_stop_string)
     state = first_state(key, decoder, prompts, params, max_new_tokens, stop, settings)
     ids, lengths = np.array(state.output.prompts), np.array(state.output.prompt_lengths)
-    readers = {
-        row: RowReader(row, tokenizer, stop_strings, ids[row, :length])
-        for row, length in enumerate(lengths)
-    }
+
+    def text_after(prompt: np.ndarray) -> TextStream | None:
+        if tokenizer is None:
+            return None
+        return TextStream(tokenizer, stop_strings, prompt, include_stop_string=include)
+
+    readers = {row: RowReader(row, text_after(ids[row, :n])) for row, n in enumerate(lengths)}
     return _chunks(decoder, state, readers, settings, WeightWatch(decoder.model))
 
 

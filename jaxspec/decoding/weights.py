@@ -41,22 +41,27 @@ class WeightWatch:
 
     An optimizer puts new arrays in a model's variables. But so does any call of `nnx.jit`, and a
     NumPy array or a `Ref` changes without being replaced. Checksums tell those cases apart.
+
+    Attributes:
+        version: It grows by one whenever `has_changed` finds a change.
     """
 
-    def __init__(self, model: Model) -> None:
-        self._model = model
+    def __init__(self, model: Model, version: int = 0) -> None:
+        self._model, self.version = model, version
         self._seen = [_Seen.of(leaf, checksum=False) for leaf in jax.tree.leaves(model)]
 
     def has_changed(self) -> bool:
         """Whether any weight may have another value than at the last call."""
-        before = self._seen
-        self._seen = [
+        now = [
             seen if seen.value() is leaf else _Seen.of(leaf, checksum=True)
-            for seen, leaf in zip(before, jax.tree.leaves(self._model), strict=True)
+            for seen, leaf in zip(self._seen, jax.tree.leaves(self._model), strict=True)
         ]
-        pairs = zip(before, self._seen, strict=True)
+        pairs = zip(self._seen, now, strict=True)
         checksums = [(old.checksum, new.checksum) for old, new in pairs if old is not new]
-        return any(old != new for old, new in jax.device_get(checksums))
+        has_changed = any(old != new for old, new in jax.device_get(checksums))
+        self.version += has_changed  # First, so that Ctrl-C cannot hide a change.
+        self._seen = now
+        return has_changed
 
 
 @jit_on_mesh()

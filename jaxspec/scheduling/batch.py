@@ -12,20 +12,23 @@ import numpy as np
 from jaxspec.core.jax_utils.rows import map_nodes, take_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
+from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import compile_in_parallel, run_in_place
 from jaxspec.decoding.options import Settings
-from jaxspec.decoding.output import Generation
+from jaxspec.decoding.output import Generation, resized
 from jaxspec.decoding.reading import Snapshot, fetch_row
 from jaxspec.decoding.slots import put_in_place, repeat_rows, with_room
 from jaxspec.decoding.start import blank_state
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
 from jaxspec.ops.backend import backend_scope
+from jaxspec.processors.replay import Replay, state_after_all
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.jobs import (
     ROWS_AT_ONCE,
+    Completion,
     Histories,
     Job,
     Layout,
@@ -54,7 +57,7 @@ class Batch:
     def __init__(self, size: int, layout: Layout, settings: Settings, caches: SlotCaches) -> None:
         self.size, self.layout, self._settings, self._caches = size, layout, settings, caches
         self.jobs: dict[int, Job] = {}
-        self.is_busy = False
+        self.is_busy, self._version = False, 0
         self._state: DecodingState | None = None
 
     def free_slots(self) -> list[int]:
@@ -67,21 +70,25 @@ class Batch:
             self._caches.fill(decoder.model, self.layout, jobs)
         self._write_rows(slots)
 
-    def launch(self, decoder: Decoder, rounds: int, stride: int) -> None:
-        """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them."""
+    def launch(self, decoder: Decoder, version: int, rounds: int, stride: int) -> None:
+        """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them.
+
+        Args:
+            version: That of the decoder's weights.
+        """
         self._run(decoder, rounds, stride, self._caches.rows_for(len(self.jobs)))
-        self.is_busy = True
+        self.is_busy, self._version = True, version
 
     def collect(self) -> list[int]:
         """Waits for the device, and returns the slots of the jobs that have ended, oldest first."""
         if not self.is_busy:
             return []
-        output, slots = self._output, list(self.jobs)
+        output, slots, version = self._output, list(self.jobs), self._version
         snapshot = Snapshot.of(output)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
         if np.count_nonzero(snapshot.finish_reason[slots]) * _BYTES_PER_FETCH > size:
             output = jax.tree.map(np.array, jax.device_get(output))
-        ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output)]
+        ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output, version)]
         self.is_busy = False
         return sorted(ended, key=lambda slot: self.jobs[slot].id)
 
@@ -108,7 +115,8 @@ class Batch:
                 return call()
 
         def join(count: int, output: Generation | None = None) -> Job:
-            self.jobs = {i: Job((0, i), request, Prefill(), None) for i in range(count)}
+            blank = Completion(0, 0, FinishReason.RUNNING)
+            self.jobs = {i: Job(blank, request, Prefill(), None) for i in range(count)}
             for job in self.jobs.values():
                 job.prefill.row, job.output = row, output
             self._write_rows(range(count))
@@ -180,16 +188,17 @@ class Batch:
 
     def _rows_of(self, jobs: Sequence[Job], count: int) -> DecodingState:
         """A state of `count` rows, of which the first are those of `jobs`."""
-        first = jobs[0]
+        first, layout = jobs[0], self.layout
         own = (
-            (job.request.key[None], np.array([job.sample]), job.request.params, job.request.stop)
+            (job.request.key[None], np.array([job.key_split]), job.request.params, job.request.stop)
             for job in [*jobs, *[first] * (count - len(jobs))]
         )
         joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *own)
-        chain = batch_chain(self.layout.kinds, first.request.kind)
-        rows = _started(self.layout.histories(jobs, count), joined, chain, self._settings)
+        chain = batch_chain(layout.kinds, first.request.kind)
+        rows = _started(layout.histories(jobs, count), joined, chain, self._settings)
         if first.output is not None:
-            rows = _resumed(rows, first.output, chain)
+            saved = resized(first.output, layout.prompt_capacity, layout.capacity)
+            rows = _resumed(rows, saved, chain, self._settings.vocab_size)
         assert first.prefill.row is not None
         cache, drafter_state = first.prefill.row
         return replace(rows, cache=cache, drafter_state=drafter_state)
@@ -214,23 +223,25 @@ def _started(
     chain: ProcessorChain,
     settings: Settings,
 ) -> DecodingState:
-    """Rows before their first token. `own` is each one's key, sample, parameters and stop rules."""
+    """Rows before their first token. `own` is each one's key, `key_split`, `params` and `stop`."""
 
     def one_row(histories: Histories, own: PyTree) -> DecodingState:
-        keys, samples, params, stop = own
-        keys, sequences = job_keys(keys, samples, settings), histories.started(settings.logprobs)
-        return blank_state(keys, sequences, params, stop, chain, settings)
+        keys, splits, params, stop = own
+        keys, sequences = job_keys(keys, splits), histories.started(settings.logprobs)
+        state = blank_state(keys, sequences, params, stop, ProcessorChain(), settings)
+        # As at the start of any turn, so that the states of all rows have one shape.
+        replay = Replay(chain, sequences, state.stop, settings.vocab_size, state.keys)
+        return replace(state, processor_states=replay.first_state())
 
     # Each as a batch of one, which is what the processors' settings were checked for.
     rows = map_nodes(one_row, *jax.tree.map(lambda leaf: leaf[None], (histories, own)))
     return jax.tree.map(lambda leaf: leaf[0], rows)
 
 
-@jit_with_state
-def _resumed(state: DecodingState, saved: Generation, chain: ProcessorChain) -> DecodingState:
-    """A row that has just started, taken to the end of `saved`, whose buffers may be shorter."""
-    output = jax.tree.map(
-        lambda blank, old: blank.at[tuple(map(slice, old.shape))].set(old), state.output, saved
-    )
-    states = chain.advance_through(state.processor_states, output.tokens)
-    return replace(state, output=output, processor_states=states)
+@partial(jit_with_state, static_argnames="vocab_size")
+def _resumed(
+    state: DecodingState, saved: Generation, chain: ProcessorChain, vocab_size: int
+) -> DecodingState:
+    """A row that has just started, taken to the end of `saved`."""
+    states = state_after_all(chain, saved, state.stop, vocab_size, state.keys)
+    return replace(state, output=saved, processor_states=states)

@@ -52,6 +52,7 @@ class Dispatcher:
         self.finished: OrderedDict[JobId, Job | Completion] = OrderedDict()
         self._capacities = 0, 0  # For prompts and for new tokens in the next layout.
         self._newest_started = -1  # The highest index of a request that has had a slot.
+        self._most_samples = 0  # No job's number as a sample has reached this.
         self._rounds = self._stride = _stride(batch_size)
         self._weights = WeightWatch(decoder.model)
         self._is_consistent = True
@@ -64,6 +65,7 @@ class Dispatcher:
                 max(prompt_capacity, settings.prompt_capacity or bucket(len(request.prompt))),
                 max(capacity, settings.capacity or bucket(request.max_new_tokens)),
             )
+            self._most_samples = max(self._most_samples, request.samples.stop)
             for job in jobs:
                 self.unfinished[job.id] = self.waiting[job.id] = job
             self.num_requests += 1
@@ -71,12 +73,19 @@ class Dispatcher:
     def add_refused(self, completions: Sequence[Completion]) -> None:
         """Counts the next request, which is not run and has these `completions`."""
         with self._changing():
+            self._most_samples = max([self._most_samples, *(x.sample + 1 for x in completions)])
             self.finished.update(((each.index, each.sample), each) for each in completions)
             self.num_requests += 1
 
+    def ids_of(self, index: int) -> list[JobId]:
+        """The jobs of a request that are yet to be handed out."""
+        self.recover()
+        ids = ((index, sample) for sample in range(self._most_samples))
+        return [each for each in ids if each in self.unfinished or each in self.finished]
+
     def cancel(self, index: int) -> bool:
         """Forgets the jobs of a request, and tells whether there were any."""
-        ids = [(index, sample) for sample in range(self._settings.num_samples)]
+        ids = self.ids_of(index)
         with self._changing():
             if any(each in self.unfinished and each not in self.waiting for each in ids):
                 self._collect()
@@ -86,6 +95,12 @@ class Dispatcher:
             removed = [table.pop(each) for each in ids for table in tables if each in table]
         return bool(removed)
 
+    def version(self) -> int:
+        """The number of the weights that the next round will run."""
+        with self._changing():
+            self._follow_weights()
+        return self._weights.version
+
     def set_model(self, model: Model) -> None:
         """Goes on with other weights."""
         with self._changing():
@@ -93,7 +108,18 @@ class Dispatcher:
             # The old rows lie on the old model's device, which may not be the new one's.
             self.batch = Batch(self.batch.size, self.batch.layout, self._settings, self.caches)
             decoder = replace(self.decoder, model=model).held()
-            self.decoder, self._weights = decoder, WeightWatch(decoder.model)
+            self._weights = WeightWatch(decoder.model, self._weights.version + 1)
+            self.decoder = decoder
+
+    def finish_begun(self) -> bool:
+        """Runs the jobs that have begun to their ends. False if their weights are gone."""
+        with self._changing():
+            has_weights = not self._follow_weights()
+            self._requeue(self._vacate_not_begun())
+            self._collect()
+            while has_weights and (self.batch.jobs or self._next_has_begun):
+                self._run_paced(only_begun=True)
+        return has_weights or not self._next_has_begun
 
     def compile(self, request: CheckedRequest, capacities: tuple[int, int]) -> None:
         """Compiles what requests like this one need, in a batch apart from the running one."""
@@ -110,12 +136,7 @@ class Dispatcher:
             self._follow_weights()
             self._collect()
             while self.unfinished and not self.finished:
-                start = time.perf_counter()
-                rounds = self._launch(self._rounds)
-                self._collect()
-                ran_them_all = rounds == self._rounds and not self.finished
-                paced = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
-                self._rounds = max(paced, self._stride)
+                self._run_paced()
             if self.unfinished:
                 self._launch(1)
 
@@ -144,7 +165,8 @@ class Dispatcher:
         self.waiting = OrderedDict(self.unfinished)
         self.batch = Batch(self.batch.size, self.batch.layout, self._settings, self.caches)
         self.caches.clear()
-        self._weights = WeightWatch(self.decoder.model)
+        self._weights.has_changed()
+        self._weights = WeightWatch(self.decoder.model, self._weights.version)
         self._is_consistent = True
 
     @contextlib.contextmanager
@@ -155,24 +177,43 @@ class Dispatcher:
         yield
         self._is_consistent = True
 
-    def _follow_weights(self) -> None:
-        if self._weights.has_changed():
+    @property
+    def _next_has_begun(self) -> bool:
+        """Whether any waiting job has begun. Those that have are the oldest."""
+        return bool(self.waiting) and next(iter(self.waiting.values())).has_begun
+
+    def _follow_weights(self) -> bool:
+        """Drops the caches if the weights were updated in place, and tells whether they were."""
+        if has_changed := self._weights.has_changed():
             self._drop_caches()
+        return has_changed
 
     def _drop_caches(self) -> None:
         """Preempts every job, and forgets all that the weights so far have computed."""
-        # A job that got its slot only for the round in flight has not begun, as the caller sees
-        # it. So that round is discarded, and all of the job's tokens come from the new weights.
-        slots = [slot for slot, job in self.batch.jobs.items() if not len(job.drawn)]
-        not_begun = [*map(self.batch.vacate, slots)]
+        not_begun = self._vacate_not_begun()
         self._collect()
         self._requeue([*not_begun, *map(self._preempt, list(self.batch.jobs))])
         self._forget_prefills()
         self.caches.clear()
 
-    def _launch(self, rounds: int) -> int:
+    def _vacate_not_begun(self) -> list[Job]:
+        # A job that got its slot only for the round in flight has not begun, as the caller sees
+        # it. So that round is discarded, and all of the job's tokens come from the new weights.
+        slots = [slot for slot, job in self.batch.jobs.items() if not job.has_begun]
+        return [*map(self.batch.vacate, slots)]
+
+    def _run_paced(self, only_begun: bool = False) -> None:
+        """Runs one call of the device, and sets the length of the next."""
+        start, num_finished = time.perf_counter(), len(self.finished)
+        rounds = self._launch(self._rounds, only_begun)
+        self._collect()
+        ran_them_all = rounds == self._rounds and len(self.finished) == num_finished
+        paced = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
+        self._rounds = max(paced, self._stride)
+
+    def _launch(self, rounds: int, only_begun: bool = False) -> int:
         """Fills the free slots and starts up to `rounds` rounds. Returns how many."""
-        self._admit()
+        self._admit(only_begun)
         jobs = self.batch.jobs
         if any(job.request.stop_strings for job in jobs.values()):
             rounds = 1
@@ -182,7 +223,7 @@ class Dispatcher:
                 rounds //= 2
             else:
                 self._requeue([self._preempt(max(jobs, key=lambda slot: jobs[slot].id))])
-        self.batch.launch(self.decoder, rounds, self._stride)
+        self.batch.launch(self.decoder, self._weights.version, rounds, self._stride)
         return rounds
 
     def _collect(self) -> None:
@@ -191,14 +232,15 @@ class Dispatcher:
             self.finished[job.id] = job
             del self.unfinished[job.id]
 
-    def _admit(self) -> None:
+    def _admit(self, only_begun: bool) -> None:
         free = self.batch.size - len(self.batch.jobs)
         if not all(map(self.batch.layout.fits, itertools.islice(self.waiting.values(), free))):
             self._lay_out_anew()
         batch, model, taken = self.batch, self.decoder.model, []
         for slot in batch.free_slots()[: len(self.waiting)]:
             job = next(iter(self.waiting.values()))
-            if not (batch.layout.fits(job) and self.caches.reserve(model, batch.layout, job)):
+            may_join = batch.layout.fits(job) and (job.has_begun or not only_begun)
+            if not (may_join and self.caches.reserve(model, batch.layout, job)):
                 break
             batch.jobs[slot] = self.waiting.pop(job.id)
             self._newest_started = max(self._newest_started, job.index)

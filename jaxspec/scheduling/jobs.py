@@ -8,14 +8,14 @@ import jax
 import jax.numpy as jnp
 import numpy as np
 
-from jaxspec.core.keys import Role, draw_keys
+from jaxspec.core.keys import Role, draw_keys, key_words
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import AnyArray, KeyLike, PyTree
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation, with_keys
 from jaxspec.decoding.reading import RowReader, Snapshot, decode_text
 from jaxspec.scheduling.kinds import Kind
-from jaxspec.scheduling.requests import CheckedRequest
+from jaxspec.scheduling.requests import CheckedRequest, Earlier, Heritage, records_of
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -33,12 +33,16 @@ class Completion:
 
     Attributes:
         index: The request's place in `prompts`, or what `Scheduler.add` returned for it.
-        sample: Which of its `num_samples` this is.
+        sample: Which of its `num_samples` this is. A later turn keeps the number.
         finish_reason: Why it ended.
-        tokens: The new tokens, without an EOS.
+        tokens: The new tokens of this turn, without an EOS.
         text: Their text; None without a tokenizer.
-        output: Its log-probs, statistics and the rest, as a batch of one.
+        output: All its turns, with their mask, log-probs and statistics, as a batch of one.
         error: Why the request was not run, if it was not; `output` is then None.
+        first_index: The `index` of its first turn.
+        turn: How many turns came before this one.
+        versions: For each token of `output`, the `Scheduler.version` of the weights that drew it;
+            -1 for a given token.
     """
 
     index: int
@@ -48,6 +52,21 @@ class Completion:
     text: str | None = None
     output: Generation | None = field(default=None, repr=False)
     error: str | None = None
+    first_index: int = 0
+    turn: int = 0
+    versions: list[int] = field(default_factory=list, repr=False)
+    _heritage: PyTree = field(default=None, repr=False, compare=False)  # A `Heritage`.
+
+
+def as_earlier(after: Completion) -> Earlier:
+    """The argument `after`, checked."""
+    is_valid = after.finish_reason != FinishReason.INVALID
+    if not is_valid or after.output is None or after._heritage is None:
+        raise ValueError(
+            "after must be a completion that ran to a valid end; "
+            f"got one whose finish_reason is {after.finish_reason.name}"
+        )
+    return Earlier(after.sample, after.output, after.versions, after._heritage)
 
 
 @dataclass(eq=False)
@@ -61,28 +80,42 @@ class Job:
     """One sample of a request, with all that it needs to go on in any slot, on the host.
 
     Attributes:
-        drawn: Its tokens so far, a final EOS included.
-        output: Its row of the output, from when it last left a slot.
+        drawn: Its tokens after the prompt, a final EOS and those of earlier turns included.
+        output: Its row of the output, from when it last left a slot or its turn began.
     """
 
     def __init__(
         self,
-        job_id: JobId,
+        blank: Completion,
         request: CheckedRequest,
         prefill: Prefill,
         tokenizer: TextDecoder | None,
     ) -> None:
-        self.index, self.sample = self.id = job_id
+        """`blank` is its completion so far, which says whose it is."""
+        self.index, self.sample = self.id = blank.index, blank.sample
         self.request, self.prefill, self._tokenizer = request, prefill, tokenizer
+        self._blank, self._start = blank, len(request.past.tokens) if request.past else 0
         self.restart()
 
     def restart(self) -> None:
-        """Forgets what it has drawn, and its prefill."""
-        self.prefill.row = None
-        self.drawn = np.zeros(0, np.int32)
-        self.output: Generation | None = None
+        """Forgets what it has drawn in this turn, and its prefill."""
+        past, self.prefill.row = self.request.past, None
+        self.drawn = past.tokens if past else np.zeros(0, np.int32)
+        self.output: Generation | None = past.output if past else None
+        self._versions = list(past.versions) if past else []
         self._reader: RowReader | None = None
-        self._pieces: list[str] = []
+        self._decoding: tuple[TextStream, int] | None = None
+        self._text = ""
+
+    @property
+    def has_begun(self) -> bool:
+        """Whether it has drawn a token in this turn."""
+        return len(self.drawn) > self._start
+
+    @property
+    def key_split(self) -> int:
+        """The number by which its key is derived from its request's; -1 if it is the same."""
+        return self.sample if self.request.splits_key else -1
 
     @property
     def cache_length(self) -> int:
@@ -93,43 +126,76 @@ class Job:
         """The tokens that `cache_length` counts."""
         return np.concatenate([self.request.prompt, self.drawn])[:-1]
 
-    def read(self, slot: int, snapshot: Snapshot, output: Generation) -> bool:
-        """Reads the job's new tokens from `slot`, and tells whether it has finished."""
+    def read(self, slot: int, snapshot: Snapshot, output: Generation, version: int) -> bool:
+        """Reads from `slot` what the weights of `version` drew, and tells whether it has ended."""
         reason, strings = int(snapshot.finish_reason[slot]), self.request.stop_strings
         count = int(snapshot.lengths[slot]) + (reason == FinishReason.EOS)
+        self._versions += [version] * (count - len(self.drawn))
         self.drawn = snapshot.tokens[slot, :count].copy()
         if not (reason or strings):
             return False
-        # Without stop strings, the text can wait until the device has work again.
-        tokenizer = self._tokenizer if strings else None
-        self._reader = self._reader or RowReader(slot, tokenizer, strings, self.request.prompt)
+        if self._reader is None:
+            # Without stop strings, the text can wait until the device has work again.
+            self._reader = RowReader(0, self._new_stream() if strings else None)
+            if self.request.past:
+                self._reader.skip(Snapshot.of(self.request.past.output))
         self._reader.row = slot
         chunk = self._reader.read(snapshot, output)
-        self._pieces.append(chunk.text or "")
+        self._text += chunk.text or ""
         self.output = chunk.output
         return chunk.output is not None
+
+    def so_far(self) -> Completion:
+        """What it has drawn, while `read` has not said that it has ended."""
+        tokens = self.drawn[self._start :].tolist()
+        text = self._text_of(tokens, is_last=False)
+        return replace(self._blank, tokens=tokens, text=text, versions=list(self._versions))
 
     def completion(self, settings: Settings) -> Completion:
         """The result, once `read` has said that there is one."""
         assert self.output is not None
-        tokens, text = self.output.to_lists()[0], None
-        if self.request.stop_strings:
-            text = "".join(self._pieces)
-        elif self._tokenizer is not None:
-            stream = TextStream(self._tokenizer, (), self.request.prompt)
-            text, _ = decode_text(stream, tokens, is_last=True)
-        output, reason = self.output, FinishReason(self.output.finish_reason[0])
-        if self.request.kind.chain.takes_keys:
-            keys = job_keys(self.request.key[None], np.array([self.sample]), settings)
+        output, request = self.output, self.request
+        tokens = output.to_lists()[0][self._start :]
+        if request.kind.chain.takes_keys:
+            keys = job_keys(request.key[None], np.array([self.key_split]))
             output = jax.tree.map(np.array, with_keys(output, keys))
-        return Completion(self.index, self.sample, reason, tokens, text, output)
+        return replace(
+            self._blank,
+            finish_reason=FinishReason(output.finish_reason[0]),
+            tokens=tokens,
+            text=self._text_of(tokens, is_last=True),
+            output=output,
+            versions=self._versions[: output.num_drawn[0]],
+            _heritage=Heritage(request.own, request.key, request.splits_key, records_of(settings)),
+        )
+
+    def _text_of(self, tokens: list[int], is_last: bool) -> str | None:
+        """The text of this turn's `tokens`. It decodes only those that it has not seen."""
+        if self._tokenizer is None:
+            return None
+        if self.request.stop_strings:
+            return self._text
+        # Taken out meanwhile, so that after Ctrl-C it starts again.
+        decoding, self._decoding = self._decoding, None
+        stream, count = decoding or (self._new_stream(), 0)
+        self._text = (self._text if count else "") + decode_text(stream, tokens[count:], is_last)[0]
+        self._decoding = None if is_last else (stream, len(tokens))
+        return self._text
+
+    def _new_stream(self) -> TextStream:
+        assert self._tokenizer is not None
+        request = self.request
+        before = np.concatenate([request.prompt, self.drawn[: self._start]])
+        include = request.include_stop_string
+        return TextStream(
+            self._tokenizer, request.stop_strings, before, include_stop_string=include
+        )
 
 
-def job_keys(request_keys: KeyLike, samples: AnyArray, settings: Settings) -> KeyLike:
-    """The keys that `generate` would give these samples of these requests."""
-    if settings.num_samples == 1:
-        return request_keys
-    return draw_keys(request_keys, samples, Role.SAMPLE)
+def job_keys(request_keys: KeyLike, splits: AnyArray) -> KeyLike:
+    """The keys that `generate` would give the jobs that have these `key_split`s."""
+    derived = key_words(draw_keys(request_keys, jnp.maximum(splits, 0), Role.SAMPLE))
+    return jnp.where(splits[:, None] < 0, request_keys, derived)
 
 
 class Histories(NamedTuple):

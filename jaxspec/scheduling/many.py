@@ -5,6 +5,8 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal, Unpack
 
+import numpy as np
+
 from jaxspec.core.checks import flag, static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.keys import check_key_shape, key_words
@@ -39,6 +41,7 @@ def generate_many(
     backend: Backend = "auto",
     tokenizer: TextDecoder | None = None,
     stop_strings: str | Sequence[str] = (),
+    include_stop_string: bool = True,
     on_invalid: Literal["raise", "flag"] = "raise",
     skip: Container[tuple[int, int]] = (),
     progress: bool | None = None,
@@ -85,7 +88,9 @@ def generate_many(
     by_row = settings_by_row(shared, model, count)
     if not lazy:
         check_key_shape(key_words(key), (count,))
-        batch_size = min(batch_size, max(count * num_samples, 1))
+        own = (getattr(each, "num_samples", None) for each in requests)
+        total = sum(int(n) if isinstance(n, int | np.integer) else num_samples for n in own)
+        batch_size = min(batch_size, max(total, 1))
     scheduler = Scheduler(
         key,
         model,
@@ -97,6 +102,7 @@ def generate_many(
         backend=backend,
         tokenizer=tokenizer,
         stop_strings=stop_strings,
+        include_stop_string=include_stop_string,
         on_invalid=on_invalid,
         skip=skip,
         paged=paged,

@@ -9,18 +9,19 @@ from typing import NamedTuple
 import jax
 import numpy as np
 
-from jaxspec.core.checks import setting, static_int
+from jaxspec.core.checks import flag, setting, static_int
 from jaxspec.core.drafter import Drafter
-from jaxspec.core.keys import check_key_shape, key_words, words_by_index
-from jaxspec.core.limits import MAX_TOKENS
+from jaxspec.core.keys import Role, check_key_shape, draw_keys, key_words, words_by_index
+from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import Processor, as_processors
-from jaxspec.core.prompts import as_prompts, check_prompt_ids, is_padded
-from jaxspec.core.sequences import Sequences, check_context, output_capacity
+from jaxspec.core.prompts import as_continuations, as_prompts, check_prompt_ids, is_padded
+from jaxspec.core.sequences import FinishReason, Sequences, check_context, output_capacity
 from jaxspec.core.stop import Stop, as_stop
-from jaxspec.core.types import KeyLike, PerRowInt, Prompts, PyTree, TokenIds
+from jaxspec.core.types import IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.decoding.options import Settings
+from jaxspec.decoding.output import Generation, resized, without_keys
 from jaxspec.decoding.state import Decoder
 from jaxspec.scheduling.kinds import Kind, row_settings
 from jaxspec.text.streaming import as_stop_strings
@@ -41,6 +42,8 @@ class Request:
         max_new_tokens: An integer.
         stop: A `Stop`.
         stop_strings: A string or a list of them.
+        include_stop_string: Whether the text ends with the stop string, or before it.
+        num_samples: An integer.
         processors: A list of `Processor`s, of any kinds.
         key: One key, in place of that derived from the request's index.
         drafter: The call's, with other values of the settings that may differ by row, such as a
@@ -53,15 +56,38 @@ class Request:
     max_new_tokens: PerRowInt | None = None
     stop: Stop | None = None
     stop_strings: str | Sequence[str] | None = None
+    include_stop_string: bool | None = None
+    num_samples: IntLike | None = None
     processors: Sequence[Processor] | None = None
     key: KeyLike | None = None
     drafter: Drafter | None = None
+
+
+class Past(NamedTuple):
+    """A row up to the first draw of its latest turn.
+
+    Attributes:
+        output: The row, in NumPy arrays.
+        tokens: Those after its prompt, drawn and given.
+        versions: The weights that drew each of those; -1 for a given one.
+    """
+
+    output: Generation
+    tokens: np.ndarray
+    versions: list[int]
 
 
 class CheckedRequest(NamedTuple):
     """A `Request` that can run, with every field filled in.
 
     The leaves of `params` and `stop` are NumPy arrays with one row, ready to be joined to others.
+
+    Attributes:
+        max_new_tokens: The limit on the tokens after `prompt`, those of `past` included.
+        samples: The numbers of its samples.
+        splits_key: Whether each sample's key is derived from `key` by its number.
+        own: The settings that the request gave itself, which its next turn keeps.
+        past: What it goes on from, if it is a later turn.
     """
 
     prompt: np.ndarray
@@ -69,9 +95,38 @@ class CheckedRequest(NamedTuple):
     max_new_tokens: int
     stop: Stop
     stop_strings: tuple[str, ...]
+    include_stop_string: bool
     kind: Kind
+    samples: range
     key: np.ndarray
+    splits_key: bool
     drafter: Drafter | None
+    own: Request
+    past: Past | None
+
+
+class Heritage(NamedTuple):
+    """What a completion hands to its next turn: fields of its request, and its scheduler's."""
+
+    own: Request
+    key: np.ndarray
+    splits_key: bool
+    records: dict[str, int]
+
+
+class Earlier(NamedTuple):
+    """The fields of a completion that its next turn needs."""
+
+    sample: int
+    output: Generation
+    versions: Sequence[int]
+    heritage: Heritage
+
+
+def records_of(settings: Settings) -> dict[str, int]:
+    """The settings that all turns of a rollout must share."""
+    names = "logprobs", "top_logprobs", "entropy", "kept_tokens", "max_depth", "vocab_size"
+    return {name: getattr(settings, name) for name in names}
 
 
 class RequestChecker:
@@ -90,6 +145,7 @@ class RequestChecker:
         self._context_length = model.context_length  # A model works it out layer by layer.
         self._row_settings: list[bool] | None = None
         strings = as_stop_strings(shared.stop_strings, tokenizer)
+        flag("include_stop_string", shared.include_stop_string)
         self._shared = replace(shared, **settings_by_row(shared, model, 1), stop_strings=strings)
         self._shared_rules = _one_row_of_rules(self._shared, model)
         with _of_one_row():
@@ -101,35 +157,80 @@ class RequestChecker:
             raise ValueError(f"key must be one key or one a request; got shape {got}")
         self._first_and_keys = 0, np.array(self._words if self._words.ndim == 2 else ())
 
-    def checked(self, given: TokenIds | Request, index: int, model: Model) -> CheckedRequest:
+    def samples(self, given: TokenIds | Request, after: int | None) -> range:
+        """The numbers of a request's samples. `after` is that of the sample that it continues."""
+        count = given.num_samples if isinstance(given, Request) else None
+        if count is None:
+            count = self._settings.num_samples if after is None else 1
+        count = static_int("num_samples", count, 1, MAX_ROWS)
+        return range(count) if after is None or count > 1 else range(after, after + 1)
+
+    def checked(
+        self, given: TokenIds | Request, index: int, model: Model, after: Earlier | None = None
+    ) -> CheckedRequest:
         """The request in one form, or the ValueError or TypeError that running it would raise."""
-        request = filled(given, self._shared)
+        own = filled(given, after.heritage.own if after else Request(()))
+        request, samples = filled(own, self._shared), self.samples(given, after and after.sample)
         limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
         limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
-        if is_list := isinstance(request.prompt, list | tuple):  # Reading it may take seconds.
-            check_context(np.array([len(request.prompt)]), limit, self._context_length)
-        tokens, lengths = as_prompts([request.prompt])
-        check_prompt_ids(tokens, lengths, model.vocab_size)
-        static_int("the prompt's length", lengths[0], 1, self._settings.prompt_capacity)
-        output_capacity(limit, self._settings.capacity)
-        if not is_list:
-            check_context(lengths, limit, self._context_length)
+        if after is None:
+            prompt, past = self._checked_prompt(request.prompt, limit, model.vocab_size), None
+        else:
+            past = self._checked_past(after, request.prompt, limit)
+            prompt = np.asarray(past.output.prompts)[0, : past.output.prompt_lengths[0]]
+        static_int("the prompt's length", len(prompt), 1, self._settings.prompt_capacity)
         is_shared = request.params is self._shared.params and request.stop is self._shared.stop
         params, stop = self._shared_rules if is_shared else _one_row_of_rules(request, model)
+        kind = self._checked_kind(request.processors, model.vocab_size)
+        if after is None:
+            key = self._key_at(index) if request.key is None else _one_key(request.key)
+            splits_key = len(samples) > 1
+        else:
+            key, splits_key = _key_after(after, request.key, len(samples), kind)
         return CheckedRequest(
-            prompt=np.array(tokens[0, : lengths[0]]),
+            prompt=prompt,
             params=params,
-            max_new_tokens=limit,
+            max_new_tokens=limit + (len(past.tokens) if past else 0),
             stop=stop,
             stop_strings=as_stop_strings(request.stop_strings, self._tokenizer),
-            kind=self._checked_kind(request.processors, model.vocab_size),
-            key=self._key_at(index) if request.key is None else _one_key(request.key),
+            include_stop_string=flag("include_stop_string", request.include_stop_string),
+            kind=kind,
+            samples=samples,
+            key=key,
+            splits_key=splits_key,
             drafter=self._checked_drafter(request.drafter, model),
+            own=replace(own, prompt=(), key=None, num_samples=None),
+            past=past,
         )
 
     def example(self, model: Model) -> CheckedRequest:
         """A request of one token, with the shared settings. It takes no index."""
         return self.checked(Request([0], max_new_tokens=0), self._first_and_keys[0], model)
+
+    def _checked_prompt(self, prompt: TokenIds, limit: int, vocab_size: int) -> np.ndarray:
+        if is_list := isinstance(prompt, list | tuple):  # Reading it may take seconds.
+            check_context(np.array([len(prompt)]), limit, self._context_length)
+        tokens, lengths = as_prompts([prompt])
+        check_prompt_ids(tokens, lengths, vocab_size)
+        output_capacity(limit, self._settings.capacity)
+        if not is_list:
+            check_context(lengths, limit, self._context_length)
+        return np.array(tokens[0, : lengths[0]])
+
+    def _checked_past(self, after: Earlier, ids: TokenIds, limit: int) -> Past:
+        for name, wanted in records_of(self._settings).items():
+            if (got := after.heritage.records[name]) != wanted:
+                raise ValueError(f"after must come from a scheduler of {name}={wanted}; got {got}")
+        given = as_continuations("ids", [ids], 1, self._settings.vocab_size)
+        ids = np.asarray(given.tokens)[0, : given.counts()[0]]
+        earlier, capacity = int(after.output.num_drawn[0]), self._settings.capacity or MAX_TOKENS
+        if earlier + len(ids) + limit > capacity:
+            raise ValueError(
+                f"the earlier turns, the ids and max_new_tokens must fit capacity={capacity}; "
+                f"got {earlier} + {len(ids)} + {limit}"
+            )
+        check_context(after.output.total_lengths + len(ids), limit, self._context_length)
+        return _with_next_turn(after.output, after.versions, ids, limit)
 
     def _checked_kind(self, processors: Sequence[Processor] | None, vocab_size: int) -> Kind:
         if processors is None:
@@ -240,6 +341,37 @@ def _one_key(key: KeyLike) -> np.ndarray:
     words = key_words(key)
     check_key_shape(words, ())
     return np.array(words)
+
+
+def _with_next_turn(row: Generation, versions: Sequence[int], ids: np.ndarray, limit: int) -> Past:
+    """`begin_turn` for one row, on the host: the device would first finish its round in flight."""
+    old = int(row.num_drawn[0])
+    start = old + len(ids)
+    row = resized(without_keys(row), row.prompts.shape[1], start + 1)
+    own = vars(row)
+    own["tokens"][0, old:start], own["given"][0, old:start] = ids, True
+    own["turn_limits"][0, start] = limit
+    own["lengths"][0], own["max_new_tokens"][0] = start, start + limit
+    own["finish_reason"][0] = FinishReason.RUNNING if limit else FinishReason.LENGTH
+    return Past(row, own["tokens"][0, :start], [*versions, *[-1] * len(ids)])
+
+
+def _key_after(
+    after: Earlier, key: KeyLike | None, num_samples: int, kind: Kind
+) -> tuple[np.ndarray, bool]:
+    """The `key` and `splits_key` of a later turn. Unless it asks, it keeps the rollout's key."""
+    heritage = after.heritage
+    if key is None and num_samples == 1:
+        return heritage.key, heritage.splits_key
+    if kind.chain.takes_keys:
+        raise ValueError(
+            "a later turn must keep its key and be one sample if a processor takes keys, since "
+            "score replays all turns with one key; got key or num_samples"
+        )
+    if key is None:
+        is_split = heritage.splits_key
+        key = draw_keys(heritage.key, after.sample, Role.SAMPLE) if is_split else heritage.key
+    return _one_key(key), num_samples > 1
 
 
 @contextlib.contextmanager

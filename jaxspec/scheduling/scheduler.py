@@ -3,7 +3,7 @@
 import functools
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, Unpack
 
 import jax
@@ -26,7 +26,7 @@ from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
-from jaxspec.scheduling.jobs import Completion, Job, Prefill
+from jaxspec.scheduling.jobs import Completion, Job, Prefill, as_earlier
 from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
 from jaxspec.text.streaming import TextStream
@@ -96,6 +96,7 @@ class Scheduler:
         backend: Backend = "auto",
         tokenizer: TextDecoder | None = None,
         stop_strings: str | Sequence[str] = (),
+        include_stop_string: bool = True,
         on_invalid: Literal["raise", "flag"] = "raise",
         skip: Container[tuple[int, int]] = (),
         paged: bool | None = True,
@@ -111,7 +112,12 @@ class Scheduler:
         if tokenizer is not None:
             TextStream(tokenizer)  # Refuses a bad tokenizer now, and not at the first completion.
         shared = Request(
-            (), params, max_new_tokens=max_new_tokens, stop=stop, stop_strings=stop_strings
+            (),
+            params,
+            max_new_tokens=max_new_tokens,
+            stop=stop,
+            stop_strings=stop_strings,
+            include_stop_string=include_stop_string,
         )
         self._checker = RequestChecker(key, decoder, shared, tokenizer, settings)
         self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", as_skip(skip)
@@ -137,45 +143,88 @@ class Scheduler:
         example = self._checker.example(self._dispatcher.decoder.model)
         self._dispatcher.compile(example, (prompt_capacity, capacity))
 
-    def add(self, request: TokenIds | Request) -> int:
+    def add(self, request: TokenIds | Request, *, after: Completion | None = None) -> int:
         """Queues a list of ids or a `Request`, and returns its index, which counts from 0.
 
         It gets the key, and so the tokens, that `generate` would give it at that index. A bad
         request raises and takes no index, unless `on_invalid` is `"flag"`.
+
+        Args:
+            request: The prompt, or with `after` the ids to append, which may be none.
+            after: A completion, of which this is the next turn, as in `extend`. It is one sample,
+                with the key and the settings of that completion, unless a `Request` sets others.
+                `capacity` must hold all turns.
         """
-        dispatcher, index = self._dispatcher, self._num_added
-        ids = [(index, sample) for sample in range(self._settings.num_samples)]
-        ids = [each for each in ids if each not in self._skip]
+        if not isinstance(after, Completion | None):
+            raise TypeError(f"after must be a Completion or None; got {type(after).__name__}")
+        dispatcher, checker, index = self._dispatcher, self._checker, self._num_added
+        first_index, turn = (after.first_index, after.turn + 1) if after else (index, 0)
+        blank = Completion(index, 0, FinishReason.RUNNING, first_index=first_index, turn=turn)
+
+        def blanks(samples: range) -> list[Completion]:
+            wanted = (sample for sample in samples if (index, sample) not in self._skip)
+            return [replace(blank, sample=sample) for sample in wanted]
+
+        samples = checker.samples((), after and after.sample)
         try:
-            checked = self._checker.checked(request, index, dispatcher.decoder.model)
+            samples = checker.samples(request, after and after.sample)
+            earlier = after and as_earlier(after)
+            checked = checker.checked(request, index, dispatcher.decoder.model, earlier)
             dispatcher.caches.check(checked)
         except (TypeError, ValueError) as error:
             if self._raises:
                 raise type(error)(f"request {index}: {error}") from error
-            reason = FinishReason.INVALID
-            dispatcher.add_refused([Completion(*each, reason, error=str(error)) for each in ids])
+            blank = replace(blank, finish_reason=FinishReason.INVALID, error=str(error))
+            dispatcher.add_refused(blanks(samples))
         else:
             prefill = Prefill()
-            dispatcher.add(checked, [Job(each, checked, prefill, self._tokenizer) for each in ids])
+            jobs = [Job(each, checked, prefill, self._tokenizer) for each in blanks(samples)]
+            dispatcher.add(checked, jobs)
         return index
+
+    def peek(self, index: IntLike) -> list[Completion]:
+        """What each sample of a request has drawn so far, unless it has been handed out.
+
+        It waits for nothing, and `step` brings it up to date. A sample that has not ended is
+        `RUNNING` and has no `output`. Its `tokens` and `text` begin those that it will end with,
+        unless an exception makes it start again.
+        """
+        dispatcher = self._dispatcher
+        ids, finished = dispatcher.ids_of(self._checked_index(index)), dispatcher.finished
+        return [
+            self._completion(finished[x]) if x in finished else dispatcher.unfinished[x].so_far()
+            for x in ids
+        ]
 
     def cancel(self, index: IntLike) -> bool:
         """Drops a request, so that none of it is yielded any more. False if all of it has been."""
-        if static_int("index", index, 0) >= self._num_added:
-            raise ValueError(
-                f"index must be one that add has returned, so below {self._num_added}; got {index}"
-            )
-        return self._dispatcher.cancel(int(index))
+        return self._dispatcher.cancel(self._checked_index(index))
 
-    def set_model(self, model: Model) -> None:
+    def set_model(self, model: Model, *, finish_running: bool = False) -> None:
         """Takes new weights, of the same shapes, from the next round on. Nothing recompiles.
 
         Cached prefixes are dropped. Running requests keep their tokens and those tokens'
         log-probs, and are prefilled again.
+
+        Args:
+            model: With the class and the settings of the present one.
+            finish_running: Whether to first run the samples that have begun to their ends, so that
+                no turn mixes weights. They are yielded as usual. If you update weights in place,
+                make this call before the update.
         """
         check_protocol("model", model, Model)
         _check_same_but_for_weights(model, self._dispatcher.decoder.model)
+        if flag("finish_running", finish_running) and not self._dispatcher.finish_begun():
+            raise ValueError(
+                "finish_running needs the weights that the running requests began with; got ones "
+                "that were updated in place. Make this call before the update"
+            )
         self._dispatcher.set_model(model)
+
+    @property
+    def version(self) -> int:
+        """The number of the present weights: 0 at first, and one more after each change."""
+        return self._dispatcher.version()
 
     def step(self) -> list[Completion]:
         """Fills the free slots, runs one round, and returns all that has finished."""
@@ -234,6 +283,13 @@ class Scheduler:
     @property
     def _num_added(self) -> int:
         return self._dispatcher.num_requests
+
+    def _checked_index(self, index: IntLike) -> int:
+        if static_int("index", index, 0) >= self._num_added:
+            raise ValueError(
+                f"index must be one that add has returned, so below {self._num_added}; got {index}"
+            )
+        return int(index)
 
     def _completion(self, finished: Job | Completion) -> Completion:
         return finished.completion(self._settings) if isinstance(finished, Job) else finished

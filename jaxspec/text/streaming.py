@@ -1,9 +1,11 @@
 """Turns tokens into text as they come."""
 
 import itertools
+import re
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import SupportsInt, cast
 
+from jaxspec.core.checks import flag
 from jaxspec.core.protocols import implements
 from jaxspec.core.types import TokenIds
 from jaxspec.text.tokenizer import HasSpecialTokens, TextDecoder
@@ -23,6 +25,8 @@ class TextStream:
             into tokens. The prompt's text is not searched. One may spell out special tokens,
             which still add nothing to the text.
         prompt: The ids before the first token. Some tokenizers drop a leading space without them.
+        include_stop_string: If false, the text ends before the stop string. Text that may be the
+            start of one is then held back until that is decided.
 
     Attributes:
         stopped: Whether a stop string has been found. Later tokens are ignored.
@@ -35,7 +39,12 @@ class TextStream:
     """
 
     def __init__(
-        self, tokenizer: TextDecoder, stop_strings: str | Sequence[str] = (), prompt: TokenIds = ()
+        self,
+        tokenizer: TextDecoder,
+        stop_strings: str | Sequence[str] = (),
+        prompt: TokenIds = (),
+        *,
+        include_stop_string: bool = True,
     ) -> None:
         strings = as_stop_strings(stop_strings, tokenizer)
         if not callable(getattr(tokenizer, "decode", None)):
@@ -50,20 +59,41 @@ class TextStream:
         # would match "<|im_end|>".
         spelled = [each for each in strings if any(x in each for x in self._special.values())]
         self._in_text, self._with_special = _StringSearch(strings), _StringSearch(spelled)
+        self._held, self._left_out = "", []
+        if not flag("include_stop_string", include_stop_string):
+            self._left_out = [*strings, *map(self._as_decoded, spelled)]
 
     def push(self, token: SupportsInt) -> str:
         """The text that this token completes."""
         if self.stopped:
             return ""
         piece = self._until_stop(self._recent_tokens.push(int(token)))
-        if self._with_special.end_in(self._special.get(int(token), "")) is not None:
-            piece += self.flush()
+        if not self.stopped and self._with_special.end_in(self._special.get(int(token), "")):
+            piece += self._until_stop(self._recent_tokens.flush())
             self.stopped = True
-        return piece
+        return self._release(piece, is_last=self.stopped)
 
     def flush(self) -> str:
-        """What is held back at the end: U+FFFD for a character that was never completed."""
-        return "" if self.stopped else self._until_stop(self._recent_tokens.flush())
+        """What is held back at the end, with U+FFFD for a character that was never completed."""
+        if self.stopped:
+            return ""
+        return self._release(self._until_stop(self._recent_tokens.flush()), is_last=True)
+
+    def _release(self, piece: str, is_last: bool) -> str:
+        """The held text and `piece`, up to where a stop string that is left out may begin."""
+        text, self._held = self._held + piece, ""
+        if is_last and self._left_out:
+            found = self._in_text.found, self._as_decoded(self._with_special.found)
+            return min((text.removesuffix(each) for each in found), key=len)
+        starts = (i for x in self._left_out for i in range(len(text)) if x.startswith(text[i:]))
+        start = min(starts, default=len(text))
+        self._held = text[start:]
+        return text[:start]
+
+    def _as_decoded(self, string: str) -> str:
+        """`string` without the special tokens that it spells."""
+        spelled = (re.escape(each) for each in self._special.values() if each in string)
+        return re.sub("|".join(spelled), "", string)
 
     def _until_stop(self, piece: str) -> str:
         ends = {self._in_text.end_in(piece), self._with_special.end_in(piece)}
@@ -130,10 +160,14 @@ class _RecentTokens:
 
 
 class _StringSearch:
-    """Looks for strings in a text that comes in pieces."""
+    """Looks for strings in a text that comes in pieces.
+
+    Attributes:
+        found: The first to be complete, and the longest on a tie; empty until there is one.
+    """
 
     def __init__(self, strings: Sequence[str]) -> None:
-        self._strings, self._recent = strings, ""
+        self._strings, self._recent, self.found = sorted(strings, key=len, reverse=True), "", ""
 
     def end_in(self, piece: str) -> int | None:
         """How much of the next piece it takes to complete a string, if it does."""
@@ -141,8 +175,9 @@ class _StringSearch:
             return None
         before, text = len(self._recent), self._recent + piece
         self._recent = text[-max(map(len, self._strings)) :]
-        ends = (text.index(each) + len(each) - before for each in self._strings if each in text)
-        return min(ends, default=None)
+        ends = {x: text.index(x) + len(x) - before for x in self._strings if x in text}
+        self.found = min(ends, key=ends.__getitem__, default=self.found)
+        return ends.get(self.found)
 
 
 def as_stop_strings(value: object, tokenizer: TextDecoder | None) -> tuple[str, ...]:

@@ -244,7 +244,9 @@ def scheduling(keys):
     pool.add(js.Request(PROMPTS[1], processors=[js.MinLength(2)]))
     done = pool.step()
     pool.set_model(table())
-    return [each.output for each in (*done, *pool)]
+    done += pool
+    pool.add(js.Request([], max_new_tokens=0), after=done[0])
+    return js.Generation.stack([*done, *pool])
 
 
 @call

@@ -53,7 +53,11 @@ def test_a_running_request_is_prefilled_again():
     pool = scheduler(model := new_model())
     assert pool.step() == []
     update(model)
-    assert_drawn_by(model, next(pool).output, start=1)
+    with pytest.raises(ValueError, match="Make this call before the update"):
+        pool.set_model(model, finish_running=True)
+    done = next(pool)
+    assert_drawn_by(model, done.output, start=1)
+    assert (done.versions, pool.version) == ([0, 1, 1, 1], 1)
 
 
 def test_samples_do_not_share_a_prefill_across_an_update():

@@ -46,6 +46,19 @@ def test_the_pieces_spell_the_whole_text_up_to_the_first_stop(tokens, stop_strin
     assert text.stopped == bool(ends)
 
 
+@settings(max_examples=300, derandomize=True, database=None, deadline=None)
+@given(st.text("ab€", max_size=12), st.lists(st.text("ab€", min_size=1, max_size=4)))
+def test_a_stop_string_that_is_left_out_never_shows_and_nothing_else_waits(whole, stop_strings):
+    spans = [(whole.index(x) + len(x), whole.index(x)) for x in stop_strings if x in whole]
+    text, sent = js.TextStream(js.ByteTokenizer(), stop_strings, include_stop_string=False), ""
+    for end, character in enumerate(whole, 1):
+        sent += "".join(pushed(text, character.encode()))
+        assert text.stopped or any(
+            x.startswith(whole[len(sent) : end]) for x in ["", *stop_strings]
+        )
+    assert sent + text.flush() == whole[: min(spans)[1] if spans else None]
+
+
 def test_a_stop_string_is_found_however_it_is_split():
     tokenizer = Pieces(b"\n\n", b"\n", b"x\n", b"\ny")
     assert pushed(js.TextStream(tokenizer, "\n\n"), [0, 2]) == ["\n\n", ""]
@@ -118,6 +131,9 @@ def test_a_stop_string_may_spell_out_a_special_token(stop, pieces):
     text = js.TextStream(tokenizer, stop)
     assert pushed(text, [1, 2, 9, 2, 1]) == pieces
     assert text.stopped == (stop != "end")
+    text = js.TextStream(tokenizer, stop, include_stop_string=False)
+    left = {"b\n": "", "end": "b\nb", "<end>": "b", "\n<end>": "b", "<end>\n": "b"}[stop]
+    assert "".join(pushed(text, [1, 2, 9, 2, 1])) == left
 
 
 @pytest.mark.parametrize(

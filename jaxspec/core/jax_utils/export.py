@@ -55,6 +55,7 @@ STORED_NAMES = {
     "RecurrentDrafter": "jaxspec.drafters.recurrent:RecurrentDrafter",
     "RecurrentModel": "jaxspec.models.adapters.recurrent_model:RecurrentModel",
     "RecyclingDrafter": "jaxspec.drafters.recycling:RecyclingDrafter",
+    "Rollouts": "jaxspec.decoding.output:Rollouts",
     "Round": "jaxspec.decoding.round:Round",
     "Sample": "jaxspec.ops.types:Sample",
     "SamplingParams": "jaxspec.core.params:SamplingParams",
