@@ -65,6 +65,10 @@ DRAFTERS = {
     "too many heads": (lambda: eagle(num_heads=18), "jaxspec-eagle"),
     "scaled rope": (lambda: with_small_head(eagle(rope_scaling=(1, 0.5))), "jaxspec-eagle"),
     "no last norm": (lambda: eagle(options={"norm_before_head": False}), "jaxspec-eagle"),
+    "layers out of order": (
+        lambda: js.EagleDrafter(network(js.EagleNetwork, [1, 0]), 3),
+        "jaxspec-eagle",
+    ),
     "block": (block, "dspark"),
     "some windows": (lambda: block(window=(5, None)), "dspark"),
     "block for Gemma": (lambda: block(embedding_scale=4.0, logit_cap=3.0), "jaxspec-block"),
@@ -115,6 +119,12 @@ def test_a_published_drafter_for_a_target_with_a_scale_and_a_cap(write, tmp_path
 def test_vllm_is_told_that_a_block_without_windows_is_not_causal(tmp_path, window, non_causal):
     js.save_drafter(block(window=window), tmp_path)
     assert config_of(tmp_path)["sliding_window_non_causal"] is non_causal
+
+
+def test_vllm_is_told_what_it_has_no_right_default_for(tmp_path):
+    js.save_drafter(eagle(), tmp_path)
+    layers = config_of(tmp_path)["transformer_layer_config"]
+    assert (layers["hidden_act"], layers["num_aux_hidden_states"]) == ("silu", 2)
 
 
 def test_padded_heads_are_kept_once_they_have_been_trained(tmp_path):

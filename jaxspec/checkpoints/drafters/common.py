@@ -24,6 +24,7 @@ _HARMLESS = (
     *("ttt_length", "step_loss_decay", "num_anchors"),
     OWN_SECTION,  # `load_network` reads this.
     "tie_word_embeddings",  # The tensors tell whether there is a head.
+    "num_aux_hidden_states",  # For vLLM. The list of the target's layers tells the same.
 )
 
 
@@ -63,6 +64,16 @@ class Plan:
     layers: TextModel | None = None
     tensors: Mapping[str, TensorRule] = field(default_factory=dict)
     has_targets_embedding: bool = True
+
+    @property
+    def text_model(self) -> TextModel | None:
+        """`layers`, with the rules for all of the network's modules."""
+        if self.layers is None:
+            return None
+        usual = self.layers.architecture
+        return self.layers._replace(
+            architecture=replace(usual, tensors={**usual.tensors, **self.tensors})
+        )
 
 
 def class_names(settings: ConfigReader) -> str:

@@ -159,11 +159,8 @@ def _skeleton(plan: Plan, target: Model) -> DraftNetwork:
 
 def _filled(skeleton: DraftNetwork, plan: Plan, names: BareNames, unused: str) -> DraftNetwork:
     """`skeleton` with its stored weights. Only tensors that match `unused` may be left over."""
-    stored = names
-    if plan.layers is not None:
-        usual = plan.layers.architecture
-        architecture = replace(usual, tensors={**usual.tensors, **plan.tensors})
-        stored = HfWeights(plan.layers._replace(architecture=architecture), names, None, [])
+    layers = plan.text_model
+    stored = names if layers is None else HfWeights(layers, names, None, [])
     network = fill_weights(
         skeleton,
         lambda key, leaf: jax.device_put(cast(key, stored.read(key, leaf.shape), leaf.dtype)),

@@ -1,7 +1,6 @@
 """Writes a drafting network: in speculators' layout, which vLLM reads, if that can hold it."""
 
 import dataclasses
-import re
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -9,7 +8,6 @@ import jax
 import numpy as np
 from flax import nnx
 
-from jaxspec.checkpoints.architectures.architecture import LLAMA_TENSORS
 from jaxspec.checkpoints.architectures.common import FULL, SLIDING
 from jaxspec.checkpoints.checkpoint import OWN_SECTION
 from jaxspec.checkpoints.drafters.common import SPECULATORS_TYPE, Known, Plan
@@ -23,6 +21,7 @@ from jaxspec.checkpoints.drafters.own_format import (
     with_num_heads,
 )
 from jaxspec.checkpoints.drafters.vocabulary import EMBEDDING_TENSOR, OFFSETS
+from jaxspec.checkpoints.hf_layout import pieces_of, stored_tensor
 from jaxspec.checkpoints.saving import MODEL_LAYOUT, check_replaceable
 from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import HEAD
@@ -35,8 +34,6 @@ from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.network.config import TransformerConfig
 
 _SPECULATORS_VERSION = "0.9.0"  # The release whose layout this is.
-_NAME = re.compile(r"(layers\.\d+\.)?(.+?)(\.weight|\.bias)?")
-_HEAD_NORMS = {"attention.query_norm": "self_attn.q_norm", "attention.key_norm": "self_attn.k_norm"}
 _VOCABULARY = {"vocabulary.embedding": EMBEDDING_TENSOR, "vocabulary.head": HEAD}
 
 
@@ -96,8 +93,11 @@ def _speculators_config(
     network: EagleNetwork | BlockNetwork, length: int, dtype: np.dtype, target_name: str | None
 ) -> JsonObject:
     inputs, arguments = [layer + 1 for layer in network.features], constructor_arguments(network)
+    if inputs != sorted(set(inputs)):  # vLLM collects them as the target runs.
+        raise _NoPlaceError(f"target layers that are not in ascending order, {network.features}")
+    layers = _layer_config(network.config)
     if isinstance(network, EagleNetwork):
-        kind = "Eagle3"
+        kind, layers["num_aux_hidden_states"] = "Eagle3", len(inputs)  # Else vLLM assumes three.
         own = {"eagle_aux_hidden_state_layer_ids": inputs} | {key: arguments[key] for key in NORMS}
     else:
         kind = "DSpark" if network.markov_rank or network.confidence_inputs else "DFlash"
@@ -123,7 +123,7 @@ def _speculators_config(
             "default_proposal_method": "greedy",
             "verifier": {"name_or_path": target_name, "architectures": []},
         },
-        "transformer_layer_config": _layer_config(network.config),
+        "transformer_layer_config": layers,
         "draft_vocab_size": head_size(network),
         "dtype": dtype.name,
     }
@@ -140,6 +140,7 @@ def _layer_config(config: TransformerConfig) -> JsonObject:
         "num_attention_heads": config.num_heads,
         "num_key_value_heads": config.num_kv_heads,
         "head_dim": config.head_dim,
+        "hidden_act": "silu",  # vLLM has no default for it.
         "rms_norm_eps": config.norm_eps,
         "attention_bias": config.qkv_bias,
         "rope_parameters": {"rope_type": "default", "rope_theta": config.rope_theta},
@@ -169,17 +170,11 @@ def _checked_plan(network: DraftNetwork, stated: JsonObject) -> Plan:
 
 def _speculators_tensors(network: DraftNetwork, plan: Plan) -> Iterator[tuple[str, np.ndarray]]:
     """The weights under speculators' names, with the fused projections taken apart."""
-    config, names = network.config, {**LLAMA_TENSORS, **plan.tensors, **_HEAD_NORMS}
+    layers = plan.text_model
+    assert layers is not None
     for name, weight in named_weights(network).items():
-        match = _NAME.fullmatch(name)
-        assert match is not None
-        (layer, module, kind), weight = match.groups(""), np.asarray(weight)
-        if module == "attention.qkv":
-            groups = weight.reshape(config.num_kv_heads, -1, config.head_dim, *weight.shape[1:])
-            for letter, part in zip("qkv", np.split(groups, [-2, -1], axis=1), strict=True):
-                yield f"{layer}self_attn.{letter}_proj{kind}", part.reshape(-1, *weight.shape[1:])
-        elif module == "mlp.up":
-            yield f"{layer}mlp.gate_proj{kind}", weight[0::2]
-            yield f"{layer}mlp.up_proj{kind}", weight[1::2]
-        elif module != "context":  # Loading copies that from the layers.
-            yield f"{layer}{names.get(module, module)}{kind}", weight
+        if name.startswith("vocabulary."):
+            yield name, np.asarray(weight)
+        elif name.partition(".")[0] != "context":  # Loading copies that from the layers.
+            for piece in pieces_of(layers, (), name, weight.shape):
+                yield piece.tensor, stored_tensor([piece], [np.asarray(weight)])
