@@ -39,6 +39,11 @@ class Piece:
     rows: np.ndarray
     stored_rows: np.ndarray
 
+    def copies_agree(self, weight: np.ndarray) -> bool:
+        """Whether those rows of `weight` that were read from one stored row are still equal."""
+        again, rows = np.flatnonzero(np.diff(self.stored_rows) == 0), _as_rows(weight)
+        return np.array_equal(rows[self.rows[again]], rows[self.rows[again + 1]])
+
 
 def is_transposed(model: TextModel, name: str) -> bool:
     """Whether the weight that a `Transformer` calls `name` is stored `[inputs, outputs]`."""
@@ -87,18 +92,21 @@ def pieces_of(
 def stored_tensor(pieces: Sequence[Piece], weights: Sequence[np.ndarray]) -> np.ndarray:
     """The tensor that all of `pieces` come from. Each has its weight in `weights`."""
     shape, axis = pieces[0].shape, pieces[0].input_axis
-    tensor = np.empty(shape, np.result_type(*weights))
+    tensor = np.zeros(shape, np.result_type(*weights))
     rows = tensor[:, None] if axis is None else np.moveaxis(tensor, axis, -1)
     for piece, weight in zip(pieces, weights, strict=True):
-        places = np.unravel_index(piece.stored_rows, rows.shape[:-1])
-        rows[places] = values = weight.reshape(-1, rows.shape[-1])[piece.rows]
-        is_read_twice = (np.diff(piece.stored_rows) == 0).any()
-        if is_read_twice and not np.array_equal(rows[places], values):
+        if not piece.copies_agree(weight):
             raise ValueError(
-                f"{piece.weight} holds two copies of {piece.tensor}, which now differ, and this "
-                "config has a place for only one; export it without `like`"
+                f"{piece.weight} holds two copies of {piece.tensor}, which differ, so only a whole "
+                "model can hold them; export it with its adapters merged"
             )
+        places = np.unravel_index(piece.stored_rows, rows.shape[:-1])
+        rows[places] = _as_rows(weight)[piece.rows]
     return tensor
+
+
+def _as_rows(weight: np.ndarray) -> np.ndarray:
+    return weight.reshape(-1, weight.shape[-1] if weight.ndim > 1 else 1)
 
 
 class _RowNumbers:

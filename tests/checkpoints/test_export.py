@@ -14,6 +14,7 @@ from safetensors.numpy import load_file
 import jaxspec as js
 from jaxspec.checkpoints.export import folder as export_folder
 from tests.checkpoints.files import EMBEDDING, llama_tensors, stored_tensors, write_llama
+from tests.models.random_weights import random_lora
 from tests.models.tiny import tiny_model
 
 pytestmark = pytest.mark.filterwarnings("error::UserWarning")
@@ -117,6 +118,27 @@ def test_a_quantised_source_is_widened(source, out):
     assert "quantization_config" not in config_of(out)
 
 
+def test_adapters_are_merged_in_float32_or_written_alone(source, out, tmp_path):
+    tensors = in_bfloat16(llama_tensors())
+    write_llama(source, None, tensors)
+    base = js.load_model(source, "bfloat16")
+    model = random_lora(base, rank=2, alpha=0.001, targets=["k_proj", "down_proj"])
+    js.export_model(model, out, like=source)
+    merged, down = stored_tensors(out), model.layers[0].mlp.down.lora.parts["down_proj"]
+    change = 0.0005 * np.asarray(down.b[...]) @ np.asarray(down.a[...])
+    np.testing.assert_allclose(merged[DOWN] - tensors[DOWN].astype(np.float32), change, atol=3e-7)
+    widened = {name for name, tensor in merged.items() if tensor.dtype == np.float32}
+    assert widened == {DOWN, "model.layers.0.self_attn.k_proj.weight"}
+    assert config_of(out)["dtype"] == "float32"
+
+    js.export_model(model, tmp_path / "adapter", like=source, adapter_only=True)
+    stated = json.loads((tmp_path / "adapter/adapter_config.json").read_text())
+    assert (stated["r"], stated["lora_alpha"]) == (2, 0.001)
+    factors = stored_tensors(tmp_path / "adapter")
+    assert np.array_equal(factors[f"base_model.model.{DOWN[:-7]}.lora_B.weight"], down.b[...])
+    chex.assert_trees_all_close(js.load_model(tmp_path / "adapter"), js.load_model(out), atol=3e-7)
+
+
 PLAIN = {
     "llama": {"eos": (3, 4), "rope_theta": 500.0, "rope_scaling": (0.5, 0.5)},
     "mistral": {"window": 4},
@@ -147,6 +169,10 @@ def test_refusals(source, out):
         js.export_model(model.with_window(4, sinks=1), out)
     with pytest.raises(ValueError, match="revision must be None without like"):
         js.export_model(model, out, revision="main")
+    with pytest.raises(ValueError, match="adapter_only needs a model with adapters"):
+        js.export_model(model, out, adapter_only=True)
+    with pytest.raises(ValueError, match="shard_bytes must be None"):
+        js.export_model(random_lora(model), out, adapter_only=True, shard_bytes=10)
     with pytest.raises(TypeError, match="model must be a Transformer"):
         js.export_model(None, out)
     assert not out.exists()

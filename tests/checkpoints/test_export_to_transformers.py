@@ -19,6 +19,7 @@ from tests.checkpoints.families import (
     random_multimodal,
 )
 from tests.checkpoints.files import stored_tensors
+from tests.models.random_weights import random_lora
 from tests.models.tiny import full_pass
 
 pytestmark = [pytest.mark.hub, pytest.mark.filterwarnings("error:.*its config:UserWarning")]
@@ -34,12 +35,12 @@ CASES |= {
     "qwen3": ("qwen3", {"head_dim": 8, "tie_word_embeddings": True}),
     "phi3 with long-rope": ("phi3", {"partial_rotary_factor": None, **LONG_ROPE}),
 }
+# One for each way in which projections are stored.
+ADAPTED = ("gpt2", "phi3", "qwen3_moe", "gpt_oss", "qwen3_next", "gemma3", "gemma4_unified")
 
 
-def load_theirs(transformers, folder):
-    theirs, report = transformers.AutoModelForCausalLM.from_pretrained(
-        folder, output_loading_info=True
-    )
+def load_theirs(folder, auto):
+    theirs, report = auto.from_pretrained(folder, output_loading_info=True)
     assert not any(report.values())
     return theirs
 
@@ -64,7 +65,7 @@ def test_each_family(name, tmp_path, torch, transformers):
     assert assert_exported_whole(model, source, tmp_path) == set()
 
     js.export_model(model, tmp_path / "alone", shard_bytes=20_000)
-    theirs = load_theirs(transformers, tmp_path / "alone")
+    theirs = load_theirs(tmp_path / "alone", transformers.AutoModelForCausalLM)
     assert theirs.config.architectures == [type(theirs).__name__]
     # Other tests hold our logits to the original's.
     wanted = logits_of(torch, original, TOKENS)
@@ -90,12 +91,32 @@ def test_learned_positions_that_loading_cut_off_are_copied(tmp_path, torch, tran
     assert copied == {"transformer.wpe.weight"}
 
 
-def test_values_that_no_longer_equal_the_keys_are_refused(tmp_path, torch, transformers):
-    random_model(torch, transformers, "gemma4_unified_text").save_pretrained(tmp_path / "source")
-    model = js.load_model(tmp_path / "source")
-    model.layers[1].attention.qkv.weight[-1] += 1
-    with pytest.raises(ValueError, match=r"two copies of layers\.1\.self_attn\.k_proj"):
-        js.export_model(model, tmp_path / "out", like=tmp_path / "source")
+@pytest.mark.parametrize("name", ADAPTED)
+def test_adapters_merged_and_alone(name, tmp_path, torch, transformers):
+    from peft import PeftModel
+
+    source, auto = tmp_path / "source", transformers.AutoModelForCausalLM
+    if name in MULTIMODAL:
+        base = random_multimodal(torch, transformers, name)
+        auto = transformers.AutoModelForImageTextToText
+    else:
+        base = random_model(torch, transformers, CASES[name][0], **CASES[name][1])
+    base.save_pretrained(source)
+    model = random_lora(js.load_model(source), rank=2, alpha=6)
+    wanted = full_pass(model, TOKENS)
+    assert np.abs(wanted - logits_of(torch, base, TOKENS)).max() > 0.1
+
+    js.export_model(model, tmp_path / "merged", like=source)
+    merged = load_theirs(tmp_path / "merged", auto)
+    np.testing.assert_allclose(logits_of(torch, merged, TOKENS), wanted, atol=2e-4)
+    if name == "gemma4_unified":  # Its values are its keys, which an adapter cannot undo.
+        assert js.load_model(tmp_path / "merged").config == model.config
+        with pytest.raises(ValueError, match=r"two copies of layers\.1\.self_attn\.k_proj"):
+            js.export_model(model, tmp_path / "adapter", like=source, adapter_only=True)
+        return
+    js.export_model(model, tmp_path / "adapter", like=source, adapter_only=True)
+    adapted = PeftModel.from_pretrained(base, tmp_path / "adapter")
+    np.testing.assert_allclose(logits_of(torch, adapted, TOKENS), wanted, atol=2e-4)
 
 
 def test_the_toy_model_and_its_bytes(tmp_path, torch, transformers):
@@ -109,7 +130,7 @@ def test_the_toy_model_and_its_bytes(tmp_path, torch, transformers):
         assert (tokenizer.encode(text), tokenizer.decode(ids)) == (ids, text)
         assert tokenizer.vocab_size == 256
     assert json.loads((tmp_path / "generation_config.json").read_text()) == {"eos_token_id": None}
-    theirs = logits_of(torch, load_theirs(transformers, tmp_path), [ids])
+    theirs = logits_of(torch, load_theirs(tmp_path, transformers.AutoModelForCausalLM), [ids])
     np.testing.assert_allclose(theirs, full_pass(model, np.array([ids])), atol=1e-4)
 
 

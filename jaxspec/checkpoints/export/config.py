@@ -126,15 +126,21 @@ def _attention(config: TransformerConfig) -> dict[int, AttentionConfig]:
     return {layer: mixer for layer, mixer in mixers if isinstance(mixer, AttentionConfig)}
 
 
+def heads_by_layer(config: TransformerConfig, usual: AttentionConfig) -> JsonObject:
+    """Gemma 4's `per_layer_config`: the heads of each layer whose heads are not the `usual`."""
+    heads = {str(layer): _heads(mixer) for layer, mixer in _attention(config).items()}
+    return {layer: own for layer, own in heads.items() if own != _heads(usual)}
+
+
+def _heads(mixer: AttentionConfig) -> JsonObject:
+    return {"head_dim": mixer.head_dim, "num_key_value_heads": mixer.num_kv_heads}
+
+
 def _mixer_keys(config: TransformerConfig) -> JsonObject:
     attention, windows, layers = _attention(config), config.windows, range(config.num_layers)
     usual = next(iter(attention.values()), config.attention)
     window = next((each.size for each in windows if each), None)
-
-    def heads(mixer: AttentionConfig) -> JsonObject:
-        return {"head_dim": mixer.head_dim, "num_key_value_heads": mixer.num_kv_heads}
-
-    stated = heads(usual) | {
+    stated = _heads(usual) | {
         "layer_types": [
             (SLIDING if windows[layer] else FULL) if layer in attention else LINEAR
             for layer in layers
@@ -144,11 +150,7 @@ def _mixer_keys(config: TransformerConfig) -> JsonObject:
         "no_rope_layers": [int(mixer.rope_theta is not None) for mixer in attention.values()],
         "query_pre_attn_scalar": round((config.attention_scale or usual.head_dim**-0.5) ** -2),
         "num_kv_shared_layers": sum(mixer.keys_from is not None for mixer in attention.values()),
-        "per_layer_config": {
-            str(layer): heads(mixer)
-            for layer, mixer in attention.items()
-            if heads(mixer) != heads(usual)
-        },
+        "per_layer_config": heads_by_layer(config, usual),
     }
     for mixer in config.mixers or ():
         if isinstance(mixer, DeltaNetConfig):

@@ -12,18 +12,12 @@ from filelock import FileLock
 from safetensors import SafetensorError
 from safetensors.numpy import save_file
 
-from jaxspec.checkpoints.checkpoint import (
-    ADAPTER_FILE,
-    CONFIG_FILE,
-    INDEX_FILE,
-    WEIGHTS_FILE,
-    CheckpointSource,
-)
+from jaxspec.checkpoints.checkpoint import ADAPTER_FILE, CONFIG_FILE, INDEX_FILE, WEIGHTS_FILE
 from jaxspec.checkpoints.writing import LOCK, SCRATCH, failure, sync
 from jaxspec.core.types import JsonObject
 
 # What a checkpoint has beside its config and weights. Its code is never among them.
-_COMPANIONS = (
+COMPANIONS = (
     *("tokenizer.json", "tokenizer_config.json", "tokenizer.model*", "tekken.json", "vocab.json"),
     *("merges.txt", "special_tokens_map.json", "added_tokens.json", "chat_template.*"),
     *("additional_chat_templates/*.jinja", "*processor_config.json", "generation_config.json"),
@@ -115,8 +109,11 @@ def write_shards(folder: Path, tensors: Iterable[tuple[str, np.ndarray]], limit:
     write_json(folder / INDEX_FILE, {"metadata": {"total_size": total}, "weight_map": files})
 
 
-def companion_files(source: CheckpointSource) -> dict[Path, bytes]:
-    """The tokenizer, chat templates, generation config and licence of `source`."""
-    root = source.fetch(_COMPANIONS)
-    paths = [path for pattern in _COMPANIONS for path in root.glob(pattern) if path.is_file()]
-    return {path.relative_to(root): path.read_bytes() for path in paths}
+def copy_companions(source: Path, folder: Path) -> bool:
+    """Copies the tokenizer, chat templates, generation config and licence; tells if any exists."""
+    paths = [path for pattern in COMPANIONS for path in source.glob(pattern) if path.is_file()]
+    for path in paths:
+        copy = folder / path.relative_to(source)
+        copy.parent.mkdir(exist_ok=True)
+        shutil.copyfile(path, copy)
+    return bool(paths)

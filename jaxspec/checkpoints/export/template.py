@@ -1,37 +1,55 @@
 """What an export is modelled on: the checkpoint that a model came from, or else its family."""
 
+from collections.abc import Callable, Iterable
+
 import numpy as np
 
 from jaxspec.checkpoints.checkpoint import CheckpointSource
-from jaxspec.checkpoints.export.config import differences, to_transformers
-from jaxspec.checkpoints.hf_config import TextModel, from_transformers
+from jaxspec.checkpoints.export.config import differences, heads_by_layer, to_transformers
+from jaxspec.checkpoints.hf_config import from_transformers
+from jaxspec.checkpoints.hf_layout import pieces_of
 from jaxspec.checkpoints.loading import describe_model
 from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import HEAD, BareNames, Tensors, find_tensors
-from jaxspec.core.types import AnyArray, JsonObject
+from jaxspec.core.types import AnyArray
 from jaxspec.models.network.config import TransformerConfig
+
+_VALUES_ARE_KEYS = "attention_k_eq_v"
 
 
 class Template:
     """The config and the tensor names to write. It contains the names that are stored.
 
+    Args:
+        config: The model's.
+        source: A checkpoint of the same architecture. Loading it gave any warnings.
+        with_tensors: Whether to fetch and open its weights.
+
     Attributes:
         stated: The content of `config.json`.
         text_model: How that config maps onto the model.
-        tensors: The tensors of the checkpoint, if there is one.
+        tensors: The checkpoint's tensors, if they were opened.
         stores_head_apart: Whether the head needs a tensor of its own, even if it is tied.
     """
 
     def __init__(
-        self,
-        config: TransformerConfig,
-        stated: JsonObject,
-        read: TextModel,
-        tensors: Tensors | None = None,
+        self, config: TransformerConfig, source: CheckpointSource | None, *, with_tensors: bool
     ) -> None:
-        self.stated, self.text_model, self.tensors = stated, read._replace(config=config), tensors
-        self._names = names = None if tensors is None else BareNames(tensors)
-        self._positions = read.config.context_length
+        self.tensors: Tensors | None = None
+        found = source and describe_model(source, config.context_length, [])
+        if source and found and found.text_model:
+            self.stated, read = found.stated, found.text_model
+            if misses := differences(config, read.config):
+                raise ValueError(
+                    f"like must have the model's architecture; in {source.name}, {misses[0]}"
+                )
+            if with_tensors:
+                self.tensors = find_tensors(source, found.files, [], found.reader)
+        else:  # What `save_model` wrote has no names of transformers to keep.
+            self.stated = to_transformers(config)
+            read = from_transformers(ConfigReader(self.stated, []), {}, config.context_length)
+        self.text_model, self._stated_config = read._replace(config=config), read.config
+        self._names = names = None if self.tensors is None else BareNames(self.tensors)
         self.stores_head_apart = not read.config.tied_head
         embedding = str(read.architecture.tensors["embedding"])
         if names is not None and HEAD in names and config.tied_head:
@@ -54,20 +72,27 @@ class Template:
         if self._names is None:
             return table
         key = str(self.text_model.architecture.tensors["position_embedding"])
-        stored = self._names.read(key, (self._positions, table.shape[1]))
+        stored = self._names.read(key, (self._stated_config.context_length, table.shape[1]))
         return np.concatenate([table, stored[len(table) :].astype(table.dtype)])
 
-
-def template_for(config: TransformerConfig, source: CheckpointSource | None) -> Template:
-    """Raises unless `source` is of the architecture `config`. Loading gave any warnings."""
-    if source is not None:
-        stated, _, files, reader, read = describe_model(source, config.context_length, [])
-        if read is not None:  # What `save_model` wrote has no names of transformers to keep.
-            if misses := differences(config, read.config):
-                raise ValueError(
-                    f"like must have the model's architecture; in {source.name}, {misses[0]}"
-                )
-            return Template(config, stated, read, find_tensors(source, files, [], reader))
-    stated = to_transformers(config)
-    read = from_transformers(ConfigReader(stated, []), {}, config.context_length)
-    return Template(config, stated, read)
+    def separate_values_that_differ(
+        self, names: Iterable[str], read: Callable[[str], np.ndarray]
+    ) -> None:
+        """Gemma 4 may store one projection for keys and values. Training makes them two."""
+        settings = self.text_model.settings
+        if not settings.stated.get(_VALUES_ARE_KEYS):
+            return
+        pieces = (
+            piece
+            for name in names
+            if ".attention.qkv." in name
+            for piece in pieces_of(self.text_model, self, name, read(name).shape)
+        )
+        if not all(piece.copies_agree(read(piece.weight)) for piece in pieces):
+            config = self._stated_config
+            changes = {
+                _VALUES_ARE_KEYS: False,
+                "per_layer_config": heads_by_layer(config, config.attention),
+            }
+            self.stated.get("text_config", self.stated).update(changes)
+            settings.override(**changes)
