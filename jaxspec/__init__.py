@@ -9,7 +9,7 @@ from jaxspec.core.jax_utils.export import register_named_tuples
 from jaxspec.core.keys import Role, draw_keys, request_keys
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor, ProcessorChain
+from jaxspec.core.processor import Processor, ProcessorChain, ProcessorLike
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
@@ -75,6 +75,7 @@ from jaxspec.processors.min_length import MinLength
 from jaxspec.processors.no_repeat import NoRepeatNgram
 from jaxspec.processors.penalties import Penalties
 from jaxspec.processors.replay import process_logits
+from jaxspec.processors.thinking import ThinkingBudget
 from jaxspec.processors.top_p_decay import TopPDecay
 from jaxspec.sampling import (
     Candidates,
@@ -119,6 +120,7 @@ from jaxspec.speculation.verifiers import (
     verify_typical,
 )
 from jaxspec.text.chat import Messages
+from jaxspec.text.replies import Tools
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import (
     ByteTokenizer,
@@ -244,6 +246,7 @@ __all__ = [
     "PretrainedTokenizer",
     "Processor",
     "ProcessorChain",
+    "ProcessorLike",
     "Prompts",
     "PyTree",
     "RecurrentDrafter",
@@ -267,9 +270,11 @@ __all__ = [
     "TargetProfile",
     "TextDecoder",
     "TextStream",
+    "ThinkingBudget",
     "TokenIds",
     "TokenLogprobs",
     "Tokenizer",
+    "Tools",
     "TopPDecay",
     "TrainingConfig",
     "TrainingReport",

@@ -3,6 +3,8 @@
 import io
 import json
 
+import jaxspec as js
+
 CHATML = (
     "{% for m in messages %}{% if m.role == 'robot' %}{{ raise_exception('No robots') }}{% endif %}"
     "<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
@@ -67,3 +69,33 @@ def sentencepiece_model(**options):
         **options,
     )
     return model.getvalue()
+
+
+_CALLS = {
+    "hermes": "<tool_call>\n{{ f | tojson }}\n</tool_call>",
+    "llama3": '<|end_header_id|>\n\n{"name": "{{ f.name }}", "parameters": {{ f.arguments }}}',
+    "mistral": "[TOOL_CALLS] [{{ f | tojson }}]",
+    "mistral_args": "[TOOL_CALLS]{{ f.name }}[ARGS]{{ f.arguments | tojson }}",
+    "qwen3_xml": "<tool_call>\n<function={{ f.name }}>",
+    "gemma4": "<|tool_call>call:{{ f.name }}",
+    "gpt_oss": " to=functions.{{ f.name }}<|channel|>",
+}
+CALL_TEMPLATES = {
+    name: CHATML.replace(
+        "{{ m.content }}",
+        "{{ m.content }}{% for c in m.tool_calls %}{% set f = c.function %}"
+        + call
+        + "{% endfor %}",
+    )
+    for name, call in _CALLS.items()
+}
+"""Chat templates that print a call as each family does."""
+MARKERS = ["</think>", "<|python_tag|>", "[TOOL_CALLS]", "[ARGS]", "[/THINK]", "<tool_call|>"]
+MARKERS += ["<|channel|>", "<|message|>", "<|start|>", "<|end|>", "<|call|>"]
+
+
+def with_template(folder, template, make=byte_level, **config):
+    """A tokenizer in which the `MARKERS` are special tokens, from id 300 on."""
+    added = {300 + i: {"content": text, "special": True} for i, text in enumerate(MARKERS)}
+    config |= {"chat_template": template, "added_tokens_decoder": added}
+    return js.load_tokenizer(write(folder, tokenizer=make(), tokenizer_config=config))

@@ -6,13 +6,14 @@ A processor edits the logits, or the sampling parameters, according to a row's h
 import contextlib
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Protocol, cast, runtime_checkable
+from typing import Protocol, TypeAlias, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row
+from jaxspec.core.function_processor import FunctionProcessor, LogitsFunction
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import check_batch_first, gather, map_nodes, put, select
 from jaxspec.core.params import SamplingParams
@@ -21,6 +22,7 @@ from jaxspec.core.protocols import (
     AmendsDrafts,
     AppliesToTree,
     ChecksVocabulary,
+    Precedes,
     TakesKeys,
     UnbansEos,
     check_protocol,
@@ -52,6 +54,7 @@ class Processor(Protocol):
     - `advance_through` and `apply_to_tree`, fast paths that give what `advance` and `apply` would.
     - `amend_drafts`, which tells drafters what must come next.
     - `unban_eos`, which lets a row end even if another processor has banned EOS.
+    - `precedes`, which moves it ahead of the processors that must have the last word.
     """
 
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> PyTree:
@@ -67,6 +70,10 @@ class Processor(Protocol):
     ) -> tuple[Float[Array, "B V"], SamplingParams]:
         """The float32 logits and the `[B]` parameters for the next token."""
         ...
+
+
+ProcessorLike: TypeAlias = Processor | LogitsFunction
+"""A `Processor`, or a function that maps `[B, V]` logits and the `Sequences` so far to logits."""
 
 
 @pytree
@@ -280,18 +287,28 @@ def _advance_through(processor: Processor, state: PyTree, tokens: Int[Array, "B 
 
 
 def as_processors(
-    processors: Sequence[Processor] | ProcessorChain, vocab_size: int
+    processors: Sequence[ProcessorLike] | ProcessorChain, vocab_size: int
 ) -> ProcessorChain:
     """The argument `processors`, checked. Call it outside `jit`, where settings have values."""
     if isinstance(processors, ProcessorChain):
         processors = processors.processors
     if not isinstance(processors, list | tuple):
         raise TypeError(f"processors must be a list; got {type(processors).__name__}")
-    for index, each in enumerate(processors):
-        check_protocol(f"processors[{index}]", each, Processor)
-    chain = ProcessorChain(tuple(processors))
+    ordered: list[Processor] = []
+    for index, given in enumerate(processors):
+        each = _as_processor(f"processors[{index}]", given)
+        ahead_of = [implements(each, Precedes) and each.precedes(other) for other in ordered]
+        ordered.insert([*ahead_of, True].index(True), each)
+    chain = ProcessorChain(tuple(ordered))
     chain.check(vocab_size)
     return chain
+
+
+def _as_processor(name: str, value: ProcessorLike) -> Processor:
+    if callable(value) and not isinstance(value, type) and not hasattr(value, "advance"):
+        return FunctionProcessor.of(name, value)
+    check_protocol(name, value, Processor)
+    return cast(Processor, value)
 
 
 def ban(

@@ -152,6 +152,14 @@ class UnbansEos(Protocol):
         ...
 
 
+class Precedes(Protocol):
+    """A processor that lifts bans, but must leave those of certain others in place."""
+
+    def precedes(self, other: object, /) -> bool:
+        """Whether it runs before the processor `other`, even if it is listed after it."""
+        ...
+
+
 class ReadsLayers(Protocol):
     """A drafter that reads the target's inner hidden states."""
 

@@ -13,7 +13,7 @@ from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
 from jaxspec.core.jax_utils.rows import gather, select
 from jaxspec.core.keys import request_keys
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import Processor, ProcessorChain, as_processors
+from jaxspec.core.processor import ProcessorChain, ProcessorLike, as_processors
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.turns import as_first_turn, last_turn_start, turn_limits_at
@@ -23,7 +23,7 @@ from jaxspec.processors.min_length import MinLength
 
 
 def process_logits(
-    processors: Sequence[Processor],
+    processors: Sequence[ProcessorLike],
     sequences: Sequences,
     logits: FloatArrayLike,
     params: SamplingParams | None = None,
@@ -37,7 +37,7 @@ def process_logits(
     processor's state with its own `init` and `advance`.
 
     Args:
-        processors: A list of `Processor`s, run in order.
+        processors: A list of `Processor`s and functions, run in order.
         sequences: The history.
         logits: `[B, V]`, without padding.
         params: A `SamplingParams`.

@@ -16,7 +16,7 @@ from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from types import ModuleType
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple, Protocol, TypeAlias, runtime_checkable
 
 from jaxspec.core.checks import import_extra
 from jaxspec.core.types import JsonObject, JsonValue
@@ -124,6 +124,12 @@ class ChatTemplate:
         text = self._try([_USER, _ASSISTANT], _NO_NEXT_TURN)
         return self._leading_token(text.partition(ANSWER)[2])
 
+    def render_call(self, call: JsonObject, tools: list[JsonObject]) -> str:
+        """A conversation that ends with `call`, or only its start if the template refuses calls."""
+        calling = {"role": "assistant", "content": "", "tool_calls": [call]}
+        text = self._try([_USER, calling], {"tools": tools, **_NO_NEXT_TURN})
+        return text or self._try([_USER], {"tools": tools})
+
     def _moves_system_message(self, variables: _Variables) -> bool:
         """Whether the system message is printed in the last user turn, which would repeat it."""
         text = self._try(
@@ -212,7 +218,7 @@ class ChatTemplate:
     def _run(self, chat: list[JsonObject], variables: _Variables) -> str:
         opens_a_turn = not variables.get("continue_final_message")
         options = {"add_generation_prompt": opens_a_turn, **self.named_tokens, **variables}
-        source, render = self._source(variables), _renderer()
+        source, render = self._source(variables), empty_tokenizer().apply_chat_template
         try:
             return render(chat, chat_template=source, tokenize=False, **options)
         except ImportError:
@@ -244,13 +250,19 @@ def import_transformers(purpose: str) -> ModuleType:
     return import_extra("transformers", purpose)
 
 
+@runtime_checkable
+class _TransformersTokenizer(Protocol):
+    apply_chat_template: Callable[..., str]
+    parse_response: Callable[..., JsonObject]
+
+
 @functools.cache
-def _renderer() -> Callable[..., str]:
-    """transformers renders through a tokenizer, for which an empty one will do."""
+def empty_tokenizer() -> _TransformersTokenizer:
+    """transformers renders and parses through a tokenizer, for which an empty one will do."""
     transformers = import_transformers("a chat template")
     tokenizers = import_extra("tokenizers", "a chat template")
     empty = tokenizers.Tokenizer(tokenizers.models.BPE())
-    return transformers.PreTrainedTokenizerFast(tokenizer_object=empty).apply_chat_template
+    return transformers.PreTrainedTokenizerFast(tokenizer_object=empty)
 
 
 def _calls_answered_by(new: list[JsonObject], tools: JsonValue) -> list[JsonObject]:

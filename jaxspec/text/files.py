@@ -46,6 +46,7 @@ class TokenizerConfig:
         unnamed: Special tokens with no role.
         added: Tokens outside the vocabulary proper, by id, in the form of `tokenizer.json`.
         chat_templates: Those named `default` and `tool_use`, where present.
+        response_template: How transformers parses a reply.
         legacy: Whether SentencePiece puts a space after each special token.
     """
 
@@ -54,6 +55,7 @@ class TokenizerConfig:
     unnamed: list[JsonObject]
     added: dict[int, JsonObject]
     chat_templates: dict[str, str]
+    response_template: JsonObject | None
     add_bos_token: bool | None
     add_eos_token: bool | None
     add_prefix_space: bool | None
@@ -87,6 +89,7 @@ def read_tokenizer_config(folder: Path) -> TokenizerConfig:
         unnamed=unnamed,
         added=added,
         chat_templates=_chat_templates(folder, config),
+        response_template=_field(config, "response_template", dict),
         add_bos_token=_field(config, "add_bos_token", bool),
         add_eos_token=_field(config, "add_eos_token", bool),
         add_prefix_space=_field(config, "add_prefix_space", bool),

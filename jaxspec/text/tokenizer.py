@@ -15,7 +15,8 @@ from jaxspec.checkpoints.checkpoint import (
     CheckpointSource,
     read_optional_json,
 )
-from jaxspec.core.types import AnyArray, IntLike, JsonValue, PathLike
+from jaxspec.core.checks import flag
+from jaxspec.core.types import AnyArray, IntLike, JsonObject, JsonValue, PathLike
 from jaxspec.text.chat import ANSWER, ChatTemplate, Messages
 from jaxspec.text.files import (
     CONFIG_FILES,
@@ -26,6 +27,7 @@ from jaxspec.text.files import (
     read_tokenizer_config,
     read_vocabulary,
 )
+from jaxspec.text.replies import Tools, call_format_of, parse_reply
 from jaxspec.text.vocabulary import TokenVocabulary
 
 _ENDING_ROLES = ("eos_token", "eot_token", "eom_token")
@@ -87,6 +89,7 @@ class ByteTokenizer:
 
     vocab_size = 256
     eos = ()
+    call_format = None
     token_bytes = tuple(bytes([byte]) for byte in range(256))
 
     @property
@@ -98,9 +101,22 @@ class ByteTokenizer:
         """The UTF-8 bytes of `text`."""
         return list(_as_text(text).encode(errors="surrogateescape"))
 
-    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
-        """The text that the bytes spell."""
+    def decode(
+        self, ids: AnyArray | Iterable[SupportsInt], *, skip_special_tokens: bool = True
+    ) -> str:
+        """The text that the bytes spell. None of them is special."""
         return bytes(_as_ids(ids, 256)).decode(errors="replace")
+
+    def parse_reply(
+        self,
+        ids: AnyArray | Iterable[SupportsInt],
+        *,
+        prompt: AnyArray | Iterable[SupportsInt] = (),
+        tools: Tools | None = None,
+        call_format: str | None = None,
+    ) -> JsonObject:
+        """See `PretrainedTokenizer.parse_reply`. It finds calls only with a `call_format`."""
+        return parse_reply(self.decode(ids), self.decode(prompt), tools, call_format)
 
     def encode_chat(self, messages: Messages, **variables: JsonValue) -> list[int]:
         """Raises, as there is no chat template."""
@@ -142,6 +158,7 @@ class PretrainedTokenizer:
         self._named = _named_tokens(config, vocabulary)
         template = ChatTemplate(config.chat_templates, self._named, [*vocabulary.special.values()])
         self._template = template if config.chat_templates else None
+        self._response_template = config.response_template
         before, after = vocabulary.ids_around_text()
         self._before = self._end_ids("bos_token", config.add_bos_token, before)
         self._after = self._end_ids("eos_token", config.add_eos_token, after)
@@ -167,6 +184,11 @@ class PretrainedTokenizer:
         return [text for text in dict.fromkeys(texts) if text and text in self._vocabulary.ids]
 
     @functools.cached_property
+    def call_format(self) -> str | None:
+        """The name of the chat template's format for tool calls, or None if it is not known."""
+        return self._template and call_format_of(self._template)
+
+    @functools.cached_property
     def token_bytes(self) -> tuple[bytes, ...]:
         """What each id adds in the middle of a text, in UTF-8; nothing if special or unknown."""
         return tuple(self._vocabulary.token_bytes())
@@ -178,9 +200,38 @@ class PretrainedTokenizer:
         after = [] if ids[len(ids) - len(self._after) :] == self._after else self._after
         return before + ids + after
 
-    def decode(self, ids: AnyArray | Iterable[SupportsInt]) -> str:
-        """The text of `ids`, less special and unknown ones. Part of a character is U+FFFD."""
-        return self._vocabulary.join(_as_ids(ids, 2**31))
+    def decode(
+        self, ids: AnyArray | Iterable[SupportsInt], *, skip_special_tokens: bool = True
+    ) -> str:
+        """The text of `ids`, less unknown ones. Part of a character is U+FFFD."""
+        keep_special = not flag("skip_special_tokens", skip_special_tokens)
+        return self._vocabulary.join(_as_ids(ids, 2**31), keep_special)
+
+    def parse_reply(
+        self,
+        ids: AnyArray | Iterable[SupportsInt],
+        *,
+        prompt: AnyArray | Iterable[SupportsInt] = (),
+        tools: Tools | None = None,
+        call_format: str | None = None,
+    ) -> JsonObject:
+        """The assistant's message: its `content`, and any `reasoning_content` and `tool_calls`.
+
+        If a call is cut short or malformed, the text of all calls stays in `content`.
+
+        Args:
+            ids: The tokens of one turn, with or without its EOS.
+            prompt: The ids before them. They tell a thought that was cut short from an answer, if
+                the chat template opens the thought itself.
+            tools: Those that `encode_chat` was given. In a format that is not JSON, they give the
+                arguments their types. With them, a format that is not known is an error.
+            call_format: In place of the tokenizer's response template, or its `call_format`.
+        """
+        tokens = _as_ids(ids, 2**31)
+        text, before = (self.decode(x, skip_special_tokens=False) for x in (tokens, prompt))
+        own = None if call_format else self._response_template
+        last = self.special_tokens.get(tokens[-1], "") if tokens and not own else ""
+        return parse_reply(text, before, tools, call_format or self.call_format, own, last)
 
     def encode_chat(self, messages: Messages, **variables: JsonValue) -> list[int]:
         """The ids of a conversation, ready for the assistant's turn.

@@ -54,12 +54,12 @@ class TokenVocabulary:
         """The ids of `text`, with nothing put around them."""
         return self._backend.encode(text, add_special_tokens=False).ids
 
-    def join(self, ids: Iterable[int]) -> str:
-        """The text of `ids`, less those that are special or unknown."""
+    def join(self, ids: Iterable[int], keep_special: bool = False) -> str:
+        """The text of `ids`, less those that are unknown and, unless kept, special."""
         found = (
             self._respelled.get(index) or self._backend.id_to_token(index)
             for index in ids
-            if index not in self.special
+            if keep_special or index not in self.special
         )
         tokens = [token for token in found if token is not None]
         if self._has_byte_tokens:

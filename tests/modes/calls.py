@@ -55,6 +55,7 @@ def processors():
         js.NoRepeatNgram(3),
         js.TopPDecay(0.9, reset_token=1),
         js.Constraint.regex("[a-d][a-d]?[^b]*", [b"", b"a", b"b", b"c", b"d"]),
+        js.ThinkingBudget(1, [3], [b"", b"a", b"b", b"c", b"d"]),
     ]
 
 
@@ -148,7 +149,8 @@ def trees():
 def own_loop(keys):
     sequences, logits = js.Sequences.start(PROMPTS, 3, capacity=3), numbers(2, VOCAB)
     sequences = js.forward_tokens(sequences, [2, 4], stop())
-    processed = js.process_logits(processors(), sequences, logits, params(), stop=stop())
+    chain = [*processors(), js.ThinkingBudget([2, 9], 1), lambda logits, history: logits / 2]
+    processed = js.process_logits(chain, sequences, logits, params(), stop=stop())
     sequences = js.forward_tokens(sequences, js.sample(keys, *processed), stop())
     return processed, sequences, sequences.last(2), sequences.total_lengths, sequences.history()
 
