@@ -21,7 +21,7 @@ from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather, map_nodes
 from jaxspec.core.model import Block, Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor, ProcessorChain, as_processors
+from jaxspec.core.processor import ProcessorChain, ProcessorLike, as_processors
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop, finish_reasons
@@ -146,7 +146,7 @@ def beam_search(
     diversity: PerRow = 0.0,
     early_stopping: bool | Literal["never"] = False,
     num_results: IntLike | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     capacity: IntLike | None = None,
     prompt_capacity: IntLike | None = None,

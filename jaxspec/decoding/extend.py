@@ -15,7 +15,7 @@ from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.jax_utils.rows import select
 from jaxspec.core.limits import LONGER_CONTEXT
 from jaxspec.core.model import Model
-from jaxspec.core.processor import Processor, ProcessorChain
+from jaxspec.core.processor import Processor, ProcessorChain, ProcessorLike
 from jaxspec.core.prompts import Continuations, as_continuations
 from jaxspec.core.sequences import FinishReason, Sequences, check_max_new_tokens
 from jaxspec.core.turns import begin_turn
@@ -34,7 +34,7 @@ def extend(
     *,
     max_new_tokens: PerRowInt,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     active: PerRowBool = True,
     prefill_chunk_size: IntLike | None = None,
     backend: Backend = "auto",

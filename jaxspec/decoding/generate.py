@@ -16,7 +16,7 @@ from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowBool, PerRowInt, Prompts, PyTree
@@ -39,7 +39,7 @@ def generate(
     *,
     max_new_tokens: PerRowInt,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     verifier: Verifier | str = "auto",
     backend: Backend = "auto",
@@ -79,7 +79,7 @@ def decode(
     model: Model,
     *,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     verifier: Verifier | str = "auto",
     active: PerRowBool = True,
     backend: Backend = "auto",
@@ -106,7 +106,7 @@ def measure_costs(
     model: Model,
     *,
     drafter: Adaptive,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     verifier: Verifier | str = "auto",
     backend: Backend = "auto",
 ) -> dict[int, float]:
@@ -128,7 +128,7 @@ def step(
     model: Model,
     *,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     verifier: str | Verifier = "auto",
     active: PerRowBool = True,
     backend: Backend = "auto",

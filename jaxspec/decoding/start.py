@@ -14,7 +14,7 @@ from jaxspec.core.keys import request_keys
 from jaxspec.core.limits import MAX_ROWS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import Processor, ProcessorChain, init_samples
+from jaxspec.core.processor import ProcessorChain, ProcessorLike, init_samples
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.turns import with_turns
@@ -36,7 +36,7 @@ def init(
     *,
     max_new_tokens: PerRowInt,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] | ProcessorChain = (),
+    processors: Sequence[ProcessorLike] | ProcessorChain = (),
     stop: Stop | None = None,
     num_samples: IntLike = 1,
     logprobs: bool = False,

@@ -14,7 +14,7 @@ from jaxspec.core.jax_utils.modes import JitOptions
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor, ProcessorChain, as_processors
+from jaxspec.core.processor import ProcessorChain, ProcessorLike, as_processors
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, PyTree
@@ -120,7 +120,7 @@ def jit_with_state(
 def as_decoder(
     model: Model,
     drafter: Drafter | None,
-    processors: Sequence[Processor] | ProcessorChain,
+    processors: Sequence[ProcessorLike] | ProcessorChain,
     verifier: Verifier | str = "auto",
     backend: Backend = "auto",
 ) -> Decoder:

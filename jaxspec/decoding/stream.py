@@ -14,7 +14,7 @@ from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, KeyLike, PerRowInt, Prompts
 from jaxspec.core.verifier import Verifier
@@ -39,7 +39,7 @@ def stream(
     *,
     max_new_tokens: PerRowInt,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     verifier: str | Verifier = "auto",
     backend: Backend = "auto",

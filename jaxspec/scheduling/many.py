@@ -13,7 +13,7 @@ from jaxspec.core.keys import check_key_shape, key_words
 from jaxspec.core.limits import MAX_ROWS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
@@ -35,7 +35,7 @@ def generate_many(
     max_new_tokens: PerRowInt,
     batch_size: IntLike | None = None,
     drafter: Drafter | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     verifier: str | Verifier = "auto",
     backend: Backend = "auto",

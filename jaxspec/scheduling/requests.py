@@ -15,7 +15,7 @@ from jaxspec.core.keys import Role, check_key_shape, draw_keys, key_words, words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import Processor, as_processors
+from jaxspec.core.processor import ProcessorLike, as_processors
 from jaxspec.core.prompts import as_continuations, as_prompts, check_prompt_ids, is_padded
 from jaxspec.core.sequences import FinishReason, Sequences, check_context, output_capacity
 from jaxspec.core.stop import Stop, as_stop
@@ -58,7 +58,7 @@ class Request:
     stop_strings: str | Sequence[str] | None = None
     include_stop_string: bool | None = None
     num_samples: IntLike | None = None
-    processors: Sequence[Processor] | None = None
+    processors: Sequence[ProcessorLike] | None = None
     key: KeyLike | None = None
     drafter: Drafter | None = None
 
@@ -232,7 +232,7 @@ class RequestChecker:
         check_context(after.output.total_lengths + len(ids), limit, self._context_length)
         return _with_next_turn(after.output, after.versions, ids, limit)
 
-    def _checked_kind(self, processors: Sequence[Processor] | None, vocab_size: int) -> Kind:
+    def _checked_kind(self, processors: Sequence[ProcessorLike] | None, vocab_size: int) -> Kind:
         if processors is None:
             return self._kind
         chain = as_processors(processors, vocab_size)

@@ -15,7 +15,7 @@ from jaxspec.core.drafter import Drafter
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.protocols import check_protocol
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import Stop
@@ -90,7 +90,7 @@ class Scheduler:
         max_new_tokens: IntLike,
         batch_size: IntLike | None = None,
         drafter: Drafter | None = None,
-        processors: Sequence[Processor] = (),
+        processors: Sequence[ProcessorLike] = (),
         stop: Stop | None = None,
         verifier: str | Verifier = "auto",
         backend: Backend = "auto",

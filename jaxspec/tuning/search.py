@@ -14,7 +14,7 @@ from jaxspec.core.keys import request_words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.prompts import as_prompts, check_prompt_ids
 from jaxspec.core.sequences import FinishReason, check_context
@@ -47,7 +47,7 @@ def tune(
     max_new_tokens: IntLike,
     drafters: Sequence[Drafter] | Mapping[str, Drafter],
     batch_size: IntLike = 1,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     verifier: Verifier | str = "auto",
     backend: Backend = "auto",
