@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -38,6 +38,7 @@ NETWORKS = {
     "eagle": functools.partial(js.train_eagle, config=EAGLE_TRAINING, length=3),
     "block": functools.partial(js.train_block, config=BLOCK_TRAINING),
 }
+FOLDER = Path(__file__).parents[1] / "data" / "byte_level"
 DEPTH = 6
 PROMPT_LENGTH = NEW_TOKENS = 256
 BATCHES = (1, 8, 32, 64)
@@ -75,6 +76,22 @@ def train_network(name: str, corpus: Corpus, folder: Path) -> None:
     )
     print(f"{name} took {seconds:.0f} s. {report}")
     js.save_drafter(drafter, folder / name)
+
+
+def trained(corpus: Corpus, folder: Path, networks: Collection[str]) -> dict[str, Path]:
+    """Trains what `folder` lacks, and returns the folders of the target and of `networks`."""
+    if not (folder / "recurrent").exists():
+        train(corpus, folder)
+    for name in networks:
+        if not (folder / name).exists():
+            train_network(name, corpus, folder)
+    return {name: folder / name for name in ("target", *networks)}
+
+
+def held_out_prompts(corpus: Corpus, count: int) -> np.ndarray:
+    starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, count, dtype=int)
+    prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
+    return np.random.default_rng(0).permutation(prompts)
 
 
 def load(folder: Path) -> tuple[js.Transformer, dict[str, Contender]]:
@@ -120,10 +137,7 @@ def untimed(options: Contender) -> Contender:
 def measure(
     corpus: Corpus, target: js.Transformer, contenders: dict[str, Contender], batches: list[int]
 ) -> None:
-    most = max(*batches, LEAST_PROMPTS)
-    starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, most, dtype=int)
-    prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
-    prompts = np.random.default_rng(0).permutation(prompts)
+    prompts = held_out_prompts(corpus, max(*batches, LEAST_PROMPTS))
 
     def run(options: Contender, batch: int, temperature: float) -> list[js.Generation]:
         params = js.SamplingParams(temperature)
@@ -163,17 +177,12 @@ def measure(
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    default = Path(__file__).parents[1] / "data" / "byte_level"
-    parser.add_argument("--folder", type=Path, default=default, help="keeps the trained weights")
+    parser.add_argument("--folder", type=Path, default=FOLDER, help="keeps the trained weights")
     parser.add_argument("--train-only", action="store_true")
     parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
     parser.add_argument("--drafters", nargs="+", help="beside plain decoding; default: all")
     args, corpus = parser.parse_args(), python_corpus()
-    if not (args.folder / "recurrent").exists():
-        train(corpus, args.folder)
-    for name in NETWORKS:
-        if not (args.folder / name).exists():
-            train_network(name, corpus, args.folder)
+    trained(corpus, args.folder, NETWORKS)
     if not args.train_only:
         target, contenders = load(args.folder)
         chosen = {"plain": contenders["plain"]} | choose("--drafters", args.drafters, contenders)

@@ -184,6 +184,8 @@ def _long_rope(
     magnitude = math.sqrt(1 + math.log(max(growth, 1), original))
     if rope.get("attention_factor") is not None:
         magnitude = rope.number("attention_factor")
+    for key in ("short_mscale", "long_mscale"):  # vLLM's names for the magnitude.
+        rope.accept(key, magnitude)
     if length > original:
         return _Rope(theta, positions, scalings[1], magnitude)
     return _Rope(theta, length, scalings[0], magnitude, fixed_context=True)

@@ -226,6 +226,7 @@ def _rope(mixer: AttentionConfig, may_be_partial: bool, context_length: int) -> 
         "short_factor": slowing,
         "long_factor": slowing,
         "factor": 1.0,
-        "attention_factor": mixer.rope_magnitude,
+        # transformers reads the first, and vLLM the others.
+        **dict.fromkeys(("attention_factor", "short_mscale", "long_mscale"), mixer.rope_magnitude),
         "original_max_position_embeddings": context_length,
     }
