@@ -1,14 +1,17 @@
 """Reads a `Transformer`'s weights from a checkpoint of transformers."""
 
 import dataclasses
+import itertools
 
 import numpy as np
 
 from jaxspec.checkpoints.hf_config import TextModel
-from jaxspec.checkpoints.hf_layout import assemble, is_transposed
+from jaxspec.checkpoints.hf_layout import assemble
 from jaxspec.checkpoints.lora import Adapter
 from jaxspec.checkpoints.tensors import HEAD, BareNames
 from jaxspec.models.network.layer_config import AttentionConfig
+from jaxspec.models.network.lora import Factors, LoRA, RowLayout, projections_of
+from jaxspec.models.network.transformer import Transformer
 
 # Old versions of transformers stored the rotary frequencies, which the config decides.
 _BUFFER = r".*rotary_emb\.inv_freq"
@@ -31,24 +34,52 @@ class HfWeights:
 
     def read(self, name: str, shape: tuple[int, ...]) -> np.ndarray:
         """The weight that a `Transformer` calls `name`."""
-        model = TextModel(self.config, self._architecture, self._settings)
         if self._adapter is None:
-            return assemble(model, self._tensors, name, shape)
-        merged = self._adapter.over(self._tensors, is_transposed(model, name))
-        return assemble(model, merged, name, shape)
+            return assemble(self._model, self._tensors, name, shape)
+        weight = assemble(self._model, self._adapter.over(self._tensors), name, shape)
+        if len(shape) > 1 and not name.endswith(".bias"):
+            for a, b, scale in self._adapter.factors(self._model, name, shape)[0].values():
+                weight = weight.astype(np.float32, copy=False) + (scale * b @ a).reshape(shape)
+        return weight
+
+    def unmerged(self, adapter: Adapter, skeleton: Transformer) -> dict[str, LoRA]:
+        """All of `adapter`, as adapters for the projections of a model of these shapes."""
+        adapters = {}
+        for path, projection in projections_of(skeleton).items():
+            shape, parts = projection.weight.shape, {}
+            found, owners = adapter.factors(self._model, f"{path}.weight", shape)
+            for name, (a, b, scale) in found.items():
+                b = b[:, owners == name]
+                parts[name] = Factors(*((a, b) if len(shape) == 3 else (a[0], b[0])), scale)
+            if parts:
+                adapters[path] = LoRA(parts, _layout(owners))
+        try:
+            self._check_read(adapter.tensors)
+        except ValueError as error:
+            raise ValueError(
+                f"merge=False takes only the low-rank factors of the layers' projections: {error}"
+            ) from None
+        return adapters
 
     def check_all_read(self) -> None:
         """Raises if a tensor is left over that is not known to leave the logits alone."""
+        self._check_read(self._tensors)
+        if self._adapter:
+            self._check_read(self._adapter.tensors)
+
+    @property
+    def _model(self) -> TextModel:
+        return TextModel(self.config, self._architecture, self._settings)
+
+    def _check_read(self, tensors: BareNames) -> None:
         # Layers that share keys and values may still have stored projections of their own.
         spare = [
             rf"layers\.{layer}\.self_attn\.[kv]_(proj|norm)\..*"
             for layer, mixer in enumerate(self.config.mixers or ())
             if isinstance(mixer, AttentionConfig) and mixer.keys_from is not None
         ]
-        unused = "|".join(filter(None, [_BUFFER, self._architecture.unused, *spare]))
-        for tensors in (self._tensors, *([self._adapter.tensors] if self._adapter else [])):
-            tensors.ignore(unused)
-            tensors.check_all_read()
+        tensors.ignore("|".join(filter(None, [_BUFFER, self._architecture.unused, *spare])))
+        tensors.check_all_read()
 
     def _is_head_tied(self, warnings: list[str]) -> bool:
         """Whether the head, which the config says is tied, does equal the embedding."""
@@ -66,3 +97,9 @@ class HfWeights:
         if tied and self._adapter and any(map(self._adapter.changes, (embedding, HEAD))):
             return np.array_equal(self.read("embedding", shape), self.read("unembedding", shape))
         return tied
+
+
+def _layout(owners: np.ndarray) -> RowLayout:
+    """The pattern that repeats along `owners`, which name the projection of each row."""
+    runs = {name: len([*rows]) for name, rows in itertools.groupby(owners)}
+    return tuple(runs.items()) if len(runs) > 1 else ((owners[0], 1),)

@@ -27,7 +27,7 @@ from jaxspec.checkpoints.checkpoint import (
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
 from jaxspec.checkpoints.hf_weights import HfWeights
 from jaxspec.checkpoints.lora import Adapter, adapter_files, base_of
-from jaxspec.checkpoints.saving import read_saved_config, saved_weight_files
+from jaxspec.checkpoints.saving import read_saved_adapters, read_saved_config, saved_weight_files
 from jaxspec.checkpoints.settings import ConfigReader, warnings_about
 from jaxspec.checkpoints.tensors import (
     BareNames,
@@ -38,9 +38,10 @@ from jaxspec.checkpoints.tensors import (
     weight_files,
 )
 from jaxspec.checkpoints.weights import as_dtype, cast, fill_weights
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import flag, static_int
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.types import IntLike, JsonObject, PathLike
+from jaxspec.models.lora import with_adapters
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import MAX_CONTEXT
 from jaxspec.models.network.sharding import check_mesh, weight_sharding
@@ -70,6 +71,7 @@ def load_model(
     progress: bool | None = None,
     context_length: IntLike | None = None,
     adapter: PathLike | None = None,
+    merge: bool = True,
 ) -> Transformer:
     """The language model of a checkpoint that transformers or `save_model` wrote.
 
@@ -78,7 +80,7 @@ def load_model(
 
     Args:
         name: A folder, or a name on the Hugging Face Hub, which needs the `hf` extra. A LoRA
-            adapter's gives its base model with the adapter merged in.
+            adapter's gives its base model with that adapter.
         dtype: `"float32"`, `"bfloat16"` or `"float16"`: what the model holds and computes in.
             By default, that of the stored weights on an accelerator, and float32 on a CPU.
         revision: A branch, tag or commit of a hub model.
@@ -89,8 +91,11 @@ def load_model(
             frequencies stay as they are, except with long-rope: that has its short factors and its
             original length by default, and its long factors if this is more. Learned positions and
             `dynamic` scaling allow only less.
-        adapter: The folder or hub name of a PEFT LoRA adapter to merge into the weights.
+        adapter: The folder or hub name of a PEFT LoRA adapter.
+        merge: Whether PEFT's adapter is merged into the weights. If not, it is held as those of
+            `add_lora` are, to train on. Adapters that `save_model` wrote are never merged.
     """
+    merge = flag("merge", merge)
     dtype = None if dtype is None else as_dtype(dtype)
     if mesh is not None:
         check_mesh(mesh, mesh_axis)
@@ -105,12 +110,19 @@ def load_model(
         description = describe_model(source, context_length, warnings)
         length = _context_length(description.config, context_length)
     with warnings_about(source.name) as warnings:
-        stored, stored_dtype = _open_weights(source, description, lora, warnings)
+        stored, stored_dtype = _open_weights(source, description, lora, merge, warnings)
     if dtype is None:
         dtype = as_dtype("float32" if on_cpu() else stored_dtype)
     config = stored.config if isinstance(stored, HfWeights) else description.config
     final = dataclasses.replace(config, context_length=length)
     skeleton = jax.eval_shape(lambda: Transformer(final, rngs=nnx.Rngs(0), dtype=dtype))
+    if isinstance(stored, HfWeights):
+        adapters = stored.unmerged(lora, skeleton) if lora and not merge else {}
+    else:
+        with reading_config(source.name):
+            adapters = read_saved_adapters(description.stated, stored, skeleton)
+    if not (merge or adapters):
+        raise ValueError(f"merge=False needs an adapter, and {name} has none; pass adapter=")
     size = sum(weight.size for weight in jax.tree.leaves(skeleton)) * dtype.itemsize
 
     def load(key: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
@@ -132,7 +144,7 @@ def load_model(
     with progress_bar(progress)(desc=title, total=size, unit="B", unit_scale=True) as bar:
         model = fill_weights(skeleton, load)
     stored.check_all_read()
-    return model
+    return with_adapters(model, adapters)
 
 
 def is_adapter(source: CheckpointSource) -> bool:
@@ -178,7 +190,7 @@ def check_unchanged(source: CheckpointSource, stated: JsonObject) -> None:
 def _model_and_adapter(
     source: CheckpointSource, adapter: PathLike | None, progress: bool | None, warnings: list[str]
 ) -> tuple[CheckpointSource, Adapter | None]:
-    """Where the model is, and the adapter to merge into it."""
+    """Where the model is, and its adapter."""
     if is_adapter(source):
         if adapter is not None:
             raise ValueError(
@@ -211,6 +223,7 @@ def _open_weights(
     source: CheckpointSource,
     description: ModelDescription,
     adapter: Adapter | None,
+    merge: bool,
     warnings: list[str],
 ) -> tuple[HfWeights | Tensors, str]:
     """Fetches the weights, which can then be read one at a time, and tells their dtype."""
@@ -230,4 +243,5 @@ def _open_weights(
         )
     if text_model is None:
         return tensors, tensors.main_dtype
-    return HfWeights(text_model, BareNames(tensors), adapter, warnings), tensors.main_dtype
+    merged = adapter if merge else None
+    return HfWeights(text_model, BareNames(tensors), merged, warnings), tensors.main_dtype

@@ -18,14 +18,19 @@ from jaxspec.checkpoints.checkpoint import (
     read_optional_json,
 )
 from jaxspec.checkpoints.settings import ConfigReader
+from jaxspec.checkpoints.tensors import Tensors
 from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
 from jaxspec.checkpoints.writing import FileLayout, write_checkpoint
+from jaxspec.core.checks import static_int
 from jaxspec.core.types import JsonObject, JsonValue, PathLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
+from jaxspec.models.network.lora import Factors, LoRA, adapters_of, projections_of
 from jaxspec.models.network.transformer import Transformer
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
+_VERSION_WITHOUT_ADAPTERS = 2  # Earlier releases can then still read such a model.
+_ADAPTER_SECTION = "adapters"
 DRAFTER_SECTION = "drafter"
 """The section in which `save_drafter` adds a drafter's sizes to a model's or heads' config."""
 _PER_LAYER = ("mixers", "mlps")
@@ -46,7 +51,8 @@ def save_model(model: Transformer, folder: PathLike, *, dtype: DTypeLike | None 
     Args:
         model: The model.
         folder: Created if need be.
-        dtype: What to store the weights as; their own dtype if None.
+        dtype: What to store the weights as; their own dtype if None. Adapters are stored in
+            float32, unmerged.
     """
     write_model(model, folder, dtype, {})
 
@@ -60,8 +66,13 @@ def write_model(
     stored = as_dtype(model.dtype if dtype is None else dtype)
     folder = Path(folder).expanduser().resolve()
     check_replaceable(folder)
-    tensors = {name: cast(name, weight, stored) for name, weight in named_weights(model).items()}
-    header = {"model_type": MODEL_TYPE, "format_version": FORMAT_VERSION}
+    tensors = {
+        name: cast(name, weight, as_dtype("float32") if ".lora." in name else stored)
+        for name, weight in named_weights(model).items()
+    }
+    header: JsonObject = {"model_type": MODEL_TYPE, "format_version": _VERSION_WITHOUT_ADAPTERS}
+    if adapters := {path: _lora_to_json(lora) for path, lora in adapters_of(model).items()}:
+        header |= {"format_version": FORMAT_VERSION, _ADAPTER_SECTION: adapters}
     stated = header | config_to_json(model.config) | extra
     write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: stated)
 
@@ -86,8 +97,33 @@ def check_replaceable(folder: Path, writer: str = "save_model") -> None:
 def read_saved_config(stated: JsonObject) -> TransformerConfig:
     """The config in a `config.json` that `save_model` wrote. Version 1 has fewer fields."""
     check_format_version(stated.get("format_version"), FORMAT_VERSION)
-    header = ("model_type", "format_version", DRAFTER_SECTION)
+    header = ("model_type", "format_version", DRAFTER_SECTION, _ADAPTER_SECTION)
     return config_from_json({key: value for key, value in stated.items() if key not in header})
+
+
+def read_saved_adapters(
+    stated: JsonObject, tensors: Tensors, skeleton: Transformer
+) -> dict[str, LoRA]:
+    """The adapters that `save_model` wrote, for the projections of a model of these shapes."""
+    projections, adapters = projections_of(skeleton), {}
+    section = ConfigReader(stated, []).section(_ADAPTER_SECTION)
+    for path in section.stated:
+        if path not in projections:
+            raise ValueError(f"{_ADAPTER_SECTION} must name the model's projections; got {path}")
+        *experts, outputs, inputs = projections[path].weight.shape
+        settings, parts = section.section(path), {}
+        layout = tuple((name, static_int("rows", rows, 1)) for name, rows in settings.get("layout"))
+        groups, extra = divmod(outputs, sum(rows for _, rows in layout))
+        if extra:
+            raise settings.refusal("layout", f"runs of rows whose sum divides {outputs}")
+        for name in settings.section("parts").stated:
+            own, key = settings.section("parts").section(name), f"{path}.lora.parts.{name}"
+            rank, rows = own.size("rank"), groups * dict(layout)[name]
+            a = tensors.read(f"{key}.a", (*experts, rank, inputs))
+            b = tensors.read(f"{key}.b", (*experts, rows, rank))
+            parts[name] = Factors(a, b, own.number("scale"))
+        adapters[path] = LoRA(parts, layout)
+    return adapters
 
 
 def saved_weight_files(stated: JsonObject, folder: Path) -> tuple[str, ...]:
@@ -107,6 +143,11 @@ def config_from_json(fields: JsonObject) -> TransformerConfig:
     parts = {key: [*map(_part_from_json, fields[key])] for key in _PER_LAYER if fields.get(key)}
     arguments: JsonObject = fields | parts
     return TransformerConfig(**arguments)
+
+
+def _lora_to_json(lora: LoRA) -> JsonObject:
+    parts = {name: {"rank": x.b.shape[-1], "scale": x.scale} for name, x in lora.parts.items()}
+    return {"layout": lora.layout, "parts": parts}
 
 
 def _part_to_json(part: object) -> JsonValue:

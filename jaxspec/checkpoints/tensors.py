@@ -239,6 +239,9 @@ class BareNames:
         roots = Counter(key.removesuffix(bare) for bare, key in self._stored.items())
         self._root = max(roots, key=roots.__getitem__, default="")
 
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._stored)
+
     def __contains__(self, key: str) -> bool:
         return key in self._stored
 

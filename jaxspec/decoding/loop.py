@@ -15,7 +15,7 @@ from jaxtyping import Array, Bool
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
-from jaxspec.core.types import PerRowBool
+from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.decoding.draft_length import Length
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
@@ -87,6 +87,7 @@ def run_on_copy(
 
 
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+    decoder = _for_many_rounds(decoder)
     watched = state.output.running & per_row("active", limits.active, state.output.lengths.shape)
     controller, is_refilled = decoder.controller, jnp.greater(limits.stride, 0)
 
@@ -141,6 +142,18 @@ def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingSta
     if start.choice is None:
         return repeat(controller.lengths[0], None, start).state
     return jax.lax.while_loop(goes_on, each_length_in_turn, start).state
+
+
+def _for_many_rounds(decoder: Decoder) -> Decoder:
+    """Lets parts of the models do once what each round would repeat, as XLA hoists nothing."""
+
+    def has_work(node: object) -> bool:
+        return hasattr(type(node), "for_many_rounds")
+
+    def done(node: PyTree) -> PyTree:
+        return node.for_many_rounds() if has_work(node) else node
+
+    return jax.tree.map(done, decoder, is_leaf=has_work)
 
 
 def _tests_are_costly(decoder: Decoder) -> bool:

@@ -75,6 +75,68 @@ def test_an_adapter_is_merged(adapt, assert_holds, tmp_path, stabilised, scales)
     assert_holds(js.load_model(folder), changed)
 
 
+def test_an_adapter_is_kept_unmerged(adapt, tmp_path):
+    query, down = factors(QUERY, 2, 24, 24), factors(DOWN, 4, 24, 8)
+    folder = adapt(query | down, rank_pattern={"down_proj": 4})
+    policy, tokens = js.load_model(folder, merge=False), np.arange(6)[None]
+    wanted = full_pass(js.load_model(folder), tokens)
+    np.testing.assert_allclose(full_pass(policy, tokens), wanted, atol=1e-4)
+    chex.assert_trees_all_equal(policy.without_lora(), js.load_model(tmp_path / "base"))
+    held = policy.layers[0].attention.qkv.lora.parts["q_proj"]
+    chex.assert_trees_all_equal((held.a[...], held.b[...]), tuple(query.values()))
+
+    with pytest.raises(ValueError, match="merge=False needs an adapter"):
+        js.load_model(tmp_path / "base", merge=False)
+    with pytest.raises(ValueError, match=r"merge=False takes only .* such as .*lm_head"):
+        js.load_model(adapt(query | factors("lm_head", 2, 10, 24)), merge=False)
+
+
+def test_experts_that_are_adapted_one_by_one(adapt, tmp_path):
+    """As under transformers 4. Only some are adapted here, and with different ranks."""
+    rng, experts = np.random.default_rng(0), f"{LAYER}mlp.experts"
+    base = {key: x for key, x in llama_tensors().items() if ".mlp." not in key}
+    shapes = {f"{LAYER}self_attn.{x}_norm.weight": (6,) for x in "qk"}
+    shapes |= {f"{experts}.gate_up_proj": (3, 8, 24), f"{experts}.down_proj": (3, 24, 4)}
+    shapes[f"{LAYER}mlp.gate.weight"] = 3, 24
+    base |= {key: rng.standard_normal(shape, np.float32) for key, shape in shapes.items()}
+    up, other = factors(f"{experts}.0.up_proj", 2, 4, 24), factors(f"{experts}.2.up_proj", 1, 4, 24)
+    down = factors(f"{experts}.1.down_proj", 2, 24, 4)
+    folder = adapt(up | other | down, rank_pattern={"2.up_proj": 1})
+    config = {"model_type": "qwen3_moe", "num_key_value_heads": 4}
+    config |= {"num_experts": 3, "num_experts_per_tok": 2, "moe_intermediate_size": 4}
+    write_llama(tmp_path / "base", config, base)
+    base[f"{experts}.gate_up_proj"][0, 4:] += 3 * product(up)
+    base[f"{experts}.gate_up_proj"][2, 4:] += 6 * product(other)
+    base[f"{experts}.down_proj"][1] += 3 * product(down)
+    write_llama(tmp_path / "wanted", config, base)
+    wanted = js.load_model(tmp_path / "wanted")
+    chex.assert_trees_all_close(js.load_model(folder), wanted, atol=1e-5)
+
+
+@pytest.mark.hub
+@pytest.mark.parametrize(
+    ("kind", "targets"),
+    [
+        ("phi3", {"target_modules": "all-linear"}),
+        ("gemma4_unified_text", {"target_modules": ["q_proj", "k_proj"]}),
+        ("qwen3_next", {"target_modules": ["q_proj", "in_proj_qkvz", "in_proj_ba"]}),
+    ],
+)
+def test_adapters_of_peft_give_its_logits(tmp_path, torch, transformers, kind, targets):
+    import peft
+
+    theirs, tokens = random_model(torch, transformers, kind), np.arange(8)[None]
+    theirs.save_pretrained(tmp_path / "base")
+    config = peft.LoraConfig(r=2, lora_alpha=3, init_lora_weights=False, **targets)
+    theirs = peft.get_peft_model(theirs, config)
+    theirs.save_pretrained(tmp_path / "adapter")
+    wanted = logits_of(torch, theirs, tokens)
+    for merge in (True, False):
+        model = js.load_model(tmp_path / "base", adapter=tmp_path / "adapter", merge=merge)
+        np.testing.assert_allclose(full_pass(model, tokens), wanted, atol=2e-4)
+    assert np.abs(full_pass(model.without_lora(), tokens) - wanted).max() > 0.01
+
+
 def test_an_adapter_of_one_tied_table_unties_them(adapt, assert_holds):
     table, untied = llama_tensors()[EMBEDDING], {"tie_word_embeddings": False}
     head = factors("lm_head", 2, 10, 24)
@@ -92,7 +154,7 @@ def test_an_adapter_of_one_tied_table_unties_them(adapt, assert_holds):
     [
         ({"peft_type": "IA3"}, {}, "peft_type must be one of LORA; got 'IA3'"),
         ({"use_dora": True}, {}, "use_dora must be off"),
-        ({"target_parameters": ["mlp.experts.down_proj"]}, {}, "target_parameters must be off"),
+        ({"target_parameters": "down_proj"}, {}, "target_parameters must be a list"),
         ({"layer_replication": [[0, 1]]}, {}, "layer_replication must be off"),
         ({"init_lora_weights": "pissa"}, {}, "leaves the base model alone; got 'pissa'"),
         ({"task_type": "SEQ_CLS"}, {}, "task_type must be CAUSAL_LM"),

@@ -10,12 +10,14 @@ import pytest
 from safetensors.numpy import load_file
 
 import jaxspec as js
+from tests.models.random_weights import random_lora
 from tests.models.tiny import full_pass, tiny_model
 
 pytestmark = pytest.mark.quick
 
 VERSION_1 = Path(__file__).parent / "version_1"
 VERSION_2 = Path(__file__).parent / "version_2"
+VERSION_3 = Path(__file__).parent / "version_3"
 
 
 def test_a_saved_model_comes_back_the_same(tmp_path):
@@ -30,11 +32,27 @@ def test_a_saved_model_comes_back_the_same(tmp_path):
     chex.assert_trees_all_equal(loaded, model)
 
 
+def test_adapters_are_saved_unmerged_and_in_float32(tmp_path):
+    policy = random_lora(
+        tiny_model(dtype="bfloat16"), rank=3, alpha=5, targets=["v_proj", "o_proj"]
+    )
+    js.save_model(policy, tmp_path)
+    loaded = js.load_model(tmp_path, "bfloat16")
+    assert jax.tree.structure(loaded) == jax.tree.structure(policy)
+    chex.assert_trees_all_equal(loaded, policy, strict=True)
+
+    config = json.loads((tmp_path / "config.json").read_text())
+    config["adapters"]["layers.0.attention.qkv"]["layout"].pop(1)
+    (tmp_path / "config.json").write_text(json.dumps(config))
+    with pytest.raises(ValueError, match="layout must be runs of rows whose sum divides 32"):
+        js.load_model(tmp_path)
+
+
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     js.save_model(tiny_model(), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 3, "new": 1}))
-    with pytest.raises(ValueError, match=r"format_version is 3.*upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 4, "new": 1}))
+    with pytest.raises(ValueError, match=r"format_version is 4.*upgrade"):
         js.load_model(tmp_path)
 
 
@@ -90,3 +108,9 @@ def test_a_file_of_version_2_gives_what_it_gave(tmp_path):
         json.loads((x / "config.json").read_text()) for x in (VERSION_2 / "model", tmp_path)
     )
     assert old.items() <= new.items()
+
+
+def test_a_file_of_version_3_gives_what_it_gave():
+    logits = full_pass(js.load_model(VERSION_3 / "model"), np.array([[1, 2, 3, 4, 5, 6]]))[0, -1]
+    wanted = json.loads((VERSION_3 / "outputs.json").read_text())["model"]
+    np.testing.assert_allclose(logits, wanted, atol=1e-4)

@@ -51,8 +51,13 @@ def test_notebook(name, tmp_path):
     nbclient.execute(notebook, cwd=str(tmp_path), timeout=600)
 
 
-@pytest.mark.manual
-@pytest.mark.parametrize("name", CURRENT)
+def in_its_tier(name):
+    """Only the environment of the `hub` tests has PyTorch."""
+    needs_torch = "\nimport torch" in read(name)
+    return pytest.param(name, marks=pytest.mark.hub if needs_torch else pytest.mark.manual)
+
+
+@pytest.mark.parametrize("name", [*map(in_its_tier, CURRENT)])
 def test_example_or_page(name, run):
     run(name, program_of(name, read(name)))
 

@@ -4,6 +4,7 @@ import functools
 
 import chex
 import jax
+import jax.extend.core
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -106,6 +107,24 @@ def test_adapted_models_are_targets_and_drafts():
     logprobs = np.asarray(jax.nn.log_softmax(logits))[:, 1:5]
     wanted = np.take_along_axis(logprobs, np.asarray(output.tokens)[:, :4, None], axis=2)
     np.testing.assert_allclose(output.logprobs[:, :4], wanted[..., 0], atol=1e-4)
+
+
+def test_the_loop_of_rounds_neither_joins_nor_rounds_the_factors():
+    narrow = random_lora(tiny_model(dtype="bfloat16", num_layers=1), rank=7)
+    state = jax.eval_shape(lambda: js.init(KEY, narrow, [[1]], max_new_tokens=2))
+    program = jax.jit(js.decode).trace(state, narrow)
+
+    def operands_in_loops(jaxpr, is_inside):
+        for equation in jaxpr.eqns:
+            inner = [*jax.extend.core.jaxprs_in_params(equation.params)]
+            if is_inside and not inner:
+                yield from (value.aval.str_short() for value in equation.invars)
+            for each in inner:
+                yield from operands_in_loops(each, is_inside or equation.primitive.name == "while")
+
+    taken = set(operands_in_loops(program.jaxpr, False))
+    assert "bfloat16[32,24]" in taken  # The `b` of queries, keys and values, padded.
+    assert "float32[7,16]" not in taken
 
 
 def test_flax_lora_around_a_projection_is_refused():

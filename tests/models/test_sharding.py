@@ -12,6 +12,7 @@ import pytest
 from jax.sharding import AxisType
 
 import jaxspec as js
+from tests.models.random_weights import random_lora
 from tests.models.tiny import extend, full_pass, reference_logits, tiny_hybrid, tiny_model
 
 
@@ -52,6 +53,18 @@ def check_on_eight_devices(folder):
     experts, net = model.layers[0].experts, model.layers[0].delta_net
     cut = [part.weight[...] for part in (experts.up, experts.down, net.inputs, net.output)]
     assert [pieces(array) for array in (*cut, cache.states[0].matrices)] == [2] * 5
+
+    # Adapters are cut as their weights are, whether they are added or loaded.
+    policy = random_lora(whole, rank=3)
+    js.save_model(policy, folder)
+    for kind in (AxisType.Explicit, AxisType.Auto):
+        model = load((4, 2), kind)
+        added = js.add_lora(jax.random.key(0), model.without_lora(), 3)
+        for mlp in (model.layers[0].mlp, added.layers[0].mlp):
+            factors = jax.tree.leaves((mlp.up.lora, mlp.down.lora))
+            assert [*map(pieces, factors)] == [1, 2, 1, 2, 2, 1]
+        _, logits = extend(model, whole.init_cache(2, 8), tokens, 6)
+        np.testing.assert_allclose(logits, full_pass(policy, tokens), atol=1e-4)
 
 
 def test_a_sharded_model_gives_the_same_logits(tmp_path):

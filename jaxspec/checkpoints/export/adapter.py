@@ -3,33 +3,18 @@
 import statistics
 from dataclasses import replace
 from pathlib import Path
-from typing import NamedTuple
 
 import numpy as np
 
 from jaxspec.checkpoints.architectures import MULTIMODAL
-from jaxspec.checkpoints.checkpoint import ADAPTER_FILE, CheckpointSource
+from jaxspec.checkpoints.checkpoint import ADAPTER_FILE, ADAPTER_WEIGHTS_FILE, CheckpointSource
 from jaxspec.checkpoints.export.folder import write_json, write_tensors
 from jaxspec.checkpoints.export.template import Template
 from jaxspec.checkpoints.hf_layout import pieces_of, stored_tensor
+from jaxspec.checkpoints.lora import StoredFactors
 from jaxspec.checkpoints.weights import cast
 from jaxspec.models.network.lora import adapters_of, projections_of
 from jaxspec.models.network.transformer import Transformer
-
-_WEIGHTS_FILE = "adapter_model.safetensors"
-
-
-class _Factors(NamedTuple):
-    """They add `scale * b @ a` to a stored tensor. Experts' have a leading axis of them."""
-
-    a: np.ndarray
-    b: np.ndarray
-    scale: float
-
-    def join(self, other: "_Factors") -> "_Factors":
-        """Factors of a higher rank that add both changes."""
-        b = np.concatenate([self.b, other.b * (other.scale / self.scale)], axis=-1)
-        return _Factors(np.concatenate([self.a, other.a], axis=-2), b, self.scale)
 
 
 def write_adapter(
@@ -58,7 +43,7 @@ def write_adapter(
         for letter, factor in (("A", a), ("B", b)):
             key = f"base_model.model.{module}.lora_{letter}.weight"
             tensors[key] = cast(key, factor, factor.dtype if dtype is None else dtype)
-    write_tensors(folder / _WEIGHTS_FILE, tensors)
+    write_tensors(folder / ADAPTER_WEIGHTS_FILE, tensors)
 
     ranks = {target: each.b.shape[-1] for target, each in targets.items()}
     alphas = {target: each.scale * ranks[target] for target, each in targets.items()}
@@ -80,7 +65,7 @@ def write_adapter(
     write_json(folder / ADAPTER_FILE, stated)
 
 
-def _by_tensor(model: Transformer, template: Template) -> dict[str, _Factors]:
+def _by_tensor(model: Transformer, template: Template) -> dict[str, StoredFactors]:
     """The factors for each adapted tensor, with all of a layer's experts in one."""
     projections, found = projections_of(model), {}
     for path, lora in adapters_of(model).items():
@@ -95,7 +80,7 @@ def _by_tensor(model: Transformer, template: Template) -> dict[str, _Factors]:
                     continue
                 rows = [size for axis, size in enumerate(piece.shape) if axis != piece.input_axis]
                 of_b = replace(piece, shape=(*rows, b.shape[-1]), input_axis=len(rows))
-                new = _Factors(a, stored_tensor([of_b], [b]), part.scale)
+                new = StoredFactors(a, stored_tensor([of_b], [b]), part.scale)
                 found[piece.tensor] = (
                     found[piece.tensor].join(new) if piece.tensor in found else new
                 )

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -32,7 +33,10 @@ class LoRA(nnx.Module):
 
     Attributes:
         parts: The factors, by names in `layout`. A projection that is not among them is unadapted.
+        joined: Within a loop, the `matrices` that were made before it.
     """
+
+    joined: tuple[Array, Array] | None = None
 
     def __init__(self, parts: Mapping[str, Factors], layout: RowLayout) -> None:
         self.parts, self.layout = nnx.Dict(parts), layout
@@ -51,6 +55,8 @@ class LoRA(nnx.Module):
         self, dtype: DTypeLike = jnp.float32
     ) -> tuple[Float[Array, "*E R I"], Float[Array, "*E O R"]]:
         """One `a` and one `b` for all parts, so that the adapted weight is `weight + b @ a`."""
+        if self.joined and self.joined[0].dtype == dtype:
+            return self.joined
         a, b = map(list, zip(*self.blocks(), strict=True))
         if padding := -sum(each.shape[-2] for each in a) % _RANK_MULTIPLE:
             a.append(jnp.zeros((*a[0].shape[:-2], padding, a[0].shape[-1]), a[0].dtype))
@@ -71,6 +77,13 @@ class Adaptable(nnx.Module):
 
     weight: nnx.Param
     lora: LoRA | None = None
+
+    def for_many_rounds(self) -> "Adaptable":
+        """This projection, with its factors joined and rounded ahead of a loop."""
+        projection = jax.tree.map(lambda weight: weight, self)
+        if lora := projection.lora:
+            lora.joined = nnx.data(lora.matrices(self.weight.dtype))
+        return projection
 
 
 def projections_of(model: nnx.Module) -> dict[str, Adaptable]:

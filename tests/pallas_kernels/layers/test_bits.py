@@ -232,6 +232,46 @@ def test_check_model_holds_a_model_to_its_bits():
     assert set(js.testing.check_model(model, model, bitwise=True).values()) == {0}
 
 
+@pytest.mark.gpu
+def test_three_steps_of_rl_with_adapters_have_every_first_ratio_at_one():
+    """In Qwen3-4B's shape. A prompt, a reply, a tool's result and a reply make 4,096 tokens."""
+    sizes = {"num_layers": 36, "num_kv_heads": 8, "head_dim": 128, "qk_norm": True}
+    config = small_config(151_936, 2560, 32, 9728, **sizes)
+    assert_first_ratios_are_one(dataclasses.replace(config, context_length=8192), 1024)
+
+
+def assert_first_ratios_are_one(config, part):
+    model, rng = (
+        js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16"),
+        np.random.default_rng(0),
+    )
+    policy = js.add_lora(jax.random.key(0), model)
+    graph, adapters, frozen = nnx.split(policy, nnx.LoRAParam, ...)
+    options = {"prompt_capacity": part, "capacity": 3 * part, "num_samples": 4, "logprobs": True}
+    options |= {"max_new_tokens": part, "drafter": js.NgramDrafter(), "cache_bytes": 2**23 * part}
+    pool = js.Scheduler(jax.random.key(1), policy, **options)
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def gradient(adapters, frozen, batch):
+        logprobs = js.score(nnx.merge(graph, adapters, frozen), batch).logprobs
+        return -logprobs.mean(), logprobs
+
+    for _ in range(3):
+        prompt, result = rng.integers(config.vocab_size, size=(2, part)).tolist()
+        pool.add(prompt)
+        for done in list(pool):
+            pool.add(result, after=done)
+        batch = js.Generation.stack(pool, group_size=4)
+        gradients, logprobs = gradient(adapters, frozen, batch)
+        assert batch.mask.sum() == 8 * part
+        np.testing.assert_array_equal(logprobs, batch.logprobs)
+        assert all(np.isfinite(each).all() for each in jax.tree.leaves(gradients))
+        adapters = jax.tree.map(lambda x, slope: x - 1e-3 * jnp.sign(slope), adapters, gradients)
+        pool.set_model(nnx.merge(graph, adapters, frozen))
+    assert all(np.any(each) for each in jax.tree.leaves(adapters))
+
+
 def test_a_tree_on_a_cache_has_the_bits_of_one_pass():
     """Small enough for the interpreter. The path of nodes 0, 2 and 3 crosses the end of a tile."""
     model, tokens = random_model(TINY), np.random.default_rng(0).integers(24, size=(1, 66))
@@ -255,12 +295,12 @@ def test_a_tree_on_a_cache_has_the_bits_of_one_pass():
 
 def test_adapters_have_the_same_bits_in_a_rollout_and_in_score():
     policy = random_lora(random_model(TINY), rank=3)
-    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 2, "logprobs": True}
+    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 1, "logprobs": True}
     with assuming(H100):
         assert js.backend_info(model=policy).bit_exact
         assert first_loose_sum(policy).startswith("Every sum runs on the kernels")
     with interpreting(obstacle(1) is not None), insisting():
-        output = js.generate(jax.random.key(0), policy, [[1, 2]], **options)
+        output = js.generate(jax.random.key(0), policy, [[1]], **options)
         np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
     exact = js.score(jax.tree.map(np.float32, policy), output).logprobs
     np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
