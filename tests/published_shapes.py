@@ -2,6 +2,9 @@
 
 from typing import NamedTuple
 
+import jax
+from flax import nnx
+
 import jaxspec as js
 
 
@@ -115,3 +118,35 @@ SHAPES = {
     "gpt-oss-20b": Shape(2880, 64, 8, 64, 2880, 201_088, ((32, 2880),)),
     "gpt-oss-120b": Shape(2880, 64, 8, 64, 2880, 201_088, ((128, 2880),)),
 }
+
+EXPERTS = {
+    "Qwen3-30B-A3B": js.ExpertsConfig(num_experts=128, num_chosen=8, width=768),
+    "Qwen3-235B-A22B": js.ExpertsConfig(num_experts=128, num_chosen=8, width=1536),
+    "Qwen3-Coder-480B": js.ExpertsConfig(num_experts=160, num_chosen=8, width=2560),
+    "Qwen3-Next-80B": js.ExpertsConfig(num_experts=512, num_chosen=10, width=512, shared_width=512),
+    "Qwen3.5-35B-A3B": js.ExpertsConfig(num_experts=256, num_chosen=8, width=512, shared_width=512),
+    "gpt-oss-20b": js.ExpertsConfig(num_experts=32, num_chosen=4, width=2880, clamp=7.0),
+    "gpt-oss-120b": js.ExpertsConfig(num_experts=128, num_chosen=4, width=2880, clamp=7.0),
+    "Gemma-4-26B-A4B": js.ExpertsConfig(
+        num_experts=128, num_chosen=8, width=704, shared_width=2112, normed_branches=True
+    ),
+}
+DELTA_NET = js.DeltaNetConfig(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128)
+
+
+def traced_round(config, batch, nodes, sharding=None):
+    """A bfloat16 model's forward pass, head and commit, traced without its weights."""
+
+    def run(model, cache, block):
+        output = model.forward(cache, block)
+        counts = block.positions[:, 0]
+        return model.head(output.hidden), model.commit(cache, output.pending, block.tokens, counts)
+
+    model = nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16"))
+    cache = jax.eval_shape(lambda model: model.init_cache(batch, 256), model)
+    ids = jax.ShapeDtypeStruct((batch, nodes), "int32")
+    block = js.Block(ids, ids, jax.ShapeDtypeStruct((batch, nodes, nodes), bool))
+    shapes = jax.tree.map(
+        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (model, cache, block)
+    )
+    return jax.jit(run).trace(*shapes)

@@ -1,4 +1,4 @@
-"""16-bit models for the kernels, and adapters for any model."""
+"""16-bit arrays and models for the kernels, and adapters for any model."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,17 @@ from flax import nnx
 import jaxspec as js
 from jaxspec.models.lora import with_adapters
 from jaxspec.models.network.lora import adapters_of
+
+
+def normal(*shape, scale=1.0, dtype=jnp.bfloat16):
+    rng = np.random.default_rng(shape)
+    return (scale * rng.standard_normal(shape, np.float32)).astype(dtype)
+
+
+def assert_rows_close(got, wanted):
+    """Each row on its own, within a few roundings to bfloat16."""
+    error = np.linalg.norm(np.asarray(got, float) - wanted, axis=-1)
+    assert np.all(error < 2**-6.5 * np.linalg.norm(wanted, axis=-1))
 
 
 def small_config(vocab_size, width, num_heads, mlp_width, **options):

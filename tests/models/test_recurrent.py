@@ -7,7 +7,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.models.network.delta_rule import DeltaInputs, absorb, run_chain, run_tree
+from jaxspec.ops.layers.xla.delta_rule import DeltaInputs, absorb, run_chain, run_tree
 from jaxspec.testing import check_model
 from tests.models.tiny import DELTA_NET, extend, full_pass, tiny_hybrid, tiny_model
 
@@ -47,7 +47,7 @@ def ancestry(parents):
 
 @pytest.mark.parametrize("on_cpu", [True, False])
 def test_chunks_equal_the_rule_token_by_token(on_cpu, monkeypatch):
-    monkeypatch.setattr("jaxspec.models.network.delta_rule.on_cpu", lambda: on_cpu)
+    monkeypatch.setattr("jaxspec.ops.layers.xla.delta_rule.on_cpu", lambda: on_cpu)
     tokens, run = random_tokens(150), jax.jit(lambda state, tokens: run_chain(state, tokens))
     # LAPACK's solver can deadlock a CPU.
     assert ("triangular_solve" in str(run.trace(STATE, tokens).jaxpr)) != on_cpu
@@ -90,7 +90,6 @@ def test_a_tree_in_two_blocks_with_a_broken_node(split):
 def test_a_hybrids_cached_ragged_and_tree_passes_equal_its_full_pass():
     model = tiny_hybrid()
     assert max(check_model(model, lambda tokens: full_pass(model, tokens)).values()) < 1e-4
-    assert model.inexact_parts() == ("its experts", "its recurrent layers")
 
 
 def test_a_rejected_draft_leaves_no_trace():

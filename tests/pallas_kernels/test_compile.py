@@ -47,6 +47,11 @@ def test_every_kernel_compiles(capability):
     assert kernels & for_hopper == (for_hopper if capability == "9.0" else set())
 
 
+def test_experts_recurrent_layers_and_wide_heads_compile():
+    wanted = {"route", "experts", "mix", "convolve", "recur", "gate", "absorb", "attend"}
+    assert assembled("9.0", "layers", NEW_CUDA) >= wanted
+
+
 def test_clusters_compile_with_the_oldest_assembler_that_jax_takes():
     assert "draw" in assembled("9.0", "first", OLD_CUDA)
 

@@ -96,12 +96,8 @@ class Transformer(nnx.Module):
         return True
 
     def inexact_parts(self) -> tuple[str, ...]:
-        """Names the parts of this model that are not bit-exact, as they bypass the kernels."""
-        parts = {
-            "its experts": any(layer.experts for layer in self.layers),
-            "its recurrent layers": any(layer.delta_net for layer in self.layers),
-        }
-        return tuple(part for part, is_there in parts.items() if is_there)
+        """None: every part of this model has a kernel. `backend_info` tells whether they run."""
+        return ()
 
     def with_window(self, window: WindowSizes, *, sinks: IntLike = 0) -> "Transformer":
         """A model that shares these weights, and attends within a window.

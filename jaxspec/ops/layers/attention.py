@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
-from jaxspec.ops.backend import choose_backend
+from jaxspec.ops.backend import choose_backend, untested_kernel_needs
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, WindowRule
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
@@ -31,11 +31,12 @@ def attend(
     backend: Backend,
 ) -> Attended:
     """Each query's attention to the cache, and to the nodes that its mask shows."""
-    parts = operands.groups.shape[3]
+    parts, head_dim = operands.groups.shape[3:]
+    most = 64 if head_dim <= 256 else 32
     pairs = 0 if operands.rotation is None else operands.rotation.cos.shape[-1]
     needs = _cache_needs(operands.keys) | {
         "at least one node": operands.groups.size > 0,
-        "at most 64 queries to a key": parts - 2 <= 64,
+        f"at most {most} queries to a key": parts - 2 <= most,
         "a rotary width that 16 divides": pairs % 8 == 0,
         "a positive scale": settings.scale > 0,
         "a window without sink tokens": window is None or not window.sinks,
@@ -63,7 +64,8 @@ def kernel_reads(keys: Array, backend: Backend) -> bool:
 
 def _cache_needs(keys: Array) -> dict[str, bool]:
     head_dim = keys.shape[-1]
-    return product_needs(keys, head_dim) | {"a head_dim of at most 256": head_dim <= 256}
+    sizes = {"a head_dim of at most 256, or of 512": head_dim <= 256}
+    return product_needs(keys, head_dim) | (untested_kernel_needs() if head_dim == 512 else sizes)
 
 
 @functools.partial(jit, static_argnames="backend", inline=True)

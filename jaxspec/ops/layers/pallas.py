@@ -1,7 +1,9 @@
 """The model's kernels, with the signatures of their XLA implementations."""
 
+import math
 from collections.abc import Sequence
 
+import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
@@ -14,11 +16,16 @@ from jaxspec.ops.layers.operands import (
     WindowRule,
 )
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
+from jaxspec.ops.layers.xla.delta_net import UNIT_EPS, DeltaNetInputs, DeltaNetWeights
+from jaxspec.ops.layers.xla.delta_rule import Writes
 from pallas_kernels.layers import append as cache
 from pallas_kernels.layers import norm
 from pallas_kernels.layers.attention import heads
 from pallas_kernels.layers.attention import kernel as attention
 from pallas_kernels.layers.attention.tiles import AttentionOperands, KeysAndValues, PageTable
+from pallas_kernels.layers.delta_net import recurrence, tokens
+from pallas_kernels.layers.experts import product as grouped
+from pallas_kernels.layers.experts import routing
 from pallas_kernels.layers.linear import kernel as product
 
 
@@ -29,20 +36,38 @@ def linear(
     dtype: DTypeLike,
     with_products: bool,
 ) -> list[Array]:
-    (inputs, residual), bias, parts = stream, projection.bias, 2 if projection.gated else 1
-    operands = product.LinearOperands(
-        _flat(inputs).astype(projection.weight.dtype),
-        projection.weight,
-        projection.norm and _norm(projection.norm),
-        None if bias is None else bias.reshape(-1, parts).T,
-        None if residual is None else _flat(residual),
-    )
     options = {"activation": projection.activation, "gated": projection.gated}
     outputs, *products = product.linear(
-        operands, **options, dtype=jnp.dtype(dtype), with_products=with_products
+        _operands(stream, projection),
+        **options,
+        dtype=jnp.dtype(dtype),
+        with_products=with_products,
     )
     results = [outputs, jnp.stack(products, axis=-1)] if products else [outputs]
-    return [result.reshape(*inputs.shape[:-1], -1) for result in results]
+    return [result.reshape(*stream.inputs.shape[:-1], -1) for result in results]
+
+
+def grouped_linear(rows: tuple[Stream, Array], experts: Projection, *, dtype: DTypeLike) -> Array:
+    stream, chosen = rows
+    outputs = grouped.grouped_linear(
+        _operands(stream, experts),
+        _flat(chosen).astype(jnp.int32),
+        activation=experts.activation,
+        gated=experts.gated,
+        dtype=jnp.dtype(dtype),
+    )
+    return outputs.reshape(*chosen.shape, -1)
+
+
+def route(scores: Array, *, count: int, renormalise: bool) -> tuple[Array, Array]:
+    shares, chosen = routing.route(_flat(scores), count, renormalise)
+    return shares.reshape(*scores.shape[:-1], count), chosen.reshape(*scores.shape[:-1], count)
+
+
+def mix(terms: list[tuple[Array, Array]], residual: Array | None, *, dtype: DTypeLike) -> Array:
+    flat_terms, flat_residual = jax.tree.map(_flat, (terms, residual))
+    total = routing.mix(flat_terms, flat_residual, jnp.dtype(dtype))
+    return total.reshape(*terms[0][0].shape[:-1], -1)
 
 
 def normalise(inputs: Array, normalisation: Normalisation) -> Array:
@@ -91,6 +116,51 @@ def append(rows: tuple[Sequence[Array], Sequence[Array], Array, Array]) -> list[
     nodes = jnp.clip(nodes, 0, fresh[0].shape[1] - 1).astype(jnp.int32)
     fresh = [array.astype(stored[0].dtype) for array in fresh]
     return cache.append(stored, fresh, nodes, slots.astype(jnp.int32))
+
+
+def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> tuple[Array, Writes]:
+    projected, earlier, matrices, pending, mask = inputs
+    shape, rows = tokens.DeltaShape(*matrices.shape), _flat(projected)
+    operands = tokens.Projected(
+        rows,
+        _flat(earlier),
+        _flat(inputs.taps(weights.convolution.shape[1])).astype(jnp.int32),
+        weights.convolution,
+        *(each.reshape(shape.heads, -1) for each in (weights.log_rate, weights.step_bias)),
+    )
+    prepared = tokens.prepare(operands, shape, weights.activation, UNIT_EPS)
+    before = _updates(pending) if pending and pending.keys.size else None
+    outputs, corrections = recurrence.run(matrices, prepared, mask, before, projected.dtype)
+    gated = tokens.gate(outputs, rows, _norm(weights.norm), shape)
+    by_head = *projected.shape[:3], -1
+    by_value_head = *projected.shape[:3], shape.group, -1
+    writes = Writes(
+        prepared.keys.reshape(by_head),
+        corrections.reshape(by_value_head),
+        prepared.log_decays.reshape(by_head),
+    )
+    return gated.reshape(by_value_head), writes
+
+
+def absorb(matrices: Array, writes: Writes, nodes: Array, count: Array) -> Array:
+    nodes = jnp.clip(nodes, 0, writes.keys.shape[1] - 1).astype(jnp.int32)
+    return recurrence.absorb(matrices, _updates(writes), nodes, count.astype(jnp.int32))
+
+
+def _updates(writes: Writes) -> recurrence.Updates:
+    parts = writes.keys, writes.corrections, writes.log_decays
+    return recurrence.Updates(*(part.reshape(math.prod(part.shape[:3]), -1) for part in parts))
+
+
+def _operands(stream: Stream, projection: Projection) -> product.LinearOperands:
+    (inputs, residual), bias, parts = stream, projection.bias, 2 if projection.gated else 1
+    return product.LinearOperands(
+        _flat(inputs).astype(projection.weight.dtype),
+        projection.weight,
+        projection.norm and _norm(projection.norm),
+        None if bias is None else bias.reshape(*bias.shape[:-1], -1, parts).mT,
+        None if residual is None else _flat(residual),
+    )
 
 
 def _flat(array: Array) -> Array:

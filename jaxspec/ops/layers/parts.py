@@ -63,6 +63,17 @@ class Stream(NamedTuple):
     residual: Array | None
 
 
+class ClampedGate(NamedTuple):
+    """gpt-oss's gated activation: `g * sigmoid(sharpness * g) * (v + 1)`, within `limit`."""
+
+    limit: float
+    sharpness: float
+
+    def apply(self, gate: Array, value: Array) -> Array:
+        gate, value = jnp.minimum(gate, self.limit), jnp.clip(value, -self.limit, self.limit)
+        return gate * jax.nn.sigmoid(self.sharpness * gate) * (value + 1)
+
+
 @pytree
 @dataclass(frozen=True)
 class Projection:
@@ -76,7 +87,7 @@ class Projection:
     weight: Array
     bias: Array | None = None
     norm: Normalisation | None = None
-    activation: str | None = field(default=None, metadata={"static": True})
+    activation: str | ClampedGate | None = field(default=None, metadata={"static": True})
     gated: bool = field(default=False, metadata={"static": True})
 
     def activate(self, products: Array) -> Array:
@@ -86,9 +97,11 @@ class Projection:
         return activated(products, self.activation, self.gated)
 
 
-def activated(products: Array, activation: str, gated: bool) -> Array:
+def activated(products: Array, activation: str | ClampedGate, gated: bool) -> Array:
     """The `activation` of `products`. If `gated`, they alternate between gates and values."""
-    if not gated:
+    if isinstance(activation, str) and not gated:
         return ACTIVATIONS[activation](products)
     pairs = products.reshape(*products.shape[:-1], products.shape[-1] // 2, 2)
+    if isinstance(activation, ClampedGate):
+        return activation.apply(pairs[..., 0], pairs[..., 1])
     return ACTIVATIONS[activation](pairs[..., 0]) * pairs[..., 1]

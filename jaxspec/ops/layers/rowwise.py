@@ -81,7 +81,7 @@ def run_rowwise(
     return run(*operands)
 
 
-def product_needs(matrix: jax.Array, width: int) -> dict[str, bool]:
+def product_needs(matrix: jax.Array | jax.ShapeDtypeStruct, width: int) -> dict[str, bool]:
     """What all the kernels that keep a position's bits need, for rows of `width` in `matrix`."""
     return {
         "a Hopper GPU (H100, H200)": target().has_wgmma,

@@ -127,9 +127,11 @@ class AttentionBlock(NamedTuple):
     team: Warpgroups
     shared: Ref
     stages: int
+    values: Columns  # Those of a head's values, and of the output, that this block takes.
 
     @property
     def width(self) -> int:
+        """Of the queries and the keys."""
         return self.task.queries.columns.least
 
     def start(self, walk: Walk, first: Step, steps: Array, prepares: Array | bool = True) -> Step:
@@ -181,11 +183,14 @@ class AttentionBlock(NamedTuple):
         return Panel(self.shared, 0, self.task.queries.height, self.width)
 
     def _panels(self, index: Array) -> list[Panel]:
-        tops = (
-            self.task.queries.height + (2 * ring_slot(index, self.stages) + i) * TILE
-            for i in (0, 1)
-        )
-        return [Panel(self.shared, top * (self.width // LINE), TILE, self.width) for top in tops]
+        """A stage's keys and values."""
+        widths, slot = self.width + self.values.least, ring_slot(index, self.stages)
+        first = self.task.queries.height * self.width // LINE + slot * (TILE * widths // LINE)
+        left = self.values.start if self.values.least < self.width else None
+        return [
+            Panel(self.shared, first, TILE, self.width),
+            Panel(self.shared, first + TILE * self.width // LINE, TILE, self.values.least, left),
+        ]
 
     def _fetch(self, index: Array, step: Step, steps: Array) -> None:
         pl.when(index < steps)(lambda: self.task.fetch(self._panels(index), step))

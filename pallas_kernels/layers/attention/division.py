@@ -30,8 +30,9 @@ class Division(NamedTuple):
 
     def memory(self, shape: HeadShape, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
         """The shared memory for the queries and the stages; in a cluster, also a lane's softmax."""
-        group, width = shape.group, shape.width
-        panels = lines((self.query_rows(group) + 2 * self.stages * TILE) * width // LINE, dtype)
+        group, width = shape.group, shape.value_width
+        stages = self.stages * TILE * (shape.width + width)
+        panels = lines((self.query_rows(group) * shape.width + stages) // LINE, dtype)
         # A softmax has each query's peak and total, spread over a share, and then its sums.
         softmax = plgpu.SMEM((self.nodes * group, (LANES + 2) * width // LANES), jnp.float32)
         return [panels, softmax] if self.blocks > 1 else [panels]
@@ -49,15 +50,15 @@ class Division(NamedTuple):
 
 def choose_division(batch: int, shape: HeadShape) -> Division:
     """For blocks that each take a run of one row's nodes."""
-    gpu, most = target(), min(PRODUCT_ROWS // shape.group, shape.nodes)
-    prepares = _is_quick_to_prepare(shape.nodes, shape.group)
+    gpu, most = target(), min(_most_nodes(shape), shape.nodes)
+    prepares = _is_quick_to_prepare(shape.nodes, shape)
 
     def count(nodes: int) -> int:
-        return batch * shape.heads * -(-shape.nodes // nodes)
+        return batch * shape.heads * shape.splits * -(-shape.nodes // nodes)
 
     if interpreting.value:
         division = Division(most, 1, 1, 3, prepares)
-    elif shape.nodes >= 2 * most and count(2 * most) >= gpu.multiprocessors:
+    elif shape.splits == 1 and shape.nodes >= 2 * most and count(2 * most) >= gpu.multiprocessors:
         division = Division(most, 2, 1, 4, False)
     else:
         division = Division(most, 1, LANES if _has_room(count(most)) else 1, 3, prepares)
@@ -66,13 +67,13 @@ def choose_division(batch: int, shape: HeadShape) -> Division:
 
 def divide_rows(batch: int, shape: HeadShape, can_share: bool) -> Division | None:
     """For blocks that each take a bundle of rows with one node. None if the rows are too few."""
-    gpu, tasks = target(), batch * shape.heads
+    gpu, tasks = target(), batch * shape.heads * shape.splits
     if batch == 1 if interpreting.value else _has_room(tasks):
         return None
     # Rows share a block only as far as every multiprocessor still gets two.
     most = _LARGEST_BUNDLE if interpreting.value else round(tasks / (2 * gpu.multiprocessors))
-    most = max(min(most, _LARGEST_BUNDLE, PRODUCT_ROWS // shape.group), 1) if can_share else 1
-    prepares = tasks <= 2 * gpu.multiprocessors and _is_quick_to_prepare(most, shape.group)
+    most = max(min(most, _LARGEST_BUNDLE, _most_nodes(shape)), 1) if can_share else 1
+    prepares = tasks <= 2 * gpu.multiprocessors and _is_quick_to_prepare(most, shape)
     in_clusters = not interpreting.value and _has_room(tasks // 2)
     return Division(most, 1, LANES if in_clusters else 1, 3, prepares).fitted(shape)
 
@@ -82,5 +83,11 @@ def _has_room(tasks: int) -> bool:
     return target().clusters and tasks * LANES <= 2 * target().multiprocessors
 
 
-def _is_quick_to_prepare(nodes: int, group: int) -> bool:
-    return -(-nodes * group // WARPS) + -(-nodes // WARPS) <= _MOST_PREPARED
+def _most_nodes(shape: HeadShape) -> int:
+    """Of a warpgroup. Beside the stages of a split head, only half of its queries have room."""
+    return PRODUCT_ROWS // (shape.splits * shape.group)
+
+
+def _is_quick_to_prepare(nodes: int, shape: HeadShape) -> bool:
+    turns = -(-nodes * shape.group // WARPS) + -(-nodes // WARPS)
+    return shape.splits == 1 and turns <= _MOST_PREPARED

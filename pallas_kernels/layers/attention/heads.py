@@ -17,6 +17,8 @@ from pallas_kernels.layers.norm import FusedNorm
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import WARPS
 
+_WIDEST_VALUES = 256
+
 
 class HeadShape(NamedTuple):
     nodes: int
@@ -28,6 +30,16 @@ class HeadShape(NamedTuple):
     def width(self) -> int:
         """Of a head in shared memory."""
         return self.head_dim + -self.head_dim % LINE
+
+    @property
+    def value_width(self) -> int:
+        """Of the values that one block takes. The sums of more would not fit its registers."""
+        return min(self.width, _WIDEST_VALUES)
+
+    @property
+    def splits(self) -> int:
+        """How many blocks share out a head's values. Each computes the same scores."""
+        return self.width // self.value_width
 
 
 class Heads(NamedTuple):

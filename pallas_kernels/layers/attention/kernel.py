@@ -9,7 +9,7 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
-from pallas_kernels.launch import Place, launch_in_layer
+from pallas_kernels.launch import Place, divide, launch_in_layer
 from pallas_kernels.layers.attention.block import AttentionBlock, Scoring
 from pallas_kernels.layers.attention.bundles import Bundles, find_bundles
 from pallas_kernels.layers.attention.division import Division, choose_division, divide_rows
@@ -18,6 +18,7 @@ from pallas_kernels.layers.attention.lanes import attend_alone, attend_in_cluste
 from pallas_kernels.layers.attention.paths import Paths, find_paths
 from pallas_kernels.layers.attention.tiles import AttentionOperands
 from pallas_kernels.layers.matrix.panels import Warpgroups
+from pallas_kernels.layers.matrix.rows import Columns
 from pallas_kernels.simt import Ref
 
 
@@ -71,10 +72,13 @@ def _launch(
         (refs, plan, given), (outputs, made) = inputs, results
         team = Warpgroups.of(place, division.warpgroups)
         sizes = shape, scoring.window, division, team
-        task = plan.task(place.row, refs, given or made, outputs, *sizes)
+        index, split = divide(place.row, shape.splits) if shape.splits > 1 else (place.row, 0)
+        task = plan.task(index, refs, given or made, outputs, *sizes)
+        width = shape.value_width
+        values = Columns(split * width, min(width, shape.head_dim), width)
 
         def work(stages: Ref, memory: Ref | None = None) -> None:
-            block = AttentionBlock(task, scoring, team, stages, division.stages)
+            block = AttentionBlock(task, scoring, team, stages, division.stages, values)
             if memory is None:
                 return attend_alone(block)
             deals_paths = isinstance(plan, Paths) and division.nodes > 1
@@ -89,7 +93,7 @@ def _launch(
         (operands, plan, prepared),
         (shapes.queries, shapes if division.prepares else None),
         name="attend",
-        rows=tasks * shape.heads,
+        rows=tasks * shape.heads * shape.splits,
         blocks=division.blocks,
         warpgroups=division.warpgroups,
     )

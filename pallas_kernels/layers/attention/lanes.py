@@ -15,7 +15,7 @@ from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
 
 def attend_alone(block: AttentionBlock) -> None:
-    walk, width = block.task.walk, block.width
+    walk, width = block.task.walk, block.values.least
     first, steps = walk.enter(0), walk.steps()
     ahead = block.start(walk, first, steps)
 
@@ -26,9 +26,7 @@ def attend_alone(block: AttentionBlock) -> None:
 
     start = Progress(jnp.int32(0), first, ahead, block.task.queries.sinks(width))
     softmax = lax.fori_loop(0, walk.lanes, add_lane, start).softmax
-    store_rows(
-        block.task.outputs, block.task.queries.rows, block.task.queries.columns, softmax.output()
-    )
+    store_rows(block.task.outputs, block.task.queries.rows, block.values, softmax.output())
 
 
 def attend_in_cluster(
@@ -42,8 +40,8 @@ def attend_in_cluster(
     Args:
         deals_paths: If False, each lane's block takes all paths in turn, as suits long ones.
     """
-    whole, queries, share = block.task.walk, block.task.queries, block.width // LANES
-    parts = Columns(0, share), Columns(share, share), Columns(2 * share, block.width)
+    whole, queries, share = block.task.walk, block.task.queries, block.values.least // LANES
+    parts = Columns(0, share), Columns(share, share), Columns(2 * share, block.values.least)
     rows = jnp.where(queries.rows < 0, queries.rows, simt.iota(PRODUCT_ROWS))
     joined = queries.sinks(share)
     joined = joined.spread(joined.weighted)
@@ -51,7 +49,7 @@ def attend_in_cluster(
     def carry_on(walk: Walk, lane: Array, rows: Array, turn: Array | None) -> None:
         first, steps = walk.enter(lane), walk.steps(lane)
         ahead = block.start(walk, first, steps, True if turn is None else turn == 0)
-        softmax = Softmax.empty(block.width)
+        softmax = Softmax.empty(block.values.least)
         if turn is not None:
             pl.when(turn == 1)(lambda: simt.sync(LANES, remote=True))
             stored = jnp.where(turn > 0, rows, simt.full(rows.shape, -1, jnp.int32))
@@ -90,5 +88,6 @@ def attend_in_cluster(
     lanes = [[load_rows(memory, rows, part, lane) for part in mine] for lane in range(LANES)]
     for lane in lanes:
         joined = joined.join(Softmax(*lane), block.scoring.rate)
-    store_rows(block.task.outputs, queries.rows, Columns(rank * share, share), joined.output())
+    columns = Columns(block.values.start + rank * share, share)
+    store_rows(block.task.outputs, queries.rows, columns, joined.output())
     simt.sync(LANES)  # A block's memory ends with it.

@@ -103,10 +103,7 @@ def find_paths(mask: Array, run: int) -> Paths:
     """From `[B, N, C]`, for runs of `run` nodes."""
     batch, count, width = mask.shape
     mask = jnp.pad(mask, ((0, 0), (0, -count % run), (0, 0)), mode="edge")
-    ids = np.arange(width, dtype=np.int32)
-    slots = jnp.where(mask, jnp.cumsum(mask, axis=2, dtype=jnp.int32) - 1, width)
-    none = jnp.full(mask.shape, -1, jnp.int32)
-    columns = jnp.put_along_axis(none, slots, ids, axis=2, inplace=False, mode="drop")
+    columns, ids = visible_columns(mask), np.arange(width, dtype=np.int32)
 
     seen = mask.reshape(batch, -1, run, width)
     lengths, lasts = seen.sum(axis=3, dtype=jnp.int32), jnp.where(seen, ids + 1, 0).max(axis=3)
@@ -130,6 +127,15 @@ def find_paths(mask: Array, run: int) -> Paths:
         jnp.stack([number.max(axis=2) + 1, lengths.min(axis=2), lengths.max(axis=2)], axis=2),
         jnp.stack([of_ends(index), of_ends(jnp.where(lasts == lengths, lengths, 0))], axis=3),
     )
+
+
+def visible_columns(mask: Array) -> Array:
+    """For each node of `[B, N, C]`, the columns that it sees, in order, and then -1."""
+    width = mask.shape[2]
+    ids = np.arange(width, dtype=np.int32)
+    slots = jnp.where(mask, jnp.cumsum(mask, axis=2, dtype=jnp.int32) - 1, width)
+    none = jnp.full(mask.shape, -1, jnp.int32)
+    return jnp.put_along_axis(none, slots, ids, axis=2, inplace=False, mode="drop")
 
 
 def _as_bits(mask: Array) -> Array:

@@ -6,10 +6,13 @@ import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import simt
-from pallas_kernels.layers.matrix.rounding import ACTIVATIONS
+from pallas_kernels.layers.matrix.rounding import ACTIVATIONS, sigmoid
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
 from pallas_kernels.layers.norm import FusedNorm
 from pallas_kernels.simt import Ref
+
+Activation = str | tuple[float, float]
+"""A key of `ACTIVATIONS`, or the limit and the sharpness of gpt-oss's clamped gate."""
 
 
 class LinearOperands(NamedTuple):
@@ -26,7 +29,7 @@ def finish(
     sums: Array,
     columns: Columns,
     bias: Ref | None,
-    activation: str | None,
+    activation: Activation | None,
     residual: Array | None,
     dtype: jnp.dtype,
 ) -> list[Array]:
@@ -41,7 +44,11 @@ def finish(
             row = simt.full(sums.shape[:1], index, jnp.int32)
             parts[index] += load_rows(bias, row, columns).astype(jnp.float32)
     result = parts[0]
-    if activation:
+    if isinstance(activation, tuple):
+        limit, sharpness = activation
+        gate, value = jnp.minimum(result, limit), jnp.minimum(jnp.maximum(parts[1], -limit), limit)
+        result = gate * sigmoid(sharpness * gate) * (value + 1)
+    elif activation:
         result = ACTIVATIONS[activation](result)
         result = result * parts[1] if len(parts) == 2 else result
     if residual is not None:

@@ -5,6 +5,7 @@ any number of rows, and under any tiling.
 """
 
 import functools
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -14,7 +15,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, launch_in_layer
-from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.epilogue import Activation, LinearOperands, finish
 from pallas_kernels.layers.linear.persistent import persistent_linear
 from pallas_kernels.layers.linear.tiling import (
     Tiling,
@@ -42,7 +43,7 @@ _MOST_READ_EARLY = 64  # Columns of the residual that wait in registers.
 def linear(
     operands: LinearOperands,
     *,
-    activation: str | None,
+    activation: Activation | None,
     gated: bool,
     dtype: jnp.dtype,
     with_products: bool,
@@ -62,11 +63,18 @@ def linear(
 
     def body(place: Place, refs: LinearOperands, results: list[Ref]) -> None:
         row, column = locate_tile(place.row, *grid)
-        team, corner = Warpgroups.of(place, tiling.warpgroups), (row * tiling.rows, column * width)
+        team, top, left = Warpgroups.of(place, tiling.warpgroups), row * tiling.rows, column * width
+
+        def input_rows(places: Array) -> Array:
+            return top + places
+
+        def result_rows(places: Array) -> Array:
+            nowhere = simt.full(places.shape, -1, jnp.int32)
+            return jnp.where(places < tiling.rows, top + places, nowhere)
 
         def work(*memory: Ref) -> None:
-            pipeline = Pipeline(*refs[:3], parts, tiling, team, *corner, *memory)
-            _compute_tile(pipeline, refs, results, activation)
+            pipeline = Pipeline(*refs[:3], parts, tiling, team, input_rows, left, *memory)
+            compute_tile(pipeline, refs, results, result_rows, activation)
 
         place.with_shared(work, *tiling.memory(size, operands.weight.dtype))
 
@@ -75,7 +83,7 @@ def linear(
 
 
 class Pipeline(NamedTuple):
-    """Streams the operands of the tile at `top` and `left` into the tensor cores."""
+    """Streams the operands of one tile into the tensor cores."""
 
     inputs: Ref
     weight: Ref
@@ -83,8 +91,8 @@ class Pipeline(NamedTuple):
     parts: int  # 2 if gated: the tile then holds its gates, and then their values.
     tiling: Tiling
     team: Warpgroups
-    top: Array
-    left: Array
+    input_rows: Callable[[Array], Array]  # Gives the row of `inputs` for each row of the tile.
+    left: Array  # The tile's first output.
     input_lines: Ref
     weight_lines: Ref
 
@@ -150,15 +158,18 @@ class Pipeline(NamedTuple):
             rows = jnp.where(rows < self.width, 2 * rows, 2 * (rows - self.width) + 1)
         weights.fetch(team, [self.weight], self.parts * self.left + rows, start)
         if self.norm is None:
-            inputs.fetch(team, [self.inputs], self.top + inputs.rows(team), start)
+            inputs.fetch(team, [self.inputs], self.input_rows(inputs.rows(team)), start)
 
 
-def _compute_tile(
-    pipeline: Pipeline, refs: LinearOperands, results: list[Ref], activation: str | None
+def compute_tile(
+    pipeline: Pipeline,
+    refs: LinearOperands,
+    results: list[Ref],
+    result_rows: Callable[[Array], Array],
+    activation: Activation | None,
 ) -> None:
-    own = pipeline.team.rank * PRODUCT_ROWS + simt.iota(PRODUCT_ROWS)
-    nowhere = simt.full(own.shape, -1, jnp.int32)
-    rows = jnp.where(own < pipeline.tiling.rows, pipeline.top + own, nowhere)
+    """Multiplies, finishes and stores a tile. `result_rows` tells where each of its rows goes."""
+    rows = result_rows(pipeline.team.rank * PRODUCT_ROWS + simt.iota(PRODUCT_ROWS))
     columns = Columns(pipeline.left, pipeline.width)
 
     @functools.cache

@@ -13,7 +13,7 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch_in_layer
-from pallas_kernels.layers.linear.epilogue import LinearOperands, finish
+from pallas_kernels.layers.linear.epilogue import Activation, LinearOperands, finish
 from pallas_kernels.layers.linear.tiling import PersistentTiling, locate_tile
 from pallas_kernels.layers.matrix.panels import LINE, ring_slot
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
@@ -29,7 +29,7 @@ def persistent_linear(
     operands: LinearOperands,
     shapes: list[jax.ShapeDtypeStruct],
     tiling: PersistentTiling,
-    activation: str | None,
+    activation: Activation | None,
 ) -> list[Array]:
     """`linear`, for operands without a norm, and results of these `shapes`."""
     (rows, outputs), size = shapes[0].shape, operands.inputs.shape[1]

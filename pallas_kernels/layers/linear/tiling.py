@@ -15,6 +15,7 @@ _ROW_TILES_TOGETHER = 16
 _MANY_ROWS, _MOST_PERSISTENT_STAGES = 256, 8
 _STRIP, _STAGED_STRIPS = 32, 4  # The persistent kernel stores so many columns at a time.
 _FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
+_SPARE_ROWS = 8  # An expert's tile has room for so many rows above the average.
 _MOST_NORMALISED_BYTES = 96 * 1024
 _WIDEST, _WIDTH_OF_A_PAIR = 256, 64
 _LEAST_STAGES, _MOST_STAGES = 4, 24  # Two are in use, and the others are on their way.
@@ -85,11 +86,21 @@ def locate_tile(index: Array, row_tiles: int, column_tiles: int) -> tuple[Array,
     return first + row, column
 
 
-def choose_tiling(rows: int, outputs: int, size: int, *, parts: int, normed: bool) -> Tiling:
-    """For `[rows, size]` times `[parts * outputs, size]`."""
+def choose_grouped_tiling(
+    rows: int, count: int, experts: int, outputs: int, size: int, *, parts: int
+) -> Tiling:
+    """For `rows` that each choose `count` of the `experts`. A popular one takes several tiles."""
+    likely, in_use = rows * count // experts + _SPARE_ROWS, min(experts, rows * count)
+    return choose_tiling(min(rows, likely), outputs, size, parts=parts, matrices=in_use)
+
+
+def choose_tiling(
+    rows: int, outputs: int, size: int, *, parts: int, normed: bool = False, matrices: int = 1
+) -> Tiling:
+    """For `[rows, size]` times `[parts * outputs, size]`, with so many such `matrices` at once."""
     multiprocessors, tall, columns = target().multiprocessors, rows + -rows % 8, parts * outputs
     # Where blocks must take turns, one of a pair reads while the other starts or ends.
-    in_pairs = rows <= _FEW_ROWS and columns > _WIDEST * multiprocessors
+    in_pairs = rows <= _FEW_ROWS and matrices * columns > _WIDEST * multiprocessors
     is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= _MOST_NORMALISED_BYTES
     normalises = normed and is_small and not in_pairs
     heights = [tall] if normalises else [8, 16, 32, 64] + ([] if interpreting.value else [128])
@@ -101,7 +112,7 @@ def choose_tiling(rows: int, outputs: int, size: int, *, parts: int, normed: boo
     def cycles(shape: tuple[int, int]) -> float:
         """For 16 terms on the busiest multiprocessor: reading from L2, or multiplying."""
         height, width = shape
-        blocks = -(-rows // height) * -(-columns // width)
+        blocks = matrices * -(-rows // height) * -(-columns // width)
         reading = (width + min(height, rows)) * 32 / 36
         multiplying = -(-height // PRODUCT_ROWS) * max(width / 2, 16 + width / 4)
         return -(-blocks // multiprocessors) * (max(reading, multiplying) + 4)

@@ -70,6 +70,7 @@ class Panel(NamedTuple):
     first: Array | int
     height: int
     width: int
+    left: Array | int | None = None  # Its first column in a source, if it holds only a part.
 
     @classmethod
     def stage(cls, ref: Ref, index: Array | int, height: int, width: int) -> "Panel":
@@ -99,6 +100,7 @@ class Panel(NamedTuple):
         `rows` and `which` are shaped like `self.rows(team)`.
         """
         stride, lanes, count = sources[0].shape[1], self._lanes, len(sources)
+        start = start if self.left is None else self.left + start
         if interpreting.value:
             columns, rows = start + jnp.arange(self.width), rows[::lanes, None]
             parts = [each[...].at[rows, columns].get(mode="fill", fill_value=0) for each in sources]
@@ -151,6 +153,7 @@ class Panel(NamedTuple):
             line = arith.addi(scalars[0][0], own)
             row = arith.addi(scalars[1][0], arith.muli(own, constant(step, own)))
             column = arith.muli(piece, constant(_PIECE, piece))
+            column = column if self.left is None else arith.addi(column, scalars[2][0])
             to, at = self._address(panel, line, piece), row_address(pointer, row, stride, column)
             for left in range(0, self.width, lanes * _PIECE):
                 wanted = below(row, max(source.shape[0] - (share - apart) * step, 0))
@@ -165,7 +168,8 @@ class Panel(NamedTuple):
                     ptx(code, "r,l,r", to, at, size)
 
         tops = [self.first + team.rank * share, first + team.rank * share * step]
-        inline(emit, [self.ref, source], tops, writes=True, transforms=_SWIZZLED)
+        corner = tops if self.left is None else [*tops, self.left]
+        inline(emit, [self.ref, source], corner, writes=True, transforms=_SWIZZLED)
 
     def store(self, rows: Array, start: int, values: Array) -> None:
         """Writes `[WARPS, a multiple of 256]` values at column `start`."""

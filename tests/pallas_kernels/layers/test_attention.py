@@ -77,8 +77,9 @@ def assert_close(output, wanted):
     [
         make_case([0, 65], 128, nodes=3, pending=2),
         make_case([64], 64, nodes=70, group=1, dtype=jnp.float16),
+        make_case([66], 128, nodes=2, head_dim=512),
     ],
-    ids=["ragged rows", "several tiles of nodes"],
+    ids=["ragged rows", "several tiles of nodes", "values in halves"],
 )
 def test_attention_matches_the_reference(backend, case):
     assert_close(attend(case, backend), reference(case))
@@ -95,6 +96,10 @@ def test_attention_matches_the_reference(backend, case):
         ([100] * 9, 128, 256, {"heads": 4, "head_dim": 256}),
         ([0, 600], 700, 9, {"heads": 2, "head_dim": 256}),
         ([0, 600], 700, 40, {"group": 4, "head_dim": 256}),  # Too much for a cluster's memory.
+        ([0, 600], 700, 1, {"heads": 2, "group": 4, "head_dim": 512}),
+        ([70, 600] * 40, 704, 1, {"heads": 2, "group": 8, "head_dim": 512}),
+        ([0, 600], 700, 9, {"group": 16, "head_dim": 512}),
+        ([100] * 3, 128, 256, {"heads": 4, "group": 8, "head_dim": 512}),
         ([5, 600], 601, 3, {"heads": 3, "group": 7, "head_dim": 80}),
         ([0, 130], 192, 700, {"heads": 2, "head_dim": 96}),
         ([300] * 300, 320, 1, {"pending": 100, "group": 1}),

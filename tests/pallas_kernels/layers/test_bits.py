@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.flatten_util import ravel_pytree
 
 import jaxspec as js
 from jaxspec.ops.backend import insisting
@@ -15,6 +16,9 @@ from jaxspec.testing.model import first_loose_sum
 from pallas_kernels.support import H100, assuming, interpreting, obstacle, target
 from tests.gpus import GPUS, kernels_in
 from tests.models.random_weights import random_lora, random_model, small_config
+from tests.models.tiny import extend
+from tests.published_shapes import DELTA_NET, EXPERTS
+from tests.published_shapes import SHAPES as PUBLISHED
 
 pytestmark = [
     pytest.mark.kernels,
@@ -25,14 +29,43 @@ pytestmark = [
 GPT2 = {"rope_theta": None, "norm": "layer", "activation": "gelu_tanh", "gated_mlp": False}
 BIASES = dict.fromkeys(("qkv_bias", "attention_output_bias", "mlp_bias"), True)
 GEMMA = {"norm_place": "both", "norm_offset": True, "embedding_scale": 31.0, "logit_cap": 30.0}
+PARTIAL = (1,) * 32 + (0,) * 96
 SHAPES = {
     "Qwen3": small_config(8192, 1024, 16, 3072, num_kv_heads=8, head_dim=128, qk_norm=True),
     "SmolLM2": small_config(8192, 576, 9, 1536, num_kv_heads=3),
     "GPT-2": small_config(50_257, 960, 15, 3840, **GPT2, **BIASES),
     "Gemma": small_config(8192, 960, 4, 2560, num_kv_heads=1, head_dim=256, window=100, **GEMMA),
+    "Qwen3 experts": PUBLISHED["Qwen3-30B-A3B"].config(
+        vocab_size=8192, qk_norm=True, mlps=(EXPERTS["Qwen3-30B-A3B"],)
+    ),
+    "gpt-oss": PUBLISHED["gpt-oss-20b"].config(
+        vocab_size=8192, window=128, sink_logits=True, mlps=(EXPERTS["gpt-oss-20b"],), **BIASES
+    ),
+    "Qwen3.5": PUBLISHED["Qwen3.5-35B-A3B"].config(
+        vocab_size=8192,
+        num_layers=2,
+        attention_gate=True,
+        mixers=(DELTA_NET, js.AttentionConfig(num_kv_heads=2, head_dim=256, rope_scaling=PARTIAL)),
+        mlps=(512, EXPERTS["Qwen3.5-35B-A3B"]),
+    ),
+    "Gemma 4": PUBLISHED["Gemma-4-26B-A4B, global"].config(
+        vocab_size=8192,
+        num_layers=2,
+        value_norm=True,
+        mixers=tuple(
+            js.AttentionConfig(num_kv_heads=2, head_dim=512, keys_from=layer) for layer in (None, 0)
+        ),
+        mlps=(2112, EXPERTS["Gemma-4-26B-A4B"]),
+        **GEMMA,
+    ),
 }
 SHAPES["Qwen3 with adapters"] = SHAPES["Qwen3"]
 TINY = small_config(24, 24, 2, 40, num_kv_heads=1, head_dim=16, num_layers=1)
+TINY_HYBRID = dataclasses.replace(
+    TINY,
+    mixers=(js.DeltaNetConfig(num_key_heads=1, num_value_heads=2, key_dim=8, value_dim=8),),
+    mlps=(js.ExpertsConfig(num_experts=3, num_chosen=2, width=8),),
+)
 # Decoding crosses the end of a tile, of a window, and of all eight lanes' first and second tiles.
 LENGTHS, NEW_TOKENS = (1, 50, 90, 500, 1010, 64, 513, 7), 24
 PARAMS = js.SamplingParams(temperature=np.tile([0, 0.7], 4), top_p=0.9)
@@ -158,10 +191,11 @@ def test_streams_and_slots_change_nothing():
 
 
 @pytest.mark.gpu
-def test_pages_and_shared_prefixes_change_nothing():
-    rollout = rollout_of("SmolLM2")
+@pytest.mark.parametrize("shape", ["SmolLM2", "gpt-oss", "Qwen3.5", "Gemma 4"])
+def test_pages_and_shared_prefixes_change_nothing(shape):
+    rollout = rollout_of(shape)
     options = {"max_new_tokens": NEW_TOKENS, "logprobs": True, "batch_size": 3}
-    pool = js.Scheduler(jax.random.key(0), rollout.model, cache_bytes=2**27, **options)
+    pool = js.Scheduler(jax.random.key(0), rollout.model, cache_bytes=2**29, **options)
     for row in 2 * [*range(8)]:
         params = PARAMS.replace(temperature=PARAMS.temperature[row])
         pool.add(js.Request(rollout.prompts[row], params, key=rollout.keys[row]))
@@ -205,6 +239,8 @@ def test_every_importance_ratio_is_one_in_a_training_step(shape):
     gradient, scores = jax.jit(jax.grad(loss, has_aux=True))(model, output)
     for name in RECORDS[1:]:
         np.testing.assert_array_equal(getattr(scores, name), getattr(output, name), name)
+    if any(layer.experts for layer in model.layers):
+        return  # In float32 some tokens choose other experts, and so have another gradient.
     exact, _ = jax.jit(jax.grad(loss, has_aux=True))(jax.tree.map(jnp.float32, model), output)
     for got, wanted in zip(*map(jax.tree.leaves, jax.device_get((gradient, exact))), strict=True):
         assert np.linalg.norm(np.float32(got) - wanted) < 0.05 * np.linalg.norm(wanted)
@@ -304,6 +340,35 @@ def test_adapters_have_the_same_bits_in_a_rollout_and_in_score():
         np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
     exact = js.score(jax.tree.map(np.float32, policy), output).logprobs
     np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
+
+
+def test_a_hybrids_last_token_has_the_bits_of_its_training_pass():
+    """Small enough for the interpreter. The gradient is that of XLA in float32."""
+    model, tokens = random_model(TINY_HYBRID), np.array([[3, 1, 4, 5]])
+
+    @jax.jit
+    @functools.partial(jax.grad, has_aux=True)
+    def train(model):
+        logits = model(tokens)[0]
+        return jnp.sin(logits).sum(), logits[3]
+
+    with interpreting(obstacle(1) is not None), insisting():
+        cache, _ = extend(model, model.init_cache(1, 4), tokens[:, :3], 2)
+        decoded = extend(model, cache, np.array([[4, 5, 0]]), 0)[1][0, 1]
+        gradient, trained = train(model)
+    np.testing.assert_array_equal(decoded, trained)
+    exact, _ = train(jax.tree.map(jnp.float32, model))
+    got, wanted = (ravel_pytree(each)[0].astype("float32") for each in (gradient, exact))
+    assert np.linalg.norm(got - wanted) < 0.05 * np.linalg.norm(wanted)
+
+
+@every_shape
+def test_backend_info_promises_every_familys_bits(shape):
+    model = nnx.eval_shape(
+        lambda: js.Transformer(SHAPES[shape], rngs=nnx.Rngs(0), dtype="bfloat16")
+    )
+    with assuming(H100):
+        assert js.backend_info(model=model).bit_exact is True
 
 
 def test_a_layer_is_five_launches_and_xla_means_none():

@@ -13,6 +13,7 @@ from jaxspec.ops.layers.linear import linear, normalise
 from jaxspec.ops.layers.parts import Normalisation
 from pallas_kernels.support import H100, assuming, target
 from tests.gpus import kernels_in
+from tests.models.random_weights import assert_rows_close
 
 pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
 
@@ -65,12 +66,6 @@ def reference(case):
     return x + arrays.get("residual", 0)
 
 
-def assert_close(got, wanted):
-    """Each row on its own, within a few roundings to bfloat16."""
-    error = np.linalg.norm(np.asarray(got, float) - wanted, axis=-1)
-    assert np.all(error < 2**-6.5 * np.linalg.norm(wanted, axis=-1))
-
-
 @pytest.mark.parametrize(
     "case",
     [
@@ -80,7 +75,7 @@ def assert_close(got, wanted):
     ids=["fused norm", "norm of its own"],
 )
 def test_a_product_matches_the_reference(backend, case):
-    assert_close(run(case, backend), reference(case))
+    assert_rows_close(run(case, backend), reference(case))
 
 
 @pytest.mark.gpu
@@ -98,7 +93,7 @@ def test_a_product_matches_the_reference(backend, case):
 def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
     case = make_case(1100, *sizes, *parts, **options)
     whole = run(case, "pallas")
-    assert_close(whole, reference(case))
+    assert_rows_close(whole, reference(case))
     for rows in (
         slice(7, 8),
         slice(3, 14),
@@ -124,7 +119,7 @@ def test_a_norm_matches_the_reference(backend):
     wanted = normalised(
         *jax.tree.map(lambda x: x.astype(float), (arrays["inputs"], arrays["norm"]))
     )
-    assert_close(normalise(arrays["inputs"], arrays["norm"], backend=backend), wanted)
+    assert_rows_close(normalise(arrays["inputs"], arrays["norm"], backend=backend), wanted)
 
 
 @pytest.mark.kernels

@@ -4,14 +4,11 @@ import itertools
 import random
 
 import jax
-import jax.numpy as jnp
 import pytest
-from flax import nnx
 
-import jaxspec as js
 from pallas_kernels.support import H100, assuming
 from tests.gpus import kernels_in
-from tests.published_shapes import SHAPES
+from tests.published_shapes import EXPERTS, SHAPES, traced_round
 
 pytestmark = pytest.mark.kernels
 
@@ -43,6 +40,19 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way():
                 assert fits(persistent.memory())
 
 
+def test_every_grouped_product_fits_a_block():
+    from pallas_kernels.layers.linear.tiling import choose_grouped_tiling
+    from pallas_kernels.layers.matrix.panels import fits
+
+    with assuming(H100):
+        for (name, experts), rows in itertools.product(EXPERTS.items(), {*ROWS, *range(1, 64)}):
+            counts, width = (rows, experts.num_chosen, experts.num_experts), SHAPES[name].width
+            for outputs, size, parts in ((experts.width, width, 2), (width, experts.width, 1)):
+                tiling = choose_grouped_tiling(*counts, outputs, size, parts=parts)
+                assert tiling.stages > 2 or tiling.stages * tiling.depth >= size
+                assert fits(tiling.memory(size)), (name, rows)
+
+
 def test_attention_fits_a_block():
     from pallas_kernels.layers.attention.division import choose_division, divide_rows
     from pallas_kernels.layers.attention.heads import HeadShape
@@ -52,7 +62,7 @@ def test_attention_fits_a_block():
     with assuming(H100):
         for (count, group, size), nodes in itertools.product(heads, (*NODES, 10, 256, 2048)):
             shape = HeadShape(nodes, count, group, size)
-            for batch in range(1, 513) if size <= 256 else ():
+            for batch in range(1, 513):
                 assert fits(choose_division(batch, shape).memory(shape))
                 if nodes == 1 and (bundled := divide_rows(batch, shape, can_share=True)):
                     assert fits(bundled.memory(shape))
@@ -68,16 +78,9 @@ def seeded_sample(count):
     ("name", "batch", "nodes"), [("Qwen3-4B", 1, 10), ("Gemma-3-4B", 12, 1), *seeded_sample(4)]
 )
 def test_a_layer_lowers(name, batch, nodes):
-    def run(model, cache, block):
-        return model.head(model.forward(cache, block).hidden)
-
-    config = SHAPES[name].config(qk_norm=True)
-    model = nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16))
-    cache = jax.eval_shape(lambda model: model.init_cache(batch, 256), model)
-    ids = jax.ShapeDtypeStruct((batch, nodes), "int32")
-    block = js.Block(ids, ids, jax.ShapeDtypeStruct((batch, nodes, nodes), bool))
     with assuming(H100):
-        assert "linear" in kernels_in(run, model, cache, block)
+        traced = traced_round(SHAPES[name].config(qk_norm=True), batch, nodes)
+        assert "jaxspec_linear" in traced.lower(lowering_platforms=("cuda",)).as_text()
 
 
 @pytest.mark.parametrize(("rows", "size"), [(10, 2560), (16, 3072), (8, 4096)])

@@ -1,0 +1,127 @@
+"""The operations of a mixture of experts in 16 bits, on both backends, against NumPy in float64."""
+
+import functools
+
+import jax
+import jax.numpy as jnp
+import numpy as np
+import pytest
+from scipy import special
+
+from jaxspec.ops.layers.experts import grouped_linear, mix, route
+from jaxspec.ops.layers.parts import ClampedGate, Projection
+from pallas_kernels.support import H100, assuming, target
+from tests.gpus import kernels_in
+from tests.models.random_weights import assert_rows_close, normal
+
+pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
+
+GATES = {
+    "silu": lambda gate, value: gate * special.expit(gate) * value,
+    ClampedGate(1.0, 1.702): lambda gate, value: (
+        np.minimum(gate, 1) * special.expit(1.702 * np.minimum(gate, 1)) * (value.clip(-1, 1) + 1)
+    ),
+}
+
+
+def skewed_choices(rows, count, experts):
+    """The low experts are popular, and so take several tiles. Nobody chooses the last."""
+    noise = np.random.default_rng(0).gumbel(size=(rows, experts - 1))
+    return np.argsort(2 * np.log(np.arange(1, experts)) - noise)[:, :count].astype(np.int32)
+
+
+def make_case(rows, count, experts, size, outputs, gate, bias):
+    """Without a `gate`, each choice has an input of its own, as in the second product."""
+    width = outputs * (2 if gate else 1)
+    weight = normal(experts, width, size, scale=size**-0.5)
+    weight[-1] = np.nan
+    matrices = Projection(weight, normal(experts, width) if bias else None, None, gate, bool(gate))
+    return normal(rows, 1 if gate else count, size), skewed_choices(rows, count, experts), matrices
+
+
+def reference(inputs, chosen, experts):
+    inputs = np.broadcast_to(np.float64(inputs), (*chosen.shape, inputs.shape[-1]))
+    products = np.zeros((*chosen.shape, experts.weight.shape[1]))
+    for expert in np.unique(chosen):
+        bias = 0 if experts.bias is None else np.float64(experts.bias[expert])
+        products[chosen == expert] = inputs[chosen == expert] @ experts.weight[expert].T + bias
+    if not experts.gated:
+        return products
+    return GATES[experts.activation](products[..., ::2], products[..., 1::2])
+
+
+@pytest.mark.parametrize(
+    ("gate", "bias"), [("silu", False), (ClampedGate(1.0, 1.702), True), (None, True)]
+)
+def test_a_grouped_product_matches_the_reference(backend, gate, bias):
+    case = make_case(1 if gate == "silu" else 19, 2, 5, 72, 8, gate, bias)
+    assert_rows_close(grouped_linear(*case, backend=backend), reference(*case))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("height", [1, 2, 8])
+def test_the_tiles_hold_each_choice_once_under_its_expert(height):
+    from pallas_kernels.layers.experts.product import ExpertTiles
+
+    for chosen in (skewed_choices(13, 3, 9), np.tile([8, 0, 4], (13, 1))):
+        order, spans = jax.device_get(
+            jax.jit(ExpertTiles.of, static_argnums=(1, 2))(chosen, 9, height)
+        )
+        held = [
+            (index, expert) for expert, start, count in spans for index in order[start:][:count]
+        ]
+        assert sorted(held) == list(enumerate(chosen.ravel()))
+        assert np.count_nonzero(spans[:, 2]) == (-(-np.bincount(chosen.ravel()) // height)).sum()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "sizes",
+    [
+        (8, 128, 2048, 768, "silu", False),
+        (8, 128, 768, 2048, None, False),
+        (4, 32, 2880, 2880, ClampedGate(1.0, 1.702), True),
+        (10, 512, 512, 2048, None, False),
+    ],
+    ids=["Qwen3 up", "Qwen3 down", "gpt-oss", "Qwen3-Next"],
+)
+def test_a_row_has_the_same_bits_among_any_others(sizes):
+    inputs, chosen, experts = case = make_case(1100, *sizes)
+    on_device = jax.device_put(experts)
+    whole = np.asarray(grouped_linear(inputs, chosen, on_device, backend="pallas"))
+    assert_rows_close(whole, reference(*case))
+    for rows in (slice(7, 8), slice(3, 8), slice(50, 82), slice(100, 228), slice(9, 305)):
+        part = grouped_linear(inputs[rows], chosen[rows], on_device, backend="pallas")
+        np.testing.assert_array_equal(part, whole[rows])
+
+
+@pytest.mark.parametrize(("experts", "renormalise"), [(6, True), (160, False)])
+def test_the_best_experts_are_chosen_and_ties_go_to_the_lower(backend, experts, renormalise):
+    scores = np.float32(normal(7, experts)).round(1)
+    scores[1], scores[2, 1:], scores[6, 3] = 0.5, -np.inf, np.nan
+    options = {"count": 3, "renormalise": renormalise, "dtype": jnp.bfloat16}
+    shares, chosen = map(np.asarray, route(scores, **options, backend=backend))
+    wanted = np.argsort(-scores[:6], kind="stable")[:, :3]
+    np.testing.assert_array_equal(chosen[:6], wanted)
+    weights = np.take_along_axis(special.softmax(np.float64(scores[:6]), axis=1), wanted, axis=1)
+    total = weights.sum(axis=1, keepdims=True) if renormalise else 1
+    np.testing.assert_allclose(shares[:6], weights / total, rtol=1e-5)
+    assert np.isnan(shares[6]).all()
+    assert len({*chosen[6]} & {*range(experts)}) == 3
+
+
+def test_outputs_are_mixed_by_their_shares(backend):
+    terms = [(np.float32(normal(5, count)), normal(5, count, 264)) for count in (3, 1)]
+    residual = normal(5, 264)
+    wanted = sum(np.einsum("rk,rkd->rd", *map(np.float64, term)) for term in terms) + residual
+    assert_rows_close(mix(terms, residual, backend=backend), wanted)
+
+
+@pytest.mark.kernels
+def test_the_kernels_wait_for_the_opt_in(monkeypatch):
+    case = make_case(3, 2, 5, 72, 8, None, False)
+    with assuming(H100):
+        assert kernels_in(grouped_linear, *case) == {"experts"}
+        monkeypatch.delenv("JAXSPEC_UNTESTED_GPU")
+        with pytest.raises(ValueError, match="has not run on a GPU yet"):
+            jax.eval_shape(functools.partial(grouped_linear, backend="pallas"), *case)
