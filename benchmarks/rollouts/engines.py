@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Sequence
 from pathlib import Path
 
-from benchmarks.rollouts.jobs import CONTEXT, POOL_BYTES, SHAPES, SLOTS, Job, Shape, make_jobs
+from benchmarks.rollouts.jobs import CONTEXT, SHAPES, SLOTS, Job, Shape, make_jobs
 
 Engine = Callable[[Job], int]
 
@@ -19,22 +19,13 @@ def jaxspec(shape: Shape, sized: bool = True) -> Engine:
     from flax import nnx
 
     import jaxspec as js
+    from jaxspec.checkpoints.hf_config import from_transformers
+    from jaxspec.checkpoints.settings import ConfigReader
 
-    config = js.TransformerConfig(
-        vocab_size=shape.vocab_size,
-        context_length=CONTEXT,
-        width=shape.width,
-        num_layers=shape.layers,
-        num_heads=shape.heads,
-        num_kv_heads=shape.kv_heads,
-        head_dim=shape.head_dim,
-        mlp_width=shape.mlp_width,
-        qk_norm=True,
-    )
+    config = from_transformers(ConfigReader(json.loads(json.dumps(shape.config)), []), {}).config
     key, model = jax.random.key(0), js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16")
     make = functools.partial(js.Scheduler, key, model, max_new_tokens=1, logprobs=True)
-    on_gpu = jax.default_backend() == "gpu"
-    pool = make(batch_size=SLOTS, cache_bytes=POOL_BYTES if on_gpu else None) if sized else make()
+    pool = make(batch_size=SLOTS, cache_bytes=shape.pool_bytes) if sized else make()
     # The batch grows to the longest request so far. This spares the warm-up its smaller shapes.
     pool.cancel(pool.add(js.Request([0] * (CONTEXT // 2), max_new_tokens=CONTEXT // 2)))
 
@@ -54,39 +45,35 @@ class RandomWeights:
     """Extends vLLM's worker. Its dummy weights are near 0, which a GPU multiplies faster."""
 
     def draw_weights(self) -> None:
-        for weight in vars(self)["model_runner"].model.parameters():
-            weight.data.normal_(0, 0.02) if weight.ndim > 1 else weight.data.fill_(1)
+        for name, weight in vars(self)["model_runner"].model.named_parameters():
+            if weight.ndim > 1:
+                weight.data.normal_(0, 0.02)
+            elif "norm" in name:
+                weight.data.fill_(1)
 
 
 def vllm(shape: Shape) -> Engine:
     """In its default mode, with its compiler, CUDA graphs and prefix caching."""
     from vllm import LLM, SamplingParams, __version__
 
-    config = {
-        "architectures": ["Qwen3ForCausalLM"],
-        "model_type": "qwen3",
-        "dtype": "bfloat16",
-        "vocab_size": shape.vocab_size,
-        "max_position_embeddings": CONTEXT,
-        "hidden_size": shape.width,
-        "num_hidden_layers": shape.layers,
-        "num_attention_heads": shape.heads,
-        "num_key_value_heads": shape.kv_heads,
-        "head_dim": shape.head_dim,
-        "intermediate_size": shape.mlp_width,
-        "tie_word_embeddings": True,
+    # Qwen3.5 comes with a vision tower, and by default needs FlashInfer for its prefill.
+    text_only = {
+        "language_model_only": True,
+        "additional_config": {"gdn_prefill_backend": "triton"},
     }
     with tempfile.TemporaryDirectory() as folder:
-        Path(folder, "config.json").write_text(json.dumps(config))
+        Path(folder, "config.json").write_text(json.dumps(shape.config))
         llm = LLM(
             folder,
             load_format="dummy",
             skip_tokenizer_init=True,
             max_num_seqs=SLOTS,
-            kv_cache_memory_bytes=POOL_BYTES,
+            kv_cache_memory_bytes=shape.pool_bytes,
+            enable_prefix_caching=True,  # Not its default with recurrent layers.
             gpu_memory_utilization=0.1,  # With a pool of given size, only what must be free.
             attention_backend="FLASH_ATTN",
             worker_extension_cls=f"{__name__}.{RandomWeights.__name__}",
+            **(text_only if "text_config" in shape.config else {}),
         )
     llm.collective_rpc(RandomWeights.draw_weights.__name__)
     print(f"vLLM {__version__}", flush=True)

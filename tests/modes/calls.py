@@ -225,7 +225,8 @@ def adaptive():
 
 @call
 def beams():
-    options = {"num_beams": 2, "diversity": 0.1, "processors": processors(), "stop": stop()}
+    edits = [each for each in processors() if not isinstance(each, js.TopPDecay)]
+    options = {"num_beams": 2, "diversity": 0.1, "processors": edits, "stop": stop()}
     found = js.beam_search(table(), PROMPTS, **options, **SIZES)
     return found, found.to_lists()
 
