@@ -70,7 +70,7 @@ _QWEN3_5: Config = {
     "model_type": "qwen3_5",
     "dtype": "bfloat16",
     "tie_word_embeddings": True,
-    "text_config": _qwen3(2560, 16, 16, 9216, **_RECURRENT),
+    "text_config": _qwen3(2560, 16, 16, 9216, architectures=None, **_RECURRENT),
 }
 _TINY = {"num_key_value_heads": 1, "head_dim": 8, "vocab_size": 64}
 SHAPES = {
