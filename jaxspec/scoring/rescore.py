@@ -12,7 +12,7 @@ from jaxspec.core.checks import as_logits
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import Processor, ProcessorChain, as_processors
+from jaxspec.core.processor import ProcessorChain, ProcessorLike, as_processors
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, FloatArrayLike, IntLike, PyTree
@@ -31,7 +31,7 @@ def rescore(
     output: Generation,
     params: SamplingParams | None,
     *,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     vocab_size: IntLike | None = None,
     backend: Backend = "auto",

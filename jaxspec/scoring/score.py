@@ -15,7 +15,7 @@ from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
-from jaxspec.core.processor import Processor
+from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.prompts import Continuations, as_continuations, is_matrix, is_padded
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop
@@ -71,7 +71,7 @@ def score(
     prompts: Prompts | Sequences,
     continuations: Prompts | Sequences | None = None,
     params: SamplingParams | None = None,
-    processors: Sequence[Processor] = (),
+    processors: Sequence[ProcessorLike] = (),
     stop: Stop | None = None,
     *,
     entropy: bool = False,
