@@ -141,6 +141,9 @@ def test_a_stop_string_ends_a_row_exactly_as_its_stop_word_would(end):
     text = Letters().decode(expected.to_lists()[0])
     assert completion.text == "".join(chunk.text for chunk in chunks) == text
     chex.assert_trees_all_equal(completion.output, chunks[-1].output, expected)
+    options["include_stop_string"] = False
+    streamed = "".join(chunk.text for chunk in stream(**options) if chunk.row == 1)
+    assert by_index(many(**options))[1].text == streamed == text[:-2]
 
 
 def test_each_request_gets_what_generate_gives_at_its_index():

@@ -128,7 +128,8 @@ def test_updates_keep_a_drafter_in_step_with_a_policy_and_compile_nothing_more()
 
     def iteration(learner):
         drawn = rollouts(policy, learner.drafter)
-        return drawn, *js.update_drafter(KEY, learner, policy, drawn, learning_rate=0.02)
+        batch = js.Generation.stack([drawn])
+        return drawn, *js.update_drafter(KEY, learner, policy, batch, learning_rate=0.02)
 
     stale, learner, first_loss = iteration(learner)
     with compilations() as compiled:
