@@ -39,8 +39,10 @@ class FunctionProcessor:
         """The processor for the argument `name`, checked."""
         try:
             inspect.signature(function).bind("logits", "history")
-        except TypeError as error:
-            raise TypeError(f"{name} must take (logits, history); got one where: {error}") from None
+        except (TypeError, ValueError) as error:
+            raise TypeError(
+                f"{name} must be a Processor, or a function of (logits, history): {error}"
+            ) from None
         if not jax.tree_util.all_leaves([function]):
             return FunctionProcessor(traced=function)
         if reason := StaticFunction(function).reason_to_recompile():

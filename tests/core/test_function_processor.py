@@ -51,7 +51,7 @@ def test_a_request_may_bring_one_and_be_preempted():
 @pytest.mark.parametrize(
     ("function", "error", "message"),
     [
-        (lambda logits: logits, TypeError, r"processors\[0\] must take \(logits, history\)"),
+        (lambda logits: logits, TypeError, r"or a function of \(logits, history\): too many"),
         (lambda logits, history: None, ValueError, r"shape \(2, 5\); got NoneType"),
         (lambda logits, history: logits[0], ValueError, r"shape \(2, 5\); got \(5,\)"),
         (js.MinLength, TypeError, "must be a pytree"),
