@@ -18,6 +18,7 @@ from collections.abc import Callable
 from concurrent.futures import ProcessPoolExecutor
 from dataclasses import replace
 from pathlib import Path
+from statistics import fmean
 from typing import NamedTuple
 
 import jax
@@ -34,8 +35,8 @@ LENGTH = 7
 NEW_TOKENS = 224  # vLLM stops drafting near the end of the context.
 TOLERANCE = 0.05
 
-Engine = Callable[[np.ndarray, float], int]
-"""Continues a batch of prompts at a temperature, and counts the rounds of all its rows."""
+Engine = Callable[[np.ndarray, float], float]
+"""Continues a batch of prompts at a temperature, and gives its rows' mean rounds a token."""
 
 
 class Result(NamedTuple):
@@ -47,10 +48,10 @@ def jaxspec(folder: Path, speculates: bool) -> Engine:
     target, seeds = js.load_model(folder / "target"), itertools.count()
     drafter = js.load_drafter(folder / "eagle", target) if speculates else None
 
-    def run(prompts: np.ndarray, temperature: float) -> int:
+    def run(prompts: np.ndarray, temperature: float) -> float:
         key, params = jax.random.key(next(seeds)), js.SamplingParams(temperature)
         out = js.generate(key, target, prompts, params, max_new_tokens=NEW_TOKENS, drafter=drafter)
-        return int(np.sum(out.stats.rounds))
+        return float(np.mean(out.stats.rounds)) / NEW_TOKENS
 
     return run
 
@@ -80,14 +81,14 @@ def vllm(folder: Path, speculates: bool) -> Engine:
     def drafts() -> int:
         return sum(x.value for x in llm.get_metrics() if x.name == "vllm:spec_decode_num_drafts")
 
-    def run(prompts: np.ndarray, temperature: float) -> int:
+    def run(prompts: np.ndarray, temperature: float) -> float:
         params = SamplingParams(temperature=temperature, max_tokens=NEW_TOKENS, detokenize=False)
         before = drafts() if speculates else 0
         requests = [{"prompt_token_ids": prompt} for prompt in prompts.tolist()]
         results = llm.generate(requests, params, use_tqdm=False)
         assert {len(result.outputs[0].token_ids) for result in results} == {NEW_TOKENS}
-        # Its prefill draws a row's first token, which counts as a round without drafts.
-        return len(prompts) + drafts() - before if speculates else len(prompts) * NEW_TOKENS
+        # Its prefill draws each row's first token, and ours does not.
+        return (drafts() - before) / (len(prompts) * (NEW_TOKENS - 1)) if speculates else 1.0
 
     return run
 
@@ -110,8 +111,8 @@ def measure(
     """By temperature. Rounds are counted over all `prompts`, and a speed over at least eight."""
     run = ENGINES[engine](folder, speculates)
 
-    def in_batches(count: int, batch: int, temperature: float) -> int:
-        return sum(run(part, temperature) for part in np.split(prompts[:count], count // batch))
+    def in_batches(count: int, batch: int, temperature: float) -> float:
+        return fmean(run(part, temperature) for part in np.split(prompts[:count], count // batch))
 
     def speed(batch: int, temperature: float) -> float:
         count = max(batch, byte_level.LEAST_PROMPTS)
@@ -121,7 +122,7 @@ def measure(
 
     return {
         temperature: Result(
-            len(prompts) * NEW_TOKENS / in_batches(len(prompts), max(batches), temperature),
+            1 / in_batches(len(prompts), max(batches), temperature),
             [speed(batch, temperature) for batch in batches],
         )
         for temperature in byte_level.TEMPERATURES

@@ -75,7 +75,8 @@ def pieces_of(
     """Where the weight `name` comes from. The `stored` names tell how experts are laid out."""
     # With one input, each number is a row. A run with two shows which axis holds the inputs.
     narrow, wide = _RowNumbers(stored), _RowNumbers(stored)
-    shapes = [(*shape[:-1], inputs) if len(shape) > 1 else shape for inputs in (1, 2)]
+    *rows, width = shape
+    shapes = [(*rows, inputs) if rows else shape for inputs in (1, 2)]
     numbers = assemble(model, narrow, name, shapes[0]).ravel()
     assemble(model, wide, name, shapes[1])
     order, pieces = np.argsort(numbers, kind="stable"), []
@@ -84,7 +85,7 @@ def pieces_of(
         axis = next((i for i, size in enumerate(sizes) if size != wide.shapes[key][i]), None)
         first = narrow.first[key]
         span = slice(*np.searchsorted(ascending, [first, first + math.prod(sizes)]))
-        whole = tuple(shape[-1] if i == axis else size for i, size in enumerate(sizes))
+        whole = tuple(width if i == axis else size for i, size in enumerate(sizes))
         pieces.append(Piece(name, key, whole, axis, order[span], ascending[span] - first))
     return pieces
 

@@ -8,11 +8,12 @@ import itertools
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from typing import TypeAlias
+from typing import TypeAlias, cast
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from flax import nnx
 from jax.typing import DTypeLike
 from lm_eval.__main__ import cli_evaluate
 from lm_eval.api.instance import Instance
@@ -101,7 +102,7 @@ class JaxspecLM(TemplateLM):
                 revision=None if tokenizer else revision,
                 trust_remote_code=False,
             )
-        self.tokenizer = tokenizer
+        self.tokenizer = cast(PreTrainedTokenizerBase, tokenizer)
         is_name = isinstance(drafter, str | os.PathLike)
         self._drafter = load_drafter(drafter, self.model) if is_name else drafter
 
@@ -112,18 +113,20 @@ class JaxspecLM(TemplateLM):
         if max_batch_size is not None:
             max_batch_size = static_int("max_batch_size", max_batch_size, 1)
         self._most_rows, self._prefix = max_batch_size, prefix_token_id
-        self._variables = {} if enable_thinking is None else {"enable_thinking": enable_thinking}
+        self._variables: JsonObject = {}
+        if enable_thinking is not None:
+            self._variables["enable_thinking"] = enable_thinking
         self._think_end, self._key = think_end_token, jax.random.key(seed)
 
     @property
     def eot_token_id(self) -> int | None:
-        return self.tokenizer.eos_token_id
+        return cast(int | None, self.tokenizer.eos_token_id)
 
     @property
     def prefix_token_id(self) -> int:
         for token in (self._prefix, self.tokenizer.bos_token_id, self.eot_token_id):
             if token is not None:
-                return token
+                return cast(int, token)
         raise ValueError("prefix_token_id must be given, as the tokenizer has no BOS or EOS")
 
     @property
@@ -136,19 +139,20 @@ class JaxspecLM(TemplateLM):
     def tok_encode(self, string: str, add_special_tokens: bool | None = None) -> list[int]:
         if add_special_tokens is None:  # A chat template may have printed the BOS already.
             bos = self.tokenizer.bos_token
-            add_special_tokens = not (bos and string.startswith(bos))
+            add_special_tokens = not (bos and string.startswith(str(bos)))
         return self.tokenizer.encode(string, add_special_tokens=add_special_tokens)
 
     def apply_chat_template(
         self, chat_history: list[dict[str, str]], add_generation_prompt: bool = True
     ) -> str:
-        return self.tokenizer.apply_chat_template(
+        text = self.tokenizer.apply_chat_template(
             chat_history,
             tokenize=False,
             add_generation_prompt=add_generation_prompt,
             continue_final_message=not add_generation_prompt,
             **self._variables,
         )
+        return cast(str, text)
 
     def _loglikelihood_tokens(
         self,
@@ -256,7 +260,7 @@ def _with_spare_position(model: Transformer) -> Transformer:
     model = jax.tree.map(lambda weight: weight, model)
     model.config = replace(model.config, context_length=model.config.context_length + 1)
     if (table := model.position_embedding) is not None:
-        model.position_embedding = table.replace(jnp.pad(table[...], ((0, 1), (0, 0))))
+        model.position_embedding = nnx.Param(jnp.pad(table[...], ((0, 1), (0, 0))))
     return model
 
 

@@ -160,7 +160,7 @@ def test_a_model_is_written_as_the_plainest_family_that_computes_it(out, kind):
     assert not (out / "tokenizer.json").exists()
 
 
-def test_refusals(source, out):
+def test_refusals(source, out, tmp_path):
     write_llama(source)
     model = js.load_model(source)
     with pytest.raises(ValueError, match=r"like must have the model's .* window of layer 0"):
@@ -173,6 +173,9 @@ def test_refusals(source, out):
         js.export_model(model, out, adapter_only=True)
     with pytest.raises(ValueError, match="shard_bytes must be None"):
         js.export_model(random_lora(model), out, adapter_only=True, shard_bytes=10)
+    js.save_model(model, saved := tmp_path / "saved")
+    with pytest.raises(ValueError, match="like must be a checkpoint of transformers"):
+        js.export_model(random_lora(model), out, like=saved, adapter_only=True)
     with pytest.raises(TypeError, match="model must be a Transformer"):
         js.export_model(None, out)
     assert not out.exists()

@@ -225,6 +225,10 @@ def test_mxfp4_is_widened_as_transformers_does(tmp_path, torch, transformers):
     wanted = logits_of(torch, theirs, tokens)
     np.testing.assert_allclose(full_pass(js.load_model(tmp_path), tokens), wanted, atol=1e-4)
 
+    js.export_model(js.load_model(tmp_path), tmp_path / "export", like=tmp_path)
+    widened = {name: weight.numpy() for name, weight in theirs.state_dict().items()}
+    chex.assert_trees_all_equal(load_file(tmp_path / "export/model.safetensors"), widened)
+
 
 @pytest.mark.parametrize(
     ("stated", "wanted"),

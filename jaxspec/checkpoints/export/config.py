@@ -208,7 +208,8 @@ def _rope(mixer: AttentionConfig, may_be_partial: bool, context_length: int) -> 
     theta, size = mixer.rope_theta, mixer.head_dim
     assert theta is not None
     factors = np.array([x for x in mixer.rope_scaling or [1.0] * (size // 2) if x])
-    pairs, stated = len(factors), {"rope_theta": theta}
+    pairs = len(factors)
+    stated: JsonObject = {"rope_theta": theta}
     if may_be_partial or 2 * pairs < size:
         stated["partial_rotary_factor"] = 2 * pairs / size
     if may_be_partial:

@@ -23,7 +23,7 @@ class Template:
     Args:
         config: The model's.
         source: A checkpoint of the same architecture. Loading it gave any warnings.
-        with_tensors: Whether to fetch and open its weights.
+        with_tensors: Whether to fetch and open its weights, which an adapter does not need.
 
     Attributes:
         stated: The content of `config.json`.
@@ -45,6 +45,11 @@ class Template:
                 )
             if with_tensors:
                 self.tensors = find_tensors(source, found.files, [], found.reader)
+        elif source and not with_tensors:
+            raise ValueError(
+                "like must be a checkpoint of transformers for an adapter to go on it; save_model "
+                f"wrote {source.name}. Export the base model first"
+            )
         else:  # What `save_model` wrote has no names of transformers to keep.
             self.stated = to_transformers(config)
             read = from_transformers(ConfigReader(self.stated, []), {}, config.context_length)
