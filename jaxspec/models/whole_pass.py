@@ -1,7 +1,8 @@
 """The one pass over whole sequences, which `model(tokens)`, `score` and the trainers share.
 
 Nothing of it is committed, and each row is known to be a single sequence. So it needs no room in
-a key-value cache, and recurrent layers run a chunk at a time.
+a key-value cache, and recurrent layers run a chunk at a time. A `Transformer` also packs its rows
+and recomputes its layers, so that a gradient's memory is linear in the tokens.
 """
 
 import functools
@@ -11,19 +12,55 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary_alike
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import DeltaChain, Model, ModelOutput, causal_block
+from jaxspec.core.packing import Groups, Packing, num_streams
+from jaxspec.core.protocols import RunsPacked, implements
 from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.models.adapters.black_box import BlackBox
 from jaxspec.models.caches.kv_cache import KVCache
 
+# A batch of no more tokens needs little memory in any case, and a plain pass compiles sooner.
+_FEW_TOKENS = 512
 
-def whole_pass(model: Model, tokens: AnyArray, layers: tuple[int, ...] = ()) -> ModelOutput:
-    """The hidden states after each of `[B, T]` tokens, and those of `layers`. Differentiable."""
+
+def whole_pass(
+    model: Model,
+    tokens: AnyArray,
+    layers: tuple[int, ...] = (),
+    *,
+    lengths: Array | None = None,
+    groups: Groups | None = None,
+) -> ModelOutput:
+    """The hidden states after each of `[B, T]` tokens, and those of `layers`. Differentiable.
+
+    Args:
+        lengths: Where each row's padding begins. The states there may be anything.
+        groups: Bounds the memory for rows that share prefixes. Rows that break it come out NaN.
+    """
     if isinstance(model, BlackBox) and not layers:  # A wrapper's `forward` has no gradient.
         return ModelOutput(model._full_pass(jnp.asarray(tokens)), None)
+    if tokens.size > _FEW_TOKENS and implements(model, RunsPacked):
+        return _packed_pass(model, tokens, lengths, groups or Groups(1, tokens.shape[1]), layers)
     block = DeltaChain(**vars(causal_block(tokens)))
     return model.forward(_cache_without_slots(model, tokens.shape), block, layers=layers)
+
+
+@jit_on_mesh(["tokens"], static_argnames=("groups", "layers"))
+def _packed_pass(
+    model: Model, tokens: Array, lengths: Array | None, groups: Groups, layers: tuple[int, ...]
+) -> ModelOutput:
+    batch_size, width = tokens.shape
+    lengths = jnp.full(batch_size, width) if lengths is None else jnp.minimum(lengths, width)
+    streams = num_streams(batch_size // groups.size, (model, tokens))
+    packing = Packing.of(tokens, lengths, groups, streams)
+    # Inside shard_map, each weight's gradient is then summed over devices once, outside all loops.
+    model, cache, packing = vary_alike((model, _cache_without_slots(model, tokens.shape), packing))
+    assert implements(model, RunsPacked)
+    output = jax.tree.map(packing.unpack, model.forward_packed(cache, packing, layers=layers))
+    fits = packing.lengths.ravel() == lengths
+    return jax.tree.map(lambda states: jnp.where(fits[:, None, None], states, jnp.nan), output)
 
 
 def real_logits(model: Model, hidden: Array) -> Array:

@@ -10,16 +10,20 @@ from jax.sharding import NamedSharding, PartitionSpec
 from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import concrete, flag, is_traced, static_int
-from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
+from jaxspec.core.jax_utils.chunks import map_chunks
+from jaxspec.core.jax_utils.gradients import as_stored
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Model
+from jaxspec.core.packing import Groups, num_streams
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.prompts import Continuations, as_continuations, is_matrix, is_padded
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.stop import Stop, as_stop
 from jaxspec.core.types import AnyArray, Backend, IntLike, Prompts, PyTree
+from jaxspec.decoding.output import Rollouts
 from jaxspec.decoding.round import head_logits
 from jaxspec.decoding.slots import explaining_samples
 from jaxspec.decoding.state import Decoder, as_decoder
@@ -28,7 +32,8 @@ from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.replay import Replay
 from jaxspec.scoring.rescore import Details, Recorded, scores_from
 
-_LOGITS_AT_ONCE = 20_000_000
+# Each piece adds to the gradient of the whole head, so it must not be small.
+_LOGITS_AT_ONCE = 80_000_000
 # Fewer on a CPU, which also holds a piece's whole gradient of the head until it adds that.
 _LOGITS_AT_ONCE_ON_CPU = 5_000_000
 _SAVED_STATE_BYTES = 2**26
@@ -103,6 +108,7 @@ def score(
     params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
     top_logprobs = static_int("top_logprobs", top_logprobs, 0, model.vocab_size)
     details = Details(flag("entropy", entropy), top_logprobs)
+    group_size = _group_size(prompts)
     if isinstance(prompts, Sequences):
         if continuations is not None:
             raise TypeError(
@@ -125,10 +131,18 @@ def score(
         rollout, tokens = None, continuations
     given = as_continuations("continuations", tokens, len(started.tokens), model.vocab_size)
     _check_context(started.prompt_lengths, given.counts(), model.context_length)
-    scores = _score(decoder, started, given, rollout, params, stop, details)
+    scores = _score(decoder, started, given, rollout, params, stop, details, group_size)
     matrix = _matrix(tokens)
     length = int(given.counts().max()) if matrix is None else matrix.shape[1]
     return jax.tree.map(lambda leaf: _first_columns(leaf, length), scores)
+
+
+def _group_size(batch: Prompts | Sequences) -> int:
+    """A batch's stated group size, or 1 if its rows are seen to have been sliced or shuffled."""
+    if not isinstance(batch, Rollouts) or len(batch.prompts) % batch.group_size:
+        return 1
+    size, known = batch.group_size, concrete(batch.prompts)
+    return size if known is None or (known == known[::size].repeat(size, axis=0)).all() else 1
 
 
 def _matrix(tokens: Prompts) -> AnyArray | None:
@@ -160,7 +174,7 @@ def _check_context(prompts: AnyArray, continuations: AnyArray, context_length: i
         )
 
 
-@jit_on_mesh(["started", "given"], static_argnames="details")
+@jit_on_mesh(["started", "given"], static_argnames=("details", "group_size"))
 def _score(
     decoder: Decoder,
     started: Sequences,
@@ -169,8 +183,9 @@ def _score(
     params: SamplingParams,
     stop: Stop,
     details: Details,
+    group_size: int,
 ) -> Scores:
-    model, counts = decoder.model, jnp.asarray(given.counts())
+    model, counts = as_stored(decoder.model), jnp.asarray(given.counts())
     ids = jnp.clip(given.tokens, 0, model.vocab_size - 1)
     tokens = jnp.where(jnp.arange(ids.shape[1]) < counts[:, None], ids, -1)
     sequences = replace(
@@ -185,8 +200,11 @@ def _score(
 
     with backend_scope(decoder.backend):
         history = sequences.history(pad=0)[:, : model.context_length]
-        hidden = sequences.align(whole_pass(model, history).hidden)
-        scores = _in_pieces(decoder, hidden, sequences, params, stop, details)
+        width = history.shape[1]
+        groups = Groups(group_size, width + (group_size - 1) * min(tokens.shape[1], width))
+        hidden = whole_pass(model, history, lengths=sequences.total_lengths, groups=groups).hidden
+        decoder = replace(decoder, model=model)
+        scores = _in_pieces(decoder, sequences.align(hidden), sequences, params, stop, details)
     mask = sequences.mask
 
     def masked(leaf: Array) -> Array:
@@ -209,32 +227,39 @@ def _in_pieces(
     stop: Stop,
     details: Details,
 ) -> dict[str, Array]:
-    """Runs the head and scores its logits a piece at a time. The backward pass recomputes each."""
-    model, (batch_size, length) = decoder.model, sequences.tokens.shape
+    """Runs the head and scores its logits a piece at a time. The backward pass recomputes each.
+
+    Processors walk along the rows, so a piece is then some columns of all rows. Without any, the
+    positions to score are moved to the front, and the head never sees the others.
+    """
+    model, shape, backend = decoder.model, sequences.tokens.shape, decoder.backend
+    in_order = bool(decoder.processors.processors)
+    rows = shape[0] if in_order else num_streams(shape[0], (model, hidden))
+    length = sequences.tokens.size // rows
     most = _LOGITS_AT_ONCE_ON_CPU if jax.default_backend() == "cpu" else _LOGITS_AT_ONCE
-    count = -(-length // max(most // (batch_size * model.vocab_size), 1))
+    count = -(-length // max(most // (rows * model.vocab_size), 1))
     size = -(-length // count)
     replay = Replay(jax.lax.stop_gradient(decoder.processors), sequences, stop, model.vocab_size)
-    with explaining_samples("score", batch_size, (params, decoder.processors, stop)):
-        state_at, params = _processor_states(replay, count, size), params.broadcast((batch_size,))
+    with explaining_samples("score", shape[0], (params, decoder.processors, stop)):
+        state_at, params = _processor_states(replay, count, size), params.broadcast(shape[:1])
 
-    def cut(array: Array, fill: int) -> Array:
-        widths = [(0, 0), (0, count * size - length)] + [(0, 0)] * (array.ndim - 2)
-        padded = jnp.pad(array, widths, constant_values=fill)
-        return padded.reshape(batch_size, count, size, *array.shape[2:]).swapaxes(0, 1)
-
-    @jax.checkpoint
-    def score_piece(_: None, piece: tuple[Array, Array, Recorded]) -> tuple[None, PyTree]:
-        start, hidden, recorded = piece
+    def score_piece(start: Array, piece: PyTree) -> dict[str, Array]:
+        mask, hidden, recorded, own_params = piece
         # A NaN in the padding would reach the gradient of the head's weights.
-        logits = head_logits(model, jnp.where(recorded.tokens[..., None] >= 0, hidden, 0))
-        state, backend = state_at(start), decoder.backend
-        return None, scores_from(replay, state, start, logits, recorded, params, backend, details)
+        logits = head_logits(model, jnp.where(mask[..., None], hidden, 0))
+        recorded = replace(recorded, tokens=jnp.where(mask, recorded.tokens, -1))
+        settings = params if in_order else own_params
+        state = state_at(start)
+        return scores_from(replay, state, start, logits, recorded, settings, backend, details)
 
-    recorded = jax.tree.map(lambda leaf: cut(leaf, -1), Recorded.of(sequences))
-    pieces = size * jnp.arange(count), cut(hidden, 0), recorded
-    _, scores = scan_with_float32_gradients(score_piece, None, pieces)
-    return jax.tree.map(lambda x: jax.lax.collapse(x.swapaxes(0, 1), 1, 3)[:, :length], scores)
+    positions = sequences.mask, hidden, Recorded.of(sequences), params.broadcast(shape)
+    if in_order:
+        return map_chunks(score_piece, positions, positions[0], size)
+    positions = jax.tree.map(lambda x: x.reshape(rows, length, *x.shape[2:]), positions)
+    order = jnp.argsort(~positions[0], axis=1)
+    positions = gather(positions, order)
+    scores = gather(map_chunks(score_piece, positions, positions[0], size), order.argsort(axis=1))
+    return jax.tree.map(lambda x: x.reshape(shape + x.shape[2:]), scores)
 
 
 def _processor_states(replay: Replay, count: int, size: int) -> Callable[[Array], PyTree]:

@@ -1,14 +1,16 @@
-"""A drafter learns the same from a batch that is split over a mesh."""
+"""A drafter or a policy learns the same from a batch that is split over a mesh."""
 
 import functools
 from dataclasses import replace
 
+import chex
 import jax
 import numpy as np
 import pytest
 
 import jaxspec as js
-from tests.sharding.layouts import AUTO, EXPLICIT
+from tests.models.tiny import tiny_model
+from tests.sharding.layouts import AUTO, EXPLICIT, Layout, traffic
 from tests.tables import VOCAB, random_model
 
 pytestmark = pytest.mark.sharding
@@ -41,3 +43,30 @@ def test_a_split_batch_gives_the_drafter_of_one_device(kind, layout):
     assert len(jax.tree.leaves(split)[-1].devices()) == 8
     jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), split, whole)
     np.testing.assert_allclose(report.divergence, wanted.divergence, rtol=1e-3)
+
+
+POLICY = tiny_model(context_length=128, num_layers=1)
+ROWS = np.random.default_rng(0).integers(16, size=(8, 100)), np.arange(8) * 11 + 9
+
+
+def total_logprob(model, tokens, lengths):
+    return js.score(model, tokens[:, :4], (tokens[:, 4:], lengths)).logprobs.sum()
+
+
+@functools.cache
+def gradient_on_one_device():
+    return jax.jit(jax.grad(total_logprob))(POLICY, *ROWS)
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
+def test_a_split_batch_gives_the_policy_gradient_of_one_device_and_moves_no_states(kind):
+    layout, gradient = Layout(kind, 4, 1), jax.grad(total_logprob)
+    if kind == "manual":
+        specs = {"in_specs": (jax.P(), jax.P("data"), jax.P("data")), "out_specs": jax.P()}
+        gradient = jax.shard_map(gradient, mesh=layout.mesh, **specs)
+    arguments = jax.device_put(POLICY, jax.NamedSharding(layout.mesh, jax.P())), *layout.place(ROWS)
+    with jax.set_mesh(layout.mesh):
+        compiled = jax.jit(gradient).lower(*arguments).compile()
+    got, wanted = jax.device_get((compiled(*arguments), gradient_on_one_device()))
+    chex.assert_trees_all_close(got, wanted, atol=1e-2, rtol=1e-4)
+    assert max(traffic(compiled)) < 100 * POLICY.config.width  # The hidden states of one row.

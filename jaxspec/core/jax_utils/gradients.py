@@ -40,6 +40,19 @@ def scan_with_float32_gradients(
     return scan(run, carry, inputs)
 
 
+def as_stored(weights: T) -> T:
+    """`weights`, with the bits that they would have in memory.
+
+    If they were just cast from float32, XLA could otherwise skip the rounding where it widens them.
+    """
+
+    def keep(leaf: object) -> object:
+        may_be_cast = isinstance(leaf, jax.core.Tracer) and _is_narrow(leaf)
+        return jax.lax.optimization_barrier(leaf) if may_be_cast else leaf
+
+    return jax.tree.map(keep, weights)
+
+
 def look_up(table: Array, ids: Int[Array, "..."]) -> Array:
     """The rows `ids` of an embedding. An id out of range takes the nearest row."""
     return (_look_up_narrow if _is_narrow(table) else _rows)(table, ids)

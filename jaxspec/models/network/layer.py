@@ -7,7 +7,8 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.jax_utils.gradients import look_up
-from jaxspec.core.model import Block
+from jaxspec.core.model import Block, DeltaChain, causal_block
+from jaxspec.core.packing import Packing
 from jaxspec.core.types import PyTree
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_net import DeltaNet
@@ -16,6 +17,7 @@ from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
 from jaxspec.models.network.lora import refuse_flax_lora
 from jaxspec.models.network.modules import MLP, Linear, Norm, random_matrix, rounded
 from jaxspec.models.network.self_attention import Attention, SharedKeys
+from jaxspec.ops.layers.packed_attention import attend_packed
 from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
@@ -49,7 +51,7 @@ class Layer(nnx.Module):
         self,
         hidden: Array,
         cache: PyTree,
-        block: Block,
+        block: Block | Packing,
         pending: PyTree,
         rotations: tuple[Rotation | None, Rotation | None],
         borrowed: SharedKeys | None,
@@ -57,12 +59,50 @@ class Layer(nnx.Module):
     ) -> tuple[Array, PyTree, SharedKeys | None]:
         """The new hidden states, what `commit` would store, and the keys for layers to borrow."""
         refuse_flax_lora(self)
-        inputs = _sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm)
+        if isinstance(block, Packing):
+            hidden, keys = self._run_packed(hidden, cache, block, rotations, borrowed, layer_input)
+            return hidden, None, keys
+        inputs = self._mixer_inputs(hidden)
         if self.attention is not None:
             mixed, entry, keys = self.attention(*inputs, cache, block, pending, rotations, borrowed)
         else:
             assert self.delta_net is not None
             (mixed, entry), keys = self.delta_net(*inputs, cache, block, pending), None
+        return self._after_mixer(hidden, mixed, layer_input), entry, keys
+
+    @jax.checkpoint  # The backward pass keeps only each layer's input.
+    def _run_packed(
+        self,
+        hidden: Array,
+        cache: PyTree,
+        packing: Packing,
+        rotations: tuple[Rotation | None, Rotation | None],
+        borrowed: SharedKeys | None,
+        layer_input: Array | None,
+    ) -> tuple[Array, SharedKeys | None]:
+        """Only the mixer sees whole rows. The rest runs on a chunk of slots at a time."""
+        if (attention := self.attention) is None:
+            assert self.delta_net is not None
+            rows = packing.unpack(hidden)
+            chain = DeltaChain(**vars(causal_block(packing.unpack(packing.tokens))))
+            mixed, _ = self.delta_net(*self._mixer_inputs(rows), cache, chain, None)
+            return packing.map(self._after_mixer, hidden, packing.pack(mixed), layer_input), None
+
+        def before(hidden: Array) -> Array:
+            return attention.project(*self._mixer_inputs(hidden)[:2])
+
+        def after(hidden: Array, attended: Array, layer_input: Array | None) -> Array:
+            mixed = attention.finish(attended, *self._mixer_inputs(hidden))
+            return self._after_mixer(hidden, mixed, layer_input)
+
+        groups, settings, keys = attention.heads(packing.map(before, hidden), borrowed)
+        attended = attend_packed((groups, *rotations), settings, packing, cache.window)
+        return packing.map(after, hidden, attended, layer_input), keys
+
+    def _mixer_inputs(self, hidden: Array) -> tuple[Array, Normalisation | None, Array | None]:
+        return _sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm)
+
+    def _after_mixer(self, hidden: Array, mixed: Array, layer_input: Array | None) -> Array:
         hidden = _sublayer_output(hidden, mixed, self.attention_output_norm)
 
         mlp = self.mlp or self.experts
@@ -74,7 +114,7 @@ class Layer(nnx.Module):
             hidden = self.input_gate(hidden, layer_input)
         if self.output_scale is not None:
             hidden = rounded(hidden * self.output_scale[...])
-        return hidden, entry, keys
+        return hidden
 
 
 def _sublayer_inputs(

@@ -1,6 +1,7 @@
 """One Flax NNX transformer, whose layers each choose a mixer and an MLP."""
 
 import dataclasses
+import functools
 from collections.abc import Sequence
 
 import jax
@@ -11,9 +12,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
-from jaxspec.core.jax_utils.gradients import look_up
+from jaxspec.core.jax_utils.gradients import as_stored, look_up
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block, ModelOutput
+from jaxspec.core.packing import Packing
 from jaxspec.core.prompts import as_token_rows
 from jaxspec.core.types import IntArrayLike, IntLike
 from jaxspec.models.caches.layer_caches import (
@@ -125,7 +127,8 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
-        return self.head(whole_pass(self, tokens).hidden)
+        model = as_stored(self)
+        return model.head(whole_pass(model, tokens).hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> Cache:
         """An empty cache for `capacity` tokens a row. A layer keeps no more than its window."""
@@ -142,6 +145,21 @@ class Transformer(nnx.Module):
         layers: tuple[int, ...] = (),
     ) -> ModelOutput:
         """Runs `block`; see `Model.forward`. Negative `layers` count from the last."""
+        return self._run_layers(cache, block, pending, layers)
+
+    def forward_packed(
+        self, cache: Cache, packing: Packing, layers: tuple[int, ...]
+    ) -> ModelOutput:
+        """`forward` for whole sequences, packed. `score` and calling the model use it."""
+        return self._run_layers(cache, packing, None, layers)
+
+    def _run_layers(
+        self,
+        cache: Cache,
+        block: Block | Packing,
+        pending: Sequence[Pending] | None,
+        layers: tuple[int, ...],
+    ) -> ModelOutput:
         config = self.config
         for index in layers:
             static_int("layers", index, -config.num_layers, config.num_layers - 1)
@@ -190,5 +208,28 @@ class Transformer(nnx.Module):
     def head(self, hidden: Float[Array, "... D"]) -> Float[Array, "... V"]:
         """Float32 logits from hidden states."""
         weight = self.embedding if self.unembedding is None else self.unembedding
-        logits, cap = linear(hidden, weight[...], dtype=jnp.float32), self.config.logit_cap
+        logits, cap = _logits(hidden, weight[...]), self.config.logit_cap
         return logits if cap is None else rounded(cap * jnp.tanh(rounded(logits / cap)))
+
+
+def _logits(hidden: Array, weight: Array) -> Array:
+    """The head's product, in float32. A bfloat16 head's derivatives are bfloat16 products.
+
+    With a float32 cotangent they would run at half the speed, on a widened copy of the weights.
+    """
+    if weight.dtype != jnp.bfloat16:  # In float16, the cotangent would underflow.
+        return linear(hidden, weight, dtype=jnp.float32)
+    logits = linear(*jax.lax.stop_gradient((hidden, weight)), dtype=jnp.float32)
+    return _with_narrow_derivative(logits, hidden, weight)
+
+
+@jax.custom_jvp
+def _with_narrow_derivative(logits: Array, hidden: Array, weight: Array) -> Array:
+    return logits
+
+
+@_with_narrow_derivative.defjvp
+@standard_promotion
+def _(at: tuple[Array, ...], along: tuple[Array, ...]) -> tuple[Array, Array]:
+    _, moved = jax.jvp(functools.partial(linear, backend="xla"), at[1:], along[1:])
+    return _with_narrow_derivative(*at), moved.astype(jnp.float32)

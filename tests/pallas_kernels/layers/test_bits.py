@@ -11,7 +11,14 @@ from flax import nnx
 from jax.flatten_util import ravel_pytree
 
 import jaxspec as js
+from jaxspec.core.model import causal_block
+from jaxspec.core.packing import Groups, Packing
+from jaxspec.models.caches.window import Window
+from jaxspec.models.network.attention import packed_attention
 from jaxspec.ops.backend import insisting
+from jaxspec.ops.layers.operands import HeadSettings
+from jaxspec.ops.layers.packed_attention import attend_packed
+from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.testing.model import first_loose_sum
 from pallas_kernels.support import H100, assuming, interpreting, obstacle, target
 from tests.gpus import GPUS, kernels_in
@@ -247,6 +254,27 @@ def test_every_importance_ratio_is_one_in_a_training_step(shape):
 
 
 @pytest.mark.gpu
+@every_shape
+def test_groups_scored_from_float32_master_weights_have_the_rollouts_bits(shape):
+    rollout, rows = rollout_of(shape), np.repeat(range(8), 2)
+    params = PARAMS.replace(temperature=np.full(16, 0.7))
+    prompts = [rollout.prompts[row] for row in rows]
+    options = {"max_new_tokens": NEW_TOKENS, "logprobs": True}
+    output = js.generate(jax.random.key(1), rollout.model, prompts, params, **options).grouped(2)
+    # They round to the rollout's weights.
+    master = jax.tree.map(lambda weight: jnp.float32(weight) * (1 + 2**-10), rollout.model)
+
+    def loss(master, output):
+        scores = js.score(jax.tree.map(jnp.bfloat16, master), output, params=params)
+        return scores.logprobs.sum(), scores
+
+    gradient, scores = jax.jit(jax.grad(loss, has_aux=True))(master, output)
+    for name in RECORDS[1:]:
+        np.testing.assert_array_equal(getattr(scores, name), getattr(output, name), name)
+    assert all(np.isfinite(leaf).all() for leaf in jax.tree.leaves(gradient))
+
+
+@pytest.mark.gpu
 def test_score_vmap_and_jvp_keep_the_bits():
     model, output = rollout_of("SmolLM2").model, rollout_of("SmolLM2").output
     scores = js.score(model, output, params=PARAMS)
@@ -369,6 +397,26 @@ def test_backend_info_promises_every_familys_bits(shape):
     )
     with assuming(H100):
         assert js.backend_info(model=model).bit_exact is True
+
+
+def test_packed_rows_have_the_bits_of_whole_ones():
+    """The second row leaves the first inside a tile, and reads the first's keys from a ring."""
+    tokens, window = np.stack([np.arange(32), np.r_[:21, 40:51]]), Window(12)
+    packing = Packing.of(jnp.array(tokens), jnp.array([32, 32]), Groups(2, 43), streams=1)
+    table = jnp.bfloat16(np.random.default_rng(0).standard_normal((51, 1, 3, 16)))
+    settings = HeadSettings(0.25, key_norm=Normalisation(table[0, 0, 0]))
+
+    @jax.jit
+    def both(table):
+        packed = attend_packed((table[packing.tokens], None, None), settings, packing, window)
+        cache = js.KVCache.empty(
+            2, 0, num_layers=1, num_kv_heads=1, head_dim=16, dtype="bfloat16", window=12
+        )
+        rows = table[tokens], cache.layer(0), causal_block(tokens), None, settings
+        return packing.unpack(packed), packed_attention(*rows)[0]
+
+    with interpreting(obstacle(1) is not None), insisting():
+        np.testing.assert_array_equal(*both(table))
 
 
 def test_a_layer_is_five_launches_and_xla_means_none():
