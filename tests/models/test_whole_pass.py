@@ -112,7 +112,7 @@ def test_a_gradients_memory_is_linear_in_the_tokens():
     model = jax.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0)))
     step = jax.jit(jax.grad(lambda model, tokens: model(tokens).sum()))
     compiled = step.lower(model, jax.ShapeDtypeStruct((1, length), jnp.int32)).compile()
-    # Less than the MLP's activations, and than a quarter of one mask of bytes.
+    # Less than the MLP's activations. A layer's scores would take 64 times as much.
     assert compiled.memory_analysis().temp_size_in_bytes < 4 * length * config.mlp_width
 
 

@@ -194,7 +194,8 @@ def turns(keys):
     state = js.extend(state, model, [[1, 2], None], max_new_tokens=2, **options)
     state = js.extend(state, model, np.array([[-1], [3]]), max_new_tokens=[2, 1], **options)
     out = js.decode(state, model, **options).output
-    return out, js.score(model, PROMPTS, out, params(), options["processors"], stop())
+    details = {"entropy": True, "top_logprobs": 2}
+    return out, js.score(model, PROMPTS, out, params(), options["processors"], stop(), **details)
 
 
 def drafting_with(make):
