@@ -26,7 +26,8 @@ parser.add_argument("--steps", type=int, default=16)
 parser.add_argument("--rate", type=float, default=1e-3, help="the learning rate")
 args = parser.parse_args()
 
-SIDES, GROUP_SIZE, UPDATES, CLIP, KL_WEIGHT = ("left", "right"), 8, 2, 0.2, 0.001
+TASK, SIDES = "Say peek, left or right:", ("left", "right")
+GROUP_SIZE, UPDATES, CLIP, KL_WEIGHT = 8, 2, 0.2, 0.001
 model = js.load_model(args.model) if args.model else js.toy_pair()[0]
 tokenizer = js.load_tokenizer(args.model) if args.model else js.ByteTokenizer()
 params = js.SamplingParams(temperature=4.0)  # Hot, so that every call gets tried.
@@ -44,7 +45,7 @@ def encode(text: str, is_first: bool) -> list[int]:
 
 def play(pool: js.Scheduler) -> tuple[js.Rollouts, np.ndarray]:
     """A group of rollouts for each side, and their rewards."""
-    prizes = {pool.add(encode("Say peek, left or right:", True)): side for side in SIDES}
+    prizes = {pool.add(encode(TASK, True)): side for side in SIDES}
     rewards, finished = {}, {}
     for done in pool:  # Each rollout goes on as soon as its own turn has ended.
         rollout, prize = (done.first_index, done.sample), prizes[done.first_index]
@@ -109,10 +110,10 @@ for step in range(args.steps):
 with tempfile.TemporaryDirectory() as folder:
     js.export_model(policy, folder, like=args.model, dtype="float32")
     exported = transformers.AutoModelForCausalLM.from_pretrained(folder)
-    tokens = np.asarray(batch.history(pad=0)[:1])
+    tokens = np.array([encode(TASK, True)])
     theirs = exported(torch.tensor(tokens).long()).logits.detach().numpy()
 exact = jax.tree.map(lambda weight: weight.astype(jnp.float32), policy)
-difference = np.abs(theirs - exact(tokens)).max()
+difference = np.abs(theirs - jax.jit(js.Transformer.__call__)(exact, tokens)).max()
 print(f"transformers gives the trained policy's logits to within {difference:.0e}")
 assert difference < 1e-2
 assert args.model or np.mean(history[-4:]) > 0.8, "the toy did not learn to use the tool"

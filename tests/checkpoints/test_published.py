@@ -111,6 +111,8 @@ def test_experts_that_are_adapted_one_by_one(adapt, tmp_path):
     write_llama(tmp_path / "wanted", config, base)
     wanted = js.load_model(tmp_path / "wanted")
     chex.assert_trees_all_close(js.load_model(folder), wanted, atol=1e-5)
+    policy, tokens = js.load_model(folder, merge=False), np.arange(10)[None]
+    np.testing.assert_allclose(full_pass(policy, tokens), full_pass(wanted, tokens), atol=1e-3)
 
 
 @pytest.mark.hub
@@ -120,6 +122,9 @@ def test_experts_that_are_adapted_one_by_one(adapt, tmp_path):
         ("phi3", {"target_modules": "all-linear"}),
         ("gemma4_unified_text", {"target_modules": ["q_proj", "k_proj"]}),
         ("qwen3_next", {"target_modules": ["q_proj", "in_proj_qkvz", "in_proj_ba"]}),
+        ("qwen3_moe", {"target_modules": ["v_proj", "gate_proj", "up_proj", "down_proj", "gate"]}),
+        ("qwen3_moe", {"target_modules": [], "target_parameters": ["experts.gate_up_proj"]}),
+        ("gpt_oss", {"target_modules": [], "target_parameters": ["gate_up_proj", "down_proj"]}),
     ],
 )
 def test_adapters_of_peft_give_its_logits(tmp_path, torch, transformers, kind, targets):

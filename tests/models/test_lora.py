@@ -58,7 +58,7 @@ def test_recurrent_layers_gates_and_experts_are_adapted():
     assert {name.split(".", 2)[2] for name in adapters_of(hybrid)} == {
         *("delta_net.inputs", "delta_net.output", "mlp.up", "mlp.down"),
         *("attention.qkv", "attention.gate", "attention.output"),
-        *("experts.shared.up", "experts.shared.down"),
+        *("experts.up", "experts.down", "experts.shared.up", "experts.shared.down"),
     }
     wanted = full_pass(merged(hybrid), TOKENS)
     np.testing.assert_allclose(full_pass(hybrid, TOKENS), wanted, atol=1e-3)

@@ -25,7 +25,9 @@ class Factors(nnx.Module):
     """Adds `scale * b @ a` to a weight. For experts, both factors have a leading axis of them."""
 
     def __init__(self, a: AnyArray, b: AnyArray, scale: float) -> None:
-        self.a, self.b, self.scale = nnx.LoRAParam(a), nnx.LoRAParam(b), scale
+        self.a: nnx.LoRAParam = nnx.LoRAParam(a)
+        self.b: nnx.LoRAParam = nnx.LoRAParam(b)
+        self.scale = scale
 
 
 class LoRA(nnx.Module):

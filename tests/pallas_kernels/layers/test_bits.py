@@ -66,7 +66,7 @@ SHAPES = {
         **GEMMA,
     ),
 }
-SHAPES["Qwen3 with adapters"] = SHAPES["Qwen3"]
+SHAPES |= {f"{name} with adapters": SHAPES[name] for name in ("Qwen3", "Qwen3 experts")}
 TINY = small_config(24, 24, 2, 40, num_kv_heads=1, head_dim=16, num_layers=1)
 TINY_HYBRID = dataclasses.replace(
     TINY,

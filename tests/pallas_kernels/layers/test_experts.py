@@ -1,13 +1,18 @@
 """The operations of a mixture of experts in 16 bits, on both backends, against NumPy in float64."""
 
+import dataclasses
 import functools
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
+from flax import nnx
 from scipy import special
 
+from jaxspec.models.network.experts import StackedLinear
+from jaxspec.models.network.lora import Factors, LoRA
+from jaxspec.ops.backend import insisting
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
 from jaxspec.ops.layers.parts import ClampedGate, Projection
 from pallas_kernels.support import H100, assuming, target
@@ -56,6 +61,23 @@ def reference(inputs, chosen, experts):
 def test_a_grouped_product_matches_the_reference(backend, gate, bias):
     case = make_case(1 if gate == "silu" else 19, 2, 5, 72, 8, gate, bias)
     assert_rows_close(grouped_linear(*case, backend=backend), reference(*case))
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+def test_experts_with_adapters_match_the_reference_and_keep_a_rows_bits(backend):
+    inputs, chosen, experts = make_case(3, 2, 4, 16, 8, ClampedGate(1.0, 1.702), False)
+    module = nnx.eval_shape(lambda: StackedLinear((4, 16, 16), False, "bfloat16", nnx.Rngs(0)))
+    module.weight.set_raw_value(experts.weight)
+    a, b = (np.float32(normal(4, *shape, scale=0.3)) for shape in ((3, 16), (8, 3)))
+    module.lora = LoRA({"up_proj": Factors(a, b, 2.0)}, (("gate_proj", 1), ("up_proj", 1)))
+    run = jax.jit(lambda module, *rows: module(*rows, gate=experts.activation))
+    with insisting():
+        whole, last = run(module, inputs, chosen), run(module, inputs[2:], chosen[2:])
+    np.testing.assert_array_equal(last, whole[2:])
+    merged = np.float64(experts.weight)
+    merged[:, 1::2] += 2 * b @ a
+    assert_rows_close(whole, reference(inputs, chosen, dataclasses.replace(experts, weight=merged)))
 
 
 @pytest.mark.kernels
