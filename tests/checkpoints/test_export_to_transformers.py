@@ -118,6 +118,13 @@ def test_adapters_merged_and_alone(name, tmp_path, torch, transformers):
     adapted = PeftModel.from_pretrained(base, tmp_path / "adapter")
     np.testing.assert_allclose(logits_of(torch, adapted, TOKENS), wanted, atol=2e-4)
 
+    loaded = js.load_model(tmp_path / "adapter", merge=False)
+    js.export_model(loaded, tmp_path / "again", like=tmp_path / "adapter", adapter_only=True)
+    before, after = (stored_tensors(tmp_path / folder) for folder in ("adapter", "again"))
+    assert any(".experts." in key for key in before) == any(x.experts for x in model.layers)
+    if name != "qwen3_next":  # Its queries and gates each get a copy of the one stored `a`.
+        chex.assert_trees_all_equal(after, before, strict=True)
+
 
 def test_the_toy_model_and_its_bytes(tmp_path, torch, transformers):
     model, text = js.toy_pair()[1], "def café(x):\n\treturn '€' \x00"
