@@ -8,6 +8,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import as_logits, per_row
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass, target_layers
+from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.keys import key_words
 from jaxspec.core.model import Block, Model
 from jaxspec.core.tree import DraftTree, has_children
@@ -17,7 +18,7 @@ from jaxspec.decoding.output import Stats
 from jaxspec.decoding.records import EmittedNodes, keeps_records
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.ops import Cutoff, LogitRows, Seeds, summarised
-from jaxspec.ops.backend import backend_scope
+from jaxspec.ops.backend import backend_scope, choose_backend
 from jaxspec.speculation.forward import forward_tokens
 from jaxspec.speculation.verifiers import RULES
 
@@ -136,6 +137,8 @@ def _propose(
 def head_logits(model: Model, hidden: Array) -> Array:
     """The logits of the real ids, checked."""
     logits = model.head(hidden)
+    if choose_backend("auto").name == "pallas":  # The kernels cannot take a mesh's shares of a row.
+        logits = whole_rows(logits)
     if logits.shape[-1] < model.vocab_size:
         raise ValueError(
             f"model.head must return a logit for each of {model.vocab_size} ids; got "

@@ -197,12 +197,9 @@ def _loss_of_bits(model: Model) -> str | None:
         return "it has no inexact_parts() to vouch for it; try check_model(model, bitwise=True)"
     if parts := model.inexact_parts():
         return f"XLA orders the sums of {' and of '.join(parts)}"
-    for weight in jax.tree.leaves(model):
-        if isinstance(weight, jax.Array) and not is_traced(weight):
-            if {device.platform for device in weight.devices()} != {jax.default_backend()}:
-                return "its weights are not on the GPU"
-            if not weight.is_fully_replicated:
-                return "its weights are cut between devices, which order their sums as they like"
+    arrays = [x for x in jax.tree.leaves(model) if isinstance(x, jax.Array) and not is_traced(x)]
+    if {device.platform for x in arrays for device in x.devices()} - {jax.default_backend()}:
+        return "its weights are not on the GPU"
 
     def logits(model: Model) -> jax.Array:
         return model.head(model.forward(*causal_inputs(model, jnp.zeros((1, 1), "int32"))).hidden)

@@ -35,15 +35,15 @@ def check_on_eight_devices(folder):
         cache, logits = compiled(model, cache, tokens, 6)
         np.testing.assert_allclose(logits, wanted, atol=1e-5)
 
-    # Automatic axes: the cache is cut by heads, and only sums cross between devices.
+    # Automatic axes: the cache is cut by heads, and only the embedding is summed across devices.
     assert pieces(cache.keys[0]) == 2
     traffic = re.findall(r" (all-[\w-]+|collective-permute)\(", compiled.as_text())
-    assert traffic == ["all-reduce"] * 3
+    assert traffic == ["all-reduce"] + ["all-gather"] * 4
 
     layer = load((2, 4), AxisType.Auto).layers[0]  # Four devices cannot share two groups of heads.
     assert (pieces(layer.attention.qkv.weight[...]), pieces(layer.mlp.up.weight[...])) == (1, 4)
 
-    # Experts are cut by their inner units, and a recurrent layer and its state by heads.
+    # Experts are cut by their outputs, and a recurrent layer and its state by heads.
     js.save_model(tiny_hybrid(), folder)
     wanted = full_pass(tiny_hybrid(), tokens)
     for kind in (AxisType.Explicit, AxisType.Auto):
@@ -62,7 +62,7 @@ def check_on_eight_devices(folder):
         added = js.add_lora(jax.random.key(0), model.without_lora(), 3)
         for mlp in (model.layers[0].mlp, added.layers[0].mlp):
             factors = jax.tree.leaves((mlp.up.lora, mlp.down.lora))
-            assert [*map(pieces, factors)] == [1, 2, 1, 2, 2, 1]
+            assert [*map(pieces, factors)] == [1, 2] * 3
         _, logits = extend(model, whole.init_cache(2, 8), tokens, 6)
         np.testing.assert_allclose(logits, full_pass(policy, tokens), atol=1e-4)
 

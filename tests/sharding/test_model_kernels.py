@@ -3,10 +3,10 @@
 import dataclasses
 import functools
 import random
-import types
+import re
 
+import chex
 import jax
-import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
@@ -14,70 +14,84 @@ from flax import nnx
 import jaxspec as js
 from jaxspec.models.network.sharding import weight_sharding
 from jaxspec.ops.backend import insisting
-from jaxspec.ops.layers import attention, linear
-from jaxspec.ops.layers.parts import Projection, Stream
-from jaxspec.ops.layers.xla import attention as attention_twin
-from jaxspec.ops.layers.xla import linear as linear_twin
 from pallas_kernels.support import H100, OLDEST_JAX, assuming, interpreting, target
 from tests.gpus import kernels_in
 from tests.models.random_weights import random_model, small_config
 from tests.published_shapes import SHAPES
+from tests.sharding.interpreter import without_callbacks
 from tests.sharding.layouts import Layout, traffic
 
 interpreted = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs a newer JAX")
 
 CONFIG = small_config(48, 24, 4, 32, num_kv_heads=2, head_dim=16, num_layers=1, sink_logits=True)
+HYBRID = dataclasses.replace(
+    CONFIG,
+    mixers=(js.DeltaNetConfig(num_key_heads=2, num_value_heads=2, key_dim=8, value_dim=8),),
+    mlps=(js.ExpertsConfig(num_experts=3, num_chosen=2, width=16),),
+)
 SAMPLED = random.Random(0).choice(
     [name for name, s in SHAPES.items() if s.kv_heads % 2 == 0 and s.head_dim <= 256]
 )
 TOKENS = np.random.default_rng(0).integers(48, size=(4, 3))
 
 
-@pytest.fixture
-def launches(monkeypatch, kernels_supported):
-    """Puts the twins in the kernels' place, and lists the shapes that they were traced for.
+def split(model, layout):
+    def place(path, weight):
+        name = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
+        return jax.device_put(weight, weight_sharding(name, model.config, layout.mesh, "model"))
 
-    The interpreter needs callbacks, which code made during partitioning cannot have.
-    """
-    shapes = []
+    return jax.tree.map_with_path(place, model)
 
-    def multiply(stream, projection, **options):
-        shapes.append((len(stream.inputs), *projection.weight.shape))
-        return linear_twin.linear(stream, projection, **options)
 
-    def attend(operands, settings, **options):
-        shapes.append(operands.groups.shape)
-        return attention_twin.attend(operands, settings, **options)
+def rollout(model, prompts):
+    options = {"max_new_tokens": 2, "capacity": 2, "prompt_capacity": 3, "logprobs": True}
+    return js.generate(jax.random.key(0), model, prompts, js.SamplingParams(top_p=0.9), **options)
 
-    fake = types.SimpleNamespace(linear=multiply, attend=attend, normalise=lambda x, n: n.apply(x))
-    for module in (linear, attention):
-        monkeypatch.setattr(module, "kernels", lambda: fake)
-    yield shapes
-    jax.clear_caches()
+
+@functools.cache
+def on_one_device(function, config):
+    with without_callbacks():
+        return jax.device_get(jax.jit(function)(random_model(config), TOKENS))
 
 
 @pytest.mark.sharding
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_each_device_takes_its_rows_and_its_cut_of_the_weights(launches, kind):
-    model, mesh = random_model(CONFIG), Layout(kind, 4, 2).mesh
+@interpreted
+@pytest.mark.parametrize(
+    ("config", "layout"),
+    [
+        (CONFIG, Layout("explicit", 1, 2)),
+        (CONFIG, Layout("auto", 1, 8)),
+        (HYBRID, Layout("auto", 2, 2)),
+    ],
+    ids=["2 devices", "8 devices", "a hybrid on 4"],
+)
+def test_any_mesh_gives_the_bits_of_one_device(config, layout):
+    call, arguments = js.Transformer.__call__, (split(random_model(config), layout), TOKENS)
+    with without_callbacks():
+        compiled = jax.jit(call).lower(arguments[0], layout.place(TOKENS)).compile()
+        assert js.backend_info(model=arguments[0]).bit_exact
+    got = compiled(arguments[0], layout.place(TOKENS))
+    np.testing.assert_array_equal(got, on_one_device(call, config))
+    assert got.sharding.spec[-1] == "model"
+    # The embedding's sum has one term that is not 0. Nothing as large as a weight moves.
+    assert len(re.findall(r" all-reduce\(", compiled.as_text())) == 1
+    assert traffic(compiled)[-1] <= TOKENS.size * 64
 
-    def place(path, weight):
-        name = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
-        return jax.device_put(weight, weight_sharding(name, CONFIG, mesh, "model"))
 
-    cut = jax.tree.map_with_path(place, model)
-    tokens = jax.device_put(TOKENS, jax.NamedSharding(mesh, jax.P("data")))
-    with insisting():
-        lowered = jax.jit(js.Transformer.__call__).lower(cut, tokens)
-        launches.clear()
-        compiled = lowered.compile()
-    products = {(1, 64, 24), (1, 24, 32), (1, 32, 24), (1, 24, 16), (1, 24, 24)}
-    assert set(launches) == products | {(1, 3, 1, 4, 16)}
-    assert "all-gather" not in compiled.as_text()
-    assert traffic(compiled) == [3 * 24] * 6  # In and out: the embedding, and each half layer.
-    wanted = model(TOKENS)
-    np.testing.assert_allclose(compiled(cut, tokens), wanted, atol=0.05 * wanted.std())
-    assert "cut between devices" in js.backend_info(model=cut).reason
+@pytest.mark.sharding
+@interpreted
+def test_a_rollout_on_a_mesh_keeps_its_bits_and_gathers_the_logits_once():
+    layout = Layout("auto", 2, 2)
+    arguments = split(random_model(CONFIG), layout), layout.place(TOKENS)
+    with without_callbacks():
+        compiled = jax.jit(rollout).lower(*arguments).compile()
+    chex.assert_trees_all_equal(
+        jax.device_get(compiled(*arguments)), on_one_device(rollout, CONFIG)
+    )
+    # A CPU sends bfloat16 as float32. A device has two rows; prefill's embedding has three nodes.
+    sent = re.findall(r"f32\[([\d,]*)\]\S* (?:all|collective)-[\w-]+\(", compiled.as_text())
+    of_the_layer, embeddings = ["2,1,64", "2,1,24", "2,1,32", "2,1,24"], ["2,1,24", "2,3,24"]
+    assert sorted(sent) == sorted([*embeddings, *of_the_layer, "2,1,48"])
 
 
 @pytest.mark.sharding
@@ -91,27 +105,6 @@ def test_under_shard_map_a_split_batch_has_the_bits_of_one_device():
     with interpreting(True), insisting():
         wanted = jax.jit(call)(model, TOKENS[:2, :2])
         np.testing.assert_array_equal(jax.jit(mapped)(model, TOKENS[:2, :2]), wanted)
-
-
-@pytest.mark.sharding
-@interpreted
-def test_devices_add_up_their_shares_of_a_product():
-    rng = np.random.default_rng(0)
-    inputs, weight, bias, residual = (
-        rng.integers(-3, 4, shape).astype(jnp.bfloat16) for shape in [(3, 16), (5, 16), 5, (3, 5)]
-    )
-    options = {"axis": "model", "dtype": jnp.bfloat16, "with_products": False}
-    terms = jax.P(None, "model")
-    mapped = jax.shard_map(
-        functools.partial(linear.linear_on_share, **options),
-        mesh=Layout("manual", 1, 2).mesh,
-        in_specs=(Stream(terms, jax.P()), Projection(terms, jax.P())),
-        out_specs=jax.P(),
-        check_vma=False,
-    )
-    with interpreting(True):
-        (got,) = jax.jit(mapped)(Stream(inputs, residual), Projection(weight, bias))
-    np.testing.assert_array_equal(got, inputs @ weight.T + bias + residual)
 
 
 @pytest.mark.gpu

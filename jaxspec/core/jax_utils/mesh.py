@@ -14,7 +14,7 @@ from typing import ParamSpec, TypeVar, Unpack
 
 import jax
 import jax.numpy as jnp
-from jax.sharding import AbstractMesh, AxisType, PartitionSpec
+from jax.sharding import AbstractMesh, AxisType, NamedSharding, PartitionSpec
 
 from jaxspec.core.jax_utils.modes import JitOptions, jit
 from jaxspec.core.types import PyTree, VocabAxis
@@ -88,6 +88,15 @@ def call_on_automatic_axes(
     with jax.sharding.use_abstract_mesh(automatic):
         args, kwargs = jax.tree.map(enter, (args, kwargs))
         return function(*args, **kwargs)
+
+
+def whole_rows(array: jax.Array) -> jax.Array:
+    """`array`, whose last axis the compiler may not split."""
+    mesh = mesh_of(array)
+    if compiler_devices(array) == 1 or mesh.manual_axes or mesh.explicit_axes:
+        return array
+    spec = PartitionSpec(*[PartitionSpec.UNCONSTRAINED] * (array.ndim - 1), None)
+    return jax.lax.with_sharding_constraint(array, NamedSharding(mesh, spec))
 
 
 def spec_of(array: jax.Array) -> tuple[VocabAxis, ...]:

@@ -13,6 +13,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 
 Method = TypeVar("Method", bound=Callable[..., object])
+_KINDS = "weight", "bias"
 
 
 def check_mesh(mesh: object, axis: object) -> None:
@@ -24,14 +25,14 @@ def check_mesh(mesh: object, axis: object) -> None:
 
 
 def weight_sharding(name: str, config: TransformerConfig, mesh: Mesh, axis: str) -> NamedSharding:
-    """Cuts mixers by heads, MLPs and each expert by inner units, and the embeddings by ids.
+    """Cuts every matrix by its outputs: a mixer's first by heads, and the embeddings by ids.
 
-    Each half of a layer then ends in one sum across devices. A part whose count the axis does not
-    divide is replicated.
+    No sum is then split between devices, so the kernels give the bits of one device. A part whose
+    count the axis does not divide is replicated.
     """
     if name.startswith("layers."):
         _, layer, name = name.split(".", 2)
-        cuts = _layer_cuts(config.mixer(int(layer)), config.mlp(int(layer)))
+        cuts = _layer_cuts(config.mixer(int(layer)), config.mlp(int(layer)), config.width)
     else:
         tables: list[str] = ["embedding", "unembedding", "layer_inputs.embedding"]
         cuts = dict.fromkeys(tables, (config.vocab_size, 0))
@@ -41,13 +42,13 @@ def weight_sharding(name: str, config: TransformerConfig, mesh: Mesh, axis: str)
 
 
 def _layer_cuts(
-    mixer: AttentionConfig | DeltaNetConfig, mlp: int | ExpertsConfig
+    mixer: AttentionConfig | DeltaNetConfig, mlp: int | ExpertsConfig, width: int
 ) -> dict[str, tuple[int, int]]:
     """For each weight that is cut, the number of units that must stay whole, and their axis."""
 
     def pair(first: str, last: str, units: int, axis: int = 0) -> dict[str, tuple[int, int]]:
-        opening = dict.fromkeys((f"{first}.weight", f"{first}.bias"), (units, axis))
-        return opening | {f"{last}.weight": (units, axis + 1)}
+        counts = {first: units, last: width}
+        return {f"{name}.{kind}": (counts[name], axis) for name in counts for kind in _KINDS}
 
     if isinstance(mixer, AttentionConfig):
         cuts = pair("attention.qkv", "attention.output", mixer.num_kv_heads)

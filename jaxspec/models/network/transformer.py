@@ -13,6 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.gradients import as_stored, look_up
+from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.packing import Packing
@@ -200,7 +201,7 @@ class Transformer(nnx.Module):
     @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
-        rows, scale = look_up(self.embedding[...], tokens), self.config.embedding_scale
+        rows, scale = whole_rows(look_up(self.embedding[...], tokens)), self.config.embedding_scale
         return rows if scale == 1 else rounded(rows * scale)
 
     @standard_promotion

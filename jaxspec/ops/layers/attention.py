@@ -48,7 +48,7 @@ def attend(
 
     return run_rowwise(
         backend,
-        lambda rows, weights, _: kernels().attend(rows, weights, window=window),
+        lambda rows, weights: kernels().attend(rows, weights, window=window),
         functools.partial(attend_in_xla, window=window),
         (operands, settings),
         needs=needs,
@@ -80,11 +80,12 @@ def append(
         "at least one node and one slot": nodes.size > 0 and stored[0].size > 0,
         "a bfloat16 or float16 cache": stored[0].dtype in (jnp.bfloat16, jnp.float16),
     }
+    by_heads = (pair for i in range(len(stored)) for pair in ((f"0.{i}", "bh"), (f"1.{i}", "b.h")))
     return run_rowwise(
         backend,
-        lambda rows, *_: kernels().append(rows),
+        lambda rows, _: kernels().append(rows),
         lambda rows, _: append_in_xla(*rows),
         ((stored, fresh, nodes, slots), ()),
         needs=needs,
-        cuts=None,
+        cuts=Cuts(dict(by_heads), results="bh"),
     )

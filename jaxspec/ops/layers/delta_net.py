@@ -11,11 +11,20 @@ from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.backend import untested_kernel_needs
-from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
+from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import delta_net as xla
 from jaxspec.ops.layers.xla import delta_rule
 from jaxspec.ops.layers.xla.delta_net import DeltaNetInputs, DeltaNetWeights
 from jaxspec.ops.layers.xla.delta_rule import Writes
+
+_WRITES = "keys", "corrections", "log_decays"
+_LAYER_BY_HEADS = Cuts(
+    dict.fromkeys(("projected", "earlier", *(f"pending.{name}" for name in _WRITES)), "b.h")
+    | dict.fromkeys(("convolution", "log_rate", "step_bias"), "h")
+    | {"matrices": "bh"},
+    results="b.h",
+)
+_STATE_BY_HEADS = Cuts({"0": "bh"} | {f"1.{name}": "b.h" for name in _WRITES}, results="bh")
 
 
 @functools.partial(jit, static_argnames="backend", inline=True)
@@ -32,11 +41,11 @@ def delta_net(
     }
     return run_rowwise(
         backend,
-        lambda inputs, weights, _: kernels().delta_net(inputs, weights),
+        lambda inputs, weights: kernels().delta_net(inputs, weights),
         xla.delta_net,
         (inputs, weights),
         needs=_state_needs(inputs.matrices, inputs.projected.dtype) | needs,
-        cuts=None,
+        cuts=_LAYER_BY_HEADS,
     )
 
 
@@ -59,11 +68,11 @@ def absorb(
     has_nodes = {"at least one node": nodes.size > 0 and writes.keys.size > 0}
     return run_rowwise(
         backend,
-        lambda rows, *_: kernels().absorb(*rows),
+        lambda rows, _: kernels().absorb(*rows),
         in_xla,
         ((matrices, writes, nodes, count), ()),
         needs=_state_needs(matrices, dtype) | has_nodes,
-        cuts=None,
+        cuts=_STATE_BY_HEADS,
     )
 
 

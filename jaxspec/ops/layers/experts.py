@@ -11,10 +11,11 @@ from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend
 from jaxspec.ops.backend import untested_kernel_needs
 from jaxspec.ops.layers.parts import Projection, Stream
-from jaxspec.ops.layers.rowwise import kernels, product_needs, run_rowwise
+from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import experts as xla
 
 _MOST_EXPERTS = 1024  # A warp holds a row's scores in its registers.
+_BY_OUTPUTS = Cuts({"0.residual": "b*o", "weight": ".o", "bias": ".o"}, results="b*o")
 
 
 @functools.partial(jit, static_argnames=("count", "renormalise", "dtype", "backend"), inline=True)
@@ -37,11 +38,11 @@ def route(
     needs = _needs(scores, dtype)
     return run_rowwise(
         backend,
-        lambda scores, *_: kernels().route(scores, **options),
+        lambda scores, _: kernels().route(scores, **options),
         lambda scores, _: xla.route(scores, **options),
         (scores, ()),
         needs=needs | {f"at most {_MOST_EXPERTS} experts": scores.shape[-1] <= _MOST_EXPERTS},
-        cuts=None,
+        cuts=Cuts({}, results="b"),
     )
 
 
@@ -65,11 +66,11 @@ def grouped_linear(
     dtype = jnp.dtype(inputs.dtype if dtype is None else dtype)
     return run_rowwise(
         backend,
-        lambda rows, experts, _: kernels().grouped_linear(rows, experts, dtype=dtype),
+        lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=dtype),
         functools.partial(xla.grouped_linear, dtype=dtype),
         ((Stream(inputs, residual), chosen), experts),
         needs=_needs(inputs, experts.weight.dtype, inputs.shape[-1]),
-        cuts=None,
+        cuts=_BY_OUTPUTS,
     )
 
 
@@ -83,13 +84,14 @@ def mix(
         terms: Pairs of float32 shares `[..., K]` and outputs `[..., K, D]`. `K` may differ.
     """
     outputs = terms[0][1]
+    by_columns = {f"0.{index}.1": "b*o" for index in range(len(terms))} | {"1": "b*o"}
     return run_rowwise(
         backend,
-        lambda rows, *_: kernels().mix(*rows, dtype=outputs.dtype),
+        lambda rows, _: kernels().mix(*rows, dtype=outputs.dtype),
         lambda rows, _: xla.mix(*rows, dtype=outputs.dtype),
         ((terms, residual), ()),
         needs=_needs(outputs, outputs.dtype, outputs.shape[-1]),
-        cuts=None,
+        cuts=Cuts(by_columns, results="b*o"),
     )
 
 

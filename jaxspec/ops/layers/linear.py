@@ -7,14 +7,14 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.jax_utils.modes import jit
-from jaxspec.core.types import Backend, PyTree, VocabAxis
+from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream, activated
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import linear as xla
 
 _BY_OUTPUTS = Cuts({"residual": "b*o", "weight": "o", "bias": "o"}, results="b*o")
-_BY_EITHER = Cuts({**_BY_OUTPUTS.operands, "inputs": "b*k", "weight": "ok"}, results="b*o")
 
 
 def linear(
@@ -45,8 +45,8 @@ def normalise(inputs: Array, norm: Normalisation, *, backend: Backend = "auto") 
         return normalise(inputs[None], norm, backend=backend)[0]
     return run_rowwise(
         backend,
-        lambda inputs, norm, _: kernels().normalise(inputs, norm),
-        lambda inputs, norm: norm.apply(inputs),
+        lambda inputs, norm: kernels().normalise(inputs, norm),
+        lambda inputs, norm: norm.apply(whole_rows(inputs)),
         (inputs, norm),
         needs=product_needs(inputs, inputs.shape[-1]) | {"at least one row": inputs.size > 0},
         cuts=Cuts({}, results="b"),
@@ -73,32 +73,13 @@ def _activated(products: Array, activation: str, gated: bool) -> Array:
     return activated(products.astype(jnp.float32), activation, gated).astype(products.dtype)
 
 
-def linear_on_share(
-    stream: Stream,
-    projection: Projection,
-    axis: VocabAxis,
-    *,
-    dtype: DTypeLike,
-    with_products: bool,
-) -> list[Array]:
-    """The kernel, on a device that may hold only the terms of each sum that `axis` gives it."""
-    if axis is None:
-        return kernels().linear(stream, projection, dtype=dtype, with_products=with_products)
-    share = Stream(stream.inputs, None), Projection(projection.weight)
-    products = jax.lax.psum(
-        kernels().linear(*share, dtype=jnp.float32, with_products=False)[0], axis
-    )
-    products = products if projection.bias is None else products + projection.bias
-    return [xla.finish(projection, products, stream.residual, dtype=dtype)]
-
-
 @functools.partial(jit, static_argnames=("dtype", "backend", "with_products"), inline=True)
 def _linear(
     operands: tuple[Stream, Projection], dtype: jnp.dtype, backend: Backend, *, with_products: bool
 ) -> list[Array]:
     """The outputs; then, `with_products`, what went into the activation."""
     (inputs, _), projection = operands
-    options, weight = {"dtype": dtype, "with_products": with_products}, projection.weight
+    weight = projection.weight
 
     def derivative(at: PyTree, along: PyTree) -> tuple[list[Array], list[Array]]:
         """Takes the products from the kernel, so that XLA need not compute them again."""
@@ -120,10 +101,12 @@ def _linear(
     }
     return run_rowwise(
         backend,
-        functools.partial(linear_on_share, **options),
-        functools.partial(xla.linear, **options),
+        lambda stream, projection: kernels().linear(
+            stream, projection, dtype=dtype, with_products=with_products
+        ),
+        functools.partial(xla.linear, dtype=dtype, with_products=with_products),
         operands,
         needs=needs,
-        cuts=_BY_OUTPUTS if projection.norm or projection.activation else _BY_EITHER,
+        cuts=_BY_OUTPUTS,
         derivative=derivative if projection.activation else None,
     )

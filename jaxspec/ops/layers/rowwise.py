@@ -23,14 +23,14 @@ T = TypeVar("T")
 Operation = Callable[[PyTree, PyTree], T]
 Derivative = Callable[[tuple[PyTree, PyTree], tuple[PyTree, PyTree]], tuple[T, T]]
 
-BATCH, SUMMED = "b", "k"
-_LEAST_SUMMED = 8  # A shard of a sum is a multiple of this.
+BATCH = "b"
 
 
 class Cuts(NamedTuple):
     """A letter for each axis that devices may share out. Axes with one letter are cut alike.
 
     "." is an axis that stays whole, as do those after the last letter, or in the place of a "*".
+    An axis that is summed always stays whole. So no mesh changes a bit.
 
     Attributes:
         operands: By their fields' names. Other rows have `BATCH` first, and other weights nothing.
@@ -43,34 +43,28 @@ class Cuts(NamedTuple):
 
 def run_rowwise(
     backend: Backend,
-    kernel: Callable[[PyTree, PyTree, VocabAxis], T],
+    kernel: Operation[T],
     twin: Operation[T],
     operands: tuple[PyTree, PyTree],
     *,
     needs: Mapping[str, bool],
-    cuts: Cuts | None,
+    cuts: Cuts,
     derivative: Derivative[T] | None = None,
 ) -> T:
     """Runs `kernel` or its XLA implementation `twin`, as `choose` decides.
 
     Under `vmap` and derivatives the values are still the kernel's. Tangents are the twin's, unless
     `derivative` gives values and tangents.
-
-    Args:
-        kernel: As `_on_shards` takes it.
-        cuts: None if the kernel is not for arrays that the compiler spreads over devices.
     """
     partitioned = is_partitioned(operands)
-    if partitioned and cuts is None:
-        needs = {"arrays that are not on a mesh": False, **needs}
-    elif partitioned and mesh_of(operands).manual_axes:
+    if partitioned and mesh_of(operands).manual_axes:
         needs = {"every axis of the mesh to be manual, inside shard_map": False, **needs}
 
     def on_each_device(rows: PyTree, weights: PyTree) -> T:
-        if partitioned and cuts is not None:
+        if partitioned:
             return _on_shards(kernel, cuts, rows, weights)
         # Inside shard_map, a kernel's results come typed as if all devices had the same.
-        return vary(kernel(rows, weights, None), varying_axes((rows, weights)))
+        return vary(kernel(rows, weights), varying_axes((rows, weights)))
 
     chosen = choose(backend, on_each_device, twin, needs=needs)
     if chosen is twin:
@@ -118,13 +112,12 @@ def _mapped_as_rows(operation: Operation[T]) -> Operation[T]:
     return lambda rows, weights: run(rows, weights)
 
 
-def _on_shards(
-    kernel: Callable[[PyTree, PyTree, VocabAxis], T], cuts: Cuts, rows: PyTree, weights: PyTree
-) -> T:
-    """Runs a kernel on each device's shard of its operands, however XLA sharded them.
+def _on_shards(kernel: Operation[T], cuts: Cuts, rows: PyTree, weights: PyTree) -> T:
+    """Runs a kernel on each device's shard of its operands, however XLA sharded them."""
 
-    `kernel(rows, weights, axis)` runs as under `shard_map`, with `SUMMED` cut along `axis`.
-    """
+    def run(rows: PyTree, weights: PyTree) -> T:
+        # `custom_partitioning` refuses constants, unless a `jit` inside the function holds them.
+        return jax.jit(kernel)(rows, weights)
 
     def letters_of(tree: PyTree, default: str) -> list[str]:
         paths = jax.tree.leaves_with_path(tree)
@@ -150,8 +143,7 @@ def _on_shards(
         axes = _axes_to_cut(mesh, words, specs, units)
         shardings = [NamedSharding(mesh, PartitionSpec(*map(axes.get, word))) for word in words]
         of_operands, of_results = structure.unflatten(shardings)
-        axis = axes.get(SUMMED)
-        return mesh, lambda rows, weights: kernel(rows, weights, axis), of_results, of_operands
+        return mesh, run, of_results, of_operands
 
     def rule(_: Mesh, operands: PyTree, results: PyTree) -> tuple[str, dict[str, PyTree]]:
         shapes = [array.shape for array in (*operands, *results)]
@@ -169,11 +161,11 @@ def _on_shards(
         notation = f"{', '.join(terms[: len(given)])} -> {', '.join(terms[len(given) :])}"
         return notation, options
 
-    # `custom_partitioning` refuses a function with constants, unless a `jit` inside it holds them.
-    whole = jax.jit(lambda rows, weights: kernel(rows, weights, None))
-    call = custom_partitioning(lambda rows, weights: whole(rows, weights))
+    call = custom_partitioning(run)
     call.def_partition(partition, sharding_rule=rule)
-    return call(rows, weights)
+    # The results' types then name the mesh, which is how the next operation learns of it.
+    with jax.sharding.use_abstract_mesh(mesh_of((rows, weights))):
+        return call(rows, weights)
 
 
 def _spell(word: str, ndim: int) -> str:
@@ -193,7 +185,7 @@ def _axes_to_cut(
         if letter in (".", *axes) or not names or names & taken:
             continue
         devices = math.prod(mesh.shape[name] for name in names)
-        if units[letter] % (devices * (_LEAST_SUMMED if letter == SUMMED else 1)) == 0:
+        if units[letter] % devices == 0:
             axes[letter] = axis
             taken |= names
     return axes

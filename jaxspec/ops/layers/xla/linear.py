@@ -5,7 +5,7 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
-from jaxspec.core.jax_utils.mesh import compiler_devices
+from jaxspec.core.jax_utils.mesh import compiler_devices, whole_rows
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.parts import Projection, Stream
 
@@ -41,6 +41,7 @@ def linear(
 
 
 def multiply(inputs: Array, projection: Projection, *, dtype: DTypeLike) -> Array:
+    inputs = whole_rows(inputs)  # Otherwise XLA splits the sums on a mesh, and moves weights.
     if projection.norm is not None:
         inputs = projection.norm.apply(inputs)
     products = _project(inputs, projection.weight, dtype)
