@@ -1,5 +1,5 @@
-"""Builds a `Constraint`'s automaton on the host.
+"""Builds a `Constraint`'s automaton on the host, and runs it on the device.
 
-A schema or a pattern becomes a `Regex`, then an automaton over characters, then one over bytes, and
-last one over tokens.
+A pattern becomes a `Regex`, then a finite automaton over characters, then one over bytes. A schema
+becomes a `Pushdown` over bytes, which has a stack. Last, either becomes a `TokenAutomaton`.
 """

@@ -4,7 +4,7 @@ import bisect
 import functools
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
@@ -27,6 +27,7 @@ _CODE_POINTS = sys.maxunicode + 1
 _SURROGATES = range(0xD800, 0xE000)
 
 _State = TypeVar("_State", bound=Hashable)
+_Pairs = tuple[tuple[int, int], ...]
 
 
 class Automaton(NamedTuple):
@@ -34,7 +35,7 @@ class Automaton(NamedTuple):
 
     Attributes:
         moves: `[S, K]`: the state after a symbol of each kind, or -1.
-        may_end: `[S]`: whether the text so far matches.
+        may_end: `[S]`: whether the text so far matches. In a `union`, a number that says what does.
         starts: `[R]`: the first symbol of each range, from 0 up. A symbol is a code point or byte.
         kinds: `[R]`: the kind of each range's symbols.
     """
@@ -48,6 +49,14 @@ class Automaton(NamedTuple):
         """The kind of each of `symbols`."""
         return self.kinds[np.searchsorted(self.starts, symbols, side="right") - 1]
 
+    def accepts(self, text: str) -> bool:
+        """Whether `text` matches."""
+        state = 0
+        for kind in self.kinds_of(np.array([*map(ord, text)])):
+            if (state := self.moves[state, kind]) < 0:
+                return False
+        return bool(self.may_end[state])
+
 
 def determinize(regex: Regex | Automaton) -> Automaton:
     """The minimal automaton of the texts that `regex` matches in full."""
@@ -59,12 +68,52 @@ def intersection(*regexes: Regex | Automaton) -> Automaton:
     return functools.reduce(_product, map(determinize, regexes))
 
 
+def union(
+    automata: Sequence[Automaton], owners: Sequence[int]
+) -> tuple[Automaton, list[frozenset[int]]]:
+    """Runs the `automata` side by side, and tells whose have matched.
+
+    Returns:
+        An automaton, and the sets of `owners` that its `may_end` indexes. The first is empty.
+    """
+    if len(automata) == 1:
+        return automata[0], [frozenset(), frozenset(owners)]
+    starts = np.unique(np.concatenate([each.starts for each in automata]))
+    own_kinds = np.column_stack([each.kinds_of(starts) for each in automata])
+    firsts, kinds = distinct_rows(own_kinds)
+    tables = [each.moves[:, own] for each, own in zip(automata, own_kinds[firsts].T, strict=True)]
+
+    def successors(running: _Pairs) -> Iterable[tuple[list[int], _Pairs]]:
+        by_target = defaultdict(list)
+        rows = (tables[index][state].tolist() for index, state in running)
+        for kind, targets in enumerate(zip(*rows, strict=True)):
+            by_target[targets].append(kind)
+        for targets, own in by_target.items():
+            if after := tuple(
+                (x[0], to) for x, to in zip(running, targets, strict=True) if to >= 0
+            ):
+                yield own, after
+
+    moves, states = explore(tuple((i, 0) for i in range(len(automata))), successors, len(firsts))
+    sets = {frozenset[int](): 0}
+    matched = (frozenset(owners[i] for i, x in each if automata[i].may_end[x]) for each in states)
+    labels = np.array([sets.setdefault(each, len(sets)) for each in matched])
+    return minimized(Automaton(moves, labels, starts, kinds)), [*sets]
+
+
+def of_length(least: int, most: int | None) -> Automaton:
+    """Matches the texts that have from `least` to `most` characters."""
+    counts = np.arange(_checked(least if most is None else most) + 1, dtype=np.int32)
+    moves = np.append(counts[1:], np.int32(least if most is None else -1))
+    return Automaton(moves[:, None], counts >= least, np.zeros(1, int), np.zeros(1, int))
+
+
 def complement(regex: Regex | Automaton) -> Automaton:
     """Matches the texts that `regex` does not."""
     moves, may_end, starts, kinds = determinize(regex)
     moves = np.pad(moves, ((0, 1), (0, 0)), constant_values=-1)
     moves[moves < 0] = len(may_end)
-    return _minimized(Automaton(moves, ~np.append(may_end, False), starts, kinds))
+    return minimized(Automaton(moves, ~np.append(may_end, False), starts, kinds))
 
 
 def as_graph(automaton: Automaton) -> Graph:
@@ -126,15 +175,23 @@ def in_utf8(automaton: Automaton) -> Automaton:
     return Automaton(table[:, firsts], may_end, np.arange(256), kinds)
 
 
+def in_bytes(regex: Regex | Automaton) -> Regex:
+    """The regex over bytes, in UTF-8, of one over characters."""
+    table = in_utf8(determinize(regex))
+    moves = np.pad(table.moves, ((0, 0), (0, 1)), constant_values=-1)  # For all other symbols.
+    kinds = np.append(table.kinds, table.moves.shape[1])
+    return as_graph(Automaton(moves, table.may_end, np.arange(257), kinds))
+
+
 def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     """Where each distinct row first stands, in order, and each row's place among those."""
     _, firsts, places = np.unique(_as_bytes(table), return_index=True, return_inverse=True)
     return np.sort(firsts), firsts.argsort().argsort()[places]
 
 
-def predecessors(moves: np.ndarray) -> list[list[int]]:
-    """For each state, the states that have a move to it."""
-    sources: list[list[int]] = [[] for _ in moves]
+def predecessors(moves: np.ndarray, size: int = 0) -> list[list[int]]:
+    """For each state, the rows that have a move to it. There may be more states, up to `size`."""
+    sources: list[list[int]] = [[] for _ in range(max(size, len(moves)))]
     targets = np.sort(moves, axis=1)
     states, places = np.nonzero(np.diff(targets, prepend=np.int32(-1)))
     for state, target in zip(states.tolist(), targets[states, places].tolist(), strict=True):
@@ -189,8 +246,8 @@ class _Nfa:
                 self._spend(len(indices))
                 yield own, closure(tuple(edges[index][1] for index in indices))
 
-        moves, subsets = _explore(closure((0,)), successors, len(firsts))
-        return _minimized(Automaton(moves, np.array([1 in x for x in subsets]), starts, kinds))
+        moves, subsets = explore(closure((0,)), successors, len(firsts))
+        return minimized(Automaton(moves, np.array([1 in x for x in subsets]), starts, kinds))
 
     def _add(self, regex: Regex, source: int, target: int) -> None:
         if regex is EMPTY:
@@ -246,12 +303,12 @@ def _product(one: Automaton, other: Automaton) -> Automaton:
             by_target[target].append(kind)
         return [(own, target) for target, own in by_target.items() if -1 not in target]
 
-    moves, states = _explore((0, 0), successors, len(firsts))
+    moves, states = explore((0, 0), successors, len(firsts))
     left, right = np.array(states).T
-    return _minimized(Automaton(moves, one.may_end[left] & other.may_end[right], starts, kinds))
+    return minimized(Automaton(moves, one.may_end[left] & other.may_end[right], starts, kinds))
 
 
-def _explore(
+def explore(
     start: _State,
     successors: Callable[[_State], Iterable[tuple[list[int], _State]]],
     num_kinds: int,
@@ -270,7 +327,7 @@ def _explore(
     return np.array(rows), states
 
 
-def _minimized(automaton: Automaton) -> Automaton:
+def minimized(automaton: Automaton) -> Automaton:
     """Merges the states that no text tells apart, and drops those from which none matches.
 
     As in Hopcroft's algorithm, a block that splits leaves its number to its largest part, and only
@@ -281,7 +338,7 @@ def _minimized(automaton: Automaton) -> Automaton:
     moves[moves < 0] = dead
     sources = predecessors(moves)
     block_of = np.append(automaton.may_end, False).astype(np.int32)
-    blocks = [set(np.flatnonzero(block_of == number).tolist()) for number in (0, 1)]
+    blocks = [set(np.flatnonzero(block_of == n).tolist()) for n in range(block_of.max() + 1)]
     stale = list(range(dead + 1))
     while stale:
         splits = defaultdict(lambda: defaultdict(set))

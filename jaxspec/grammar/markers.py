@@ -5,7 +5,7 @@ import functools
 import numpy as np
 
 from jaxspec.grammar.automaton import distinct_rows
-from jaxspec.grammar.token_automaton import TokenBytes, as_spellings
+from jaxspec.grammar.spellings import TokenBytes, as_spellings
 from jaxspec.text.tokenizer import PretrainedTokenizer
 
 WHITE_SPACE = b" \t\n\r"

@@ -4,67 +4,80 @@ Python itself parses the pattern and says which characters each part matches, so
 the rest mean what they mean to `re`.
 """
 
-import functools
-import importlib
 import re
-import sys
+import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from types import ModuleType
+from dataclasses import dataclass, field, replace
 
-import numpy as np
+from jaxspec.grammar.assertions import FIRST_MARK, MAX_MARKS, Assertion, mark, with_assertions
+from jaxspec.grammar.automaton import Automaton, complement, determinize
+from jaxspec.grammar.character_classes import Item, Reading, category_ranges, characters, parser
+from jaxspec.grammar.regex import (
+    ANY_TEXT,
+    EMPTY,
+    NOTHING,
+    Regex,
+    TooLargeError,
+    either,
+    literal,
+    repeated,
+    sequence,
+)
 
-from jaxspec.core.types import PyTree
-from jaxspec.grammar.regex import ANY_TEXT, EMPTY, Characters, Regex, either, repeated, sequence
-
-_Item = tuple[PyTree, PyTree]  # An operator of Python's parser, and its argument.
-_SURROGATES = range(0xD800, 0xE000)
 _REFUSED = {
-    "ASSERT": "a lookahead or lookbehind",
-    "ASSERT_NOT": "a lookahead or lookbehind",
-    "FAILURE": "a lookahead or lookbehind",
-    "AT": r"\b, \B, or an anchor that is not at an end",
     "ATOMIC_GROUP": "an atomic group",
     "GROUPREF": "a backreference",
     "GROUPREF_EXISTS": "a conditional",
     "POSSESSIVE_REPEAT": "a possessive repeat",
 }
+_UNMARKED_TEXT = repeated(((0, FIRST_MARK - 1), (FIRST_MARK + MAX_MARKS, 0x10FFFF)))
+_SYNTAX = re.compile(r"\\[pPu]\{[^}]*\}|\\[pPc][A-Za-z]|\\.|\[\^?\]?|\]|\(\?<(?=\w)", re.DOTALL)
 
 
 def pattern_regex(pattern: str | re.Pattern[str]) -> Regex:
     """Matches the strings that `re.fullmatch(pattern, ...)` matches."""
-    return _translate(pattern, EMPTY, None)
-
-
-def search_regex(pattern: str, unicode_letters: str = "", around: Regex = ANY_TEXT) -> Regex:
-    """Matches the strings in which `pattern` is found, as a schema's `pattern` asks.
-
-    Validators disagree on whether `\\w`, `\\d` and `\\s` are ASCII or Unicode, so a class holds
-    only the characters that it holds both ways.
-
-    Args:
-        pattern: In Python's syntax.
-        unicode_letters: Ranges, as between a class's brackets, in which Unicode alone decides.
-        around: What may stand before and after the match, where no anchor forbids it.
-    """
-    return _translate(pattern, around, unicode_letters)
-
-
-def _translate(pattern: str | re.Pattern[str], around: Regex, letters: str | None) -> Regex:
     text, flags = getattr(pattern, "pattern", pattern), getattr(pattern, "flags", 0)
     if not isinstance(text, str):
         raise TypeError(f"pattern must be a string; got {type(text).__name__}")
+    return _translate(text, flags, Reading.PYTHON, EMPTY)
+
+
+def search_regex(pattern: str, reading: Reading = Reading.NARROW) -> Regex:
+    """Matches the strings in which `pattern` is found, as a schema's `pattern` asks."""
+    with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of "[[" and "--".
+        return _translate(_in_pythons_syntax(pattern), 0, reading, ANY_TEXT)
+
+
+def _in_pythons_syntax(pattern: str) -> str:
+    """Rewrites what only JavaScript or Rust has, such as `\\p{L}` and `(?<name>...)`."""
+    in_class = False
+
+    def rewritten(match: re.Match[str]) -> str:
+        nonlocal in_class
+        text = match[0]
+        if text[:2] in (r"\p", r"\P") and len(text) > 2:
+            ranges = category_ranges(text[2:].strip("{}"), text[1] == "p")
+            return ranges if in_class else f"[{ranges}]"
+        if text.startswith(r"\u{"):
+            return rf"\U{text[3:-1]:0>8}"
+        if text.startswith(r"\c") and len(text) > 2:
+            return rf"\x{ord(text[2]) % 32:02x}"
+        if not in_class and (same := {"[^]": r"[\s\S]", "(?<": "(?P<", r"\z": r"\Z"}.get(text)):
+            return same
+        in_class = (
+            not text.endswith("]") if in_class and text[0] in "[]" else in_class or text[0] == "["
+        )
+        return text
+
+    return _SYNTAX.sub(rewritten, pattern)
+
+
+def _translate(text: str, flags: int, reading: Reading, around: Regex) -> Regex:
     try:
-        parsed = _parser().parse(text, flags)
+        parsed = parser().parse(text, flags)
     except (re.error, OverflowError) as error:
         raise ValueError(f"pattern must be a regex; got {text!r:.200}: {error}") from None
-    return _Place(text, letters, parsed.state.flags, around, around).items(parsed)
-
-
-@functools.cache
-def _parser() -> ModuleType:
-    """Python's parser of patterns. It is private, so `import jaxspec` must not depend on it."""
-    return importlib.import_module("re._parser")
+    return _Place(text, reading, parsed.state.flags, around, around).whole(parsed)
 
 
 @dataclass(frozen=True)
@@ -73,105 +86,149 @@ class _Place:
 
     Attributes:
         pattern: The whole pattern, for errors.
-        letters: As `search_regex`'s `unicode_letters`, or None if Unicode decides everywhere.
+        reading: What its classes mean.
         flags: Those of `re` that are on here.
         before: What may stand before the match, if this place begins it. Else None.
         after: What may stand after the match, if this place ends it. Else None.
+        context: Within a lookahead, a character like the one before it, or "" at the start.
+        assertions: Those that have been marked so far.
     """
 
     pattern: str
-    letters: str | None
+    reading: Reading
     flags: int
     before: Regex | None
     after: Regex | None
+    context: str | None = None
+    assertions: list[Assertion] = field(default_factory=list)
 
-    def items(self, items: Sequence[_Item]) -> Regex:
+    def whole(self, items: Sequence[Item]) -> Regex:
+        place = replace(self, assertions=[])
+        regex = place._items(items)
+        if not place.assertions:
+            return regex
+        # What stands around the match must not swallow the marks.
+        ends = {x: _UNMARKED_TEXT for x in ("before", "after") if getattr(self, x) is ANY_TEXT}
+        place = replace(self, assertions=[], **ends)
+        return with_assertions(place._items(items), place.assertions, self.context or "")
+
+    def _items(self, items: Sequence[Item]) -> Regex:
         items, before, after = list(items), self.before, self.after
-        while before and items and _is_anchor(items[0], "AT_BEGINNING"):
+        while before and items and self._is_plain_anchor(items[0], "AT_BEGINNING"):
             before, items = EMPTY, items[1:]
-        while after and items and _is_anchor(items[-1], "AT_END"):
-            after, items = EMPTY, items[:-1]
+        while after and items and self._is_plain_anchor(items[-1], "AT_END"):
+            may_have_line_end = after is not EMPTY and items[-1][1].name == "AT_END"
+            after, items = self._line_end() if may_have_line_end else EMPTY, items[:-1]
         if not items:
             return sequence(before or EMPTY, after or EMPTY)
         inner = [None] * (len(items) - 1)
         places = zip(items, [before, *inner], [*inner, after], strict=True)
         return sequence(*(replace(self, before=x, after=y)._item(item) for item, x, y in places))
 
-    def _item(self, item: _Item) -> Regex:
+    def _item(self, item: Item) -> Regex:
         op, argument = item
         if op.name == "BRANCH":
-            return either(map(self.items, argument[1]))
+            return either(map(self._items, argument[1]))
         if op.name == "SUBPATTERN":
             _, added, removed, body = argument
             removed |= re.ASCII if added & re.UNICODE else 0
-            return replace(self, flags=(self.flags | added) & ~removed).items(body)
+            return replace(self, flags=(self.flags | added) & ~removed)._items(body)
         if op.name in ("MAX_REPEAT", "MIN_REPEAT"):
             least, most, body = argument
             if most == 1:  # It may hold an anchor.
-                return either([self.items(body), *[self.items([])] * (least == 0)])
-            once = replace(self, before=None, after=None).items(body)
-            regex = repeated(once, least, None if most == _parser().MAXREPEAT else most)
+                return either([self._items(body), *[self._items([])] * (least == 0)])
+            once = replace(self, before=None, after=None)._items(body)
+            regex = repeated(once, least, None if most == parser().MAXREPEAT else most)
+        elif op.name in ("ASSERT", "ASSERT_NOT"):
+            regex = self._lookaround(op.name == "ASSERT", *argument)
+        elif op.name in ("AT", "FAILURE"):
+            regex = self._anchor(argument.name) if op.name == "AT" else NOTHING
         elif op.name in _REFUSED:
-            raise ValueError(
-                f"pattern must not have {_REFUSED[op.name]}; got {self.pattern!r:.200}"
-            )
-        elif not (regex := self._characters(item)):
+            raise self._refusal(_REFUSED[op.name])
+        elif not (regex := self._characters(item)) and self.reading is Reading.PYTHON:
             raise ValueError(f"pattern has a part that matches no character: {self.pattern!r:.200}")
         if self.before or self.after:
             return sequence(self.before or EMPTY, regex, self.after or EMPTY)
         return regex
 
-    def _characters(self, item: _Item) -> Characters:
-        op, code = item
-        if op.name == "LITERAL" and not self.flags & re.IGNORECASE:
-            return () if code in _SURROGATES else ((code, code),)
-        if op.name == "IN" and not self.flags & re.IGNORECASE and (plain := _plain_ranges(code)):
-            return plain
-        source = "." if op.name == "ANY" else f"[{_members(item)}]"
-        if self.letters is not None:
-            or_letter = f"|[{self.letters}]" if self.letters else ""
-            source = f"(?=(?a:{source}){or_letter}){source}"
-        return _matched_by(source, self.flags & (re.IGNORECASE | re.DOTALL | re.ASCII))
+    def _characters(self, item: Item) -> Regex:
+        is_rust = self.reading is Reading.PYDANTIC and not self.pattern.startswith("(?u")
+        return characters(item, self.flags, self.reading, has_marks=is_rust)
+
+    def _is_plain_anchor(self, item: Item, name: str) -> bool:
+        """Whether `item` is an anchor that only rules out text around the match."""
+        is_anchor = item[0].name == "AT" and item[1].name in (name, f"{name}_STRING")
+        return (
+            is_anchor and not self.flags & re.MULTILINE and not (self.context and "BEGIN" in name)
+        )
+
+    def _line_end(self) -> Regex:
+        """What may follow `$`. Only Python allows a last newline."""
+        is_python = self.reading in (Reading.PYTHON, Reading.WIDE)
+        return repeated(literal("\n"), 0, 1) if is_python else EMPTY
+
+    def _anchor(self, name: str) -> Regex:
+        newline = literal("\n") if self.flags & re.MULTILINE else NOTHING
+        if newline is not NOTHING and name == "AT_BEGINNING" and self.context is not None:
+            raise self._refusal("a multiline ^ within a lookaround")
+        if "BOUNDARY" not in name:
+            newline = NOTHING if name.endswith("STRING") else newline
+            if "BEGINNING" in name:
+                return self._marked(behind=_edge(newline, is_behind=True))
+            last = EMPTY if name.endswith("STRING") else self._line_end()
+            return self._marked(ahead=either([last, sequence(newline, ANY_TEXT)]))
+        word, other = (self._characters(parser().parse(each)[0]) for each in (r"\w", r"\W"))
+        behinds = sequence(ANY_TEXT, word), _edge(other, is_behind=True)
+        aheads = sequence(word, ANY_TEXT), _edge(other, is_behind=False)
+        if name == "AT_BOUNDARY":
+            return either(map(self._marked, behinds, aheads[::-1]))
+        # In Python, `\B` does not match the empty text.
+        within = self._marked(behinds[1], sequence(other, ANY_TEXT))
+        return either(
+            [
+                self._marked(behinds[0], aheads[0]),
+                within,
+                self._marked(sequence(ANY_TEXT, other), EMPTY),
+            ]
+        )
+
+    def _lookaround(self, holds: bool, direction: int, body: Sequence[Item]) -> Regex:
+        inner = replace(
+            self, reading=self.reading if holds else self.reading.negated, assertions=[]
+        )
+
+        def side(regex: Regex) -> Regex | Automaton:
+            return regex if holds else complement(regex)
+
+        if direction < 0:
+            regex = replace(inner, before=None, after=None, context=" ")._items(body)
+            if inner.assertions or self.context is not None:
+                raise self._refusal("a lookbehind within a lookaround, or with an assertion in it")
+            return self._marked(behind=side(sequence(ANY_TEXT, regex)))
+        inner = replace(inner, before=EMPTY, after=ANY_TEXT)
+        replace(inner, context=" ")._items(body)
+        if not inner.assertions:
+            return self._marked(ahead=side(replace(inner, context=" ").whole(body)))
+        # An anchor or `\b` within it depends on what came before.
+        word, other = (self._characters(parser().parse(each)[0]) for each in (r"\w", r"\W"))
+        behinds = {"": EMPTY, "a": sequence(ANY_TEXT, word), " ": sequence(ANY_TEXT, other)}
+        return either(
+            self._marked(y, side(replace(inner, context=x).whole(body))) for x, y in behinds.items()
+        )
+
+    def _marked(
+        self, behind: Regex | Automaton = ANY_TEXT, ahead: Regex | Automaton = ANY_TEXT
+    ) -> Regex:
+        if len(self.assertions) == MAX_MARKS:
+            raise TooLargeError(f"{MAX_MARKS} assertions")
+        self.assertions.append(Assertion(determinize(behind), determinize(ahead)))
+        return mark(len(self.assertions) - 1)
+
+    def _refusal(self, part: str) -> ValueError:
+        return ValueError(f"pattern must not have {part}; got {self.pattern!r:.200}")
 
 
-def _is_anchor(item: _Item, name: str) -> bool:
-    return item[0].name == "AT" and item[1].name in (name, f"{name}_STRING")
-
-
-def _plain_ranges(members: Sequence[_Item]) -> Characters:
-    """The characters of a class that only lists them, else none. This spares a scan of Unicode."""
-    if not all(op.name in ("LITERAL", "RANGE") for op, _ in members):
-        return ()
-    ranges = sorted(x if op.name == "RANGE" else (x, x) for op, x in members)
-    return tuple(ranges) if max(last for _, last in ranges) < _SURROGATES.start else ()
-
-
-def _members(item: _Item) -> str:
-    """What stands between the brackets of a class."""
-    op, argument = item
-    match op.name:
-        case "IN":
-            return "".join(map(_members, argument))
-        case "NEGATE":
-            return "^"
-        case "CATEGORY":
-            return next(escape for escape, (_, x) in _parser().CATEGORIES.items() if x == [item])
-        case "RANGE":
-            return "-".join(f"\\U{code:08x}" for code in argument)
-        case "LITERAL" | "NOT_LITERAL":
-            return "^" * (op.name == "NOT_LITERAL") + f"\\U{argument:08x}"
-    raise ValueError(f"pattern has a part of an unknown kind, {op.name}")
-
-
-@functools.lru_cache(maxsize=1024)
-def _matched_by(source: str, flags: int) -> Characters:
-    runs, found = re.compile(f"(?:{source})++", flags), []
-    for start, stop in ((0, _SURROGATES.start), (_SURROGATES.stop, sys.maxunicode + 1)):
-        found += [(run.start(), run.end() - 1) for run in runs.finditer(_unicode(), start, stop)]
-    return tuple(found)
-
-
-@functools.cache
-def _unicode() -> str:
-    """Every code point, at its own index."""
-    return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
+def _edge(character: Regex, is_behind: bool) -> Regex:
+    """No text, or text whose nearest character is `character`."""
+    parts = (ANY_TEXT, character) if is_behind else (character, ANY_TEXT)
+    return either([EMPTY, sequence(*parts)])

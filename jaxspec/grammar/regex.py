@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from typing import TypeAlias
 
 MAX_STATES = 2**16 - 1
-"""The most states of any automaton, so that they and -1 fit in 16 bits."""
+"""The most states of any finite automaton."""
+NO_LIMIT = 2**30
+"""Stands for a count that has no bound. No row is this long."""
 
 Characters: TypeAlias = tuple[tuple[int, int], ...]
 """Ranges of code points, each with both of its ends. As a regex, any one of them."""
@@ -34,15 +36,31 @@ NOTHING = Graph([], [])
 ANY_CHARACTER: Characters = ((0, sys.maxunicode),)
 ANY_TEXT = Graph([(0, ANY_CHARACTER, 0)], [0])
 
+# A constraint as a whole is a regex over symbols, not characters. The first 256 are the bytes.
+END_SYMBOL, FIRST_SPECIAL, FIRST_VALUE = 256, 257, 2**20
+ANY_BYTE: Characters = ((0, 255),)
+ANY_SPECIAL: Characters = ((FIRST_SPECIAL, FIRST_VALUE - 1),)
 
-def literal(text: str) -> Regex:
+
+def special(token: int) -> Characters:
+    """The symbol of a token that has no bytes."""
+    return ((FIRST_SPECIAL + token, FIRST_SPECIAL + token),)
+
+
+def value(index: int) -> Characters:
+    """The symbol that stands for the whole text of one of `token_automaton`'s `values`."""
+    return ((FIRST_VALUE + index, FIRST_VALUE + index),)
+
+
+def literal(text: str | bytes) -> Regex:
     """Matches `text` alone."""
-    return sequence(*(((ord(each), ord(each)),) for each in text))
+    codes = map(ord, text) if isinstance(text, str) else text
+    return sequence(*(((code, code),) for code in codes))
 
 
-def sequence(*parts: Regex | str) -> Regex:
-    """Matches the `parts` one after another. A string stands for itself."""
-    regexes = (literal(part) if isinstance(part, str) else part for part in parts)
+def sequence(*parts: Regex | str | bytes) -> Regex:
+    """Matches the `parts` one after another. Text stands for itself."""
+    regexes = (literal(part) if isinstance(part, str | bytes) else part for part in parts)
     return Graph([(index, regex, index + 1) for index, regex in enumerate(regexes)], [len(parts)])
 
 
@@ -53,23 +71,13 @@ def either(options: Iterable[Regex]) -> Regex:
 
 def repeated(regex: Regex, least: int = 0, most: int | None = None) -> Regex:
     """Matches `regex` from `least` to `most` times."""
-    return separated([], regex, least, most, EMPTY)
-
-
-def separated(
-    firsts: Sequence[Regex], other: Regex, least: int, most: int | None, separator: Regex
-) -> Regex:
-    """From `least` to `most` items with `separator` between them: `firsts`, then `other` ones."""
-    count = max(least, len(firsts) + 1) if most is None else most
+    count = max(least, 1) if most is None else most
     if count > MAX_STATES:
         raise TooLargeError(f"{MAX_STATES} states")
-    # Item i leads from node 2i + 1 to node 2i + 2. Without `most`, the last one repeats.
-    items = [*firsts, *[other] * count][:count]
-    edges = [(2 * index, separator if index else EMPTY, 2 * index + 1) for index in range(count)]
-    edges += [(2 * index + 1, item, 2 * index + 2) for index, item in enumerate(items)]
-    if most is None:
-        edges.append((2 * count, separator, 2 * count - 1))
-    return Graph(edges, range(2 * least, 2 * count + 1, 2))
+    edges = [(index, regex, index + 1) for index in range(count)]
+    if most is None:  # The last one repeats.
+        edges.append((count, EMPTY, count - 1))
+    return Graph(edges, range(least, count + 1))
 
 
 def not_before(text: str) -> Regex:
@@ -86,7 +94,6 @@ class TooLargeError(ValueError):
 
     def __str__(self) -> str:
         return (
-            f"the constraint is too large: it needs more than {self.args[0]}. Lower or drop its "
-            r"bounds, such as maxLength, maxItems or {n,m}, and write [A-Za-z0-9_] for \w, which "
-            "is all of Unicode's letters"
+            f"the constraint is too large: it needs more than {self.args[0]}. Use fewer "
+            r"alternatives, lower its counts, such as {n,m}, or write [A-Za-z0-9_] for \w"
         )

@@ -1,165 +1,221 @@
-"""The automaton over tokens. Tokens that lead from each state to the same one form a class."""
+"""The automaton over tokens, as the tables that `jaxspec.grammar.stack` reads on the device."""
 
-import functools
 from collections.abc import Sequence
-from typing import NamedTuple, TypeAlias
+from typing import NamedTuple
 
 import numpy as np
 
-from jaxspec.grammar.automaton import Automaton, determinize, distinct_rows, in_utf8, predecessors
-from jaxspec.grammar.regex import Regex, TooLargeError
-from jaxspec.text.tokenizer import ByteTokenizer, PretrainedTokenizer
+from jaxspec.grammar.automaton import Automaton, distinct_rows, predecessors
+from jaxspec.grammar.pushdown import Call, Exit, Pushdown, Subroutine, pushdown
+from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, Regex, TooLargeError
+from jaxspec.grammar.spellings import Spellings
+from jaxspec.grammar.token_moves import Listed, Popped, Reader, check_entries
 
-MAX_ENTRIES = 2**25
-"""The most entries in the table of states by classes of tokens, of which each row holds a copy."""
-
-BANNED, END = 0, 1
-"""The classes of the tokens that no state allows, and of the EOS ids."""
-MUST_END = -2
-"""In `TokenAutomaton.forced`, marks the states at which only an EOS can follow."""
-
-_TOO_MANY_ENTRIES = f"{MAX_ENTRIES} entries in its table of states by classes of tokens"
-
-TokenBytes: TypeAlias = PretrainedTokenizer | ByteTokenizer | Sequence[bytes]
-
-
-class Spellings:
-    """The bytes of all tokens, in the forms that building an automaton needs.
-
-    Attributes:
-        ids: Each token by its bytes. Of two with the same bytes it has the later one, since
-            byte-fallback tokens come first.
-        text: All tokens' bytes in a row.
-        starts: Where each token's bytes begin in `text`.
-        lengths: How many bytes each token has. A token with none is never allowed.
-    """
-
-    def __init__(self, tokens: tuple[bytes, ...]) -> None:
-        self.ids = {token: index for index, token in enumerate(tokens) if token}
-        self.text = np.frombuffer(b"".join(tokens), np.uint8)
-        self.lengths = np.array([len(token) for token in tokens])
-        self.starts = np.cumsum(self.lengths) - self.lengths
-        self.longest = int(self.lengths.max())
-
-    def first_token(self, text: bytes) -> int:
-        """The longest token that `text` begins with, or -1."""
-        prefixes = (text[:size] for size in range(len(text), 0, -1))
-        return next((self.ids[prefix] for prefix in prefixes if prefix in self.ids), -1)
-
-    def can_spell(self, text: bytes) -> bool:
-        """Whether any tokens join to give `text`."""
-        ends = {0}
-        for end in range(1, len(text) + 1):
-            starts = range(end - 1, max(end - self.longest, 0) - 1, -1)
-            if any(start in ends and text[start:end] in self.ids for start in starts):
-                ends.add(end)
-        return len(text) in ends
-
-
-def as_spellings(tokenizer: TokenBytes) -> Spellings:
-    """The argument `tokenizer`, checked."""
-    tokens = getattr(tokenizer, "token_bytes", tokenizer)
-    if not (isinstance(tokens, list | tuple) and set(map(type, tokens)) == {bytes}):
-        raise TypeError(
-            "tokenizer must come from load_tokenizer, or be a ByteTokenizer or a list of each "
-            f"id's bytes; got {tokenizer!r:.80}"
-        )
-    return _spellings(tuple(tokens))
-
-
-_spellings = functools.lru_cache(maxsize=4)(Spellings)
+BANNED, END, FIRST_CLASS = range(3)
+"""The classes of the tokens that no state allows, of the EOS ids, and the first of the others."""
+ROW, LIST, LIST_SIZE, STATE_SIZE = range(4)
+"""The fields of a state's record, and their number."""
+LIMIT, POP, DEPTH, NUM_FRAMES, FRAMES = range(5)
+"""The fields of a move's record."""
 
 
 class TokenAutomaton(NamedTuple):
-    """State 0 is the start, and every move leads to a state from which the text can be finished.
+    """State 0 is the start, and every move leads to where the text can be finished.
+
+    `entries` holds records, which refer to each other by address. A move's address is 0 if the
+    token is banned.
+
+    - A state's record is at `STATE_SIZE` times its number. At `LIST` it has `LIST_SIZE` pairs of a
+      class and its move. The move of any other class is in `ROW`, which many states may share.
+    - A move is allowed if the top frame's count is at most `LIMIT`, and `DEPTH` more frames fit.
+      It replaces that frame by `NUM_FRAMES` pairs of a place and a count, the top one first. The
+      last pair's count is added to the old one.
+    - The place of the top frame is a state. That of any other is the address of its returns.
+    - If a move's `POP` is not -1, it pops the frame instead. That offset in the next frame's
+      returns then holds the move to make, or `~offset` to pop again.
 
     Attributes:
-        moves: `[S, C]`: the state after a token of each class, or -1.
+        entries: `[T]`, as above.
+        columns: `[C]`: each class's place in a state's row.
         classes: `[V]`: each token's class.
-        forced: `[S]`: the longest token that spells only bytes that must come next, `MUST_END`,
-            or -1.
+        forced: `[S]`: the longest token that spells only bytes that must come next, or -1.
     """
 
-    moves: np.ndarray
+    entries: np.ndarray
+    columns: np.ndarray
     classes: np.ndarray
     forced: np.ndarray
 
 
-def token_automaton(regex: Regex | Automaton, spellings: Spellings) -> TokenAutomaton:
-    """The automaton of the sequences of tokens whose bytes `regex` matches in full."""
-    automaton = in_utf8(determinize(regex))
-    effects, of_token = _effects(automaton, spellings)
-    used, of_token = np.unique(of_token, return_inverse=True)
-    effects = effects[used]
-
-    live = _can_finish(effects, automaton.may_end)
-    if not live[0]:
-        raise ValueError("the tokenizer cannot spell any text that the constraint allows")
-    effects = np.where(live[effects], effects, -1)
-    banned = np.full(len(automaton.moves), -1, np.int32)
-    effects = np.vstack([banned, effects])
-    firsts, places = distinct_rows(effects)
-    end = np.where(automaton.may_end, np.arange(len(banned), dtype=np.int32), banned)
-    moves = np.insert(effects[firsts], END, end, axis=0).T
-    if moves.size > MAX_ENTRIES or moves.shape[1] > np.iinfo(np.int16).max:
-        raise TooLargeError(_TOO_MANY_ENTRIES)
-    classes = (places + (places >= END))[1 + of_token].astype(np.int16)
-    must_end = automaton.may_end & (effects[firsts] < 0).all(axis=0)
-    forced = np.where(must_end, MUST_END, _forced_tokens(automaton, spellings))
-    return TokenAutomaton(moves, classes, forced)
+ANYTHING = TokenAutomaton(
+    np.array([3, 0, 0, 4, NO_LIMIT, -1, 0, 1, 0, 0]),  # A state, its row, and a move back to it.
+    columns=np.zeros(2, int),
+    classes=np.zeros(0, np.int16),
+    forced=np.full(1, -1),
+)
+"""Allows every id. With no `classes`, they all get the class `BANNED`, which its row allows."""
 
 
-def _effects(automaton: Automaton, spellings: Spellings) -> tuple[np.ndarray, np.ndarray]:
-    """The distinct effects `[E, S]` of tokens, and the index of each token's effect.
+def token_automaton(
+    regex: Regex | Automaton, spellings: Spellings, values: Sequence[Subroutine] = ()
+) -> TokenAutomaton:
+    """The automaton of the sequences of tokens whose symbols `regex` matches in full.
 
-    An effect is the state to which a token leads from each state. Tokens are read side by side, a
-    byte at a time. Few prefixes differ in effect, so no table of all states by all tokens is made.
+    Args:
+        regex: Over bytes and the other symbols of `jaxspec.grammar.regex`.
+        spellings: The vocabulary.
+        values: What each symbol `value(i)` stands for.
     """
-    size, num_kinds = automaton.moves.shape
-    after = np.ascontiguousarray(np.pad(automaton.moves, ((0, 1), (0, 0)), constant_values=-1).T)
-    known = [np.full(size, -1, np.int32).tobytes(), np.arange(size, dtype=np.int32).tobytes()]
-    numbers = {effect: index for index, effect in enumerate(known)}
+    automaton = pushdown(regex, values)
+    reader = Reader(automaton, spellings)
+    fallbacks = np.full(reader.banned + 1, reader.banned)
+    fallbacks[[*automaton.fallbacks]] = [*automaton.fallbacks.values()]
+    listed, wide = reader.listed(fallbacks)
+    fallbacks[wide] = wide
+    effects, of_node = reader.effects(wide)
+    used, of_token = np.unique(np.append(0, of_node[spellings.nodes]), return_inverse=True)
+    effects = effects[used]
+    returns = reader.after_tails(np.array([x for site in automaton.returns for x in site], int))
 
-    def extended(pair: int) -> int:
-        before, kind = divmod(pair, num_kinds)
-        effect = after[kind].take(np.frombuffer(known[before], np.int32)).tobytes()
-        if numbers.setdefault(effect, len(known)) == len(known):
-            known.append(effect)
-            if len(known) * size > 2 * MAX_ENTRIES:  # Most prefixes are tokens too.
-                raise TooLargeError(_TOO_MANY_ENTRIES)
-        return numbers[effect]
+    if any(bytes([x]) not in spellings.ids for x in _bytes_read(automaton)):
+        live = _can_finish(reader, effects, listed, fallbacks)
+        effects, moves, returns = (
+            np.where(live[reader.unpacked(each)[0]], each, reader.banned)
+            for each in (effects, listed.moves, returns)
+        )
+        listed = listed._replace(moves=moves)
+    is_needed = (listed.moves != reader.banned) | (fallbacks[listed.states] != reader.banned)
+    listed = Listed(*(each[is_needed] for each in listed))
+    if (effects[:, wide == 0] == reader.banned).all() and 0 not in listed.states:
+        raise ValueError("the tokenizer cannot spell any text that the constraint allows")
 
-    of_token = np.where(spellings.lengths > 0, 1, 0)
-    reading = np.flatnonzero(of_token)
-    for offset in range(spellings.longest):
-        reading = reading[(spellings.lengths[reading] > offset) & (of_token[reading] > 0)]
-        kinds = automaton.kinds[spellings.text[spellings.starts[reading] + offset]]
-        pairs, places = np.unique(of_token[reading] * num_kinds + kinds, return_inverse=True)
-        of_token[reading] = np.array([*map(extended, pairs.tolist())], int)[places]
-    return np.frombuffer(b"".join(known), np.int32).reshape(-1, size), of_token
+    # Tokens of one effect share a column. They share a class too, unless some state lists them.
+    firsts, places = distinct_rows(effects)
+    column_of = places[of_token[1:]]
+    keys = np.where(np.isin(spellings.nodes, listed.nodes), -spellings.nodes, column_of)[:-1]
+    distinct, tokens, classes = np.unique(keys, return_index=True, return_inverse=True)
+    if len(distinct) + FIRST_CLASS > 2**15:
+        raise TooLargeError(f"{2**15} classes of tokens")
+    classes = np.where(keys == 0, BANNED, classes + FIRST_CLASS)
+    columns = np.concatenate([[0], column_of[-1:], column_of[tokens]])
+    listed_classes = np.append(classes, END)[spellings.tokens[listed.nodes]]
+    rows = np.searchsorted(wide, fallbacks)
+    tables = _tables(reader, effects[firsts].T, rows, listed, listed_classes, returns)
+    forced = _forced_tokens(automaton, spellings)
+    return TokenAutomaton(tables, columns, classes.astype(np.int16), forced)
 
 
-def _can_finish(effects: np.ndarray, may_end: np.ndarray) -> np.ndarray:
-    """From which states tokens lead to an end. A vocabulary may lack some bytes."""
-    sources = predecessors(np.ascontiguousarray(effects.T))
-    live, waiting = may_end.copy(), np.flatnonzero(may_end).tolist()
+def _tables(
+    reader: Reader,
+    rows: np.ndarray,
+    row_of_state: np.ndarray,
+    listed: Listed,
+    listed_classes: np.ndarray,
+    returns: np.ndarray,
+) -> np.ndarray:
+    """Lays out the states, the rows, the lists, the returns and the moves, in that order."""
+    sizes = [STATE_SIZE * len(row_of_state), rows.size, 2 * len(listed.moves), returns.size]
+    rows_at, lists_at, returns_at, moves_at = np.cumsum(sizes).tolist()
+    moves = np.unique(np.concatenate([np.unique(x) for x in (rows, listed.moves, returns)]))
+    records = _records(reader, moves, returns_at)
+    check_entries(moves_at + records.size)
+    addresses = (moves_at + records.shape[1] * np.arange(len(moves))) * (moves != reader.banned)
+    # The frames that a tail pops are not checked against their limits, so it must not count.
+    counts = np.array([isinstance(each, Popped) and each.count > 0 for each in reader.contexts])
+    in_returns = np.where(records[:, POP] < 0, addresses, ~records[:, POP])
+    in_returns[counts[reader.unpacked(moves)[2]]] = 0
+
+    order = np.argsort(listed.states, kind="stable")
+    lengths = np.bincount(listed.states, minlength=len(row_of_state))
+    lists = np.column_stack([listed_classes, addresses[np.searchsorted(moves, listed.moves)]])
+    first_pairs = np.cumsum(lengths) - lengths
+    parts = [
+        np.column_stack(
+            [rows_at + rows.shape[1] * row_of_state, lists_at + 2 * first_pairs, lengths]
+        ),
+        addresses[np.searchsorted(moves, rows)],
+        lists[order],
+        in_returns[np.searchsorted(moves, returns)],
+        records,
+    ]
+    return np.concatenate([part.ravel() for part in parts], dtype=np.int32)
+
+
+def _records(reader: Reader, moves: np.ndarray, returns_at: int) -> np.ndarray:
+    """The record of each of the `moves`."""
+    automaton, width = reader.automaton, len(reader.tails)
+    sites = returns_at + width * np.cumsum([0, *map(len, automaton.returns)])
+    limits, depths = automaton.limits.tolist(), automaton.depths.tolist()
+
+    def of_context(number: int) -> list[int]:
+        """What a context decides of a record. The top frame is left for later."""
+        context = reader.contexts[number]
+        if isinstance(context, Popped):
+            action = automaton.actions[context.exit]
+            assert isinstance(action, Exit)
+            return [action.limit - context.count, action.outcome * width, 0, 0]
+        limit, depth, frames = NO_LIMIT, 0, []
+        for level, (site, count) in reversed([*enumerate(context.frames)]):
+            limit = max(limits[state] for state in automaton.returns[site]) - count
+            depth = max(depth, level + min(depths[state] for state in automaton.returns[site]))
+            frames += [sites[site], count]
+        return [limit, -1, depth, len(context.frames) + 1, 0, 0, *frames]
+
+    states, counts, contexts = reader.unpacked(moves)
+    numbers, places = np.unique(contexts, return_inverse=True)
+    partial = [*map(of_context, numbers.tolist())]
+    size = max(map(len, partial))
+    records = np.array([each + [0] * (size - len(each)) for each in partial])[places]
+    pops, stays = states > reader.banned, states < reader.banned
+    records[pops, POP] += states[pops] - (reader.banned + 1)
+    states, counts, pushes = states[stays], counts[stays], records[stays, NUM_FRAMES] - 1
+    records[stays, FRAMES], records[stays, FRAMES + 1] = states, counts
+    records[stays, DEPTH] = np.maximum(records[stays, DEPTH], pushes + automaton.depths[states])
+    own_limits = automaton.limits[states] - counts
+    records[stays, LIMIT] = np.where(pushes > 0, records[stays, LIMIT], own_limits)
+    return records
+
+
+def _bytes_read(automaton: Pushdown) -> list[int]:
+    return np.flatnonzero((automaton.moves >= 0).any(axis=0)[automaton.kinds[:256]]).tolist()
+
+
+def _can_finish(
+    reader: Reader, effects: np.ndarray, listed: Listed, fallbacks: np.ndarray
+) -> np.ndarray:
+    """From which states tokens lead to an exit or an end, if the vocabulary lacks some bytes."""
+    automaton, size = reader.automaton, reader.banned + 1 + len(reader.tails)
+    wide = np.flatnonzero(fallbacks == np.arange(len(fallbacks)))
+    targets = np.ascontiguousarray(reader.unpacked(effects)[0].T)
+    sources = [wide[each].tolist() for each in predecessors(targets, size)]
+    edges = zip(listed.states.tolist(), reader.unpacked(listed.moves)[0].tolist(), strict=True)
+    for source, target in (*edges, *enumerate(fallbacks.tolist())):
+        sources[target].append(source)
+    ends = np.flatnonzero(automaton.moves[:, automaton.kinds[END_SYMBOL]] >= 0).tolist()
+    live, waiting = np.zeros(size, bool), [*ends, *range(reader.banned + 1, size)]
     while waiting:
-        found = [state for state in sources[waiting.pop()] if not live[state]]
-        live[found] = True
-        waiting += found
+        if not live[state := waiting.pop()]:
+            live[state] = True
+            waiting += sources[state]
     return live
 
 
-def _forced_tokens(automaton: Automaton, spellings: Spellings) -> np.ndarray:
-    moves = automaton.moves[:, automaton.kinds]
-    is_forced = (((moves >= 0).sum(axis=1) == 1) & ~automaton.may_end).tolist()
-    bytes_, targets = moves.argmax(axis=1).tolist(), moves.max(axis=1).tolist()
+def _forced_tokens(automaton: Pushdown, spellings: Spellings) -> np.ndarray:
+    allowed = automaton.moves >= 0
+    _, symbols, sizes = np.unique(automaton.kinds, return_index=True, return_counts=True)
+    symbols, targets = symbols[allowed.argmax(axis=1)], automaton.moves.max(axis=1)
+    is_forced = (allowed @ sizes == 1) & (symbols < END_SYMBOL)
+    entries = np.arange(len(targets))
+    for state, action in automaton.actions.items():
+        entries[state] = action.entry if isinstance(action, Call) else state
 
-    def first_token(state: int) -> int:
-        text = bytearray()
-        while is_forced[state] and len(text) < spellings.longest:
-            text.append(bytes_[state])
-            state = targets[state]
-        return spellings.first_token(bytes(text))
-
-    return np.array([first_token(state) for state in range(len(moves))], np.int32)
+    forced = np.full(len(targets), -1)
+    origins = states = np.flatnonzero(is_forced)
+    nodes = np.zeros_like(origins)
+    while origins.size:
+        nodes, states = spellings.child(nodes, symbols[states]), entries[targets[states]]
+        tokens = np.where(nodes >= 0, spellings.tokens[nodes], -1)
+        forced[origins[tokens >= 0]] = tokens[tokens >= 0]
+        going = (nodes >= 0) & is_forced[states]
+        origins, states, nodes = origins[going], states[going], nodes[going]
+    return forced

@@ -9,9 +9,10 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import concrete
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.modes import jit, scan
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather, put
@@ -20,21 +21,24 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
-from jaxspec.grammar.json_schema import json_automaton
+from jaxspec.grammar.automaton import in_bytes
+from jaxspec.grammar.json_schema import json_value
 from jaxspec.grammar.patterns import pattern_regex
-from jaxspec.grammar.regex import either, literal
+from jaxspec.grammar.regex import either, literal, value
+from jaxspec.grammar.spellings import TokenBytes, as_spellings
+from jaxspec.grammar.stack import START, Tables
 from jaxspec.grammar.token_automaton import (
+    ANYTHING,
     BANNED,
     END,
-    MUST_END,
+    FIRST_CLASS,
     TokenAutomaton,
-    TokenBytes,
-    as_spellings,
     token_automaton,
 )
 
 _LEAST_ENTRIES = 2**17
-_ENTRIES_A_STATE = 2**6  # `forced` is padded in step with `moves`, so that one size decides both.
+# The other tables are padded in step with the entries, so that one size decides them all.
+_ENTRIES_A_STATE, _ENTRIES_A_CLASS, _MOST_CLASSES = 2**4, 2**6, 2**15
 # The logit of an EOS that is banned where the row must end. Beside any EOS that is not banned it
 # has no mass, and it stays finite when it is divided by a temperature.
 _LAST_RESORT = -1e4
@@ -46,53 +50,77 @@ _UNROLL = 8
 class _ConstraintState(IdTables):
     """Each row's automaton and its place in it.
 
-    `moves` is flat and, like `forced`, is stored backwards, so padding in front changes nothing.
+    `entries`, `columns` and `forced` are stored backwards, so padding in front changes nothing.
     """
 
-    moves: Int[Array, "B T"]
+    entries: Int[Array, "B T"]
+    columns: Int[Array, "B C"]
     forced: Int[Array, "B S"]
     classes: Int[Array, "B V"]
-    num_classes: Int[Array, " B"]
-    current: Int[Array, " B"]
+    stack: Int[Array, "B D 2"]
 
-    def after(self, states: Int[Array, "B ..."], classes: Int[Array, "B ..."]) -> Array:
-        """The state that a token of each class leads to, or -1 where it is banned."""
-        width = jnp.expand_dims(self.num_classes, range(1, states.ndim))
-        moves = _from_the_end(self.moves, states * width + classes)
-        return jnp.where(moves < -1, moves + 2**16, moves)  # States from 2**15 on wrap in int16.
+    def after(
+        self, stacks: Int[Array, "B N D 2"], classes: Int[Array, "B N"]
+    ) -> tuple[Int[Array, "B N D 2"], Bool[Array, "B N"]]:
+        """The stacks after a token of each class, and whether it is allowed, or else skipped."""
+        return _after(Tables(self.entries, self.columns), stacks, classes)
 
-    def step(self, states: Int[Array, "B ..."], tokens: Int[Array, "B ..."]) -> Array:
-        """The state that each token leads to, or -1 where it is banned or below 0."""
-        return jnp.where(tokens >= 0, self.after(states, gather(self.classes, tokens)), -1)
+    def step(
+        self, stacks: Int[Array, "B N D 2"], tokens: Int[Array, "B N"]
+    ) -> tuple[Int[Array, "B N D 2"], Bool[Array, "B N"]]:
+        """`after`, for tokens. Those below 0 are not allowed."""
+        classes = gather(self.classes, tokens).astype(jnp.int32)
+        return self.after(stacks, jnp.where(tokens >= 0, classes, -1))
+
+    def allowed(self, stacks: Int[Array, "B N D 2"]) -> Bool[Array, "B N _"]:
+        """Whether each class may come next."""
+        most = self.classes.shape[1] + FIRST_CLASS + 1
+        return _allowed(Tables(self.entries, self.columns), stacks, most)
+
+    def masked(self, stacks: Int[Array, "B N D 2"], logits: Float[Array, "B N V"]) -> Array:
+        """`logits`, with only the tokens that may come next."""
+        allowed = self.allowed(stacks)
+        by_token = gather(allowed.swapaxes(1, 2), self.classes.astype(jnp.int32)).swapaxes(1, 2)
+        return jnp.where(by_token, self.with_eos_possible(allowed, logits), -jnp.inf)
 
     def with_eos_possible(
-        self, states: Int[Array, "B N"], logits: Float[Array, "B N V"]
+        self, allowed: Bool[Array, "B N _"], logits: Float[Array, "B N V"]
     ) -> Float[Array, "B N V"]:
-        """Lifts other processors' bans of the EOS ids at the states where only they can follow."""
-        must_end = _from_the_end(self.forced, states) == MUST_END
+        """Lifts other processors' bans of the EOS ids where only they are `allowed`."""
+        must_end = allowed[..., END] & (allowed.sum(axis=-1) == 1)
         is_last_resort = must_end[..., None] & (self.classes == END)[:, None]
         return jnp.where(is_last_resort & (logits == -jnp.inf), _LAST_RESORT, logits)
+
+
+@jit_on_mesh(["tables", "stacks"])
+def _after(tables: Tables, stacks: Array, classes: Array) -> tuple[Array, Array]:
+    return jax.vmap(jax.vmap(Tables.after, (None, 0, 0)))(tables, stacks, classes)
+
+
+@jit_on_mesh(["tables", "stacks"], static_argnames="num_classes")
+def _allowed(tables: Tables, stacks: Array, num_classes: int) -> Array:
+    allowed = functools.partial(Tables.allowed, num_classes=num_classes)
+    return jax.vmap(jax.vmap(allowed, (None, 0)))(tables, stacks)
 
 
 @functools.partial(jit, static_argnames="amend")  # Else each eager call compiles the loop again.
 def _walk(
     state: _ConstraintState, tokens: Int[Array, "B N K"], amend: bool = False
 ) -> tuple[Array, Array]:
-    """The state after each path of `tokens`, skipping banned ones, and the tokens that were read.
+    """The stack after each path of `tokens`, skipping banned ones, and the tokens that were read.
 
     With `amend`, forced text takes the place of a token that is banned.
     """
 
-    def read(states: Array, token: Array) -> tuple[Array, Array]:
+    def read(stacks: Array, token: Array) -> tuple[Array, Array]:
         if amend:
-            forced = _from_the_end(state.forced, states)
-            token = jnp.where((state.step(states, token) < 0) & (forced >= 0), forced, token)
-        after = state.step(states, token)
-        return jnp.where(after < 0, states, after), token
+            forced = gather(state.forced, state.forced.shape[1] - 1 - stacks[..., 0, 0])
+            token = jnp.where(~state.step(stacks, token)[1] & (forced >= 0), forced, token)
+        return state.step(stacks, token)[0], token
 
-    start = jnp.broadcast_to(state.current[:, None], tokens.shape[:2])
-    states, read_tokens = scan(read, start, jnp.moveaxis(tokens, -1, 0), _UNROLL)
-    return states, jnp.moveaxis(read_tokens, 0, -1)
+    start = jnp.broadcast_to(state.stack[:, None], (*tokens.shape[:2], *START.shape))
+    stacks, read_tokens = scan(read, start, jnp.moveaxis(tokens, -1, 0), _UNROLL)
+    return stacks, jnp.moveaxis(read_tokens, 0, -1)
 
 
 @pytree
@@ -105,36 +133,33 @@ class Constraint:
     `INVALID`. `json`, `regex` and `choice` make a constraint, and `Constraint()` allows anything.
     """
 
-    _moves: AnyArray
+    _entries: AnyArray
+    _columns: AnyArray
     _forced: AnyArray
     _classes: AnyArray
-    _num_classes: AnyArray
 
     def __init__(self) -> None:
-        # With no `classes`, every id gets the class `BANNED`, which this one state allows.
-        self._hold(
-            TokenAutomaton(np.zeros((1, 2), np.int16), np.zeros(0, np.int16), np.full(1, -1))
-        )
+        self._hold(ANYTHING)
 
     @staticmethod
     def json(schema: Mapping[str, JsonValue] | str | type, tokenizer: TokenBytes) -> "Constraint":
         """JSON that is valid under `schema`, on one line, as `json.dumps` lays it out.
 
         Args:
-            schema: A JSON schema, as a dict or as text, or a Pydantic class. One with a keyword
-                that cannot be enforced is refused. Schemas need the `grammar` extra.
+            schema: A JSON schema, as a dict or as text, or a Pydantic class. It may be wrapped, as
+                in OpenAI's `response_format`. One that cannot be enforced is refused.
             tokenizer: From `load_tokenizer`, a `ByteTokenizer`, or a list of each id's bytes.
         """
         spellings = as_spellings(tokenizer)
         with _refusing_depth("schema"):
-            return _built(json_automaton(schema, spellings))
+            return _built(token_automaton(value(0), spellings, [json_value(schema)]))
 
     @staticmethod
     def regex(pattern: str | re.Pattern[str], tokenizer: TokenBytes) -> "Constraint":
         """The strings that `re.fullmatch(pattern, ...)` matches. See `json` for `tokenizer`."""
         spellings = as_spellings(tokenizer)
         with _refusing_depth("pattern"):
-            return _built(token_automaton(pattern_regex(pattern), spellings))
+            return _built(token_automaton(in_bytes(pattern_regex(pattern)), spellings))
 
     @staticmethod
     def choice(strings: Sequence[str], tokenizer: TokenBytes) -> "Constraint":
@@ -143,7 +168,9 @@ class Constraint:
         for text in _as_list("strings", strings, str):
             if not spellings.can_spell(text.encode()):
                 raise ValueError(f"strings must be ones that the tokenizer can spell; got {text!r}")
-        return _built(token_automaton(either(map(literal, strings)), spellings))
+        return _built(
+            token_automaton(either(literal(each.encode()) for each in strings), spellings)
+        )
 
     @staticmethod
     def stack(constraints: Sequence["Constraint"]) -> "Constraint":
@@ -168,16 +195,16 @@ class Constraint:
             )
 
     def init(self, sequences: Sequences, stop: Stop, vocab_size: int) -> _ConstraintState:
-        batch_size, count = len(sequences.tokens), len(self._moves)
+        batch_size, count = len(sequences.tokens), len(self._entries)
         if count not in (1, batch_size):
             raise ValueError(f"a Constraint must be shared or one a row, {batch_size}; got {count}")
-        moves, forced, classes, num_classes = (
+        entries, columns, forced, classes, stack = (
             jnp.broadcast_to(table, (batch_size, *table.shape[1:]))
-            for table in (self._moves, self._forced, self._classes, self._num_classes)
+            for table in (self._entries, self._columns, self._forced, self._classes, START[None])
         )
         eos = jnp.where(stop.eos >= 0, stop.eos, vocab_size)
         classes = put(jnp.asarray(_resized(classes, vocab_size)), eos, END)
-        return _ConstraintState(moves, forced, classes, num_classes, jnp.zeros_like(num_classes))
+        return _ConstraintState(entries, columns, forced, classes, stack)
 
     def advance(self, state: _ConstraintState, token: Array) -> _ConstraintState:
         return self.advance_through(state, token[:, None])
@@ -185,14 +212,12 @@ class Constraint:
     def advance_through(
         self, state: _ConstraintState, tokens: Int[Array, "B M"]
     ) -> _ConstraintState:
-        return replace(state, current=_walk(state, tokens[:, None])[0][:, 0])
+        return replace(state, stack=_walk(state, tokens[:, None])[0][:, 0])
 
     def apply(
         self, state: _ConstraintState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
-        allowed = state.after(state.current[:, None], state.classes) >= 0
-        logits = state.with_eos_possible(state.current[:, None], logits[:, None])[:, 0]
-        return jnp.where(allowed, logits, -jnp.inf), params
+        return state.masked(state.stack[:, None], logits[:, None])[:, 0], params
 
     def apply_to_tree(
         self,
@@ -201,14 +226,12 @@ class Constraint:
         logits: Array,
         params: SamplingParams,
     ) -> tuple[Array, SamplingParams]:
-        states = _walk(state, drafts)[0]
-        allowed = state.after(states[..., None], state.classes[:, None]) >= 0
-        return jnp.where(allowed, state.with_eos_possible(states, logits), -jnp.inf), params
+        return state.masked(_walk(state, drafts)[0], logits), params
 
     def unban_eos(
         self, state: _ConstraintState, drafts: Int[Array, "B N K"], logits: Float[Array, "B N V"]
     ) -> Float[Array, "B N V"]:
-        return state.with_eos_possible(_walk(state, drafts)[0], logits)
+        return state.with_eos_possible(state.allowed(_walk(state, drafts)[0]), logits)
 
     def amend_drafts(
         self, state: _ConstraintState, drafts: Int[Array, "B N K"]
@@ -217,15 +240,21 @@ class Constraint:
 
     def _hold(self, automaton: TokenAutomaton) -> None:
         """Stores the tables in one of a few sizes, so that a new automaton rarely recompiles."""
-        moves, classes, forced = automaton
+        entries, columns, classes, forced = automaton
         size = _LEAST_ENTRIES
-        while size < max(moves.size, len(moves) * _ENTRIES_A_STATE):
+        while size < max(
+            len(entries), len(forced) * _ENTRIES_A_STATE, len(columns) * _ENTRIES_A_CLASS
+        ):
             size *= 4
+
+        def stored(table: np.ndarray, size: int) -> AnyArray:
+            return pad_table(table[None, ::-1].astype(np.int32), [size])
+
         vars(self).update(
-            _moves=pad_table(moves.ravel()[None, ::-1].astype(np.int16), [size]),
-            _forced=pad_table(forced[None, ::-1].astype(np.int32), [size // _ENTRIES_A_STATE]),
+            _entries=stored(entries, size),
+            _columns=stored(columns, min(size // _ENTRIES_A_CLASS, _MOST_CLASSES)),
+            _forced=stored(forced, size // _ENTRIES_A_STATE),
             _classes=classes[None],
-            _num_classes=np.array(moves.shape[1:], np.int32),
         )
 
 
@@ -239,10 +268,6 @@ def _with(constraint: Constraint, **tables: AnyArray) -> Constraint:
     changed = Constraint()
     vars(changed).update(vars(constraint) | tables)
     return changed
-
-
-def _from_the_end(table: Int[Array, "B T"], index: Int[Array, "B ..."]) -> Array:
-    return gather(table, table.shape[1] - 1 - index).astype(jnp.int32)
 
 
 def _resized(classes: AnyArray, size: int) -> AnyArray:

@@ -17,7 +17,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, IntLike, PerRowInt, TokenIds
 from jaxspec.core.words import IdTables, check_ids, ends_with, id_table, table_rows
 from jaxspec.grammar.markers import MAX_SPACES, as_marker, token_texts
-from jaxspec.grammar.token_automaton import TokenBytes
+from jaxspec.grammar.spellings import TokenBytes
 from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.marker import Marker
 

@@ -1,36 +1,118 @@
-"""Reads and samples an automaton on the host."""
+"""Reads and samples automata on the host, as their docstrings describe them."""
+
+import json
 
 import numpy as np
 
-from jaxspec import ByteTokenizer
-from jaxspec.grammar.token_automaton import END, as_spellings, token_automaton
+from jaxspec.grammar import token_automaton as layout
+from jaxspec.grammar.automaton import in_bytes
+from jaxspec.grammar.json_schema import json_value
+from jaxspec.grammar.pushdown import Call, Pushdown, pushdown
+from jaxspec.grammar.regex import END_SYMBOL, value
+from jaxspec.grammar.spellings import as_spellings
+from jaxspec.grammar.stack import MAX_FRAMES, MAX_POPS
+
+START = ((0, 0),)  # A stack: each frame's place and count, from the top down.
 
 
 def automaton(regex, tokenizer=None):
-    return token_automaton(regex, as_spellings(tokenizer or ByteTokenizer()))
+    """Over tokens, or with no tokenizer over bytes, which is far quicker to build."""
+    if tokenizer is None:
+        return pushdown(in_bytes(regex))
+    return layout.token_automaton(in_bytes(regex), as_spellings(tokenizer))
+
+
+def of_schema(schema, tokenizer=None):
+    if tokenizer is None:
+        return pushdown(value(0), [json_value(schema)])
+    return layout.token_automaton(value(0), as_spellings(tokenizer), [json_value(schema)])
+
+
+def dumps(value):
+    return json.dumps(value, ensure_ascii=False)
+
+
+def after(automaton, stack, token):
+    """The stack after `token`, or None if it is banned. The token None is an EOS."""
+    if isinstance(automaton, Pushdown):
+        kind = automaton.kinds[END_SYMBOL if token is None else token]
+        return _entered(automaton, stack, automaton.moves[stack[0][0], kind], kind)
+    class_, entries = layout.END if token is None else automaton.classes[token], automaton.entries
+    row, first, size = entries[layout.STATE_SIZE * stack[0][0] :][:3]
+    listed = dict(entries[first : first + 2 * size].reshape(-1, 2).tolist())
+    move, pops = listed.get(class_, entries[row + automaton.columns[class_]]), 0
+    if not move or stack[0][1] > entries[move + layout.LIMIT]:
+        return None
+    move = ~entries[move + layout.POP] if entries[move + layout.POP] >= 0 else move
+    while move < 0 and pops < MAX_POPS:
+        pops += 1
+        move = entries[stack[pops][0] + ~move]
+    limit, _, depth, size = entries[move:][: layout.FRAMES] if move > 0 else (-1, 0, 0, 0)
+    if stack[pops][1] > limit or len(stack) - pops + depth > MAX_FRAMES:
+        return None
+    *frames, (place, count) = entries[move + layout.FRAMES :][: 2 * size].reshape(-1, 2).tolist()
+    return (*map(tuple, frames), (place, count + stack[pops][1]), *stack[pops + 1 :])
+
+
+def _entered(automaton, stack, state, kind):
+    count, action = stack[0][1] + automaton.ticks[state], automaton.actions.get(state)
+    if state < 0 or count > automaton.limits[state]:
+        return None
+    if action is None:
+        fits = len(stack) + automaton.depths[state] <= MAX_FRAMES
+        return ((state, count), *stack[1:]) if fits else None
+    if isinstance(action, Call):
+        if len(stack) + automaton.depths[state] > MAX_FRAMES:
+            return None
+        return _entered(automaton, ((0, 0), (action.site, count), *stack[1:]), action.entry, kind)
+    state = automaton.returns[stack[1][0]][action.outcome]
+    state = automaton.moves[state, kind] if action.unreads else state
+    return _entered(automaton, stack[1:], state, kind)
+
+
+def read(automaton, ids):
+    """The stack after `ids`, or None."""
+    stack = START
+    for token in ids.encode() if isinstance(ids, str) else ids:
+        if (stack := after(automaton, stack, token)) is None:
+            return None
+    return stack
+
+
+def accepts(automaton, ids):
+    stack = read(automaton, ids)
+    return stack is not None and after(automaton, stack, None) is not None
+
+
+def wander(automaton, rng, ids=()):
+    """The ids of a random match that begins with `ids`. It fails at a dead end.
+
+    Each next state is as likely as any other. Once the text is long, it prefers to end values, and
+    at last it gives up, with None.
+    """
+    groups = automaton.kinds[:256] if isinstance(automaton, Pushdown) else automaton.classes
+    ids, stack = [*ids], read(automaton, ids)
+    for _ in range(400):
+        tokens = rng.permutation(len(groups))
+        tokens = tokens[np.unique(groups[tokens], return_index=True)[1]]
+        if isinstance(automaton, Pushdown):
+            tokens = tokens[automaton.moves[stack[0][0], groups[tokens]] >= 0]
+        options = {after(automaton, stack, x): x for x in [*rng.permutation(tokens).tolist(), None]}
+        options.pop(None, None)
+        assert options, f"a dead end after {ids}"
+        stacks = [*options]
+        if rng.random() < min(len(ids) / 100, 0.9):
+            stacks = [each for each in stacks if len(each) == min(map(len, stacks))]
+        stack = stacks[rng.integers(len(stacks))]
+        if options[stack] is None:
+            return ids
+        ids.append(options[stack])
+    return None
 
 
 def texts(automaton, count=25):
     """Random matches of an automaton over bytes."""
     rng = np.random.default_rng(0)
-    return [bytes(wander(automaton, rng)).decode() for _ in range(count)]
-
-
-def accepts(automaton, ids):
-    state = 0
-    for token in ids.encode() if isinstance(ids, str) else ids:
-        if (state := automaton.moves[state, automaton.classes[token]]) < 0:
-            return False
-    return bool(automaton.moves[state, END] >= 0)
-
-
-def wander(automaton, rng):
-    """The ids of a random match. Each next state is as likely as any other, so that it ends."""
-    state, ids = 0, []
-    while True:
-        after = automaton.moves[state, automaton.classes]
-        targets = sorted({*after[after >= 0].tolist()})
-        if automaton.moves[state, END] >= 0 and rng.integers(len(targets) + 1) == 0:
-            return ids
-        state = rng.choice(targets)
-        ids.append(int(rng.choice((after == state).nonzero()[0])))
+    found = [wander(automaton, rng) for _ in range(count)]
+    assert found.count(None) < count
+    return [bytes(ids).decode() for ids in found if ids is not None]

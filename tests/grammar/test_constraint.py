@@ -9,7 +9,6 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.grammar.token_automaton import TokenAutomaton
 from tests.compilations import compilations
 from tests.tables import BUSHY, random_model
 
@@ -75,17 +74,6 @@ def test_each_request_has_its_own_and_a_new_one_compiles_nothing():
         run("(ab){1,3}|bb", "")
     assert compiled == []
     run("ba{2}b?", "b{2}|ab{4}|c{3000}", "(ab){2}")  # The second outgrows the batch's tables.
-
-
-def test_states_beyond_int16_are_followed():
-    moves = np.full((2**16 - 1, 4), -1, np.int32)  # "a" leads to the last state, which needs "b".
-    moves[0, 2], moves[-1, 3] = len(moves) - 1, 0
-    constraint = js.Constraint()
-    constraint._hold(TokenAutomaton(moves, np.int16([2, 3]), np.full(len(moves), -1)))
-    state = constraint.init(js.Sequences.start([[1]], 8), js.Stop([[EOS]]), 5)
-    state = constraint.advance(state, jnp.zeros(1, np.int32))
-    logits, _ = constraint.apply(state, jnp.zeros((1, 5)), js.SamplingParams())
-    assert np.flatnonzero(logits[0] == 0).tolist() == [1]
 
 
 def test_rescoring_gives_the_recorded_logprobs():

@@ -5,15 +5,14 @@ import ipaddress
 import json
 import re
 import uuid
+from urllib.parse import urlsplit
 
 import pydantic
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from jaxspec.grammar.json_keywords import Coverage
-from jaxspec.grammar.json_schema import schema_automaton
-from tests.grammar.automata import accepts, automaton, texts
+from tests.grammar.automata import accepts, dumps, of_schema, texts
 
 URIS = [
     *("http://localhost:8080/", "https://example.com/docs#install", "https://example.com?q=1"),
@@ -51,6 +50,14 @@ FORMATS = {
         ["", "-a.com", "a-.com", "a..com", "a_b.com", "a" * 64, "a.b." + "c" * 64],
         lambda text: len(text.encode("idna")) <= 253,
     ),
+    "uri-reference": ([*URIS, "", "/a?b", "../a#b", "//a.org"], ["a b", ":a", "#a#"], urlsplit),
+    "iri": (["http://bücher.example/東京"], ["/é", "http://a b"], urlsplit),
+    "duration": (
+        ["P1Y2M3DT4H5M6S", "PT90M", "P2W"],
+        ["P", "PT", "P1H", "1D"],
+        re.compile(r"P\w+").fullmatch,
+    ),
+    "json-pointer": (["", "/a~1b/0"], ["a", "/~2"], re.compile("(?s)(/.*)?").fullmatch),
     "ipv4": (["0.0.0.0", "255.255.255.255"], ["1.2.3", "01.2.3.4"], ipaddress.IPv4Address),
     "ipv6": (["::", "2001:DB8::1", "::ffff:1.2.3.4"], ["1::2::3", "1:2"], ipaddress.IPv6Address),
     "uuid": (["123E4567-E89B-12D3-A456-426614174000"], ["123e4567"], uuid.UUID),
@@ -65,7 +72,7 @@ FORMATS = {
 
 
 def built_for(name, **keywords):
-    return automaton(schema_automaton({"type": "string", "format": name} | keywords))
+    return of_schema({"type": "string", "format": name} | keywords)
 
 
 @pytest.mark.parametrize(
@@ -79,23 +86,11 @@ def built_for(name, **keywords):
 def test_a_format_alone_and_beside_a_length(name, most):
     valid, invalid, parse = FORMATS[name]
     built = built_for(name, **({"maxLength": most} if most else {}))
-    allowed = [value for value in valid + invalid if accepts(built, json.dumps(value))]
+    allowed = [value for value in valid + invalid if accepts(built, dumps(value))]
     assert allowed == [value for value in valid if len(value) <= (most or len(value))]
     for value in map(json.loads, texts(built)):
         assert parse(value) is not None
         assert len(value) <= (most or len(value))
-
-
-@pytest.mark.parametrize(
-    ("most", "coverage"),
-    [(1000, Coverage.FULL), (2083, Coverage.FULL), (290, Coverage.HIGH), (290, Coverage.LOW)],
-)
-def test_the_longest_uri_fits_its_max_length(most, coverage):
-    moves = schema_automaton({"format": "uri", "maxLength": most}, coverage).moves
-    states, length = [0], -1
-    while states:
-        states, length = list(set(moves[states].ravel().tolist()) - {-1}), length + 1
-    assert 0.9 * min(most, 1000) < length - len('""') <= most
 
 
 def test_a_format_beside_a_pattern():

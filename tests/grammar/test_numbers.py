@@ -4,6 +4,7 @@ import json
 import math
 import sys
 from decimal import Decimal
+from fractions import Fraction
 
 import jsonschema
 import numpy as np
@@ -11,8 +12,8 @@ import pytest
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from jaxspec.grammar.json_numbers import number_regex
-from tests.grammar.automata import accepts, automaton, texts
+from jaxspec.grammar.schemas.numbers import number_regex
+from tests.grammar.automata import accepts, automaton, of_schema, texts
 
 USUAL = [
     0,
@@ -35,12 +36,11 @@ def assert_as_jsonschema(schema, values, whole=False):
     schema = schema | {"type": "integer" if whole else "number"}
     is_valid, regex = (
         jsonschema.Draft202012Validator(schema).is_valid,
-        number_regex(schema, whole=whole),
+        number_regex([*schema.items()], whole=whole),
     )
     wanted = [is_valid(value) and (isinstance(value, int) or not whole) for value in values]
     if not any(wanted):
-        with pytest.raises(ValueError, match="cannot spell any text"):
-            automaton(regex)
+        assert (automaton(regex).moves < 0).all()
         return
     built = automaton(regex)
     assert [
@@ -100,5 +100,16 @@ def test_floats_next_to_any_bound_and_of_any_size(schema, values):
     ],
 )
 def test_other_spellings(schema, allowed, banned):
-    built = automaton(number_regex(schema, whole=False))
+    built = automaton(number_regex([*schema.items()], whole=False))
     assert [text for text in allowed + banned if accepts(built, text)] == allowed
+
+
+@pytest.mark.parametrize("divisor", [1, 7, 1.5, 0.01, 0.25, 300, 86400, 1e-07])
+@pytest.mark.parametrize("holds", [True, False])
+def test_multiples_are_those_of_the_decimal(divisor, holds):
+    keyword = {"multipleOf": divisor}
+    built = of_schema({"type": "number"} | (keyword if holds else {"not": keyword}))
+    step = Decimal(repr(divisor))
+    values = [f"{step * n / 4:f}" for n in range(-9, 50)] + ["0", "10", "3.000", "0.07"]
+    for text in values:
+        assert accepts(built, text) == ((Fraction(text) % Fraction(step) == 0) == holds), text

@@ -12,9 +12,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec as js
-from jaxspec.grammar.json_schema import schema_automaton
 from jaxspec.grammar.patterns import pattern_regex, search_regex
-from tests.grammar.automata import accepts, automaton, wander
+from tests.grammar.automata import accepts, automaton, of_schema, read, wander
 
 BYTES = js.ByteTokenizer()
 # Among them, an Arabic digit, the Kelvin sign, and two that only some libraries call a space or a
@@ -60,6 +59,12 @@ def test_any_pattern(pattern):
         r"(?a)\w(?u:\w)",
         "[]a-]b{,}|{",
         re.compile("k.", re.I | re.S),
+        "a$\n|(^b)*",
+        "(?m)(^a$\n?)+",
+        r"(?a)(\b.)+|\B ",
+        "((?!ab).)*",
+        r"(?!^[ab]*$)(?=.*K).+(?<!\n)",
+        r"(?a).(?!^a|\bb).*",
     ],
 )
 def test_what_other_libraries_read_otherwise(pattern):
@@ -82,10 +87,26 @@ anchored = st.builds(
 )
 def test_a_schemas_pattern_is_searched_for_beside_any_lengths(pattern, least, most):
     schema = {"type": ["string", "null"], "pattern": pattern, "minLength": least}
-    built = automaton(schema_automaton(schema | ({"maxLength": most} if most else {})))
+    built = of_schema(schema | ({"maxLength": most} if most else {}))
     for text in ("".join(x) for size in range(5) for x in itertools.product('abK\n"', repeat=size)):
         wanted = least <= len(text) <= (most or 4) and bool(re.search(pattern, text))
         assert accepts(built, json.dumps(text)) == wanted, text
+
+
+@pytest.mark.parametrize(
+    ("pattern", "found", "not_found"),
+    [
+        (r"^\p{Lu}[\p{L}-]*\P{L}$", ["Éa-é1"], ["éa1", "Éa"]),
+        (r"^(?<year>[^])\u{1F9A9}\cJ$", ["\n🦩\n"], ["🦩\n"]),
+        (r"^(?!\.)(?!.*\.\.)[a-z.]+@a$", ["a.b@a"], [".a@a", "a..b@a"]),
+        (r"^[[\]a]+$", ["[a]"], ["b"]),
+    ],
+)
+def test_a_schemas_pattern_may_have_javascripts_syntax(pattern, found, not_found):
+    built = of_schema({"pattern": pattern})
+    assert [
+        x for x in found + not_found if accepts(built, json.dumps(x, ensure_ascii=False))
+    ] == found
 
 
 def test_a_search_forgets_its_partial_matches_once_it_has_a_whole_one():
@@ -113,7 +134,7 @@ def test_forced_text_is_the_longest_token_that_it_begins_with():
     tokens = [b"a", b"b", b"c", b"d", b"ab", b"abc", b"abcd"]
     built = automaton(pattern_regex("abc[cd]"), tokens)
     assert built.forced[0] == 5
-    assert built.forced[built.moves[0, built.classes[5]]] == -1
+    assert built.forced[read(built, [5])[0][0]] == -1
 
 
 @pytest.mark.parametrize(
@@ -121,10 +142,7 @@ def test_forced_text_is_the_longest_token_that_it_begins_with():
     [
         ("(a", "pattern must be a regex; got '.a': missing"),
         (r"(a)\1", "must not have a backreference"),
-        ("(?=a)a", "must not have a lookahead"),
-        (r"a\b", r"must not have \\b"),
-        ("a$\n", "an anchor that is not at an end"),
-        ("(^a)*", "an anchor that is not at an end"),
+        ("(?=(?<=a)b)", "must not have a lookbehind within a lookaround"),
         ("a*+a", "must not have a possessive repeat"),
         (r"[^\s\S]", "matches no character"),
         ("\ud800", "matches no character"),
@@ -161,16 +179,16 @@ def test_characters_at_the_edges_of_utf8s_ranges_and_no_invalid_bytes():
 
 def test_pythons_private_parser_is_needed_only_for_a_pattern(monkeypatch):
     monkeypatch.setitem(sys.modules, "re._parser", None)
-    for name in ("patterns", "json_numbers", "json_strings", "json_schema"):
+    for name in ("character_classes", "patterns"):
         monkeypatch.delitem(sys.modules, f"jaxspec.grammar.{name}")
         monkeypatch.delattr(js.grammar, name)
-    fresh = importlib.import_module("jaxspec.grammar.json_schema")
+    fresh = importlib.import_module("jaxspec.grammar.patterns")
     with pytest.raises(ImportError, match=r"re\._parser"):
         fresh.search_regex("a")
 
 
 def test_a_table_past_the_limit_is_refused(monkeypatch):
-    monkeypatch.setattr("jaxspec.grammar.token_automaton.MAX_ENTRIES", 100)
+    monkeypatch.setattr("jaxspec.grammar.token_moves.MAX_ENTRIES", 100)
     with pytest.raises(ValueError, match="entries in its table"):
         js.Constraint.regex("abcdefghijk", BYTES)
 
@@ -190,9 +208,3 @@ def test_a_table_past_the_limit_is_refused(monkeypatch):
 def test_bad_arguments(make, error, message):
     with pytest.raises(error, match=message):
         make()
-
-
-def test_without_the_extra(monkeypatch):
-    monkeypatch.setitem(sys.modules, "jsonschema", None)
-    with pytest.raises(ImportError, match=r"jaxspec-decoding\[grammar\]"):
-        js.Constraint.json({}, BYTES)

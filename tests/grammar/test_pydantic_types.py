@@ -16,8 +16,7 @@ import pydantic
 import pytest
 from pydantic import Field
 
-from jaxspec.grammar.json_schema import schema_automaton
-from tests.grammar.automata import accepts, automaton, texts
+from tests.grammar.automata import accepts, of_schema, texts
 
 
 class Colour(enum.Enum):
@@ -101,7 +100,20 @@ CASES = {
     "search": (pydantic.constr(pattern="^[A-Z]", max_length=9), ["Alice", "alice"]),
     "letters": (
         pydantic.constr(pattern=r"^\w+$"),
-        ["José", "Иван", "東京", "Việt", "שלום", "a b", "a÷b"],
+        ["José", "Иван", "東京", "Việt", "שלום", "हिन्दी", "น้ำ", "a b", "a÷b", "৴"],
+    ),
+    "no letters": (pydantic.constr(pattern=r"^\W$"), ["-", "a", "\u093f"]),
+    "Python's letters": (pydantic.constr(pattern=re.compile(r"^\w+$")), ["हन", "हिन्दी"]),
+    "multiple": (Annotated[int, Field(multiple_of=5, le=20)], [0, -15, 20, 25, 7]),
+    "set": (set[int], [[1, 2], [1, 1]]),
+    "bytes": (pydantic.conbytes(max_length=4), ["abcd", "abcde"]),
+    "browser's URL": (
+        pydantic.HttpUrl,
+        [
+            "https://bücher.example/東京?a[]=1|2#é",
+            "https://a.org/" + "a" * 2069,
+            "http://a/" + "a" * 2080,
+        ],
     ),
     "flags": (pydantic.constr(pattern=re.compile("^yes$", re.I)), ["YES", "no"]),
     "datetime": (datetime.datetime, TIMES),
@@ -164,7 +176,7 @@ CASES = {
 
 def assert_as_pydantic(annotation, values):
     model = pydantic.create_model("Model", field=annotation)
-    built = automaton(schema_automaton(model))
+    built = of_schema(model)
 
     def is_valid(text):
         try:
@@ -197,9 +209,7 @@ def test_an_email_field():
 
 def test_a_bound_on_a_datetime_bans_no_time_that_an_offset_brings_within_it():
     noon = datetime.datetime(2024, 5, 10, 12, tzinfo=datetime.UTC)
-    built = automaton(
-        schema_automaton(pydantic.TypeAdapter(Annotated[datetime.datetime, Field(gt=noon)]))
-    )
+    built = of_schema(pydantic.TypeAdapter(Annotated[datetime.datetime, Field(gt=noon)]))
     values = ["2024-05-10T12:00:01Z", "2024-05-09T23:00:00-14:00", "2024-05-07T23:00:00Z"]
     assert [value for value in values if accepts(built, json.dumps(value))] == values[:2]
 
@@ -207,10 +217,8 @@ def test_a_bound_on_a_datetime_bans_no_time_that_an_offset_brings_within_it():
 @pytest.mark.parametrize("annotation", [datetime.timedelta, late(datetime.timedelta)])
 def test_a_bound_on_a_duration_is_refused(annotation):
     with pytest.raises(ValueError, match="bounds on a timedelta"):
-        schema_automaton(
-            pydantic.TypeAdapter(Annotated[annotation, Field(gt=datetime.timedelta(0))])
-        )
+        of_schema(pydantic.TypeAdapter(Annotated[annotation, Field(gt=datetime.timedelta(0))]))
 
 
 def test_a_type_adapter():
-    assert accepts(automaton(schema_automaton(pydantic.TypeAdapter(datetime.time))), '"09:30:00"')
+    assert accepts(of_schema(pydantic.TypeAdapter(datetime.time)), '"09:30:00"')

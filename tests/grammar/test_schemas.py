@@ -3,16 +3,16 @@
 import json
 
 import jsonschema
+import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.grammar.automaton import in_utf8
-from jaxspec.grammar.json_keywords import Coverage
-from jaxspec.grammar.json_schema import json_automaton, schema_automaton
-from jaxspec.grammar.token_automaton import as_spellings
-from tests.grammar.automata import accepts, automaton, texts
+from jaxspec.grammar.schemas.document import KEYWORDS
+from jaxspec.grammar.stack import MAX_NESTING
+from tests.grammar.automata import accepts, dumps, of_schema, read, texts, wander
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
+DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{n}/schema#"} for n in (4, 7))
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 
 # Each schema with values, valid or not, that it must treat as `jsonschema` does.
@@ -85,23 +85,76 @@ CASES = [
     ),
     (STRING | {"pattern": "^a[^<]*$"}, ["a\x1b[0m", "aé\n", "a<"]),
     ({"type": "object", "required": ["a"]}, [{"a": 1, "b": [2]}, {"b": 2}]),
-    (TREE, [{"kids": [{"kids": [{}, {"kids": []}]}]}, {"kids": [1]}]),
+    (TREE, [{"kids": [{"kids": [{}, {"kids": []}]}]}, {"kids": [1]}, {"kids": [], "more": 1}]),
+    (STRING | {"maxLength": 2, "pattern": "^[^a]"}, ["\x1b\x00", "\x1b\x00\x01"]),
+    (STRING | {"maxLength": 4000}, ["é" * 4000, "é" * 4001]),
+    (STRING | {"maxLength": 2**31, "format": "colour", "_format": "date", "//pattern": "b"}, ["a"]),
+    ({"items": INTEGER, "maxItems": 1000}, [[1] * 1000, [1] * 1001]),
+    ({"type": "object", "maxProperties": 2}, [{"a": [1, 2, 3], "b": {}}, dict.fromkeys("abc")]),
+    ({"items": {"enum": ["a", "b", 1]}, "uniqueItems": True}, [["b", 1, "a"], ["a", "b", "a"]]),
+    ({"contains": INTEGER, "maxItems": 2}, [["a", 1], ["a"], ["a", "b", 1]]),
+    ({"oneOf": [INTEGER, {"type": "number"}]}, [1, 1.5, 0.1 + 0.2, 1e-07, 2.0]),
+    (
+        {"oneOf": [STRING | {"maxLength": 3}, STRING | {"pattern": "a"}]},
+        ["b", "ba", "bbba", "bbbb"],
+    ),
+    (
+        {
+            "patternProperties": {"^x-": STRING, "n$": {"maxLength": 1}},
+            "additionalProperties": False,
+        },
+        [{"x-a": "ab", "n": 1, "x-n": "a"}, {"x-n": "ab"}, {"y": ""}],
+    ),
+    (
+        {"properties": {"a": {}, "b": {}}, "dependentRequired": {"a": ["b"]}},
+        [{"a": 1}, {"a": 1, "b": 1}, {"b": 1}],
+    ),
+    (
+        {"properties": {"a": {}, "b": {}}, "if": {"properties": {"a": {"const": 1}}}}
+        | {"then": {"required": ["b"]}, "else": {"not": {"required": ["b"]}}},
+        [{"a": 1}, {"a": 1, "b": 1}, {"a": 2}, {"a": 2, "b": 1}],
+    ),
+    (
+        {
+            "allOf": [{"properties": {"a": {}}}],
+            "properties": {"b": {}},
+            "unevaluatedProperties": False,
+        },
+        [{"a": 1, "b": 1}, {"a": 1, "c": 1}],
+    ),
+    (
+        {"$id": "https://a.org/root", "items": {"$ref": "inner"}}
+        | {
+            "$defs": {
+                "x": {"$id": "inner", "$ref": "#y", "$defs": {"y": {"$anchor": "y"} | INTEGER}}
+            }
+        },
+        [[1], ["a"]],
+    ),
+    (
+        DRAFT_4 | {"minimum": 1, "exclusiveMinimum": True, "maximum": 2, "exclusiveMaximum": False},
+        [1, 2],
+    ),
+    (DRAFT_4 | {"items": [INTEGER, STRING], "additionalItems": False}, [[1, ""], [""], [1, "", 1]]),
+    (
+        DRAFT_7
+        | {"properties": {"a": {"$id": "#/properties/a", "$ref": "#/definitions/b", "maximum": 0}}}
+        | {"definitions": {"b": INTEGER}, "dependencies": {"a": {"required": ["c"]}}},
+        [{"a": 1, "c": 1}, {"a": 1}, {"a": "", "c": 1}],
+    ),
 ]
 
 
 @pytest.mark.parametrize(("schema", "values"), CASES)
 def test_against_jsonschema(schema, values):
-    built, validator = automaton(schema_automaton(schema)), jsonschema.Draft202012Validator(schema)
-    for value in values:
-        assert accepts(built, json.dumps(value, ensure_ascii=False)) == validator.is_valid(value), (
-            value
-        )
-    for text in texts(built):
+    built, validator = of_schema(schema), jsonschema.validators.validator_for(schema)(schema)
+    assert [x for x in values if accepts(built, dumps(x))] == [*filter(validator.is_valid, values)]
+    for text in texts(built, 10):
         validator.validate(json.loads(text))
 
 
 def test_a_free_string_has_every_escape_but_half_a_character():
-    built = automaton(schema_automaton(STRING))
+    built = of_schema(STRING)
     assert accepts(built, json.dumps("é😀\x1b"))
     assert accepts(built, r'"\/"')
     assert not accepts(built, r'"\ud83d"')
@@ -109,88 +162,85 @@ def test_a_free_string_has_every_escape_but_half_a_character():
 
 
 def test_another_property_cannot_spell_the_name_of_a_listed_one():
-    built = automaton(
-        schema_automaton({"properties": {"a": INTEGER}, "additionalProperties": STRING})
-    )
+    built = of_schema({"properties": {"a": INTEGER}, "additionalProperties": STRING})
     assert not accepts(built, '{"a": 1, "a": ""}')
     assert not accepts(built, r'{"\u0061": ""}')
 
 
-URL = {"format": "uri", "maxLength": 2083}
-URLS = ["http://localhost:8080/", "https://a.org/docs?q=1#b", "https://example.org/caf%C3%A9"]
-FRACTIONS = [0.5, 0.314159265, 0.0001]
+def test_a_counted_string_counts_an_escape_as_one_character():
+    built = of_schema(STRING | {"minLength": 2, "maxLength": 2})
+    assert [n for n in range(4) if accepts(built, json.dumps("😀" * n))] == [2]
 
 
-@pytest.mark.parametrize("coverage", [Coverage.HIGH, Coverage.MEDIUM, Coverage.LOW])
 @pytest.mark.parametrize(
-    ("item", "count", "values"),
+    "wrapped",
     [
-        (URL, 102, URLS),
-        ({"format": "uri", "maxLength": 300}, 102, URLS),
-        ({"format": "email"}, 129, ["o'brien@my-cool-site.com"]),
-        ({"format": "hostname"}, 173, ["s3.us-east-1.amazonaws.com"]),
-        ({"format": "date-time"}, 595, ["2024-02-29T00:00:00-08:00"]),
-        ({"type": "number"}, 2978, [6.02e23, -1e-07]),
-        ({"minimum": 0, "maximum": 1}, 1927, [0, 1.0, *FRACTIONS]),
-        ({"exclusiveMinimum": 0, "exclusiveMaximum": 1}, 2184, FRACTIONS),
-        ({"pattern": "[A-Z]+", "maxLength": 50}, 606, ["Hello there"]),
-        ({"properties": {"a": INTEGER}, "additionalProperties": True}, 2730, [{"a": 1}]),
-        ({}, 111, [{"a": [1.5]}]),
+        {"type": "json_schema", "json_schema": {"name": "a", "strict": True, "schema": TREE}},
+        {"type": "json_schema", "name": "a", "schema": TREE},
+        {"type": "function", "function": {"name": "a", "parameters": TREE}},
+        {"name": "a", "description": "b", "input_schema": TREE},
     ],
 )
-def test_less_coverage_is_valid_and_fits_the_longest_lists(item, count, values, coverage):
-    """`count` is the largest `maxItems` that release 0.2.0 built for the item."""
-    characters = schema_automaton(item, coverage)
-    built = automaton(characters)
-    assert [value for value in values if not accepts(built, json.dumps(value))] == []
-    for text in texts(built, 10):
-        jsonschema.validate(json.loads(text), item)
-    if coverage is Coverage.LOW:
-        two, three = (
-            len(in_utf8(schema_automaton({"prefixItems": [item] * n}, coverage)).moves)
-            for n in (2, 3)
-        )
-        assert two + (three - two) * (count - 2) < 2**16
+def test_a_schema_may_come_in_an_apis_wrapper(wrapped):
+    built = of_schema(wrapped)
+    assert accepts(built, '{"kids": [{"kids": []}]}')
+    assert not accepts(built, '{"kids": [{"kids": 1}]}')
 
 
-def test_a_long_list_of_uris_gives_up_only_the_longest():
-    built = json_automaton({"items": URL, "maxItems": 14}, as_spellings(js.ByteTokenizer()))
-    assert accepts(built, json.dumps([*URLS * 4, URLS[0] + "a" * 380, URLS[1]]))
-    assert not accepts(built, json.dumps(URLS * 5))
+def test_openapis_nullable():
+    built = of_schema({"items": STRING | {"enum": ["a"], "nullable": True}})
+    assert accepts(built, '["a", null]')
+    assert not accepts(built, '["b"]')
 
 
-def test_a_schema_that_must_ban_ordinary_values_says_so():
-    item = {"properties": {"a": INTEGER}, "additionalProperties": True}
-    with pytest.warns(UserWarning, match="some valid values are banned"):
-        built = json_automaton({"items": item, "maxItems": 200}, as_spellings(js.ByteTokenizer()))
-    assert accepts(built, json.dumps([{"a": 1}] * 200))
+def test_values_nest_to_the_stated_depth():
+    built = of_schema({})
+    assert accepts(built, "[" * MAX_NESTING + "1" + "]" * MAX_NESTING)
+    assert read(built, "[" * (MAX_NESTING + 1) + "1") is None
 
 
-def doubling(depth):
-    """A small schema of a huge value."""
-    pair = lambda n: {"prefixItems": [{"$ref": f"#/$defs/{n + 1}"}] * 2}  # noqa: E731
-    return {"$ref": "#/$defs/0", "$defs": {n: pair(n) for n in range(depth)} | {depth: INTEGER}}
+def test_near_the_greatest_depth_only_what_can_be_finished_may_begin():
+    def node(tag, **children):
+        properties = {"op": {"const": tag}, **children}
+        return {"type": "object", "properties": properties, "required": [*properties]}
+
+    built = of_schema({"anyOf": [node("leaf"), node("not", of={"$ref": "#"})]})
+    deepest = '{"op": "not", "of": ' * (MAX_NESTING - 1)
+    assert read(built, deepest + '{"op": "n') is None
+    json.loads(bytes(wander(built, np.random.default_rng(0), deepest.encode())))
+
+
+@pytest.mark.parametrize(
+    ("schema", "message"),
+    [
+        ({"name": "string"}, "allows any JSON"),
+        (STRING | {"max_length": 3}, "the keyword is 'maxLength'"),
+    ],
+)
+def test_what_is_likely_a_mistake_gets_a_warning(schema, message):
+    with pytest.warns(UserWarning, match=message):
+        of_schema(schema)
 
 
 @pytest.mark.parametrize(
     ("schema", "message"),
     [
         ("{", "schema must be a dict, JSON text or a Pydantic class"),
-        ({"type": "text"}, "must follow JSON Schema 2020-12; at #/type"),
-        ({"name": "string"}, r"must have a keyword .* got only \['name'\]"),
-        (STRING | {"max_length": 3}, "'max_length' is no keyword; write 'maxLength'"),
-        ({"properties": {"a": {"multipleOf": 2}}}, "at #/properties/a: the keyword multipleOf"),
-        ({"items": {"uniqueItems": True}}, "at #/items: the keyword uniqueItems"),
-        (STRING | {"format": "duration"}, "format must be one of date, "),
+        ({"type": "text"}, "at #: type must be integer or one of"),
+        ({"properties": {"a": "string"}}, "at #/properties/a: a schema must be an object"),
+        ({"properties": {"a": {"multipleOf": 2001}}}, "at #/properties/a: multipleOf must be"),
+        ({"properties": {"a": {"pattern": r"(a)\1"}}}, "at #/properties/a: .* a backreference"),
+        ({"items": {"uniqueItems": True}}, "at #/items: uniqueItems needs items from an enum"),
+        ({"items": {"$dynamicRef": "#a"}}, r"at #/items: the keyword \$dynamicRef"),
+        ({"not": {"uniqueItems": True}}, "at #/not: uniqueItems is not supported under not"),
+        ({"minProperties": 2}, "other keys could repeat"),
         (STRING | {"pattern": "^a{6}", "maxLength": 5}, "allows none"),
-        ({"minimum": float("nan")}, "must not be NaN"),
-        ({"oneOf": [INTEGER, {"type": "number"}]}, "the branches of oneOf must differ"),
-        ({"allOf": [{"minimum": 1}, {"minimum": 2}]}, "their own minimum cannot combine"),
+        ({"minimum": float("nan")}, "minimum must be a number; got nan"),
         ({"$ref": "other.json"}, r"\$ref must point into the schema"),
-        ({"$ref": "#"}, "allows none"),
+        ({"$ref": "#"}, "leads back here"),
+        ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "allows none"),
         (INTEGER | {"minimum": 1.2, "maximum": 1.8}, "allows none"),
-        (STRING | {"maxLength": 2**31}, "more than 65535 states"),
-        (doubling(40), "too large"),
+        ({"dependentRequired": {str(n): [f"x{n}"] for n in range(12)}}, "at #: .* too large"),
     ],
 )
 def test_refused_schemas(schema, message):
@@ -199,6 +249,4 @@ def test_refused_schemas(schema, message):
 
 
 def test_the_keywords_that_jsonschema_enforces_are_supported_or_refused():
-    from jaxspec.grammar.json_keywords import _SUPPORTED, _UNSUPPORTED
-
-    assert set(jsonschema.Draft202012Validator.VALIDATORS) <= _SUPPORTED | _UNSUPPORTED
+    assert set(jsonschema.Draft202012Validator.VALIDATORS) <= KEYWORDS

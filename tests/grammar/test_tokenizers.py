@@ -9,9 +9,8 @@ import numpy as np
 import pytest
 
 import jaxspec as js
-from jaxspec.grammar.json_schema import schema_automaton
 from jaxspec.grammar.patterns import pattern_regex
-from tests.grammar.automata import accepts, automaton, wander
+from tests.grammar.automata import accepts, automaton, of_schema, wander
 from tests.tables import table_model
 from tests.tokenizer_files import EOS, byte_fallback, byte_level, sentencepiece_model, write
 
@@ -66,11 +65,11 @@ def test_a_model_that_knows_nothing_writes_valid_json(tokenizer):
 def test_smollm2_writes_valid_json_with_forced_text_in_runs():
     model, tokenizer = js.load_model(SMOL), js.load_tokenizer(SMOL)
     built, usual = (
-        automaton(schema_automaton(SCHEMA), tokenizer),
+        of_schema(SCHEMA, tokenizer),
         {"city": "Köln", "age": 7, "pets": []},
     )
     assert accepts(built, tokenizer.encode(json.dumps(usual, ensure_ascii=False)))
-    assert built.moves.nbytes + built.classes.nbytes < 300_000
+    assert built.entries.nbytes + built.classes.nbytes < 300_000
 
     question = "Ada is 36, and lives in Oslo with a cat. Describe her in JSON."
     out = js.generate(

@@ -12,11 +12,11 @@ from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
 from pydantic_core import core_schema
 
 from jaxspec.core.types import JsonObject, JsonValue
-from jaxspec.grammar.json_formats import offset_pattern
-from jaxspec.grammar.json_keywords import CONTENTS, PATTERNS, TIME_BOUNDS
+from jaxspec.grammar.schemas.document import CONTENTS, PATTERNS, TIME_BOUNDS
+from jaxspec.grammar.schemas.formats import BROWSER_URL, offset_pattern
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
-_FLAGS = {"a": re.ASCII, "i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
+_FLAGS = {"u": re.UNICODE, "a": re.ASCII, "i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
 # In a domain, two hyphens after two characters mean Punycode, which `EmailStr` would decode.
 _NOT_PUNYCODE = r"([^.]{1,3}|[^.]{2}([^.-][^.]|-[^.-])[^.]*)"
 _BYTE_SIZE = rf"(?ai)^[0-9]{{1,20}}(\.[0-9]+)?( ?({'|'.join(ByteSize.byte_sizes)}))?$"
@@ -30,8 +30,6 @@ _DURATION = [
 ]
 # What stands in for the formats that only Pydantic has.
 _FORMATS: JsonObject = {
-    "password": {},
-    "path": {},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     **{f"uuid{n}": {"format": "uuid", PATTERNS: [f"^.{{14}}{n}.{{4}}[89abAB]"]} for n in range(9)},
 }
@@ -61,6 +59,10 @@ class FieldTypeSchemas(GenerateJsonSchema):
             result |= {
                 f"{x}Items": late[f"{x}Length"] for x in ("min", "max") if f"{x}Length" in late
             }
+        if result.get("minItems", 0) < 2:  # A set takes a list with repeats.
+            result.pop("uniqueItems", None)
+        if "oneOf" in result and (tag := result.get("discriminator", {}).get("propertyName")):
+            result |= {"anyOf": result.pop("oneOf"), "required": [tag]}
         if keys := schema.get("keys_schema"):
             result |= self._property_names(self.generate_inner(keys))
         if result.get("format") in _FORMATS:
@@ -119,7 +121,7 @@ class FieldTypeSchemas(GenerateJsonSchema):
             start += "//[^:@/?#]*/"
         elif schema.get("host_required") or schema.get("default_host"):
             start += "//[^/]"
-        return super().url_schema(schema) | {PATTERNS: [start]}
+        return super().url_schema(schema) | {"format": BROWSER_URL, PATTERNS: [start]}
 
     def datetime_schema(self, schema: core_schema.DatetimeSchema) -> JsonObject:
         return _with_offsets("date-time", schema.get("tz_constraint"))

@@ -1,0 +1,328 @@
+"""Lays out the subroutines that read JSON values, spaced as `json.dumps` does.
+
+Alternatives are followed side by side. Where they disagree on a member's schema, one subroutine
+reads the member for them all, and its outcome tells which of those candidates the value fits.
+"""
+
+import functools
+import json
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Sequence
+from typing import NamedTuple, TypeAlias
+
+import numpy as np
+
+from jaxspec.grammar.automaton import in_utf8, union
+from jaxspec.grammar.pushdown import Builder, Call, Exit
+from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT
+from jaxspec.grammar.schemas.cases import Array, Case, Object, Schema
+from jaxspec.grammar.schemas.members import Members, Outline, Place, Step, can_count
+from jaxspec.grammar.schemas.scalars import Scalar, allows, scalar_automaton
+from jaxspec.grammar.schemas.strings import QUOTE, string_moves
+
+_SPACE, _COMMA, _COLON, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b" ,:[]{}"
+_AFTER_A_NUMBER = [_COMMA, _CLOSE_ARRAY, _CLOSE_OBJECT, END_SYMBOL]
+
+_Owned: TypeAlias = tuple[tuple[int, Scalar], ...]  # Cases, each after its candidate's index.
+_Words: TypeAlias = tuple[tuple[bytes, int], ...]  # Texts, each with the state after it, or -1.
+
+
+class _Outcomes:
+    """A subroutine's outcomes: the sets of its candidates that a value can fit, as they are found.
+
+    Attributes:
+        depths: For each candidate, how many frames its caller needs beyond this one's.
+    """
+
+    def __init__(self, builder: Builder, depths: Sequence[int]) -> None:
+        self.depths, self._builder = depths, builder
+        self._numbers: dict[frozenset[int], int] = {}
+        self._callers: list[tuple[int, Callable[[frozenset[int]], int]]] = []
+
+    def exit(self, fitting: frozenset[int], limit: int = NO_LIMIT, unreads: bool = False) -> int:
+        """The state that exits with this outcome."""
+        if fitting not in self._numbers:
+            self._numbers[fitting] = len(self._numbers)
+            for site, resume in self._callers:
+                self._builder.returns[site].append(resume(fitting))
+        depth = min(self.depths[index] for index in fitting)
+        return self._builder.action(Exit(self._numbers[fitting], limit, depth, unreads))
+
+    def site(self, resume: Callable[[frozenset[int]], int]) -> int:
+        """A call site that goes on in the state `resume(outcome)`."""
+        site = self._builder.site(map(resume, self._numbers))
+        self._callers.append((site, resume))
+        return site
+
+
+class _Thread(NamedTuple):
+    """One case of one candidate, at one place."""
+
+    candidate: int
+    members: Members
+    place: Place
+
+
+class _Frame(NamedTuple):
+    """What the states of one array or object share. `limit` bounds the number of its commas."""
+
+    outcomes: _Outcomes
+    limit: int
+
+
+_Threads: TypeAlias = frozenset[_Thread]
+_Steps: TypeAlias = Sequence[tuple[_Thread, Step]]
+_Choices: TypeAlias = Sequence[tuple[Schema, _Thread]]  # Values, each with the thread after it.
+
+
+class Values:
+    """Adds the subroutines of one document's values to `builder`."""
+
+    def __init__(self, builder: Builder, outline: Outline) -> None:
+        self._builder, self._outline = builder, outline
+
+    def start(self, schema: Schema) -> int:
+        """The first state of the subroutine of `schema`."""
+        return self._subroutine((self._outline.cases(schema),), (0,))[0]
+
+    def _subroutine(
+        self, candidates: tuple[tuple[Case, ...], ...], depths: tuple[int, ...]
+    ) -> tuple[int, _Outcomes]:
+        builder = self._builder
+
+        def make() -> tuple[int, _Outcomes]:
+            outcomes = self._outcomes(candidates, depths)
+            cases = [(index, case) for index, own in enumerate(candidates) for case in own]
+            scalars = [(index, case) for index, case in cases if isinstance(case, Scalar)]
+            moves, others = {}, None
+            if bare := tuple(each for each in scalars if each[1].kind != "string"):
+                others = builder.rows[self._bare(outcomes, bare)]
+            if strings := tuple(each for each in scalars if each[1].kind == "string"):
+                moves[QUOTE] = self._string(outcomes, strings, is_key=False, any_escape=True)
+            for kind, opener in ((Array, _OPEN_ARRAY), (Object, _OPEN_OBJECT)):
+                if own := [(index, case) for index, case in cases if isinstance(case, kind)]:
+                    moves[opener] = self._container(outcomes, own)
+            return builder.add(builder.row(moves, others)), outcomes
+
+        return builder.once(("value", candidates, depths), make)
+
+    def _outcomes(self, candidates: Sequence[object], depths: tuple[int, ...]) -> _Outcomes:
+        """All subroutines with one candidate have the same one outcome, and so can share states."""
+        key = ("outcomes", candidates if len(candidates) > 1 else None, depths)
+        return self._builder.once(key, lambda: _Outcomes(self._builder, depths))
+
+    def _bare(self, outcomes: _Outcomes, cases: _Owned) -> int:
+        """The first state of numbers, booleans and null. A number's end shows only after it."""
+        builder = self._builder
+
+        def make() -> int:
+            characters, fitting = union(
+                [scalar_automaton(x) for _, x in cases], [i for i, _ in cases]
+            )
+            automaton = in_utf8(characters)
+            table = self._widened(automaton.moves[:, automaton.kinds])
+            first = builder.add(*table)
+            for state in np.flatnonzero(automaton.may_end).tolist():
+                outcome = fitting[int(automaton.may_end[state])]
+                if table[state].max() < 0:
+                    table[table == first + state] = outcomes.exit(outcome)
+                else:
+                    table[state, _AFTER_A_NUMBER] = outcomes.exit(outcome, unreads=True)
+            return first
+
+        return builder.once(("bare", outcomes, frozenset(cases)), make)
+
+    def _string(self, outcomes: _Outcomes, cases: _Owned, is_key: bool, any_escape: bool) -> int:
+        """The state after the opening quote. The counter enforces the greatest `maxLength`."""
+        builder = self._builder
+
+        def make() -> int:
+            is_listed = all(case.values is not None for _, case in cases)
+            limit = NO_LIMIT if is_key or is_listed else max(case.most for _, case in cases)
+            automata = [scalar_automaton(case, case.most < limit) for _, case in cases]
+            characters, fitting = union(automata, [index for index, _ in cases])
+            size, moves = len(characters.moves), string_moves(characters, any_escape)
+            # Entering a state counts a character, so the opening quote enters a copy of the first.
+            table = self._widened(np.concatenate([moves, moves[:1]]))
+            first = builder.add(*table)
+            for state in np.flatnonzero(characters.may_end).tolist():
+                table[state, QUOTE] = outcomes.exit(fitting[int(characters.may_end[state])], limit)
+            if limit == NO_LIMIT:
+                table[-1] = -1
+                return first
+            table[-1] = table[0]
+            builder.ticks.update(range(first, first + size))
+            return first + len(moves)
+
+        return builder.once(("string", outcomes, frozenset(cases), is_key, any_escape), make)
+
+    def _widened(self, moves: np.ndarray) -> np.ndarray:
+        """A table of moves on bytes, as the rows of the states that the builder adds next."""
+        moves = np.where(moves < 0, -1, moves + len(self._builder.rows)).astype(np.int32)
+        return np.pad(moves, ((0, 0), (0, len(self._builder.no_moves) - 256)), constant_values=-1)
+
+    def _container(self, outcomes: _Outcomes, cases: Sequence[tuple[int, Array | Object]]) -> int:
+        """The state after the opening bracket. The counter enforces the greatest size."""
+        most = max(case.most for _, case in cases)
+        counts = all(can_count(case) for _, case in cases if case.most == most)
+        frame, threads = _Frame(outcomes, most - 1 if counts else NO_LIMIT), set()
+        for index, case in cases:
+            members = self._outline.members(case, counts and case.most == most)
+            if self._outline.place_depths(members)[members.start] < NO_LIMIT:
+                threads.add(_Thread(index, members, members.start))
+        return self._between(frame, frozenset(threads), is_first=True) if threads else -1
+
+    def _between(self, frame: _Frame, threads: _Threads, is_first: bool = False) -> int:
+        """The state after a member, or before the first."""
+        builder, is_array = self._builder, isinstance(next(iter(threads)).members.case, Array)
+
+        def first_member(state: int, steps: _Steps) -> np.ndarray:
+            if is_array:
+                return builder.calling(*self._call(frame, [*map(_choice, steps)]))
+            if (keys := self._keys(frame, steps, b"")) in builder.fallbacks:
+                builder.fallbacks[state] = builder.fallbacks[keys]
+            return builder.rows[keys]
+
+        def next_member(steps: _Steps) -> int:
+            if not is_array:
+                return self._keys(frame, steps, b" ")
+            call = Call(*self._call(frame, [*map(_choice, steps)]))
+            return builder.add(builder.row({_SPACE: builder.action(call)}))
+
+        def fill(state: int) -> np.ndarray:
+            steps = [(each, step) for each in threads for step in self._live_steps(each)]
+            row = builder.no_moves
+            if steps and is_first:
+                row = first_member(state, steps)
+            elif steps:
+                row = builder.row({_COMMA: (member := next_member(steps))})
+                if frame.limit < NO_LIMIT:
+                    builder.ticks.add(member)
+            if fitting := frozenset(x.candidate for x in threads if x.place in x.members.ends):
+                closer = _CLOSE_ARRAY if is_array else _CLOSE_OBJECT
+                row = builder.row({closer: frame.outcomes.exit(fitting, frame.limit)}, row)
+            return row
+
+        return builder.state(("between", frame, threads, is_first), fill)
+
+    def _live_steps(self, thread: _Thread) -> Iterable[Step]:
+        depths, depth = self._outline.place_depths(thread.members), self._outline.depth
+        steps = thread.members.steps[thread.place]
+        self._outline.spend(len(steps))
+        return (x for x in steps if depths[x.after] < NO_LIMIT and depth(x.value) < NO_LIMIT)
+
+    def _call(self, frame: _Frame, choices: _Choices) -> tuple[int, int]:
+        """The first state and the call site of a value that may fit any of the `choices`."""
+        outline, by_value, by_threads = self._outline, defaultdict(set), defaultdict(dict)
+        for value, thread in choices:
+            by_value[outline.cases(value)].add(thread)
+        for cases, threads in by_value.items():
+            by_threads[frozenset(threads)].update(dict.fromkeys(cases))
+        candidates = [(tuple(cases), threads) for threads, cases in by_threads.items()]
+
+        def depth(thread: _Thread) -> int:
+            own = outline.place_depths(thread.members)[thread.place]
+            return max(own, frame.outcomes.depths[thread.candidate])
+
+        # The call makes sure of room for the least of these. Exits check for any more.
+        needs = [min(map(depth, threads)) for _, threads in candidates]
+        depths = tuple(need - 1 if need > min(needs) else 0 for need in needs)
+        start, outcomes = self._subroutine(tuple(cases for cases, _ in candidates), depths)
+
+        def resume(fitting: frozenset[int]) -> int:
+            return self._between(frame, frozenset().union(*(candidates[i][1] for i in fitting)))
+
+        key = ("site", frame, tuple(candidates))
+        return start, self._builder.once(key, lambda: outcomes.site(resume))
+
+    def _after_key(self, frame: _Frame, choices: _Choices) -> int:
+        """The state after a key's closing quote, or -1 if there are no `choices`."""
+        builder = self._builder
+
+        def fill(_: int) -> np.ndarray:
+            value, site = self._call(frame, choices)
+            return builder.row({_COLON: builder.action(Call(self._before(b" ", value), site))})
+
+        return builder.state(("after key", frame, frozenset(choices)), fill) if choices else -1
+
+    def _before(self, text: bytes, state: int) -> int:
+        """The state from which `text` leads to `state`."""
+        builder = self._builder
+        for byte in reversed(text):
+            state = builder.once(
+                ("before", byte, state), functools.partial(builder.add, builder.row({byte: state}))
+            )
+        return state
+
+    def _keys(self, frame: _Frame, steps: _Steps, space: bytes) -> int:
+        """The state before `space` and a key. Names form a trie, and other keys are a call."""
+        named, others = defaultdict(list), defaultdict(list)
+        for each in steps:
+            (named if isinstance(each[1].key, str) else others)[each[1].key].append(_choice(each))
+        for members in {thread.members for choices in others.values() for _, thread in choices}:
+            named |= {name: [] for name in members.names if name not in named}  # Not other keys.
+        for name, choices in named.items():
+            for keys, own in others.items():
+                if (unnamed := [x for x in own if name not in x[1].members.names]) and allows(
+                    keys, name
+                ):
+                    choices += unnamed
+        words = tuple(
+            sorted((space + _dumps(name), self._after_key(frame, x)) for name, x in named.items())
+        )
+        if not others:
+            return self._trie(words, -1, -1, is_root=True)
+
+        cases = tuple(others)
+        outcomes = self._outcomes(cases, (0,) * len(cases))
+        string = self._string(outcomes, tuple(enumerate(cases)), is_key=True, any_escape=not named)
+
+        def resume(fitting: frozenset[int]) -> int:
+            return self._after_key(frame, [each for i in fitting for each in others[cases[i]]])
+
+        key = ("key site", frame, cases, tuple(frozenset(others[each]) for each in cases))
+        site = self._builder.once(key, lambda: outcomes.site(resume))
+        return self._trie(words, self._before(space + b'"', string), site, is_root=True)
+
+    def _trie(self, words: _Words, other: int, site: int, is_root: bool = False) -> int:
+        """The state that reads any of `words`, or else goes on as `other` does, by a call."""
+        builder = self._builder
+
+        def row() -> np.ndarray:
+            by_byte = defaultdict(list)
+            for text, target in words:
+                if target >= 0 or other >= 0:
+                    by_byte[text[0]].append((text[1:], target))
+            moves = {}
+            for byte, own in by_byte.items():
+                after = int(builder.rows[other][byte]) if other >= 0 else -1
+                moves[byte] = (
+                    self._trie(tuple(own), after, site if after >= 0 else -1)
+                    if own[0][0]
+                    else own[0][1]
+                )
+            if other < 0:
+                return builder.row(moves)
+            return builder.row(
+                moves, builder.once(("calling", other, site), lambda: builder.calling(other, site))
+            )
+
+        key = ("trie", words, other, site, is_root)
+        # A root's row is needed at once.
+        state = (
+            builder.once(key, lambda: builder.add(row()))
+            if is_root
+            else builder.state(key, lambda _: row())
+        )
+        if words and other >= 0:
+            builder.fallbacks[state] = self._trie((), other, site)
+        return state
+
+
+def _choice(taken: tuple[_Thread, Step]) -> tuple[Schema, _Thread]:
+    (candidate, members, _), step = taken
+    return step.value, _Thread(candidate, members, step.after)
+
+
+def _dumps(name: str) -> bytes:
+    return json.dumps(name, ensure_ascii=False).encode(errors="backslashreplace")
