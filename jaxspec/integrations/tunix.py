@@ -18,6 +18,7 @@ from tunix.rl.rollout.base_rollout import BaseRollout, RolloutConfig, RolloutOut
 
 from jaxspec.checkpoints.weights import as_dtype, fill_weights
 from jaxspec.core.drafter import Drafter
+from jaxspec.core.jax_utils.gradients import as_stored
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.limits import bucket
 from jaxspec.core.params import SamplingParams
@@ -83,7 +84,7 @@ class Actor(nnx.Module):
         first = is_token.argmax(axis=1)[:, None]
         lengths = jnp.where(is_token, places + 1 - first, 1).max(axis=1)
         rows = gather(tokens, first + places)
-        hidden = whole_pass(self._computing(), rows).hidden
+        hidden = whole_pass(self._computing(), rows, lengths=lengths).hidden
         is_inside = (places >= first) & (places - first < lengths[:, None])
         hidden = jnp.where(is_inside[..., None], gather(hidden, places - first), 0)
         return hidden if skip_lm_head else self.compute_final_logits(hidden), None
@@ -93,7 +94,7 @@ class Actor(nnx.Module):
         return self._computing().head(hidden)
 
     def _computing(self) -> Transformer:
-        return _cast(self.model, self.dtype)
+        return as_stored(_cast(self.model, self.dtype))
 
 
 class Rollout(BaseRollout):

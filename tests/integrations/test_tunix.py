@@ -32,8 +32,9 @@ VOCAB, PAD, BOS, EOS = 12, 0, 1, 2
 SIZES = {"embed_dim": 16, "hidden_dim": 24, "num_heads": 4, "head_dim": 8, "num_kv_heads": 2}
 PROJECTIONS = ".*(_proj|_einsum)"
 MESH = jax.sharding.Mesh(np.array(jax.devices()[:1]).reshape(1, 1), ("fsdp", "tp"))
+# A training batch is then wide enough for an `Actor` to pack it.
 CONFIG = RolloutConfig(
-    max_tokens_to_generate=6, max_prompt_length=8, temperature=0.8, return_logprobs=True
+    max_tokens_to_generate=6, max_prompt_length=32, temperature=0.8, return_logprobs=True
 )
 
 
@@ -157,7 +158,7 @@ def test_the_rollouts_logprobs_are_the_trainers_even_with_a_padding_id_in_a_prom
         assert text == Letters().decode(tokens).rstrip("._")
     assert {row[-1] in (EOS, PAD) for row in out.tokens if len(row) < 6} == {True}
     assert out.text != again.text
-    assert out.left_padded_prompt_tokens[4].tolist() == [PAD] * 6 + [BOS, 7]
+    assert out.left_padded_prompt_tokens[4].tolist() == [PAD] * 30 + [BOS, 7]
 
 
 def test_an_actor_gives_the_models_logits_on_long_padded_rows():
@@ -172,7 +173,7 @@ def test_an_actor_gives_the_models_logits_on_long_padded_rows():
         np.testing.assert_allclose(logits[row, start:end], alone[0, : end - start], atol=1e-4)
 
 
-def train(actor, steps, mesh=MESH, reference=None, chunk_size=0, **options):
+def train(actor, steps, mesh=MESH, reference=None, chunk_size=0, offload=False, **options):
     """Runs tunix's GRPO. Gives each step's reward and compilations, and its ratios' gaps to 1."""
     training = rl_cluster.RLTrainingConfig(
         actor_optimizer=optax.adam(0.03),
@@ -185,6 +186,7 @@ def train(actor, steps, mesh=MESH, reference=None, chunk_size=0, **options):
         rollout_engine=functools.partial(Rollout, **options),
         training_config=training,
         rollout_config=CONFIG,
+        offload_to_cpu=offload,
         gc_collect_after_weight_sync=False,
     )
     rl = rl_cluster.RLCluster(
@@ -229,6 +231,14 @@ def test_grpo_trains_our_adapters_on_two_devices_against_a_reference():
     rewards, _, gaps = train(Actor(policy), 12, mesh, Actor(policy.without_lora()), chunk_size=4)
     assert np.mean(rewards[-3:]) > np.mean(rewards[:3]) + 0.2
     assert gaps.max() < 1e-4
+
+
+def test_float32_weights_learn_through_a_pass_in_16_bits_and_may_be_offloaded():
+    actor = Actor(ours(0.1), "bfloat16")
+    assert jax.eval_shape(lambda: actor(*map(as_array, inputs()), True))[0].dtype == jnp.bfloat16
+    rewards, _, gaps = train(actor, 8, offload=True)
+    assert np.mean(rewards[-2:]) > np.mean(rewards[:2]) + 0.3
+    assert gaps.max() < 0.1
 
 
 def test_a_bit_exact_actor_gets_its_logprobs_from_tunixs_own_function(monkeypatch):
