@@ -8,7 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 
 import jaxspec as js
-from jaxspec.ops.layers.xla.cache import gather_rows
+from jaxspec.ops.layers.xla.cache import read_pages
 
 VOCAB = 5
 CHECKSUMS = 7
@@ -62,8 +62,10 @@ def by_row(layer):
     """What `tree_attention` sees of a layer that may be in pages."""
     if layer.pages is None:
         return layer
-    rows = (gather_rows(pool, layer.pages, layer.lengths) for pool in (layer.keys, layer.values))
-    return js.LayerCache(*rows, layer.lengths)
+    places = jax.lax.broadcasted_iota(jnp.int32, layer.pages.table.shape, 1)
+    keys, values = (read_pages(pool, layer.pages, places) for pool in (layer.keys, layer.values))
+    filled = (jnp.arange(keys.shape[2]) < layer.lengths[:, None])[:, None, :, None]
+    return js.LayerCache(jnp.where(filled, keys, 0), jnp.where(filled, values, 0), layer.lengths)
 
 
 @jax.tree_util.register_dataclass

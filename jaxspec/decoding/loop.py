@@ -19,6 +19,7 @@ from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.decoding.draft_length import Length
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
+from jaxspec.models.caches.kv_cache import cache_parts
 from jaxspec.models.caches.paged_cache import PagedCache
 
 P = ParamSpec("P")
@@ -70,7 +71,7 @@ def run_in_place(
         min_rounds: It runs this many in any case. A round without running rows changes nothing.
         in_graph: Whether the call is to return at once on a GPU, as it always does with pages.
     """
-    run = _in_graph if in_graph or isinstance(state.cache, PagedCache) else _on_host
+    run = _in_graph if in_graph or isinstance(cache_parts(state.cache)[0], PagedCache) else _on_host
     return run(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
 

@@ -94,7 +94,9 @@ class Batch:
 
     def vacate(self, slot: int) -> Job:
         """Frees a slot."""
-        self._caches.release(self.jobs[slot])
+        # With rounds in flight, the row is ahead of what the job has read.
+        states = None if self.is_busy else self._states_of(slot)
+        self._caches.release(self.jobs[slot], states)
         return self.jobs.pop(slot)
 
     def preempt(self, slot: int) -> Job:
@@ -128,9 +130,8 @@ class Batch:
         fills = caches.blank_fills(model, layout, request.drafter)
         fills = [partial(on_backend, fill) for fill in fills]
         rounds = [
-            partial(self._run, decoder, 1, 1, size, width)
+            partial(self._run, decoder, 1, 1, size)
             for size in sorted({*map(caches.rows_for, range(self.size + 1))})
-            for width in caches.table_widths()
         ]
         compile_in_parallel([*rounds, *fills])
         # Real calls compile the small programs. On a mesh, what ran last also decides how the
@@ -144,6 +145,7 @@ class Batch:
                 join(count, output)
                 for run in rounds * 2:
                     run()
+        self._states_of(0)
         join(1, fetch_row(self._output, 0)).completion(self._settings)
 
     @property
@@ -155,14 +157,18 @@ class Batch:
     def _most_to_start(self) -> int:
         return min(self.size, ROWS_AT_ONCE)
 
-    def _run(self, decoder: Decoder, rounds: int, stride: int, size: int, width: int = 0) -> None:
+    def _states_of(self, slot: int) -> PyTree:
+        assert self._state is not None
+        return self._caches.states_of(self._state, slot)
+
+    def _run(self, decoder: Decoder, rounds: int, stride: int, size: int) -> None:
         assert self._state is not None
         kinds, state, jobs, slots = self.layout.kinds, self._state, self.jobs, None
         decoder = replace(decoder, processors=batch_chain(kinds, kinds[0]))
         if size < self.size:  # The running rows, and a few empty ones, run as a smaller batch.
             slots = np.array([*jobs, *self.free_slots()][:size], np.int32)
             state, jobs = _take_rows(state, slots), dict(enumerate(jobs.values()))
-        decoder, state = with_costs(decoder, self._caches.lend(state, jobs, width), run_in_place)
+        decoder, state = with_costs(decoder, self._caches.lend(state, jobs), run_in_place)
         occupied = np.isin(np.arange(size), list(jobs))
         state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
         self._state = state if slots is None else put_in_place(self._state, slots, state)

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
@@ -43,33 +43,34 @@ class SlotCaches:
     def check(self, request: CheckedRequest) -> None:
         """Raises for a request that could never fit."""
 
-    def reserve(self, model: Model, layout: Layout, job: Job) -> bool:
-        """Sets room aside for a job that is to join, or says that it must wait."""
+    def reserve(self, model: Model, layout: Layout, job: Job, queue: Iterable[Job]) -> bool:
+        """Sets room aside for the first job of `queue`, or says that it must wait."""
         return True
 
     def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
         """Prefills the jobs that were just reserved, and sets each one's `prefill.row`."""
         lacking = {job.prefill: job for job in jobs if job.prefill.row is None}
-        self._prefill_all(model, layout, dict.fromkeys(lacking.values(), 0))
+        spans = {job: range(job.cache_length) for job in lacking.values()}
+        for job, row in self._prefill_all(model, layout, spans).items():
+            job.prefill.row = row
         self.reused_tokens += sum(job.cache_length for job in {*jobs} - {*lacking.values()})
 
     def extend(self, tokens: int) -> bool:
         """Makes room for each running job to gain `tokens`, or says that there is none."""
         return True
 
-    def release(self, job: Job) -> None:
-        """Takes back the room of a job that has left its slot."""
+    def states_of(self, state: DecodingState, slot: int) -> PyTree:
+        """What `release` may keep of a slot's row."""
+
+    def release(self, job: Job, states: PyTree) -> None:
+        """Takes back the room of a job that has left its slot. `states` may be None."""
 
     def rows_for(self, running: int) -> int:
         """The size of the batch that runs so many jobs."""
         return self._batch_size
 
-    def lend(self, state: DecodingState, jobs: Mapping[int, Job], width: int = 0) -> DecodingState:
-        """The state with the caches of `jobs`, which are by row, for one call.
-
-        Args:
-            width: The least width of a page table.
-        """
+    def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
+        """The state with the caches of `jobs`, which are by row, for one call."""
         return state
 
     def placed(self, arrays: PyTree) -> PyTree:
@@ -82,16 +83,12 @@ class SlotCaches:
 
     @contextlib.contextmanager
     def rehearsing(self, model: Model, layout: Layout) -> Iterator[None]:
-        """Surrounds the use of the next three methods, whose calls hold only padding."""
+        """Surrounds the use of the next two methods, whose calls hold only padding."""
         yield
-
-    def table_widths(self) -> list[int]:
-        """Every width that `lend` may give a page table."""
-        return [0]
 
     def blank_row(self, model: Model, layout: Layout, drafter: Drafter | None) -> Row:
         """What `fill` gives a job of one token."""
-        return self._prefill_group(model, layout, drafter, [], 1, self._chunk_for(0))[0]
+        return self._prefill_group(model, layout, drafter, {}, 1, self._chunk_for(0))[0]
 
     def blank_fills(
         self, model: Model, layout: Layout, drafter: Drafter | None
@@ -99,7 +96,7 @@ class SlotCaches:
         """A call of each program that `fill` may run."""
         sizes = {*map(self._chunk_for, range(layout.prompt_capacity + layout.capacity - 1))}
         return [
-            functools.partial(self._prefill_group, model, layout, drafter, [], rows, size)
+            functools.partial(self._prefill_group, model, layout, drafter, {}, rows, size)
             for size in sorted(sizes)
             for rows in group_sizes(self._most_rows(size))
         ]
@@ -110,41 +107,41 @@ class SlotCaches:
     def _most_rows(self, chunk_size: int) -> int:
         return max(min(self._batch_size, ROWS_AT_ONCE, _TOKENS_PER_PASS // chunk_size), 1)
 
-    def _prefill_all(self, model: Model, layout: Layout, cached: dict[Job, int]) -> None:
-        """Prefills each job after its `cached` tokens, with others that lack about as many."""
+    def _prefill_all(self, model: Model, layout: Layout, spans: dict[Job, range]) -> dict[Job, Row]:
+        """Prefills a span of each job's tokens, with others of about the same length."""
         alike: dict[tuple[int, int], list[Job]] = defaultdict(list)
-        for job in sorted(cached, key=lambda job: cached[job] - job.cache_length):
-            size = self._chunk_for(job.cache_length - cached[job])
-            alike[size, id(job.request.drafter)].append(job)
+        for job in sorted(spans, key=lambda job: -len(spans[job])):
+            alike[self._chunk_for(len(spans[job])), id(job.request.drafter)].append(job)
+        filled: dict[Job, Row] = {}
         for (size, _), jobs in alike.items():
             drafter = jobs[0].request.drafter
-            for group, rows in in_groups(jobs, self._most_rows(size)):
-                filled = self._prefill_group(model, layout, drafter, group, rows, size)
-                for job, row in zip(group, filled, strict=True):
-                    job.prefill.row = row
-                lacking = [job.cache_length - cached[job] for job in group]
-                self.prefilled_tokens += sum(lacking)
-                self.prefill_passes += -(-max(lacking) // size)
+            for group, count in in_groups(jobs, self._most_rows(size)):
+                own = {job: spans[job] for job in group}
+                rows = self._prefill_group(model, layout, drafter, own, count, size)
+                filled.update(zip(group, rows, strict=True))
+                self.prefilled_tokens += sum(map(len, own.values()))
+                self.prefill_passes += -(-max(map(len, own.values())) // size)
+        return filled
 
     def _prefill_group(
         self,
         model: Model,
         layout: Layout,
         drafter: Drafter | None,
-        jobs: Sequence[Job],
+        spans: Mapping[Job, range],
         rows: int,
         size: int,
     ) -> list[Row]:
         """The row of each job, or one of padding if there is no job."""
-        filled = self._prefill(model, layout.histories(jobs, rows), drafter, jobs, size)
-        return [filled] if rows == 1 else [take_row(filled, i) for i in range(len(jobs) or 1)]
+        filled = self._prefill(model, layout.histories([*spans], rows), drafter, spans, size)
+        return [filled] if rows == 1 else [take_row(filled, i) for i in range(len(spans) or 1)]
 
     def _prefill(
         self,
         model: Model,
         histories: Histories,
         drafter: Drafter | None,
-        jobs: Sequence[Job],
+        spans: Mapping[Job, range],
         size: int,
     ) -> Row:
         return _prefill_rows(model, histories, drafter, size)

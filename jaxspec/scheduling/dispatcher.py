@@ -237,10 +237,11 @@ class Dispatcher:
         if not all(map(self.batch.layout.fits, itertools.islice(self.waiting.values(), free))):
             self._lay_out_anew()
         batch, model, taken = self.batch, self.decoder.model, []
+        queue = self.waiting.values()
         for slot in batch.free_slots()[: len(self.waiting)]:
-            job = next(iter(self.waiting.values()))
+            job = next(iter(queue))
             may_join = batch.layout.fits(job) and (job.has_begun or not only_begun)
-            if not (may_join and self.caches.reserve(model, batch.layout, job)):
+            if not (may_join and self.caches.reserve(model, batch.layout, job, queue)):
                 break
             batch.jobs[slot] = self.waiting.pop(job.id)
             self._newest_started = max(self._newest_started, job.index)

@@ -22,7 +22,7 @@ from jaxspec.decoding.options import Options, check_keywords
 from jaxspec.decoding.state import as_decoder
 from jaxspec.scheduling.jobs import Completion
 from jaxspec.scheduling.requests import Request, as_iterable, filled, settings_at, settings_by_row
-from jaxspec.scheduling.scheduler import Scheduler, slots_and_pages
+from jaxspec.scheduling.scheduler import Scheduler, count_slots
 from jaxspec.text.tokenizer import TextDecoder
 
 
@@ -72,15 +72,12 @@ def generate_many(
         lazy: Whether to read `prompts` as it goes, about a batch ahead, so that they may be
             endless. No setting may then have one entry a prompt, and a bad request raises only
             once those before it have been yielded.
-        paged: As in `Scheduler`, like `page_size` and `cache_bytes`. By default, pages are used
-            where the attention kernel reads them, or if one of those two is given.
+        paged: As in `Scheduler`, like `page_size` and `cache_bytes`.
     """
     check_keywords("generate_many", options)
     progress = None if progress is None else flag("progress", progress)
-    if paged is None and (page_size is not None or cache_bytes is not None):
-        paged = True
     decoder = as_decoder(model, drafter, processors, verifier, backend)
-    batch_size, paged = slots_and_pages(decoder, batch_size, paged)
+    batch_size = count_slots(decoder, batch_size, paged)
     num_samples = static_int("num_samples", options.get("num_samples", 1), 1, MAX_ROWS)
     requests = as_iterable(prompts)
     count = 1 if flag("lazy", lazy) else len(requests := list(requests))

@@ -25,10 +25,11 @@ _FEWEST_IN_A_LARGE_PASS = 49  # Small passes do less a second, but for fewer row
 
 
 class PageOfTokens(NamedTuple):
-    """The tokens of one page, and its sequence's pages up to and including that one."""
+    """The tokens of one page, its place in its sequence, and that sequence's pages by group."""
 
     tokens: np.ndarray
-    pages: Sequence[int]
+    place: int
+    tables: Sequence[Sequence[int]]
 
 
 def rows_of_pass(chunks_left: int) -> int:
@@ -50,25 +51,29 @@ def run_pass(
 ) -> PagedCache:
     """Writes the chunks' pages, and consumes the pool.
 
-    The pages before a chunk's must be in the pool, or among the chunks.
+    The pages before a chunk's must be in the pool, or come just before it among the chunks.
 
     Args:
         width: Of the page table.
     """
-    tokens, table = (
-        np.zeros((rows, cache.page_size), np.int32),
-        np.full((rows, width), -1, np.int32),
-    )
+    tokens = np.zeros((rows, cache.page_size), np.int32)
+    tables = np.full((len(cache.groups), rows, width), -1, np.int32)
     lengths, counts = np.zeros((2, rows), np.int32)
     # Attention takes the rows in order, and ends soonest if the longest come first.
-    chunks = sorted(chunks, key=lambda chunk: -len(chunk.pages))
-    sources = np.arange(cache.num_pages)
-    sources[[chunk.pages[-1] for chunk in chunks]] = cache.num_pages + np.arange(len(chunks))
-    for row, (ids, (*earlier, own)) in enumerate(chunks):
-        tokens[row, : len(ids)], counts[row] = ids, len(ids)
-        table[row, : len(earlier) + 1] = *sources[earlier], own
-        lengths[row] = len(earlier) * cache.page_size
-    return _fill(cache.with_rows(table, lengths), model, *jax.device_put((tokens, counts)))
+    row_of = np.argsort(np.argsort([-chunk.place for chunk in chunks], stable=True))
+    sizes, writes = np.array([[cache.num_pages(window)] for window in cache.groups]), {}
+    first = 0  # Where the chunks of the present sequence begin.
+    for index, (row, (ids, place, own)) in enumerate(zip(row_of, chunks, strict=True)):
+        first = first if own is chunks[first].tables else index
+        tokens[row, : len(ids)], counts[row], lengths[row] = ids, len(ids), place * cache.page_size
+        tables[:, row, : place + 1] = [pages[: place + 1] for pages in own]
+        tables[:, row, place - index + first : place] = sizes + row_of[first:index]
+        # A window's page may be written more than once in a pass. Only the last write counts.
+        for group, page in enumerate(tables[:, row, place]):
+            if (group, page) in writes:
+                tables[group, *writes[group, page]] = -1
+            writes[group, page] = row, place
+    return _fill(cache.with_rows(tables, lengths), model, *jax.device_put((tokens, counts)))
 
 
 @compilable_ahead

@@ -1,6 +1,5 @@
 """A running batch that requests can join and leave."""
 
-import functools
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -24,6 +23,7 @@ from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, parse_options
 from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.caches.paged_cache import PagedCache
+from jaxspec.scheduling.budget import default_batch_size
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
 from jaxspec.scheduling.jobs import Completion, Job, Prefill, as_earlier
@@ -31,8 +31,6 @@ from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
-
-_FEW_SLOTS, _MANY_SLOTS = 8, 128
 
 
 @dataclass(frozen=True)
@@ -47,7 +45,8 @@ class SchedulerStats:
         reused_tokens: Prompt tokens whose cache was there already.
         prefill_passes: The passes of the model that prefill took.
         suspensions: How often a sample was preempted: it left its slot, to go on later.
-        pages: The size of the pool, once it has run; 0 without pages.
+        pages: The size of the pool, once it has run; 0 without pages. Layers with a window have
+            pages of their own, which count too.
         pages_in_use: Those that running samples hold, a shared one counted once.
     """
 
@@ -72,9 +71,8 @@ class Scheduler:
     The other arguments are those of `generate_many`, but none may have an entry for each prompt.
 
     Args:
-        paged: Whether to keep the cache in pages if the model can, so that a prefix is stored and
-            prefilled once. One that cannot, such as one with windows, has a cache for each slot.
-            None means pages only where the attention kernel reads them.
+        paged: Whether to keep the cache in pages, so that a prefix is stored and prefilled once.
+            Otherwise each slot has a cache. None means pages, unless the model cannot run on them.
         page_size: The tokens in a page; 64 by default. Without pages it is refused.
         cache_bytes: The size of the pool of pages, likewise. By default the pool grows to twice
             what the slots could hold, but to no more than half the memory that is now free on the
@@ -99,14 +97,14 @@ class Scheduler:
         include_stop_string: bool = True,
         on_invalid: Literal["raise", "flag"] = "raise",
         skip: Container[tuple[int, int]] = (),
-        paged: bool | None = True,
+        paged: bool | None = None,
         page_size: IntLike | None = None,
         cache_bytes: IntLike | None = None,
         **options: Unpack[Options],
     ) -> None:
         decoder = as_decoder(model, drafter, processors, verifier, backend).held()
         settings = parse_options("Scheduler", options, decoder)
-        batch_size, paged = slots_and_pages(decoder, batch_size, paged)
+        batch_size = count_slots(decoder, batch_size, paged)
         if on_invalid not in ("raise", "flag"):
             raise ValueError(f"on_invalid must be 'raise' or 'flag'; got {on_invalid!r}")
         if tokenizer is not None:
@@ -295,47 +293,39 @@ class Scheduler:
         return finished.completion(self._settings) if isinstance(finished, Job) else finished
 
 
-def slots_and_pages(
-    decoder: Decoder, batch_size: IntLike | None, paged: bool | None
-) -> tuple[int, bool]:
-    """Those two arguments, checked. For None, what suits the model and the device."""
-
-    @functools.cache
-    def pages_are_free() -> bool:
-        blank = PagedCache.without_pages(decoder.model, PAGE_SIZE)
-        return blank is not None and blank.is_on_kernels(decoder.backend)
-
-    paged = pages_are_free() if paged is None else flag("paged", paged)
+def count_slots(decoder: Decoder, batch_size: IntLike | None, paged: bool | None) -> int:
+    """`batch_size`, checked. For None, what suits the model and the device."""
     if batch_size is not None:
-        return static_int("batch_size", batch_size, 1, MAX_ROWS), paged
-    # There an empty slot takes neither time nor a cache. A drafter may keep a cache in each.
-    return (
-        _MANY_SLOTS if paged and decoder.drafter is None and pages_are_free() else _FEW_SLOTS,
-        paged,
-    )
+        return static_int("batch_size", batch_size, 1, MAX_ROWS)
+    return default_batch_size(decoder, _blank_pool(decoder.model, paged, PAGE_SIZE))
+
+
+def _blank_pool(model: Model, paged: bool | None, page_size: int) -> PagedCache | None:
+    is_wanted = paged is None or flag("paged", paged)
+    return PagedCache.without_pages(model, page_size) if is_wanted else None
 
 
 def _caches(
     decoder: Decoder,
     sizes: tuple[int, int | None],
-    paged: bool,
+    paged: bool | None,
     page_size: IntLike | None,
     cache_bytes: IntLike | None,
 ) -> SlotCaches:
     """The caches that these arguments ask for. `sizes` are those of the batch and of a chunk."""
     tokens = PAGE_SIZE if page_size is None else static_int("page_size", page_size, 1, MAX_TOKENS)
     budget = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
-    blank = PagedCache.without_pages(decoder.model, tokens) if paged else None
-    if blank is not None:
+    if (blank := _blank_pool(decoder.model, paged, tokens)) is not None:
         return PagedCaches(*sizes, decoder, blank, budget)
-    for name, value in (("cache_bytes", cache_bytes), ("page_size", page_size)):
+    given = {"cache_bytes": cache_bytes, "page_size": page_size, "paged": paged or None}
+    for name, value in given.items():
         if value is None:
             continue
-        if not paged:
+        if paged is not None and not paged:
             raise ValueError(f"{name} needs paged=True; got {value} without it")
         raise ValueError(
-            f"{name} needs a model that runs on pages: one with supports_pages, and no windows, "
-            f"recurrent layers or mesh; got {value} for one that does not"
+            f"{name} needs a model that runs on pages: one with supports_pages and a KVCache, and "
+            f"not on a mesh; got {value} for one that does not"
         )
     return SlotCaches(*sizes)
 

@@ -22,4 +22,4 @@ def test_a_window_that_no_sequence_outgrows_is_no_window(options, sizes):
     config = js.TransformerConfig(context_length=64, **shape, **options)
     model = nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0)))
     assert [window and window.size for window in model.init_cache(1, 1).windows] == sizes
-    assert (PagedCache.without_pages(model, 4) is None) == any(sizes)
+    assert len(PagedCache.without_pages(model, 4).groups) == 1 + any(sizes)

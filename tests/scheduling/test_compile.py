@@ -1,6 +1,7 @@
 """After `Scheduler.compile`, nothing compiles."""
 
 import threading
+from dataclasses import replace
 
 import jax
 import numpy as np
@@ -10,7 +11,9 @@ import jaxspec as js
 from jaxspec.models.caches.paged_cache import PagedCache
 from tests.compilations import compilations
 from tests.models.random_weights import random_model, small_config
+from tests.models.tiny import DELTA_NET
 
+HYBRID = 10
 KEY = jax.random.key(0)
 IDS = np.random.default_rng(0).integers(16, size=400).tolist()
 SMALL = {"batch_size": 3, "prompt_capacity": 24, "capacity": 6}
@@ -19,6 +22,10 @@ SMALL = {"batch_size": 3, "prompt_capacity": 24, "capacity": 6}
 def new_model(mlp_width):
     """Each test takes another width, so that it finds no program compiled already."""
     config = small_config(16, 8, 1, mlp_width, num_layers=1)
+    if mlp_width == HYBRID:
+        config = replace(
+            config, num_layers=2, mixers=(DELTA_NET, config.mixer(0)), window=(None, 40)
+        )
     return random_model(config, "float32")
 
 
@@ -39,7 +46,11 @@ def run_everything(pool, model, longest):
     ("width", "on_kernels", "options"),
     [
         (9, True, {"batch_size": 16, "prompt_capacity": 200, "capacity": 6}),
-        (10, False, SMALL | {"prompt_capacity": 300, "prefill_chunk_size": 16, "logprobs": True}),
+        (
+            HYBRID,
+            False,
+            SMALL | {"prompt_capacity": 300, "prefill_chunk_size": 16, "logprobs": True},
+        ),
         (
             11,
             False,
@@ -47,7 +58,7 @@ def run_everything(pool, model, longest):
         ),
         (12, False, SMALL | {"page_size": 4, "drafter": js.Adaptive(js.NgramDrafter(1))}),
     ],
-    ids=["on the kernels", "on pages in XLA", "without pages", "with a drafter"],
+    ids=["on the kernels", "windows and states in XLA", "without pages", "with a drafter"],
 )
 def test_nothing_compiles_afterwards(monkeypatch, width, on_kernels, options):
     monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: on_kernels)

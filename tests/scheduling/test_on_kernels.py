@@ -45,10 +45,10 @@ def test_packed_prefill_and_a_shrinking_batch_give_what_generate_gives(monkeypat
 
 @pytest.mark.parametrize(
     ("on_kernels", "drafter", "slots", "paged"),
-    [(True, None, 128, True), (True, js.NgramDrafter(), 8, True), (False, None, 8, False)],
+    [(True, None, 128, True), (True, js.NgramDrafter(), 8, True), (False, None, 8, True)],
 )
 def test_slots_and_pages_follow_the_device(monkeypatch, on_kernels, drafter, slots, paged):
     monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: on_kernels)
     many = js.generate_many(KEY, MODEL, [[1]] * 200, max_new_tokens=1, drafter=drafter)
     dispatcher = many._scheduler._dispatcher
-    assert (dispatcher.batch.size, hasattr(dispatcher.caches, "pool")) == (slots, paged)
+    assert (dispatcher.batch.size, hasattr(dispatcher.caches, "pages")) == (slots, paged)

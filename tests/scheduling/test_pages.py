@@ -15,16 +15,16 @@ import jaxspec as js
 from jaxspec.decoding.loop import LOOPS_IN_GRAPHS
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.ops.layers.xla.cache import copy_pages
-from jaxspec.scheduling import paged_caches
+from jaxspec.scheduling import budget
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.paged_caches import PagedCaches
 from tests.decoding.cases import Case, outcomes
+from tests.scheduling.random_use import SYSTEM, check_accounts, play
 from tests.tables import BUSHY, KeyedModel, TableModel, by_row, noisy_copy, random_model
 
 KEY, GREEDY = jax.random.key(0), js.SamplingParams(0.0)
 PAGE, PAGE_BYTES = 4, 4 * 2 * 2 * 4
 SIZES = {"max_new_tokens": 6, "capacity": 16, "prompt_capacity": 32, "prefill_chunk_size": 3}
-SYSTEM = [1, 2, 3, 4, 0, 1, 2, 3, 3, 2]
 
 
 MODEL, OTHER = (KeyedModel(random_model(seed).table) for seed in (1, 2))
@@ -137,60 +137,13 @@ def test_an_interruption_at_any_step_loses_no_request_and_no_page(monkeypatch, s
     check_accounts(pool)
 
 
-def check_accounts(pool):
-    caches = pool._dispatcher.caches
-    pages = caches.pool
-    assert sorted([*pages.users, *pages.idle, *pages.free]) == list(range(pages.size))
-    assert set(caches._pages) == set(pool._dispatcher.batch.jobs.values())
-    held = [page for own in caches._pages.values() for page in own]
-    assert sorted(pages.users.elements()) == sorted(held)
-    assert all(page in pages.index for page in pages.idle)
-    assert not any(page in pages.index for page in pages.free)
-
-
-def play(seed, pool, models):
-    """Random adds, cancels and updates. Returns each sample's request and result, in order."""
-    rng, requests, done, cancelled = np.random.default_rng(seed), {}, {}, set()
-    texts = [SYSTEM]
-
-    def take(completions):
-        for each in completions:
-            assert each.index not in cancelled
-            assert done.setdefault((each.index, each.sample), each) is each
-            texts.append(requests[each.index].prompt + each.tokens)
-
-    for action in rng.choice(5, 120, p=[0.3, 0.45, 0.15, 0.07, 0.03]):
-        if action == 0:
-            start = texts[rng.integers(len(texts))][: rng.integers(28)]
-            prompt = start + rng.integers(5, size=rng.integers(not start, 5)).tolist()
-            request = js.Request(prompt, max_new_tokens=int(rng.integers(17)))
-            requests[pool.add(request)] = request
-        elif action == 1:
-            take(pool.step())
-        elif action == 2 and pool:
-            take([next(pool)])
-        elif action == 3 and requests:
-            index = int(rng.integers(max(len(requests) - 8, 0), len(requests)))
-            is_open = index not in cancelled and not {(index, 0), (index, 1)} <= done.keys()
-            assert pool.cancel(index) == is_open
-            cancelled.add(index)
-        elif action == 4:
-            pool.set_model(models[rng.integers(len(models))])
-        check_accounts(pool)
-    take(pool)
-    check_accounts(pool)
-    assert pool.stats.pages_in_use == 0
-    assert {(i, sample) for i in requests.keys() - cancelled for sample in (0, 1)} <= done.keys()
-    return requests, done
-
-
 @pytest.mark.parametrize("drafter", [None, DRAFT], ids=["plain", "draft"])
 def test_random_use_of_a_tiny_pool_gives_what_slots_give(drafter):
     options = {"num_samples": 2, "drafter": drafter, "logprobs": True, "params": None}
     suspensions = reused = 0
     for seed in range(6):
         pool = scheduler(**options)
-        requests, done = play(seed, pool, [MODEL])
+        requests, done, _ = play(seed, pool, [MODEL])
         plain = scheduler(**options, paged=False, cache_bytes=None, page_size=None)
         for request in requests.values():
             plain.add(request)
@@ -204,7 +157,7 @@ def test_random_use_of_a_tiny_pool_gives_what_slots_give(drafter):
 
 @pytest.mark.parametrize("seed", range(4))
 def test_random_updates_give_each_token_from_one_model_or_the_other(seed):
-    requests, done = play(seed, scheduler(num_samples=2), [MODEL, OTHER])
+    requests, done, _ = play(seed, scheduler(num_samples=2), [MODEL, OTHER])
     for (index, _), each in done.items():
         assert each.finish_reason == js.FinishReason.LENGTH
         for place, token in enumerate(each.tokens):
@@ -236,7 +189,7 @@ def test_pages_hold_the_bits_that_rows_would_and_take_nothing_past_their_table(b
     sizes = {"num_layers": 1, "num_kv_heads": 2, "head_dim": 4, "dtype": jnp.bfloat16}
     model = SimpleNamespace(supports_pages=True, init_cache=partial(js.KVCache.empty, **sizes))
     lengths, table = np.int32([3, 7, 3]), np.int32([[4, 1], [2, 0], [3, -1]])
-    paged = PagedCache.without_pages(model, PAGE).grown(5).with_rows(table, lengths)
+    paged = PagedCache.without_pages(model, PAGE).grown([5]).with_rows(table[None], lengths)
     rows = replace(model.init_cache(3, 8), lengths=jnp.asarray(lengths))
     fresh = jnp.arange(1, 73, dtype=jnp.bfloat16).reshape(3, 3, 2, 4)
     chosen = [js.PendingKV(fresh, -fresh)], jnp.array([[2, 0], [1, 2], [0, 1]]), jnp.full(3, 2)
@@ -249,7 +202,7 @@ def test_pages_hold_the_bits_that_rows_would_and_take_nothing_past_their_table(b
 
 def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():
     pytest.importorskip("flax")
-    from tests.models.tiny import full_pass, tiny_hybrid, tiny_model
+    from tests.models.tiny import full_pass, tiny_model
 
     model, prompts = tiny_model(), [[*SYSTEM, 7], [*SYSTEM, 8, 9], [*SYSTEM * 2]]
     pool = js.Scheduler(KEY, model, max_new_tokens=6, batch_size=1, page_size=4, logprobs=True)
@@ -261,11 +214,13 @@ def test_a_transformer_on_pages_gives_its_own_logprobs_as_the_pool_grows():
         expected = jax.nn.log_softmax(full_pass(model, tokens))[0, places, np.array(each.tokens)]
         np.testing.assert_allclose(each.output.raw_logprobs[0, :6], expected, atol=1e-4)
     assert (pool.stats.reused_tokens, pool.stats.pages) == (20, 24)
-    for unpaged in (model.with_window(4), tiny_hybrid(), random_model(0)):
-        js.Scheduler(KEY, unpaged, max_new_tokens=6).add(SYSTEM)
-        for name in ("cache_bytes", "page_size"):
-            with pytest.raises(ValueError, match=f"{name} needs a model that runs on pages"):
-                js.Scheduler(KEY, unpaged, max_new_tokens=6, **{name: 4096})
+
+
+@pytest.mark.parametrize("given", [{"cache_bytes": 4096}, {"page_size": 4}, {"paged": True}])
+def test_a_model_that_cannot_run_on_pages_refuses_their_settings(given):
+    js.Scheduler(KEY, random_model(0), max_new_tokens=6).add(SYSTEM)
+    with pytest.raises(ValueError, match=f"{next(iter(given))} needs a model that runs on pages"):
+        js.Scheduler(KEY, random_model(0), max_new_tokens=6, **given)
 
 
 @pytest.mark.filterwarnings("error:Some donated buffers")
@@ -316,7 +271,7 @@ def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
             return {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
 
     with monkeypatch.context() as patch:
-        patch.setattr(paged_caches, "_device_of", lambda model: Device())
+        patch.setattr(budget, "device_of", lambda model: Device())
         pool = scheduler(cache_bytes=None)
     run(pool, SYSTEM)
     assert pool.stats.pages == 12

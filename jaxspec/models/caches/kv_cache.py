@@ -10,7 +10,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.core.types import Backend, IntLike
+from jaxspec.core.types import Backend, IntLike, PyTree
 from jaxspec.models.caches.window import Window, as_windows
 from jaxspec.ops.backend import check_backend
 from jaxspec.ops.layers.attention import append
@@ -132,7 +132,7 @@ class KVCache:
             alike[window, array.shape, array.dtype].append(index)
         for (window, *_), indices in alike.items():
             old, new = [stored[i] for i in indices], [fresh[i] for i in indices]
-            written = self._append(old, new, nodes, _slots(window, positions, lengths), backend)
+            written = self._append(old, new, nodes, window, positions, lengths, backend)
             for index, array in zip(indices, written, strict=True):
                 stored[index] = array
         keys, values = tuple(stored[: len(pending)]), tuple(stored[len(pending) :])
@@ -143,10 +143,37 @@ class KVCache:
         stored: Sequence[Array],
         fresh: Sequence[Array],
         nodes: Int[Array, "B M"],
-        slots: Int[Array, "B M"],
+        window: Window | None,
+        positions: Int[Array, "B M"],
+        lengths: Int[Array, " B"],
         backend: Backend,
     ) -> list[Array]:
-        return append(stored, fresh, nodes, slots, backend=backend)
+        """Writes the nodes at those `positions` that are still needed at the new `lengths`."""
+        return append(stored, fresh, nodes, _slots(window, positions, lengths), backend=backend)
+
+
+@pytree
+@dataclass(frozen=True)
+class HybridCache:
+    """The cache of a model with recurrent layers. Each part counts only the layers of its kind."""
+
+    attention: KVCache
+    states: tuple[PyTree, ...]
+
+    @property
+    def lengths(self) -> Int[Array, " B"]:
+        """How many tokens each row has committed."""
+        return self.attention.lengths
+
+
+def cache_parts(cache: PyTree) -> tuple[PyTree, PyTree]:
+    """A cache without its recurrent states, and those states, or None if it has none."""
+    return (cache.attention, cache.states) if isinstance(cache, HybridCache) else (cache, None)
+
+
+def with_states(cache: KVCache, states: PyTree) -> KVCache | HybridCache:
+    """Undoes `cache_parts`."""
+    return HybridCache(cache, states) if states else cache
 
 
 def _slots(window: Window | None, positions: Array, lengths: Array) -> Array:

@@ -1,35 +1,25 @@
 """A `Transformer`'s cache: keys for the layers that make them, and states for recurrent ones."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import TypeAlias
 
 import jax.numpy as jnp
 from jax.typing import DTypeLike
-from jaxtyping import Array, Int
+from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
-from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.models.caches.kv_cache import KVCache, LayerCache, PendingKV
+from jaxspec.models.caches.kv_cache import (
+    HybridCache,
+    KVCache,
+    LayerCache,
+    PendingKV,
+    cache_parts,
+    with_states,
+)
 from jaxspec.models.caches.window import Window
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_net import DeltaState, PendingDelta
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
-
-
-@pytree
-@dataclass(frozen=True)
-class HybridCache:
-    """The cache of a model with recurrent layers. Each part counts only the layers of its kind."""
-
-    attention: KVCache
-    states: tuple[DeltaState, ...]
-
-    @property
-    def lengths(self) -> Int[Array, " B"]:
-        """How many tokens each row has committed."""
-        return self.attention.lengths
-
 
 Cache: TypeAlias = KVCache | HybridCache
 Pending: TypeAlias = PendingKV | PendingDelta | None
@@ -71,7 +61,7 @@ def empty_cache(
         jnp.zeros(rows, jnp.int32),
         tuple(part.windows[0] for part in parts),
     )
-    return HybridCache(attention, tuple(states)) if states else attention
+    return with_states(attention, tuple(states))
 
 
 def _binding_windows(config: TransformerConfig) -> tuple[Window | None, ...]:
@@ -85,10 +75,8 @@ def _binding_windows(config: TransformerConfig) -> tuple[Window | None, ...]:
 
 def layer_caches(config: TransformerConfig, cache: Cache) -> list[LayerCache | DeltaState]:
     """What each layer reads."""
-    attention, states = (
-        (cache, ()) if isinstance(cache, KVCache) else (cache.attention, cache.states)
-    )
-    keys, recurrent = map(attention.layer, range(len(attention.keys))), iter(states)
+    attention, states = cache_parts(cache)
+    keys, recurrent = map(attention.layer, range(len(attention.keys))), iter(states or ())
     parts: list[LayerCache | DeltaState] = []
     for layer in range(config.num_layers):
         if (owner := key_owner(config, layer)) != layer:

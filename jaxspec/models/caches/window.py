@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TypeAlias
+from typing import TypeAlias, TypeVar
 
 import jax.numpy as jnp
 from jaxtyping import Array
@@ -11,6 +11,7 @@ from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.export import exportable_constant
 from jaxspec.core.types import IntLike
 
+Length = TypeVar("Length", int, Array)
 WindowSizes: TypeAlias = IntLike | Sequence[IntLike | None] | None
 """How many tokens a query sees: one number, or one for each layer. None means all."""
 
@@ -41,6 +42,13 @@ class Window:
         """The position that a filled `slot` holds once `length` tokens are committed."""
         laps = (length - 1 - slot) // self.recent
         return jnp.where(slot < self.sinks, slot, slot + laps * self.recent)
+
+    def passed_pages(self, length: Length, page_size: int) -> tuple[int, Length]:
+        """The start and the stop of the range of pages that a row of `length` no longer needs.
+
+        It changes only when a page fills, and is empty while the stop is not above the start.
+        """
+        return -(-self.sinks // page_size), length // page_size + -self.recent // page_size
 
 
 def as_windows(window: WindowSizes, sinks: IntLike, num_layers: int) -> tuple[Window | None, ...]:

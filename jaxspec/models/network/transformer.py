@@ -95,7 +95,7 @@ class Transformer(nnx.Module):
 
     @property
     def supports_pages(self) -> bool:
-        """True: a `Scheduler` may page its cache, unless it has windows or recurrent layers."""
+        """True: a `Scheduler` may keep its cache in pages."""
         return True
 
     def inexact_parts(self) -> tuple[str, ...]:

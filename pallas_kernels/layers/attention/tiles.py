@@ -76,7 +76,7 @@ class AttentionOperands(NamedTuple):
 class Sources(NamedTuple):
     """Where one head of one sequence has its keys."""
 
-    cache: KeysAndValues | None  # `[slots, D]`. Under a window, a ring; with pages, a pool.
+    cache: KeysAndValues | None  # `[slots, D]`. With pages a pool, or else under a window a ring.
     pages: PageTable | None
     pending: KeysAndValues | None  # `[P * heads, D]`
     own: KeysAndValues  # `[N * heads, D]`
@@ -114,9 +114,7 @@ class Sources(NamedTuple):
                 pl.when(row < 0)(lambda: copy_run(cache, slot, 1))
                 pl.when(row >= 0)(lambda: copy_run(all_rows.at(row), self.head, self.heads))
                 return None
-            if all(
-                size % TILE == 0 for size in (self.window, self.pages and self.pages.size) if size
-            ):
+            if (self.pages.size if self.pages else self.window or TILE) % TILE == 0:
                 return copy_run(cache, self._slots(start), 1)
             slots = self._slots(start + into[0].rows(team))
             for panel, source in zip(into, cache, strict=True):
@@ -157,5 +155,11 @@ class Sources(NamedTuple):
 
     def _slots(self, positions: Array) -> Array:
         """Where the cache has these positions."""
-        slots = divide(positions, self.window)[1] if self.window else positions
-        return self.pages.slots_of(slots, self.length) if self.pages else slots
+        if self.pages is None:
+            return divide(positions, self.window)[1] if self.window else positions
+        if self.window:
+            # A page that the window has left may be another row's by now, and hold NaN, which no
+            # weight of 0 would hide. Its positions are masked, so any slot of this row will do.
+            oldest, _ = divide(jnp.maximum(self.length - self.window, 0), self.pages.size)
+            positions = jnp.maximum(positions, oldest * self.pages.size)
+        return self.pages.slots_of(positions, self.length)

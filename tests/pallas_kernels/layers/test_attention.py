@@ -141,6 +141,52 @@ def test_pages_change_no_bit(backend, lengths, capacity, nodes, size):
     np.testing.assert_array_equal(attend(in_pages(case, size), backend), attend(case, backend))
 
 
+@pytest.mark.parametrize(
+    ("lengths", "nodes", "window", "size"),
+    [
+        ([3, 150], 2, 70, 5),
+        ([200], 1, 100, 64),
+        pytest.param([0, 63, 1024, 1500] * 16, 5, 128, 64, marks=pytest.mark.gpu),
+        pytest.param([0, 700, 3000], 256, 1000, 16, marks=pytest.mark.gpu),
+    ],
+)
+def test_a_window_on_pages_gives_a_rings_bits_and_reads_no_page_that_it_has_passed(
+    backend, lengths, nodes, window, size
+):
+    case = make_case(lengths, max(lengths) + -max(lengths) % size, nodes)
+    whole, window = case["cache"], Window(window)
+    mask = jnp.tile(jnp.tri(nodes, dtype=bool), (len(lengths), 1, 1))
+    case["block"] = js.Block(case["block"].tokens, whole.lengths[:, None] + jnp.arange(nodes), mask)
+    kept = window.position(jnp.arange(window.size), whole.lengths[:, None])[:, None, :, None]
+    ring = (jnp.take_along_axis(x, jnp.maximum(kept, 0), 2) for x in (whole.keys, whole.values))
+    wanted = attend(case | {"cache": js.LayerCache(*ring, whole.lengths, window)}, backend)
+
+    paged = in_pages(case, size)["cache"]
+    table = paged.pages.table
+    passed = jnp.arange(table.shape[1]) < window.passed_pages(whole.lengths[:, None], size)[1]
+    assert passed.any()
+    # The entries of passed pages lead to a new first page, which is all NaN.
+    keys, values = (
+        jnp.pad(pool, [(0, 0), (0, 0), (size, 0), (0, 0)], constant_values=jnp.nan)
+        for pool in (paged.keys, paged.values)
+    )
+    pages = Pages(jnp.where(passed, 0, table + 1), size)
+    cache = js.LayerCache(keys, values, whole.lengths, window, pages)
+    output = attend(case | {"cache": cache}, backend)
+    assert_close(output, np.asarray(wanted, float))
+    if backend == "pallas":
+        np.testing.assert_array_equal(output, wanted)
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("size", [16, 64])
+def test_a_window_on_pages_lowers(size):
+    case = in_pages(make_case([100], 128, nodes=2), size)
+    case["cache"] = dataclasses.replace(case["cache"], window=Window(40))
+    with assuming(H100):
+        assert "attend" in kernels_in(lambda case: js.tree_attention(**case), case)
+
+
 def in_groups(prefixes, own_lengths, size, **options):
     """A case in which the rows with one prefix hold the same pages, and the same case without."""
     lengths = [prefix + own for prefix, own in zip(prefixes, own_lengths, strict=True)]
@@ -207,11 +253,13 @@ def test_a_bundle_holds_the_rows_that_share_most_and_the_longest_comes_first():
     assert bundles.summary[0].tolist() == [3, 3, 201, 203]
 
 
+@pytest.mark.parametrize("window", [None, Window(70)], ids=["all", "window"])
 @pytest.mark.parametrize("chunks", [2, pytest.param(40, marks=pytest.mark.gpu)])
-def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backend, chunks):
+def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backend, chunks, window):
     """One sequence has a page in the pool. Its next pages are the rows, last first."""
     whole = make_case([64], 64, nodes=64 * chunks, heads=1 if chunks == 2 else 8)
-    ids = whole["block"].tokens
+    ids = 64 + jnp.arange(64 * chunks)[None]
+    whole["cache"] = dataclasses.replace(whole["cache"], window=window)
     whole["block"] = js.Block(ids, ids, jnp.tri(64 * chunks, dtype=bool)[None])
 
     def as_rows(nodes):
@@ -224,7 +272,9 @@ def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backen
     packed["cache"] = dataclasses.replace(whole["cache"], **rows)
     packed["block"] = js.Block(as_rows(ids), as_rows(ids), mask)
     output = attend(packed, backend)
-    assert_close(output, as_rows(reference(whole)))
+    assert_close(
+        output, as_rows(np.float64(attend(whole, backend)) if window else reference(whole))
+    )
     if backend == "pallas":
         np.testing.assert_array_equal(output, as_rows(attend(whole, backend)))
 

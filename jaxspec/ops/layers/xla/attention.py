@@ -10,13 +10,15 @@ from jaxtyping import Array
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.parts import Rotation
-from jaxspec.ops.layers.xla.cache import gather_rows
+from jaxspec.ops.layers.xla.cache import read_pages
 from jaxspec.ops.layers.xla.linear import contract
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
 _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
+# Pages are copied to be read, so their chunks are smaller: on an accelerator, with many rows.
+_LEAST_PAGED_CHUNK, _SLOTS_PER_TURN = 128, 2**15
 # On a CPU, a product of fewer terms takes less time than the call of a matrix library.
 _FEW_TERMS = 2**14
 
@@ -73,11 +75,6 @@ def attend(
 ) -> Attended:
     *_, pending, keys, values, lengths, block, pages = operands
     query, sink_query, key, value = prepare(operands, settings)
-    if pages is not None:
-        keys, values = (
-            gather_rows(keys, pages, lengths, key),
-            gather_rows(values, pages, lengths, value),
-        )
     own = Nodes(key, value, block.positions if window else None)
     queries = _Queries(query, sink_query, block.positions, window, settings)
     chunk = _CPU_CHUNK if on_cpu() else _ACCELERATOR_CHUNK
@@ -105,7 +102,11 @@ def attend(
     else:
         joined = jax.tree.map(lambda *parts: jnp.concatenate(parts, axis=1), pending, own)
         seen = to_nodes(joined, block.mask)
-    seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
+    if pages is None:
+        seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
+    else:
+        chunk = 0 if on_cpu() else min(_SLOTS_PER_TURN // len(lengths), chunk)
+        seen = _join_pages(seen, queries, operands, own, max(chunk, _LEAST_PAGED_CHUNK))
     if settings.sink_logits is not None:
         logits = sink_scores(settings.sink_logits, key.shape[2], query.shape[1])
         peak = jax.lax.stop_gradient(jnp.maximum(logits, seen.peak))
@@ -153,6 +154,37 @@ def _join_chunks(
     if size > chunk:
         return jax.lax.fori_loop(0, -(-jnp.minimum(in_use, size) // chunk), add, seen)
     return add(0, seen) if size else seen
+
+
+def _join_pages(
+    seen: _Softmax, queries: _Queries, operands: AttentionInputs, own: Nodes, chunk: int
+) -> _Softmax:
+    """Adds the pages that each row sees, about `chunk` slots at a time."""
+    pages, window, lengths = operands.pages, queries.window, operands.lengths[:, None]
+    assert pages is not None
+    size, most, sinks = pages.size, pages.table.shape[1], window.sinks if window else 0
+    sink_pages, skipped = -(-sinks // size), jnp.zeros_like(lengths)
+    if window:  # Each row skips the pages between its sinks and its window.
+        recent = window.size - sinks
+        skipped = jnp.maximum((lengths - recent + 1) // size - sink_pages, 0)
+        most = min(most, sink_pages + -(-recent // size) + 1)
+    count = min(most, -(-chunk // size))
+    lengths = jnp.minimum(lengths, pages.table.shape[1] * size)
+
+    def add(index: Array | int, seen: _Softmax) -> _Softmax:
+        places = index * count + jnp.arange(count)
+        places += jnp.where(places < sink_pages, 0, skipped)
+        positions = (places[..., None] * size + jnp.arange(size)).reshape(len(places), -1)
+        filled = (positions < lengths)[:, None]
+        keys = read_pages(operands.keys, pages, places, own.keys)
+        values = read_pages(operands.values, pages, places, own.values)
+        # What another request left past a row's end may be NaN, which no weight of 0 would hide.
+        values = jnp.where(filled[..., None], values, 0)
+        return seen.join(queries.attend(keys, values, filled, positions, sinks))
+
+    if count == most:
+        return add(0, seen)
+    return jax.lax.fori_loop(0, -(-(lengths - skipped * size).max() // (count * size)), add, seen)
 
 
 def prepare(

@@ -29,23 +29,23 @@ def _write(stored: Array, fresh: Array, nodes: Array, slots: Array) -> Array:
 
 
 @jit  # Traced once, not twice a layer.
-def gather_rows(pool: Array, pages: Pages, lengths: Array, fresh: Array | None = None) -> Array:
-    """`[B, H, W * pages.size, D]`, with zeros past each row's end.
+def read_pages(pool: Array, pages: Pages, places: Array, fresh: Array | None = None) -> Array:
+    """`[B, H, P * pages.size, D]`: the pages at `[B, P]` places of the table.
+
+    Slots past a row's end, or of a page that it lacks, hold whatever others left there.
 
     Args:
         fresh: The block's own `[B, N, H, D]`, for `PackedPages`.
     """
-    tiles, index = _tiles(pool, jnp.maximum(pages.table, 0), pages.size)
+    chosen = gather(pages.table, places)
+    tiles, index = _tiles(pool, chosen, pages.size)
     rows = tiles.at[index].get(mode="clip")
     if isinstance(pages, PackedPages):
         assert fresh is not None
-        maker = pages.table - pool.shape[2] // pages.size
+        maker = chosen - pool.shape[2] // pages.size
         made = fresh.astype(pool.dtype).at[maker].get(mode="clip").transpose(0, 3, 1, 2, 4)
         rows = jnp.where((maker >= 0)[:, None, :, None, None], made, rows)
-    rows = rows.reshape(*index.shape[:2], -1, tiles.shape[-1])
-    # What another request left past a row's end may be NaN, which no weight of 0 would hide.
-    filled = jnp.arange(rows.shape[2]) < lengths[:, None]
-    return jnp.where(filled[:, None, :, None], rows, 0)
+    return rows.reshape(*index.shape[:2], -1, tiles.shape[-1])
 
 
 def copy_pages(pool: Array, sources: AnyArray, targets: AnyArray, page_size: int) -> Array:
