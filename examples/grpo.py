@@ -92,7 +92,7 @@ moments, history = optimizer.init(adapters), []  # pyright: ignore[reportArgumen
 pool = js.Scheduler(
     jax.random.key(1), policy, params, max_new_tokens=6, num_samples=GROUP_SIZE,
     drafter=js.NgramDrafter(3), processors=processors, stop=stop, tokenizer=tokenizer,
-    logprobs=True, prompt_capacity=48, capacity=32, batch_size=2 * GROUP_SIZE,
+    logprobs=True, batch_size=16, prompt_capacity=48, capacity=32, prefill_chunk_size=16,
 )  # fmt: skip
 pool.compile()
 for step in range(args.steps):

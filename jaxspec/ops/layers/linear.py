@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
-from jaxspec.ops.layers.parts import Normalisation, Projection, Stream, activated
+from jaxspec.ops.layers.parts import ClampedGate, Normalisation, Projection, Stream, activated
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import linear as xla
 
@@ -53,24 +53,19 @@ def normalise(inputs: Array, norm: Normalisation, *, backend: Backend = "auto") 
     )
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(1, 2))
-def activate(products: Array, activation: str, gated: bool) -> Array:
+def activate(products: Array, activation: str | ClampedGate, gated: bool) -> Array:
     """An activation that no product takes in, computed in float32.
 
     XLA may fuse nothing with it, not even its derivative, so it rounds alike in every program.
     """
     barrier = jax.lax.optimization_barrier
-    return barrier(_activated(barrier(products), activation, gated))
 
+    def plain(products: Array) -> Array:
+        return activated(products.astype(jnp.float32), activation, gated).astype(products.dtype)
 
-@activate.defjvp
-def _(activation: str, gated: bool, at: tuple[Array], along: tuple[Array]) -> tuple[Array, Array]:
-    _, tangent = jax.jvp(lambda products: _activated(products, activation, gated), at, along)
-    return activate(*at, activation, gated), tangent
-
-
-def _activated(products: Array, activation: str, gated: bool) -> Array:
-    return activated(products.astype(jnp.float32), activation, gated).astype(products.dtype)
+    run = jax.custom_jvp(lambda products: barrier(plain(barrier(products))))
+    run.defjvp(lambda at, along: (run(*at), jax.jvp(plain, at, along)[1]))
+    return run(products)
 
 
 @functools.partial(jit, static_argnames=("dtype", "backend", "with_products"), inline=True)
