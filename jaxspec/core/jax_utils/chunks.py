@@ -83,7 +83,9 @@ def map_chunks(
 
         wide = jax.tree.map(lambda x: zeros(x, jnp.promote_types(x.dtype, jnp.float32)), part[0])
         sums = loop(step, (wide, jax.tree.map(lambda x: zeros(x, x.dtype), part[1])), used)
-        return jax.tree.map(lambda total, x: total.astype(x.dtype), (*sums, None), part)
+        gradient = jax.tree.map(lambda total, x: total.astype(x.dtype), (*sums, None), part)
+        # XLA would otherwise put off the rounding, and hold the float32 sums of every layer.
+        return jax.lax.optimization_barrier(gradient)
 
     operands = list(traced.consts), arrays
     results = forward(*jax.lax.stop_gradient(operands))
