@@ -53,7 +53,7 @@ class Packing:
         slots: Where each token of a row is. `N` stands for padding.
         shared: How many tokens each row has in common with the one before.
         lengths: Each row's length; 0 for one that did not fit.
-        chunk: How many slots of a stream run at once. It divides `N`.
+        chunk: How many slots of a stream run at once. It divides `N`, and 64 divides it.
         tile: How many tokens of one row attend at once. It divides `chunk`.
     """
 
@@ -94,6 +94,14 @@ class Packing:
     def positions(self) -> Int[Array, "S N"]:
         """Each slot's index in its row."""
         return self.sources % self.slots.shape[2]
+
+    @property
+    def ends(self) -> Int[Array, "S N"]:
+        """For each slot, the one after the last whose row holds it; 0 if it is unused."""
+        size = self.tokens.shape[1]
+        row_ends = jnp.where(self.slots < size, self.slots + 1, 0).max(axis=2, keepdims=True)
+        spread = jax.vmap(lambda ends, slots, row_ends: ends.at[slots].max(row_ends, mode="drop"))
+        return spread(jnp.zeros_like(self.sources, row_ends.dtype), self.slots, row_ends)
 
     def pack(self, rows: Array) -> Array:
         """`[B, T, ...]` as `[S, N, ...]`."""
@@ -178,5 +186,6 @@ def _sizes(capacity: int, width: int) -> tuple[int, int, int]:
     most = _CPU_CHUNK if jax.default_backend() == "cpu" else _CHUNK
     tile = bucket(max(width // _TILES_A_ROW, min(width, _NARROWEST_TILE)))
     tile, count = min(tile, _WIDEST_TILE, most), -(-capacity // most)
-    chunk = tile * -(-capacity // (count * tile))
+    unit = max(tile, _NARROWEST_TILE)
+    chunk = unit * -(-capacity // (count * unit))
     return count * chunk, chunk, tile

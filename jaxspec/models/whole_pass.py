@@ -42,14 +42,15 @@ def whole_pass(
     if isinstance(model, BlackBox) and not layers:  # A wrapper's `forward` has no gradient.
         return ModelOutput(model._full_pass(jnp.asarray(tokens)), None)
     if tokens.size > _FEW_TOKENS and implements(model, RunsPacked):
-        return _packed_pass(model, tokens, lengths, groups or Groups(1, tokens.shape[1]), layers)
+        groups = groups or Groups(1, tokens.shape[1])
+        return _packed_pass(model, jnp.asarray(tokens), lengths, groups, layers)
     block = DeltaChain(**vars(causal_block(tokens)))
     return model.forward(_cache_without_slots(model, tokens.shape), block, layers=layers)
 
 
 @jit_on_mesh(["tokens"], static_argnames=("groups", "layers"))
 def _packed_pass(
-    model: Model, tokens: Array, lengths: Array | None, groups: Groups, layers: tuple[int, ...]
+    model: PyTree, tokens: Array, lengths: Array | None, groups: Groups, layers: tuple[int, ...]
 ) -> ModelOutput:
     batch_size, width = tokens.shape
     lengths = jnp.full(batch_size, width) if lengths is None else jnp.minimum(lengths, width)
@@ -57,7 +58,6 @@ def _packed_pass(
     packing = Packing.of(tokens, lengths, groups, streams)
     # Inside shard_map, each weight's gradient is then summed over devices once, outside all loops.
     model, cache, packing = vary_alike((model, _cache_without_slots(model, tokens.shape), packing))
-    assert implements(model, RunsPacked)
     output = jax.tree.map(packing.unpack, model.forward_packed(cache, packing, layers=layers))
     fits = packing.lengths.ravel() == lengths
     return jax.tree.map(lambda states: jnp.where(fits[:, None, None], states, jnp.nan), output)

@@ -1,8 +1,8 @@
 """`python -m tests.pallas_kernels.compile_for 8.6 all`: compiles kernels for an absent GPU.
 
 The second argument chooses the steps: "all", "first", or "each" for the fewest that hold each
-kernel. "layers" compiles a model with the kernels that no step has. An instruction that the GPU
-lacks aborts the process, which is why this is a program.
+kernel. "layers" compiles a model with the kernels that no step has, and "backward" attention's
+gradient. An instruction that the GPU lacks aborts the process, which is why this is a program.
 """
 
 import functools
@@ -15,7 +15,10 @@ from jax.extend.core import jaxprs_in_params
 
 import jaxspec as js
 from jaxspec.cli.kernel_check.cases import CallArguments, CheckedLogits, cases
+from jaxspec.core.packing import Groups, Packing
 from jaxspec.ops.backend import KernelUnavailableError
+from jaxspec.ops.layers.operands import HeadSettings
+from jaxspec.ops.layers.packed_attention import attend_packed
 from pallas_kernels.support import Gpu, assuming
 from tests.gpus import GPUS
 from tests.published_shapes import DELTA_NET, EXPERTS, SHAPES, traced_round
@@ -64,6 +67,19 @@ def traced_steps(rows, sharding=None):
             print(f"{case.name}: {error}")
 
 
+def traced_backward(sharding):
+    """The gradient of attention over packed rows, with the widest heads that its kernels take."""
+
+    def total(groups, tokens):
+        packing = Packing.of(tokens, tokens[:, 0], Groups(1, 512), streams=1)
+        return attend_packed((groups, None, None), HeadSettings(0.1), packing, None).sum()
+
+    shapes = ((1, 1024, 2, 6, 128), "bfloat16"), ((2, 512), "int32")
+    return jax.jit(jax.grad(total)).trace(
+        *(jax.ShapeDtypeStruct(*shape, sharding=sharding) for shape in shapes)
+    )
+
+
 def kernel_bodies(jaxpr):
     """The name and the program of each kernel in `jaxpr`."""
     for equation in jaxpr.eqns:
@@ -83,6 +99,8 @@ def main(capability, which):
     with assuming(gpu), arch:
         if which == "layers":
             return traced_round(UNUSUAL_LAYERS, 3, 2, sharding).lower().compile()
+        if which == "backward":
+            return traced_backward(sharding).lower().compile()
         for step in traced_steps(rows, sharding):
             kernels = {name for name, _ in kernel_bodies(step.jaxpr)}
             if which == "all" or kernels - seen:

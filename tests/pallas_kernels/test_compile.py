@@ -52,6 +52,10 @@ def test_experts_recurrent_layers_and_wide_heads_compile():
     assert assembled("9.0", "layers", NEW_CUDA) >= wanted
 
 
+def test_attentions_backward_pass_compiles():
+    assert assembled("9.0", "backward", NEW_CUDA) >= {"querygrad", "keygrad"}
+
+
 def test_clusters_compile_with_the_oldest_assembler_that_jax_takes():
     assert "draw" in assembled("9.0", "first", OLD_CUDA)
 

@@ -44,7 +44,7 @@ def with_backward_pass(
     def value(*point: Array) -> list[Array]:
         return list(point[: results.num_leaves])
 
-    def derivative(point: Sequence[Array], along: Sequence[Array]) -> tuple[list[Array], ...]:
+    def derivative(point: Sequence[Array], along: Sequence[Array]) -> tuple[PyTree, PyTree]:
         varied = [
             _is_float(leaf) and not isinstance(tangent, SymbolicZero)
             for leaf, tangent in zip(point, along, strict=True)

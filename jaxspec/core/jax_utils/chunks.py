@@ -53,9 +53,10 @@ def map_chunks(
         def step(start: Array, results: list[Array]) -> list[Array]:
             return paste(results, start, run(weights, cut(arrays, start), start))
 
+        types: PyTree = traced.out_avals
         zeros = [
             vary(jnp.zeros((rows, width, *x.shape[2:]), x.dtype), x.manual_axis_type.varying)
-            for x in traced.out_avals
+            for x in types
         ]
         return loop(step, zeros, used)
 

@@ -14,16 +14,21 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.backward import pull_back, with_backward_pass
 from jaxspec.core.model import causal_block
 from jaxspec.core.packing import Packing, Tiles
-from jaxspec.core.types import PyTree
+from jaxspec.core.types import Backend, PyTree
+from jaxspec.ops.backend import choose_backend, untested_kernel_needs
 from jaxspec.ops.layers.attention import attend
 from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, WindowRule
 from jaxspec.ops.layers.parts import Rotation
+from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import attention as xla
 from jaxspec.ops.layers.xla.attention_backward import Prepared, attention_backward
+from pallas_kernels.support import target
 
 # The first three fields of `AttentionInputs`: the groups and their two rotations.
 _Heads = tuple[Array, Rotation | None, Rotation | None]
 _Inputs = tuple[_Heads, HeadSettings]
+# The backward pass takes the prepared heads, the output and its cotangent, and the packing.
+_BY_HEADS = Cuts(dict.fromkeys(("0.query", "0.key", "0.value", "1", "2"), "b.h"), results="b.h")
 
 
 def attend_packed(
@@ -31,11 +36,13 @@ def attend_packed(
 ) -> Array:
     """Each slot's attention to its row so far: `[S, N, num_heads, head_dim]`."""
     inputs = heads, settings
+    # The backward pass is traced later, outside the scope that says what "auto" means.
+    backend = "xla" if choose_backend("auto").name == "xla" else "auto"
     return with_backward_pass(
         _forward(jax.lax.stop_gradient(inputs), packing, window),
         (inputs, packing),
         plain=functools.partial(_row_by_row, window=window),
-        backward=functools.partial(_backward, window=window),
+        backward=functools.partial(_backward, window=window, backend=backend),
     )
 
 
@@ -72,13 +79,30 @@ def _backward(
     cotangent: Array,
     *,
     window: WindowRule | None,
+    backend: Backend,
 ) -> PyTree:
     def prepare(inputs: _Inputs, _: Packing) -> Prepared:
         heads, settings = inputs
         return Prepared(*xla.prepare(_uncached(heads), settings), settings.sink_logits)
 
     (_, settings), packing = arguments
-    moved = attention_backward(prepare(*arguments), output, cotangent, packing, settings, window)
+    prepared = prepare(*arguments)
+    head_dim = prepared.key.shape[-1]
+    is_plain = not (window or settings.logit_cap) and settings.sink_logits is None
+    needs = product_needs(prepared.key, head_dim) | {
+        "a Hopper GPU (H100, H200)": target().has_wgmma,
+        "a head_dim of at most 128": head_dim <= 128,
+        "a positive scale": settings.scale > 0,
+        "no window, cap or sink logits": is_plain,
+    }
+    moved = run_rowwise(
+        backend,
+        lambda rows, _: kernels().attention_backward(*rows, scale=settings.scale),
+        lambda rows, settings: attention_backward(*rows, settings=settings, window=window),
+        ((prepared, output, cotangent, packing), settings),
+        needs=needs | untested_kernel_needs(),
+        cuts=_BY_HEADS,
+    )
     return pull_back(prepare, arguments, part, moved)
 
 

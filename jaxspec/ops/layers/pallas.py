@@ -8,6 +8,8 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.rows import flatten_rows, unflatten_rows
+from jaxspec.core.packing import Packing
 from jaxspec.ops.layers.operands import (
     Attended,
     AttentionInputs,
@@ -16,6 +18,7 @@ from jaxspec.ops.layers.operands import (
     WindowRule,
 )
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
+from jaxspec.ops.layers.xla.attention_backward import Prepared
 from jaxspec.ops.layers.xla.delta_net import UNIT_EPS, DeltaNetInputs, DeltaNetWeights
 from jaxspec.ops.layers.xla.delta_rule import Writes
 from pallas_kernels.layers import append as cache
@@ -23,6 +26,7 @@ from pallas_kernels.layers import norm
 from pallas_kernels.layers.attention import heads
 from pallas_kernels.layers.attention import kernel as attention
 from pallas_kernels.layers.attention.tiles import AttentionOperands, KeysAndValues, PageTable
+from pallas_kernels.layers.attention_backward import kernel as backward
 from pallas_kernels.layers.delta_net import recurrence, tokens
 from pallas_kernels.layers.experts import product as grouped
 from pallas_kernels.layers.experts import routing
@@ -109,6 +113,18 @@ def attend(
     results = attention.attend(given, block.mask, shape, scoring)
     output, *own = (result.reshape(batch, nodes, -1, head_dim) for result in results)
     return Attended(output.astype(groups.dtype), *own)
+
+
+def attention_backward(
+    prepared: Prepared, output: Array, cotangent: Array, packing: Packing, scale: float
+) -> Prepared:
+    """The kernel takes all streams as one."""
+    shape = streams, size = packing.tokens.shape
+    ends = packing.ends + size * jnp.arange(streams)[:, None]
+    heads = prepared.query, prepared.key, prepared.value
+    given = flatten_rows((heads, output, cotangent, ends), shape)
+    query, key, value = unflatten_rows(backward.attention_backward(*given, scale), shape)
+    return Prepared(query, None, key, value, None)
 
 
 def append(rows: tuple[Sequence[Array], Sequence[Array], Array, Array]) -> list[Array]:

@@ -85,18 +85,17 @@ def attention_backward(
             return tiles.add(packed, tiles.positions, ungroup(rows, width).astype(packed.dtype))
 
         # A query belongs to one tile, so its sum is kept apart and stored once.
-        stored = sums[:2]
-        zeros = jax.tree.map(lambda _: jnp.zeros_like(query, jnp.float32), stored)
-        sums = _over_keys(add_gradients, Prepared(*zeros, *sums[2:]), tiles, window)
+        stored, zeros = sums[:2], jnp.zeros_like(query, jnp.float32)
+        sums = sums._replace(query=zeros, sink_query=None if sums.sink_query is None else zeros)
+        sums = _over_keys(add_gradients, sums, tiles, window)
         if sums.sink_logits is not None:
             shares = (jnp.exp(sinks - log_total) * mean).reshape(len(mean), -1, width)
             sums = sums._replace(sink_logits=sums.sink_logits - shares.sum(axis=(0, 2)))
-        return Prepared(*jax.tree.map(store, stored, sums[:2]), *sums[2:])
+        return Prepared._make(jax.tree.map(store, stored, sums[:2]) + sums[2:])
 
     wide = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), prepared[2:])
-    sums = packing.loop_over_tiles(
-        step, Prepared(*jax.tree.map(jnp.zeros_like, prepared[:2]), *wide)
-    )
+    zeros = Prepared._make(jax.tree.map(jnp.zeros_like, prepared[:2]) + wide)
+    sums = packing.loop_over_tiles(step, zeros)
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), sums, prepared)
 
 
