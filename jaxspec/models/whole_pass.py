@@ -21,8 +21,7 @@ from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.models.adapters.black_box import BlackBox
 from jaxspec.models.caches.kv_cache import KVCache
 
-# A batch of no more tokens needs little memory in any case, and a plain pass compiles sooner.
-_FEW_TOKENS = 512
+_FEW_TOKENS, _FEW_SCORES, _FEW_PRODUCTS = 512, 2**20, 2**33
 
 
 def whole_pass(
@@ -41,11 +40,18 @@ def whole_pass(
     """
     if isinstance(model, BlackBox) and not layers:  # A wrapper's `forward` has no gradient.
         return ModelOutput(model._full_pass(jnp.asarray(tokens)), None)
-    if tokens.size > _FEW_TOKENS and implements(model, RunsPacked):
+    if not _is_small(model, tokens) and implements(model, RunsPacked):
         groups = groups or Groups(1, tokens.shape[1])
         return _packed_pass(model, jnp.asarray(tokens), lengths, groups, layers)
     block = DeltaChain(**vars(causal_block(tokens)))
     return model.forward(_cache_without_slots(model, tokens.shape), block, layers=layers)
+
+
+def _is_small(model: Model, tokens: AnyArray) -> bool:
+    """Whether a plain pass needs little memory and time anyway. It compiles three times as fast."""
+    products = tokens.size * sum(jnp.size(weight) for weight in jax.tree.leaves(model))
+    is_light = products <= _FEW_PRODUCTS and tokens.size * tokens.shape[1] <= _FEW_SCORES
+    return is_light or tokens.size <= _FEW_TOKENS
 
 
 @jit_on_mesh(["tokens"], static_argnames=("groups", "layers"))

@@ -28,6 +28,11 @@ INSIDE = (np.arange(WIDTH) < LENGTHS[:, None])[..., None]
 ONE_LAYER = tiny_model(context_length=256, num_layers=1)
 
 
+@pytest.fixture(autouse=True)
+def _tiny_models_are_packed_too(monkeypatch):
+    monkeypatch.setattr("jaxspec.models.whole_pass._FEW_PRODUCTS", 0)
+
+
 def packed(model, tokens=TOKENS):
     return whole_pass(model, tokens, lengths=jnp.asarray(LENGTHS)).hidden
 

@@ -7,12 +7,14 @@ import sys
 import sysconfig
 from pathlib import Path
 
+import jax
 import pytest
 
 from jaxspec.cli.kernel_check.cases import CheckedLogits
+from jaxspec.core.jax_utils.gradients import as_stored
 from pallas_kernels.support import assuming
 from tests.gpus import GPUS
-from tests.pallas_kernels.compile_for import kernel_bodies, traced_steps
+from tests.pallas_kernels.compile_for import absent_device, kernel_bodies, traced_steps
 
 pytestmark = pytest.mark.compile
 
@@ -54,6 +56,18 @@ def test_experts_recurrent_layers_and_wide_heads_compile():
 
 def test_attentions_backward_pass_compiles():
     assert assembled("9.0", "backward", NEW_CUDA) >= {"querygrad", "keygrad"}
+
+
+def test_weights_that_are_cast_for_a_pass_are_rounded():
+    device = jax.sharding.SingleDeviceSharding(absent_device(GPUS["9.0"]))
+    master = jax.ShapeDtypeStruct((256,), "float32", sharding=device)
+
+    def is_rounded(keep):
+        widen = jax.jit(lambda weight: keep(weight.astype("bfloat16")).astype("float32") * 3)
+        return "bf16" in widen.lower(master).compile().as_text()
+
+    assert is_rounded(as_stored)
+    assert not is_rounded(lambda weight: weight)  # Left alone, XLA drops the pair of casts.
 
 
 def test_clusters_compile_with_the_oldest_assembler_that_jax_takes():

@@ -59,7 +59,8 @@ def gradient_on_one_device():
 
 
 @pytest.mark.parametrize("kind", ["auto", "explicit", "manual"])
-def test_a_split_batch_gives_the_policy_gradient_of_one_device_and_moves_no_states(kind):
+def test_a_split_batch_gives_one_devices_policy_gradient_and_moves_no_states(kind, monkeypatch):
+    monkeypatch.setattr("jaxspec.models.whole_pass._FEW_PRODUCTS", 0)  # Pack this tiny model too.
     layout, gradient = Layout(kind, 4, 1), jax.grad(total_logprob)
     if kind == "manual":
         specs = {"in_specs": (jax.P(), jax.P("data"), jax.P("data")), "out_specs": jax.P()}

@@ -101,7 +101,7 @@ def test_a_tile_visits_just_the_tiles_that_it_sees():
 def test_the_kernels_need_the_opt_in_and_heed_the_backend(opted_in, backend, monkeypatch):
     monkeypatch.setenv("JAXSPEC_UNTESTED_GPU", opted_in)
     model = random_model(small_config(24, 16, 1, 16, num_layers=1))
-    tokens = np.zeros((1 + int(opted_in), 300), np.int32)  # No cached trace has another opt-in.
+    tokens = np.zeros((1 + int(opted_in), 600), np.int32)  # No cached trace has another opt-in.
 
     def total(model):
         return js.score(model, tokens, tokens, backend=backend).logprobs.sum()
