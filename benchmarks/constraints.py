@@ -1,4 +1,4 @@
-"""What a `Constraint` costs: its automaton, and a round beside one without.
+"""What a `Constraint` costs, and a thought, a tool call or a function: a round beside one without.
 
 The tokenizer is SmolLM2's. The weights are random, in the shape of its smallest model, because
 the constraint's share of a round is largest there.
@@ -37,16 +37,21 @@ SCHEMA = {
     "required": ["name", "born", "height", "pets"],
 }
 QUESTION = "Invent a person, and give their name, birthday, height and pets in JSON."
+TOOLS = [{"name": name, "parameters": SCHEMA} for name in ("add_person", "find_person")]
 DRAFTERS = {"No drafts": None, "4 drafts": js.NgramDrafter(4)}
+CASES = ["schema", "thought", "tools", "function"]
 _ROUNDS, _TURNS = 16, 7
 
 
 def cost_of_a_round(
-    model: js.Model, prompts: list[list[int]], drafter: js.Drafter | None, constraint: js.Constraint
+    model: js.Model,
+    prompts: list[list[int]],
+    drafter: js.Drafter | None,
+    processors: list[js.ProcessorLike],
 ) -> float:
-    """A round's time over that of one without the constraint. The two alternate, to share noise."""
+    """A round's time over that of one without the processors. The two alternate, to share noise."""
 
-    def prepare(processors: list[js.Constraint]) -> Callable[[int], jax.Array]:
+    def prepare(processors: list[js.ProcessorLike]) -> Callable[[int], jax.Array]:
         parts: js.PyTree = {"drafter": drafter, "processors": processors}
         state = js.init(jax.random.key(0), model, prompts, max_new_tokens=128, **parts)
 
@@ -60,8 +65,12 @@ def cost_of_a_round(
         """The time of the rounds, less that of a call that only dispatches and copies the state."""
         return timed(lambda: run(_ROUNDS))[1] - timed(lambda: run(0))[1]
 
-    on, off = side_by_side([lambda: prepare([constraint]), lambda: prepare([])])
+    on, off = side_by_side([lambda: prepare(processors), lambda: prepare([])])
     return float(np.median([seconds(on) / seconds(off) for _ in range(_TURNS)]))
+
+
+def no_echo(logits: jax.Array, history: js.Sequences) -> jax.Array:
+    return logits - 5.0 * jax.nn.one_hot(history.last(1)[:, 0], logits.shape[-1])
 
 
 def main() -> None:
@@ -69,6 +78,7 @@ def main() -> None:
     add = parser.add_argument
     add("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct", help="or a copy's folder")
     add("--batches", nargs="+", type=int, default=[1])
+    add("--cases", nargs="+", choices=CASES, default=CASES)
     add("--dtype", default="float32")
     args = parser.parse_args()
     tokenizer = js.load_tokenizer(args.tokenizer)
@@ -80,13 +90,23 @@ def main() -> None:
     print(f"Built in {seconds:.2f} s; {size / 1e6:.2f} MB a row, with padding")
     prompt = tokenizer.encode_chat([{"role": "user", "content": QUESTION}])
 
-    def row(batch: int) -> list[str]:
-        costs = (cost_of_a_round(model, [prompt] * batch, x, constraint) for x in DRAFTERS.values())
-        return [str(batch), *(f"{cost:.2f}" for cost in costs)]
+    # The budget ends half-way, so the rounds cover the thought, the marker and what follows it.
+    budget, after = js.ThinkingBudget(_ROUNDS // 2, "</think>", tokenizer), "</think>"
+    calls = js.Constraint.tools(TOOLS, tokenizer, required=True, after=after, call_format="hermes")
+    cases: dict[str, list[js.ProcessorLike]] = {
+        "schema": [constraint],
+        "thought": [budget, js.Constraint.json(SCHEMA, tokenizer, after=after)],
+        "tools": [budget, calls],
+        "function": [no_echo],
+    }
 
-    print_table(
-        "A round, as a multiple of one without", ["Batch", *DRAFTERS], map(row, args.batches)
-    )
+    def row(name: str, batch: int) -> list[str]:
+        prompts = [prompt] * batch
+        costs = (cost_of_a_round(model, prompts, x, cases[name]) for x in DRAFTERS.values())
+        return [name, str(batch), *(f"{cost:.2f}" for cost in costs)]
+
+    rows = (row(name, batch) for name in args.cases for batch in args.batches)
+    print_table("A round, as a multiple of one without", ["Case", "Batch", *DRAFTERS], rows)
 
 
 if __name__ == "__main__":

@@ -23,8 +23,11 @@ from jaxspec.processors.constraint import Constraint
 from jaxspec.processors.min_length import MinLength
 from jaxspec.processors.no_repeat import NoRepeatNgram
 from jaxspec.processors.penalties import Penalties
+from jaxspec.processors.thinking import ThinkingBudget
 from jaxspec.processors.top_p_decay import TopPDecay
 from jaxspec.text.tokenizer import ByteTokenizer
+
+_END_OF_THOUGHT = "</think>"
 
 
 def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True) -> None:
@@ -55,6 +58,15 @@ def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True)
     add = parser.add_argument_group("structured output").add_mutually_exclusive_group().add_argument
     add("--json-schema", type=_schema, metavar="FILE", help="write valid JSON; a file, or the JSON")
     add("--regex", metavar="PATTERN", help="write a full match of this Python pattern")
+
+    add = parser.add_argument_group("reasoning").add_argument
+    add("--after", metavar="MARKER", help="a schema or a pattern holds only after this text")
+    add(
+        "--thinking-budget",
+        type=count(0),
+        metavar="N",
+        help=f"write the marker after N tokens; --after defaults to {_END_OF_THOUGHT}",
+    )
 
     group = parser.add_argument_group("stopping")
     add = group.add_argument
@@ -125,10 +137,21 @@ def processors(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Pro
         chosen.append(TopPDecay(args.top_p_decay, floor, args.top_p_reset))
     elif args.top_p_floor is not None or args.top_p_reset is not None:
         raise ValueError("--top-p-floor and --top-p-reset need --top-p-decay")
+    return chosen + _structure(args, tokenizer)
+
+
+def _structure(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Processor]:
+    """The budget and the constraint, which share one marker."""
+    chosen, after = [], args.after
+    if args.thinking_budget is not None:
+        after = _END_OF_THOUGHT if after is None else after
+        chosen.append(ThinkingBudget(args.thinking_budget, after, tokenizer))
     if args.json_schema is not None:
-        chosen.append(Constraint.json(args.json_schema, tokenizer))
+        chosen.append(Constraint.json(args.json_schema, tokenizer, after=after))
     if args.regex is not None:
-        chosen.append(Constraint.regex(args.regex, tokenizer))
+        chosen.append(Constraint.regex(args.regex, tokenizer, after=after))
+    if after is not None and not chosen:
+        raise ValueError("--after needs --json-schema, --regex or --thinking-budget")
     return chosen
 
 

@@ -46,6 +46,7 @@ _NOT_COMPARED = (
     *("owns_process", "output", "json", "batch_size"),
     *("prompt", "prompts", "format", "commit", "date"),
 )
+_NEWER_FLAGS = ("after", "thinking_budget")  # A record that lacks one was made without it.
 _START_OVER = "To start over, delete it or choose another --output"
 
 
@@ -175,7 +176,7 @@ class _ResumableOutput(Output):
                 self.defaults = _format_1_defaults(self._args, self._flags_file)
         if given["dtype"] is None:  # The default depends on the device, so the recorded one holds.
             self.defaults["dtype"] = new["dtype"] = old.get("dtype")
-        for name, value in old.items():
+        for name, value in (dict.fromkeys(_NEWER_FLAGS) | old).items():
             if json.dumps(value) != json.dumps(new.get(name, value)):
                 raise ValueError(
                     f"{self._path} was begun with --{name.replace('_', '-')} {value}; "

@@ -144,7 +144,7 @@ def _tables(
 def _records(reader: Reader, moves: np.ndarray, returns_at: int) -> np.ndarray:
     """The record of each of the `moves`."""
     automaton, width = reader.automaton, len(reader.tails)
-    sites = returns_at + width * np.cumsum([0, *map(len, automaton.returns)])
+    sites = (returns_at + width * np.cumsum([0, *map(len, automaton.returns)])).tolist()
     limits, depths = automaton.limits.tolist(), automaton.depths.tolist()
 
     def of_context(number: int) -> list[int]:

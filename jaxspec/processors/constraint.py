@@ -1,30 +1,41 @@
-"""Output that follows a JSON schema, a pattern or a list of choices."""
+"""Output that follows a JSON schema, a pattern, a list of choices or a list of tools."""
 
 import contextlib
 import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Float, Int
 
-from jaxspec.core.checks import concrete
+from jaxspec.core.checks import concrete, flag
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.modes import jit, scan
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.core.jax_utils.rows import gather, put
+from jaxspec.core.jax_utils.rows import gather, put, select
+from jaxspec.core.limits import bucket
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
-from jaxspec.grammar.automaton import in_bytes
+from jaxspec.grammar.automaton import determinize, in_bytes
+from jaxspec.grammar.free_text import (
+    arguments_of,
+    states_after_prompts,
+    thought,
+    tool_calls,
+    with_pattern,
+    with_special_tokens,
+)
 from jaxspec.grammar.json_schema import json_value
+from jaxspec.grammar.markers import as_marker, token_texts
 from jaxspec.grammar.patterns import pattern_regex
-from jaxspec.grammar.regex import either, literal, value
+from jaxspec.grammar.pushdown import Subroutine
+from jaxspec.grammar.regex import FIRST_SPECIAL, Regex, either, literal, sequence, value
 from jaxspec.grammar.spellings import TokenBytes, as_spellings
 from jaxspec.grammar.stack import START, Tables
 from jaxspec.grammar.token_automaton import (
@@ -35,6 +46,9 @@ from jaxspec.grammar.token_automaton import (
     TokenAutomaton,
     token_automaton,
 )
+from jaxspec.ops.backend import on_cpu
+from jaxspec.processors.marker import Marker
+from jaxspec.text.replies import Tools, tool_schemas
 
 _LEAST_ENTRIES = 2**17
 # The other tables are padded in step with the entries, so that one size decides them all.
@@ -42,7 +56,6 @@ _ENTRIES_A_STATE, _ENTRIES_A_CLASS, _MOST_CLASSES = 2**4, 2**6, 2**15
 # The logit of an EOS that is banned where the row must end. Beside any EOS that is not banned it
 # has no mass, and it stays finite when it is divided by a temperature.
 _LAST_RESORT = -1e4
-_UNROLL = 8
 
 
 @pytree
@@ -113,13 +126,17 @@ def _walk(
     """
 
     def read(stacks: Array, token: Array) -> tuple[Array, Array]:
-        if amend:
-            forced = gather(state.forced, state.forced.shape[1] - 1 - stacks[..., 0, 0])
-            token = jnp.where(~state.step(stacks, token)[1] & (forced >= 0), forced, token)
-        return state.step(stacks, token)[0], token
+        if not amend:
+            return state.step(stacks, token)[0], token
+        forced = gather(state.forced, state.forced.shape[1] - 1 - stacks[..., 0, 0])
+        both = jnp.stack([token, forced])  # Read side by side, so that neither waits for the other.
+        after, is_allowed = jax.vmap(state.step, (None, 0))(stacks, both)
+        takes_forced = ~is_allowed[0] & (forced >= 0)
+        return select(takes_forced, after[1], after[0]), jnp.where(takes_forced, forced, token)
 
+    unroll = 1 if on_cpu() else 8  # It saves a GPU launches, and only costs a CPU time to compile.
     start = jnp.broadcast_to(state.stack[:, None], (*tokens.shape[:2], *START.shape))
-    stacks, read_tokens = scan(read, start, jnp.moveaxis(tokens, -1, 0), _UNROLL)
+    stacks, read_tokens = scan(read, start, jnp.moveaxis(tokens, -1, 0), unroll)
     return stacks, jnp.moveaxis(read_tokens, 0, -1)
 
 
@@ -130,47 +147,90 @@ class Constraint:
 
     The row's own EOS ids are allowed where the text may end, and only there. Once nothing else can
     follow, the row ends by EOS even if another processor bans it; a row with no EOS id then ends as
-    `INVALID`. `json`, `regex` and `choice` make a constraint, and `Constraint()` allows anything.
+    `INVALID`. `json`, `regex`, `choice` and `tools` make one, and `Constraint()` allows anything.
     """
 
     _entries: AnyArray
     _columns: AnyArray
     _forced: AnyArray
-    _classes: AnyArray
+    _classes: AnyArray  # Negated for special tokens in free text, which a model may lack.
+    # With `after`: its marker, and backwards, the first state for each progress of a prompt.
+    _marker: Marker | None = field(default=None, metadata={"added": True})
+    _starts: AnyArray | None = field(default=None, metadata={"added": True})
 
     def __init__(self) -> None:
         self._hold(ANYTHING)
 
     @staticmethod
-    def json(schema: Mapping[str, JsonValue] | str | type, tokenizer: TokenBytes) -> "Constraint":
+    def json(
+        schema: Mapping[str, JsonValue] | str | type,
+        tokenizer: TokenBytes,
+        *,
+        after: str | None = None,
+    ) -> "Constraint":
         """JSON that is valid under `schema`, on one line, as `json.dumps` lays it out.
 
         Args:
             schema: A JSON schema, as a dict or as text, or a Pydantic class. It may be wrapped, as
                 in OpenAI's `response_format`. One that cannot be enforced is refused.
             tokenizer: From `load_tokenizer`, a `ByteTokenizer`, or a list of each id's bytes.
+            after: A marker, such as `"</think>"`. The text is free up to it, unless the prompt ends
+                with it, white space aside. Up to four characters of white space may follow it.
         """
-        spellings = as_spellings(tokenizer)
         with _refusing_depth("schema"):
-            return _built(token_automaton(value(0), spellings, [json_value(schema)]))
+            return _built(tokenizer, after, values=[json_value(schema)])
 
     @staticmethod
-    def regex(pattern: str | re.Pattern[str], tokenizer: TokenBytes) -> "Constraint":
-        """The strings that `re.fullmatch(pattern, ...)` matches. See `json` for `tokenizer`."""
-        spellings = as_spellings(tokenizer)
+    def regex(
+        pattern: str | re.Pattern[str], tokenizer: TokenBytes, *, after: str | None = None
+    ) -> "Constraint":
+        """The strings that `re.fullmatch(pattern, ...)` matches. See `json` for the rest."""
         with _refusing_depth("pattern"):
-            return _built(token_automaton(in_bytes(pattern_regex(pattern)), spellings))
+            return _built(tokenizer, after, pattern=in_bytes(pattern_regex(pattern)))
 
     @staticmethod
-    def choice(strings: Sequence[str], tokenizer: TokenBytes) -> "Constraint":
-        """Exactly one of `strings`. See `json` for `tokenizer`."""
+    def choice(
+        strings: Sequence[str], tokenizer: TokenBytes, *, after: str | None = None
+    ) -> "Constraint":
+        """Exactly one of `strings`. See `json` for the rest."""
         spellings = as_spellings(tokenizer)
         for text in _as_list("strings", strings, str):
             if not spellings.can_spell(text.encode()):
                 raise ValueError(f"strings must be ones that the tokenizer can spell; got {text!r}")
-        return _built(
-            token_automaton(either(literal(each.encode()) for each in strings), spellings)
-        )
+        return _built(tokenizer, after, pattern=either(literal(each.encode()) for each in strings))
+
+    @staticmethod
+    def tools(
+        tools: Tools,
+        tokenizer: TokenBytes,
+        *,
+        required: bool = False,
+        answer: Mapping[str, JsonValue] | str | type | None = None,
+        after: str | None = None,
+        call_format: str | None = None,
+    ) -> "Constraint":
+        """Free text, in which every call names one of `tools` and has arguments that fit it.
+
+        Args:
+            tools: Those that `encode_chat` is given.
+            tokenizer: As in `json`.
+            required: Whether the text must be calls, and nothing else.
+            answer: A schema. The text must then be either calls or JSON that is valid under it.
+            after: As in `json`.
+            call_format: `"hermes"`, `"llama3"`, `"mistral"` or `"mistral_args"`. By default, the
+                one that the tokenizer's chat template shows.
+        """
+        schemas = tool_schemas(tools)
+        replies = tool_calls(call_format or getattr(tokenizer, "call_format", None), [*schemas])
+        if flag("required", required) and answer is not None:
+            raise ValueError("answer must be None if a call is required; got a schema")
+        with _refusing_depth("schema"):
+            values = [arguments_of(name, schema) for name, schema in schemas.items()]
+            text = either([replies.calls, replies.untagged]) if required else replies.any
+            if answer is not None:
+                text = either([replies.calls, value(len(values))])
+                values.append(json_value(answer))
+            return _built(tokenizer, after, text, values)
 
     @staticmethod
     def stack(constraints: Sequence["Constraint"]) -> "Constraint":
@@ -178,6 +238,8 @@ class Constraint:
         parts = jax.device_get(_as_list("constraints", constraints, Constraint))
         size = max(each._classes.shape[1] for each in parts)
         parts = [_with(each, _classes=_resized(each._classes, size)) for each in parts]
+        if any(each._marker for each in parts):
+            parts = [each if each._marker else _with_absent_marker(each) for each in parts]
 
         def joined(*tables: np.ndarray) -> np.ndarray:
             sizes = max(table.shape[1:] for table in tables)
@@ -188,7 +250,7 @@ class Constraint:
     def check(self, vocab_size: int) -> None:
         """Raises if the tokenizer has text for an id that the model lacks."""
         classes = concrete(self._classes)
-        if classes is not None and (beyond := np.nonzero(classes[:, vocab_size:])[1]).size:
+        if classes is not None and (beyond := np.nonzero(classes[:, vocab_size:] > 0)[1]).size:
             raise ValueError(
                 f"a Constraint's tokenizer must be the model's, with ids below {vocab_size}; "
                 f"got one that allows {vocab_size + beyond.max()}"
@@ -203,7 +265,11 @@ class Constraint:
             for table in (self._entries, self._columns, self._forced, self._classes, START[None])
         )
         eos = jnp.where(stop.eos >= 0, stop.eos, vocab_size)
-        classes = put(jnp.asarray(_resized(classes, vocab_size)), eos, END)
+        classes = put(jnp.abs(_resized(classes, vocab_size)), eos, END)
+        if self._marker is not None and self._starts is not None:
+            progress = self._marker.broadcast(batch_size).progress_of(sequences)
+            starts = jnp.broadcast_to(self._starts[:, ::-1], (batch_size, self._starts.shape[1]))
+            stack = stack.at[:, 0, 0].set(gather(starts, progress))
         return _ConstraintState(entries, columns, forced, classes, stack)
 
     def advance(self, state: _ConstraintState, token: Array) -> _ConstraintState:
@@ -258,13 +324,48 @@ class Constraint:
         )
 
 
-def _built(automaton: TokenAutomaton) -> Constraint:
-    constraint = Constraint()
+def _built(
+    tokenizer: TokenBytes,
+    after: str | None,
+    text: Regex | None = None,
+    values: Sequence[Subroutine] = (),
+    pattern: Regex | None = None,
+) -> Constraint:
+    """The constraint of `text`, or by default of `pattern` or the first of `values`.
+
+    Special tokens may stand for the bytes of `text` and of a thought, but for none in a value.
+    """
+    spellings, constraint = as_spellings(tokenizer), Constraint()
+    if after is None and text is None:
+        constraint._hold(
+            token_automaton(value(0) if pattern is None else pattern, spellings, values)
+        )
+        return constraint
+    marker = None if after is None else as_marker("after", after)
+    texts, whole = token_texts(tokenizer), value(0) if text is None else text
+    special = np.flatnonzero(spellings.symbols[spellings.nodes[: len(texts)]] >= FIRST_SPECIAL)
+    graph = with_special_tokens(
+        sequence(thought(marker), whole) if marker else whole,
+        {token: texts[token] for token in special.tolist()},
+    )
+    outer = determinize(graph if pattern is None else with_pattern(graph, pattern))
+    automaton = token_automaton(outer, spellings, values)
+    automaton.classes[special] *= -1
     constraint._hold(automaton)
-    return constraint
+    if marker is None:
+        return constraint
+    starts = states_after_prompts(outer, marker)
+    starts = pad_table(starts[None, ::-1], [bucket(len(starts))])
+    return _with(constraint, _marker=Marker.of(marker, texts), _starts=starts)
 
 
-def _with(constraint: Constraint, **tables: AnyArray) -> Constraint:
+def _with_absent_marker(constraint: Constraint) -> Constraint:
+    count = len(constraint._entries)
+    marker = jax.tree.map(lambda table: table.repeat(count, axis=0), Marker.absent())
+    return _with(constraint, _marker=marker, _starts=np.zeros((count, 1), np.int32))
+
+
+def _with(constraint: Constraint, **tables: AnyArray | Marker) -> Constraint:
     changed = Constraint()
     vars(changed).update(vars(constraint) | tables)
     return changed

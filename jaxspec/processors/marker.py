@@ -40,6 +40,13 @@ class Marker(IdTables):
         classes = pad_table(classes[None, ::-1], [len(classes) + 1])
         return Marker(moves, classes, np.array([len(marker)], np.int32))
 
+    @staticmethod
+    def absent() -> "Marker":
+        """The tables of a row that has no marker, whose progress is always 0."""
+        return Marker(
+            np.zeros((1, 1, 1), np.int16), np.zeros((1, 1), np.int16), np.ones(1, np.int32)
+        )
+
     def broadcast(self, batch_size: int) -> "Marker":
         """A copy with an entry for each row."""
         return jax.tree.map(lambda x: jnp.broadcast_to(x, (batch_size, *x.shape[1:])), self)

@@ -299,9 +299,17 @@ def test_generate_follows_a_pattern_or_a_schema(run, tmp_path):
         assert run(line, "--json-schema", given)[:2] == (0, '{"é": true}\n')
 
 
+@pytest.mark.usefixtures("alphabet")
+def test_generate_thinks_before_it_follows_a_pattern(run):
+    line = r"generate a --model toy --max-new-tokens 16 --regex [a-z]{2} --logit-bias 120=9"
+    assert run(line, "--thinking-budget", "2")[:2] == (0, "bc</think>xy\n")
+    assert run(line, "--thinking-budget", "9", "--after", "cdefg")[:2] == (0, "bcdefghi\n")
+
+
 @pytest.mark.parametrize(
     ("flags", "status", "message"),
     [
+        ("--after x", 1, "--after needs --json-schema, --regex or --thinking-budget"),
         ("--regex (", 1, "pattern must be a regex"),
         ("--regex a --ignore-eos", 1, "need an EOS to end the text with"),
         ("--regex a --json-schema {}", 2, "not allowed with argument --regex"),

@@ -174,6 +174,7 @@ def test_a_run_of_each_format_version_is_finished(run, stored, version, flags):
     begun = file.read_text()
     assert "begun with --seed 0; got 1" in run(f"{line} --output {file} --seed 1")[2]
     assert "begun with --temperature" in run(f"{line} --output {file} --temperature 2")[2]
+    assert "--thinking-budget None; got 2" in run(f"{line} --output {file} --thinking-budget 2")[2]
     assert run(f"{line} --output {file}")[0] == 0
     assert file.read_text().splitlines() == [begun.strip(), *run(line)[1].splitlines()[1:]]
 

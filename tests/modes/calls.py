@@ -54,7 +54,7 @@ def processors():
         js.BadWords([[2, 2]]),
         js.NoRepeatNgram(3),
         js.TopPDecay(0.9, reset_token=1),
-        js.Constraint.regex("[a-d][a-d]?[^b]*", [b"", b"a", b"b", b"c", b"d"]),
+        js.Constraint.regex("[a-d][a-d]?[^b]*", [b"", b"a", b"b", b"c", b"d"], after="c"),
         js.ThinkingBudget(1, [3], [b"", b"a", b"b", b"c", b"d"]),
     ]
 
