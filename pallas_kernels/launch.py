@@ -11,7 +11,7 @@ from jax.experimental import pallas as pl
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels.simt import CHUNK, TILE, Ref, scatter
-from pallas_kernels.support import interpreting, target
+from pallas_kernels.support import HOPPER, interpreting, target
 
 T = TypeVar("T")
 
@@ -126,14 +126,14 @@ def launch(
 def launch_in_layer(
     body: Callable[[Place, Any, Any], None], inputs: Any, outputs: Any, *, name: str, **sizes: int
 ) -> Any:
-    """`launch` for the kernels of a layer, which run on Hopper, one after another.
+    """`launch` for the kernels of a layer, which run one after another.
 
-    The blocks start while the kernel before ends, and wait for it before they touch memory: a
-    programmatic dependent launch. They take only the shared memory that `body` allocates.
+    From Hopper on, the blocks start while the kernel before ends, and wait for it before they touch
+    memory: a programmatic dependent launch. They take only the shared memory that `body` allocates.
     """
 
     def in_turn(place: Place, input_refs: Ref, output_refs: Ref) -> None:
-        if not interpreting.value:
+        if target().capability >= HOPPER and not interpreting.value:
             plgpu.griddepcontrol_launch_dependents()
             plgpu.griddepcontrol_wait()
         body(place, input_refs, output_refs)

@@ -10,7 +10,6 @@ from pallas_kernels.layers.attention.heads import HeadShape, Projected
 from pallas_kernels.layers.attention.kernel import attend
 from pallas_kernels.layers.attention.tiles import AttentionOperands
 from pallas_kernels.layers.linear.kernel import LinearOperands, linear
-from pallas_kernels.support import target
 
 
 def lower_kernels() -> None:
@@ -26,15 +25,14 @@ def lower_kernels() -> None:
         results = [
             launch(scan, row, jax.ShapeDtypeStruct(row.shape, row.dtype), name="probe", rows=1)
         ]
-        if target().has_wgmma:
-            factors = LinearOperands(matrix, matrix, None, None, None)
-            results += linear(
-                factors, activation=None, gated=False, dtype=matrix.dtype, with_products=False
-            )
-            projected, lengths = Projected(matrix[None, :3], None, None, None), jnp.zeros(1, int)
-            operands = AttentionOperands(projected, None, None, lengths, None, None)
-            shape, mask = HeadShape(1, 1, 1, simt.THREADS), jnp.ones((1, 1, 1), bool)
-            results += attend(operands, mask, shape, Scoring(1.0, None, None))
+        factors = LinearOperands(matrix, matrix, None, None, None)
+        results += linear(
+            factors, activation=None, gated=False, dtype=matrix.dtype, with_products=False
+        )
+        projected, lengths = Projected(matrix[None, :3], None, None, None), jnp.zeros(1, int)
+        operands = AttentionOperands(projected, None, None, lengths, None, None)
+        shape, mask = HeadShape(1, 1, 1, simt.THREADS), jnp.ones((1, 1, 1), bool)
+        results += attend(operands, mask, shape, Scoring(1.0, None, None))
         return results
 
     matrix = jax.ShapeDtypeStruct((512, simt.THREADS), jnp.bfloat16)

@@ -12,6 +12,8 @@ OLDEST_JAX, NEWEST_JAX = (0, 11, 2), (0, 12, 1)  # The kernels were checked on t
 MAX_VOCAB_SIZE = 2**20  # A block holds the summary of a row in its registers.
 # Shared memory, of which a row kernel may take five words for each chunk, beside Mosaic's own.
 _CHUNK, _BYTES_PER_CHUNK, _SCRATCH_BYTES = 128, 20, 2048
+BARRIER_BYTES = 1024  # Room for a kernel's barriers, of 8 bytes each.
+_WIDEST_VALUES = 256  # The sums of more would not fit an attention block's registers.
 
 AMPERE, HOPPER = (8, 0), (9, 0)
 
@@ -50,6 +52,18 @@ class Gpu(NamedTuple):
         """The longest row whose sums for each chunk fit a block."""
         chunks = (self.shared_memory - _SCRATCH_BYTES) // _BYTES_PER_CHUNK
         return min(_CHUNK << (chunks.bit_length() - 1), MAX_VOCAB_SIZE)
+
+    def attention_sizes(self, head_dim: int) -> tuple[int, int]:
+        """How many of a head's values an attention block takes, and for how many queries at most.
+
+        It holds its queries and two tiles of 64 keys and values. No queries mean no room.
+        """
+        width = head_dim + -head_dim % 64
+        for values in range(min(width, _WIDEST_VALUES), 0, -64):
+            room = self.shared_memory - BARRIER_BYTES - 2 * 2 * 64 * (width + values)
+            if width % values == 0 and (queries := min(room // (2 * width) // 16 * 16, 64)) > 0:
+                return values, queries
+        return width, 0
 
 
 H100 = Gpu("NVIDIA H100", HOPPER, multiprocessors=132, shared_memory=227 * 1024, clusters=True)

@@ -10,6 +10,7 @@ import jax
 import pytest
 
 from pallas_kernels.support import OLDEST_JAX, assuming, interpreting, obstacle, target
+from tests.gpus import GPUS
 from tests.xla_effort import compile_quickly, optimising
 
 # The tests are for kernels that may not have run on this GPU yet.
@@ -28,7 +29,7 @@ def pytest_addoption(parser):
         "--xla-defaults", action="store_true", help="compile for a CPU as XLA does by default"
     )
     add = parser.getgroup("Treat the GPU as a lesser one").addoption
-    add("--no-clusters", action="store_true", help="build the kernels without clusters")
+    add("--capability", choices=GPUS, help="build the kernels as for such a GPU, such as 8.6")
     add("--multiprocessors", type=int, metavar="N", help="size the launches for this many")
     add("--old-assembler", action="store_true", help="use only what CUDA 12.6 assembles")
 
@@ -50,14 +51,13 @@ def pytest_configure(config):
 
 
 def _assume_a_lesser_gpu(options):
-    if not (options.no_clusters or options.multiprocessors or options.old_assembler):
+    if not (options.capability or options.multiprocessors or options.old_assembler):
         return
     if reason := obstacle(1):
         raise pytest.UsageError(f"there is no GPU to treat as a lesser one: {reason}")
-    gpu = target()
-    clusters = gpu.clusters and not options.no_clusters
-    multiprocessors = options.multiprocessors or gpu.multiprocessors
-    assuming.set_global(gpu._replace(clusters=clusters, multiprocessors=multiprocessors))
+    multiprocessors = options.multiprocessors or target().multiprocessors
+    gpu = GPUS.get(options.capability, target())
+    assuming.set_global(gpu._replace(multiprocessors=multiprocessors))
     if options.old_assembler:
         pytest.MonkeyPatch().setattr("pallas_kernels.simt.memory.ptx_version", lambda: 85)
 

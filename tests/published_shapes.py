@@ -134,7 +134,7 @@ EXPERTS = {
 DELTA_NET = js.DeltaNetConfig(num_key_heads=16, num_value_heads=32, key_dim=128, value_dim=128)
 
 
-def traced_round(config, batch, nodes, sharding=None):
+def traced_round(config, batch, nodes):
     """A bfloat16 model's forward pass, head and commit, traced without its weights."""
 
     def run(model, cache, block):
@@ -146,7 +146,4 @@ def traced_round(config, batch, nodes, sharding=None):
     cache = jax.eval_shape(lambda model: model.init_cache(batch, 256), model)
     ids = jax.ShapeDtypeStruct((batch, nodes), "int32")
     block = js.Block(ids, ids, jax.ShapeDtypeStruct((batch, nodes, nodes), bool))
-    shapes = jax.tree.map(
-        lambda x: jax.ShapeDtypeStruct(x.shape, x.dtype, sharding=sharding), (model, cache, block)
-    )
-    return jax.jit(run).trace(*shapes)
+    return jax.jit(run).trace(model, cache, block)

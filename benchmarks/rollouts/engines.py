@@ -3,6 +3,7 @@
 
 import functools
 import json
+import os
 import tempfile
 import time
 from collections.abc import Callable, Sequence
@@ -39,6 +40,16 @@ def jaxspec(shape: Shape, sized: bool = True) -> Engine:
         return sum(len(done.tokens) for done in pool)
 
     return run
+
+
+def jaxspec_on_mma(shape: Shape) -> Engine:
+    """With the kernels of an RTX 3090: `mma.sync`, no clusters, and 99 KB of shared memory."""
+    from pallas_kernels.support import assuming, target
+
+    os.environ["JAXSPEC_UNTESTED_GPU"] = "1"
+    lesser = target()._replace(capability=(8, 6), shared_memory=99 * 1024, clusters=False)
+    assuming.set_global(lesser)
+    return jaxspec(shape)
 
 
 class RandomWeights:
@@ -91,6 +102,7 @@ def vllm(shape: Shape) -> Engine:
 ENGINES: dict[str, Callable[[Shape], Engine]] = {
     "jaxspec": jaxspec,
     "jaxspec-unsized": functools.partial(jaxspec, sized=False),
+    "jaxspec-mma": jaxspec_on_mma,
     "vllm": vllm,
 }
 _LONG_JOB_SECONDS, _TRIES = 4, 3

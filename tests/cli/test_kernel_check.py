@@ -96,6 +96,7 @@ def test_the_command_reports_each_step_and_fails_if_one_does(monkeypatch, capsys
     stand_ins = [
         KernelCase("right", lambda turn, *, backend: turn.params.top_p, (), tolerance=0),
         KernelCase("wrong", lambda turn, *, backend: jnp.int32(backend == "xla"), (), tolerance=1),
+        KernelCase("varying", lambda _, x, *, backend: x * len(x), (jnp.ones(2),), 0, by_row=1),
         KernelCase("lacking", lacking, ()),
     ]
     monkeypatch.setattr(kernel_check, "backend_info", lambda *_, **__: None)
@@ -104,6 +105,7 @@ def test_the_command_reports_each_step_and_fails_if_one_does(monkeypatch, capsys
     lines = {line.split()[0]: line for line in capsys.readouterr().out.splitlines()}
     assert lines["right"].endswith("agrees")
     assert lines["wrong"].endswith("FAILED: the result has 0 where XLA has 1")
+    assert lines["varying"].endswith("FAILED: a row has other bits alone than in its batch")
     assert lines["lacking"].endswith("skipped: the kernel needs more")
     assert "FAILED on this device" in lines["The"]
 

@@ -75,8 +75,8 @@ def test_less_shared_memory_takes_shorter_rows():
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("capability", ["8.0", "10.0", "12.0"])
-def test_attention_takes_its_kernel_on_hopper_alone(capability):
+@pytest.mark.parametrize("capability", ["8.0", "12.0"])
+def test_attention_takes_its_kernel_off_hopper(capability):
     def layer(backend):
         sizes = {"num_layers": 1, "num_kv_heads": 1, "head_dim": 64}
         cache = js.KVCache.empty(1, 64, dtype=jnp.bfloat16, **sizes)
@@ -86,9 +86,7 @@ def test_attention_takes_its_kernel_on_hopper_alone(capability):
         return output, cache.commit([own], ids, ids[0])
 
     with assuming(GPUS[capability]):
-        assert kernels_in(functools.partial(layer, "auto")) == {"append"}
-        with pytest.raises(ValueError, match="the kernel needs a Hopper GPU"):
-            layer("pallas")
+        assert kernels_in(functools.partial(layer, "auto")) == {"append", "attend"}
 
 
 @pytest.mark.kernels

@@ -1,8 +1,8 @@
 """`python -m tests.pallas_kernels.compile_for 8.6 all`: compiles kernels for an absent GPU.
 
 The second argument chooses the steps: "all", "first", or "each" for the fewest that hold each
-kernel. "layers" compiles a model with the kernels that no step has, and "backward" attention's
-gradient. An instruction that the GPU lacks aborts the process, which is why this is a program.
+kernel. "backward" compiles attention's gradient. An instruction that the GPU lacks aborts the
+process, which is why this is a program.
 """
 
 import functools
@@ -13,7 +13,6 @@ import jax
 from jax.experimental import topologies
 from jax.extend.core import jaxprs_in_params
 
-import jaxspec as js
 from jaxspec.cli.kernel_check.cases import CallArguments, CheckedLogits, cases
 from jaxspec.core.packing import Groups, Packing
 from jaxspec.ops.backend import KernelUnavailableError
@@ -21,13 +20,6 @@ from jaxspec.ops.layers.operands import HeadSettings
 from jaxspec.ops.layers.packed_attention import attend_packed
 from pallas_kernels.support import Gpu, assuming
 from tests.gpus import GPUS
-from tests.published_shapes import DELTA_NET, EXPERTS, SHAPES, traced_round
-
-UNUSUAL_LAYERS = SHAPES["Qwen3.5-35B-A3B"].config(
-    num_layers=2,
-    mixers=(DELTA_NET, js.AttentionConfig(num_kv_heads=2, head_dim=512)),
-    mlps=(EXPERTS["Qwen3.5-35B-A3B"], 512),
-)
 
 
 def absent_device(gpu):
@@ -90,15 +82,14 @@ def kernel_bodies(jaxpr):
 
 def main(capability, which):
     device = absent_device(GPUS[capability])
-    gpu, sharding, seen = Gpu.of(device), jax.sharding.SingleDeviceSharding(device), set()
+    gpu, seen = Gpu.of(device), set()
     assert gpu == GPUS[capability]
     # Few rows of two tiles each take clusters, where there are any.
     rows = CheckedLogits(8, 20_000, "bfloat16" if which == "each" else "float32")
     # Without a device, Mosaic lowers for Hopper, and has no setting for another.
     arch = mock.patch("jax.experimental.mosaic.gpu.utils._infer_arch", return_value=gpu.capability)
     with assuming(gpu), arch:
-        if which == "layers":
-            return traced_round(UNUSUAL_LAYERS, 3, 2, sharding).lower().compile()
+        sharding = jax.sharding.SingleDeviceSharding(device)
         if which == "backward":
             return traced_backward(sharding).lower().compile()
         for step in traced_steps(rows, sharding):

@@ -45,13 +45,8 @@ def test_every_kernel_compiles(capability):
     # The oldest GPU has the fewest instructions, so every step is compiled for it.
     kernels = assembled(capability, "all" if capability == "8.0" else "each", NEW_CUDA)
     assert kernels >= {"summarise", "draw", "candidates", "verify", "append"}
-    for_hopper = {"attend", "linear", "norm"}
-    assert kernels & for_hopper == (for_hopper if capability == "9.0" else set())
-
-
-def test_experts_recurrent_layers_and_wide_heads_compile():
-    wanted = {"route", "experts", "mix", "convolve", "recur", "gate", "absorb", "attend"}
-    assert assembled("9.0", "layers", NEW_CUDA) >= wanted
+    assert kernels >= {"attend", "linear", "norm", "route", "experts", "mix"}
+    assert kernels >= {"convolve", "recur", "gate", "absorb"}
 
 
 def test_attentions_backward_pass_compiles():

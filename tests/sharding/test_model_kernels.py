@@ -14,7 +14,7 @@ from flax import nnx
 import jaxspec as js
 from jaxspec.models.network.sharding import weight_sharding
 from jaxspec.ops.backend import insisting
-from pallas_kernels.support import H100, OLDEST_JAX, assuming, interpreting, target
+from pallas_kernels.support import H100, OLDEST_JAX, assuming, interpreting
 from tests.gpus import kernels_in
 from tests.models.random_weights import random_model, small_config
 from tests.published_shapes import SHAPES
@@ -108,7 +108,6 @@ def test_under_shard_map_a_split_batch_has_the_bits_of_one_device():
 
 
 @pytest.mark.gpu
-@pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
 def test_a_batch_split_between_the_gpus_at_hand_has_the_bits_of_one(monkeypatch):
     model, layout = random_model(CONFIG), Layout("auto", np.gcd(4, jax.device_count()).item(), 1)
     wanted = jax.jit(js.Transformer.__call__)(model, TOKENS)

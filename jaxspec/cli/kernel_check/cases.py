@@ -1,4 +1,4 @@
-"""The steps that `jaxspec check` runs: a call of each public function that has kernels."""
+"""The steps that `jaxspec check` runs: a call of each function that has kernels."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -13,10 +13,14 @@ from jaxtyping import Array
 from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
-from jaxspec.core.types import PyTree
+from jaxspec.core.types import Backend, PyTree
 from jaxspec.models.caches.kv_cache import KVCache, LayerCache, PendingKV
 from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.products import linear, rms_norm
+from jaxspec.ops.layers.delta_net import absorb, delta_net
+from jaxspec.ops.layers.experts import grouped_linear, mix, route
+from jaxspec.ops.layers.parts import Normalisation, Projection
+from jaxspec.ops.layers.xla.delta_net import DeltaNetInputs, DeltaNetWeights
 from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logprobs
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.verifiers import verify_block, verify_rejection
@@ -125,12 +129,19 @@ class KernelCase:
     Attributes:
         tolerance: How far the backends' floats may differ; None for a step that draws, since one
             key gives them different tokens.
+        by_row: How many of `arrays` have the batch first, if a row alone must get the same bits.
     """
 
     name: str
     step: Callable[..., PyTree]
     arrays: tuple[PyTree, ...]
     tolerance: float | None = None
+    by_row: int = 0
+
+    def last_row(self) -> tuple[PyTree, ...]:
+        """The arrays for a batch of the last row alone."""
+        rows = jax.tree.map(lambda array: array[-1:], self.arrays[: self.by_row])
+        return *rows, *self.arrays[self.by_row :]
 
 
 def cases(rows: CheckedLogits) -> list[KernelCase]:
@@ -175,10 +186,19 @@ def _model_cases(tree: DraftTree) -> list[KernelCase]:
     path = jnp.asarray(np.tile(np.array([0, 1, 4], np.int32), (batch_size, 1)))
     hidden = query.reshape(batch_size, NODES, -1)
     weight = jnp.asarray((rng.standard_normal((2048, 1024)) / 32).astype(jnp.bfloat16))
+    scores = jnp.asarray(rng.standard_normal((batch_size, NODES, 8), np.float32))
+    # One head, with two heads of values. Its channels, its gates and four scalars make 772.
+    state = normal(1, 2, 128).astype(jnp.float32) / 4
+    channels = normal(3, 4).reshape(batch_size, 3, 1, 512)
+    recurrent = DeltaNetInputs(hidden[:, :, None, :772], channels, state, None, block.mask)
+    norm = Normalisation(jnp.full(128, 0.25, jnp.bfloat16))
+    weights = DeltaNetWeights(16 * weight[:512, :4], weight[0, :2], weight[1, :2], norm, "silu")
     return [
-        KernelCase("rms_norm", _normalise, (hidden, hidden[0, 0] / 4), tolerance=2**-5),
-        KernelCase("linear", _multiply, (hidden, weight), tolerance=1e-3),
-        KernelCase("tree_attention", _attend, (query, own, layer, block), tolerance=2**-5),
+        KernelCase("rms_norm", _normalise, (hidden, hidden[0, 0] / 4), 2**-5, by_row=1),
+        KernelCase("linear", _multiply, (hidden, weight), 1e-3, by_row=1),
+        KernelCase("tree_attention", _attend, (query, own, layer, block), 2**-5, by_row=4),
+        KernelCase("experts", _mix, (hidden, scores, weight.reshape(8, 256, -1)), 2**-4, by_row=2),
+        KernelCase("Gated DeltaNet", _recur, (recurrent, path, lengths(3), weights), 2**-4, 3),
         KernelCase("KVCache.commit", _commit, (cache, own, path, lengths(3)), tolerance=0),
     ]
 
@@ -232,6 +252,29 @@ def _attend(
     _: CallArguments, query: Array, own: PendingKV, layer: LayerCache, block: Block, *, backend: str
 ) -> PyTree:
     return tree_attention(query, own.keys, own.values, layer, block, backend=backend)[0]
+
+
+def _mix(
+    _: CallArguments, inputs: Array, scores: Array, weight: Array, *, backend: Backend
+) -> PyTree:
+    shares, chosen = route(scores, count=2, renormalise=True, dtype=weight.dtype, backend=backend)
+    experts = Projection(weight, activation="silu", gated=True)
+    outputs = grouped_linear(inputs[..., None, :], chosen, experts, backend=backend)
+    return mix([(shares / 4, outputs)], None, backend=backend)
+
+
+def _recur(
+    _: CallArguments,
+    inputs: DeltaNetInputs,
+    path: Array,
+    count: Array,
+    weights: DeltaNetWeights,
+    *,
+    backend: Backend,
+) -> PyTree:
+    outputs, writes = delta_net(inputs, weights, backend=backend)
+    state = absorb(inputs.matrices, writes, path, count, dtype=outputs.dtype, backend=backend)
+    return outputs, state
 
 
 def _commit(

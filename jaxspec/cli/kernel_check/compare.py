@@ -1,6 +1,7 @@
 """Compares each kernel's results with XLA's on this machine's GPU, and times both."""
 
 import functools
+import itertools
 import timeit
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -112,7 +113,16 @@ def _examine(
         faults = faults_in_draws(*runs, rows, draws)
     else:
         faults = faults_in_values(*runs, rows, case.tolerance)
+    faults = itertools.chain(faults, _faults_in_bits(case, kernel, usual))
     return Finding(case.name, fault=next(faults, None), seconds=(seconds(kernel), seconds(xla)))
+
+
+def _faults_in_bits(case: KernelCase, kernel: Compiled, usual: CallArguments) -> Iterator[str]:
+    if case.by_row:
+        alone = jax.jit(functools.partial(case.step, backend="pallas"))(usual, *case.last_row())
+        pairs = zip(*map(jax.tree.leaves, (kernel(usual, *case.arrays), alone)), strict=True)
+        if not all(np.array_equal(batch[-1:], row) for batch, row in pairs):
+            yield "a row has other bits alone than in its batch"
 
 
 def faults_in_values(kernel: Run, xla: Run, rows: CheckedLogits, tolerance: float) -> Iterator[str]:

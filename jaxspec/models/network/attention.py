@@ -41,7 +41,7 @@ def tree_attention(
         sink_query: Stands in for `query` against sink tokens. A rotary model passes the query
             rotated to `minimum(position, window - 1)`, which closes the gap after the sinks.
         backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes a 16-bit cache without sink
-            tokens, and a `head_dim` up to 256 that 8 divides, on a Hopper GPU. There a node's bits
+            tokens, and a `head_dim` up to 256 that 8 divides, or of 512. On it, a node's bits
             depend only on its query and on the keys and values that it sees. Inside a call such
             as `generate(backend="xla")`, `"auto"` means `"xla"`.
         logit_cap: If given, scaled scores become `logit_cap * tanh(score / logit_cap)`.

@@ -38,7 +38,7 @@ def linear(
         residual: Shaped like the result.
         dtype: The result's; by default, that of `inputs`.
         backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes a 16-bit weight, with an `I`
-            that 8 divides, on a Hopper GPU.
+            that 8 divides.
     """
     check_backend(backend)
     inputs, weight = _floats("inputs", inputs), _floats("weight", weight)
@@ -86,7 +86,7 @@ def rms_norm(
         weight: `[I]`.
         eps: A number, not a traced value.
         backend: `"auto"`, `"xla"` or `"pallas"`. The kernel takes 16-bit inputs, with an `I` that 8
-            divides, on a Hopper GPU.
+            divides.
     """
     check_backend(backend)
     inputs = _floats("inputs", inputs)

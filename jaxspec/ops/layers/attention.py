@@ -14,6 +14,7 @@ from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
 from jaxspec.ops.layers.xla.cache import append as append_in_xla
+from pallas_kernels.support import target
 
 _BY_HEADS = Cuts(
     dict.fromkeys(("groups", "pending.keys", "pending.values"), "b.h")
@@ -32,9 +33,9 @@ def attend(
 ) -> Attended:
     """Each query's attention to the cache, and to the nodes that its mask shows."""
     parts, head_dim = operands.groups.shape[3:]
-    most = 64 if head_dim <= 256 else 32
+    _, most = target().attention_sizes(head_dim)
     pairs = 0 if operands.rotation is None else operands.rotation.cos.shape[-1]
-    needs = _cache_needs(operands.keys) | {
+    needs = _cache_needs(operands.keys, backend) | {
         "at least one node": operands.groups.size > 0,
         f"at most {most} queries to a key": parts - 2 <= most,
         "a rotary width that 16 divides": pairs % 8 == 0,
@@ -59,13 +60,16 @@ def attend(
 
 def kernel_reads(keys: Array, backend: Backend) -> bool:
     """Whether `backend` means the kernel, for attention to a cache with these keys."""
-    return choose_backend(backend).name == "pallas" and all(_cache_needs(keys).values())
+    return choose_backend(backend).name == "pallas" and all(_cache_needs(keys, backend).values())
 
 
-def _cache_needs(keys: Array) -> dict[str, bool]:
+def _cache_needs(keys: Array, backend: Backend) -> dict[str, bool]:
     head_dim = keys.shape[-1]
-    sizes = {"a head_dim of at most 256, or of 512": head_dim <= 256}
-    return product_needs(keys, head_dim) | (untested_kernel_needs() if head_dim == 512 else sizes)
+    needs = product_needs(keys, head_dim) | {
+        "a head_dim of at most 256, or of 512": head_dim <= 256 or head_dim == 512,
+        "more shared memory for this head_dim": target().attention_sizes(head_dim)[1] > 0,
+    }
+    return needs | untested_kernel_needs(backend) if head_dim == 512 else needs
 
 
 @functools.partial(jit, static_argnames="backend", inline=True)

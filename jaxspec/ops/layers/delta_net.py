@@ -44,7 +44,7 @@ def delta_net(
         lambda inputs, weights: kernels().delta_net(inputs, weights),
         xla.delta_net,
         (inputs, weights),
-        needs=_state_needs(inputs.matrices, inputs.projected.dtype) | needs,
+        needs=_state_needs(backend, inputs.matrices, inputs.projected.dtype) | needs,
         cuts=_LAYER_BY_HEADS,
     )
 
@@ -71,16 +71,16 @@ def absorb(
         lambda rows, _: kernels().absorb(*rows),
         in_xla,
         ((matrices, writes, nodes, count), ()),
-        needs=_state_needs(matrices, dtype) | has_nodes,
+        needs=_state_needs(backend, matrices, dtype) | has_nodes,
         cuts=_STATE_BY_HEADS,
     )
 
 
-def _state_needs(matrices: Array, dtype: DTypeLike) -> dict[str, bool]:
+def _state_needs(backend: Backend, matrices: Array, dtype: DTypeLike) -> dict[str, bool]:
     key_dim, value_dim = matrices.shape[3:]
     needs = product_needs(jax.ShapeDtypeStruct((), dtype), key_dim) | {
         "a value_dim that 8 divides": value_dim % 8 == 0,
-        "a key_dim and a value_dim of at most 256": max(key_dim, value_dim) <= 256,
+        "a key_dim of at most 128, and a value_dim of 256": key_dim <= 128 and value_dim <= 256,
         "a float32 state": matrices.dtype == jnp.float32,
     }
-    return needs | untested_kernel_needs()
+    return needs | untested_kernel_needs(backend)

@@ -35,7 +35,7 @@ def route(
         dtype: That of the experts. The kernel serves only those whose products have a kernel.
     """
     options = {"count": count, "renormalise": renormalise}
-    needs = _needs(scores, dtype)
+    needs = _needs(backend, scores, dtype)
     return run_rowwise(
         backend,
         lambda scores, _: kernels().route(scores, **options),
@@ -69,7 +69,7 @@ def grouped_linear(
         lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=dtype),
         functools.partial(xla.grouped_linear, dtype=dtype),
         ((Stream(inputs, residual), chosen), experts),
-        needs=_needs(inputs, experts.weight.dtype, inputs.shape[-1]),
+        needs=_needs(backend, inputs, experts.weight.dtype, inputs.shape[-1]),
         cuts=_BY_OUTPUTS,
     )
 
@@ -90,13 +90,15 @@ def mix(
         lambda rows, _: kernels().mix(*rows, dtype=outputs.dtype),
         lambda rows, _: xla.mix(*rows, dtype=outputs.dtype),
         ((terms, residual), ()),
-        needs=_needs(outputs, outputs.dtype, outputs.shape[-1]),
+        needs=_needs(backend, outputs, outputs.dtype, outputs.shape[-1]),
         cuts=Cuts(by_columns, results="b*o"),
     )
 
 
-def _needs(rows: Array, dtype: DTypeLike, width: int = 8) -> dict[str, bool]:
+def _needs(backend: Backend, rows: Array, dtype: DTypeLike, width: int = 8) -> dict[str, bool]:
     is_there = {"at least one row": rows.size > 0}
     return (
-        product_needs(jax.ShapeDtypeStruct((), dtype), width) | is_there | untested_kernel_needs()
+        product_needs(jax.ShapeDtypeStruct((), dtype), width)
+        | is_there
+        | untested_kernel_needs(backend)
     )

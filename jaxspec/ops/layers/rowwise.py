@@ -17,7 +17,6 @@ from jax.sharding import Mesh, NamedSharding, PartitionSpec
 from jaxspec.core.jax_utils.mesh import axis_names, mesh_of, vary, varying_axes
 from jaxspec.core.types import Backend, PyTree, VocabAxis
 from jaxspec.ops.backend import choose, is_partitioned
-from pallas_kernels.support import target
 
 T = TypeVar("T")
 Operation = Callable[[PyTree, PyTree], T]
@@ -78,7 +77,6 @@ def run_rowwise(
 def product_needs(matrix: jax.Array | jax.ShapeDtypeStruct, width: int) -> dict[str, bool]:
     """What all the kernels that keep a position's bits need, for rows of `width` in `matrix`."""
     return {
-        "a Hopper GPU (H100, H200)": target().has_wgmma,
         "bfloat16 or float16": matrix.dtype in (jnp.bfloat16, jnp.float16),
         "a width that 8 divides": width > 0 and width % 8 == 0,
     }

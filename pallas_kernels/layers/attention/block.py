@@ -186,10 +186,11 @@ class AttentionBlock(NamedTuple):
         """A stage's keys and values."""
         widths, slot = self.width + self.values.least, ring_slot(index, self.stages)
         first = self.task.queries.height * self.width // LINE + slot * (TILE * widths // LINE)
-        left = self.values.start if self.values.least < self.width else None
+        lefts = (0, self.values.start) if self.values.least < self.width else (None, None)
+        after_keys = first + TILE * self.width // LINE
         return [
-            Panel(self.shared, first, TILE, self.width),
-            Panel(self.shared, first + TILE * self.width // LINE, TILE, self.values.least, left),
+            Panel(self.shared, first, TILE, self.width, lefts[0]),
+            Panel(self.shared, after_keys, TILE, self.values.least, lefts[1]),
         ]
 
     def _fetch(self, index: Array, step: Step, steps: Array) -> None:

@@ -56,9 +56,10 @@ def choose_division(batch: int, shape: HeadShape) -> Division:
     def count(nodes: int) -> int:
         return batch * shape.heads * shape.splits * -(-shape.nodes // nodes)
 
+    has_room_for_two = fits(Division(most, 2, 1, 2, False).memory(shape))
     if interpreting.value:
         division = Division(most, 1, 1, 3, prepares)
-    elif shape.splits == 1 and shape.nodes >= 2 * most and count(2 * most) >= gpu.multiprocessors:
+    elif has_room_for_two and shape.nodes >= 2 * most and count(2 * most) >= gpu.multiprocessors:
         division = Division(most, 2, 1, 4, False)
     else:
         division = Division(most, 1, LANES if _has_room(count(most)) else 1, 3, prepares)
@@ -84,8 +85,8 @@ def _has_room(tasks: int) -> bool:
 
 
 def _most_nodes(shape: HeadShape) -> int:
-    """Of a warpgroup. Beside the stages of a split head, only half of its queries have room."""
-    return PRODUCT_ROWS // (shape.splits * shape.group)
+    """Of a warpgroup."""
+    return target().attention_sizes(shape.head_dim)[1] // shape.group
 
 
 def _is_quick_to_prepare(nodes: int, shape: HeadShape) -> bool:

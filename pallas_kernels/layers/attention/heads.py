@@ -16,8 +16,7 @@ from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import FusedNorm
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import WARPS
-
-_WIDEST_VALUES = 256
+from pallas_kernels.support import target
 
 
 class HeadShape(NamedTuple):
@@ -33,8 +32,8 @@ class HeadShape(NamedTuple):
 
     @property
     def value_width(self) -> int:
-        """Of the values that one block takes. The sums of more would not fit its registers."""
-        return min(self.width, _WIDEST_VALUES)
+        """Of the values that one block takes."""
+        return target().attention_sizes(self.head_dim)[0]
 
     @property
     def splits(self) -> int:

@@ -7,10 +7,9 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
-from pallas_kernels.layers.matrix.panels import LINE, Panel
-from pallas_kernels.layers.matrix.products import accumulate, add_product
+from pallas_kernels.layers.matrix.panels import Panel
+from pallas_kernels.layers.matrix.products import add_weighted
 from pallas_kernels.layers.matrix.rounding import along, exp2, fma, reciprocal
-from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
 
@@ -32,15 +31,8 @@ class Softmax(NamedTuple):
         peak = jnp.maximum(self.peak, scores.max(axis=1))
         decay = exp2((self.peak - peak) * rate)
         weights = exp2((scores - along(peak, scores)) * rate)
-        narrow = weights.astype(values.ref.dtype)
-
-        def add_values(sums: Ref) -> None:
-            for strip in range(values.width // LINE):
-                part = sums.at[:, strip * LINE : (strip + 1) * LINE]
-                add_product(part, narrow, values.strip(strip), transposed=False)
-
         total = fma(self.total, decay, weights.sum(axis=1))
-        weighted = accumulate(add_values, self.weighted * along(decay, self.weighted))
+        weighted = add_weighted(self.weighted * along(decay, self.weighted), weights, values)
         return Softmax(peak, total, weighted)
 
     def join(self, other: "Softmax", rate: float) -> "Softmax":

@@ -27,7 +27,7 @@ from pallas_kernels.layers.matrix.panels import (
     lines,
     ring_slot,
 )
-from pallas_kernels.layers.matrix.products import accumulate, add_product
+from pallas_kernels.layers.matrix.products import accumulate, add_product, add_weighted
 from pallas_kernels.layers.matrix.rounding import along, exp2
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.simt import Ref
@@ -108,7 +108,7 @@ def _query_gradients(operands: _Operands, scale: float) -> list[Array]:
             decay = exp2((softmax.peak - peak) * rate)
             weights = exp2((scores - along(peak, scores)) * rate)
             slopes = weights * (_dots(cotangents, values) - along(means, weights))
-            sums = _add_mixed(softmax.weighted * along(decay, softmax.weighted), slopes, keys)
+            sums = add_weighted(softmax.weighted * along(decay, softmax.weighted), slopes, keys)
             return Softmax(peak, softmax.total * decay + weights.sum(axis=1), sums)
 
         def after(seen: Array) -> Array:
@@ -149,7 +149,10 @@ def _key_gradients(operands: _Operands, scale: float) -> list[Array]:
             is_seen = (_slots(tile, axis=0) <= slots) & (slots < along(ends, slots))
             weights = jnp.where(is_seen, weights, 0.0)
             slopes = weights * (_dots(values, cotangents) - _by_column(refs.means, row))
-            return [_add_mixed(sums[0], slopes, queries), _add_mixed(sums[1], weights, cotangents)]
+            return [
+                add_weighted(sums[0], slopes, queries),
+                add_weighted(sums[1], weights, cotangents),
+            ]
 
         walk = jnp.int32(0), lambda step: step + 1, (refs.forest.reach[tile] - tile) * group
         zeros = [simt.full((TILE, columns.least), 0, jnp.float32) for _ in range(2)]
@@ -238,15 +241,3 @@ def _dots(left: Panel, right: Panel) -> Array:
             add_product(sums, left.strip(strip), right.strip(strip), transposed=True)
 
     return accumulate(multiply, TILE)
-
-
-def _add_mixed(sums: Array, shares: Array, rows: Panel) -> Array:
-    """`sums + shares @ rows`."""
-    narrow = shares.astype(rows.ref.dtype)
-
-    def multiply(sums: Ref) -> None:
-        for strip in range(rows.width // LINE):
-            part = sums.at[:, strip * LINE : (strip + 1) * LINE]
-            add_product(part, narrow, rows.strip(strip), transposed=False)
-
-    return accumulate(multiply, sums)

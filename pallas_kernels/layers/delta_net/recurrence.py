@@ -33,8 +33,6 @@ from pallas_kernels.layers.matrix.rows import (
 from pallas_kernels.simt import TILE, Ref
 from pallas_kernels.support import interpreting, target
 
-_MOST_KEYS_IN_PAIRS = 128  # Two tiles of longer keys would not fit the registers.
-
 State = list[list[Array]]
 """The state, transposed: a `[TILE, TILE]` for each tile of value columns and part of the key."""
 
@@ -299,7 +297,7 @@ def _tiles(shape: DeltaShape) -> int:
     enough = (
         shape.batch > 1 if interpreting.value else _blocks(shape, 2) >= target().multiprocessors
     )
-    return 2 if enough and shape.key_dim <= _MOST_KEYS_IN_PAIRS else 1
+    return 2 if enough else 1
 
 
 def _blocks(shape: DeltaShape, tiles: int) -> int:

@@ -31,7 +31,7 @@ from pallas_kernels.layers.matrix.panels import (
     end_batch,
     ring_slot,
 )
-from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
+from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products, in_steps
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import FusedNorm, normalise
 from pallas_kernels.simt import Ref
@@ -121,18 +121,19 @@ class Pipeline(NamedTuple):
         """This warpgroup's `[64, tiling.columns]` sums."""
         team, steps, ahead, strips = self.team, self._steps, self._ahead, self.tiling.depth // LINE
 
+        def add_step(sums: Ref, step: Array) -> None:
+            await_batches(team, but=ahead - 1)
+            inputs, weights = self._panels(step)
+            for strip in range(strips):
+                rows = inputs.strip(strip, PRODUCT_ROWS, team.rank * PRODUCT_ROWS)
+                add_product(sums, rows, weights.strip(strip), transposed=True)
+            if steps > ahead:
+                pl.when(step + ahead < steps)(lambda: self._fetch(step + ahead))
+            end_batch()
+            await_products(but=strips)
+
         def add_steps(sums: Ref) -> None:
-            @pl.loop(0, steps)
-            def _(step: Array) -> None:
-                await_batches(team, but=ahead - 1)
-                inputs, weights = self._panels(step)
-                for strip in range(strips):
-                    rows = inputs.strip(strip, PRODUCT_ROWS, team.rank * PRODUCT_ROWS)
-                    add_product(sums, rows, weights.strip(strip), transposed=True)
-                if steps > ahead:
-                    pl.when(step + ahead < steps)(lambda: self._fetch(step + ahead))
-                end_batch()
-                await_products(but=strips)
+            in_steps(sums, steps, functools.partial(add_step, sums))
 
         return accumulate(add_steps, self.tiling.columns)
 

@@ -16,7 +16,7 @@ _MANY_ROWS, _MOST_PERSISTENT_STAGES = 256, 8
 _STRIP, _STAGED_STRIPS = 32, 4  # The persistent kernel stores so many columns at a time.
 _FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
 _SPARE_ROWS = 8  # An expert's tile has room for so many rows above the average.
-_MOST_NORMALISED_BYTES = 96 * 1024
+_NORMALISED_SHARE = 3 / 7  # Of the shared memory.
 _WIDEST, _WIDTH_OF_A_PAIR = 256, 64
 _LEAST_STAGES, _MOST_STAGES = 4, 24  # Two are in use, and the others are on their way.
 
@@ -64,7 +64,9 @@ class PersistentTiling(NamedTuple):
 
 def choose_persistent(rows: int, outputs: int, size: int, *, parts: int) -> PersistentTiling | None:
     """As `choose_tiling`. None for few rows, or for sizes that the copy engine cannot take."""
-    if interpreting.value or rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP:
+    if interpreting.value or not target().has_wgmma:
+        return None
+    if rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP:
         return None
 
     def cycles(tiling: PersistentTiling) -> int:
@@ -101,7 +103,8 @@ def choose_tiling(
     multiprocessors, tall, columns = target().multiprocessors, rows + -rows % 8, parts * outputs
     # Where blocks must take turns, one of a pair reads while the other starts or ends.
     in_pairs = rows <= _FEW_ROWS and matrices * columns > _WIDEST * multiprocessors
-    is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= _MOST_NORMALISED_BYTES
+    room = _NORMALISED_SHARE * target().shared_memory
+    is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= room
     normalises = normed and is_small and not in_pairs
     heights = [tall] if normalises else [8, 16, 32, 64] + ([] if interpreting.value else [128])
 
@@ -131,7 +134,8 @@ def _with_stages(
     for depth in (4 * LINE, 2 * LINE) + (() if any(n % 16 for n in streamed) else (LINE,)):
         steps = -(-size // depth)
         fewest = min(steps, _LEAST_STAGES + (depth > LINE))
-        for stages in range(min(steps, _MOST_STAGES), fewest - 1, -1):
+        room = target().shared_memory // (2 * depth * sum(streamed))  # Before any other needs.
+        for stages in range(min(steps, _MOST_STAGES, room), fewest - 1, -1):
             tiling = Tiling(height, width, depth, stages, normalises)
             if fits(tiling.memory(size), blocks):
                 return tiling

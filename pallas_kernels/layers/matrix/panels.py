@@ -20,14 +20,13 @@ from pallas_kernels.launch import Place
 from pallas_kernels.layers.matrix.rows import Access, below, lane, plus, row_address
 from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant
-from pallas_kernels.support import interpreting, target
+from pallas_kernels.support import BARRIER_BYTES, interpreting, target
 
 LINE = 64  # The 16-bit elements of 128 bytes.
 _PIECE = 8  # Those of 16 bytes.
 _PIECES = LINE // _PIECE
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _DRIVER_BYTES = 1024  # The driver keeps so much for each block, beyond what one block may have.
-_BARRIER_BYTES = 1024  # Room for a kernel's barriers, of 8 bytes each.
 _SWIZZLED = plgpu.TilingTransform((8, LINE)), plgpu.SwizzleTransform(128)  # pyright: ignore
 
 Buffer = pl.MemoryRef
@@ -48,7 +47,7 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
 def fits(buffers: Sequence[Buffer], blocks: int = 1) -> bool:
     """Whether so many blocks fit on a multiprocessor, if each allocates these `buffers`."""
     sizes = (math.prod(each.shape) * jnp.dtype(each.dtype).itemsize for each in buffers)
-    needed = sum(size + -size % _ALIGNMENT for size in sizes) + _BARRIER_BYTES + _DRIVER_BYTES
+    needed = sum(size + -size % _ALIGNMENT for size in sizes) + BARRIER_BYTES + _DRIVER_BYTES
     return blocks * needed <= target().shared_memory + _DRIVER_BYTES
 
 
@@ -188,8 +187,8 @@ class Panel(NamedTuple):
 
     @property
     def _lanes(self) -> int:
-        """The threads that copy a row."""
-        return _PIECES if self.width % (2 * LINE) else 2 * _PIECES
+        """The threads that copy a row. Parts of any width have as many, and so the same `rows`."""
+        return _PIECES if self.width % (2 * LINE) or self.left is not None else 2 * _PIECES
 
     def _address(self, pointer: Pointer, line: Register, piece: Register) -> Register:
         """A line's pieces are permuted by its number, which spreads a column over all banks."""
@@ -213,7 +212,8 @@ def end_batch() -> None:
 def await_batches(team: Warpgroups, *, but: int) -> None:
     """Waits until all of the block's copies are visible, `but` for so many of the last batches."""
     threads = simt.THREADS * team.size
-    _run(f"cp.async.wait_group {but}; fence.proxy.async.shared::cta; bar.sync 0, {threads};")
+    for_wgmma = "fence.proxy.async.shared::cta; " if target().has_wgmma else ""
+    _run(f"cp.async.wait_group {but}; {for_wgmma}bar.sync 0, {threads};")
 
 
 def ring_slot(step: Array | int, stages: int) -> Array:

@@ -1,19 +1,31 @@
 """Products on the tensor cores, which add 16 terms at a time, in order, to a float32 sum.
 
 A result's bits so depend on its row and its column alone, and terms that are 0 change nothing.
+Hopper has `wgmma`, which runs in the background. Other GPUs have `mma.sync`, on registers.
 """
 
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import cast
 
 import jax.numpy as jnp
-from jax import Array
+from jax import Array, lax
 from jax.experimental import pallas as pl
+from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
+from pallas_kernels import simt
+from pallas_kernels.layers.matrix.panels import LINE, Panel
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.simt.pointers import Ref
-from pallas_kernels.support import interpreting
+from pallas_kernels.support import interpreting, target
+
+
+@dataclass
+class _Registers:
+    """Stands in for `wgmma`'s accumulator where the sums are a plain array."""
+
+    value: Array
 
 
 def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
@@ -21,36 +33,99 @@ def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
     shape = PRODUCT_ROWS, start if isinstance(start, int) else start.shape[1]
 
     def run(sums: Ref) -> Array:
-        if interpreting.value:
-            sums[...] = jnp.zeros(shape, jnp.float32) if isinstance(start, int) else start
         body(sums)
         return sums[...]
 
-    if interpreting.value:
-        return pl.run_scoped(run, plgpu.SMEM(shape, jnp.float32))
+    if not _on_wgmma():
+        sums = _Registers(simt.full(shape, 0, jnp.float32) if isinstance(start, int) else start)
+        body(sums)
+        return sums.value
     if isinstance(start, int):
         return pl.run_scoped(run, plgpu.WGMMAAccumulatorRef(shape, jnp.float32))
     return cast(Array, pl.run_state(body)(plgpu.WGMMAAccumulatorRef.init(start)))
 
 
-def add_product(sums: Ref, left: Array | Ref, right: Ref, *, transposed: bool) -> None:
+def in_steps(sums: Ref, count: int, step: Callable[[Array], None]) -> None:
+    """A loop whose every `step` adds products to `sums`."""
+
+    def carry(index: Array, value: Array) -> Array:
+        sums.value = value
+        step(index)
+        return sums.value
+
+    if _on_wgmma():
+        pl.loop(0, count)(step)
+    else:
+        sums.value = lax.fori_loop(0, count, carry, sums.value)
+
+
+def add_product(
+    sums: Ref, left: Array | Ref, right: Ref, *, transposed: bool, first: int | None = None
+) -> None:
     """Starts `sums += left @ right`, or `left @ right.T`, over 64 terms.
 
     A `left` in registers must not be needed again. CUDA 12.9's and 13.0's assemblers may take it
     for spent, and overwrite it before a loop's next turn.
+
+    Args:
+        first: The column of `sums` at which the product begins, if it does not cover them all.
     """
-    if not interpreting.value:
-        plgpu.wgmma(sums, left, right.transpose((1, 0)) if transposed else right)
+    start = first or 0
+    stop = start + right.shape[0 if transposed else 1]
+    if _on_wgmma():
+        part = sums if first is None else sums.at[:, start:stop]
+        plgpu.wgmma(part, left, right.transpose((1, 0)) if transposed else right)
         return
-    # Not `jnp.dot`, whose order follows the shapes. Tests of equal bits then work on a CPU too.
-    matrix = right[...].T if transposed else right[...]
-    terms = left[...].astype(jnp.float32)[..., None] * matrix.astype(jnp.float32)
-    while terms.shape[1] > 1:
-        terms = terms[:, ::2] + terms[:, 1::2]
-    sums[...] += terms[:, 0]
+    add, whole = _interpreted if interpreting.value else _mma, sums.value
+    parts = [whole[:, :start]] if start else []
+    parts.append(add(whole[:, start:stop], left, right, transposed))
+    parts += [whole[:, stop:]] if stop < whole.shape[1] else []
+    sums.value = jnp.concatenate(parts, axis=1)
+
+
+def add_weighted(sums: Array, weights: Array, rows: Panel) -> Array:
+    """`sums + weights @ rows`, for 64 rows. The weights are rounded to their dtype."""
+    narrow = weights.astype(rows.ref.dtype)
+
+    def multiply(sums: Ref) -> None:
+        for strip in range(rows.width // LINE):
+            add_product(sums, narrow, rows.strip(strip), transposed=False, first=strip * LINE)
+
+    return accumulate(multiply, sums)
 
 
 def await_products(*, but: int) -> None:
     """Waits for all `but` the last of this warp's products."""
-    if not interpreting.value:
+    if _on_wgmma():
         plgpu.wgmma_wait(but)
+
+
+def _on_wgmma() -> bool:
+    return target().has_wgmma and not interpreting.value
+
+
+def _mma(sums: Array, left: Array | Ref, right: Ref, transposed: bool) -> Array:
+    of_left, of_right = plgpu.Layout.MMA_LHS(right.dtype), plgpu.Layout.MMA_RHS(right.dtype)
+
+    def relabel(_: mgpu.LaunchContext, held: mgpu.FragmentedArray) -> mgpu.FragmentedArray:
+        """Both layouts give a thread the same elements in the same order, which Mosaic misses."""
+        layout = of_left.to_mgpu()
+        registers = held.registers.reshape(layout.registers_shape(held.shape))
+        return mgpu.FragmentedArray(_registers=registers, _layout=layout, _is_signed=None)
+
+    if isinstance(left, Array):
+        result = plgpu.ShapeDtypeStruct(left.shape, left.dtype, of_left)
+        rows = plgpu.inline_mgpu(arg_types=[plgpu.Layout.WGMMA], return_type=result)(relabel)(left)
+    else:
+        rows = plgpu.load(left, layout=of_left)
+    matrix = plgpu.load(right.transpose((1, 0)) if transposed else right, layout=of_right)
+    return plgpu.mma(sums, rows, matrix)
+
+
+def _interpreted(sums: Array, left: Array | Ref, right: Ref, transposed: bool) -> Array:
+    """Not `jnp.dot`, whose order follows the shapes. Tests of equal bits then work on a CPU too."""
+    matrix = right[...].T if transposed else right[...]
+    terms = left[...].astype(jnp.float32)[..., None] * matrix.astype(jnp.float32)
+    while terms.shape[1] > 1:
+        terms = terms[:, ::2] + terms[:, 1::2]
+    return sums + terms[:, 0]

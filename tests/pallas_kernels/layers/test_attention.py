@@ -16,10 +16,8 @@ from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, PackedPag
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
-from pallas_kernels.support import H100, assuming, target
+from pallas_kernels.support import H100, assuming
 from tests.gpus import kernels_in
-
-pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="this kernel needs Hopper")
 
 
 def make_case(lengths, capacity, nodes, *, pending=0, heads=1, group=2, head_dim=64, dtype=None):

@@ -20,17 +20,14 @@ from jaxspec.ops.layers.operands import HeadSettings
 from jaxspec.ops.layers.packed_attention import attend_packed
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.testing.model import first_loose_sum
-from pallas_kernels.support import H100, assuming, interpreting, obstacle, target
+from pallas_kernels.support import H100, assuming, interpreting, obstacle
 from tests.gpus import GPUS, kernels_in
 from tests.models.random_weights import random_lora, random_model, small_config
 from tests.models.tiny import extend
 from tests.published_shapes import DELTA_NET, EXPERTS
 from tests.published_shapes import SHAPES as PUBLISHED
 
-pytestmark = [
-    pytest.mark.kernels,
-    pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper"),
-]
+pytestmark = pytest.mark.kernels
 
 
 GPT2 = {"rope_theta": None, "norm": "layer", "activation": "gelu_tanh", "gated_mlp": False}
@@ -445,14 +442,16 @@ def test_backend_info_says_why_the_bits_vary(change, reason):
     assert reason in info.reason
 
 
-def test_backend_info_promises_the_bits_on_hopper_alone():
+def test_backend_info_promises_the_bits_off_hopper_only_after_the_opt_in(monkeypatch):
     model = random_model(TINY)
     with assuming(H100):
         assert js.backend_info(model=model).bit_exact is True
         assert js.backend_info("xla", model=model).bit_exact is False
         assert js.backend_info().bit_exact is None
     with assuming(GPUS["8.0"]):
-        assert "needs a Hopper GPU" in js.backend_info(model=model).reason
+        assert js.backend_info(model=model).bit_exact is True
+        monkeypatch.delenv("JAXSPEC_UNTESTED_GPU")
+        assert js.backend_info(model=model).bit_exact is False
 
 
 class LooseHead(js.Transformer):

@@ -12,10 +12,7 @@ from scipy import special
 from jaxspec.ops.layers.delta_net import absorb, delta_net
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.ops.layers.xla.delta_net import DeltaNetInputs, DeltaNetWeights
-from pallas_kernels.support import target
 from tests.models.random_weights import assert_rows_close, normal
-
-pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
 
 TAPS = 4
 # Node 1 is broken. The first three are pending when the others run.

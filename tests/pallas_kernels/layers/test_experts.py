@@ -1,7 +1,6 @@
 """The operations of a mixture of experts in 16 bits, on both backends, against NumPy in float64."""
 
 import dataclasses
-import functools
 
 import jax
 import jax.numpy as jnp
@@ -10,17 +9,17 @@ import pytest
 from flax import nnx
 from scipy import special
 
+import jaxspec as js
 from jaxspec.models.network.experts import StackedLinear
 from jaxspec.models.network.lora import Factors, LoRA
 from jaxspec.ops.backend import insisting
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
 from jaxspec.ops.layers.parts import ClampedGate, Projection
-from pallas_kernels.support import H100, assuming, target
+from pallas_kernels.support import H100, assuming
 from tests.gpus import kernels_in
-from tests.models.random_weights import assert_rows_close, normal
+from tests.models.random_weights import assert_rows_close, normal, random_model, small_config
 
-pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
-
+EXPERTS = js.ExpertsConfig(num_experts=3, num_chosen=2, width=8)
 GATES = {
     "silu": lambda gate, value: gate * special.expit(gate) * value,
     ClampedGate(1.0, 1.702): lambda gate, value: (
@@ -141,9 +140,11 @@ def test_outputs_are_mixed_by_their_shares(backend):
 
 @pytest.mark.kernels
 def test_the_kernels_wait_for_the_opt_in(monkeypatch):
-    case = make_case(3, 2, 5, 72, 8, None, False)
+    model = random_model(small_config(8, 8, 1, 8, head_dim=16, num_layers=1, mlps=(EXPERTS,)))
+    experts = model.layers[0].experts
+    monkeypatch.delenv("JAXSPEC_UNTESTED_GPU")
+    jax.clear_caches()
     with assuming(H100):
-        assert kernels_in(grouped_linear, *case) == {"experts"}
-        monkeypatch.delenv("JAXSPEC_UNTESTED_GPU")
-        with pytest.raises(ValueError, match="has not run on a GPU yet"):
-            jax.eval_shape(functools.partial(grouped_linear, backend="pallas"), *case)
+        assert "has not run on a GPU yet" in js.backend_info(model=model).reason
+        assert kernels_in(type(experts).__call__, experts, normal(1, 8), None, None) == {"linear"}
+    jax.clear_caches()

@@ -11,11 +11,9 @@ from scipy import special
 import jaxspec as js
 from jaxspec.ops.layers.linear import linear, normalise
 from jaxspec.ops.layers.parts import Normalisation
-from pallas_kernels.support import H100, assuming, target
+from pallas_kernels.support import H100, assuming
 from tests.gpus import kernels_in
 from tests.models.random_weights import assert_rows_close
-
-pytestmark = pytest.mark.skipif(not target().has_wgmma, reason="these kernels need Hopper")
 
 ACTIVATIONS = {
     None: lambda x: x,

@@ -7,7 +7,7 @@ import jax
 import pytest
 
 from pallas_kernels.support import H100, assuming
-from tests.gpus import kernels_in
+from tests.gpus import GPUS, kernels_in
 from tests.published_shapes import EXPERTS, SHAPES, traced_round
 
 pytestmark = pytest.mark.kernels
@@ -16,8 +16,12 @@ NODES = 1, 2, 5, 8, 17, 64  # A row's: the root alone, or with a chain or a tree
 # The counts at which a product's choice of tiles changes in kind.
 ROWS = 1, 8, 9, 16, 17, 32, 33, *range(64, 513, 64), 1024, 2560, 4096, 512 * 17, 512 * 64
 
+# The most shared memory, and the least.
+large_and_small = pytest.mark.parametrize("gpu", [H100, GPUS["12.0"]], ids=["227 KB", "99 KB"])
 
-def test_every_product_fits_a_block_and_has_a_step_on_its_way():
+
+@large_and_small
+def test_every_product_fits_a_block_and_has_a_step_on_its_way(gpu):
     from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling
     from pallas_kernels.layers.matrix.panels import fits
 
@@ -29,7 +33,7 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way():
         for rows in {*ROWS, *range(1 + index % 64, 513, 64)}  # Between them, every count to 512.
         for parts in (1, 2)
     ]
-    with assuming(H100):
+    with assuming(gpu):
         for (outputs, size), rows, parts in cases:
             for normed in (False, True) if rows <= 16 else (False,):
                 tiling = choose_tiling(rows, outputs, size, parts=parts, normed=normed)
@@ -40,11 +44,12 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way():
                 assert fits(persistent.memory())
 
 
-def test_every_grouped_product_fits_a_block():
+@large_and_small
+def test_every_grouped_product_fits_a_block(gpu):
     from pallas_kernels.layers.linear.tiling import choose_grouped_tiling
     from pallas_kernels.layers.matrix.panels import fits
 
-    with assuming(H100):
+    with assuming(gpu):
         for (name, experts), rows in itertools.product(EXPERTS.items(), {*ROWS, *range(1, 64)}):
             counts, width = (rows, experts.num_chosen, experts.num_experts), SHAPES[name].width
             for outputs, size, parts in ((experts.width, width, 2), (width, experts.width, 1)):
@@ -53,16 +58,19 @@ def test_every_grouped_product_fits_a_block():
                 assert fits(tiling.memory(size)), (name, rows)
 
 
-def test_attention_fits_a_block():
+@large_and_small
+def test_attention_fits_a_block(gpu):
     from pallas_kernels.layers.attention.division import choose_division, divide_rows
     from pallas_kernels.layers.attention.heads import HeadShape
     from pallas_kernels.layers.matrix.panels import fits
 
+    assert gpu.attention_sizes(256)[1] >= 16
     heads = {(s.kv_heads, s.heads // s.kv_heads, s.head_dim) for s in SHAPES.values()}
-    with assuming(H100):
+    with assuming(gpu):
         for (count, group, size), nodes in itertools.product(heads, (*NODES, 10, 256, 2048)):
             shape = HeadShape(nodes, count, group, size)
-            for batch in range(1, 513):
+            batches = range(1, 513) if gpu is H100 else (*range(1, 33), *range(33, 513, 31))
+            for batch in batches if gpu.attention_sizes(size)[1] else ():
                 assert fits(choose_division(batch, shape).memory(shape))
                 if nodes == 1 and (bundled := divide_rows(batch, shape, can_share=True)):
                     assert fits(bundled.memory(shape))
@@ -75,7 +83,8 @@ def seeded_sample(count):
 
 
 @pytest.mark.parametrize(
-    ("name", "batch", "nodes"), [("Qwen3-4B", 1, 10), ("Gemma-3-4B", 12, 1), *seeded_sample(4)]
+    ("name", "batch", "nodes"),
+    [("Qwen3-4B", 1, 10), ("Gemma-3-4B", 12, 1), ("Gemma-4-31B, global", 2, 5), *seeded_sample(4)],
 )
 def test_a_layer_lowers(name, batch, nodes):
     with assuming(H100):
