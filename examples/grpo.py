@@ -22,7 +22,7 @@ import jaxspec as js
 
 parser = argparse.ArgumentParser(description="Trains adapters by GRPO to use a tool.")
 parser.add_argument("--model", help="a hub name or a folder; by default, the toy target")
-parser.add_argument("--steps", type=int, default=16)
+parser.add_argument("--steps", type=int, default=12)
 parser.add_argument("--rate", type=float, default=1e-3, help="the learning rate")
 args = parser.parse_args()
 

@@ -52,9 +52,10 @@ def test_notebook(name, tmp_path):
 
 
 def in_its_tier(name):
-    """Only the environment of the `hub` tests has PyTorch."""
-    needs_torch = "\nimport torch" in read(name)
-    return pytest.param(name, marks=pytest.mark.hub if needs_torch else pytest.mark.manual)
+    """Only the `hub` tests have PyTorch. Its one user trains, which is quicker optimised."""
+    if "\nimport torch" in read(name):
+        return pytest.param(name, marks=[pytest.mark.hub, pytest.mark.optimised])
+    return pytest.param(name, marks=pytest.mark.manual)
 
 
 @pytest.mark.parametrize("name", [*map(in_its_tier, CURRENT)])

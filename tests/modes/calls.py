@@ -313,7 +313,7 @@ def adapters():
     from tests.models.tiny import tiny_model
 
     policy = js.add_lora(jax.random.key(0), tiny_model(num_layers=1), 2, targets=["up_proj"])
-    return jax.tree.map(lambda leaf: leaf + 0.5, policy)([[1, 2]])
+    return policy([[1, 2]])
 
 
 def published(writer, **sizes):
