@@ -7,6 +7,7 @@ is the process's, so other work on the machine counts little.
 """
 
 import argparse
+import functools
 import time
 from dataclasses import replace
 
@@ -41,9 +42,11 @@ def round_times(model: js.Transformer, rows: int, length: int, capacity: int) ->
     clock = time.process_time if jax.default_backend() == "cpu" else time.perf_counter
     prompts = np.random.default_rng(0).integers(model.vocab_size, size=(rows, length))
     limit = ROUNDS + WARM_UP + 1
-    sizes = {"max_new_tokens": limit, "capacity": limit, "prompt_capacity": capacity - limit}
+    start = functools.partial(
+        js.Scheduler, max_new_tokens=limit, capacity=limit, prompt_capacity=capacity - limit
+    )
     pools = [
-        js.Scheduler(jax.random.key(0), model, batch_size=rows, backend="xla", paged=paged, **sizes)
+        start(jax.random.key(0), model, batch_size=rows, backend="xla", paged=paged)
         for paged in (False, True)
     ]
     for pool in pools:

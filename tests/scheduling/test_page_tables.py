@@ -17,7 +17,12 @@ SMALL, WIDE = (js.AttentionConfig(num_kv_heads=n, head_dim=8 // n) for n in (2, 
 SHARING = js.AttentionConfig(num_kv_heads=2, head_dim=4, keys_from=0)
 CACHES = {
     # Gemma 4 has all of this; Gemma 3, OLMo 3, gpt-oss and Ministral have a part.
-    "windows": {"mixers": (SMALL, WIDE, SHARING), "window": (5, None, 5), "num_layers": 3},
+    "windows": {
+        "mixers": (SMALL, WIDE, SHARING),
+        "window": (5, None, 5),
+        "num_layers": 3,
+        "sink_logits": True,
+    },
     "only windows": {"window": (11, 4), "sinks": 2},  # Without sinks, Mistral and Phi-3.
     "recurrent": {"mixers": (DELTA_NET, SMALL)},  # Qwen3.5 and Qwen3-Next.
 }

@@ -136,7 +136,19 @@ def in_pages(case, size):
 )
 def test_pages_change_no_bit(backend, lengths, capacity, nodes, size):
     case = make_case(lengths, capacity, nodes)
-    np.testing.assert_array_equal(attend(in_pages(case, size), backend), attend(case, backend))
+    output = attend(in_pages(case, size), backend)
+    assert_close(output, reference(case))
+    if backend == "pallas" or capacity <= 128:  # XLA sums longer rows in other chunks.
+        np.testing.assert_array_equal(output, attend(case, backend))
+
+
+@pytest.mark.parametrize("heads", [1, 2], ids=["all rows at once", "on a CPU, row by row"])
+def test_xla_reads_pages_in_chunks_and_never_gathers_the_table(heads):
+    case = make_case([0, 129, 300], 2**15, nodes=2, heads=heads)
+    paged = in_pages(case, 64)
+    call = jax.jit(functools.partial(js.tree_attention, backend="xla")).lower(**paged).compile()
+    assert_close(call(**paged)[0], reference(case))
+    assert call.memory_analysis().temp_size_in_bytes < paged["cache"].keys.nbytes / 2
 
 
 @pytest.mark.parametrize(

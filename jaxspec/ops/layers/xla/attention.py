@@ -7,6 +7,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.parts import Rotation
@@ -19,6 +20,8 @@ _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
 # Pages are copied to be read, so their chunks are smaller: on an accelerator, with many rows.
 _LEAST_PAGED_CHUNK, _SLOTS_PER_TURN = 128, 2**15
+# On a CPU, with this many entries in a token's keys, each row gets a loop of its own length.
+_WIDE_KEYS = 128
 # On a CPU, a product of fewer terms takes less time than the call of a matrix library.
 _FEW_TERMS = 2**14
 
@@ -104,6 +107,8 @@ def attend(
         seen = to_nodes(joined, block.mask)
     if pages is None:
         seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
+    elif on_cpu() and key.shape[2] * key.shape[3] >= _WIDE_KEYS:
+        seen = _join_pages_by_row(seen, queries, operands, own)
     else:
         chunk = 0 if on_cpu() else min(_SLOTS_PER_TURN // len(lengths), chunk)
         seen = _join_pages(seen, queries, operands, own, max(chunk, _LEAST_PAGED_CHUNK))
@@ -185,6 +190,19 @@ def _join_pages(
     if count == most:
         return add(0, seen)
     return jax.lax.fori_loop(0, -(-(lengths - skipped * size).max() // (count * size)), add, seen)
+
+
+def _join_pages_by_row(
+    seen: _Softmax, queries: _Queries, operands: AttentionInputs, own: Nodes
+) -> _Softmax:
+    def join(row: PyTree) -> _Softmax:
+        seen, asked, lengths, pages = jax.tree.map(lambda leaf: leaf[None], row)
+        alone = queries._replace(**asked), operands._replace(lengths=lengths, pages=pages)
+        joined = _join_pages(seen, *alone, own, _LEAST_PAGED_CHUNK)
+        return jax.tree.map(lambda leaf: leaf[0], joined)
+
+    asked = {name: getattr(queries, name) for name in ("query", "sink_query", "positions")}
+    return jax.lax.map(join, (seen, asked, operands.lengths, operands.pages))
 
 
 def prepare(
