@@ -10,8 +10,6 @@ from typing import Protocol, TypeGuard, TypeVar
 import jax
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.model import ModelOutput
-from jaxspec.core.packing import Packing
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
@@ -220,15 +218,4 @@ class ListsInexactParts(Protocol):
 
     def inexact_parts(self) -> tuple[str, ...]:
         """In words, the sums that it leaves to XLA, whose order may vary. Empty if it has none."""
-        ...
-
-
-@_restates_methods(apart_from=("init_cache", "commit", "embed", "head", "inexact_parts"))
-class RunsPacked(Protocol):
-    """A model with a pass over whole sequences whose gradient needs little memory."""
-
-    def forward_packed(
-        self, cache: PyTree, packing: Packing, /, layers: tuple[int, ...]
-    ) -> ModelOutput:
-        """The hidden states of `forward` on an empty `cache`, for each slot of `packing`."""
         ...

@@ -16,7 +16,6 @@ from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary_alike
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import DeltaChain, Model, ModelOutput, causal_block
 from jaxspec.core.packing import Groups, Packing, num_streams
-from jaxspec.core.protocols import RunsPacked, implements
 from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.models.adapters.black_box import BlackBox
 from jaxspec.models.caches.kv_cache import KVCache
@@ -40,11 +39,17 @@ def whole_pass(
     """
     if isinstance(model, BlackBox) and not layers:  # A wrapper's `forward` has no gradient.
         return ModelOutput(model._full_pass(jnp.asarray(tokens)), None)
-    if not _is_small(model, tokens) and implements(model, RunsPacked):
+    if _can_pack(model) and not _is_small(model, tokens):
         groups = groups or Groups(1, tokens.shape[1])
         return _packed_pass(model, jnp.asarray(tokens), lengths, groups, layers)
     block = DeltaChain(**vars(causal_block(tokens)))
     return model.forward(_cache_without_slots(model, tokens.shape), block, layers=layers)
+
+
+def _can_pack(model: Model) -> bool:
+    """Whether its `forward` is `Transformer`'s own, which a packed pass may stand in for."""
+    owner = next((cls for cls in type(model).__mro__ if "forward" in vars(cls)), object)
+    return owner.__module__.startswith("jaxspec.") and "_run_layers" in vars(owner)
 
 
 def _is_small(model: Model, tokens: AnyArray) -> bool:
@@ -64,7 +69,7 @@ def _packed_pass(
     packing = Packing.of(tokens, lengths, groups, streams)
     # Inside shard_map, each weight's gradient is then summed over devices once, outside all loops.
     model, cache, packing = vary_alike((model, _cache_without_slots(model, tokens.shape), packing))
-    output = jax.tree.map(packing.unpack, model.forward_packed(cache, packing, layers=layers))
+    output = jax.tree.map(packing.unpack, model._run_layers(cache, packing, None, layers))
     fits = packing.lengths.ravel() == lengths
     return jax.tree.map(lambda states: jnp.where(fits[:, None, None], states, jnp.nan), output)
 

@@ -6,6 +6,7 @@ from typing import TypeVar
 import jax
 import jax.core
 import jax.numpy as jnp
+from jax.typing import DTypeLike
 from jaxtyping import Array, Bool
 
 from jaxspec.core.jax_utils.backward import pull_back, with_backward_pass
@@ -58,7 +59,7 @@ def map_chunks(
             vary(jnp.zeros((rows, width, *x.shape[2:]), x.dtype), x.manual_axis_type.varying)
             for x in types
         ]
-        return loop(step, zeros, used)
+        return loop(step, [late_zeros(each, used) for each in zeros], used)
 
     def plain(weights: list[Array], arrays: PyTree, used: Array) -> list[Array]:
         @jax.checkpoint
@@ -78,12 +79,8 @@ def map_chunks(
             to_weights, to_chunk, _ = pull_back(run, given, varied, cut(cotangent, start))
             return jax.tree.map(jnp.add, sums[0], to_weights), paste(sums[1], start, to_chunk)
 
-        def zeros(like: Array, dtype: jnp.dtype) -> Array:
-            # XLA would share constant zeros among all loops, and keep them in memory throughout.
-            return jnp.zeros_like(like, dtype) + jnp.minimum(used, 0).astype(dtype)
-
-        wide = jax.tree.map(lambda x: zeros(x, jnp.promote_types(x.dtype, jnp.float32)), part[0])
-        sums = loop(step, (wide, jax.tree.map(lambda x: zeros(x, x.dtype), part[1])), used)
+        wide = jax.tree.map(lambda x: late_zeros(x, used, jnp.result_type(x, "float32")), part[0])
+        sums = loop(step, (wide, jax.tree.map(lambda x: late_zeros(x, used), part[1])), used)
         gradient = jax.tree.map(lambda total, x: total.astype(x.dtype), (*sums, None), part)
         # XLA would otherwise put off the rounding, and hold the float32 sums of every layer.
         return jax.lax.optimization_barrier(gradient)
@@ -92,6 +89,15 @@ def map_chunks(
     results = forward(*jax.lax.stop_gradient(operands))
     results = with_backward_pass(results, (*operands, used), plain=plain, backward=backward)
     return structure.unflatten(result[:, :length] for result in results)
+
+
+def late_zeros(like: Array, count: Array, dtype: DTypeLike | None = None) -> Array:
+    """Zeros for a loop to start from, which XLA cannot make before it knows `count`.
+
+    It would make the constant zeros of all layers in one launch, and hold them all in memory.
+    """
+    zeros = jnp.zeros_like(like, dtype)
+    return zeros + jnp.minimum(count, 0).astype(zeros.dtype)
 
 
 def _with_columns(array: Array, width: int) -> Array:

@@ -81,6 +81,8 @@ class Layer(nnx.Module):
         layer_input: Array | None,
     ) -> tuple[Array, SharedKeys | None]:
         """Only the mixer sees whole rows. The rest runs on a chunk of slots at a time."""
+        # The loops' `late_zeros` depend on `packing`, and must wait for this layer's turn.
+        hidden, packing = jax.lax.optimization_barrier((hidden, packing))
         if (attention := self.attention) is None:
             assert self.delta_net is not None
             rows = packing.unpack(hidden)

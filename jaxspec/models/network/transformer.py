@@ -148,12 +148,6 @@ class Transformer(nnx.Module):
         """Runs `block`; see `Model.forward`. Negative `layers` count from the last."""
         return self._run_layers(cache, block, pending, layers)
 
-    def forward_packed(
-        self, cache: Cache, packing: Packing, layers: tuple[int, ...]
-    ) -> ModelOutput:
-        """`forward` for whole sequences, packed. `score` and calling the model use it."""
-        return self._run_layers(cache, packing, None, layers)
-
     def _run_layers(
         self,
         cache: Cache,
@@ -161,6 +155,7 @@ class Transformer(nnx.Module):
         pending: Sequence[Pending] | None,
         layers: tuple[int, ...],
     ) -> ModelOutput:
+        """`forward`, which `whole_pass` also calls for whole sequences that it has packed."""
         config = self.config
         for index in layers:
             static_int("layers", index, -config.num_layers, config.num_layers - 1)

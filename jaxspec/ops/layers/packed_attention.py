@@ -12,6 +12,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.jax_utils.backward import pull_back, with_backward_pass
+from jaxspec.core.jax_utils.chunks import late_zeros
 from jaxspec.core.model import causal_block
 from jaxspec.core.packing import Packing, Tiles
 from jaxspec.core.types import Backend, PyTree
@@ -69,7 +70,7 @@ def _forward(inputs: _Inputs, packing: Packing, window: WindowRule | None) -> Ar
         )
         return tiles.add(output, tiles.positions, run(operands).output)
 
-    return packing.loop_over_tiles(step, jnp.zeros_like(output))
+    return packing.loop_over_tiles(step, late_zeros(output, packing.lengths.max()))
 
 
 def _backward(

@@ -12,6 +12,7 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.chunks import late_zeros
 from jaxspec.core.packing import Packing, Tiles
 from jaxspec.ops.layers.operands import HeadSettings, WindowRule
 from jaxspec.ops.layers.xla.attention import group, masked, scaled, sink_scores, ungroup
@@ -93,9 +94,10 @@ def attention_backward(
             sums = sums._replace(sink_logits=sums.sink_logits - shares.sum(axis=(0, 2)))
         return Prepared._make(jax.tree.map(store, stored, sums[:2]) + sums[2:])
 
-    wide = jax.tree.map(lambda leaf: jnp.zeros_like(leaf, jnp.float32), prepared[2:])
-    zeros = Prepared._make(jax.tree.map(jnp.zeros_like, prepared[:2]) + wide)
-    sums = packing.loop_over_tiles(step, zeros)
+    longest = packing.lengths.max()
+    narrow = jax.tree.map(lambda leaf: late_zeros(leaf, longest), prepared[:2])
+    wide = jax.tree.map(lambda leaf: late_zeros(leaf, longest, jnp.float32), prepared[2:])
+    sums = packing.loop_over_tiles(step, Prepared._make(narrow + wide))
     return jax.tree.map(lambda total, leaf: total.astype(leaf.dtype), sums, prepared)
 
 
