@@ -5,8 +5,15 @@ from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
-from jaxspec.grammar.automaton import Automaton, as_graph, determinize, distinct_rows, explore
-from jaxspec.grammar.regex import Characters, Regex
+from jaxspec.grammar.automaton import (
+    MAX_STEPS,
+    Automaton,
+    as_graph,
+    determinize,
+    distinct_rows,
+    explore,
+)
+from jaxspec.grammar.regex import Characters, Regex, TooLargeError
 
 FIRST_MARK, MAX_MARKS = 0xD800, 0x800
 """Surrogates are in no text, so in a regex they can mark the places of assertions."""
@@ -71,6 +78,9 @@ def with_assertions(regex: Regex, assertions: Sequence[Assertion], context: str 
                     yield target, behind_after(before, kind), frozenset(later - settled)
 
     def successors(threads: frozenset[_Thread]) -> Iterable[tuple[list[int], frozenset[_Thread]]]:
+        nonlocal steps
+        if (steps := steps + len(threads) * len(firsts) * len(parts)) > MAX_STEPS:
+            raise TooLargeError(f"{MAX_STEPS} steps to build")
         afters = (
             (x, passing_marks(read(threads, x))) for x in range(len(firsts)) if is_text[firsts[x]]
         )
@@ -87,7 +97,7 @@ def with_assertions(regex: Regex, assertions: Sequence[Assertion], context: str 
         for state, row in enumerate(ahead.moves)
         if ahead.may_end[state] and (row == state).all()
     }
-    before = (0,) * len(marks)
+    before, steps = (0,) * len(marks), 0
     for code in map(ord, context):
         before = behind_after(before, kinds[np.searchsorted(starts, code, side="right") - 1])
     moves, states = explore(passing_marks([(0, before, frozenset())]), successors, len(firsts))

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from jaxspec.grammar.assertions import FIRST_MARK, MAX_MARKS, Assertion, mark, with_assertions
-from jaxspec.grammar.automaton import Automaton, complement, determinize
+from jaxspec.grammar.automaton import Automaton, complement, determinize, of_length
 from jaxspec.grammar.character_classes import Item, Reading, category_ranges, characters, parser
 from jaxspec.grammar.regex import (
     ANY_TEXT,
@@ -30,8 +30,13 @@ _REFUSED = {
     "GROUPREF_EXISTS": "a conditional",
     "POSSESSIVE_REPEAT": "a possessive repeat",
 }
+_MAX_NESTING = 2  # Each level multiplies the work.
+_ANYTHING = of_length(0, None)
 _UNMARKED_TEXT = repeated(((0, FIRST_MARK - 1), (FIRST_MARK + MAX_MARKS, 0x10FFFF)))
-_SYNTAX = re.compile(r"\\[pPu]\{[^}]*\}|\\[pPc][A-Za-z]|\\.|\[\^?\]?|\]|\(\?<(?=\w)", re.DOTALL)
+_SYNTAX = re.compile(
+    r"\\[pPu]\{[^}]*\}|\\[pPc][A-Za-z]|\\[wdsWDS]-|-(?=\\[wdsWDS])|\\.|\[\^?\]?|\]|\(\?<(?=\w)",
+    re.DOTALL,
+)
 
 
 def pattern_regex(pattern: str | re.Pattern[str]) -> Regex:
@@ -62,6 +67,8 @@ def _in_pythons_syntax(pattern: str) -> str:
             return rf"\U{text[3:-1]:0>8}"
         if text.startswith(r"\c") and len(text) > 2:
             return rf"\x{ord(text[2]) % 32:02x}"
+        if in_class and text.endswith("-") and text != r"\-":  # Beside a class, it makes no range.
+            return rf"{text[:-1]}\-"
         if not in_class and (same := {"[^]": r"[\s\S]", "(?<": "(?P<", r"\z": r"\Z"}.get(text)):
             return same
         in_class = (
@@ -91,6 +98,7 @@ class _Place:
         before: What may stand before the match, if this place begins it. Else None.
         after: What may stand after the match, if this place ends it. Else None.
         context: Within a lookahead, a character like the one before it, or "" at the start.
+        nesting: How many lookarounds it is in.
         assertions: Those that have been marked so far.
     """
 
@@ -99,7 +107,8 @@ class _Place:
     flags: int
     before: Regex | None
     after: Regex | None
-    context: str | None = None
+    context: str = ""
+    nesting: int = 0
     assertions: list[Assertion] = field(default_factory=list)
 
     def whole(self, items: Sequence[Item]) -> Regex:
@@ -110,7 +119,7 @@ class _Place:
         # What stands around the match must not swallow the marks.
         ends = {x: _UNMARKED_TEXT for x in ("before", "after") if getattr(self, x) is ANY_TEXT}
         place = replace(self, assertions=[], **ends)
-        return with_assertions(place._items(items), place.assertions, self.context or "")
+        return with_assertions(place._items(items), place.assertions, self.context)
 
     def _items(self, items: Sequence[Item]) -> Regex:
         items, before, after = list(items), self.before, self.after
@@ -169,7 +178,7 @@ class _Place:
 
     def _anchor(self, name: str) -> Regex:
         newline = literal("\n") if self.flags & re.MULTILINE else NOTHING
-        if newline is not NOTHING and name == "AT_BEGINNING" and self.context is not None:
+        if newline is not NOTHING and name == "AT_BEGINNING" and self.nesting:
             raise self._refusal("a multiline ^ within a lookaround")
         if "BOUNDARY" not in name:
             newline = NOTHING if name.endswith("STRING") else newline
@@ -193,16 +202,17 @@ class _Place:
         )
 
     def _lookaround(self, holds: bool, direction: int, body: Sequence[Item]) -> Regex:
-        inner = replace(
-            self, reading=self.reading if holds else self.reading.negated, assertions=[]
-        )
+        if self.nesting == _MAX_NESTING:
+            raise self._refusal(f"lookarounds nested more than {_MAX_NESTING} deep")
+        reading = self.reading if holds else self.reading.negated
+        inner = replace(self, reading=reading, nesting=self.nesting + 1, assertions=[])
 
         def side(regex: Regex) -> Regex | Automaton:
             return regex if holds else complement(regex)
 
         if direction < 0:
             regex = replace(inner, before=None, after=None, context=" ")._items(body)
-            if inner.assertions or self.context is not None:
+            if inner.assertions or self.nesting:
                 raise self._refusal("a lookbehind within a lookaround, or with an assertion in it")
             return self._marked(behind=side(sequence(ANY_TEXT, regex)))
         inner = replace(inner, before=EMPTY, after=ANY_TEXT)
@@ -217,7 +227,7 @@ class _Place:
         )
 
     def _marked(
-        self, behind: Regex | Automaton = ANY_TEXT, ahead: Regex | Automaton = ANY_TEXT
+        self, behind: Regex | Automaton = _ANYTHING, ahead: Regex | Automaton = _ANYTHING
     ) -> Regex:
         if len(self.assertions) == MAX_MARKS:
             raise TooLargeError(f"{MAX_MARKS} assertions")

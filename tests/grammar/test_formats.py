@@ -53,9 +53,9 @@ FORMATS = {
     "uri-reference": ([*URIS, "", "/a?b", "../a#b", "//a.org"], ["a b", ":a", "#a#"], urlsplit),
     "iri": (["http://bücher.example/東京"], ["/é", "http://a b"], urlsplit),
     "duration": (
-        ["P1Y2M3DT4H5M6S", "PT90M", "P2W"],
+        ["P1Y2M3DT4H5M6S", "PT90M", "P2W", "PT1H1.5S"],
         ["P", "PT", "P1H", "1D"],
-        re.compile(r"P\w+").fullmatch,
+        re.compile(r"P[\w.]+").fullmatch,
     ),
     "json-pointer": (["", "/a~1b/0"], ["a", "/~2"], re.compile("(?s)(/.*)?").fullmatch),
     "ipv4": (["0.0.0.0", "255.255.255.255"], ["1.2.3", "01.2.3.4"], ipaddress.IPv4Address),

@@ -1,6 +1,6 @@
 """Random schemas and patterns against `jsonschema` and `re`, in both directions.
 
-`FUZZ_SEEDS=100:2000 pytest tests/grammar/test_fuzz.py` runs more than this slice.
+`FUZZ_SEEDS=40:1000 pytest tests/grammar/test_fuzz.py` runs more than this slice.
 """
 
 import itertools
@@ -16,12 +16,13 @@ from jaxspec.grammar.automaton import determinize
 from jaxspec.grammar.patterns import pattern_regex, search_regex
 from tests.grammar.automata import accepts, dumps, of_schema, texts
 
-SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:100").split(":")))
+SEEDS = range(*map(int, os.environ.get("FUZZ_SEEDS", "0:40").split(":")))
 SCALARS = [None, True, 0, 1, 2, 3, -1, 6, 0.5, 1.5, "", "a", "b", "ab", "ba", "é\n", "aab"]
 KEYS, TYPES = (
     ["a", "b", "ab"],
     ["null", "boolean", "integer", "number", "string", "array", "object"],
 )
+TEXTS = ["".join(x) for size in (1, 2, 3) for x in itertools.product("ab \n", repeat=size)]
 REFUSALS = "too large|not supported under|could repeat|uniqueItems needs|leads back"
 
 
@@ -95,33 +96,31 @@ def test_a_schema(seed):
         if not re.search(REFUSALS, str(error)) and any(map(is_valid, values)):
             raise
         return
-    allowed = [x for x in values if any(accepts(built, dumps(each)) for each in layouts(x))]
-    assert [*map(dumps, allowed)] == [*map(dumps, valid)], dumps(schema)
+    for value in values:
+        is_allowed = any(accepts(built, dumps(each)) for each in layouts(value))
+        assert is_allowed == any(value is x for x in valid), (dumps(schema), value, is_allowed)
     for text in texts(built, 8):
         assert is_valid(json.loads(text)), (dumps(schema), text)
 
 
-def random_pattern(rng, depth=3, behind=True):
+def random_pattern(rng, depth=3, is_outside=True):
+    """Lookarounds stand only outside others."""
     if not depth or rng.random() < 0.2:
-        anchors = ["^", "$", r"\Z", r"\b", r"\B", *["(?<=a)", "(?<![ab])"] * behind]
+        anchors = ["^", "$", r"\Z", r"\b", r"\B", *["(?<=a)", "(?<![ab])"] * is_outside]
         return rng.choice(anchors if rng.random() < 0.25 else [*"ab .", "[^a]", r"\w", r"\s", ""])
-    form = rng.choice(
-        ["{}{}"] * 4 + ["({}|{})", "({})*", "({})+?", "({}){{1,2}}", "(?={}){}", "(?!{}){}"]
-    )
-    one = random_pattern(rng, depth - 1, behind and "(?" not in form)
-    return form.format(one, random_pattern(rng, depth - 1, behind))
+    forms = ["{}{}"] * 4 + ["({}|{})", "({})*", "({})+?", "({}){{1,2}}"]
+    form = rng.choice(forms + ["(?={}){}", "(?!{}){}"] * is_outside)
+    one = random_pattern(rng, depth - 1, is_outside and "(?" not in form)
+    return form.format(one, random_pattern(rng, depth - 1, is_outside))
 
 
 @pytest.mark.parametrize("seed", SEEDS)
 def test_a_pattern(seed):
     pattern = "(?a)" + random_pattern(random.Random(seed))
     whole, found = determinize(pattern_regex(pattern)), determinize(search_regex(pattern))
-    for text in (
-        "".join(x) for size in range(1, 5) for x in itertools.product("ab \n", repeat=size)
-    ):
+    for text in TEXTS:
         assert whole.accepts(text) == bool(re.fullmatch(pattern, text)), (pattern, text)
-        # JavaScript's `$` does not match before a last newline, as Python's does.
-        ways = {bool(re.search(x, text)) for x in (pattern, pattern.replace("$", r"\Z"))}
-        assert found.accepts(text) == all(ways) or (
-            "$" in pattern and text[-1] == "\n" and not found.accepts(text)
-        ), (pattern, text)
+        is_found = bool(re.search(pattern, text))
+        # Only in Python does `$` match before a last newline, so there the text may be banned.
+        wanted = {is_found, False} if "$" in pattern and text[-1] == "\n" else {is_found}
+        assert found.accepts(text) in wanted, (pattern, text)

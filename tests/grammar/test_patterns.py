@@ -99,6 +99,7 @@ def test_a_schemas_pattern_is_searched_for_beside_any_lengths(pattern, least, mo
         (r"^\p{Lu}[\p{L}-]*\P{L}$", ["Éa-é1"], ["éa1", "Éa"]),
         (r"^(?<year>[^])\u{1F9A9}\cJ$", ["\n🦩\n"], ["🦩\n"]),
         (r"^(?!\.)(?!.*\.\.)[a-z.]+@a$", ["a.b@a"], [".a@a", "a..b@a"]),
+        (r"^[\w-.][+-\d]\d-$", ["-+1-", ".-1-"], [",+1-", "a,1-"]),
         (r"^[[\]a]+$", ["[a]"], ["b"]),
     ],
 )
@@ -143,6 +144,7 @@ def test_forced_text_is_the_longest_token_that_it_begins_with():
         ("(a", "pattern must be a regex; got '.a': missing"),
         (r"(a)\1", "must not have a backreference"),
         ("(?=(?<=a)b)", "must not have a lookbehind within a lookaround"),
+        ("(?=(?=(?=a)))", "nested more than 2 deep"),
         ("a*+a", "must not have a possessive repeat"),
         (r"[^\s\S]", "matches no character"),
         ("\ud800", "matches no character"),

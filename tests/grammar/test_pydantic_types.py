@@ -105,6 +105,8 @@ CASES = {
     "no letters": (pydantic.constr(pattern=r"^\W$"), ["-", "a", "\u093f"]),
     "Python's letters": (pydantic.constr(pattern=re.compile(r"^\w+$")), ["हन", "हिन्दी"]),
     "multiple": (Annotated[int, Field(multiple_of=5, le=20)], [0, -15, 20, 25, 7]),
+    "URL's bytes": (pydantic.HttpUrl, ["http://a.b/" + "é" * n for n in (1036, 1037)]),
+    "URL or UUID": (pydantic.HttpUrl | uuid.UUID, [*URLS, str(uuid.UUID(int=1))]),
     "set": (set[int], [[1, 2], [1, 1]]),
     "bytes": (pydantic.conbytes(max_length=4), ["abcd", "abcde"]),
     "browser's URL": (

@@ -13,6 +13,8 @@ from tests.grammar.automata import accepts, dumps, of_schema, read, texts, wande
 
 INTEGER, STRING = {"type": "integer"}, {"type": "string"}
 DRAFT_4, DRAFT_7 = ({"$schema": f"http://json-schema.org/draft-0{n}/schema#"} for n in (4, 7))
+ZOD_EMAIL = r"^(?!\.)(?!.*\.\.)([\w'+\-.]*)[\w+-]@([A-Za-z0-9][A-Za-z0-9\-]*\.)+[A-Za-z]{2,}$"
+DECIMAL = r"^(?!^[-+.]*$)[+-]?0*\d*\.?\d*$"
 TREE = {"type": "object", "properties": {"kids": {"type": "array", "items": {"$ref": "#"}}}}
 
 # Each schema with values, valid or not, that it must treat as `jsonschema` does.
@@ -87,6 +89,11 @@ CASES = [
     ({"type": "object", "required": ["a"]}, [{"a": 1, "b": [2]}, {"b": 2}]),
     (TREE, [{"kids": [{"kids": [{}, {"kids": []}]}]}, {"kids": [1]}, {"kids": [], "more": 1}]),
     (STRING | {"maxLength": 2, "pattern": "^[^a]"}, ["\x1b\x00", "\x1b\x00\x01"]),
+    ({"not": {"enum": [None, True, 1]}}, [None, True, False, 1, 1.0, 2]),
+    (  # Zod's email, and Pydantic's Decimal.
+        {"prefixItems": [STRING | {"pattern": x} for x in (ZOD_EMAIL, DECIMAL)], "items": False},
+        [["a.b@c.org", "-1.50"], ["a..b@c.org"], ["a@c.org", "-."]],
+    ),
     (STRING | {"maxLength": 4000}, ["é" * 4000, "é" * 4001]),
     (STRING | {"maxLength": 2**31, "format": "colour", "_format": "date", "//pattern": "b"}, ["a"]),
     ({"items": INTEGER, "maxItems": 1000}, [[1] * 1000, [1] * 1001]),
@@ -187,6 +194,12 @@ def test_a_schema_may_come_in_an_apis_wrapper(wrapped):
     assert not accepts(built, '{"kids": [{"kids": 1}]}')
 
 
+def test_draft_3s_required():
+    built = of_schema({"properties": {"a": {"required": True}, "b": {"required": False}}})
+    assert accepts(built, '{"a": 1}')
+    assert not accepts(built, '{"b": 1}')
+
+
 def test_openapis_nullable():
     built = of_schema({"items": STRING | {"enum": ["a"], "nullable": True}})
     assert accepts(built, '["a", null]')
@@ -233,6 +246,7 @@ def test_what_is_likely_a_mistake_gets_a_warning(schema, message):
         ({"items": {"uniqueItems": True}}, "at #/items: uniqueItems needs items from an enum"),
         ({"items": {"$dynamicRef": "#a"}}, r"at #/items: the keyword \$dynamicRef"),
         ({"not": {"uniqueItems": True}}, "at #/not: uniqueItems is not supported under not"),
+        ({"items": {"minItems": 10**6}}, "at #/items: .* too large"),
         ({"minProperties": 2}, "other keys could repeat"),
         (STRING | {"pattern": "^a{6}", "maxLength": 5}, "allows none"),
         ({"minimum": float("nan")}, "minimum must be a number; got nan"),

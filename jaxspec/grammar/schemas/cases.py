@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from jaxspec.grammar.regex import NO_LIMIT
-from jaxspec.grammar.schemas.document import KINDS, Node
+from jaxspec.grammar.schemas.document import Node
 from jaxspec.grammar.schemas.scalars import Scalar, Test, allows, opposite
 
 T = TypeVar("T")
@@ -135,12 +135,13 @@ Case: TypeAlias = Scalar | Array | Object
 Cases: TypeAlias = dict[str, tuple[Case, ...]]
 """The cases of each of `KINDS`. A kind that is missing has none."""
 
-FREE: dict[str, Case] = {kind: Scalar(kind) for kind in KINDS} | {
+FREE_SCALARS = {
     "null": Scalar("null", frozenset([None])),
     "boolean": Scalar("boolean", frozenset([False, True])),
-    "array": Array(),
-    "object": Object(),
+    "number": Scalar("number"),
+    "string": Scalar("string"),
 }
+FREE: dict[str, Case] = {**FREE_SCALARS, "array": Array(), "object": Object()}
 """The case of all values of each kind."""
 ANY_VALUE: Cases = {kind: (case,) for kind, case in FREE.items()}
 

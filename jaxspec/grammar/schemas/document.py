@@ -63,7 +63,7 @@ _SHAPES: dict[str, tuple[str, Callable[[JsonValue], bool]]] = {
         (_ONE_SCHEMA, "a schema", _is_schema),
         (["items"], "a schema or a list", lambda x: isinstance(x, dict | bool | list)),
         ([*_BY_NAME, "dependentRequired"], "an object", lambda x: type(x) is dict),
-        (["required"], "a list of names", _is_names),
+        (["required"], "a list of names", lambda x: _is_names(x) or type(x) is bool),
         (["$ref", "$dynamicRef", "$recursiveRef"], "a string", lambda x: type(x) is str),
         (["pattern", "format"], "a string", lambda x: type(x) is str),
         (_COUNTS, "a count", lambda x: _is_number(x) and x >= 0 and x % 1 == 0),
@@ -206,6 +206,11 @@ def _joined(base: str, reference: str) -> str:
 
 
 def _in_latest_draft(keywords: JsonObject) -> JsonObject:
+    if isinstance(keywords.get("required"), bool):  # Draft 3 says so within each property.
+        del keywords["required"]
+    for name, schema in keywords.get("properties", {}).items():
+        if isinstance(schema, dict) and schema.get("required") is True:
+            keywords["required"] = [*keywords.get("required", []), name]
     others = keywords.pop("additionalItems", True)
     if isinstance(keywords.get("items"), list):
         keywords["prefixItems"] = keywords.pop("items")

@@ -7,7 +7,7 @@ from jaxspec.grammar.patterns import pattern_regex
 from jaxspec.grammar.regex import either, not_before
 
 BROWSER_URL = "x-jaxspec-url"
-"""A private format: the URLs that Pydantic takes, which it reads as a browser does."""
+"""A private format: the URLs that Pydantic takes, as a browser does. Their length is in bytes."""
 
 _HEX = "[0-9a-fA-F]"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -73,8 +73,10 @@ _NAME_LIMITS = {
 _IN_IRI = r"\xa0-\ud7ff\uf900-\ufdcf\ufdf0-\uffef\U00010000-\U0001fffd\U00020000-\U0002fffd"
 # The letters that a browser takes in any host: lower-case Latin, Greek and Cyrillic, and CJK.
 _IN_HOST = r"\xdf-\xf6\xf8-\xff\u03ac-\u03ce\u0430-\u045f\u30a1-\u30fa\u4e00-\u9fa5\uac00-\ud7a3"
-_CALENDAR = "([0-9]+Y([0-9]+M([0-9]+D)?)?|[0-9]+M([0-9]+D)?|[0-9]+D)"
-_CLOCK = "T([0-9]+H([0-9]+M([0-9]+S)?)?|[0-9]+M([0-9]+S)?|[0-9]+S)"
+_DURATION = (
+    r"P[0-9]+W|P(?=.)([0-9]+Y)?([0-9]+M)?([0-9]+D)?"
+    r"(T(?=.)([0-9]+H)?([0-9]+M)?([0-9]+(\.[0-9]+)?S)?)?"
+)
 _POINTER = "(/([^~/]|~[01])*)*"
 _VARIABLE = rf"([A-Za-z0-9_]|{_PERCENT})+(\.([A-Za-z0-9_]|{_PERCENT})+)*(:[1-9][0-9]{{0,3}}|\*)?"
 _EXPRESSION = rf"\{{[+#./;?&]?{_VARIABLE}(,{_VARIABLE})*\}}"
@@ -83,7 +85,7 @@ FORMATS = {
     "date": _DATE,
     "date-time": f"{_DATE}T{_TIME}{_OFFSET}",
     "date-time-local": f"{_DATE}T{_TIME}",
-    "duration": f"P({_CALENDAR}({_CLOCK})?|{_CLOCK}|[0-9]+W)",
+    "duration": _DURATION,
     "email": _EMAIL,
     "hostname": _HOSTNAME,
     "ipv4": _IPV4,

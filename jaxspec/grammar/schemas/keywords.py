@@ -14,6 +14,7 @@ from jaxspec.grammar.regex import NO_LIMIT, Regex, TooLargeError
 from jaxspec.grammar.schemas.cases import (
     ANY_VALUE,
     FREE,
+    FREE_SCALARS,
     NO_VALUE,
     Array,
     Case,
@@ -63,18 +64,24 @@ class Meanings:
     def __init__(self, document: Document, contents: Callable[[Schema], Regex]) -> None:
         self._document, self._contents = document, contents
         self._known: dict[Schema, Cases] = {}
-        self._unfinished: set[Part] = set()
+        self._unfinished: set[Schema] = set()
         self._pairs = 0
 
     def cases(self, schema: Schema) -> Cases:
         """The cases of `schema`. Some may turn out to have no values."""
-        if schema not in self._known:
-            with (schema[0].node if schema else self._document.root).placing_errors():
+        if schema in self._known:
+            return self._known[schema]
+        node = schema[0].node if schema else self._document.root
+        if schema in self._unfinished:
+            raise _CycleError(f"schema, at {node.place:.200}: $ref leads back here at once")
+        self._unfinished.add(schema)
+        try:
+            with node.placing_errors():
                 parts = (self.cases((part,)) for part in schema)
-                self._known[schema] = (
-                    self._of_part(*schema) if len(schema) == 1 else self._all_of(parts)
-                )
-        return self._known[schema]
+                cases = self._of_part(*schema[0]) if len(schema) == 1 else self._all_of(parts)
+        finally:
+            self._unfinished.remove(schema)
+        return self._known.setdefault(schema, cases)
 
     def is_empty(self, case: Case, depth: int = 2) -> bool:
         """Whether it is plain, from no more than `depth` levels, that `case` has no values."""
@@ -94,22 +101,13 @@ class Meanings:
                     return True
         return False
 
-    def _of_part(self, part: Part) -> Cases:
-        node, holds = part
-        if part in self._unfinished:
-            raise _CycleError(
-                f"schema, at {node.place:.200}: $ref leads back here, with no value between"
-            )
-        self._unfinished.add(part)
-        try:
-            # Properties are listed in this order, and a condition should not decide it.
-            names = sorted(node.keywords, key=lambda name: name in ("if", *_DEPENDENCIES))
-            each = (self._of_keyword(node, name, holds) for name in names)
-            if holds:
-                return self._with_unevaluated(node, self._all_of(each))
-            return {kind: tuple(map(_unlisted, own)) for kind, own in any_of(*each).items()}
-        finally:
-            self._unfinished.remove(part)
+    def _of_part(self, node: Node, holds: bool) -> Cases:
+        # Properties are listed in this order, and a condition should not decide it.
+        names = sorted(node.keywords, key=lambda name: name in ("if", *_DEPENDENCIES))
+        each = (self._of_keyword(node, name, holds) for name in names)
+        if holds:
+            return self._with_unevaluated(node, self._all_of(each))
+        return {kind: tuple(map(_unlisted, own)) for kind, own in any_of(*each).items()}
 
     def _of_keyword(self, node: Node, name: str, holds: bool) -> Cases:
         """The values that the keyword `name` allows if `holds`, and else those that it bans."""
@@ -306,12 +304,10 @@ def _of_types(names: list[str], holds: bool) -> Cases:
 def _of_constants(values: list[JsonValue], holds: bool) -> Cases:
     """The `values` that are not arrays or objects if `holds`, and else all but those."""
     cases = {} if holds else dict(ANY_VALUE)
-    for kind in KINDS[:4]:
+    for kind in FREE_SCALARS:
         if own := frozenset(x for x in values if _KIND_OF_TYPE.get(type(x)) == kind):
-            others = Scalar.passing(kind, Test("enum", own, False))
-            cases[kind] = (
-                Scalar.listing(kind, own) if holds else common(kind, FREE[kind], others),
-            )
+            others = FREE_SCALARS[kind] & Scalar.passing(kind, Test("enum", own, False))
+            cases[kind] = (Scalar.listing(kind, own) if holds else others,)
     return cases
 
 

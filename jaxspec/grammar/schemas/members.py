@@ -14,7 +14,7 @@ from jaxspec.grammar.schemas.keywords import Meanings
 from jaxspec.grammar.schemas.scalars import Scalar, Test, allows, has_values, opposite
 
 _MAX_STEPS = 2**19  # In a whole schema.
-_MAX_UNIQUE, _MAX_SOME, _MAX_KINDS_OF_KEYS = 8, 6, 256
+_MAX_PLACES, _MAX_UNIQUE, _MAX_SOME, _MAX_KINDS_OF_KEYS = 2**14, 8, 6, 256
 
 
 class Place(NamedTuple):
@@ -76,6 +76,8 @@ class Members:
                     else self._members(case, place)
                 )
                 self.steps[place] = [*steps]
+            if len(waiting) > _MAX_PLACES:
+                raise TooLargeError(f"{_MAX_PLACES} states to count one value's members")
             outline.spend(1 + len(self.steps[place]))
             for step in self.steps[place]:
                 if step.after not in self.steps:

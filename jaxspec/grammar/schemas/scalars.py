@@ -2,7 +2,7 @@
 
 import functools
 import json
-from collections.abc import Hashable
+from collections.abc import Hashable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -18,6 +18,7 @@ from jaxspec.grammar.schemas.numbers import fractions, multiples, number_regex
 
 _BOUNDS = {"minimum": "exclusiveMaximum", "maximum": "exclusiveMinimum"}
 _BOUNDS |= {opposite: name for name, opposite in _BOUNDS.items()}
+_LONG_STRING, _MOST_COUNTING_STATES = 255, 512
 _AS_FLOATS = "floats"  # Marks a list of numbers in which a whole one is written as a float.
 
 
@@ -83,6 +84,23 @@ class Scalar(NamedTuple):
 def allows(case: Scalar, text: str) -> bool:
     """Whether the string `text` is in `case`."""
     return len(text) <= case.most and scalar_automaton(case).accepts(text)
+
+
+def counted_length(cases: Sequence[Scalar]) -> int:
+    """The length to which a counter holds strings that may be in any of the `cases`.
+
+    A case with a lower `most` needs states for each character. Where that is too many, cases with
+    no `most` are held to the greatest that another has.
+    """
+    limited = [case for case in cases if case.values is None and case.most < NO_LIMIT]
+    if not limited:
+        return NO_LIMIT
+    most = max(case.most for case in cases if case.most < NO_LIMIT)
+    states = sum(case.most * len(scalar_automaton(case).moves) for case in limited)
+    shortened = (case & Scalar.passing("string", Test("maxLength", most)) for case in cases)
+    if most >= _LONG_STRING and states > _MOST_COUNTING_STATES and all(map(has_values, shortened)):
+        return most
+    return max(case.most for case in cases)
 
 
 @functools.lru_cache(maxsize=4096)

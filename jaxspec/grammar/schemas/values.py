@@ -16,8 +16,9 @@ from jaxspec.grammar.automaton import in_utf8, union
 from jaxspec.grammar.pushdown import Builder, Call, Exit
 from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT
 from jaxspec.grammar.schemas.cases import Array, Case, Object, Schema
+from jaxspec.grammar.schemas.formats import BROWSER_URL
 from jaxspec.grammar.schemas.members import Members, Outline, Place, Step, can_count
-from jaxspec.grammar.schemas.scalars import Scalar, allows, scalar_automaton
+from jaxspec.grammar.schemas.scalars import Scalar, Test, allows, counted_length, scalar_automaton
 from jaxspec.grammar.schemas.strings import QUOTE, string_moves
 
 _SPACE, _COMMA, _COLON, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b" ,:[]{}"
@@ -133,12 +134,11 @@ class Values:
         return builder.once(("bare", outcomes, frozenset(cases)), make)
 
     def _string(self, outcomes: _Outcomes, cases: _Owned, is_key: bool, any_escape: bool) -> int:
-        """The state after the opening quote. The counter enforces the greatest `maxLength`."""
+        """The state after the opening quote."""
         builder = self._builder
 
         def make() -> int:
-            is_listed = all(case.values is not None for _, case in cases)
-            limit = NO_LIMIT if is_key or is_listed else max(case.most for _, case in cases)
+            limit = NO_LIMIT if is_key else counted_length([case for _, case in cases])
             automata = [scalar_automaton(case, case.most < limit) for _, case in cases]
             characters, fitting = union(automata, [index for index, _ in cases])
             size, moves = len(characters.moves), string_moves(characters, any_escape)
@@ -151,7 +151,8 @@ class Values:
                 table[-1] = -1
                 return first
             table[-1] = table[0]
-            builder.ticks.update(range(first, first + size))
+            counts_bytes = any(Test("format", BROWSER_URL) in case.tests for _, case in cases)
+            builder.ticks.update(range(first, first + (len(moves) if counts_bytes else size)))
             return first + len(moves)
 
         return builder.once(("string", outcomes, frozenset(cases), is_key, any_escape), make)
