@@ -25,7 +25,7 @@ from jaxspec.grammar.token_moves import MAX_LISTED
 MAX_FRAMES = 128
 MAX_NESTING = MAX_FRAMES - 2
 """How many arrays and objects a value may stand in. It has a frame, and so has the whole text."""
-MAX_POPS = 5
+MAX_POPS = 4
 """The most values that one token may end. Text that ends more takes several tokens."""
 
 START = np.pad(np.zeros((1, 2), np.int32), ((0, MAX_FRAMES - 1), (0, 0)), constant_values=-1)
@@ -42,7 +42,7 @@ class Tables(NamedTuple):
         columns = self.columns[::-1][:num_classes]
         row, classes, listed = self._state(stack)
         in_row = jnp.where(columns >= 0, self._read(row + columns), 0)
-        is_allowed = self._resolved(stack, jnp.concatenate([in_row, listed]))[2]
+        is_allowed = self._resolved(stack, jnp.concatenate([in_row, listed]), DEPTH + 1)[2]
         classes = jnp.where(classes >= 0, classes, len(columns))
         return is_allowed[: len(columns)].at[classes].set(is_allowed[len(columns) :], mode="drop")
 
@@ -50,44 +50,47 @@ class Tables(NamedTuple):
         """The stack after a token of this class, and whether it is allowed, or else skipped."""
         row, classes, listed = self._state(stack)
         own = jnp.where(classes == class_, listed, -1).max()
-        move = jnp.where(own >= 0, own, self._read(row + from_the_end(self.columns, class_)))
-        move, pops, is_allowed = self._resolved(stack, jnp.where(class_ >= 0, move, 0))
+        move = jnp.where(own >= 0, own, self._read(row + _from_the_end(self.columns, class_)))
+        move = jnp.where(class_ >= 0, move, 0)
+        record, pops, is_allowed = self._resolved(stack, move, FRAMES + stack.size)
 
-        size, levels = self._read(move + NUM_FRAMES), jnp.arange(MAX_FRAMES)[:, None]
-        new = self._read(move + FRAMES + 2 * levels + jnp.arange(2))
-        old = _take(
-            jnp.pad(stack, ((0, 1), (0, 0)), constant_values=-1), levels[:, 0] - size + 1 + pops
-        )
+        size, levels = record[NUM_FRAMES], jnp.arange(MAX_FRAMES)[:, None]
+        sources = levels - size + 1 + pops
+        old = jnp.where(sources < MAX_FRAMES, _take(stack, sources[:, 0]), -1)
         keeps_count = (levels == size - 1) & (jnp.arange(2) == 1)
-        after = jnp.where(levels < size, new + jnp.where(keeps_count, old, 0), old)
-        return jnp.where(is_allowed, after, stack), is_allowed
+        new = record[FRAMES:].reshape(stack.shape) + jnp.where(keeps_count, old, 0)
+        return jnp.where(is_allowed, jnp.where(levels < size, new, old), stack), is_allowed
 
     def _state(self, stack: Array) -> tuple[Array, Array, Array]:
         """The top state's row, the classes that it lists, and their moves. -1s pad the classes."""
-        state, index = STATE_SIZE * stack[0, 0], jnp.arange(MAX_LISTED)
-        pairs = self._read(state + LIST) + 2 * index
-        classes = jnp.where(index < self._read(state + LIST_SIZE), self._read(pairs), -1)
-        return self._read(state + ROW), classes, self._read(pairs + 1)
+        state = self._record(STATE_SIZE * stack[0, 0], STATE_SIZE)
+        classes, moves = self._record(state[LIST], 2 * MAX_LISTED).reshape(-1, 2).T
+        return state[ROW], jnp.where(jnp.arange(MAX_LISTED) < state[LIST_SIZE], classes, -1), moves
 
-    def _resolved(self, stack: Array, moves: Array) -> tuple[Array, Array, Array]:
-        """The moves that follow any pops, the number of those, and whether each is allowed."""
-        places, counts = stack[:, 0], stack[:, 1]
-        fits = counts[0] <= self._read(moves + LIMIT)
-        pop, pops = self._read(moves + POP), jnp.zeros_like(moves)
-        moves = jnp.where((moves > 0) & (pop >= 0), ~pop, moves)
+    def _resolved(self, stack: Array, moves: Array, size: int) -> tuple[Array, Array, Array]:
+        """For each move: `size` fields of the one after its pops, their number, and its validity."""
+        first, count, pops = self._record(moves, POP + 1), stack[0, 1], jnp.zeros_like(moves)
+        fits = count <= first[LIMIT]
+        moves = jnp.where((moves > 0) & (first[POP] >= 0), ~first[POP], moves)
         for level in range(1, MAX_POPS + 1):
-            pops = jnp.where(moves < 0, level, pops)
-            moves = jnp.where(moves < 0, self._read(places[level] + ~moves), moves)
-        fits &= _take(counts, pops) <= self._read(moves + LIMIT)
-        more = self._read(moves + DEPTH) - pops
-        has_room = (more <= 0) | (_take(places, MAX_FRAMES - more) < 0)
-        return moves, pops, (moves > 0) & fits & has_room
+            pops, count = (
+                jnp.where(moves < 0, level, pops),
+                jnp.where(moves < 0, stack[level, 1], count),
+            )
+            moves = jnp.where(moves < 0, self._read(stack[level, 0] + ~moves), moves)
+        last = self._record(moves, size)
+        has_room = (stack[:, 0] >= 0).sum() - pops + last[DEPTH] <= MAX_FRAMES
+        return last, pops, (moves > 0) & fits & (count <= last[LIMIT]) & has_room
+
+    def _record(self, addresses: Array, size: int) -> Array:
+        """`[size, ...]`: the entries from each of the `addresses` on, read in one gather."""
+        return self._read(jnp.arange(size).reshape(-1, *[1] * addresses.ndim) + addresses)
 
     def _read(self, addresses: Array) -> Array:
-        return from_the_end(self.entries, addresses)
+        return _from_the_end(self.entries, addresses)
 
 
-def from_the_end(table: Array, index: Array) -> Array:
+def _from_the_end(table: Array, index: Array) -> Array:
     """Reads a table that is stored backwards."""
     return _take(table, len(table) - 1 - index)
 

@@ -254,7 +254,15 @@ def test_what_is_likely_a_mistake_gets_a_warning(schema, message):
         ({"$ref": "#"}, "leads back here"),
         ({"type": "array", "items": {"$ref": "#"}, "minItems": 1}, "allows none"),
         (INTEGER | {"minimum": 1.2, "maximum": 1.8}, "allows none"),
-        ({"dependentRequired": {str(n): [f"x{n}"] for n in range(12)}}, "at #: .* too large"),
+        (
+            {
+                "allOf": [
+                    {"anyOf": [{"required": [x]} for x in y]}
+                    for y in ("abcdefghi", "jklmnopqr", "stuvwxyz")
+                ]
+            },
+            "at #: .* too large",
+        ),
     ],
 )
 def test_refused_schemas(schema, message):

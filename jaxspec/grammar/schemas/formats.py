@@ -6,8 +6,8 @@ from jaxspec.grammar.automaton import Automaton, as_graph, complement, determini
 from jaxspec.grammar.patterns import pattern_regex
 from jaxspec.grammar.regex import either, not_before
 
-BROWSER_URL = "x-jaxspec-url"
-"""A private format: the URLs that Pydantic takes, as a browser does. Their length is in bytes."""
+BROWSER_URL, BYTES = COUNTED_IN_BYTES = "x-jaxspec-url", "x-jaxspec-bytes"
+"""Private formats: the URLs that Pydantic takes, as a browser does, and its `bytes`."""
 
 _HEX = "[0-9a-fA-F]"
 _DAY = "(0[1-9]|1[0-2])-(0[1-9]|1[0-9]|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31"
@@ -100,6 +100,7 @@ FORMATS = {
     "uri-reference": "|".join(_uri()),
     "uri-template": rf"([!#$&(-;=?-\[\]_a-z~{_IN_IRI}]|{_PERCENT}|{_EXPRESSION})*",
     "uuid": f"{_HEX}{{8}}(-{_HEX}{{4}}){{3}}-{_HEX}{{12}}",
+    BYTES: "(?s).*",
     BROWSER_URL: _uri(_IN_HOST, r"\[\]|{}^" + _IN_IRI)[0],
 }
 """The pattern of each format that is enforced. Any other is an annotation."""

@@ -135,9 +135,8 @@ class Meanings:
                 options = (of(each, holds, name, index) for index, each in enumerate(value))
                 return combined(holds == (name == "allOf"), options)
             case "oneOf":
-                return self._one_of(
-                    [self._schema(node, x, True, name, i) for i, x in enumerate(value)], holds
-                )
+                schemas = [self._schema(node, x, True, name, i) for i, x in enumerate(value)]
+                return self._one_of(schemas, holds)
             case "not":
                 return of(value, not holds, name)
             case "if":
@@ -150,11 +149,8 @@ class Meanings:
                 return combined(holds, (of(_dependency(*x), holds, name) for x in value.items()))
             case _ if name == PATTERNS:
                 tests = [Test(PATTERNS, each) for each in value]
-                return (
-                    ANY_VALUE | {x: (Scalar.passing(x, *tests),) for x in ("string", "number")}
-                    if holds
-                    else {}
-                )
+                passing = {kind: (Scalar.passing(kind, *tests),) for kind in ("string", "number")}
+                return ANY_VALUE | passing if holds else {}
             case "$dynamicRef" | "$recursiveRef" | "maxContains" | "unevaluatedItems":
                 raise ValueError(f"the keyword {name} is not supported")
             case "unevaluatedProperties" if not holds:
@@ -249,18 +245,10 @@ class Meanings:
 
         def alone(index: int) -> Cases:
             cases = fits[index]
-            for other, theirs in enumerate(fits):
-                shared = self._all_of([fits[index], theirs], prune=True) if other != index else {}
-                if shared:
-                    cases = self._all_of(
-                        [
-                            cases,
-                            ANY_VALUE
-                            | {
-                                x: _fewer(cases.get(x, ()), fails(other).get(x, ())) for x in shared
-                            },
-                        ]
-                    )
+            for other in (other for other in range(len(fits)) if other != index):
+                if shared := self._all_of([fits[index], fits[other]], prune=True):
+                    apart = {x: _fewer(cases.get(x, ()), fails(other).get(x, ())) for x in shared}
+                    cases = self._all_of([cases, ANY_VALUE | apart])
             return cases
 
         if holds:
@@ -315,12 +303,8 @@ def _only(value: JsonValue) -> JsonValue:
     """The schema of one array or object."""
     if isinstance(value, list):
         items = [{"const": each} for each in value]
-        return {
-            "type": "array",
-            "prefixItems": items,
-            "minItems": len(items),
-            "maxItems": len(items),
-        }
+        counts = {"minItems": len(items), "maxItems": len(items)}
+        return {"type": "array", "prefixItems": items, **counts}
     members = {"properties": {name: {"const": each} for name, each in value.items()}}
     return {"type": "object", **members, "required": [*value], "additionalProperties": False}
 

@@ -13,7 +13,7 @@ from pydantic_core import core_schema
 
 from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.grammar.schemas.document import CONTENTS, PATTERNS, TIME_BOUNDS
-from jaxspec.grammar.schemas.formats import BROWSER_URL, offset_pattern
+from jaxspec.grammar.schemas.formats import BROWSER_URL, BYTES, offset_pattern
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _FLAGS = {"u": re.UNICODE, "a": re.ASCII, "i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
@@ -30,6 +30,7 @@ _DURATION = [
 ]
 # What stands in for the formats that only Pydantic has.
 _FORMATS: JsonObject = {
+    "binary": {"format": BYTES},
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     **{f"uuid{n}": {"format": "uuid", PATTERNS: [f"^.{{14}}{n}.{{4}}[89abAB]"]} for n in range(9)},
 }
@@ -54,7 +55,8 @@ class FieldTypeSchemas(GenerateJsonSchema):
             return self._with_late_limits(inner, late)
         result = super().generate_inner(schema)
         if kind := _TIME_TYPES.get(schema["type"]):
-            result[TIME_BOUNDS] = _time_bounds(kind, schema)
+            for each in result.get("anyOf", [result]):
+                each[TIME_BOUNDS] = _time_bounds(kind, schema)
         if "anyOf" in result:  # The length of a union is that of its lists too.
             result |= {
                 f"{x}Items": late[f"{x}Length"] for x in ("min", "max") if f"{x}Length" in late

@@ -16,7 +16,7 @@ from jaxspec.grammar.automaton import in_utf8, union
 from jaxspec.grammar.pushdown import Builder, Call, Exit
 from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT
 from jaxspec.grammar.schemas.cases import Array, Case, Object, Schema
-from jaxspec.grammar.schemas.formats import BROWSER_URL
+from jaxspec.grammar.schemas.formats import COUNTED_IN_BYTES
 from jaxspec.grammar.schemas.members import Members, Outline, Place, Step, can_count
 from jaxspec.grammar.schemas.scalars import Scalar, Test, allows, counted_length, scalar_automaton
 from jaxspec.grammar.schemas.strings import QUOTE, string_moves
@@ -151,7 +151,9 @@ class Values:
                 table[-1] = -1
                 return first
             table[-1] = table[0]
-            counts_bytes = any(Test("format", BROWSER_URL) in case.tests for _, case in cases)
+            counts_bytes = any(
+                Test("format", x) in y.tests for x in COUNTED_IN_BYTES for _, y in cases
+            )
             builder.ticks.update(range(first, first + (len(moves) if counts_bytes else size)))
             return first + len(moves)
 
