@@ -68,7 +68,7 @@ class Tables(NamedTuple):
         return state[ROW], jnp.where(jnp.arange(MAX_LISTED) < state[LIST_SIZE], classes, -1), moves
 
     def _resolved(self, stack: Array, moves: Array, size: int) -> tuple[Array, Array, Array]:
-        """For each move: `size` fields of the one after its pops, their number, and its validity."""
+        """After any pops: `size` fields of each move, the number of pops, and whether it fits."""
         first, count, pops = self._record(moves, POP + 1), stack[0, 1], jnp.zeros_like(moves)
         fits = count <= first[LIMIT]
         moves = jnp.where((moves > 0) & (first[POP] >= 0), ~first[POP], moves)
