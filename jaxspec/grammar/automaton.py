@@ -175,12 +175,12 @@ def in_utf8(automaton: Automaton) -> Automaton:
     return Automaton(table[:, firsts], may_end, np.arange(256), kinds)
 
 
-def in_bytes(regex: Regex | Automaton) -> Regex:
-    """The regex over bytes, in UTF-8, of one over characters."""
+def in_bytes(regex: Regex | Automaton) -> Automaton:
+    """The automaton over symbols that reads the UTF-8 of a regex over characters."""
     table = in_utf8(determinize(regex))
     moves = np.pad(table.moves, ((0, 0), (0, 1)), constant_values=-1)  # For all other symbols.
     kinds = np.append(table.kinds, table.moves.shape[1])
-    return as_graph(Automaton(moves, table.may_end, np.arange(257), kinds))
+    return Automaton(moves, table.may_end, np.arange(257), kinds)
 
 
 def distinct_rows(table: np.ndarray) -> tuple[np.ndarray, np.ndarray]:

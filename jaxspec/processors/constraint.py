@@ -22,7 +22,7 @@ from jaxspec.core.sequences import Sequences
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
-from jaxspec.grammar.automaton import determinize, in_bytes
+from jaxspec.grammar.automaton import Automaton, as_graph, determinize, in_bytes
 from jaxspec.grammar.free_text import (
     arguments_of,
     states_after_prompts,
@@ -197,7 +197,8 @@ class Constraint:
         for text in _as_list("strings", strings, str):
             if not spellings.can_spell(text.encode()):
                 raise ValueError(f"strings must be ones that the tokenizer can spell; got {text!r}")
-        return _built(tokenizer, after, pattern=either(literal(each.encode()) for each in strings))
+        choices = determinize(either(literal(each.encode()) for each in strings))
+        return _built(tokenizer, after, pattern=choices)
 
     @staticmethod
     def tools(
@@ -329,7 +330,7 @@ def _built(
     after: str | None,
     text: Regex | None = None,
     values: Sequence[Subroutine] = (),
-    pattern: Regex | None = None,
+    pattern: Automaton | None = None,
 ) -> Constraint:
     """The constraint of `text`, or by default of `pattern` or the first of `values`.
 
@@ -348,7 +349,7 @@ def _built(
         sequence(thought(marker), whole) if marker else whole,
         {token: texts[token] for token in special.tolist()},
     )
-    outer = determinize(graph if pattern is None else with_pattern(graph, pattern))
+    outer = determinize(graph if pattern is None else with_pattern(graph, as_graph(pattern)))
     automaton = token_automaton(outer, spellings, values)
     automaton.classes[special] *= -1
     constraint._hold(automaton)

@@ -6,14 +6,13 @@ import json
 import re
 import sys
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec as js
 from jaxspec.grammar.patterns import pattern_regex, search_regex
-from tests.grammar.automata import accepts, automaton, of_schema, read, wander
+from tests.grammar.automata import accepts, automaton, of_schema, read, texts
 
 BYTES = js.ByteTokenizer()
 # Among them, an Arabic digit, the Kelvin sign, and two that only some libraries call a space or a
@@ -37,8 +36,7 @@ patterns = st.recursive(
 def assert_as_python(pattern):
     built, compiled = automaton(pattern_regex(pattern)), re.compile(pattern)
     assert [text for text in TEXTS if accepts(built, text) != bool(compiled.fullmatch(text))] == []
-    rng = np.random.default_rng(0)
-    assert all(compiled.fullmatch(bytes(wander(built, rng)).decode()) for _ in range(5))
+    assert all(map(compiled.fullmatch, texts(built, 5)))
 
 
 @settings(max_examples=40, deadline=None, derandomize=True, database=None)

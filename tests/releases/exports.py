@@ -45,6 +45,11 @@ def step(state, model, drafter):
     return js.step(state, model, drafter=drafter)
 
 
+def constrain(constraint):
+    sequences = js.Sequences.start([[1]], 1)
+    return js.process_logits([constraint], sequences, LOGITS[:1], stop=js.Stop(0))[0]
+
+
 def every_type():
     """The library's types and their states. Networks are left out, as Flax's do not serialise."""
     key, model = jax.random.key(0), js.FunctionModel(lookup, VOCAB, LOGITS, eos=1)
@@ -112,6 +117,9 @@ def every_type():
 
 def write(folder):
     functions = {"step": (step, step_arguments()), "types": (lambda *_: (), every_type())}
+    constraint = js.Constraint.json({"type": "boolean"}, js.ByteTokenizer())
+    functions["constrain"] = (constrain, [constraint])
+    np.savez_compressed(folder / "constraint.npz", *jax.tree.leaves(constraint))
     for name, (function, arguments) in functions.items():
         data = jax.export.export(jax.jit(function))(*arguments).serialize()
         (folder / f"{name}.exported.gz").write_bytes(gzip.compress(data, mtime=0))

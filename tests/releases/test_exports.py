@@ -5,6 +5,7 @@ import gzip
 from pathlib import Path
 
 import jax
+import numpy as np
 import pytest
 
 import jaxspec as js
@@ -24,6 +25,17 @@ def test_a_stored_step_runs_on_todays_state():
     old, new = stored("step").call(*arguments), exports.step(*arguments)
     assert jax.tree.structure(old) == jax.tree.structure(new)
     assert old.state.output.to_lists() == new.state.output.to_lists() != [[]]
+
+
+def test_a_stored_function_of_a_constraint_runs_on_the_arrays_of_its_release():
+    if jax.default_backend() != "cpu":
+        pytest.skip("it was exported for a CPU")
+    with np.load(Path(__file__).parent / "0.2.0" / "constraint.npz") as file:
+        old = jax.tree.unflatten(jax.tree.structure(js.Constraint()), file.values())
+    function, new = stored("constrain"), js.Constraint.json({"type": "boolean"}, js.ByteTokenizer())
+    assert bytes(np.flatnonzero(np.isfinite(function.call(old))).tolist()) == b"ft"
+    with pytest.raises(ValueError, match="mismatch"):
+        function.call(new)
 
 
 def test_every_stored_type_has_the_structure_that_it_had():
