@@ -6,7 +6,7 @@ Each is a regex over symbols, in which `value(i)` stands for a part that a schem
 import itertools
 import json
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from typing import NamedTuple
+from typing import NamedTuple, TypeAlias
 
 import numpy as np
 
@@ -37,6 +37,7 @@ _SPACES = repeated(_SPACE, 0, MAX_SPACES)
 # White space that ends the prompt. No token spells this symbol, so no pattern takes it for its own.
 _PROMPT_SPACE = FIRST_VALUE - 1
 _CALL_ID = repeated(((0x30, 0x39), (0x41, 0x5A), (0x61, 0x7A)), 9, 9)  # Letters and digits.
+_More: TypeAlias = Callable[[Regex], Regex]  # From one further call to all that a reply may have.
 
 
 def thought(marker: bytes) -> Regex:
@@ -94,11 +95,11 @@ class Replies(NamedTuple):
     untagged: Regex = NOTHING
 
 
-def tool_calls(call_format: str | None, names: Sequence[str]) -> Replies:
+def tool_calls(call_format: str | None, names: Sequence[str], parallel: bool) -> Replies:
     """The replies that call no tools but `names`, each with `value(i)` as its arguments."""
     if call_format not in _FORMATS:
         raise unknown_format(call_format, _FORMATS)
-    return _FORMATS[call_format](names)
+    return _FORMATS[call_format](names, repeated if parallel else lambda _: EMPTY)
 
 
 def arguments_of(name: str, schema: JsonValue) -> Subroutine:
@@ -116,15 +117,15 @@ def arguments_of(name: str, schema: JsonValue) -> Subroutine:
         raise ValueError(f"in the parameters of the tool {name!r}: {error}") from error
 
 
-def _hermes(names: Sequence[str]) -> Replies:
+def _hermes(names: Sequence[str], more: _More) -> Replies:
     inner = sequence(b"{", _named(names, b"arguments"), b"}")
     call = sequence(b"<tool_call>", _SPACES, inner, _SPACES, b"</tool_call>")
     prose = _without(sequence(_ANY_TEXT, b"<tool_call>"))
-    calls = sequence(call, repeated(sequence(_SPACES, call)))
-    return Replies(sequence(prose, repeated(sequence(call, prose))), calls)
+    calls = sequence(call, more(sequence(_SPACES, call)))
+    return Replies(sequence(prose, _optional(call, more(sequence(prose, call)), prose)), calls)
 
 
-def _llama3(names: Sequence[str]) -> Replies:
+def _llama3(names: Sequence[str], more: _More) -> Replies:
     """One call. Without its tag it begins the reply, and its first key tells it from prose."""
     tag, space = literal(b"<|python_tag|>"), repeated(_SPACE)
     call = sequence(b"{", _optional(b'"type": "function", '), _named(names, b"parameters"), b"}")
@@ -134,20 +135,21 @@ def _llama3(names: Sequence[str]) -> Replies:
     return Replies(either(replies), sequence(tag, call), call)
 
 
-def _mistral(names: Sequence[str]) -> Replies:
+def _mistral(names: Sequence[str], more: _More) -> Replies:
     call_id = _optional(b', "id": "', _CALL_ID, b'"')
     call = sequence(b"{", _named(names, b"arguments"), call_id, b"}")
-    more = repeated(sequence(b", ", call))
-    return _after_prose(sequence(b"[TOOL_CALLS]", _optional(b" "), b"[", call, more, b"]"))
+    calls = sequence(call, more(sequence(b", ", call)))
+    return _after_prose(sequence(b"[TOOL_CALLS]", _optional(b" "), b"[", calls, b"]"))
 
 
-def _mistral_args(names: Sequence[str]) -> Replies:
+def _mistral_args(names: Sequence[str], more: _More) -> Replies:
     between = sequence(_optional(b"[CALL_ID]", _CALL_ID), b"[ARGS]")
     calls = (sequence(name.encode(), between, value(index)) for index, name in enumerate(names))
-    return _after_prose(repeated(sequence(b"[TOOL_CALLS]", either(calls)), 1))
+    call = sequence(b"[TOOL_CALLS]", either(calls))
+    return _after_prose(sequence(call, more(call)))
 
 
-_FORMATS: dict[str, Callable[[Sequence[str]], Replies]] = {
+_FORMATS: dict[str, Callable[[Sequence[str], _More], Replies]] = {
     "hermes": _hermes,
     "llama3": _llama3,
     "mistral": _mistral,

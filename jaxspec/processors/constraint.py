@@ -206,6 +206,7 @@ class Constraint:
         tokenizer: TokenBytes,
         *,
         required: bool = False,
+        parallel: bool = True,
         answer: Mapping[str, JsonValue] | str | type | None = None,
         after: str | None = None,
         call_format: str | None = None,
@@ -216,13 +217,15 @@ class Constraint:
             tools: Those that `encode_chat` is given.
             tokenizer: As in `json`.
             required: Whether the text must be calls, and nothing else.
+            parallel: Whether it may have several calls. Llama 3's format never has.
             answer: A schema. The text must then be either calls or JSON that is valid under it.
             after: As in `json`.
             call_format: `"hermes"`, `"llama3"`, `"mistral"` or `"mistral_args"`. By default, the
                 one that the tokenizer's chat template shows.
         """
         schemas = tool_schemas(tools)
-        replies = tool_calls(call_format or getattr(tokenizer, "call_format", None), [*schemas])
+        call_format = call_format or getattr(tokenizer, "call_format", None)
+        replies = tool_calls(call_format, [*schemas], flag("parallel", parallel))
         if flag("required", required) and answer is not None:
             raise ValueError("answer must be None if a call is required; got a schema")
         with _refusing_depth("schema"):

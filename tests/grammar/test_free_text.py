@@ -122,6 +122,9 @@ def test_the_habits_of_each_format():
     for family, wanted in replies.items():
         constraint = js.Constraint.tools(TOOLS, BYTES, call_format=family)
         assert {reply: accepts(constraint, reply) for reply in wanted} == wanted
+        single = js.Constraint.tools(TOOLS, BYTES, call_format=family, parallel=False)
+        assert accepts(single, CALLS[family] % ("time", "{}"))
+        assert accepts(single, next(iter(wanted))) == (family == "llama3")
 
 
 def test_a_call_in_a_thought_is_free():

@@ -20,11 +20,12 @@ def converse(model, tokenizer, prompt, budget, call_format=None, drafter=None):
     """The output, the message of each turn, and where the second turn begins."""
     thinking = js.ThinkingBudget(budget, "</think>", tokenizer)
     options = {"required": True, "after": "</think>", "call_format": call_format}
-    calling = {"processors": [thinking, js.Constraint.tools(TOOLS, tokenizer, **options)]}
+    calls = js.Constraint.tools(TOOLS, tokenizer, parallel=False, **options)
     schema = js.Constraint.json({"anyOf": ANSWER}, tokenizer, after="</think>")
-    answering = {"processors": [thinking, schema], "drafter": drafter}
-    calling |= {"drafter": drafter}
-    key, params, limit = jax.random.key(0), js.SamplingParams(0.6), budget + 64
+    calling, answering = (
+        {"processors": [thinking, x], "drafter": drafter} for x in (calls, schema)
+    )
+    key, params, limit = jax.random.key(0), js.SamplingParams(0.6), budget + 100
     sizes = {"max_new_tokens": limit, "capacity": 2 * limit + 32}
 
     state = js.init(key, model, [prompt], params, logprobs=True, **sizes, **calling)
