@@ -112,6 +112,7 @@ def load(folder: Path) -> tuple[js.Transformer, dict[str, Contender]]:
         "recurrent": js.RecurrentDrafter(recurrent, paths=4, length=DEPTH),
         "draft model": js.ModelDrafter(draft, length=4),
         "EAGLE-3": replace(eagle, length=7),
+        **{f"EAGLE-3, {length}": replace(eagle, length=length) for length in (5, 11)},
         "EAGLE-3, tree": replace(eagle, length=7, tree=32),
         "EAGLE-3, adaptive": js.Adaptive(replace(eagle, length=11), lengths=[0, 5, 11]),
     }
