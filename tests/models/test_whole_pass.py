@@ -15,7 +15,7 @@ from jaxspec.models.lora import with_adapters
 from jaxspec.models.network.lora import adapters_of
 from jaxspec.models.network.modules import MLP
 from jaxspec.models.whole_pass import whole_pass
-from tests.models.random_weights import random_lora, random_model
+from tests.models.random_weights import random_lora, random_model, small_config
 from tests.models.tiny import DELTA_NET, EXPERTS, tiny_model
 
 # Two chunks of the three are in use. Rows share prefixes that end inside and between tiles, a row
@@ -173,3 +173,16 @@ def test_a_group_size_changes_no_score_and_a_false_one_gives_no_wrong_score():
     got = score(shuffled)  # Traced, they cannot be checked. Four of them fit the buffers.
     np.testing.assert_allclose(got[:4], wanted[order[:4]], atol=1e-4)
     assert np.isnan(got[4:, 0]).all()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("rows", "length", "gigabytes"), [(4, 4096, 8), (1, 32_768, 16)])
+def test_the_gradient_of_qwen3_4b_fits(rows, length, gigabytes):
+    """With all its layers, as XLA's mistakes of scheduling cost a buffer for each."""
+    sizes = {"num_layers": 36, "num_kv_heads": 8, "head_dim": 128, "qk_norm": True}
+    config = replace(small_config(151_936, 2560, 32, 9728, **sizes), context_length=length)
+    model = jax.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16"))
+    tokens = (jax.ShapeDtypeStruct((rows, length // 4 * part), "int32") for part in (1, 3))
+    step = jax.jit(jax.value_and_grad(lambda *given: js.score(*given).logprobs.mean()))
+    compiled = step.lower(model, *tokens).compile()
+    assert compiled.memory_analysis().temp_size_in_bytes < gigabytes * 10**9
