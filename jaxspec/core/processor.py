@@ -297,11 +297,15 @@ def as_processors(
     ordered: list[Processor] = []
     for index, given in enumerate(processors):
         each = _as_processor(f"processors[{index}]", given)
-        ahead_of = [implements(each, Precedes) and each.precedes(other) for other in ordered]
-        ordered.insert([*ahead_of, True].index(True), each)
+        ordered.insert(_place_among(ordered, each), each)
     chain = ProcessorChain(tuple(ordered))
     chain.check(vocab_size)
     return chain
+
+
+def _place_among(earlier: list[Processor], processor: object) -> int:
+    ahead_of = [implements(processor, Precedes) and processor.precedes(each) for each in earlier]
+    return [*ahead_of, True].index(True)
 
 
 def _as_processor(name: str, value: ProcessorLike) -> Processor:

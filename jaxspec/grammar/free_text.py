@@ -99,7 +99,9 @@ def tool_calls(call_format: str | None, names: Sequence[str], parallel: bool) ->
     """The replies that call no tools but `names`, each with `value(i)` as its arguments."""
     if call_format not in _FORMATS:
         raise unknown_format(call_format, _FORMATS)
-    return _FORMATS[call_format](names, repeated if parallel else lambda _: EMPTY)
+    replies = _FORMATS[call_format](names, repeated if parallel else lambda _: EMPTY)
+    # Without this, a newline after the last call would commit the model to another.
+    return Replies(*(sequence(each, _SPACES) for each in replies))
 
 
 def arguments_of(name: str, schema: JsonValue) -> Subroutine:

@@ -1,6 +1,7 @@
 """Finds a marker, such as `</think>`, in text that comes as tokens."""
 
 import functools
+from collections.abc import Sequence
 
 import numpy as np
 
@@ -27,8 +28,8 @@ def as_marker(name: str, text: object) -> bytes:
 
 def token_texts(tokenizer: TokenBytes) -> tuple[bytes, ...]:
     """Each id's bytes, with the special tokens spelled out."""
-    as_spellings(tokenizer)
-    texts = list(getattr(tokenizer, "token_bytes", tokenizer))
+    as_spellings(tokenizer)  # Checks the argument.
+    texts = list(tokenizer if isinstance(tokenizer, Sequence) else tokenizer.token_bytes)
     if isinstance(tokenizer, PretrainedTokenizer):
         for token, text in tokenizer.special_tokens.items():
             texts[token] = text.encode()

@@ -68,4 +68,5 @@ class Marker(IdTables):
     def _moves_of(self, tokens: Int[Array, "B ..."]) -> Array:
         classes = gather(self.classes, self.classes.shape[1] - 1 - tokens)
         classes = jnp.where(tokens < 0, 0, jnp.maximum(classes, 0)).astype(jnp.int32)
-        return gather(self.moves, self.moves.shape[1] - 1 - classes)[..., ::-1].astype(jnp.int32)
+        moves = gather(self.moves, self.moves.shape[1] - 1 - classes)
+        return jnp.asarray(moves[..., ::-1], jnp.int32)

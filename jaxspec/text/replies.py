@@ -175,7 +175,7 @@ def parse_reply(
 
     def parsed(template: JsonObject) -> JsonObject:
         parse = empty_tokenizer().parse_response
-        message = {"role": "assistant", "content": ""}
+        message: JsonObject = {"role": "assistant", "content": ""}
         message |= parse(text.removesuffix(last_token), template, prefix=prefix, tools=described)
         if "tool_calls" in message:
             message["tool_calls"] = _as_calls(message["tool_calls"])

@@ -99,7 +99,7 @@ def test_text_is_free_and_a_call_fits_its_tool(family):
     call = CALLS[family]
     replies = {
         call % ("rain", OSLO): [True, True, True],
-        call % ("time", "{}"): [True, True, True],
+        call % ("time", "{}") + "\n": [True, True, True],
         "Wait. " + call % ("rain", OSLO): [True, False, False],
         'No <tool [TOOL {"name": 1': [True, False, False],
         OSLO: [True, False, True],

@@ -87,12 +87,16 @@ def test_it_lifts_earlier_bans_but_waits_for_a_constraint():
 
 
 def test_requests_bring_their_own_budgets_and_markers():
-    budgets = [js.ThinkingBudget(2, END, TOKENS), js.ThinkingBudget(1, [4] * 9, TOKENS)]
-    only_newlines = js.LogitBias({2: 50})
-    requests = [js.Request([2], processors=[only_newlines, each]) for each in budgets]
-    done = js.generate_many(KEY, MODEL, requests, max_new_tokens=11, batch_size=2)
-    wanted = [[2, 2, 0, 1, *[2] * 7], [2, *[4] * 9, 2]]
-    assert [each.tokens for each in sorted(done, key=lambda each: each.index)] == wanted
+    def request(budget, end, answer):
+        after = js.Constraint.regex(answer, TOKENS, after=text(end).decode())
+        newlines = js.LogitBias({2: 50})
+        return js.Request([2], processors=[newlines, after, js.ThinkingBudget(budget, end, TOKENS)])
+
+    requests = [request(2, END, ">+"), request(1, [4] * 9, "<+"), js.Request([2], max_new_tokens=1)]
+    done = js.generate_many(KEY, MODEL, requests, max_new_tokens=11, batch_size=3)
+    first, second, _ = (each.tokens for each in sorted(done, key=lambda each: each.index))
+    assert first == [2, 2, *END, 2, 2, 2, 2, 1, 1, 1]
+    assert second == [2, *[4] * 9, 2]
 
 
 @pytest.mark.parametrize(
