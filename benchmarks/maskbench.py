@@ -32,7 +32,7 @@ PASSES, REFUSED, BANS_ORDER, BANS, ALLOWS = VERDICTS = (
     "Passes",
     "Refused",
     "Bans a valid order of keys",
-    "Bans a valid value",
+    "Bans a valid value, in every order tried",
     "Allows an invalid value",
 )
 Tokenizer = js.ByteTokenizer | js.PretrainedTokenizer
@@ -104,7 +104,7 @@ def allows_some_order(read: Reader, value: JsonValue) -> bool:
         if not isinstance(value, dict | list):
             return
         is_dict, start = isinstance(value, dict), 1
-        items = [*value.items()] if is_dict else [*enumerate(value)]
+        items = [*value.items()] if isinstance(value, dict) else [*enumerate(value)]
         for index, (key, item) in enumerate(items):
             size = len(dumps(item).encode())
             start += len(dumps(key).encode()) + 2 if is_dict else 0

@@ -320,8 +320,9 @@ def _other_keys(value: Schema, names: Iterable[str], patterns: Iterable[str]) ->
 
 def _unlisted(case: Case) -> Case:
     """A schema that fails neither orders an object's keys nor describes them."""
-    is_listing = isinstance(case, Object) and (case.listed or case.patterns)
-    return replace(case, listed=(), patterns=()) if is_listing else case
+    if isinstance(case, Object) and (case.listed or case.patterns):
+        return replace(case, listed=(), patterns=())
+    return case
 
 
 def _fewer(cases: tuple[Case, ...], failures: tuple[Case, ...]) -> tuple[Case, ...]:
