@@ -30,6 +30,7 @@ from jaxspec.core.words import ends_with
 from jaxspec.decoding.prefill import as_chunk_size, prefill
 from jaxspec.decoding.state import check_available
 from jaxspec.ops.backend import backend_scope
+from jaxspec.processors.thinking import ThinkingBudget, with_forced_tokens_certain
 from jaxspec.processors.top_p_decay import TopPDecay
 
 
@@ -307,6 +308,8 @@ def _next_logprobs(search: _Search, live: _Live, logits: Array) -> tuple[Array, 
 
     def process(state: PyTree, logprobs: Array) -> tuple[Array, Array]:
         logprobs, changed = search.processors.apply(state, logprobs, params)
+        if any(isinstance(each, ThinkingBudget) for each in search.processors.processors):
+            logprobs = with_forced_tokens_certain(logprobs)
         # A search has no temperature or filters, so it could only ignore a change to them.
         is_same = jax.tree.leaves(jax.tree.map(jnp.equal, changed, params))
         return logprobs, jnp.stack(is_same).all(axis=0)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 import jax
 import jax.numpy as jnp
 import numpy as np
-from jaxtyping import Array, Bool, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import per_row, require, setting
 from jaxspec.core.jax_utils.pytree import pytree
@@ -24,6 +24,7 @@ from jaxspec.processors.marker import Marker
 # A forced token's logit. It takes all the mass, but leaves the other logits as they were, in case a
 # later processor bans it. A power of two is scaled by a temperature without rounding.
 _FORCED = 2.0**30
+_LEAST_FORCED = 2.0**20  # A later penalty may have divided it.
 
 
 @pytree
@@ -122,6 +123,13 @@ class ThinkingBudget:
         forced = state.forced[:, None]
         logits = put(logits, jnp.where(forced < 0, logits.shape[1], forced), _FORCED)
         return flag_unless(state.left >= 0, logits, params)
+
+
+def with_forced_tokens_certain(logprobs: Float[Array, "B V"]) -> Float[Array, "B V"]:
+    """Renormalises the rows in which a budget has forced a token, whose log-prob is then 0."""
+    best = logprobs.max(axis=-1, keepdims=True)
+    is_forced = (best >= _LEAST_FORCED) & (best < jnp.inf)
+    return jnp.where(is_forced, jnp.where(logprobs == best, 0, -jnp.inf), logprobs)
 
 
 def _encoded(text: str, tokenizer: TokenBytes | None) -> list[int]:

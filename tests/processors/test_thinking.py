@@ -26,7 +26,7 @@ def forced(prompt, output, budget):
 
 
 def test_the_marker_is_forced_where_it_is_due_and_score_replays_it():
-    parts = {"processors": [js.ThinkingBudget(BUDGETS, END, TOKENS)]}
+    parts = {"processors": [js.ThinkingBudget(BUDGETS, END, TOKENS), js.Penalties(1.1)]}
     params = js.SamplingParams(0.7, top_p=0.999)
     out = js.generate(
         KEY, MODEL, PROMPTS, params, max_new_tokens=8, logprobs=True, drafter=BUSHY, **parts
@@ -47,6 +47,15 @@ def test_the_marker_is_forced_where_it_is_due_and_score_replays_it():
     gradient, scores = jax.jit(jax.grad(total, has_aux=True))(MODEL, logprobs == 0)
     np.testing.assert_allclose(scores, logprobs, atol=1e-5)
     assert not np.asarray(gradient.table).any()
+
+
+def test_forced_tokens_add_nothing_to_a_beams_score():
+    budget = js.ThinkingBudget(0, END)
+    beams = js.beam_search(MODEL, [[4]], num_beams=2, max_new_tokens=3, processors=[budget])
+    logprobs = jax.nn.log_softmax(MODEL.logits_after([4, *END]))
+    best = np.argsort(-logprobs)[:2].tolist()
+    assert beams.to_lists()[0] == [[*END, token] for token in best]
+    np.testing.assert_allclose(beams.scores[0], np.array(logprobs)[best] / 3, atol=1e-5)
 
 
 def next_tokens(processors, *rows):
