@@ -94,6 +94,8 @@ CASES = [
         {"prefixItems": [STRING | {"pattern": x} for x in (ZOD_EMAIL, DECIMAL)], "items": False},
         [["a.b@c.org", "-1.50"], ["a..b@c.org"], ["a@c.org", "-."]],
     ),
+    ({"enum": [{"a": 1}, {}], "unevaluatedProperties": False}, [{"a": 1}, {}]),
+    ({"const": {"b": 1, "a": {"d": [], "c": 2}}}, [{"b": 1, "a": {"d": [], "c": 2}}, {"b": 1}]),
     (STRING | {"maxLength": 4000}, ["é" * 4000, "é" * 4001]),
     (STRING | {"maxLength": 2**31, "format": "colour", "_format": "date", "//pattern": "b"}, ["a"]),
     ({"items": INTEGER, "maxItems": 1000}, [[1] * 1000, [1] * 1001]),

@@ -107,7 +107,7 @@ class Meanings:
         each = (self._of_keyword(node, name, holds) for name in names)
         if holds:
             return self._with_unevaluated(node, self._all_of(each))
-        return {kind: tuple(map(_unlisted, own)) for kind, own in any_of(*each).items()}
+        return _unlisted(any_of(*each))
 
     def _of_keyword(self, node: Node, name: str, holds: bool) -> Cases:
         """The values that the keyword `name` allows if `holds`, and else those that it bans."""
@@ -128,7 +128,7 @@ class Meanings:
             case "enum" | "const":
                 values = value if name == "enum" else [value]
                 nested = (of(_only(x), holds, name) for x in values if isinstance(x, list | dict))
-                return combined(not holds, [_of_constants(values, holds), *nested])
+                return _unlisted(combined(not holds, [_of_constants(values, holds), *nested]))
             case "$ref":
                 return self.cases((Part(self._document.target(node), holds),))
             case "allOf" | "anyOf":
@@ -318,11 +318,13 @@ def _other_keys(value: Schema, names: Iterable[str], patterns: Iterable[str]) ->
     return Rule(value, tuple(Test("pattern", each, False) for each in patterns), frozenset(names))
 
 
-def _unlisted(case: Case) -> Case:
-    """A schema that fails neither orders an object's keys nor describes them."""
-    if isinstance(case, Object) and (case.listed or case.patterns):
-        return replace(case, listed=(), patterns=())
-    return case
+def _unlisted(cases: Cases) -> Cases:
+    """`cases`, describing no keys: a constant describes none, and nor does a schema that fails."""
+    objects = tuple(
+        replace(x, listed=(), patterns=()) if isinstance(x, Object) and x.listed + x.patterns else x
+        for x in cases.get("object", ())
+    )
+    return cases | {"object": objects} if objects else cases
 
 
 def _fewer(cases: tuple[Case, ...], failures: tuple[Case, ...]) -> tuple[Case, ...]:
