@@ -206,7 +206,7 @@ class Constraint:
         tokenizer: TokenBytes,
         *,
         required: bool = False,
-        parallel: bool = True,
+        parallel: bool | None = None,
         answer: Mapping[str, JsonValue] | str | type | None = None,
         after: str | None = None,
         call_format: str | None = None,
@@ -217,7 +217,8 @@ class Constraint:
             tools: Those that `encode_chat` is given.
             tokenizer: As in `json`.
             required: Whether the text must be calls, and nothing else.
-            parallel: Whether it may have several calls. Llama 3's format never has.
+            parallel: Whether it may have several calls, which Llama 3's format never has. By
+                default only free text may: a model that is denied prose tends to repeat its call.
             answer: A schema. The text must then be either calls or JSON that is valid under it.
             after: As in `json`.
             call_format: `"hermes"`, `"llama3"`, `"mistral"` or `"mistral_args"`. By default, the
@@ -225,6 +226,8 @@ class Constraint:
         """
         schemas = tool_schemas(tools)
         call_format = call_format or getattr(tokenizer, "call_format", None)
+        if parallel is None:
+            parallel = not required and answer is None
         replies = tool_calls(call_format, [*schemas], flag("parallel", parallel))
         if flag("required", required) and answer is not None:
             raise ValueError("answer must be None if a call is required; got a schema")

@@ -103,6 +103,7 @@ def test_text_is_free_and_a_call_fits_its_tool(family):
         "Wait. " + call % ("rain", OSLO): [True, False, False],
         'No <tool [TOOL {"name": 1': [True, False, False],
         OSLO: [True, False, True],
+        call % ("time", "{}") * 2: [family in ("hermes", "mistral_args"), False, False],
         (call % ("rain", OSLO))[:-1]: [False] * 3,
         **{call % wrong: [False] * 3 for wrong in WRONG},
     }
@@ -125,6 +126,11 @@ def test_the_habits_of_each_format():
         single = js.Constraint.tools(TOOLS, BYTES, call_format=family, parallel=False)
         assert accepts(single, CALLS[family] % ("time", "{}"))
         assert accepts(single, next(iter(wanted))) == (family == "llama3")
+
+
+def test_required_calls_may_be_several():
+    several = js.Constraint.tools(TOOLS, BYTES, call_format="hermes", required=True, parallel=True)
+    assert accepts(several, "\n".join([HERMES % ("time", "{}")] * 2))
 
 
 def test_a_call_in_a_thought_is_free():

@@ -20,7 +20,7 @@ def converse(model, tokenizer, prompt, budget, call_format=None, drafter=None):
     """The output, the message of each turn, and where the second turn begins."""
     thinking = js.ThinkingBudget(budget, "</think>", tokenizer)
     options = {"required": True, "after": "</think>", "call_format": call_format}
-    calls = js.Constraint.tools(TOOLS, tokenizer, parallel=False, **options)
+    calls = js.Constraint.tools(TOOLS, tokenizer, **options)
     schema = js.Constraint.json({"anyOf": ANSWER}, tokenizer, after="</think>")
     calling, answering = (
         {"processors": [thinking, x], "drafter": drafter} for x in (calls, schema)
