@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import Protocol, TypeVar, runtime_checkable
+from typing import TYPE_CHECKING, TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -16,18 +16,10 @@ from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.sequences import RowArray, Sequences
 from jaxspec.core.types import IntLike, KeyLike, PyTree
 
+if TYPE_CHECKING:
+    from jaxspec.scheduling.jobs import Completion
+
 T = TypeVar("T")
-
-
-@runtime_checkable
-class Finished(Protocol):
-    """What `Generation.stack` reads of a scheduler's `Completion`."""
-
-    @property
-    def output(self) -> "Generation | None": ...
-
-    @property
-    def versions(self) -> list[int]: ...
 
 
 @pytree
@@ -93,7 +85,7 @@ class Generation(Sequences):
 
     @staticmethod
     def stack(
-        completions: "Iterable[Finished | Generation]",
+        completions: "Iterable[Completion | Generation]",
         *,
         capacity: IntLike | None = None,
         prompt_capacity: IntLike | None = None,
@@ -216,7 +208,7 @@ def resized(output: T, prompt_capacity: int, capacity: int) -> T:
     return jax.tree.map_with_path(resize, output)
 
 
-def _fields_to_stack(index: int, given: "Finished | Generation") -> dict[str, PyTree]:
+def _fields_to_stack(index: int, given: "Completion | Generation") -> dict[str, PyTree]:
     """The arrays of a completion's output, or of a `Generation`, by name."""
     output = getattr(given, "output", given)
     if output is None and (error := getattr(given, "error", None)):

@@ -314,7 +314,8 @@ def test_generate_thinks_before_it_follows_a_pattern(run):
         ("--regex a --ignore-eos", 1, "need an EOS to end the text with"),
         ("--regex a --json-schema {}", 2, "not allowed with argument --regex"),
         ("--json-schema absent.json", 2, "has no absent.json"),
-        ('--json-schema {"not":{}}', 1, "the keyword not is not supported"),
+        ('--json-schema {"not":{}}', 1, "got one that allows none"),
+        ('--json-schema {"$dynamicRef":"#a"}', 1, "$dynamicRef"),
     ],
 )
 def test_a_bad_constraint(run, flags, status, message):

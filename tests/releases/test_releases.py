@@ -4,9 +4,11 @@
 beside the code that reads them.
 """
 
+import re
+from pathlib import Path
+
 import pytest
 
-import jaxspec as js
 from tests.releases.last_release import names, programs_to_run, recorded
 
 pytestmark = pytest.mark.quick
@@ -26,7 +28,9 @@ def test_exports_their_members_and_the_commands_flags_still_exist():
 
 
 def test_the_record_is_of_the_last_release():
-    assert recorded()["version"] == js.__version__, "run: python -m tests.releases.last_release"
+    changelog = (Path(__file__).parents[2] / "CHANGELOG.md").read_text()
+    last = re.search(r"^## ([\d.]+)$", changelog, re.MULTILINE)[1]  # Not one in development.
+    assert recorded()["version"] == last, "run: python -m tests.releases.last_release"
 
 
 @pytest.mark.parametrize(

@@ -39,6 +39,8 @@ def read_pages(pool: Array, pages: Pages, places: Array, fresh: Array | None = N
     """
     chosen = gather(pages.table, places)
     tiles, index = _tiles(pool, chosen, pages.size)
+    # Tied to the index, or JAX 0.10's CPU compiler widens a whole bfloat16 pool ahead of a loop.
+    tiles, index = jax.lax.optimization_barrier((tiles, index))
     rows = tiles.at[index].get(mode="clip")
     if isinstance(pages, PackedPages):
         assert fresh is not None
