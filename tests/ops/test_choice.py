@@ -5,7 +5,7 @@ import jax.numpy as jnp
 import pytest
 
 from jaxspec.ops.backend import backend_scope, choose, insisting
-from jaxspec.ops.layers.rowwise import run_rowwise
+from jaxspec.ops.layers.rowwise import Cuts, run_rowwise
 from pallas_kernels.support import H100, assuming
 
 pytestmark = pytest.mark.kernels
@@ -43,8 +43,8 @@ def test_an_unmet_need_takes_the_twin_or_is_named():
 
 def test_a_model_s_kernel_gives_the_values_and_its_twin_the_tangents():
     def run(x, scale):
-        operations = lambda x, scale, _: scale * kernel(x, power=2), lambda x, scale: scale * x**2
-        return run_rowwise("pallas", *operations, (x, scale), needs={}, cuts=None)
+        operations = lambda x, scale: scale * kernel(x, power=2), lambda x, scale: scale * x**2
+        return run_rowwise("pallas", *operations, (x, scale), needs={}, cuts=Cuts({}, "b"))
 
     x, scales = jnp.array([3.0]), jnp.array([1.0, 2.0])
     assert jax.value_and_grad(lambda x: run(x, 1.0)[0])(x) == (-9, 6)
