@@ -66,14 +66,6 @@ def test_a_stop_string_is_found_however_it_is_split():
     assert pushed(js.TextStream(tokenizer, "\n\n"), [2, 3, 2]) == ["x\n", "\n", ""]
 
 
-@pytest.mark.hub
-def test_a_stop_string_is_found_when_its_ids_are_not_the_encoders():
-    tokenizer = js.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
-    generated = [*tokenizer.encode("\n") * 2, *tokenizer.encode("More")]
-    assert tokenizer.encode("\n\n") != generated[:2]
-    assert pushed(js.TextStream(tokenizer, "\n\n"), generated) == ["\n", "\n", ""]
-
-
 def test_the_prompt_keeps_a_leading_space_but_is_not_searched():
     assert pushed(js.TextStream(PIECES, "b a", prompt=[0, 1]), [0, 0]) == [" a", " a"]
 

@@ -298,3 +298,11 @@ def test_what_a_template_cannot_show_is_not_lost_in_silence(load):
         tokenizer.encode_chat([{"role": "user", "content": [*PARTS, {"type": "image"}]}])
     with pytest.warns(UserWarning, match=r'messages\[0\] has no "content"'):
         tokenizer.encode_chat([{"role": "user", "text": "hi"}])
+
+
+def test_a_stop_string_is_found_when_its_ids_are_not_the_encoders():
+    tokenizer = js.load_tokenizer("HuggingFaceTB/SmolLM2-135M-Instruct")
+    generated = [*tokenizer.encode("\n") * 2, *tokenizer.encode("More")]
+    assert tokenizer.encode("\n\n") != generated[:2]
+    text = js.TextStream(tokenizer, "\n\n")
+    assert [text.push(token) for token in generated] == ["\n", "\n", ""]
