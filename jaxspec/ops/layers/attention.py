@@ -65,7 +65,7 @@ def kernel_reads(keys: Array, backend: Backend) -> bool:
 
 def _cache_needs(keys: Array, backend: Backend) -> dict[str, bool]:
     head_dim = keys.shape[-1]
-    needs = product_needs(keys, head_dim) | {
+    needs = product_needs(keys.dtype, head_dim) | {
         "a head_dim of at most 256, or of 512": head_dim <= 256 or head_dim == 512,
         "more shared memory for this head_dim": target().attention_sizes(head_dim)[1] > 0,
     }

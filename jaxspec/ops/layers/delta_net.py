@@ -2,7 +2,6 @@
 
 import functools
 
-import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
@@ -78,9 +77,10 @@ def absorb(
 
 def _state_needs(backend: Backend, matrices: Array, dtype: DTypeLike) -> dict[str, bool]:
     key_dim, value_dim = matrices.shape[3:]
-    needs = product_needs(jax.ShapeDtypeStruct((), dtype), key_dim) | {
+    needs = product_needs(dtype, key_dim) | {
         "a value_dim that 8 divides": value_dim % 8 == 0,
-        "a key_dim of at most 128, and a value_dim of 256": key_dim <= 128 and value_dim <= 256,
+        "a key_dim of at most 128": key_dim <= 128,
+        "a value_dim of at most 256": value_dim <= 256,
         "a float32 state": matrices.dtype == jnp.float32,
     }
     return needs | untested_kernel_needs(backend)

@@ -2,8 +2,6 @@
 
 import functools
 
-import jax
-import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
@@ -46,28 +44,26 @@ def route(
     )
 
 
-@functools.partial(jit, static_argnames=("dtype", "backend"), inline=True)
+@functools.partial(jit, static_argnames="backend", inline=True)
 def grouped_linear(
     inputs: Float[Array, "*rows #K I"],
     chosen: Int[Array, "*rows K"],
     experts: Projection,
     *,
     residual: Array | None = None,
-    dtype: DTypeLike | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "*rows K O"]:
-    """`linear` with each row's `chosen` experts, in `dtype` or that of `inputs`.
+    """`linear` with each row's `chosen` experts, in the dtype of `inputs`.
 
     Args:
         inputs: One for all of a row's experts, or one for each.
         chosen: No row may name an expert twice.
         experts: Its weight and its bias have the experts first. It has no norm.
     """
-    dtype = jnp.dtype(inputs.dtype if dtype is None else dtype)
     return run_rowwise(
         backend,
-        lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=dtype),
-        functools.partial(xla.grouped_linear, dtype=dtype),
+        lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=inputs.dtype),
+        functools.partial(xla.grouped_linear, dtype=inputs.dtype),
         ((Stream(inputs, residual), chosen), experts),
         needs=_needs(backend, inputs, experts.weight.dtype, inputs.shape[-1]),
         cuts=_BY_OUTPUTS,
@@ -97,8 +93,4 @@ def mix(
 
 def _needs(backend: Backend, rows: Array, dtype: DTypeLike, width: int = 8) -> dict[str, bool]:
     is_there = {"at least one row": rows.size > 0}
-    return (
-        product_needs(jax.ShapeDtypeStruct((), dtype), width)
-        | is_there
-        | untested_kernel_needs(backend)
-    )
+    return product_needs(dtype, width) | is_there | untested_kernel_needs(backend)

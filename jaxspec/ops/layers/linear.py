@@ -48,7 +48,7 @@ def normalise(inputs: Array, norm: Normalisation, *, backend: Backend = "auto") 
         lambda inputs, norm: kernels().normalise(inputs, norm),
         lambda inputs, norm: norm.apply(whole_rows(inputs)),
         (inputs, norm),
-        needs=product_needs(inputs, inputs.shape[-1]) | {"at least one row": inputs.size > 0},
+        needs=product_needs(inputs.dtype, inputs.shape[-1]) | {"at least one row": inputs.size > 0},
         cuts=Cuts({}, results="b"),
     )
 
@@ -89,7 +89,7 @@ def _linear(
         count = 1 + with_products
         return [outputs, products][:count], [moved_outputs, moved][:count]
 
-    needs = product_needs(weight, weight.shape[1]) | {
+    needs = product_needs(weight.dtype, weight.shape[1]) | {
         "at least one row and one output": inputs.size > 0 and weight.size > 0,
         "inputs of the weight's dtype": inputs.dtype == weight.dtype or not projection.norm,
         "outputs of 16 or 32 bits": dtype.itemsize in (2, 4),

@@ -90,7 +90,7 @@ def _backward(
     prepared = prepare(*arguments)
     head_dim = prepared.key.shape[-1]
     is_plain = not (window or settings.logit_cap) and settings.sink_logits is None
-    needs = product_needs(prepared.key, head_dim) | {
+    needs = product_needs(prepared.key.dtype, head_dim) | {
         "a Hopper GPU (H100, H200)": target().has_wgmma,
         "a head_dim of at most 128": head_dim <= 128,
         "a positive scale": settings.scale > 0,

@@ -13,6 +13,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.typing import DTypeLike
 
 from jaxspec.core.jax_utils.mesh import axis_names, mesh_of, vary, varying_axes
 from jaxspec.core.types import Backend, PyTree, VocabAxis
@@ -32,7 +33,8 @@ class Cuts(NamedTuple):
     An axis that is summed always stays whole. So no mesh changes a bit.
 
     Attributes:
-        operands: By their fields' names. Other rows have `BATCH` first, and other weights nothing.
+        operands: By their paths, such as "pending.keys", or "0.1" in tuples. Other rows have
+            `BATCH` first, and other weights nothing.
         results: For all of them.
     """
 
@@ -74,10 +76,10 @@ def run_rowwise(
     return run(*operands)
 
 
-def product_needs(matrix: jax.Array | jax.ShapeDtypeStruct, width: int) -> dict[str, bool]:
-    """What all the kernels that keep a position's bits need, for rows of `width` in `matrix`."""
+def product_needs(dtype: DTypeLike, width: int) -> dict[str, bool]:
+    """What all the kernels that keep a position's bits need, for rows of `width` in `dtype`."""
     return {
-        "bfloat16 or float16": matrix.dtype in (jnp.bfloat16, jnp.float16),
+        "bfloat16 or float16": jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16),
         "a width that 8 divides": width > 0 and width % 8 == 0,
     }
 
