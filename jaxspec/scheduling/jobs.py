@@ -15,7 +15,7 @@ from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation, with_keys
 from jaxspec.decoding.reading import RowReader, Snapshot, decode_text
 from jaxspec.scheduling.kinds import Kind
-from jaxspec.scheduling.requests import CheckedRequest, Earlier, Heritage, records_of
+from jaxspec.scheduling.requests import CheckedRequest, PreviousTurn, RolloutSettings, records_of
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -55,18 +55,18 @@ class Completion:
     first_index: int = 0
     turn: int = 0
     versions: list[int] = field(default_factory=list, repr=False)
-    _heritage: PyTree = field(default=None, repr=False, compare=False)  # A `Heritage`.
+    _rollout: PyTree = field(default=None, repr=False, compare=False)  # `RolloutSettings`.
 
 
-def as_earlier(after: Completion) -> Earlier:
+def as_previous_turn(after: Completion) -> PreviousTurn:
     """The argument `after`, checked."""
     is_valid = after.finish_reason != FinishReason.INVALID
-    if not is_valid or after.output is None or after._heritage is None:
+    if not is_valid or after.output is None or after._rollout is None:
         raise ValueError(
             "after must be a completion that ran to a valid end; "
             f"got one whose finish_reason is {after.finish_reason.name}"
         )
-    return Earlier(after.sample, after.output, after.versions, after._heritage)
+    return PreviousTurn(after.sample, after.output, after.versions, after._rollout)
 
 
 @dataclass(eq=False)
@@ -94,15 +94,16 @@ class Job:
         """`blank` is its completion so far, which says whose it is."""
         self.index, self.sample = self.id = blank.index, blank.sample
         self.request, self.prefill, self._tokenizer = request, prefill, tokenizer
-        self._blank, self._start = blank, len(request.past.tokens) if request.past else 0
+        self._blank = blank
+        self._start = len(request.turn_start.tokens) if request.turn_start else 0
         self.restart()
 
     def restart(self) -> None:
         """Forgets what it has drawn in this turn, and its prefill."""
-        past, self.prefill.row = self.request.past, None
-        self.drawn = past.tokens if past else np.zeros(0, np.int32)
-        self.output: Generation | None = past.output if past else None
-        self._versions = list(past.versions) if past else []
+        start, self.prefill.row = self.request.turn_start, None
+        self.drawn = start.tokens if start else np.zeros(0, np.int32)
+        self.output: Generation | None = start.output if start else None
+        self._versions = list(start.versions) if start else []
         self._reader: RowReader | None = None
         self._decoding: tuple[TextStream, int] | None = None
         self._text = ""
@@ -137,8 +138,8 @@ class Job:
         if self._reader is None:
             # Without stop strings, the text can wait until the device has work again.
             self._reader = RowReader(0, self._new_stream() if strings else None)
-            if self.request.past:
-                self._reader.skip(Snapshot.of(self.request.past.output))
+            if self.request.turn_start:
+                self._reader.skip(Snapshot.of(self.request.turn_start.output))
         self._reader.row = slot
         chunk = self._reader.read(snapshot, output)
         self._text += chunk.text or ""
@@ -166,7 +167,9 @@ class Job:
             text=self._text_of(tokens, is_last=True),
             output=output,
             versions=self._versions[: output.num_drawn[0]],
-            _heritage=Heritage(request.own, request.key, request.splits_key, records_of(settings)),
+            _rollout=RolloutSettings(
+                request.own, request.key, request.splits_key, records_of(settings)
+            ),
         )
 
     def _text_of(self, tokens: list[int], is_last: bool) -> str | None:

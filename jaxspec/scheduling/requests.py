@@ -63,7 +63,7 @@ class Request:
     drafter: Drafter | None = None
 
 
-class Past(NamedTuple):
+class TurnStart(NamedTuple):
     """A row up to the first draw of its latest turn.
 
     Attributes:
@@ -83,11 +83,11 @@ class CheckedRequest(NamedTuple):
     The leaves of `params` and `stop` are NumPy arrays with one row, ready to be joined to others.
 
     Attributes:
-        max_new_tokens: The limit on the tokens after `prompt`, those of `past` included.
+        max_new_tokens: The limit on the tokens after `prompt`, those of earlier turns included.
         samples: The numbers of its samples.
         splits_key: Whether each sample's key is derived from `key` by its number.
         own: The settings that the request gave itself, which its next turn keeps.
-        past: What it goes on from, if it is a later turn.
+        turn_start: What it goes on from, if it is a later turn.
     """
 
     prompt: np.ndarray
@@ -102,11 +102,11 @@ class CheckedRequest(NamedTuple):
     splits_key: bool
     drafter: Drafter | None
     own: Request
-    past: Past | None
+    turn_start: TurnStart | None
 
 
-class Heritage(NamedTuple):
-    """What a completion hands to its next turn: fields of its request, and its scheduler's."""
+class RolloutSettings(NamedTuple):
+    """What all turns of a rollout keep: fields of a `CheckedRequest`, and `records_of`."""
 
     own: Request
     key: np.ndarray
@@ -114,13 +114,13 @@ class Heritage(NamedTuple):
     records: dict[str, int]
 
 
-class Earlier(NamedTuple):
+class PreviousTurn(NamedTuple):
     """The fields of a completion that its next turn needs."""
 
     sample: int
     output: Generation
     versions: Sequence[int]
-    heritage: Heritage
+    rollout: RolloutSettings
 
 
 def records_of(settings: Settings) -> dict[str, int]:
@@ -166,18 +166,18 @@ class RequestChecker:
         return range(count) if after is None or count > 1 else range(after, after + 1)
 
     def checked(
-        self, given: TokenIds | Request, index: int, model: Model, after: Earlier | None = None
+        self, given: TokenIds | Request, index: int, model: Model, after: PreviousTurn | None = None
     ) -> CheckedRequest:
         """The request in one form, or the ValueError or TypeError that running it would raise."""
-        own = filled(given, after.heritage.own if after else Request(()))
+        own = filled(given, after.rollout.own if after else Request(()))
         request, samples = filled(own, self._shared), self.samples(given, after and after.sample)
         limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
         limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
         if after is None:
-            prompt, past = self._checked_prompt(request.prompt, limit, model.vocab_size), None
+            prompt, start = self._checked_prompt(request.prompt, limit, model.vocab_size), None
         else:
-            past = self._checked_past(after, request.prompt, limit)
-            prompt = np.asarray(past.output.prompts)[0, : past.output.prompt_lengths[0]]
+            start = self._checked_turn_start(after, request.prompt, limit)
+            prompt = np.asarray(start.output.prompts)[0, : start.output.prompt_lengths[0]]
         static_int("the prompt's length", len(prompt), 1, self._settings.prompt_capacity)
         is_shared = request.params is self._shared.params and request.stop is self._shared.stop
         params, stop = self._shared_rules if is_shared else _one_row_of_rules(request, model)
@@ -190,7 +190,7 @@ class RequestChecker:
         return CheckedRequest(
             prompt=prompt,
             params=params,
-            max_new_tokens=limit + (len(past.tokens) if past else 0),
+            max_new_tokens=limit + (len(start.tokens) if start else 0),
             stop=stop,
             stop_strings=as_stop_strings(request.stop_strings, self._tokenizer),
             include_stop_string=flag("include_stop_string", request.include_stop_string),
@@ -200,7 +200,7 @@ class RequestChecker:
             splits_key=splits_key,
             drafter=self._checked_drafter(request.drafter, model),
             own=replace(own, prompt=(), key=None, num_samples=None),
-            past=past,
+            turn_start=start,
         )
 
     def example(self, model: Model) -> CheckedRequest:
@@ -217,9 +217,9 @@ class RequestChecker:
             check_context(lengths, limit, self._context_length)
         return np.array(tokens[0, : lengths[0]])
 
-    def _checked_past(self, after: Earlier, ids: TokenIds, limit: int) -> Past:
+    def _checked_turn_start(self, after: PreviousTurn, ids: TokenIds, limit: int) -> TurnStart:
         for name, wanted in records_of(self._settings).items():
-            if (got := after.heritage.records[name]) != wanted:
+            if (got := after.rollout.records[name]) != wanted:
                 raise ValueError(f"after must come from a scheduler of {name}={wanted}; got {got}")
         given = as_continuations("ids", [ids], 1, self._settings.vocab_size)
         ids = np.asarray(given.tokens)[0, : given.counts()[0]]
@@ -343,7 +343,9 @@ def _one_key(key: KeyLike) -> np.ndarray:
     return np.array(words)
 
 
-def _with_next_turn(row: Generation, versions: Sequence[int], ids: np.ndarray, limit: int) -> Past:
+def _with_next_turn(
+    row: Generation, versions: Sequence[int], ids: np.ndarray, limit: int
+) -> TurnStart:
     """`begin_turn` for one row, on the host: the device would first finish its round in flight."""
     old = int(row.num_drawn[0])
     start = old + len(ids)
@@ -353,24 +355,24 @@ def _with_next_turn(row: Generation, versions: Sequence[int], ids: np.ndarray, l
     own["turn_limits"][0, start] = limit
     own["lengths"][0], own["max_new_tokens"][0] = start, start + limit
     own["finish_reason"][0] = FinishReason.RUNNING if limit else FinishReason.LENGTH
-    return Past(row, own["tokens"][0, :start], [*versions, *[-1] * len(ids)])
+    return TurnStart(row, own["tokens"][0, :start], [*versions, *[-1] * len(ids)])
 
 
 def _key_after(
-    after: Earlier, key: KeyLike | None, num_samples: int, kind: Kind
+    after: PreviousTurn, key: KeyLike | None, num_samples: int, kind: Kind
 ) -> tuple[np.ndarray, bool]:
     """The `key` and `splits_key` of a later turn. Unless it asks, it keeps the rollout's key."""
-    heritage = after.heritage
+    rollout = after.rollout
     if key is None and num_samples == 1:
-        return heritage.key, heritage.splits_key
+        return rollout.key, rollout.splits_key
     if kind.chain.takes_keys:
         raise ValueError(
             "a later turn must keep its key and be one sample if a processor takes keys, since "
             "score replays all turns with one key; got key or num_samples"
         )
     if key is None:
-        is_split = heritage.splits_key
-        key = draw_keys(heritage.key, after.sample, Role.SAMPLE) if is_split else heritage.key
+        is_split = rollout.splits_key
+        key = draw_keys(rollout.key, after.sample, Role.SAMPLE) if is_split else rollout.key
     return _one_key(key), num_samples > 1
 
 

@@ -26,7 +26,7 @@ from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.budget import default_batch_size
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
-from jaxspec.scheduling.jobs import Completion, Job, Prefill, as_earlier
+from jaxspec.scheduling.jobs import Completion, Job, Prefill, as_previous_turn
 from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
 from jaxspec.text.streaming import TextStream
@@ -166,7 +166,7 @@ class Scheduler:
         samples = checker.samples((), after and after.sample)
         try:
             samples = checker.samples(request, after and after.sample)
-            earlier = after and as_earlier(after)
+            earlier = after and as_previous_turn(after)
             checked = checker.checked(request, index, dispatcher.decoder.model, earlier)
             dispatcher.caches.check(checked)
         except (TypeError, ValueError) as error:
