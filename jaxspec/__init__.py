@@ -146,6 +146,7 @@ if TYPE_CHECKING:
     from jaxspec.models.drafting.heads import MedusaHeads, RecurrentHead
     from jaxspec.models.lora import add_lora
     from jaxspec.models.network.transformer import Transformer
+    from jaxspec.models.quantize import quantize
     from jaxspec.training.distil import train_draft, train_medusa, train_recurrent
     from jaxspec.training.learner import Learner, update_drafter
     from jaxspec.training.networks import train_block, train_eagle
@@ -168,6 +169,7 @@ _LAZY = {
     "load_drafter": "jaxspec.drafters.loading",
     "load_heads": "jaxspec.checkpoints.head_files",
     "load_model": "jaxspec.checkpoints.loading",
+    "quantize": "jaxspec.models.quantize",
     "save_drafter": "jaxspec.drafters.loading",
     "save_heads": "jaxspec.checkpoints.head_files",
     "save_model": "jaxspec.checkpoints.saving",
@@ -320,6 +322,7 @@ __all__ = [
     "parents_from_positions",
     "probs",
     "process_logits",
+    "quantize",
     "replace_rows",
     "request_keys",
     "rescore",

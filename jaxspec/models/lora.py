@@ -73,7 +73,7 @@ def with_adapters(model: Transformer, adapters: Mapping[str, LoRA]) -> Transform
     model = jax.tree.map(lambda weight: weight, model)
     projections = projections_of(model)
     for path, lora in adapters.items():
-        weight = projections[path].weight.get_raw_value()
+        weight = jax.tree.leaves(projections[path].weight)[0]
         for factors in lora.parts.values():
             for factor, rank_axis in ((factors.a, -2), (factors.b, -1)):
                 factor.set_raw_value(_beside(weight, factor.get_raw_value(), rank_axis))

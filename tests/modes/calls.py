@@ -312,7 +312,8 @@ def transformer():
 def adapters():
     from tests.models.tiny import tiny_model
 
-    policy = js.add_lora(jax.random.key(0), tiny_model(num_layers=1), 2, targets=["up_proj"])
+    small = js.quantize(tiny_model(num_layers=1))
+    policy = js.add_lora(jax.random.key(0), small, 2, targets=["up_proj"])
     return policy([[1, 2]])
 
 

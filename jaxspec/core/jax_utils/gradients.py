@@ -30,7 +30,7 @@ def scan_with_float32_gradients(
 
     def run(carry: T, current: PyTree) -> tuple[T, PyTree]:
         weights = [
-            weight if wide is None else _with_derivative_of(wide, weight)
+            weight if wide is None else with_derivative_of(wide, weight)
             for wide, weight in zip(widened, narrow, strict=True)
         ]
         results = jax.core.eval_jaxpr(traced.jaxpr, weights, *jax.tree.leaves((carry, current)))
@@ -72,14 +72,14 @@ def _(primals: tuple[Array, Array], tangents: PyTree) -> tuple[Array, Array]:
 
 
 @jax.custom_jvp
-def _with_derivative_of(wide: Array, narrow: Array) -> Array:
-    """`narrow`, which equals `wide`. `wide` only lends its derivative, and is never built."""
-    return narrow
+def with_derivative_of(lender: Array, value: Array) -> Array:
+    """`value`, with the derivative of `lender`, whose own numbers are never computed."""
+    return value
 
 
-@_with_derivative_of.defjvp
+@with_derivative_of.defjvp
 def _(primals: tuple[Array, Array], tangents: tuple[Array, Array]) -> tuple[Array, Array]:
-    return _with_derivative_of(*primals), tangents[0].astype(primals[1].dtype)
+    return with_derivative_of(*primals), tangents[0].astype(primals[1].dtype)
 
 
 def _is_narrow(array: Array) -> bool:

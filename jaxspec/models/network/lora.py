@@ -3,7 +3,6 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -11,6 +10,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.types import AnyArray
+from jaxspec.models.network.quantized import ModelWeight, read_ahead
 
 RowLayout: TypeAlias = tuple[tuple[str, int], ...]
 """The projections that are fused in one weight: each one's name, and its run of rows.
@@ -77,12 +77,12 @@ class LoRA(nnx.Module):
 class Adaptable(nnx.Module):
     """A projection that may have adapters. Its `weight` is `[..., outputs, inputs]`."""
 
-    weight: nnx.Param
+    weight: ModelWeight
     lora: LoRA | None = None
 
     def for_many_rounds(self) -> "Adaptable":
-        """This projection, with its factors joined and rounded ahead of a loop."""
-        projection = jax.tree.map(lambda weight: weight, self)
+        """This projection, with its weight rounded and its factors joined ahead of a loop."""
+        projection = read_ahead(self)
         if lora := projection.lora:
             lora.joined = nnx.data(lora.matrices(self.weight.dtype))
         return projection

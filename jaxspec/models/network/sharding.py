@@ -70,7 +70,7 @@ def partitioned_by_xla(method: Method) -> Method:
 
     @functools.wraps(method)
     def run(model: PyTree, *arguments: PyTree, **options: PyTree) -> PyTree:
-        embedding = model.embedding.get_raw_value()
+        embedding = jax.tree.leaves(model.embedding)[0]
         mesh = jax.typeof(embedding).sharding.mesh
         if not mesh.explicit_axes:
             return method(model, *arguments, **options)

@@ -18,7 +18,7 @@ from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.packing import Packing
 from jaxspec.core.prompts import as_token_rows
-from jaxspec.core.types import IntArrayLike, IntLike
+from jaxspec.core.types import IntArrayLike, IntLike, PyTree
 from jaxspec.models.caches.layer_caches import (
     Cache,
     Pending,
@@ -32,10 +32,12 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer import Layer, LayerInputs
 from jaxspec.models.network.lora import projections_of
 from jaxspec.models.network.modules import Norm, random_matrix, rounded
+from jaxspec.models.network.quantized import ModelWeight, read_ahead
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
 from jaxspec.models.whole_pass import whole_pass
 from jaxspec.ops.layers.linear import linear
+from jaxspec.ops.layers.quantized import Quantized, Weight
 
 
 class Transformer(nnx.Module):
@@ -56,12 +58,12 @@ class Transformer(nnx.Module):
             return random_matrix(rows, config.width, dtype, rngs) if needed else None
 
         self.config = config
-        self.embedding = random_matrix(config.vocab_size, config.width, dtype, rngs)
+        self.embedding: ModelWeight = random_matrix(config.vocab_size, config.width, dtype, rngs)
         self.position_embedding = table(config.context_length, config.rope_theta is None)
         # Not stacked and scanned: XLA would copy each layer's weights out of the stack every step.
         self.layers = nnx.List([Layer(config, i, dtype, rngs) for i in range(config.num_layers)])
         self.norm = Norm(config.width, config, dtype)
-        self.unembedding = table(config.vocab_size, not config.tied_head)
+        self.unembedding: ModelWeight | None = table(config.vocab_size, not config.tied_head)
         self.layer_inputs = LayerInputs(config, dtype, rngs) if config.layer_input_width else None
 
     @property
@@ -128,7 +130,7 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
-        model = as_stored(self)
+        model = read_ahead(as_stored(self))
         return model.head(whole_pass(model, tokens).hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> Cache:
@@ -196,7 +198,9 @@ class Transformer(nnx.Module):
     @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
-        rows, scale = whole_rows(look_up(self.embedding[...], tokens)), self.config.embedding_scale
+        rows = jax.tree.map(lambda table: look_up(table, tokens), self.embedding[...])
+        rows = whole_rows(rounded(rows.widen()) if isinstance(rows, Quantized) else rows)
+        scale = self.config.embedding_scale
         return rows if scale == 1 else rounded(rows * scale)
 
     @standard_promotion
@@ -208,7 +212,7 @@ class Transformer(nnx.Module):
         return logits if cap is None else rounded(cap * jnp.tanh(rounded(logits / cap)))
 
 
-def _logits(hidden: Array, weight: Array) -> Array:
+def _logits(hidden: Array, weight: Weight) -> Array:
     """The head's product, in float32. A bfloat16 head's derivatives are bfloat16 products.
 
     With a float32 cotangent they would run at half the speed, on a widened copy of the weights.
@@ -220,12 +224,12 @@ def _logits(hidden: Array, weight: Array) -> Array:
 
 
 @jax.custom_jvp
-def _with_narrow_derivative(logits: Array, hidden: Array, weight: Array) -> Array:
+def _with_narrow_derivative(logits: Array, hidden: Array, weight: Weight) -> Array:
     return logits
 
 
 @_with_narrow_derivative.defjvp
 @standard_promotion
-def _(at: tuple[Array, ...], along: tuple[Array, ...]) -> tuple[Array, Array]:
+def _(at: PyTree, along: PyTree) -> tuple[Array, Array]:
     _, moved = jax.jvp(functools.partial(linear, backend="xla"), at[1:], along[1:])
     return _with_narrow_derivative(*at), moved.astype(jnp.float32)

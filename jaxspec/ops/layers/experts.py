@@ -9,11 +9,18 @@ from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend
 from jaxspec.ops.backend import untested_kernel_needs
 from jaxspec.ops.layers.parts import Projection, Stream
-from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
+from jaxspec.ops.layers.rowwise import (
+    Cuts,
+    kernels,
+    product_needs,
+    run_rowwise,
+    weight_cuts,
+    weight_needs,
+)
 from jaxspec.ops.layers.xla import experts as xla
 
 _MOST_EXPERTS = 1024  # A warp holds a row's scores in its registers.
-_BY_OUTPUTS = Cuts({"0.residual": "b*o", "weight": ".o", "bias": ".o"}, results="b*o")
+_BY_OUTPUTS = Cuts({"0.residual": "b*o"} | weight_cuts(".o"), results="b*o")
 
 
 @functools.partial(jit, static_argnames=("count", "renormalise", "dtype", "backend"), inline=True)
@@ -65,7 +72,8 @@ def grouped_linear(
         lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=inputs.dtype),
         functools.partial(xla.grouped_linear, dtype=inputs.dtype),
         ((Stream(inputs, residual), chosen), experts),
-        needs=_needs(backend, inputs, experts.weight.dtype, inputs.shape[-1]),
+        needs=_needs(backend, inputs, experts.weight.dtype, inputs.shape[-1])
+        | weight_needs(experts.weight),
         cuts=_BY_OUTPUTS,
     )
 

@@ -11,15 +11,23 @@ from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.layers.parts import ClampedGate, Normalisation, Projection, Stream, activated
-from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
+from jaxspec.ops.layers.quantized import Weight
+from jaxspec.ops.layers.rowwise import (
+    Cuts,
+    kernels,
+    product_needs,
+    run_rowwise,
+    weight_cuts,
+    weight_needs,
+)
 from jaxspec.ops.layers.xla import linear as xla
 
-_BY_OUTPUTS = Cuts({"residual": "b*o", "weight": "o", "bias": "o"}, results="b*o")
+_BY_OUTPUTS = Cuts({"residual": "b*o"} | weight_cuts("o"), results="b*o")
 
 
 def linear(
     inputs: Array,
-    weight: Array,
+    weight: Weight,
     *,
     bias: Array | None = None,
     norm: Normalisation | None = None,
@@ -101,7 +109,7 @@ def _linear(
         ),
         functools.partial(xla.linear, dtype=dtype, with_products=with_products),
         operands,
-        needs=needs,
+        needs=needs | weight_needs(weight),
         cuts=_BY_OUTPUTS,
         derivative=derivative if projection.activation else None,
     )

@@ -9,6 +9,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.jax_utils.pytree import pytree
+from jaxspec.ops.layers.quantized import Weight
 
 ACTIVATIONS = {
     "silu": jax.nn.silu,
@@ -84,7 +85,7 @@ class Projection:
             the values that they multiply.
     """
 
-    weight: Array
+    weight: Weight
     bias: Array | None = None
     norm: Normalisation | None = None
     activation: str | ClampedGate | None = field(default=None, metadata={"static": True})

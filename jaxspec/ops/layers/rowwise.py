@@ -18,6 +18,7 @@ from jax.typing import DTypeLike
 from jaxspec.core.jax_utils.mesh import axis_names, mesh_of, vary, varying_axes
 from jaxspec.core.types import Backend, PyTree, VocabAxis
 from jaxspec.ops.backend import choose, is_partitioned
+from jaxspec.ops.layers.quantized import Quantized, Weight
 
 T = TypeVar("T")
 Operation = Callable[[PyTree, PyTree], T]
@@ -82,6 +83,17 @@ def product_needs(dtype: DTypeLike, width: int) -> dict[str, bool]:
         "bfloat16 or float16": jnp.dtype(dtype) in (jnp.bfloat16, jnp.float16),
         "a width that 8 divides": width > 0 and width % 8 == 0,
     }
+
+
+def weight_needs(weight: Weight) -> dict[str, bool]:
+    """What the products' kernels need of a weight's format."""
+    return {"a weight that is not quantised": not isinstance(weight, Quantized)}
+
+
+def weight_cuts(letters: str) -> dict[str, str]:
+    """For `Cuts`: a projection's bias and its weight, quantised or not, are all cut alike."""
+    names = "bias", "weight", "weight.values", "weight.scales", "weight.source"
+    return dict.fromkeys(names, letters)
 
 
 def kernels():  # noqa: ANN201 - A module, whose members pyright knows only if it infers them.

@@ -12,6 +12,7 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.jax_utils.gradients import scan_with_float32_gradients
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.parts import Projection, Stream
+from jaxspec.ops.layers.quantized import Quantized
 from jaxspec.ops.layers.xla.linear import finish, multiply
 
 _LARGEST_TILE = 256
@@ -52,8 +53,10 @@ def one_by_one(
 
     It takes sums and not matrix products, so that XLA reads the chosen weights where they lie.
     """
-    own = jax.tree.map(lambda stacked: _take(stacked, chosen).astype(jnp.float32), experts)
-    products = (own.weight * inputs[..., None, :].astype(experts.weight.dtype)).sum(axis=-1)
+    own = jax.tree.map(lambda stacked: _take(stacked, chosen), experts)
+    weight = own.weight
+    weight = weight.in_float32() if isinstance(weight, Quantized) else weight.astype(jnp.float32)
+    products = (weight * inputs[..., None, :].astype(experts.weight.dtype)).sum(axis=-1)
     return products if own.bias is None else products + own.bias
 
 

@@ -1,13 +1,18 @@
 """Matrix products that are exact to their dtype on every device, and fast for a few rows."""
 
+import functools
+
 import jax
 import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
 from jaxspec.core.jax_utils.mesh import compiler_devices, whole_rows
+from jaxspec.core.jax_utils.modes import standard_promotion
+from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.parts import Projection, Stream
+from jaxspec.ops.layers.quantized import Quantized, widened
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -44,7 +49,11 @@ def multiply(inputs: Array, projection: Projection, *, dtype: DTypeLike) -> Arra
     inputs = whole_rows(inputs)  # Otherwise XLA splits the sums on a mesh, and moves weights.
     if projection.norm is not None:
         inputs = projection.norm.apply(inputs)
-    products = _project(inputs, projection.weight, dtype)
+    weight = projection.weight
+    if isinstance(weight, Quantized) and weight.group is None:
+        products = _project_and_scale(inputs, weight, dtype)
+    else:
+        products = _project(inputs, widened(weight), dtype)
     return products if projection.bias is None else products + projection.bias
 
 
@@ -53,6 +62,21 @@ def finish(
 ) -> Array:
     outputs = projection.activate(products)
     return (outputs if residual is None else residual + outputs).astype(dtype)
+
+
+@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
+@standard_promotion
+def _project_and_scale(inputs: Array, weight: Quantized, dtype: DTypeLike) -> Array:
+    sums = _project(inputs, weight.values.astype(weight.dtype), jnp.float32)
+    return (sums * weight.scales[:, 0]).astype(dtype)
+
+
+@_project_and_scale.defjvp
+@standard_promotion
+def _(dtype: DTypeLike, at: PyTree, along: PyTree) -> tuple[Array, Array]:
+    """The derivatives are the widened weight's: a scaled cotangent would underflow in float16."""
+    _, moved = jax.jvp(lambda inputs, weight: _project(inputs, weight.widen(), dtype), at, along)
+    return _project_and_scale(*at, dtype), moved
 
 
 def _project(
