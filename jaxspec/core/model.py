@@ -34,6 +34,14 @@ class Block:
 
 @pytree
 @dataclass(frozen=True)
+class PaddedBlock(Block):
+    """A block that tells which nodes are `in_use`. Nobody needs the results of the others."""
+
+    in_use: Bool[Array, "B N"]
+
+
+@pytree
+@dataclass(frozen=True)
 class DeltaChain(Block):
     """A block that is known to hold one sequence a row, with no pending nodes before it.
 

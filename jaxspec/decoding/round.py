@@ -10,7 +10,7 @@ from jaxspec.core.checks import as_logits, per_row
 from jaxspec.core.drafter import DraftContext, Drafter, TargetPass, target_layers
 from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.keys import key_words
-from jaxspec.core.model import Block, Model
+from jaxspec.core.model import Block, Model, PaddedBlock
 from jaxspec.core.tree import DraftTree, has_children
 from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.core.verifier import Verdict
@@ -62,7 +62,8 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
 
     safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
-    target = model.forward(state.cache, block, layers=target_layers(drafter))
+    padded = PaddedBlock(**vars(block), in_use=tree.in_use)
+    target = model.forward(state.cache, padded, layers=target_layers(drafter))
     raw_logits = head_logits(model, target.hidden)
     logits, params = raw_logits, state.params
     if processors.processors:  # Spreading the parameters over the nodes takes four launches.

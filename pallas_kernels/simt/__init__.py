@@ -22,7 +22,7 @@ from pallas_kernels.simt.layouts import (
     pick,
 )
 from pallas_kernels.simt.lists import append_pairs, pair_list
-from pallas_kernels.simt.memory import gather, scatter, sync, with_shared
+from pallas_kernels.simt.memory import fetch_and_increment, gather, scatter, sync, with_shared
 from pallas_kernels.simt.pointers import OneOf, Ref
 from pallas_kernels.simt.scan import cumsum, regroup, thread_sums
 from pallas_kernels.simt.tiles import as_float32, load_tile, token_ids
@@ -40,6 +40,7 @@ __all__ = [
     "cond",
     "cumsum",
     "equal",
+    "fetch_and_increment",
     "fmin",
     "full",
     "gather",

@@ -90,6 +90,27 @@ def scatter(
     )
 
 
+def fetch_and_increment(ref: Ref, index: Array, where: Array) -> Array:
+    """An atomic `ref[index] += 1` on int32. Gives the values before it, or 0 without `where`."""
+    if interpreting.value:
+        before = gather(ref, index, where)
+        scatter(ref, index, 1, where, add=True)
+        earlier = jnp.tril((index[:, None] == index) & where, -1).sum(axis=1, dtype=jnp.int32)
+        return jnp.where(where, before + earlier, 0)
+
+    def increment(pointer: Pointer, index: Register, where: Register) -> Register:
+        target = pointer.address(index)
+        code = f"mov.b32 $0, 0; @$1 atom.{pointer.space}.add.s32 $0, [$2], 1;"
+        constraints = f"=&r,b,{_REGISTER_CLASS[target.type.width]}"
+        return ptx(code, constraints, where, target, out=integer(32))
+
+    def emit(pointer: Pointer, *arrays: list[Register]) -> list[list[Register]]:
+        return [[increment(pointer, *elements) for elements in zip(*arrays, strict=True)]]
+
+    result = jax.ShapeDtypeStruct(index.shape, jnp.int32)
+    return inline(emit, ref, [index, where], [result], writes=True)[0]
+
+
 def sync(blocks: int = 1, *, remote: bool = False) -> None:
     """Waits for all threads of a cluster of `blocks`, whose shared stores are then visible.
 

@@ -60,20 +60,28 @@ class Experts(nnx.Module):
         is_gated = shared_width and not settings.normed_branches
         self.shared_gate = Linear(width, 1, False, dtype, rngs) if is_gated else None
 
-    def __call__(self, hidden: Array, norm: Normalisation | None, residual: Array | None) -> Array:
-        """`residual` plus the mixture for the `norm` of `hidden`."""
+    def __call__(
+        self,
+        hidden: Array,
+        norm: Normalisation | None,
+        residual: Array | None,
+        in_use: Array | None = None,
+    ) -> Array:
+        """`residual` plus the mixture for the `norm` of `hidden`, in the rows `in_use`."""
         inputs = hidden if norm is None else normalise(hidden, norm)
-        shares, chosen = self._route(self.router(inputs, dtype=jnp.float32))
+        shares, chosen = self._route(self.router(inputs, dtype=jnp.float32), in_use)
         terms = [(shares, self._run(inputs, chosen))]
         if self.shared is not None and self.shared_gate is not None:
             gate = jax.nn.sigmoid(self.shared_gate(inputs, dtype=jnp.float32))
             terms.append((gate, self.shared(inputs, None, None)[..., None, :]))
         return mix(terms, residual)
 
-    def _route(self, scores: Array) -> tuple[Array, Array]:
+    def _route(self, scores: Array, in_use: Array | None) -> tuple[Array, Array]:
         """The shares of the chosen experts, and their indices."""
         count, renormalise = self.settings.num_chosen, self.settings.renormalise
-        return route(scores, count=count, renormalise=renormalise, dtype=self.up.weight.dtype)
+        return route(
+            scores, in_use, count=count, renormalise=renormalise, dtype=self.up.weight.dtype
+        )
 
     def _run(self, inputs: Array, chosen: Array) -> Array:
         """The output of each chosen expert."""
@@ -94,10 +102,16 @@ class NormedExperts(Experts):
         )
         self.gains = nnx.Param(jnp.ones(settings.num_experts, dtype))
 
-    def __call__(self, hidden: Array, norm: Normalisation | None, residual: Array | None) -> Array:
+    def __call__(
+        self,
+        hidden: Array,
+        norm: Normalisation | None,
+        residual: Array | None,
+        in_use: Array | None = None,
+    ) -> Array:
         assert self.shared is not None
         scores = self.router(hidden, norm=self.router_norm.fused(), dtype=jnp.float32)
-        shares, chosen = self._route(scores * hidden.shape[-1] ** -0.5)
+        shares, chosen = self._route(scores * hidden.shape[-1] ** -0.5, in_use)
         outputs = self._run(self.input_norm(hidden), chosen)
         routed = mix([(shares * self.gains[...][chosen], outputs)], None)
         both = rounded(self.output_norm(routed) + self.shared_norm(self.shared(hidden, norm, None)))

@@ -7,7 +7,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.jax_utils.gradients import look_up
-from jaxspec.core.model import Block, DeltaChain, causal_block
+from jaxspec.core.model import Block, DeltaChain, PaddedBlock, causal_block
 from jaxspec.core.packing import Packing
 from jaxspec.core.types import PyTree
 from jaxspec.models.network.config import TransformerConfig
@@ -68,7 +68,8 @@ class Layer(nnx.Module):
         else:
             assert self.delta_net is not None
             (mixed, entry), keys = self.delta_net(*inputs, cache, block, pending), None
-        return self._after_mixer(hidden, mixed, layer_input), entry, keys
+        in_use = block.in_use if isinstance(block, PaddedBlock) else None
+        return self._after_mixer(hidden, mixed, layer_input, in_use), entry, keys
 
     @jax.checkpoint  # The backward pass keeps only each layer's input.
     def _run_packed(
@@ -104,12 +105,17 @@ class Layer(nnx.Module):
     def _mixer_inputs(self, hidden: Array) -> tuple[Array, Normalisation | None, Array | None]:
         return _sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm)
 
-    def _after_mixer(self, hidden: Array, mixed: Array, layer_input: Array | None) -> Array:
+    def _after_mixer(
+        self, hidden: Array, mixed: Array, layer_input: Array | None, in_use: Array | None = None
+    ) -> Array:
         hidden = _sublayer_output(hidden, mixed, self.attention_output_norm)
 
-        mlp = self.mlp or self.experts
-        assert mlp is not None
-        output = mlp(*_sublayer_inputs(hidden, self.mlp_norm, self.mlp_output_norm))
+        inputs = _sublayer_inputs(hidden, self.mlp_norm, self.mlp_output_norm)
+        if self.experts is not None:
+            output = self.experts(*inputs, in_use)
+        else:
+            assert self.mlp is not None
+            output = self.mlp(*inputs)
         hidden = _sublayer_output(hidden, output, self.mlp_output_norm)
 
         if self.input_gate is not None and layer_input is not None:

@@ -3,11 +3,10 @@
 import functools
 
 from jax.typing import DTypeLike
-from jaxtyping import Array, Float, Int
+from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend
-from jaxspec.ops.backend import untested_kernel_needs
 from jaxspec.ops.layers.parts import Projection, Stream
 from jaxspec.ops.layers.rowwise import (
     Cuts,
@@ -26,6 +25,7 @@ _BY_OUTPUTS = Cuts({"0.residual": "b*o"} | weight_cuts(".o"), results="b*o")
 @functools.partial(jit, static_argnames=("count", "renormalise", "dtype", "backend"), inline=True)
 def route(
     scores: Float[Array, "*rows E"],
+    in_use: Bool[Array, "*rows"] | None = None,
     *,
     count: int,
     renormalise: bool,
@@ -36,16 +36,17 @@ def route(
 
     Args:
         scores: In float32. Of equal ones, the lower index wins.
+        in_use: The rows whose results matter. The others may get any experts.
         renormalise: Whether the shares are a softmax over the chosen scores, and not over all.
         dtype: That of the experts. The kernel serves only those whose products have a kernel.
     """
     options = {"count": count, "renormalise": renormalise}
-    needs = _needs(backend, scores, dtype)
+    needs = _needs(scores, dtype)
     return run_rowwise(
         backend,
-        lambda scores, _: kernels().route(scores, **options),
-        lambda scores, _: xla.route(scores, **options),
-        (scores, ()),
+        lambda rows, _: kernels().route(*rows, **options),
+        lambda rows, _: xla.route(rows[0], **options),
+        ((scores, in_use), ()),
         needs=needs | {f"at most {_MOST_EXPERTS} experts": scores.shape[-1] <= _MOST_EXPERTS},
         cuts=Cuts({}, results="b"),
     )
@@ -72,8 +73,7 @@ def grouped_linear(
         lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=inputs.dtype),
         functools.partial(xla.grouped_linear, dtype=inputs.dtype),
         ((Stream(inputs, residual), chosen), experts),
-        needs=_needs(backend, inputs, experts.weight.dtype, inputs.shape[-1])
-        | weight_needs(experts.weight),
+        needs=_needs(inputs, experts.weight.dtype, inputs.shape[-1]) | weight_needs(experts.weight),
         cuts=_BY_OUTPUTS,
     )
 
@@ -94,11 +94,10 @@ def mix(
         lambda rows, _: kernels().mix(*rows, dtype=outputs.dtype),
         lambda rows, _: xla.mix(*rows, dtype=outputs.dtype),
         ((terms, residual), ()),
-        needs=_needs(backend, outputs, outputs.dtype, outputs.shape[-1]),
+        needs=_needs(outputs, outputs.dtype, outputs.shape[-1]),
         cuts=Cuts(by_columns, results="b*o"),
     )
 
 
-def _needs(backend: Backend, rows: Array, dtype: DTypeLike, width: int = 8) -> dict[str, bool]:
-    is_there = {"at least one row": rows.size > 0}
-    return product_needs(dtype, width) | is_there | untested_kernel_needs(backend)
+def _needs(rows: Array, dtype: DTypeLike, width: int = 8) -> dict[str, bool]:
+    return product_needs(dtype, width) | {"at least one row": rows.size > 0}

@@ -63,8 +63,11 @@ def grouped_linear(rows: tuple[Stream, Array], experts: Projection, *, dtype: DT
     return outputs.reshape(*chosen.shape, -1)
 
 
-def route(scores: Array, *, count: int, renormalise: bool) -> tuple[Array, Array]:
-    shares, chosen = routing.route(_flat(scores), count, renormalise)
+def route(
+    scores: Array, in_use: Array | None, *, count: int, renormalise: bool
+) -> tuple[Array, Array]:
+    in_use = None if in_use is None else in_use.ravel()
+    shares, chosen = routing.route(_flat(scores), in_use, count, renormalise)
     return shares.reshape(*scores.shape[:-1], count), chosen.reshape(*scores.shape[:-1], count)
 
 

@@ -21,17 +21,22 @@ _MIXED_COLUMNS = 256  # Of one block.
 Terms = Sequence[tuple[Ref, Ref]]
 
 
-def route(scores: Array, count: int, renormalise: bool) -> tuple[Array, Array]:
+def route(
+    scores: Array, in_use: Array | None, count: int, renormalise: bool
+) -> tuple[Array, Array]:
     """The softmax of each row's best `count` scores, and their indices. Ties go to the lower one.
 
     Args:
+        in_use: Any other row takes the scores of a neighbour in use, and so adds no expert.
         renormalise: Whether the softmax is over those scores alone, and not over all.
     """
     num_rows, experts = scores.shape
+    stand_ins = None if in_use is None or num_rows == 1 else _nearest(in_use)
 
-    def body(place: Place, source: Ref, results: tuple[Ref, Ref]) -> None:
-        rows = place.row * WARPS + simt.iota(WARPS)
-        values = load_rows(source, rows, Columns(0, experts))
+    def body(place: Place, operands: tuple[Ref, Ref | None], results: tuple[Ref, Ref]) -> None:
+        (scores, stand_ins), rows = operands, place.row * WARPS + simt.iota(WARPS)
+        sources = rows if stand_ins is None else simt.gather(stand_ins, rows, rows < num_rows)
+        values = load_rows(scores, sources, Columns(0, experts))
         ids = simt.iota(values.shape, 1)
         # As integers even NaNs have an order, so every row chooses experts that exist.
         gone = simt.full(ids.shape, jnp.iinfo(jnp.int32).min, jnp.int32)
@@ -57,7 +62,14 @@ def route(scores: Array, count: int, renormalise: bool) -> tuple[Array, Array]:
                 simt.scatter(ref, rows * count + rank, result, rows < num_rows)
 
     shapes = tuple(jax.ShapeDtypeStruct((num_rows, count), each) for each in ("float32", "int32"))
-    return launch_in_layer(body, scores, shapes, name="route", rows=-(-num_rows // WARPS))
+    blocks = -(-num_rows // WARPS)
+    return launch_in_layer(body, (scores, stand_ins), shapes, name="route", rows=blocks)
+
+
+def _nearest(in_use: Array) -> Array:
+    """For each row, the last in use up to it, or else the first in use."""
+    own = jnp.where(in_use, jnp.arange(len(in_use)), in_use.argmax())
+    return jax.lax.cummax(own).astype(jnp.int32)
 
 
 def mix(terms: Terms, residual: Array | None, dtype: jnp.dtype) -> Array:

@@ -9,17 +9,13 @@ import pytest
 from flax import nnx
 from scipy import special
 
-import jaxspec as js
 from jaxspec.models.network.experts import StackedLinear
 from jaxspec.models.network.lora import Factors, LoRA
 from jaxspec.ops.backend import insisting
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
 from jaxspec.ops.layers.parts import ClampedGate, Projection
-from pallas_kernels.support import H100, assuming
-from tests.gpus import kernels_in
-from tests.models.random_weights import assert_rows_close, normal, random_model, small_config
+from tests.models.random_weights import assert_rows_close, normal
 
-EXPERTS = js.ExpertsConfig(num_experts=3, num_chosen=2, width=8)
 GATES = {
     "silu": lambda gate, value: gate * special.expit(gate) * value,
     ClampedGate(1.0, 1.702): lambda gate, value: (
@@ -80,19 +76,18 @@ def test_experts_with_adapters_match_the_reference_and_keep_a_rows_bits(backend)
 
 
 @pytest.mark.kernels
-@pytest.mark.parametrize("height", [1, 2, 8])
-def test_the_tiles_hold_each_choice_once_under_its_expert(height):
-    from pallas_kernels.layers.experts.product import ExpertTiles
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+@pytest.mark.parametrize(
+    ("rows", "height"), [(13, 2), pytest.param(3000, 64, marks=pytest.mark.gpu)]
+)
+def test_the_tiles_hold_each_choice_once_under_its_expert(backend, rows, height):
+    from pallas_kernels.layers.experts.tiles import ExpertTiles
 
-    for chosen in (skewed_choices(13, 3, 9), np.tile([8, 0, 4], (13, 1))):
-        order, spans = jax.device_get(
-            jax.jit(ExpertTiles.of, static_argnums=(1, 2))(chosen, 9, height)
-        )
-        held = [
-            (index, expert) for expert, start, count in spans for index in order[start:][:count]
-        ]
-        assert sorted(held) == list(enumerate(chosen.ravel()))
-        assert np.count_nonzero(spans[:, 2]) == (-(-np.bincount(chosen.ravel()) // height)).sum()
+    for chosen in (skewed_choices(rows, 3, 9), np.tile(np.int32([8, 0, 4]), (rows, 1))):
+        experts, choices = jax.device_get(ExpertTiles.of(jnp.array(chosen), 9, height))
+        held = [(index, experts[tile]) for (tile, _), index in np.ndenumerate(choices)]
+        assert sorted(x for x in held if x[0] != chosen.size) == list(enumerate(chosen.ravel()))
+        assert np.sum(experts >= 0) == (-(-np.bincount(chosen.ravel()) // height)).sum()
 
 
 @pytest.mark.gpu
@@ -139,12 +134,8 @@ def test_outputs_are_mixed_by_their_shares(backend):
 
 
 @pytest.mark.kernels
-def test_the_kernels_wait_for_the_opt_in(monkeypatch):
-    model = random_model(small_config(8, 8, 1, 8, head_dim=16, num_layers=1, mlps=(EXPERTS,)))
-    experts = model.layers[0].experts
-    monkeypatch.delenv("JAXSPEC_UNTESTED_GPU")
-    jax.clear_caches()
-    with assuming(H100):
-        assert "has not run on a GPU yet" in js.backend_info(model=model).reason
-        assert kernels_in(type(experts).__call__, experts, normal(1, 8), None, None) == {"linear"}
-    jax.clear_caches()
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+def test_rows_that_are_not_in_use_add_no_expert(backend):
+    scores, in_use = np.float32(normal(6, 40)), np.array([0, 0, 1, 0, 1, 0], bool)
+    chosen = route(scores, in_use, count=2, renormalise=True, dtype="bfloat16", backend=backend)[1]
+    np.testing.assert_array_equal(chosen, np.argsort(-scores)[[2, 2, 2, 2, 4, 4], :2])
