@@ -67,6 +67,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.products import linear, rms_norm
 from jaxspec.ops import BackendInfo, backend_info
+from jaxspec.ops.layers.int8_heads import Int8Heads
 from jaxspec.ops.layers.operands import Pages
 from jaxspec.processors.bad_words import BadWords
 from jaxspec.processors.bias import LogitBias
@@ -216,6 +217,7 @@ __all__ = [
     "FloatLike",
     "FunctionModel",
     "Generation",
+    "Int8Heads",
     "IntArrayLike",
     "IntLike",
     "JsonObject",

@@ -135,6 +135,8 @@ def saved_weight_files(stated: JsonObject, folder: Path) -> tuple[str, ...]:
 def config_to_json(config: TransformerConfig) -> JsonObject:
     """Every field of `config`. Each mixer and each set of experts states its `kind`."""
     fields = {field.name: getattr(config, field.name) for field in dataclasses.fields(config)}
+    if not config.int8_cache:  # Earlier releases, which lack the field, can then read it.
+        del fields["int8_cache"]
     return fields | {key: [*map(_part_to_json, fields[key])] for key in _PER_LAYER if fields[key]}
 
 

@@ -22,6 +22,7 @@ from jaxspec.drafters.shared.hidden_states import committed_features, path_steps
 from jaxspec.drafters.shared.sampled import sampled_chain
 from jaxspec.drafters.shared.settings import static
 from jaxspec.models.caches.kv_cache import KVCache, PendingKV
+from jaxspec.ops.layers.int8_heads import Stored
 
 if TYPE_CHECKING:
     from jaxspec.models.drafting.eagle import EagleNetwork, MtpNetwork
@@ -144,7 +145,7 @@ class EagleDrafter:
     def _root(self, state: _EagleState, width: int) -> _Level:
         shape = len(state.guess), width * max(self.length - 1, 1)
 
-        def blank(keys: Array, window: object) -> PendingKV:
+        def blank(keys: Stored, window: object) -> PendingKV:
             zeros = jnp.zeros((*shape, keys.shape[1], keys.shape[3]), keys.dtype)
             return PendingKV(zeros, zeros, jnp.zeros(shape, jnp.int32) if window else None)
 

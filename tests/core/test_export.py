@@ -60,7 +60,8 @@ def test_states_and_settings_keep_their_structure(drafter):
         state = js.init(jax.random.key(0), model, [[1]], max_new_tokens=2, **parts)
         cache = js.KVCache.empty(1, 4, num_layers=2, num_kv_heads=1, head_dim=2, window=[None, 3])
         merged = js.merge_paths(jnp.ones((1, 2, 2), int))
-        return js.Round(state, merged.tree, None), merged, cache, cache.layer(1)
+        narrow = js.KVCache.empty(1, 4, num_layers=1, num_kv_heads=1, head_dim=2, int8=True)
+        return js.Round(state, merged.tree, None), merged, cache, cache.layer(1), narrow
 
     shapes = jax.eval_shape(made)
     exported = reloaded(lambda shapes, parts: shapes, shapes, parts)

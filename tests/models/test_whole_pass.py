@@ -65,6 +65,7 @@ MODELS = {
         "attention_gate": True,
         "layer_input_width": 2,
     },
+    "an int8 cache": {"num_layers": 1, "int8_cache": True},
     "recurrent, with experts": {"num_layers": 1, "mixers": (DELTA_NET,), "mlps": (EXPERTS,)},
 }
 

@@ -33,6 +33,7 @@ STORED_NAMES = {
     "FunctionProcessor": "jaxspec.core.function_processor:FunctionProcessor",
     "Generation": "jaxspec.decoding.output:Generation",
     "HybridCache": "jaxspec.models.network.layer_caches:HybridCache",
+    "Int8Heads": "jaxspec.ops.layers.int8_heads:Int8Heads",
     "KVCache": "jaxspec.models.network.kv_cache:KVCache",
     "KeyedGeneration": "jaxspec.decoding.output:KeyedGeneration",
     "LayerCache": "jaxspec.models.network.kv_cache:LayerCache",

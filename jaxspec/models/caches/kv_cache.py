@@ -8,12 +8,13 @@ import jax.numpy as jnp
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
-from jaxspec.core.checks import static_int
+from jaxspec.core.checks import flag, static_int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.types import Backend, IntLike, PyTree
 from jaxspec.models.caches.window import Window, as_windows
 from jaxspec.ops.backend import check_backend
 from jaxspec.ops.layers.attention import append
+from jaxspec.ops.layers.int8_heads import Int8Heads, Stored, int8_zeros
 from jaxspec.ops.layers.operands import Pages
 
 NOWHERE = 2**31 - 1
@@ -43,11 +44,16 @@ class LayerCache:
         pages: Only under a `Scheduler`. `keys` and `values` then have one row, which is its pool.
     """
 
-    keys: Float[Array, "#B H C D"]
-    values: Float[Array, "#B H C D"]
+    keys: Float[Array, "#B H C D"] | Int8Heads
+    values: Float[Array, "#B H C D"] | Int8Heads
     lengths: Int[Array, " B"]
     window: Window | None = field(default=None, metadata={"static": True})
     pages: Pages | None = None
+
+    @property
+    def int8(self) -> bool:
+        """Whether it stores keys and values in int8."""
+        return isinstance(self.keys, Int8Heads)
 
 
 @pytree
@@ -58,14 +64,14 @@ class KVCache:
     Each layer has arrays of its own, which attention reads and `commit` writes where they lie.
 
     Attributes:
-        keys: `[B, num_kv_heads, slots, head_dim]` for each layer.
+        keys: `[B, num_kv_heads, slots, head_dim]` for each layer: an array, or `Int8Heads`.
         values: Likewise.
         lengths: How many tokens each row has committed, counting those that left a window.
         windows: Each layer's window, or None where it sees every token.
     """
 
-    keys: tuple[Array, ...]
-    values: tuple[Array, ...]
+    keys: tuple[Stored, ...]
+    values: tuple[Stored, ...]
     lengths: Int[Array, " B"]
     windows: tuple[Window | None, ...] = field(metadata={"static": True})
 
@@ -81,6 +87,7 @@ class KVCache:
         dtype: DTypeLike = jnp.float32,
         window: IntLike | Sequence[IntLike | None] | None = None,
         sinks: IntLike = 0,
+        int8: bool = False,
     ) -> "KVCache":
         """A cache with room for at least `capacity` tokens a row.
 
@@ -88,6 +95,8 @@ class KVCache:
             window: How many tokens a query sees, itself and the sinks included: one number, or
                 one for each layer. None means all. Such a layer keeps `window` slots at most.
             sinks: How many tokens from the start of the sequence stay in every window.
+            int8: Whether to store int8, with a scale for each token and head. `tree_attention`
+                then rounds the nodes' keys and values alike, and computes in `dtype`.
         """
         rows = static_int("batch_size", batch_size, 0)
         capacity = static_int("capacity", capacity, 0)
@@ -95,9 +104,10 @@ class KVCache:
         head_dim = static_int("head_dim", head_dim, 1)
         windows = as_windows(window, sinks, static_int("num_layers", num_layers, 1))
         sizes = [min(capacity, window.size) if window else capacity for window in windows]
+        blank = int8_zeros if flag("int8", int8) else jnp.zeros
 
-        def zeros() -> tuple[Array, ...]:
-            return tuple(jnp.zeros((rows, heads, size, head_dim), dtype) for size in sizes)
+        def zeros() -> tuple[Stored, ...]:
+            return tuple(blank((rows, heads, size, head_dim), dtype) for size in sizes)
 
         return cls(zeros(), zeros(), jnp.zeros(rows, jnp.int32), windows)
 
@@ -129,7 +139,7 @@ class KVCache:
         fresh = [each.keys for each in pending] + [each.values for each in pending]
         alike = defaultdict(list)  # The kernel writes all arrays of one kind in one launch.
         for index, (array, window) in enumerate(zip(stored, 2 * self.windows, strict=True)):
-            alike[window, array.shape, array.dtype].append(index)
+            alike[window, type(array), array.shape, array.dtype].append(index)
         for (window, *_), indices in alike.items():
             old, new = [stored[i] for i in indices], [fresh[i] for i in indices]
             written = self._append(old, new, nodes, window, positions, lengths, backend)
@@ -140,14 +150,14 @@ class KVCache:
 
     def _append(
         self,
-        stored: Sequence[Array],
+        stored: Sequence[Stored],
         fresh: Sequence[Array],
         nodes: Int[Array, "B M"],
         window: Window | None,
         positions: Int[Array, "B M"],
         lengths: Int[Array, " B"],
         backend: Backend,
-    ) -> list[Array]:
+    ) -> Sequence[Stored]:
         """Writes the nodes at those `positions` that are still needed at the new `lengths`."""
         return append(stored, fresh, nodes, _slots(window, positions, lengths), backend=backend)
 

@@ -53,6 +53,7 @@ def empty_cache(
                 dtype=dtype,
                 window=window.size if window else None,
                 sinks=window.sinks if window else 0,
+                int8=config.int8_cache,
             )
             parts.append(part)
     attention = KVCache(

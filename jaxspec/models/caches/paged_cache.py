@@ -19,6 +19,7 @@ from jaxspec.core.types import AnyArray, Backend
 from jaxspec.models.caches.kv_cache import NOWHERE, KVCache, LayerCache, cache_parts
 from jaxspec.models.caches.window import Window
 from jaxspec.ops.layers.attention import append, kernel_reads
+from jaxspec.ops.layers.int8_heads import Stored
 from jaxspec.ops.layers.operands import PackedPages, Pages
 from jaxspec.ops.layers.xla.cache import copy_pages
 
@@ -107,14 +108,14 @@ class PagedCache(KVCache):
 
     def _append(
         self,
-        stored: Sequence[Array],
+        stored: Sequence[Stored],
         fresh: Sequence[Array],
         nodes: Int[Array, "B M"],
         window: Window | None,
         positions: Int[Array, "B M"],
         lengths: Int[Array, " B"],
         backend: Backend,
-    ) -> list[Array]:
+    ) -> Sequence[Stored]:
         table, lengths = self.tables[self.groups.index(window)], lengths[:, None]
         places, offsets = jnp.divmod(positions, self.page_size)
         pages = gather(table, places)
@@ -134,13 +135,13 @@ class PagedCache(KVCache):
 
     def _pools(self, window: Window | None) -> list[Array]:
         pools = zip((*self.keys, *self.values), 2 * self.windows, strict=True)
-        return [pool for pool, own in pools if own == window]
+        return jax.tree.leaves([pool for pool, own in pools if own == window])
 
     def _page_entries(self, pool: Array) -> int:
         return pool.shape[1] * self.page_size * pool.shape[3]
 
 
-_Pools = tuple[tuple[Array, ...], tuple[Array, ...]]
+_Pools = tuple[tuple[Stored, ...], tuple[Stored, ...]]
 
 
 @functools.partial(jit, static_argnames="slots")
@@ -148,7 +149,7 @@ def _pad(pools: _Pools, slots: tuple[int, ...]) -> _Pools:
     def pad(pool: Array, slots: int) -> Array:
         return jnp.pad(pool, ((0, 0), (0, 0), (0, slots - pool.shape[2]), (0, 0)))
 
-    return jax.tree.map(pad, pools, (slots, slots))
+    return jax.tree.map(pad, pools, jax.tree.broadcast((slots, slots), pools))
 
 
 @functools.partial(jit, static_argnames=("groups", "page_size"), donate_argnames="pools")
@@ -158,4 +159,4 @@ def _copy(
     def copy(pool: Array, group: int) -> Array:
         return copy_pages(pool, sources[group], targets[group], page_size)
 
-    return jax.tree.map(copy, pools, (groups, groups))
+    return jax.tree.map(copy, pools, jax.tree.broadcast((groups, groups), pools))

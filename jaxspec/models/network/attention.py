@@ -1,5 +1,7 @@
 """Attention of a block of tree nodes to the cache, to pending nodes and to one another."""
 
+from dataclasses import replace
+
 import jax.numpy as jnp
 from jaxtyping import Array
 
@@ -84,6 +86,7 @@ def packed_attention(
     nodes = None if pending is None else Nodes(**vars(pending))
     stored = cache.keys, cache.values, cache.lengths
     operands = AttentionInputs(groups, rotation, sink_rotation, nodes, *stored, block, cache.pages)
+    settings = replace(settings, int8=cache.int8)
     output, keys, values = attend(operands, settings, window=cache.window, backend=backend)
     return output, PendingKV(keys, values, block.positions if cache.window else None)
 

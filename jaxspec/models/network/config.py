@@ -84,6 +84,8 @@ class TransformerConfig:
         logit_cap: If given, the logits are `logit_cap * tanh(logits / logit_cap)`.
         layer_input_width: The size of a second embedding, of which each layer has its own, or 0.
         layer_scale: Whether a learned number multiplies each layer's output.
+        int8_cache: Whether keys and values are rounded to int8, with a scale for each token and
+            head. The cache stores them so, and a pass without a cache rounds them alike.
     """
 
     _: KW_ONLY
@@ -124,6 +126,7 @@ class TransformerConfig:
     logit_cap: float | None = None
     layer_input_width: int = 0
     layer_scale: bool = False
+    int8_cache: bool = False
 
     if TYPE_CHECKING:  # The fields have the types that are stored; these are what may be given.
 
@@ -167,6 +170,7 @@ class TransformerConfig:
             logit_cap: FloatLike | None = ...,
             layer_input_width: IntLike = ...,
             layer_scale: bool = ...,
+            int8_cache: bool = ...,
         ) -> None: ...
 
     def __post_init__(self) -> None:

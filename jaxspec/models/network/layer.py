@@ -1,5 +1,7 @@
 """One layer: a mixer of tokens, then an MLP or experts, each added to the residual stream."""
 
+from dataclasses import replace
+
 import jax
 import jax.numpy as jnp
 from flax import nnx
@@ -99,6 +101,7 @@ class Layer(nnx.Module):
             return self._after_mixer(hidden, mixed, layer_input)
 
         groups, settings, keys = attention.heads(packing.map(before, hidden), borrowed)
+        settings = replace(settings, int8=cache.int8)
         attended = attend_packed((groups, *rotations), settings, packing, cache.window)
         return packing.map(after, hidden, attended, layer_input), keys
 

@@ -9,6 +9,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.ops.backend import choose_backend, untested_kernel_needs
+from jaxspec.ops.layers.int8_heads import Int8Heads, Stored
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, WindowRule
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
@@ -40,6 +41,7 @@ def attend(
         f"at most {most} queries to a key": parts - 2 <= most,
         "a rotary width that 16 divides": pairs % 8 == 0,
         "a positive scale": settings.scale > 0,
+        "keys and values that are not rounded to int8": not settings.int8,
         "a window without sink tokens": window is None or not window.sinks,
     }
 
@@ -58,14 +60,15 @@ def attend(
     )
 
 
-def kernel_reads(keys: Array, backend: Backend) -> bool:
+def kernel_reads(keys: Stored, backend: Backend) -> bool:
     """Whether `backend` means the kernel, for attention to a cache with these keys."""
     return choose_backend(backend).name == "pallas" and all(_cache_needs(keys, backend).values())
 
 
-def _cache_needs(keys: Array, backend: Backend) -> dict[str, bool]:
+def _cache_needs(keys: Stored, backend: Backend) -> dict[str, bool]:
     head_dim = keys.shape[-1]
     needs = product_needs(keys.dtype, head_dim) | {
+        "a cache that is not int8": not isinstance(keys, Int8Heads),
         "a head_dim of at most 256, or of 512": head_dim <= 256 or head_dim == 512,
         "more shared memory for this head_dim": target().attention_sizes(head_dim)[1] > 0,
     }
@@ -74,8 +77,13 @@ def _cache_needs(keys: Array, backend: Backend) -> dict[str, bool]:
 
 @functools.partial(jit, static_argnames="backend", inline=True)
 def append(
-    stored: Sequence[Array], fresh: Sequence[Array], nodes: Array, slots: Array, *, backend: Backend
-) -> list[Array]:
+    stored: Sequence[Stored],
+    fresh: Sequence[Array],
+    nodes: Array,
+    slots: Array,
+    *,
+    backend: Backend,
+) -> Sequence[Stored]:
     """Writes `fresh[i][b, nodes[b, m]]` to `stored[i][b, :, slots[b, m]]`, if that slot exists.
 
     All of `stored` have one shape and dtype.
@@ -83,6 +91,7 @@ def append(
     needs = {
         "at least one node and one slot": nodes.size > 0 and stored[0].size > 0,
         "a bfloat16 or float16 cache": stored[0].dtype in (jnp.bfloat16, jnp.float16),
+        "a cache that is not int8": not isinstance(stored[0], Int8Heads),
     }
     by_heads = (pair for i in range(len(stored)) for pair in ((f"0.{i}", "bh"), (f"1.{i}", "b.h")))
     return run_rowwise(

@@ -7,6 +7,7 @@ from jaxtyping import Array
 
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.model import Block
+from jaxspec.ops.layers.int8_heads import Stored
 from jaxspec.ops.layers.parts import Normalisation, Rotation
 
 
@@ -43,6 +44,7 @@ class HeadSettings:
         key_norm: Likewise.
         logit_cap: Scaled scores become `logit_cap * tanh(score / logit_cap)`.
         sink_logits: `[num_heads]`: a score for each head that takes weight and has no value.
+        int8: Whether the nodes' keys and values are rounded as an int8 cache would round them.
     """
 
     scale: float = field(metadata={"static": True})
@@ -50,6 +52,7 @@ class HeadSettings:
     key_norm: Normalisation | None = None
     logit_cap: float | None = field(default=None, metadata={"static": True})
     sink_logits: Array | None = None
+    int8: bool = field(default=False, metadata={"static": True})
 
 
 @pytree
@@ -83,15 +86,15 @@ class AttentionInputs(NamedTuple):
     rotation: Rotation | None
     for_sinks: Rotation | Array | None  # The query against sink tokens, or how to rotate it.
     pending: Nodes | None
-    keys: Array  # The cache's, `[B, H, slots, D]`.
-    values: Array
+    keys: Stored  # The cache's, `[B, H, slots, D]`.
+    values: Stored
     lengths: Array
     block: Block
     pages: Pages | None = None
 
 
 class Attended(NamedTuple):
-    """The output `[B, N, H * G, D]`, and the nodes' keys and values as a cache would hold them."""
+    """The output `[B, N, H * G, D]`, and the nodes' keys and values as a cache would give them."""
 
     output: Array
     keys: Array

@@ -9,6 +9,7 @@ from jaxtyping import Array
 
 from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import on_cpu
+from jaxspec.ops.layers.int8_heads import round_to_int8, widened
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.parts import Rotation
 from jaxspec.ops.layers.xla.cache import read_pages
@@ -86,7 +87,8 @@ def attend(
         filled = (unseen & (slots < lengths[:, None]))[:, None]
         positions = window.position(slots, lengths[:, None]) if window else None
         sinks = window.sinks if window else 0
-        return queries.attend(cut(keys, 2), cut(values, 2), filled, positions, sinks)
+        parts = jax.tree.map(lambda leaf: cut(leaf, 2), (keys, values))
+        return queries.attend(widened(parts[0]), widened(parts[1]), filled, positions, sinks)
 
     def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:
         return queries.attend(*by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
@@ -220,7 +222,10 @@ def prepare(
     sink_query = for_sinks.apply(query) if isinstance(for_sinks, Rotation) else for_sinks
     if rotation is not None:
         query, key = rotation.apply(query), rotation.apply(key)
-    return query, sink_query, key.astype(operands.keys.dtype), value.astype(operands.values.dtype)
+    key, value = key.astype(operands.keys.dtype), value.astype(operands.values.dtype)
+    if settings.int8:
+        key, value = round_to_int8(key), round_to_int8(value)
+    return query, sink_query, key, value
 
 
 def group(query: Array, num_kv_heads: int) -> Array:
