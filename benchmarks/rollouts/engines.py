@@ -14,8 +14,11 @@ from benchmarks.rollouts.jobs import CONTEXT, SHAPES, SLOTS, Job, Shape, make_jo
 Engine = Callable[[Job], int]
 
 
-def jaxspec(shape: Shape, sized: bool = True) -> Engine:
-    """If not `sized`, the scheduler chooses its own slots and pool."""
+def jaxspec(shape: Shape, sized: bool = True, int8: bool = False) -> Engine:
+    """If not `sized`, the scheduler chooses its own slots and pool.
+
+    With `int8` weights and cache, the pool has half the bytes, as it does for vLLM in FP8.
+    """
     import jax
     from flax import nnx
 
@@ -25,8 +28,9 @@ def jaxspec(shape: Shape, sized: bool = True) -> Engine:
 
     config = from_transformers(ConfigReader(json.loads(json.dumps(shape.config)), []), {}).config
     key, model = jax.random.key(0), js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16")
+    model = js.quantize(model, cache=True) if int8 else model
     make = functools.partial(js.Scheduler, key, model, max_new_tokens=1, logprobs=True)
-    pool = make(batch_size=SLOTS, cache_bytes=shape.pool_bytes) if sized else make()
+    pool = make(batch_size=SLOTS, cache_bytes=shape.pool_bytes // (1 + int8)) if sized else make()
     # The batch grows to the longest request so far. This spares the warm-up its smaller shapes.
     pool.cancel(pool.add(js.Request([0] * (CONTEXT // 2), max_new_tokens=CONTEXT // 2)))
 
@@ -57,13 +61,13 @@ class RandomWeights:
 
     def draw_weights(self) -> None:
         for name, weight in vars(self)["model_runner"].model.named_parameters():
-            if weight.ndim > 1:
+            if weight.ndim > 1 and weight.element_size() == 2:  # Not FP8 weights or their scales.
                 weight.data.normal_(0, 0.02)
             elif "norm" in name:
                 weight.data.fill_(1)
 
 
-def vllm(shape: Shape) -> Engine:
+def vllm(shape: Shape, fp8: bool = False) -> Engine:
     """In its default mode, with its compiler, CUDA graphs and prefix caching."""
     from vllm import LLM, SamplingParams, __version__
 
@@ -79,11 +83,12 @@ def vllm(shape: Shape) -> Engine:
             load_format="dummy",
             skip_tokenizer_init=True,
             max_num_seqs=SLOTS,
-            kv_cache_memory_bytes=shape.pool_bytes,
+            kv_cache_memory_bytes=shape.pool_bytes // (1 + fp8),
             enable_prefix_caching=True,  # Not its default with recurrent layers.
             gpu_memory_utilization=0.1,  # With a pool of given size, only what must be free.
             attention_backend="FLASH_ATTN",
             worker_extension_cls=f"{__name__}.{RandomWeights.__name__}",
+            **({"quantization": "fp8", "kv_cache_dtype": "fp8"} if fp8 else {}),
             **(text_only if "text_config" in shape.config else {}),
         )
     llm.collective_rpc(RandomWeights.draw_weights.__name__)
@@ -102,8 +107,10 @@ def vllm(shape: Shape) -> Engine:
 ENGINES: dict[str, Callable[[Shape], Engine]] = {
     "jaxspec": jaxspec,
     "jaxspec-unsized": functools.partial(jaxspec, sized=False),
+    "jaxspec-int8": functools.partial(jaxspec, int8=True),
     "jaxspec-mma": jaxspec_on_mma,
     "vllm": vllm,
+    "vllm-fp8": functools.partial(vllm, fp8=True),
 }
 _LONG_JOB_SECONDS, _TRIES = 4, 3
 _engines: dict[tuple[str, str], Engine] = {}  # In a worker, its own.

@@ -6,9 +6,9 @@ import itertools
 import numpy as np
 
 from jaxspec.checkpoints.hf_config import TextModel
-from jaxspec.checkpoints.hf_layout import assemble
+from jaxspec.checkpoints.hf_layout import assemble, pieces_of
 from jaxspec.checkpoints.lora import Adapter
-from jaxspec.checkpoints.tensors import HEAD, BareNames
+from jaxspec.checkpoints.tensors import HEAD, BareNames, StoredWeight
 from jaxspec.models.network.layer_config import AttentionConfig
 from jaxspec.models.network.lora import Factors, LoRA, RowLayout, projections_of
 from jaxspec.models.network.transformer import Transformer
@@ -41,6 +41,23 @@ class HfWeights:
             for a, b, scale in self._adapter.factors(self._model, name, shape)[0].values():
                 weight = weight.astype(np.float32, copy=False) + (scale * b @ a).reshape(shape)
         return weight
+
+    def read_quantized(self, name: str, shape: tuple[int, ...], axis: int) -> StoredWeight | None:
+        """That matrix in 8 or 4 bits, if all its rows are stored alike and no adapter is merged."""
+        whole = None
+        for piece in pieces_of(self._model, self._tensors, name, shape):
+            if piece.input_axis is None or (self._adapter and self._adapter.changes(piece.tensor)):
+                return None
+            own = self._tensors.read_quantized(piece.tensor, piece.shape, piece.input_axis)
+            if own is None or (whole and own.group != whole.group):
+                return None
+            if whole is None:
+                empty = (np.empty((*shape[:axis], x.shape[-1]), x.dtype) for x in own[:2])
+                whole = StoredWeight(next(empty), next(empty), own.group)
+            for target, source in zip(whole[:2], own[:2], strict=True):
+                width = source.shape[-1]
+                target.reshape(-1, width)[piece.rows] = source.reshape(-1, width)[piece.stored_rows]
+        return whole
 
     def unmerged(self, adapter: Adapter, skeleton: Transformer) -> dict[str, LoRA]:
         """All of `adapter`, as adapters for the projections of a model of these shapes."""

@@ -1,13 +1,15 @@
 """Loads a `Transformer`: finds the checkpoint, reads its config, and then reads its weights."""
 
 import dataclasses
+import functools
 import re
 from pathlib import Path
 from typing import NamedTuple
 
 import jax
+import numpy as np
 from flax import nnx
-from jax.sharding import Mesh
+from jax.sharding import Mesh, NamedSharding
 from jax.typing import DTypeLike
 
 from jaxspec.checkpoints.checkpoint import (
@@ -27,14 +29,20 @@ from jaxspec.checkpoints.checkpoint import (
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
 from jaxspec.checkpoints.hf_weights import HfWeights
 from jaxspec.checkpoints.lora import Adapter, adapter_files, base_of
-from jaxspec.checkpoints.saving import read_saved_adapters, read_saved_config, saved_weight_files
+from jaxspec.checkpoints.quantized import SavedTensors, tensor_reader
+from jaxspec.checkpoints.saving import (
+    QUANTIZED_SECTION,
+    TRAINABLE_KEY,
+    read_saved_adapters,
+    read_saved_config,
+    saved_weight_files,
+)
 from jaxspec.checkpoints.settings import ConfigReader, warnings_about
 from jaxspec.checkpoints.tensors import (
     BareNames,
     OpenTensors,
     Tensors,
     find_tensors,
-    tensor_reader,
     weight_files,
 )
 from jaxspec.checkpoints.weights import as_dtype, cast, fill_weights
@@ -44,9 +52,13 @@ from jaxspec.core.types import IntLike, JsonObject, PathLike
 from jaxspec.models.lora import with_adapters
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import MAX_CONTEXT
+from jaxspec.models.network.lora import projections_of
+from jaxspec.models.network.quantized import holding_quantized
 from jaxspec.models.network.sharding import check_mesh, weight_sharding
 from jaxspec.models.network.transformer import Transformer
+from jaxspec.models.quantize import quantize
 from jaxspec.ops.backend import on_cpu
+from jaxspec.ops.layers.quantized import Quantized, Weight
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
 
@@ -57,7 +69,7 @@ class ModelDescription(NamedTuple):
     stated: JsonObject
     config: TransformerConfig
     files: tuple[str, ...]
-    reader: OpenTensors = Tensors
+    reader: OpenTensors
     text_model: TextModel | None = None
 
 
@@ -72,6 +84,7 @@ def load_model(
     context_length: IntLike | None = None,
     adapter: PathLike | None = None,
     merge: bool = True,
+    widen: bool = False,
 ) -> Transformer:
     """The language model of a checkpoint that transformers or `save_model` wrote.
 
@@ -94,8 +107,10 @@ def load_model(
         adapter: The folder or hub name of a PEFT LoRA adapter.
         merge: Whether PEFT's adapter is merged into the weights. If not, it is held as those of
             `add_lora` are, to train on. Adapters that `save_model` wrote are never merged.
+        widen: Whether quantised weights are widened to `dtype`, as training them needs. If not,
+            they stay in 8 or 4 bits, but for those that an adapter is merged into.
     """
-    merge = flag("merge", merge)
+    merge, widen = flag("merge", merge), flag("widen", widen)
     dtype = None if dtype is None else as_dtype(dtype)
     if mesh is not None:
         check_mesh(mesh, mesh_axis)
@@ -125,26 +140,37 @@ def load_model(
         raise ValueError(f"merge=False needs an adapter, and {name} has none; pass adapter=")
     size = sum(weight.size for weight in jax.tree.leaves(skeleton)) * dtype.itemsize
 
-    def load(key: str, leaf: jax.ShapeDtypeStruct) -> jax.Array:
-        if key == "position_embedding":
-            host = cast(
-                key, stored.read(key, (config.context_length, config.width))[:length], dtype
-            )
+    products = {f"{path}.weight" for path in projections_of(skeleton)}
+    products.add("embedding" if config.tied_head else "unembedding")
+
+    def load(key: str, leaf: jax.ShapeDtypeStruct) -> Weight:
+        sharding = None if mesh is None else weight_sharding(key, config, mesh, mesh_axis)
+        may_keep = key in products and not widen
+        if may_keep and (narrow := stored.read_quantized(key, leaf.shape, leaf.ndim - 1)):
+            values, scales = (_place(part, sharding) for part in narrow[:2])
+            weight = Quantized(values, scales, dtype, narrow.group)
         else:
-            host = cast(key, stored.read(key, leaf.shape), dtype)
-        if mesh is None:
-            weight = jax.device_put(host)
-        else:
-            sharding = weight_sharding(key, config, mesh, mesh_axis)
-            weight = jax.make_array_from_callback(leaf.shape, sharding, lambda index: host[index])
-        bar.update(host.nbytes)
-        return weight.block_until_ready()  # The host then holds one weight at a time.
+            is_cut = key == "position_embedding"
+            host = stored.read(key, (config.context_length, config.width) if is_cut else leaf.shape)
+            weight = _place(cast(key, host[: len(leaf)] if is_cut else host, dtype), sharding)
+        bar.update(leaf.size * dtype.itemsize)
+        return weight
 
     title = f"Loading {Path(name).name}"
     with progress_bar(progress)(desc=title, total=size, unit="B", unit_scale=True) as bar:
-        model = fill_weights(skeleton, load)
+        model = holding_quantized(fill_weights(skeleton, load))
     stored.check_all_read()
+    if isinstance(stored, SavedTensors) and description.stated.get(TRAINABLE_KEY) and not widen:
+        model = quantize(model, cache=config.int8_cache, trainable=True)
     return with_adapters(model, adapters)
+
+
+def _place(host: np.ndarray, sharding: NamedSharding | None) -> jax.Array:
+    if sharding is None:
+        array = jax.device_put(host)
+    else:
+        array = jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
+    return array.block_until_ready()  # The host then holds one weight at a time.
 
 
 def is_adapter(source: CheckpointSource) -> bool:
@@ -174,7 +200,9 @@ def describe_model(
     with reading_config(source.name):
         if stated.get("model_type") == MODEL_TYPE:
             files = saved_weight_files(stated, folder)
-            return ModelDescription(stated, read_saved_config(stated), files)
+            formats = ConfigReader(stated, warnings).section(QUANTIZED_SECTION)
+            reader = functools.partial(SavedTensors, formats=formats)
+            return ModelDescription(stated, read_saved_config(stated), files, reader)
         settings = ConfigReader(stated, warnings)
         files, reader = weight_files(settings), tensor_reader(settings)
         model = from_transformers(settings, generation, context_length)

@@ -5,6 +5,7 @@ import hashlib
 import json
 from pathlib import Path
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec.checkpoints.checkpoint import (
@@ -17,6 +18,7 @@ from jaxspec.checkpoints.checkpoint import (
     check_format_version,
     read_optional_json,
 )
+from jaxspec.checkpoints.quantized import format_of
 from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import Tensors
 from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
@@ -26,10 +28,13 @@ from jaxspec.core.types import JsonObject, JsonValue, PathLike
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig, ExpertsConfig
 from jaxspec.models.network.lora import Factors, LoRA, adapters_of, projections_of
+from jaxspec.models.network.quantized import QuantizedWeight, RoundedWeight, is_quantized
 from jaxspec.models.network.transformer import Transformer
 
-FORMAT_VERSION = 3
-_VERSION_WITHOUT_ADAPTERS = 2  # Earlier releases can then still read such a model.
+FORMAT_VERSION = 4
+# A model gets the oldest version that can hold it, so that earlier releases may still read it.
+_PLAIN_VERSION, _ADAPTERS_VERSION = 2, 3
+QUANTIZED_SECTION, TRAINABLE_KEY = "quantized", "rounds_to_int8"
 _ADAPTER_SECTION = "adapters"
 DRAFTER_SECTION = "drafter"
 """The section in which `save_drafter` adds a drafter's sizes to a model's or heads' config."""
@@ -51,8 +56,8 @@ def save_model(model: Transformer, folder: PathLike, *, dtype: DTypeLike | None 
     Args:
         model: The model.
         folder: Created if need be.
-        dtype: What to store the weights as; their own dtype if None. Adapters are stored in
-            float32, unmerged.
+        dtype: What to store the weights as; their own dtype if None. Quantised weights stay as they
+            are, and adapters are stored in float32, unmerged.
     """
     write_model(model, folder, dtype, {})
 
@@ -66,13 +71,22 @@ def write_model(
     stored = as_dtype(model.dtype if dtype is None else dtype)
     folder = Path(folder).expanduser().resolve()
     check_replaceable(folder)
-    tensors = {
-        name: cast(name, weight, as_dtype("float32") if ".lora." in name else stored)
-        for name, weight in named_weights(model).items()
-    }
-    header: JsonObject = {"model_type": MODEL_TYPE, "format_version": _VERSION_WITHOUT_ADAPTERS}
+    tensors, formats, header = {}, {}, {"model_type": MODEL_TYPE, "format_version": _PLAIN_VERSION}
+    quantized: JsonObject = {}
+    for name, weight in named_weights(model, is_quantized).items():
+        if isinstance(weight, QuantizedWeight):
+            quantized[QUANTIZED_SECTION] = formats
+            formats[name] = format_of(weight.values.dtype, weight.group)
+            for part, array in named_weights(weight).items():
+                tensors[f"{name}.{part}"] = np.ascontiguousarray(array)
+            continue
+        if isinstance(weight, RoundedWeight):
+            quantized[TRAINABLE_KEY], weight = True, weight.source[...]
+        tensors[name] = cast(name, weight, as_dtype("float32") if ".lora." in name else stored)
     if adapters := {path: _lora_to_json(lora) for path, lora in adapters_of(model).items()}:
-        header |= {"format_version": FORMAT_VERSION, _ADAPTER_SECTION: adapters}
+        header |= {"format_version": _ADAPTERS_VERSION, _ADAPTER_SECTION: adapters}
+    if quantized or model.config.int8_cache:
+        header |= {"format_version": FORMAT_VERSION} | quantized
     stated = header | config_to_json(model.config) | extra
     write_checkpoint(folder, MODEL_LAYOUT, tensors, lambda _: stated)
 
@@ -98,6 +112,7 @@ def read_saved_config(stated: JsonObject) -> TransformerConfig:
     """The config in a `config.json` that `save_model` wrote. Version 1 has fewer fields."""
     check_format_version(stated.get("format_version"), FORMAT_VERSION)
     header = ("model_type", "format_version", DRAFTER_SECTION, _ADAPTER_SECTION)
+    header += (QUANTIZED_SECTION, TRAINABLE_KEY)
     return config_from_json({key: value for key, value in stated.items() if key not in header})
 
 

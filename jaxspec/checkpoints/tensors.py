@@ -1,6 +1,5 @@
-"""Finds a checkpoint's safetensors files, and reads one tensor at a time, widened if quantised."""
+"""Finds a checkpoint's safetensors files, and reads one tensor at a time."""
 
-import functools
 import glob
 import json
 import math
@@ -9,26 +8,38 @@ from collections import Counter
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import TypeAlias
+from typing import NamedTuple, TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from safetensors import SafetensorError, safe_open
 
 from jaxspec.checkpoints.checkpoint import INDEX_FILE, WEIGHTS_FILE, CheckpointSource, read_json
 from jaxspec.checkpoints.settings import ConfigReader
+from jaxspec.checkpoints.weights import widened_on_host
+from jaxspec.ops.layers.quantized import Quantized
 
-FP8 = "F8_E4M3"
-_FLOATS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
+FP8, E8M0 = "F8_E4M3", "F8_E8M0"
+_NARROW_FLOATS = {FP8: jnp.float8_e4m3fn, E8M0: jnp.float8_e8m0fnu}
+FLOATS = {"F64": "float32", "F32": "float32", "F16": "float16", "BF16": "bfloat16"}
 """safetensors' names for floats, and the dtype that a model would hold each in."""
-_MXFP4_GROUP = 32
-_E2M1 = np.array([0, 0.5, 1, 1.5, 2, 3, 4, 6], np.float32)
-_NIBBLES = np.concatenate([_E2M1, -_E2M1])
-# The two numbers in each byte, the low half first.
-_BYTES = np.stack([np.tile(_NIBBLES, 16), np.repeat(_NIBBLES, 16)], axis=1)
 HEAD = "lm_head.weight"
 _ROOT = re.compile(r"(base_model\.model\.)?((model|language_model|transformer)\.)*")
 _INDEX_SUFFIX = ".safetensors.index.json"
+
+
+class StoredWeight(NamedTuple):
+    """The parts of a `Quantized` weight, on the host."""
+
+    values: np.ndarray
+    scales: np.ndarray
+    group: int | None
+
+    def widen(self) -> np.ndarray:
+        """The weight, in a dtype that holds it exactly."""
+        dtype = jnp.dtype("bfloat16" if self.values.dtype == np.uint8 else "float32")
+        return widened_on_host(Quantized(*jax.device_put(self[:2]), dtype, self.group))
 
 
 class Tensors:
@@ -58,7 +69,7 @@ class Tensors:
                     self.copies.setdefault(key, []).append(path)
                     header = file.get_slice(key)
                     numbers[header.get_dtype()] += math.prod(header.get_shape())
-        self.main_dtype = _FLOATS[max(_FLOATS, key=numbers.__getitem__)]
+        self.main_dtype = FLOATS[max(FLOATS, key=numbers.__getitem__)]
         for key, shard in (index or {}).items():
             self.copies.get(key, []).sort(key=lambda path, shard=shard: path.name == shard)
         self.unread = set(self.copies)
@@ -70,8 +81,15 @@ class Tensors:
         return key in self.copies
 
     def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        """The floating-point tensor `key`, which must have `shape`."""
-        return self.read_as(_FLOATS, key, shape)
+        """The floating-point tensor `key`, which must have `shape`. A quantised one is widened."""
+        for axis in reversed(range(1, len(shape))):
+            if stored := self.read_quantized(key, shape, axis):
+                return np.moveaxis(stored.widen(), -1, axis)
+        return self.read_as(FLOATS, key, shape)
+
+    def read_quantized(self, key: str, shape: tuple[int, ...], axis: int) -> StoredWeight | None:
+        """The tensor `key` with its `axis` last, if it is quantised with that as its inputs."""
+        return None
 
     def holds(self, key: str) -> bool:
         """Whether `key` can be read, be it quantised under other names."""
@@ -79,14 +97,13 @@ class Tensors:
 
     def is_plain(self, key: str) -> bool:
         """Whether `key` is stored as floats that are not quantised."""
-        return key in self and self.dtype(key) in _FLOATS
+        return key in self and self.dtype(key) in FLOATS
 
     def read_rest(self, widened: np.dtype) -> Iterator[tuple[str, np.ndarray]]:
         """The unread tensors as they are stored, but those in FP8 in the dtype `widened`."""
         for key in sorted(self.unread):  # A tensor comes before its scales, which it then reads.
             if key in self.unread:
-                with self._open(self.copies[key][-1]) as file:
-                    shape, dtype = tuple(file.get_slice(key).get_shape()), self.dtype(key)
+                shape, dtype = self.shape(key), self.dtype(key)
                 if dtype == FP8:
                     yield key, self.read(key, shape).astype(widened)
                 else:
@@ -94,16 +111,19 @@ class Tensors:
 
     def dtype(self, key: str) -> str:
         """The name that safetensors has for the dtype of `key`."""
-        with self._open(self.copies[key][-1]) as file:
+        with self._open(self._path(key)) as file:
             return file.get_slice(key).get_dtype()
+
+    def shape(self, key: str) -> tuple[int, ...]:
+        """The shape of `key`."""
+        with self._open(self._path(key)) as file:
+            return tuple(file.get_slice(key).get_shape())
 
     def read_as(self, dtypes: Collection[str], key: str, shape: tuple[int, ...]) -> np.ndarray:
         """The tensor `key` as it is stored, which must be in one of `dtypes` and have `shape`."""
-        if key not in self:
-            raise ValueError(f"{self.name} lacks the tensor {key}, which its config calls for")
         self.unread.discard(key)
         # Opened for each tensor: a file that stayed mapped would stay in memory as it was read.
-        with self._open(path := self.copies[key][-1]) as file:
+        with self._open(path := self._path(key)) as file:
             header = file.get_slice(key)
             if header.get_dtype() not in dtypes:
                 raise ValueError(
@@ -116,9 +136,9 @@ class Tensors:
                     f"{key} of {self.name} must have shape {shape} to fit its config; "
                     f"got {tuple(header.get_shape())}"
                 )
-            return (
-                _read_fp8(path, key, shape) if header.get_dtype() == FP8 else file.get_tensor(key)
-            )
+            if narrow := _NARROW_FLOATS.get(header.get_dtype()):
+                return _read_bytes(path, key, math.prod(shape)).view(narrow).reshape(shape)
+            return file.get_tensor(key)
 
     def check_all_read(self) -> None:
         """Raises if a tensor is left over, as the model's output may depend on it."""
@@ -127,6 +147,11 @@ class Tensors:
                 f"{self.name} has {len(self.unread)} tensor(s) that its config has no place for, "
                 f"such as {min(self.unread)}"
             )
+
+    def _path(self, key: str) -> Path:
+        if key not in self:
+            raise ValueError(f"{self.name} lacks the tensor {key}, which its config calls for")
+        return self.copies[key][-1]
 
     @contextmanager
     def _open(self, path: Path) -> Iterator[safe_open]:
@@ -141,14 +166,11 @@ class Tensors:
             ) from error
 
 
-def _read_fp8(path: Path, key: str, shape: tuple[int, ...]) -> np.ndarray:
+def _read_bytes(path: Path, key: str, count: int) -> np.ndarray:
     """safetensors has checked the file, but gives 8-bit floats only to PyTorch."""
     with path.open("rb") as file:
         header = json.loads(file.read(int.from_bytes(file.read(8), "little")))
-        stored = np.fromfile(
-            file, np.uint8, math.prod(shape), offset=header[key]["data_offsets"][0]
-        )
-    return stored.view(jnp.float8_e4m3fn).reshape(shape)
+        return np.fromfile(file, np.uint8, count, offset=header[key]["data_offsets"][0])
 
 
 def _version(path: Path) -> tuple[int, int]:
@@ -157,74 +179,6 @@ def _version(path: Path) -> tuple[int, int]:
 
 
 OpenTensors: TypeAlias = Callable[[str, Sequence[Path], Mapping[str, str] | None], Tensors]
-
-
-def tensor_reader(settings: ConfigReader) -> OpenTensors:
-    """The kind of `Tensors` that the config's `quantization_config` calls for."""
-    quantisation = settings.section("quantization_config")
-    if not quantisation.stated:
-        return Tensors
-    method = quantisation.get("quant_method")
-    block = quantisation.get("weight_block_size", [128, 128])
-    if method == "mxfp4":
-        return _Mxfp4
-    if method != "fp8":
-        raise ValueError(
-            "quantised checkpoints are not supported, but for fp8 with block scales and mxfp4; "
-            f"quantization_config.quant_method is {method!r}"
-        )
-    if not (isinstance(block, list) and len(block) == 2 and all(map(_is_size, block))):
-        raise quantisation.refusal("weight_block_size", "two positive integers")
-    for key, implemented in {"activation_scheme": "dynamic", "expert_dtype": "fp8"}.items():
-        quantisation.choice(key, [implemented], implemented)
-    return functools.partial(_BlockFp8, block=(block[0], block[1]))
-
-
-class _BlockFp8(Tensors):
-    """Matrices of 8-bit floats, with a scale for each block. The last blocks may be partial."""
-
-    def __init__(
-        self,
-        name: str,
-        paths: Sequence[Path],
-        index: Mapping[str, str] | None,
-        block: tuple[int, int],
-    ) -> None:
-        super().__init__(name, paths, index)
-        self._block = block
-
-    def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        if len(shape) < 2 or key not in self or self.dtype(key) != FP8:
-            return super().read(key, shape)
-        rows, columns = (
-            np.arange(n) // size for n, size in zip(shape[-2:], self._block, strict=True)
-        )
-        grid = (*shape[:-2], int(rows[-1]) + 1, int(columns[-1]) + 1)
-        scales = super().read(f"{key}_scale_inv", grid).astype(np.float32)
-        widened = self.read_as([FP8], key, shape).astype(np.float32)
-        widened *= scales.take(columns, axis=-1).take(rows, axis=-2)
-        return widened
-
-
-class _Mxfp4(Tensors):
-    """gpt-oss's experts: 4-bit floats, with a power of two for each run of 32 inputs."""
-
-    def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
-        if f"{key}_blocks" not in self or len(shape) != 3:
-            return super().read(key, shape)
-        count, inputs, outputs = shape
-        groups = (count, outputs, -(-inputs // _MXFP4_GROUP))
-        blocks = self.read_as(["U8"], f"{key}_blocks", (*groups, _MXFP4_GROUP // 2))
-        exponents = self.read_as(["U8"], f"{key}_scales", groups).astype(np.int32) - 127
-        widened = np.empty((count, outputs, inputs), jnp.bfloat16)  # It holds them all exactly.
-        for expert in range(count):
-            values = np.ldexp(_BYTES[blocks[expert]], exponents[expert, ..., None, None])
-            widened[expert] = values.reshape(outputs, -1)[:, :inputs]
-        return widened.swapaxes(1, 2)
-
-
-def _is_size(value: object) -> bool:
-    return type(value) is int and value > 0
 
 
 class BareNames:
@@ -251,6 +205,9 @@ class BareNames:
 
     def read(self, key: str, shape: tuple[int, ...]) -> np.ndarray:
         return self._tensors.read(self.stored(key), shape)
+
+    def read_quantized(self, key: str, shape: tuple[int, ...], axis: int) -> StoredWeight | None:
+        return self._tensors.read_quantized(self.stored(key), shape, axis)
 
     def rename(self, old: str, new: str) -> None:
         """Replaces the prefix `old` of any name with `new`."""

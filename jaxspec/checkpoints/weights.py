@@ -9,16 +9,20 @@ import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec.core.checks import FLOAT_DTYPES
+from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import AnyArray, PyTree
+from jaxspec.ops.layers.quantized import Quantized
 
 TreeDrafts = TypeVar("TreeDrafts")
 
 
-def named_weights(model: PyTree) -> dict[str, PyTree]:
+def named_weights(
+    model: PyTree, is_leaf: Callable[[object], bool] | None = None
+) -> dict[str, PyTree]:
     """The leaves of a module, in order, by names such as `layers.0.mlp.up.weight`."""
     return {
         jax.tree_util.keystr(path, simple=True, separator=".").removesuffix(".value"): weight
-        for path, weight in jax.tree.leaves_with_path(model)
+        for path, weight in jax.tree.leaves_with_path(model, is_leaf)
     }
 
 
@@ -52,3 +56,16 @@ def cast(name: str, weight: AnyArray, dtype: np.dtype) -> np.ndarray:
     if dtype == np.float16 and (np.isinf(result) & ~np.isinf(source)).any():
         raise ValueError(f"dtype float16 cannot hold the values of {name}; use bfloat16 or float32")
     return result
+
+
+def widened_on_host(weight: Quantized) -> np.ndarray:
+    """`weight.widen()`. The device holds one expert's result at a time."""
+    result = np.empty(weight.shape, weight.dtype)
+    for expert in np.ndindex(weight.shape[:-2]):
+        result[expert] = _widen_one(weight, expert)
+    return result
+
+
+@jit
+def _widen_one(weight: Quantized, expert: tuple[jax.Array, ...]) -> jax.Array:
+    return jax.tree.map(lambda part: part[expert], weight).widen()

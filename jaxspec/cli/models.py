@@ -34,6 +34,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{TOY}`")
     add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
     add("--dtype", choices=FLOAT_DTYPES, help="default: the checkpoint's; float32 on a CPU")
+    add("--widen", action="store_true", default=None, help="widen FP8, MXFP4 or int8 weights")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
     parser.set_defaults(commit=None)
     return group
@@ -43,6 +44,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = add_target_arguments(parser).add_argument
     add("--window", type=int, metavar="N", help="attend to N tokens only, which changes the output")
     add("--sinks", type=int, default=0, metavar="N", help="of them, N from the very start")
+    add("--quantize", choices=("weights", "all"), help="to int8; `all` includes the cache")
     add("--backend", choices=BACKENDS, default="auto")
 
 
@@ -78,9 +80,8 @@ def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Tra
 
     adapter, commit = (None, None) if is_draft else (args.adapter, args.commit)
     if name != TOY:
-        return load_model(
-            name, args.dtype, revision=commit, context_length=args.context_length, adapter=adapter
-        )
+        options = {"context_length": args.context_length, "widen": bool(args.widen)}
+        return load_model(name, args.dtype, revision=commit, adapter=adapter, **options)
     if adapter is not None:
         raise ValueError("--adapter does not apply to the toy models")
     if args.context_length is not None:
@@ -91,8 +92,12 @@ def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Tra
 
 
 def load(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> Model:
-    """The model, with the window that the flags ask for."""
+    """The model, with the quantisation and the window that the flags ask for."""
+    from jaxspec.models.quantize import quantize
+
     model = read(name, args, is_draft=is_draft)
+    if args.quantize:
+        model = quantize(model, cache=args.quantize == "all")
     return model if args.window is None else model.with_window(args.window, sinks=args.sinks)
 
 

@@ -46,7 +46,8 @@ _NOT_COMPARED = (
     *("owns_process", "output", "json", "batch_size"),
     *("prompt", "prompts", "format", "commit", "date"),
 )
-_NEWER_FLAGS = ("after", "thinking_budget")  # A record that lacks one was made without it.
+# A record that lacks one of these was made without it.
+_NEWER_FLAGS = ("after", "thinking_budget", "quantize")
 _START_OVER = "To start over, delete it or choose another --output"
 
 

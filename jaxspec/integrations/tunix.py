@@ -27,6 +27,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, IntLike, PyTree, TokenIds
 from jaxspec.decoding.output import Generation, Rollouts
 from jaxspec.integrations.tunix_models import TunixModel, check_tunix_model, from_tunix
+from jaxspec.models.network.quantized import QuantizedWeight
 from jaxspec.models.network.sharding import weight_sharding
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.models.whole_pass import whole_pass
@@ -261,6 +262,10 @@ class Rollout(BaseRollout):
 
 def _cast(model: Transformer, dtype: DTypeLike) -> Transformer:
     """`model` with its weights in `dtype`. Its adapters stay float32."""
+    if np.dtype(dtype) == model.dtype:
+        return jax.tree.map(lambda weight: weight, model)
+    if any(isinstance(part, QuantizedWeight) for _, part in nnx.iter_modules(model)):
+        raise ValueError(f"data_type must be {model.dtype}, as the actor is quantised; got {dtype}")
     graph, adapters, weights = nnx.split(model, nnx.LoRAParam, ...)
     return nnx.merge(graph, adapters, jax.tree.map(lambda x: x.astype(dtype), weights))
 

@@ -1,5 +1,6 @@
 """Stores a `Transformer`'s weights, and optionally its cache, in int8."""
 
+import dataclasses
 from collections.abc import Iterator
 
 import jax
@@ -16,7 +17,7 @@ from jaxspec.ops.layers.quantized import to_int8
 _KEPT = ".router", ".shared_gate"
 
 
-def quantize(model: Transformer, *, trainable: bool = False) -> Transformer:
+def quantize(model: Transformer, *, cache: bool = False, trainable: bool = False) -> Transformer:
     """A model whose products have int8 weights, with a scale for each output. It is pure.
 
     The head is among them, and with it a tied embedding. Other embeddings, norms, biases, routers
@@ -24,13 +25,17 @@ def quantize(model: Transformer, *, trainable: bool = False) -> Transformer:
 
     Args:
         model: A `Transformer`. It is left as it is.
+        cache: Whether keys and values are int8 too, with a scale for each token and head.
         trainable: Whether the result holds the given weights, rounds them in each forward pass, and
             passes them the gradient straight through. Both forms compute the same bits. Without
             this, a gradient for the weights raises `TypeError`; adapters still train.
     """
     if not isinstance(model, Transformer):
         raise TypeError(f"model must be a Transformer; got {type(model).__name__}")
-    return _trainable(model) if flag("trainable", trainable) else _in_int8(model)
+    cache, trainable = flag("cache", cache), flag("trainable", trainable)
+    result = _trainable(model) if trainable else _in_int8(model)
+    result.config = dataclasses.replace(model.config, int8_cache=cache)
+    return result
 
 
 @jit

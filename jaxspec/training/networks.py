@@ -25,6 +25,7 @@ from jaxspec.models.drafting.eagle import EagleNetwork
 from jaxspec.models.drafting.target_profile import TargetProfile, draft_dtype
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.transformer import Transformer
+from jaxspec.ops.layers.quantized import widened
 from jaxspec.training.config import (
     USUAL_CONTEXT,
     USUAL_RATE,
@@ -104,7 +105,7 @@ def train_eagle(
     head = target.head(jnp.eye(profile.hidden_width, dtype=network.dtype))[:, ids].T
     # The drafter keeps its own embedding, as speculators does not take EAGLE-3's from the target.
     is_ours = isinstance(target, Transformer)
-    embedding = target.embedding[...] if is_ours else target.embed(jnp.arange(size))
+    embedding = widened(target.embedding[...]) if is_ours else target.embed(jnp.arange(size))
     network.vocabulary = DraftVocabulary.of(ids, size, embedding, head.astype(network.dtype))
     return _train(trainer, EagleDrafter(network, length), target, text, config)
 

@@ -3,10 +3,9 @@
 import json
 
 import chex
-import jax.numpy as jnp
 import numpy as np
 import pytest
-from safetensors.numpy import load_file, save_file
+from safetensors.numpy import save_file
 
 import jaxspec as js
 from tests.checkpoints.families import logits_of, random_model
@@ -184,55 +183,6 @@ def test_an_adapter_needs_safetensors_and_a_base_of_transformers(adapt, tmp_path
     (folder / "adapter_model.safetensors").rename(folder / "adapter_model.bin")
     with pytest.raises(FileNotFoundError, match="never pickles"):
         js.load_model(folder)
-
-
-def test_fp8_is_widened_block_by_block(tmp_path, assert_holds):
-    def load(**changes):
-        quantisation = {"quant_method": "fp8", "weight_block_size": [16, 3], "fmt": "e4m3"}
-        write_llama(tmp_path, {"quantization_config": quantisation | changes}, tensors)
-        return js.load_model(tmp_path)
-
-    key, scales = f"{DOWN}.weight", np.array([[1, 2, 3], [4, 5, 6]], np.float32)
-    narrow = llama_tensors()[key].astype(jnp.float8_e4m3fn)
-    tensors = llama_tensors() | {key: narrow, f"{key}_scale_inv": scales}
-    by_entry = np.kron(scales, np.ones((16, 3), np.float32))[
-        :24, :8
-    ]  # The last blocks are partial.
-    assert_holds(load(), {key: narrow.astype(np.float32) * by_entry})
-    with pytest.raises(ValueError, match="weight_block_size must be two positive integers"):
-        load(weight_block_size=None)
-    with pytest.raises(ValueError, match=r"quant_method is 'awq'"):
-        load(quant_method="awq")
-    del tensors[f"{key}_scale_inv"]
-    with pytest.raises(ValueError, match=f"lacks the tensor {key}_scale_inv"):
-        load()
-
-
-@pytest.mark.hub
-def test_mxfp4_is_widened_as_transformers_does(tmp_path, torch, transformers):
-    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
-
-    theirs, rng = random_model(torch, transformers, "gpt_oss"), np.random.default_rng(0)
-    theirs.save_pretrained(tmp_path)
-    tensors = load_file(tmp_path / "model.safetensors")
-    for name, weight in theirs.named_parameters():
-        if weight.ndim == 3:
-            count, inputs, outputs = tensors.pop(name).shape
-            blocks = rng.integers(256, size=(count, outputs, inputs // 32, 16), dtype=np.uint8)
-            scales = rng.integers(120, 124, blocks.shape[:-1], np.uint8)
-            tensors |= {f"{name}_blocks": blocks, f"{name}_scales": scales}
-            weight.copy_(convert_moe_packed_tensors(torch.tensor(blocks), torch.tensor(scales)))
-    save_file(tensors, tmp_path / "model.safetensors")
-    config = json.loads((tmp_path / "config.json").read_text())
-    config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
-    (tmp_path / "config.json").write_text(json.dumps(config))
-    tokens = rng.integers(50, size=(1, 24))
-    wanted = logits_of(torch, theirs, tokens)
-    np.testing.assert_allclose(full_pass(js.load_model(tmp_path), tokens), wanted, atol=1e-4)
-
-    js.export_model(js.load_model(tmp_path), tmp_path / "export", like=tmp_path)
-    widened = {name: weight.numpy() for name, weight in theirs.state_dict().items()}
-    chex.assert_trees_all_equal(load_file(tmp_path / "export/model.safetensors"), widened)
 
 
 @pytest.mark.parametrize(

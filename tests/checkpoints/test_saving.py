@@ -18,6 +18,7 @@ pytestmark = pytest.mark.quick
 VERSION_1 = Path(__file__).parent / "version_1"
 VERSION_2 = Path(__file__).parent / "version_2"
 VERSION_3 = Path(__file__).parent / "version_3"
+VERSION_4 = Path(__file__).parent / "version_4"
 
 
 def test_a_saved_model_comes_back_the_same(tmp_path):
@@ -48,11 +49,27 @@ def test_adapters_are_saved_unmerged_and_in_float32(tmp_path):
         js.load_model(tmp_path)
 
 
+@pytest.mark.parametrize("trainable", [False, True])
+def test_a_quantised_model_comes_back_the_same(tmp_path, monkeypatch, trainable):
+    policy = random_lora(tiny_model(dtype="bfloat16", num_layers=1), rank=3)
+    small = js.quantize(policy, cache=True, trainable=trainable)
+    js.save_model(small, tmp_path)
+    assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 4
+    monkeypatch.setattr("jaxspec.checkpoints.loading.on_cpu", lambda: False)  # The stored dtype.
+    loaded = js.load_model(tmp_path)
+    assert jax.tree.structure(loaded) == jax.tree.structure(small)
+    chex.assert_trees_all_equal(loaded, small, strict=True)
+
+    wide = js.load_model(tmp_path, widen=True).embedding[...]
+    wanted = policy.embedding[...] if trainable else small.embedding[...].widen()
+    chex.assert_trees_all_equal(wide, wanted, strict=True)
+
+
 def test_a_newer_format_asks_for_an_upgrade(tmp_path):
     js.save_model(tiny_model(), tmp_path)
     config = json.loads((tmp_path / "config.json").read_text())
-    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 4, "new": 1}))
-    with pytest.raises(ValueError, match=r"format_version is 4.*upgrade"):
+    (tmp_path / "config.json").write_text(json.dumps(config | {"format_version": 5, "new": 1}))
+    with pytest.raises(ValueError, match=r"format_version is 5.*upgrade"):
         js.load_model(tmp_path)
 
 
@@ -110,7 +127,8 @@ def test_a_file_of_version_2_gives_what_it_gave(tmp_path):
     assert old.items() <= new.items()
 
 
-def test_a_file_of_version_3_gives_what_it_gave():
-    logits = full_pass(js.load_model(VERSION_3 / "model"), np.array([[1, 2, 3, 4, 5, 6]]))[0, -1]
-    wanted = json.loads((VERSION_3 / "outputs.json").read_text())["model"]
+@pytest.mark.parametrize("folder", [VERSION_3, VERSION_4], ids=["adapters", "quantised"])
+def test_files_of_versions_3_and_4_give_what_they_gave(folder):
+    logits = full_pass(js.load_model(folder / "model"), np.array([[1, 2, 3, 4, 5, 6]]))[0, -1]
+    wanted = json.loads((folder / "outputs.json").read_text())["model"]
     np.testing.assert_allclose(logits, wanted, atol=1e-4)

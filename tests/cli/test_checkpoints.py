@@ -6,6 +6,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec.cli import controls, models
+from tests.models.tiny import tiny_model
 
 
 def parse(*flags):
@@ -43,3 +44,16 @@ def test_the_toy_has_neither(run, flag):
     status, _, error = run(f"generate --model toy {flag} a")
     assert status != 0
     assert f"{flag.split()[0]} does not apply to the toy models" in error
+
+
+def test_quantize_and_widen_choose_the_weights_and_the_cache(tmp_path):
+    def load(*flags):
+        model = models.load(str(tmp_path), parse("--model", str(tmp_path), *flags))
+        return hasattr(model.embedding, "scales"), model.config.int8_cache
+
+    js.save_model(tiny_model(num_layers=1), tmp_path)
+    assert load() == (False, False)
+    assert load("--quantize", "weights") == (True, False)
+    assert load("--quantize", "all") == (True, True)
+    js.save_model(js.quantize(tiny_model(num_layers=1)), tmp_path)
+    assert (load(), load("--widen")) == ((True, False), (False, False))

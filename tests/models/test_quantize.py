@@ -131,6 +131,35 @@ def test_adapters_train_over_quantised_weights():
     assert all(np.abs(leaf).max() > 1e-3 for leaf in jax.tree.leaves(got))
 
 
+def test_a_scheduler_takes_new_weights_and_score_gives_their_logprobs():
+    model, updated = js.quantize(plain(), cache=True), plain(seed=1)
+    pool = js.Scheduler(KEY, model, max_new_tokens=6, batch_size=2, logprobs=True)
+    pool.set_model(js.quantize(updated, cache=True))
+    pool.add([1, 2, 3])
+    batch = js.Generation.stack(pool)
+    scores = js.score(js.quantize(updated, cache=True, trainable=True), batch)
+    np.testing.assert_allclose(scores.logprobs, batch.logprobs, atol=1e-5)
+    with pytest.raises(ValueError, match="the class and the settings of the scheduler's"):
+        pool.set_model(updated)
+
+
+def test_a_trainable_model_drafts_for_its_frozen_form_without_a_miss():
+    draft, greedy = js.quantize(plain(), trainable=True), js.SamplingParams(0)
+    options = {"max_new_tokens": 7, "drafter": js.ModelDrafter(draft, length=2)}
+    output = js.generate(KEY, js.quantize(plain()), [[1, 2]], greedy, **options)
+    wanted = reference_logits(simulated(plain()), output.history(pad=0)[0, :8]).argmax(axis=-1)
+    np.testing.assert_array_equal(output.tokens[0, :7], wanted[1:])
+    assert output.stats.rounds[0] == 3
+
+
+def test_an_export_has_the_rounded_weights_or_the_trainable_ones(tmp_path):
+    for trainable, wanted in {False: simulated(plain()), True: plain()}.items():
+        folder = tmp_path / str(trainable)
+        js.export_model(js.quantize(plain(), cache=True, trainable=trainable), folder)
+        got = named_weights(js.load_model(folder))
+        chex.assert_trees_all_close(got, named_weights(wanted), atol=1e-6)
+
+
 def test_bad_arguments_are_refused():
     with pytest.raises(TypeError, match="model must be a Transformer; got dict"):
         js.quantize({})

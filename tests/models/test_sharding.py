@@ -66,6 +66,17 @@ def check_on_eight_devices(folder):
         _, logits = extend(model, whole.init_cache(2, 8), tokens, 6)
         np.testing.assert_allclose(logits, full_pass(policy, tokens), atol=1e-4)
 
+    # So are quantised weights and their scales, whether they are loaded or made on the mesh.
+    small = js.quantize(tiny_hybrid())
+    js.save_model(small, folder)
+    loaded, wanted = load((4, 2), AxisType.Explicit), full_pass(small, tokens)
+    js.save_model(tiny_hybrid(), folder)
+    for model in (loaded, js.quantize(load((4, 2), AxisType.Auto))):
+        cut = model.embedding, model.layers[0].experts.up, model.layers[1].attention.qkv
+        assert [*map(pieces, jax.tree.leaves(cut))] == [2] * 6
+        _, logits = extend(model, small.init_cache(2, 8), tokens, 6)
+        np.testing.assert_allclose(logits, wanted, atol=1e-4)
+
 
 def test_a_sharded_model_gives_the_same_logits(tmp_path):
     js.save_model(tiny_model(num_layers=1), tmp_path)

@@ -32,9 +32,10 @@ from jaxspec.checkpoints.drafters.vocabulary import (
 )
 from jaxspec.checkpoints.hf_weights import HfWeights
 from jaxspec.checkpoints.loading import check_unchanged, describe_model
+from jaxspec.checkpoints.quantized import tensor_reader
 from jaxspec.checkpoints.saving import saved_weight_files
 from jaxspec.checkpoints.settings import ConfigReader
-from jaxspec.checkpoints.tensors import BareNames, find_tensors, tensor_reader, weight_files
+from jaxspec.checkpoints.tensors import BareNames, find_tensors, weight_files
 from jaxspec.checkpoints.weights import cast, fill_weights
 from jaxspec.core.model import Model
 from jaxspec.core.types import JsonObject

@@ -11,6 +11,7 @@ from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Model
 from jaxspec.models.drafting.draft_network import DraftNetwork, DraftVocabulary
 from jaxspec.models.network.transformer import Transformer
+from jaxspec.ops.layers.quantized import widened
 
 EMBEDDING_TENSOR = "embed_tokens.weight"
 OFFSETS = "d2t"
@@ -45,15 +46,18 @@ def read_vocabulary(
     return DraftVocabulary(embedding, head)
 
 
+@standard_promotion
 def borrowed_vocabulary(target: Model) -> tuple[jax.Array | None, jax.Array | None]:
     """The target's raw embedding and head, if its methods add a scale or a cap; else None."""
     if not isinstance(target, Transformer):
         return None, None
+    embedding = None if target.config.embedding_scale == 1 else widened(target.embedding[...])
+    if target.config.logit_cap is None:
+        return embedding, None
+    if target.unembedding is None and embedding is not None:
+        return embedding, embedding
     head = target.embedding if target.unembedding is None else target.unembedding
-    return (
-        None if target.config.embedding_scale == 1 else target.embedding[...],
-        None if target.config.logit_cap is None else head[...],
-    )
+    return embedding, widened(head[...])
 
 
 @standard_promotion

@@ -1,5 +1,6 @@
 """Writes a `Transformer` as a checkpoint of transformers."""
 
+import dataclasses
 import functools
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -20,10 +21,11 @@ from jaxspec.checkpoints.export.template import Template
 from jaxspec.checkpoints.hf_layout import Piece, pieces_of, stored_tensor
 from jaxspec.checkpoints.loading import is_adapter
 from jaxspec.checkpoints.lora import base_of
-from jaxspec.checkpoints.weights import as_dtype, cast, named_weights
+from jaxspec.checkpoints.weights import as_dtype, cast, named_weights, widened_on_host
 from jaxspec.core.checks import flag, static_int
-from jaxspec.core.types import AnyArray, IntLike, JsonObject, PathLike
+from jaxspec.core.types import IntLike, JsonObject, PathLike, PyTree
 from jaxspec.models.network.lora import adapters_of
+from jaxspec.models.network.quantized import QuantizedWeight, RoundedWeight, is_quantized
 from jaxspec.models.network.transformer import Transformer
 
 _BYTE_TOKENIZER = Path(__file__).parent / "byte_tokenizer"
@@ -45,7 +47,8 @@ def export_model(
     """Writes a Hugging Face folder, for transformers, vLLM or `load_model` to read.
 
     Args:
-        model: The model. Its adapters are merged into the weights, in float32.
+        model: The model. Its adapters are merged into the weights, in float32. Quantised weights
+            are widened to its dtype, and `quantize(trainable=True)` gives the unrounded ones.
         folder: New or empty. It holds no checkpoint unless the whole export succeeds.
         like: The folder or hub name of the checkpoint that the model came from. Its config, tensor
             names, tokenizer, chat template and generation config are kept, as are tensors that
@@ -70,7 +73,8 @@ def export_model(
     source = None if like is None else CheckpointSource(like, revision, None)
     if source is not None and is_adapter(source):
         source = base_of(source, None)
-    template = Template(model.config, source, with_tensors=not adapter_only)
+    config = dataclasses.replace(model.config, int8_cache=False)  # Each engine chooses its cache.
+    template = Template(config, source, with_tensors=not adapter_only)
     if source is not None:
         source.fetch(COMPANIONS)
 
@@ -92,7 +96,7 @@ def _tensors(
     model: Transformer, template: Template, dtype: np.dtype | None, written: set[np.dtype]
 ) -> Iterator[tuple[str, np.ndarray]]:
     """Each tensor to store. `written` collects the dtypes of those that are not copies."""
-    weights, source = named_weights(model.without_lora()), template.tensors
+    weights, source = named_weights(model.without_lora(), is_quantized), template.tensors
     if model.config.tied_head and template.stores_head_apart:
         weights["unembedding"] = weights["embedding"]
     if model.position_embedding is not None:
@@ -119,19 +123,26 @@ def _tensors(
         yield from source.read_rest(model.dtype if dtype is None else dtype)
 
 
-def _merger(model: Transformer, weights: dict[str, AnyArray]) -> Callable[[str], np.ndarray]:
+def _merger(model: Transformer, weights: dict[str, PyTree]) -> Callable[[str], np.ndarray]:
     """Brings one of `weights` to the host, and adds the change that its adapters make."""
     adapters = {f"{path}.weight": lora for path, lora in adapters_of(model).items()}
 
     @functools.lru_cache(maxsize=2)  # Tensors that come from the same weights are neighbours.
     def merged(name: str) -> np.ndarray:
-        weight = np.asarray(weights[name].copy())  # An array keeps its host copy while it lives.
+        weight = _on_host(weights[name])
         if name not in adapters:
             return weight
         a, b = map(np.asarray, adapters[name].matrices())
         return weight.astype(np.float32) + b @ a
 
     return merged
+
+
+def _on_host(weight: PyTree) -> np.ndarray:
+    if isinstance(weight, QuantizedWeight):
+        return widened_on_host(weight[...])
+    array = weight.source[...] if isinstance(weight, RoundedWeight) else weight
+    return np.asarray(array.copy())  # An array keeps its host copy while it lives.
 
 
 def _config(model: Transformer, template: Template, written: set[np.dtype]) -> JsonObject:

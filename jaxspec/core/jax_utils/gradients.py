@@ -50,7 +50,16 @@ def as_stored(weights: T) -> T:
         may_be_cast = isinstance(leaf, jax.core.Tracer) and _is_narrow(leaf)
         return jax.lax.optimization_barrier(leaf) if may_be_cast else leaf
 
-    return jax.tree.map(keep, weights)
+    return jax.tree.map(keep, read_ahead(weights))
+
+
+def read_ahead(model: T) -> T:
+    """`model`, with its quantised weights read once, and not in each step of a later loop."""
+
+    def has_hook(node: object) -> bool:
+        return hasattr(type(node), "read_ahead")
+
+    return jax.tree.map(lambda x: x.read_ahead() if has_hook(x) else x, model, is_leaf=has_hook)
 
 
 def look_up(table: Array, ids: Int[Array, "..."]) -> Array:

@@ -9,8 +9,9 @@ from flax import nnx
 from jax.typing import DTypeLike
 from jaxtyping import Array, Float
 
+from jaxspec.core.jax_utils.gradients import read_ahead
 from jaxspec.core.types import AnyArray
-from jaxspec.models.network.quantized import ModelWeight, read_ahead
+from jaxspec.models.network.quantized import ModelWeight
 
 RowLayout: TypeAlias = tuple[tuple[str, int], ...]
 """The projections that are fused in one weight: each one's name, and its run of rows.

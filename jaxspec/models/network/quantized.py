@@ -32,6 +32,9 @@ class QuantizedWeight(nnx.Module):
     def __getitem__(self, _: EllipsisType) -> Quantized:
         return Quantized(*_frozen(self.values[...], self.scales[...]), self.dtype, self.group)
 
+    def read_ahead(self) -> Quantized:
+        return self[...]
+
 
 class RoundedWeight(nnx.Module):
     """A weight that is rounded to int8 as it is read, and takes the gradient straight through.
@@ -54,9 +57,11 @@ class RoundedWeight(nnx.Module):
         source = self.source[...]
         return replace(to_int8(jax.lax.stop_gradient(source)), source=source)
 
-    def for_many_rounds(self) -> Quantized:
-        """This weight, rounded ahead of a loop."""
+    def read_ahead(self) -> Quantized:
+        """This weight, rounded once for all the steps of a loop."""
         return self[...]
+
+    for_many_rounds = read_ahead
 
 
 ModelWeight: TypeAlias = nnx.Param | QuantizedWeight | RoundedWeight
@@ -67,9 +72,14 @@ def is_quantized(node: object) -> bool:
     return isinstance(node, QuantizedWeight | RoundedWeight)
 
 
-def read_ahead(model: T) -> T:
-    """`model`, with its quantised weights read once, for a pass that takes its tokens in chunks."""
-    return jax.tree.map(lambda x: x[...] if is_quantized(x) else x, model, is_leaf=is_quantized)
+def holding_quantized(model: T) -> T:
+    """`model`, with a `QuantizedWeight` in place of each `Param` that was given a `Quantized`."""
+
+    def held(node: PyTree) -> PyTree:
+        value = node.get_raw_value()
+        return QuantizedWeight(value) if isinstance(value, Quantized) else node
+
+    return jax.tree.map(held, model, is_leaf=lambda node: isinstance(node, nnx.Param))
 
 
 @jax.custom_jvp

@@ -32,7 +32,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer import Layer, LayerInputs
 from jaxspec.models.network.lora import projections_of
 from jaxspec.models.network.modules import Norm, random_matrix, rounded
-from jaxspec.models.network.quantized import ModelWeight, read_ahead
+from jaxspec.models.network.quantized import ModelWeight
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import partitioned_by_xla
 from jaxspec.models.whole_pass import whole_pass
@@ -130,7 +130,7 @@ class Transformer(nnx.Module):
     def __call__(self, tokens: IntArrayLike) -> Float[Array, "B T V"]:
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
-        model = read_ahead(as_stored(self))
+        model = as_stored(self)
         return model.head(whole_pass(model, tokens).hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> Cache:
