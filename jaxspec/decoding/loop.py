@@ -66,8 +66,8 @@ def run_in_place(
     Args:
         active: The rows to advance. The loop ends when they have all finished.
         max_rounds: It ends after this many rounds at the latest.
-        stride: If not 0, it also ends at the next multiple of this many rounds after any row has
-            finished. So 1 is `until_any`.
+        stride: If not 0, it looks after every so many rounds, and ends if any active row has
+            finished, even before the call.
         min_rounds: It runs this many in any case. A round without running rows changes nothing.
         in_graph: Whether the call is to return at once on a GPU, as it always does with pages.
     """
@@ -83,19 +83,20 @@ def run_on_copy(
     stride: ArrayLike = 0,
     min_rounds: ArrayLike = 0,
 ) -> DecodingState:
-    """`run_in_place`, but it leaves `state` intact."""
+    """`run_in_place`, but it leaves `state` intact, and no finished row counts as active."""
     return _on_copy(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
 
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
     decoder = _for_many_rounds(decoder)
-    watched = state.output.running & per_row("active", limits.active, state.output.lengths.shape)
+    active = per_row("active", limits.active, state.output.lengths.shape)
+    watched = active & state.output.running
     controller, is_refilled = decoder.controller, jnp.greater(limits.stride, 0)
 
     def goes_on(now: _Carry) -> Bool[Array, ""]:
         running = now.state.output.running
-        is_due = is_refilled & (now.rounds % jnp.maximum(limits.stride, 1) == 0)
-        interrupted = jnp.any(watched & ~running) & is_due
+        is_due = is_refilled & (now.rounds > 0) & (now.rounds % jnp.maximum(limits.stride, 1) == 0)
+        interrupted = jnp.any(active & ~running) & is_due
         has_work = (jnp.any(watched & running) & ~interrupted) | (now.rounds < limits.min_rounds)
         return has_work & (now.rounds < limits.max_rounds)
 
@@ -214,6 +215,11 @@ def with_loops_in_graphs(jit: Callable[..., Callable[P, T]]) -> Callable[P, T]:
     return run
 
 
-_on_copy = jit_with_state(_run)
+@jit_with_state
+def _on_copy(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+    active = per_row("active", limits.active, state.output.lengths.shape) & state.output.running
+    return _run(decoder, state, limits._replace(active=active))
+
+
 _consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
 _on_host, _in_graph = compilable_ahead(_consuming()), with_loops_in_graphs(_consuming)

@@ -4,8 +4,10 @@ from dataclasses import dataclass, fields
 from typing import NamedTuple
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.types import AnyArray
@@ -106,6 +108,12 @@ def decode_text(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[s
     """The text of `tokens` up to a stop string, and how many of them that took."""
     pieces = [stream.push(token) for token in tokens if not stream.stopped]
     return "".join(pieces) + (stream.flush() if is_last else ""), len(pieces)
+
+
+@jit_on_mesh(["output"])
+def copy_output(output: Generation) -> Generation:
+    """A copy on the device, which the host can read after the next round has consumed the state."""
+    return jax.tree.map(jnp.copy, output)
 
 
 def fetch_row(output: Generation, row: int) -> Generation:

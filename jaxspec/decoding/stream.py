@@ -5,13 +5,10 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Unpack
 
-import jax
-import jax.numpy as jnp
 import numpy as np
 
 from jaxspec.core.checks import flag
 from jaxspec.core.drafter import Drafter
-from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorLike
@@ -22,7 +19,7 @@ from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import run_in_place
 from jaxspec.decoding.options import Options, Settings, parse_options
 from jaxspec.decoding.output import Generation
-from jaxspec.decoding.reading import Chunk, RowReader, Snapshot
+from jaxspec.decoding.reading import Chunk, RowReader, Snapshot, copy_output
 from jaxspec.decoding.start import first_state, prefilled
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.weights import WeightWatch
@@ -94,7 +91,7 @@ def _chunks(
             cache, drafter_state = prefilled(decoder, state.output, settings)
             state = replace(state, cache=cache, drafter_state=drafter_state)
         state = run(decoder, state, np.isin(rows, list(readers)), 1)
-        return state.output if on_cpu() else _copy(state.output)  # The next round consumes it.
+        return state.output if on_cpu() else copy_output(state.output)
 
     ahead = None
     while readers:
@@ -106,8 +103,3 @@ def _chunks(
             if chunk.finish_reason:
                 del readers[row]
             yield chunk
-
-
-@jit_on_mesh(["output"])
-def _copy(output: Generation) -> Generation:
-    return jax.tree.map(jnp.copy, output)

@@ -4,11 +4,13 @@ from collections import defaultdict
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import replace
 from functools import partial
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.rows import map_nodes, take_row
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorChain
@@ -19,7 +21,7 @@ from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import compile_in_parallel, run_in_place
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation, resized
-from jaxspec.decoding.reading import Snapshot, fetch_row
+from jaxspec.decoding.reading import Snapshot, copy_output, fetch_row
 from jaxspec.decoding.slots import put_in_place, repeat_rows, with_room
 from jaxspec.decoding.start import blank_state
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
@@ -44,6 +46,23 @@ T = TypeVar("T")
 
 _BYTES_PER_FETCH = 2**22
 """Fetching one row takes about as long as a transfer of this size."""
+_BYTES_PER_CALL = 2**26
+"""Likewise for a call in flight. A row's fetch waits for it, and the device then stands idle."""
+
+
+class Call(NamedTuple):
+    """Rounds that were launched, and whose results the host has yet to read.
+
+    Attributes:
+        slots: Those of its jobs that have not ended or left since.
+        rounds: The most that it runs.
+        version: That of its weights.
+    """
+
+    output: Generation
+    slots: set[int]
+    rounds: int
+    version: int
 
 
 class Batch:
@@ -51,13 +70,13 @@ class Batch:
 
     Attributes:
         jobs: By slot.
-        is_busy: Whether rounds were launched and not yet collected.
+        calls: Those in flight, oldest first.
     """
 
     def __init__(self, size: int, layout: Layout, settings: Settings, caches: SlotCaches) -> None:
         self.size, self.layout, self._settings, self._caches = size, layout, settings, caches
         self.jobs: dict[int, Job] = {}
-        self.is_busy, self._version = False, 0
+        self.calls: list[Call] = []
         self._state: DecodingState | None = None
 
     def free_slots(self) -> list[int]:
@@ -76,31 +95,30 @@ class Batch:
         Args:
             version: That of the decoder's weights.
         """
-        self._run(decoder, rounds, stride, self._caches.rows_for(len(self.jobs)))
-        self.is_busy, self._version = True, version
+        output = self._run(decoder, rounds, stride, self._caches.rows_for(len(self.jobs)))
+        self.calls.append(Call(output, set(self.jobs), rounds, version))
 
     def collect(self) -> list[int]:
-        """Waits for the device, and returns the slots of the jobs that have ended, oldest first."""
-        if not self.is_busy:
-            return []
-        output, slots, version = self._output, list(self.jobs), self._version
+        """Waits for the oldest call. Returns the slots of the jobs that ended, oldest first."""
+        output, slots, _, version = self.calls.pop(0)
         snapshot = Snapshot.of(output)
         size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
-        if np.count_nonzero(snapshot.finish_reason[slots]) * _BYTES_PER_FETCH > size:
-            output = jax.tree.map(np.array, jax.device_get(output))
+        count = np.count_nonzero(snapshot.finish_reason[[*slots]])
+        if count and count * _BYTES_PER_FETCH + len(self.calls) * _BYTES_PER_CALL > size:
+            output = jax.device_get(output)
         ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output, version)]
-        self.is_busy = False
+        self._leave_calls(ended)
         return sorted(ended, key=lambda slot: self.jobs[slot].id)
 
     def vacate(self, slot: int) -> Job:
         """Frees a slot."""
-        # With rounds in flight, the row is ahead of what the job has read.
-        states = None if self.is_busy else self._states_of(slot)
-        self._caches.release(self.jobs[slot], states)
+        is_ahead_of_job = any(slot in call.slots for call in self.calls)
+        self._caches.release(self.jobs[slot], None if is_ahead_of_job else self._states_of(slot))
+        self._leave_calls([slot])
         return self.jobs.pop(slot)
 
     def preempt(self, slot: int) -> Job:
-        """Frees a slot, whose job can then go on from where it is."""
+        """Frees a slot, whose job can then go on from where it is. No call may be in flight."""
         self.jobs[slot].output = fetch_row(self._output, slot)
         return self.vacate(slot)
 
@@ -144,7 +162,7 @@ class Batch:
             for output in (None, None, preempted):
                 join(count, output)
                 for run in rounds * 2:
-                    run()
+                    fetch_row(run(), 0)
         self._states_of(0)
         join(1, fetch_row(self._output, 0)).completion(self._settings)
 
@@ -161,7 +179,12 @@ class Batch:
         assert self._state is not None
         return self._caches.states_of(self._state, slot)
 
-    def _run(self, decoder: Decoder, rounds: int, stride: int, size: int) -> None:
+    def _leave_calls(self, slots: Sequence[int]) -> None:
+        for call in self.calls:
+            call.slots.difference_update(slots)
+        self.calls = [call for call in self.calls if call.slots]
+
+    def _run(self, decoder: Decoder, rounds: int, stride: int, size: int) -> Generation:
         assert self._state is not None
         kinds, state, jobs, slots = self.layout.kinds, self._state, self.jobs, None
         decoder = replace(decoder, processors=batch_chain(kinds, kinds[0]))
@@ -172,6 +195,7 @@ class Batch:
         occupied = np.isin(np.arange(size), list(jobs))
         state = self._caches.take_back(run_in_place(decoder, state, occupied, rounds, stride))
         self._state = state if slots is None else put_in_place(self._state, slots, state)
+        return copy_output(self._output)
 
     def _write_rows(self, slots: Sequence[int]) -> None:
         for places, rows in self._first_rows(slots):
@@ -195,9 +219,10 @@ class Batch:
     def _rows_of(self, jobs: Sequence[Job], count: int) -> DecodingState:
         """A state of `count` rows, of which the first are those of `jobs`."""
         first, layout = jobs[0], self.layout
+        padded = [*jobs, *[first] * (count - len(jobs))]
         own = (
             (job.request.key[None], np.array([job.key_split]), job.request.params, job.request.stop)
-            for job in [*jobs, *[first] * (count - len(jobs))]
+            for job in padded
         )
         joined = jax.tree.map(lambda *leaves: np.concatenate(leaves), *own)
         chain = batch_chain(layout.kinds, first.request.kind)
@@ -205,9 +230,15 @@ class Batch:
         if first.output is not None:
             saved = resized(first.output, layout.prompt_capacity, layout.capacity)
             rows = _resumed(rows, saved, chain, self._settings.vocab_size)
-        assert first.prefill.row is not None
-        cache, drafter_state = first.prefill.row
+        prefilled: PyTree = [job.prefill.row for job in padded]
+        is_ready = count == 1 or not jax.tree.leaves(prefilled)
+        cache, drafter_state = prefilled[0] if is_ready else _concatenated(prefilled)
         return replace(rows, cache=cache, drafter_state=drafter_state)
+
+
+@jit_on_mesh()
+def _concatenated(rows: Sequence[T]) -> T:
+    return jax.tree.map(lambda *leaves: jnp.concatenate(leaves), *rows)
 
 
 @jit_with_state
@@ -216,8 +247,9 @@ def _take_rows(state: DecodingState, rows: AnyArray) -> DecodingState:
 
 
 def _group_key(job: Job) -> Hashable:
-    """Equal for jobs that can start in one call. One that brings arrays of its own starts alone."""
-    if job.output is not None or jax.tree.leaves(job.prefill.row):
+    """Equal for jobs that can start in one call. One that brings a cache or tokens starts alone."""
+    assert job.prefill.row is not None
+    if job.output is not None or jax.tree.leaves(job.prefill.row[0]):
         return job
     return id(job.request.kind.chain), *map(np.shape, jax.tree.leaves(job.request.stop))
 

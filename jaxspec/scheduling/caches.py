@@ -47,6 +47,10 @@ class SlotCaches:
         """Sets room aside for the first job of `queue`, or says that it must wait."""
         return True
 
+    def lacking(self, job: Job) -> int:
+        """How many tokens `fill` must run for the job that was just reserved."""
+        return job.cache_length if job.prefill.row is None else 0
+
     def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
         """Prefills the jobs that were just reserved, and sets each one's `prefill.row`."""
         lacking = {job.prefill: job for job in jobs if job.prefill.row is None}

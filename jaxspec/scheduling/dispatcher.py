@@ -15,13 +15,17 @@ from jaxspec.decoding.weights import WeightWatch
 from jaxspec.ops.backend import on_cpu
 from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.caches import SlotCaches
-from jaxspec.scheduling.jobs import Completion, Job, JobId, Layout
+from jaxspec.scheduling.jobs import Completion, Job, JobId, Layout, Prefill
 from jaxspec.scheduling.kinds import Kind
 from jaxspec.scheduling.requests import CheckedRequest
 
 _SECONDS_PER_CALL = 0.25
-"""About how long the device runs on its own, which is how long Ctrl-C may have to wait."""
-_SLOTS_PER_ROUND_OF_STRIDE, _LONGEST_STRIDE = 4, 32
+"""About how long a CPU runs on its own, which is how long Ctrl-C may have to wait."""
+_ROUNDS_PER_CALL = 16
+"""On an accelerator. They last as long as the host needs to read one call and prepare another."""
+_SLOTS_PER_ROUND_OF_STRIDE = 4
+_PREFILL_PER_ROUND = 8192
+"""While rows are decoding, they get a round each time that joining jobs reach so many tokens."""
 _MOST_KINDS = 8
 """A batch holds this many different sets of processors, since every row runs them all."""
 
@@ -32,6 +36,9 @@ class Dispatcher:
     Every job is in `unfinished` or in `finished`. The queue, the batch and the caches can be
     rebuilt from those two, and after an exception such as Ctrl-C they are. In no other case does
     a call take longer because more jobs wait.
+
+    An accelerator is given its next call before the host reads the last, so it never waits. A call
+    ends at a stride if a row has finished. No clock decides when a row is yielded.
 
     Attributes:
         num_requests: How many requests have been added.
@@ -53,7 +60,9 @@ class Dispatcher:
         self._capacities = 0, 0  # For prompts and for new tokens in the next layout.
         self._newest_started = -1  # The highest index of a request that has had a slot.
         self._most_samples = 0  # No job's number as a sample has reached this.
-        self._rounds = self._stride = _stride(batch_size)
+        self._rounds = 1 if on_cpu() else _ROUNDS_PER_CALL
+        # The rounds between two looks for finished rows. One of many slots can wait longer.
+        self._stride = min(max(batch_size // _SLOTS_PER_ROUND_OF_STRIDE, 1), self._rounds)
         self._weights = WeightWatch(decoder.model)
         self._is_consistent = True
 
@@ -66,7 +75,10 @@ class Dispatcher:
                 max(capacity, settings.capacity or bucket(request.max_new_tokens)),
             )
             self._most_samples = max(self._most_samples, request.samples.stop)
+            last = next(reversed(self.waiting.values()), None)
+            shared = last.prefill if last and last.is_prefilled_like(request) else None
             for job in jobs:
+                job.prefill = shared or job.prefill
                 self.unfinished[job.id] = self.waiting[job.id] = job
             self.num_requests += 1
 
@@ -118,7 +130,7 @@ class Dispatcher:
             self._requeue(self._vacate_not_begun())
             self._collect()
             while has_weights and (self.batch.jobs or self._next_has_begun):
-                self._run_paced(only_begun=True)
+                self._advance(only_begun=True)
         return has_weights or not self._next_has_begun
 
     def compile(self, request: CheckedRequest, capacities: tuple[int, int]) -> None:
@@ -131,20 +143,19 @@ class Dispatcher:
                 batch.rehearse(self.decoder, request)
 
     def run_until_one_ends(self) -> None:
-        """Runs until a job has finished, then launches a round to run while the host works."""
+        """Runs until a job has finished, and leaves a call in flight while the caller works."""
         with self._changing():
             self._follow_weights()
-            self._collect()
             while self.unfinished and not self.finished:
-                self._run_paced()
-            if self.unfinished:
+                self._advance()
+            if self.unfinished and not self.batch.calls:
                 self._launch(1)
 
     def run_one_round(self) -> None:
-        """Waits for the round in flight, or for a new one if there is none."""
+        """Waits for the rounds in flight, or for a new one if there are none."""
         with self._changing():
             self._follow_weights()
-            if self.unfinished and not self.batch.is_busy:
+            if self.unfinished and not self.batch.calls:
                 self._launch(1)
             self._collect()
 
@@ -197,57 +208,79 @@ class Dispatcher:
         self.caches.clear()
 
     def _vacate_not_begun(self) -> list[Job]:
-        # A job that got its slot only for the round in flight has not begun, as the caller sees
-        # it. So that round is discarded, and all of the job's tokens come from the new weights.
+        # A job that got its slot only for the call in flight has not begun, as the caller sees
+        # it. So that call is discarded, and all of the job's tokens come from the new weights.
         slots = [slot for slot, job in self.batch.jobs.items() if not job.has_begun]
         return [*map(self.batch.vacate, slots)]
 
-    def _run_paced(self, only_begun: bool = False) -> None:
-        """Runs one call of the device, and sets the length of the next."""
-        start, num_finished = time.perf_counter(), len(self.finished)
-        rounds = self._launch(self._rounds, only_begun)
-        self._collect()
-        ran_them_all = rounds == self._rounds and len(self.finished) == num_finished
-        paced = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
-        self._rounds = max(paced, self._stride)
+    def _advance(self, only_begun: bool = False) -> None:
+        """Reads one call. An accelerator gets the next one first, and a CPU's calls are paced."""
+        start, num_finished, rounds = time.perf_counter(), len(self.finished), 0
+        if not self.batch.calls:
+            rounds = self._launch(self._rounds, only_begun)
+        if not (on_cpu() or self._has_stop_strings):
+            self._launch(self._rounds, only_begun)
+        if self.batch.calls:
+            self._collect_oldest()
+        if on_cpu() and rounds:
+            ran_them_all = rounds == self._rounds and len(self.finished) == num_finished
+            self._rounds = _paced(self._rounds, time.perf_counter() - start, ran_them_all)
+
+    @property
+    def _has_stop_strings(self) -> bool:
+        """Whether the host must read each round before the next one runs."""
+        return any(job.request.stop_strings for job in self.batch.jobs.values())
 
     def _launch(self, rounds: int, only_begun: bool = False) -> int:
         """Fills the free slots and starts up to `rounds` rounds. Returns how many."""
-        self._admit(only_begun)
-        jobs = self.batch.jobs
-        if any(job.request.stop_strings for job in jobs.values()):
+        is_admitting = self._admit(only_begun)
+        if is_admitting or self._has_stop_strings:
             rounds = 1
+        jobs, unread = self.batch.jobs, sum(call.rounds for call in self.batch.calls)
         # Any job fits the pool on its own, so this loop ends, and the oldest job always goes on.
-        while not self.caches.extend(rounds * (self.decoder.max_depth + 1)):
+        while not self.caches.extend((unread + rounds) * (self.decoder.max_depth + 1)):
             if rounds > 1:
                 rounds //= 2
+            elif unread:  # Those rounds may yet free some pages.
+                return 0
             else:
                 self._requeue([self._preempt(max(jobs, key=lambda slot: jobs[slot].id))])
-        self.batch.launch(self.decoder, self._weights.version, rounds, self._stride)
+        if jobs:
+            self.batch.launch(self.decoder, self._weights.version, rounds, self._stride)
         return rounds
 
     def _collect(self) -> None:
+        while self.batch.calls:
+            self._collect_oldest()
+
+    def _collect_oldest(self) -> None:
         for slot in self.batch.collect():
             job = self.batch.vacate(slot)
             self.finished[job.id] = job
             del self.unfinished[job.id]
 
-    def _admit(self, only_begun: bool) -> None:
+    def _admit(self, only_begun: bool) -> bool:
+        """Starts waiting jobs. Tells whether it stopped early, to give running ones a round."""
         free = self.batch.size - len(self.batch.jobs)
         if not all(map(self.batch.layout.fits, itertools.islice(self.waiting.values(), free))):
             self._lay_out_anew()
         batch, model, taken = self.batch, self.decoder.model, []
-        queue = self.waiting.values()
+        queue, is_decoding, is_cut = self.waiting.values(), bool(batch.jobs), False
+        lacking: dict[Prefill, int] = {}
         for slot in batch.free_slots()[: len(self.waiting)]:
+            if is_cut := is_decoding and sum(lacking.values()) >= _PREFILL_PER_ROUND:
+                break
             job = next(iter(queue))
             may_join = batch.layout.fits(job) and (job.has_begun or not only_begun)
             if not (may_join and self.caches.reserve(model, batch.layout, job, queue)):
                 break
             batch.jobs[slot] = self.waiting.pop(job.id)
+            lacking.setdefault(job.prefill, self.caches.lacking(job))
             self._newest_started = max(self._newest_started, job.index)
             taken.append(slot)
         if taken:
             batch.start(self.decoder, taken)
+        return is_cut
 
     def _lay_out_anew(self) -> None:
         """Makes room for the waiting jobs. Kinds past the limit wait until the batch is empty."""
@@ -262,6 +295,7 @@ class Dispatcher:
             kinds = _first_distinct(wanted(), _MOST_KINDS)
         layout = Layout(*self._capacities, kinds)
         if layout != old:
+            self._collect()
             self._requeue([*map(self._preempt, list(self.batch.jobs))])
             self._forget_prefills()
             self.batch = Batch(self.batch.size, layout, self._settings, self.caches)
@@ -279,9 +313,9 @@ class Dispatcher:
     def _forget_prefills(self) -> None:
         """Drops the prefilled rows that waiting samples share with those that have started."""
         for job in self.waiting.values():
-            if job.index > self._newest_started:
-                break
             job.prefill.row = None
+            if job.index > self._newest_started:  # Those behind it share with it or with none.
+                break
 
 
 def _first_distinct(kinds: Iterable[Kind], count: int) -> tuple[Kind, ...]:
@@ -294,18 +328,8 @@ def _first_distinct(kinds: Iterable[Kind], count: int) -> tuple[Kind, ...]:
     return tuple(found)
 
 
-def _stride(batch_size: int) -> int:
-    """The rounds between two looks for finished rows. No clock decides when a row is yielded.
-
-    A return to the host costs an accelerator a round or two, and an empty slot next to nothing.
-    """
-    if on_cpu():
-        return 1
-    return min(max(batch_size // _SLOTS_PER_ROUND_OF_STRIDE, 1), _LONGEST_STRIDE)
-
-
 def _paced(rounds: int, seconds: float, ran_them_all: bool) -> int:
     """The most rounds for the next call, given how long the last one took."""
     if seconds > 2 * _SECONDS_PER_CALL:
-        return rounds // 2
+        return max(rounds // 2, 1)
     return 2 * rounds if ran_them_all and seconds < _SECONDS_PER_CALL else rounds

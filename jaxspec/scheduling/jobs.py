@@ -71,7 +71,7 @@ def as_previous_turn(after: Completion) -> PreviousTurn:
 
 @dataclass(eq=False)
 class Prefill:
-    """What the samples of a request share: one row's cache and drafter state, once prefilled."""
+    """What the samples of a prompt share: one row's cache and drafter state, once prefilled."""
 
     row: tuple[PyTree, PyTree] | None = None
 
@@ -126,6 +126,13 @@ class Job:
     def cache_tokens(self) -> np.ndarray:
         """The tokens that `cache_length` counts."""
         return np.concatenate([self.request.prompt, self.drawn])[:-1]
+
+    def is_prefilled_like(self, request: CheckedRequest) -> bool:
+        """Whether its prefill would also serve the samples of `request`."""
+        own = self.request
+        are_fresh = not (len(self.drawn) or own.turn_start or request.turn_start)
+        is_alike = own.drafter is request.drafter and np.array_equal(own.prompt, request.prompt)
+        return are_fresh and is_alike
 
     def read(self, slot: int, snapshot: Snapshot, output: Generation, version: int) -> bool:
         """Reads from `slot` what the weights of `version` drew, and tells whether it has ended."""

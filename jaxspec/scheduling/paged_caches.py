@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.modes import jit
@@ -16,6 +17,7 @@ from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.loop import with_loops_in_graphs
+from jaxspec.decoding.output import Generation
 from jaxspec.decoding.prefill import prefill_after_prefix
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.models.caches.kv_cache import cache_parts, with_states
@@ -83,6 +85,10 @@ class PagedCaches(SlotCaches):
         self._make_room_for(model, layout)
         return self.pages.reserve(job, queue)
 
+    def lacking(self, job: Job) -> int:
+        own = itertools.takewhile(lambda each: each.job is job, reversed(self.pages.segments))
+        return sum(len(segment.span) for segment in own)
+
     def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
         segments, rows = self.pages.segments, {}
         for wave in sorted({segment.wave for segment in segments}):
@@ -116,8 +122,10 @@ class PagedCaches(SlotCaches):
         return rows
 
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
-        rows = {row: (self.pages.tables[job], job.cache_length) for row, job in jobs.items()}
-        return replace(state, cache=with_states(self._view(rows, len(state.keys)), state.cache))
+        rows = {row: (self.pages.tables[job], 1) for row, job in jobs.items()}
+        cache = self._view(rows, len(state.keys))
+        cache = replace(cache, lengths=_lengths_to_read(state.output, cache.lengths))
+        return replace(state, cache=with_states(cache, state.cache))
 
     def placed(self, arrays: PyTree) -> PyTree:
         return jax.device_put(arrays, self._cache.lengths.sharding)
@@ -232,6 +240,12 @@ class PagedCaches(SlotCaches):
         for row, (own, length) in rows.items():
             tables[:, row, : len(own[0])], lengths[row] = own, length
         return self._cache.with_rows(tables, lengths)
+
+
+@jit
+def _lengths_to_read(output: Generation, has_job: Array) -> Array:
+    """Each row's cached tokens, which the host may not know yet. A finished row need read none."""
+    return jnp.where(output.running, has_job * (output.total_lengths - 1), 0)
 
 
 def _prefill_into(

@@ -225,7 +225,10 @@ class Scheduler:
         return self._dispatcher.version()
 
     def step(self) -> list[Completion]:
-        """Fills the free slots, runs one round, and returns all that has finished."""
+        """Fills the free slots, runs one round, and returns all that has finished.
+
+        If a loop over the scheduler left rounds in flight, it waits for those instead.
+        """
         dispatcher = self._dispatcher
         dispatcher.run_one_round()
         finished = dispatcher.finished

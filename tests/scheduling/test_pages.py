@@ -16,6 +16,7 @@ from jaxspec.decoding.loop import LOOPS_IN_GRAPHS
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.ops.layers.xla.cache import copy_pages
 from jaxspec.scheduling import budget
+from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.paged_caches import PagedCaches
 from tests.decoding.cases import Case, outcomes
@@ -101,7 +102,18 @@ def test_a_draft_models_cache_keeps_up_with_a_prefix_that_the_target_skips():
 
 def test_a_drafter_that_may_read_the_prompts_states_gets_a_full_prefill_for_each_request():
     pool = scheduler(drafter=BUSHY, num_samples=2)
-    assert run(pool, SYSTEM, SYSTEM) == 2 * (len(SYSTEM) - 1)
+    assert run(pool, SYSTEM, [*SYSTEM, 1]) == 2 * len(SYSTEM) - 1
+
+
+def test_requests_in_a_row_with_one_prompt_share_its_prefill_but_not_across_new_weights():
+    pool = scheduler(drafter=BUSHY, num_samples=2)
+    assert run(pool, SYSTEM, SYSTEM, SYSTEM) == len(SYSTEM) - 1
+    pool = scheduler(paged=False, cache_bytes=None, page_size=None)
+    for _ in range(5):
+        pool.add(SYSTEM)
+    assert [next(pool).tokens for _ in range(3)] == [greedy(SYSTEM)] * 3
+    pool.set_model(OTHER)
+    assert [each.tokens for each in pool] == [greedy(SYSTEM, model=OTHER)] * 2
 
 
 def test_a_request_that_can_never_fit_is_refused_and_one_that_just_fits_runs():
@@ -137,11 +149,17 @@ def test_an_interruption_at_any_step_loses_no_request_and_no_page(monkeypatch, s
     check_accounts(pool)
 
 
+def run_ahead(monkeypatch, is_ahead=True):
+    """Has schedulers keep two calls in flight, as on an accelerator."""
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda: not is_ahead)
+
+
 @pytest.mark.parametrize("drafter", [None, DRAFT], ids=["plain", "draft"])
-def test_random_use_of_a_tiny_pool_gives_what_slots_give(drafter):
+def test_random_use_of_a_tiny_pool_gives_what_slots_give(monkeypatch, drafter):
     options = {"num_samples": 2, "drafter": drafter, "logprobs": True, "params": None}
     suspensions = reused = 0
     for seed in range(6):
+        run_ahead(monkeypatch, seed % 2)
         pool = scheduler(**options)
         requests, done, _ = play(seed, pool, [MODEL])
         plain = scheduler(**options, paged=False, cache_bytes=None, page_size=None)
@@ -156,13 +174,14 @@ def test_random_use_of_a_tiny_pool_gives_what_slots_give(drafter):
 
 
 @pytest.mark.parametrize("seed", range(4))
-def test_random_updates_give_each_token_from_one_model_or_the_other(seed):
-    requests, done, _ = play(seed, scheduler(num_samples=2), [MODEL, OTHER])
+def test_random_updates_give_each_token_from_one_model_or_the_other(monkeypatch, seed):
+    run_ahead(monkeypatch, seed % 2)
+    requests, done, models = play(seed, scheduler(num_samples=2), [MODEL, OTHER])
     for (index, _), each in done.items():
         assert each.finish_reason == js.FinishReason.LENGTH
         for place, token in enumerate(each.tokens):
             history = requests[index].prompt + each.tokens[:place]
-            assert token in [model.logits_after(history).argmax() for model in (MODEL, OTHER)]
+            assert token == models[each.versions[place]].logits_after(history).argmax()
 
 
 def test_rows_that_outgrow_the_pool_together_are_recomputed_with_the_same_result():
@@ -224,14 +243,14 @@ def test_a_model_that_cannot_run_on_pages_refuses_their_settings(given):
 
 
 @pytest.mark.filterwarnings("error:Some donated buffers")
-def test_requests_that_start_in_one_call_keep_their_own_settings():
+def test_requests_that_start_in_one_call_keep_their_own_settings_and_drafter_states():
     requests = [
         js.Request([n % 5, 1], js.SamplingParams(n / 4, top_k=[n]), stop=js.Stop(eos=[n % 5] * n))
         for n in range(12)
     ]
 
     def tokens(**options):
-        pool = scheduler(pages=40, num_samples=2, **options)
+        pool = scheduler(pages=40, num_samples=2, drafter=DRAFT, **options)
         for request in requests:
             pool.add(request)
         return {(each.index, each.sample): each.tokens for each in pool}
@@ -239,20 +258,43 @@ def test_requests_that_start_in_one_call_keep_their_own_settings():
     assert tokens(batch_size=16) == tokens(batch_size=1)
 
 
-@pytest.mark.parametrize("seconds_a_call", [1e-9, 1e9])
-def test_an_accelerator_looks_for_ended_rows_at_strides_whatever_the_clock(
-    monkeypatch, seconds_a_call
-):
-    monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda: False)
-    monkeypatch.setattr("jaxspec.scheduling.dispatcher._SECONDS_PER_CALL", seconds_a_call)
+def test_an_accelerator_has_its_next_call_while_the_host_reads_one(monkeypatch):
+    run_ahead(monkeypatch)
     monkeypatch.setattr("jaxspec.decoding.loop._tests_are_costly", lambda _: True)
+    in_flight, collect = [], Batch.collect
+    monkeypatch.setattr(Batch, "collect", lambda x: in_flight.append(len(x.calls)) or collect(x))
     pool, limits = scheduler(pages=80, batch_size=12), [5, 6, 7, 9, 10, 15, 16]
     for limit in limits:
         pool.add(js.Request([1], max_new_tokens=limit))
     yielded = [(each.tokens, pool.stats.running) for each in pool]
-    # It looks after every third round, and after the one that runs ahead: 6, 7, 8, 11, 12, 15, 16.
     assert [tokens for tokens, _ in yielded] == [greedy([1], limit) for limit in limits]
-    assert [running for _, running in yielded] == [5, 5, 4, 2, 2, 1, 0]
+    # Calls end at strides of three rounds: after 6, 9, 12, 15 and 16.
+    assert [running for _, running in yielded] == [5, 5, 3, 3, 2, 1, 0]
+    assert in_flight == [2] * 5
+
+
+def test_a_call_queued_behind_a_rows_end_runs_only_one_stride(monkeypatch):
+    run_ahead(monkeypatch)
+    pool = scheduler(pages=80)
+    for limit in (2, 16):
+        pool.add(js.Request([1], max_new_tokens=limit))
+    next(pool)
+    assert pool.step() == []
+    assert pool.peek(1)[0].tokens == greedy([1], 3)
+
+
+@pytest.mark.parametrize("options", [{}, {"paged": False, "cache_bytes": None, "page_size": None}])
+def test_running_rows_get_a_round_between_the_prefills_of_a_long_queue(monkeypatch, options):
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher._PREFILL_PER_ROUND", len(SYSTEM))
+    pool, prompts = scheduler(**options), [[own, *SYSTEM] for own in range(2)]
+    pool.add([3])
+    pool.step()
+    for prompt in prompts:
+        pool.add(prompt)
+    for running in (2, 3):
+        pool.step()
+        assert (pool.stats.running, len(pool.peek(0)[0].tokens)) == (running, running)
+    assert [each.tokens for each in pool] == [*map(greedy, [[3], *prompts])]
 
 
 def test_copying_pages_leaves_the_rest_of_the_pool_where_it_is():
