@@ -62,6 +62,20 @@ def _uri(more: str = "", in_path: str = "") -> tuple[str, str]:
     return absolute, relative
 
 
+def _regex() -> str:
+    """The usual regexes, which Python and JavaScript both take. Groups nest three deep."""
+    escape = rf"\\([dDsSwWfnrtv -/:-@\[-`{{-~]|x{_HEX}{{2}}|u{_HEX}{{4}})"
+    ranges = "|".join(["a-[a-z]|[a-z]-z|A-[A-Z]|[A-Z]-Z", *(f"{n}-[{n}-9]" for n in range(10))])
+    one_of = rf"\[(?!\^\])\^?-?([^][\\-]|{escape}|{ranges})+-?\]"
+    counts = ["[0-9]{1,4},?|[0-9],[1-9][0-9]{1,3}", *(f"{n},[{n}-9]" for n in range(10))]
+    repeat, group = rf"(([*+?]|\{{({'|'.join(counts)})\}})\??)?", ""
+    pattern = ""
+    for _ in range(4):
+        pattern = rf"(([^][\\^$*+?(){{}}|]|{escape}|{one_of}{group}){repeat}|[|^$]|\\[bB])*"
+        group = rf"|\((\?[:=!])?{pattern}\)"
+    return pattern
+
+
 _EMAIL = rf"{_ATOM}(\.{_ATOM})*@(({_LABEL}\.)+([A-Za-z0-9][A-Za-z0-9-]*)?[A-Za-z]|localhost)"
 _HOSTNAME = rf"{_LABEL}(\.{_LABEL})*"
 # DNS allows 63 characters to a label and 253 in all. Counting both exactly takes some 30,000
@@ -93,6 +107,7 @@ FORMATS = {
     "iri": _uri(_IN_IRI)[0],
     "iri-reference": "|".join(_uri(_IN_IRI)),
     "json-pointer": _POINTER,
+    "regex": _regex(),
     "relative-json-pointer": f"(0|[1-9][0-9]*)(#|{_POINTER})",
     "time": f"{_TIME}{_OFFSET}",
     "time-local": _TIME,
