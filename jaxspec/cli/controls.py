@@ -55,9 +55,12 @@ def add_arguments(parser: argparse.ArgumentParser, *, stop_strings: bool = True)
     add("--top-p-floor", type=float, metavar="P", help="where the decay stops")
     add("--top-p-reset", type=int, metavar="ID", help="the token that restores top-p")
 
-    add = parser.add_argument_group("structured output").add_mutually_exclusive_group().add_argument
+    group = parser.add_argument_group("structured output")
+    add = group.add_mutually_exclusive_group().add_argument
     add("--json-schema", type=_schema, metavar="FILE", help="write valid JSON; a file, or the JSON")
     add("--regex", metavar="PATTERN", help="write a full match of this Python pattern")
+    add = group.add_argument
+    add("--strict-order", action="store_true", help="write keys only in the schema's order")
 
     add = parser.add_argument_group("reasoning").add_argument
     add("--after", metavar="MARKER", help="a schema or a pattern holds only after this text")
@@ -146,8 +149,12 @@ def _structure(args: argparse.Namespace, tokenizer: LoadedTokenizer) -> list[Pro
     if args.thinking_budget is not None:
         after = _END_OF_THOUGHT if after is None else after
         chosen.append(ThinkingBudget(args.thinking_budget, after, tokenizer))
-    if args.json_schema is not None:
-        chosen.append(Constraint.json(args.json_schema, tokenizer, after=after))
+    if (schema := args.json_schema) is not None:
+        chosen.append(
+            Constraint.json(schema, tokenizer, after=after, strict_order=args.strict_order)
+        )
+    elif args.strict_order:
+        raise ValueError("--strict-order needs --json-schema")
     if args.regex is not None:
         chosen.append(Constraint.regex(args.regex, tokenizer, after=after))
     if after is not None and not chosen:

@@ -104,7 +104,7 @@ def tool_calls(call_format: str | None, names: Sequence[str], parallel: bool) ->
     return Replies(*(sequence(each, _SPACES) for each in replies))
 
 
-def arguments_of(name: str, schema: JsonValue) -> Subroutine:
+def arguments_of(name: str, schema: JsonValue, strict_order: bool) -> Subroutine:
     """Reads the arguments of the tool `name`: an object with only the properties that it lists."""
     try:
         if isinstance(schema, Mapping):
@@ -114,7 +114,7 @@ def arguments_of(name: str, schema: JsonValue) -> Subroutine:
                 schema.get("properties", schema) or schema.get("required")
             )
             schema = {**schema, "type": "object", **({"maxProperties": 0} if lists_none else {})}
-        return json_value(schema, closed=True)
+        return json_value(schema, closed=True, strict_order=strict_order)
     except ValueError as error:
         raise ValueError(f"in the parameters of the tool {name!r}: {error}") from error
 

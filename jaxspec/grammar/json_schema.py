@@ -5,11 +5,12 @@ Every text that is allowed is valid. A schema with a keyword that cannot be enfo
 
 import json
 import warnings
+from collections.abc import Sequence
 
 from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.grammar.pushdown import Subroutine, pushdown
 from jaxspec.grammar.regex import Regex, value
-from jaxspec.grammar.schemas.cases import Part, Schema
+from jaxspec.grammar.schemas.cases import Case, Object, Part, Schema
 from jaxspec.grammar.schemas.document import BY_KIND, KEYWORDS, Document
 from jaxspec.grammar.schemas.keywords import Meanings
 from jaxspec.grammar.schemas.members import Outline
@@ -18,17 +19,17 @@ from jaxspec.grammar.schemas.values import Values
 from jaxspec.grammar.stack import MAX_NESTING
 
 
-def json_value(schema: object, closed: bool = False) -> Subroutine:
+def json_value(schema: object, closed: bool = False, strict_order: bool = False) -> Subroutine:
     """Reads only JSON that is valid under the argument `schema`.
 
-    If `closed`, as it is for a Pydantic class, an object that lists properties has no others
-    unless its schema describes them.
+    If `closed`, an object that lists properties has no others unless its schema describes them.
+    With `strict_order`, keys come only in the order of `properties`. A Pydantic class has both.
     """
     export = getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None)
     if export is not None:
         from jaxspec.grammar.schemas.pydantic_types import FieldTypeSchemas
 
-        schema, closed = export(schema_generator=FieldTypeSchemas), True
+        schema, closed, strict_order = export(schema_generator=FieldTypeSchemas), True, True
     written = _unwrapped(_as_json(schema))
     document = Document(written)
 
@@ -38,8 +39,10 @@ def json_value(schema: object, closed: bool = False) -> Subroutine:
     def contents(schema: Schema) -> Regex:
         return unrolled(pushdown(value(0), [subroutine(schema)]))
 
-    outline = Outline(Meanings(document, contents), closed)
+    outline = Outline(Meanings(document, contents), closed, strict_order)
     root = (Part(document.root), *_implied(document))
+    if not (closed or strict_order) and isinstance(written, dict) and "$schema" in written:
+        root = (*_schema_key_first(document, outline.cases(root)), *root)
     if outline.depth(root) > MAX_NESTING:
         raise ValueError(
             f"schema must allow a value of depth at most {MAX_NESTING}; got one that allows none"
@@ -88,3 +91,11 @@ def _implied(document: Document) -> Schema:
         names = dict.fromkeys([*keywords["properties"], *keywords["required"]], True)
         implied |= {"properties": names, "additionalProperties": False}
     return (Part(document.child(document.root, implied)),)
+
+
+def _schema_key_first(document: Document, cases: Sequence[Case]) -> Schema:
+    """Lets a file begin by naming its schema, as is usual, though the schema omits that key."""
+    objects = [each for each in cases if isinstance(each, Object)]
+    if any("$schema" in each.order for each in objects) or not any(x.required for x in objects):
+        return ()
+    return (Part(document.child(document.root, {"properties": {"$schema": True}})),)

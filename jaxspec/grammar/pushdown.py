@@ -2,9 +2,15 @@
 
 A nested value is a subroutine. A call pushes a frame, and an exit pops it with an outcome, which
 selects the state in which the caller goes on. So all properties of one type share their states.
+
+The frame of an object also remembers which of its keys have come, so that they may come in many
+orders, and yet each only once.
 """
 
+import functools
+import graphlib
 import heapq
+import operator
 from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar, cast
@@ -22,6 +28,8 @@ from jaxspec.grammar.regex import (
 )
 
 MAX_PUSHDOWN_STATES = 2**17
+MAX_KEYS = 256
+"""The most keys that one frame can remember."""
 
 T = TypeVar("T")
 Subroutine: TypeAlias = Callable[["Builder"], int]
@@ -51,6 +59,13 @@ class Exit(NamedTuple):
     unreads: bool = False
 
 
+class Key(NamedTuple):
+    """A key that its frame remembers, by its `number` there. Unless it `may_repeat`, it is new."""
+
+    number: int
+    may_repeat: bool
+
+
 class Pushdown(NamedTuple):
     """State 0 is the start. The text may end where `END_SYMBOL` can be read.
 
@@ -64,6 +79,8 @@ class Pushdown(NamedTuple):
         limits: `[S]`: the greatest count with which the frame can still reach an exit.
         depths: `[S]`: how many more frames must fit on the stack, for the text to be finished.
         fallbacks: For some states, another that treats nearly all tokens alike.
+        keys: For each state that ends a remembered key, the key's number. It must be new.
+        guards: For some states on the way to a key, a bit mask of keys. One of them must be new.
     """
 
     moves: np.ndarray
@@ -75,6 +92,8 @@ class Pushdown(NamedTuple):
     limits: np.ndarray
     depths: np.ndarray
     fallbacks: Mapping[int, int]
+    keys: Mapping[int, int]
+    guards: Mapping[int, int]
 
     def kinds_of(self, symbols: np.ndarray) -> np.ndarray:
         """The kind of each of `symbols`."""
@@ -91,6 +110,8 @@ class Builder:
         self.returns: list[list[int]] = []
         self.ticks: set[int] = set()
         self.fallbacks: dict[int, int] = {}
+        self.keys: dict[int, Key] = {}
+        self.within_keys: set[int] = set()
         self._made: dict[Hashable, object] = {}
         self._unfilled: deque[tuple[int, Callable[[int], np.ndarray]]] = deque()
 
@@ -178,10 +199,29 @@ def pushdown(regex: Regex | Automaton, values: Sequence[Subroutine] = ()) -> Pus
     ticks[[*builder.ticks]] = 1
     depths, limits = _needs(builder, predecessors(moves), np.flatnonzero(outer.may_end).tolist())
     moves[depths[moves] == NO_LIMIT] = -1
+    guards = _guards(builder, moves, depths)
+    keys = {state: key.number for state, key in builder.keys.items()}
     return Pushdown(
         moves, starts, kinds, builder.actions, builder.returns, ticks, limits, depths,
-        builder.fallbacks,
+        builder.fallbacks, keys, guards,
     )  # fmt: skip
+
+
+def _guards(builder: Builder, moves: np.ndarray, depths: np.ndarray) -> dict[int, int]:
+    """`Pushdown.guards`. It raises `depths` too, since the key with the least may have come."""
+    guards = {state: 1 << key.number for state, key in builder.keys.items() if key.may_repeat}
+    states = sorted(builder.within_keys) if guards else []
+    targets = {
+        state: {*row} - {-1} for state, row in zip(states, moves[states].tolist(), strict=True)
+    }
+    sorter = graphlib.TopologicalSorter({x: own & targets.keys() for x, own in targets.items()})
+    for state in sorter.static_order():
+        if unguarded := [each for each in targets[state] if each not in guards]:
+            depths[state] = min(depths[each] for each in unguarded)
+        elif own := targets[state]:
+            guards[state] = functools.reduce(operator.or_, (guards[each] for each in own))
+            depths[state] = max(depths[each] for each in own)
+    return guards
 
 
 def _needs(

@@ -1,6 +1,7 @@
 """Runs a `TokenAutomaton` on the device. These functions are written for one stack of one row.
 
-A stack is `[MAX_FRAMES, 2]`: each frame's place and count, from the top down, and then -1s.
+A stack has `MAX_FRAMES` rows: the frames from the top down, and then -1s. A frame is its place, its
+count, and a bit mask of the keys that it has read.
 """
 
 from typing import NamedTuple
@@ -12,6 +13,8 @@ from jaxtyping import Array, Bool, Int
 from jaxspec.grammar.token_automaton import (
     DEPTH,
     FRAMES,
+    GUARD,
+    KEY_WORDS,
     LIMIT,
     LIST,
     LIST_SIZE,
@@ -28,7 +31,8 @@ MAX_NESTING = MAX_FRAMES - 2
 MAX_POPS = 4
 """The most values that one token may end. Text that ends more takes several tokens."""
 
-START = np.pad(np.zeros((1, 2), np.int32), ((0, MAX_FRAMES - 1), (0, 0)), constant_values=-1)
+START = np.full((MAX_FRAMES, 2 + KEY_WORDS), -1, np.int32)
+START[0] = 0
 
 
 class Tables(NamedTuple):
@@ -37,28 +41,30 @@ class Tables(NamedTuple):
     entries: Array
     columns: Array
 
-    def allowed(self, stack: Int[Array, "D 2"], num_classes: int) -> Bool[Array, " C"]:
+    def allowed(self, stack: Int[Array, "D F"], num_classes: int) -> Bool[Array, " C"]:
         """Whether each of the first `num_classes` classes may come next."""
         columns = self.columns[::-1][:num_classes]
         row, classes, listed = self._state(stack)
         in_row = jnp.where(columns >= 0, self._read(row + columns), 0)
-        is_allowed = self._resolved(stack, jnp.concatenate([in_row, listed]), DEPTH + 1)[2]
+        is_allowed = self._resolved(stack, jnp.concatenate([in_row, listed]), GUARD + 1)[2]
         classes = jnp.where(classes >= 0, classes, len(columns))
         return is_allowed[: len(columns)].at[classes].set(is_allowed[len(columns) :], mode="drop")
 
-    def after(self, stack: Int[Array, "D 2"], class_: Int[Array, ""]) -> tuple[Array, Array]:
+    def after(self, stack: Int[Array, "D F"], class_: Int[Array, ""]) -> tuple[Array, Array]:
         """The stack after a token of this class, and whether it is allowed, or else skipped."""
         row, classes, listed = self._state(stack)
         own = jnp.where(classes == class_, listed, -1).max()
         move = jnp.where(own >= 0, own, self._read(row + _from_the_end(self.columns, class_)))
         move = jnp.where(class_ >= 0, move, 0)
-        record, pops, is_allowed = self._resolved(stack, move, FRAMES + stack.size)
+        record, pops, is_allowed = self._resolved(stack, move, FRAMES + 2 * MAX_FRAMES)
 
         size, levels = record[NUM_FRAMES], jnp.arange(MAX_FRAMES)[:, None]
         sources = levels - size + 1 + pops
         old = jnp.where(sources < MAX_FRAMES, _take(stack, sources[:, 0]), -1)
-        keeps_count = (levels == size - 1) & (jnp.arange(2) == 1)
-        new = record[FRAMES:].reshape(stack.shape) + jnp.where(keeps_count, old, 0)
+        places, counts = record[FRAMES:].reshape(-1, 2).T[..., None]
+        keys = jnp.where(~counts >> 5 == jnp.arange(KEY_WORDS)[None], 1 << (~counts & 31), 0)
+        new = jnp.hstack([places, jnp.maximum(counts, 0), keys])
+        new += jnp.where((levels == size - 1) & (jnp.arange(2 + KEY_WORDS)[None] > 0), old, 0)
         return jnp.where(is_allowed, jnp.where(levels < size, new, old), stack), is_allowed
 
     def _state(self, stack: Array) -> tuple[Array, Array, Array]:
@@ -80,6 +86,8 @@ class Tables(NamedTuple):
             moves = jnp.where(moves < 0, self._read(stack[level, 0] + ~moves), moves)
         last = self._record(moves, size)
         has_room = (stack[:, 0] >= 0).sum() - pops + last[DEPTH] <= MAX_FRAMES
+        new_keys = self._record(last[GUARD], KEY_WORDS) & ~_take(stack[:, 2:], pops).T
+        fits &= (last[GUARD] == 0) | new_keys.any(axis=0)
         return last, pops, (moves > 0) & fits & (count <= last[LIMIT]) & has_room
 
     def _record(self, addresses: Array, size: int) -> Array:

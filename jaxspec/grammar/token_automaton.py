@@ -6,17 +6,19 @@ from typing import NamedTuple
 import numpy as np
 
 from jaxspec.grammar.automaton import Automaton, distinct_rows, predecessors
-from jaxspec.grammar.pushdown import Call, Exit, Pushdown, Subroutine, pushdown
+from jaxspec.grammar.pushdown import MAX_KEYS, Call, Exit, Pushdown, Subroutine, pushdown
 from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, Regex, TooLargeError
 from jaxspec.grammar.spellings import Spellings
-from jaxspec.grammar.token_moves import Listed, Popped, Reader, check_entries
+from jaxspec.grammar.token_moves import FIRST_KEY, Listed, Popped, Pushed, Reader, check_entries
 
 BANNED, END, FIRST_CLASS = range(3)
 """The classes of the tokens that no state allows, of the EOS ids, and the first of the others."""
 ROW, LIST, LIST_SIZE, STATE_SIZE = range(4)
 """The fields of a state's record, and their number."""
-LIMIT, POP, DEPTH, NUM_FRAMES, FRAMES = range(5)
+LIMIT, POP, DEPTH, GUARD, NUM_FRAMES, FRAMES = range(6)
 """The fields of a move's record."""
+KEY_WORDS = MAX_KEYS // 32
+"""The integers in a bit mask of keys."""
 
 
 class TokenAutomaton(NamedTuple):
@@ -29,7 +31,8 @@ class TokenAutomaton(NamedTuple):
       class and its move. The move of any other class is in `ROW`, which many states may share.
     - A move is allowed if the top frame's count is at most `LIMIT`, and `DEPTH` more frames fit.
       It replaces that frame by `NUM_FRAMES` pairs of a place and a count, the top one first. The
-      last pair's count is added to the old one.
+      last pair's count is added to the old one. A count of `~k` adds the key `k` instead.
+    - If its `GUARD` is not 0, the mask there must also have a key that the frame lacks.
     - The place of the top frame is a state. That of any other is the address of its returns.
     - If a move's `POP` is not -1, it pops the frame instead. That offset in the next frame's
       returns then holds the move to make, or `~offset` to pop again.
@@ -48,7 +51,7 @@ class TokenAutomaton(NamedTuple):
 
 
 ANYTHING = TokenAutomaton(
-    np.array([3, 0, 0, 4, NO_LIMIT, -1, 0, 1, 0, 0]),  # A state, its row, and a move back to it.
+    np.array([3, 0, 0, 4, NO_LIMIT, -1, 0, 0, 1, 0, 0]),  # A state, its row, and a move to it.
     columns=np.zeros(2, int),
     classes=np.zeros(0, np.int16),
     forced=np.full(1, -1),
@@ -113,11 +116,14 @@ def _tables(
     listed_classes: np.ndarray,
     returns: np.ndarray,
 ) -> np.ndarray:
-    """Lays out the states, the rows, the lists, the returns and the moves, in that order."""
+    """Lays out the states, the rows, the lists, the returns, the guards and the moves, in order."""
     sizes = [STATE_SIZE * len(row_of_state), rows.size, 2 * len(listed.moves), returns.size]
-    rows_at, lists_at, returns_at, moves_at = np.cumsum(sizes).tolist()
+    rows_at, lists_at, returns_at, guards_at = np.cumsum(sizes).tolist()
     moves = np.unique(np.concatenate([np.unique(x) for x in (rows, listed.moves, returns)]))
     records = _records(reader, moves, returns_at)
+    masks, places = _guards(reader, moves)
+    records[:, GUARD] = np.where(places > 0, guards_at + KEY_WORDS * places, 0)
+    moves_at = guards_at + masks.size
     check_entries(moves_at + records.size)
     addresses = (moves_at + records.shape[1] * np.arange(len(moves))) * (moves != reader.banned)
     # The frames that a tail pops are not checked against their limits, so it must not count.
@@ -136,6 +142,7 @@ def _tables(
         addresses[np.searchsorted(moves, rows)],
         lists[order],
         in_returns[np.searchsorted(moves, returns)],
+        masks,
         records,
     ]
     return np.concatenate([part.ravel() for part in parts], dtype=np.int32)
@@ -153,13 +160,13 @@ def _records(reader: Reader, moves: np.ndarray, returns_at: int) -> np.ndarray:
         if isinstance(context, Popped):
             action = automaton.actions[context.exit]
             assert isinstance(action, Exit)
-            return [action.limit - context.count, action.outcome * width, 0, 0]
+            return [action.limit - context.count, action.outcome * width, 0, 0, 0]
         limit, depth, frames = NO_LIMIT, 0, []
         for level, (site, count) in reversed([*enumerate(context.frames)]):
             limit = max(limits[state] for state in automaton.returns[site]) - count
             depth = max(depth, level + min(depths[state] for state in automaton.returns[site]))
             frames += [sites[site], count]
-        return [limit, -1, depth, len(context.frames) + 1, 0, 0, *frames]
+        return [limit, -1, depth, 0, len(context.frames) + 1, 0, 0, *frames]
 
     states, counts, contexts = reader.unpacked(moves)
     numbers, places = np.unique(contexts, return_inverse=True)
@@ -173,7 +180,31 @@ def _records(reader: Reader, moves: np.ndarray, returns_at: int) -> np.ndarray:
     records[stays, DEPTH] = np.maximum(records[stays, DEPTH], pushes + automaton.depths[states])
     own_limits = automaton.limits[states] - counts
     records[stays, LIMIT] = np.where(pushes > 0, records[stays, LIMIT], own_limits)
+    counts = records[:, FRAMES + 1 :: 2]
+    counts[counts >= FIRST_KEY] = ~(counts[counts >= FIRST_KEY] - FIRST_KEY)
     return records
+
+
+def _guards(reader: Reader, moves: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """The distinct masks of keys, of which the first is empty, and the index of each move's.
+
+    Only the frame in which a move begins has a guard. Those that it pushes have no keys yet.
+    """
+    numbers, guards = {0: 0}, reader.automaton.guards
+
+    def number(mask: int) -> int:
+        return numbers.setdefault(mask, len(numbers))
+
+    def of_context(context: Pushed | Popped) -> int:
+        count = context.frames[0][1] if isinstance(context, Pushed) and context.frames else 0
+        return number(1 << count - FIRST_KEY) if count >= FIRST_KEY else 0
+
+    states, _, contexts = reader.unpacked(moves)
+    of_state = np.zeros(reader.banned + 1 + len(reader.tails), int)
+    of_state[[*guards]] = [*map(number, guards.values())]
+    of_contexts = np.array([*map(of_context, reader.contexts)])
+    masks = b"".join(mask.to_bytes(MAX_KEYS // 8, "little") for mask in numbers)
+    return np.frombuffer(masks, "<i4"), np.where(contexts, of_contexts[contexts], of_state[states])
 
 
 def _bytes_read(automaton: Pushdown) -> list[int]:

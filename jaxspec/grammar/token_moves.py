@@ -22,6 +22,8 @@ MAX_LISTED = 128
 _STATES, _COUNTS = 2**18, 2**14
 _CONTEXT = _STATES * _COUNTS
 _STATES_AT_ONCE = 2048
+FIRST_KEY = _COUNTS // 2
+"""A frame that remembers keys counts nothing, so a count from this one on stands for a key."""
 
 
 class Popped(NamedTuple):
@@ -70,6 +72,7 @@ class Reader:
             self._after[self.banned + 1 + parent, kind] = self.banned + 1 + tail
         self._after[self._after < 0] = self.banned
         self._ticks, self._limits = np.pad(automaton.ticks, more), np.pad(automaton.limits, more)
+        self._ticks[[*automaton.keys]] = [FIRST_KEY + each for each in automaton.keys.values()]
         self._limits[self.banned] = -1
         self._acts = np.zeros(len(self._after), bool)
         self._acts[[*automaton.actions]] = True
@@ -179,6 +182,8 @@ class Reader:
             return self._act(self._packed(action.entry, 0, pushed), kind)
         if context.frames:
             site, count = context.frames[-1]
+            if count >= FIRST_KEY:  # A move is checked against only one key.
+                return self.banned
             state = self.automaton.returns[site][action.outcome]
             move = self._packed(state, count, Pushed(context.frames[:-1]))
         else:

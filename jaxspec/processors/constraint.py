@@ -70,27 +70,27 @@ class _ConstraintState(IdTables):
     columns: Int[Array, "B C"]
     forced: Int[Array, "B S"]
     classes: Int[Array, "B V"]
-    stack: Int[Array, "B D 2"]
+    stack: Int[Array, "B D F"]
 
     def after(
-        self, stacks: Int[Array, "B N D 2"], classes: Int[Array, "B N"]
-    ) -> tuple[Int[Array, "B N D 2"], Bool[Array, "B N"]]:
+        self, stacks: Int[Array, "B N D F"], classes: Int[Array, "B N"]
+    ) -> tuple[Int[Array, "B N D F"], Bool[Array, "B N"]]:
         """The stacks after a token of each class, and whether it is allowed, or else skipped."""
         return _after(Tables(self.entries, self.columns), stacks, classes)
 
     def step(
-        self, stacks: Int[Array, "B N D 2"], tokens: Int[Array, "B N"]
-    ) -> tuple[Int[Array, "B N D 2"], Bool[Array, "B N"]]:
+        self, stacks: Int[Array, "B N D F"], tokens: Int[Array, "B N"]
+    ) -> tuple[Int[Array, "B N D F"], Bool[Array, "B N"]]:
         """`after`, for tokens. Those below 0 are not allowed."""
         classes = gather(self.classes, tokens).astype(jnp.int32)
         return self.after(stacks, jnp.where(tokens >= 0, classes, -1))
 
-    def allowed(self, stacks: Int[Array, "B N D 2"]) -> Bool[Array, "B N _"]:
+    def allowed(self, stacks: Int[Array, "B N D F"]) -> Bool[Array, "B N _"]:
         """Whether each class may come next."""
         most = self.classes.shape[1] + FIRST_CLASS + 1
         return _allowed(Tables(self.entries, self.columns), stacks, most)
 
-    def masked(self, stacks: Int[Array, "B N D 2"], logits: Float[Array, "B N V"]) -> Array:
+    def masked(self, stacks: Int[Array, "B N D F"], logits: Float[Array, "B N V"]) -> Array:
         """`logits`, with only the tokens that may come next."""
         allowed = self.allowed(stacks)
         by_token = gather(allowed.swapaxes(1, 2), self.classes.astype(jnp.int32)).swapaxes(1, 2)
@@ -167,6 +167,7 @@ class Constraint:
         tokenizer: TokenBytes,
         *,
         after: str | None = None,
+        strict_order: bool = False,
     ) -> "Constraint":
         """JSON that is valid under `schema`, on one line, as `json.dumps` lays it out.
 
@@ -176,9 +177,13 @@ class Constraint:
             tokenizer: From `load_tokenizer`, a `ByteTokenizer`, or a list of each id's bytes.
             after: A marker, such as `"</think>"`. The text is free up to it, unless the prompt ends
                 with it, white space aside. Up to four characters of white space may follow it.
+            strict_order: Whether keys come only in the order of `properties`, as a Pydantic class's
+                always do. By default an optional key may also come late, and the required ones may
+                also come in the order of `required`.
         """
         with _refusing_depth("schema"):
-            return _built(tokenizer, after, values=[json_value(schema)])
+            read = json_value(schema, strict_order=flag("strict_order", strict_order))
+            return _built(tokenizer, after, values=[read])
 
     @staticmethod
     def regex(
@@ -210,6 +215,7 @@ class Constraint:
         answer: Mapping[str, JsonValue] | str | type | None = None,
         after: str | None = None,
         call_format: str | None = None,
+        strict_order: bool = False,
     ) -> "Constraint":
         """Free text, in which every call names one of `tools` and has arguments that fit it.
 
@@ -223,8 +229,9 @@ class Constraint:
             after: As in `json`.
             call_format: `"hermes"`, `"llama3"`, `"mistral"` or `"mistral_args"`. By default, the
                 one that the tokenizer's chat template shows.
+            strict_order: As in `json`.
         """
-        schemas = tool_schemas(tools)
+        schemas, strict_order = tool_schemas(tools), flag("strict_order", strict_order)
         call_format = call_format or getattr(tokenizer, "call_format", None)
         if parallel is None:
             parallel = not required and answer is None
@@ -232,11 +239,11 @@ class Constraint:
         if flag("required", required) and answer is not None:
             raise ValueError("answer must be None if a call is required; got a schema")
         with _refusing_depth("schema"):
-            values = [arguments_of(name, schema) for name, schema in schemas.items()]
+            values = [arguments_of(*each, strict_order) for each in schemas.items()]
             text = either([replies.calls, replies.untagged]) if required else replies.any
             if answer is not None:
                 text = either([replies.calls, value(len(values))])
-                values.append(json_value(answer))
+                values.append(json_value(answer, strict_order=strict_order))
             return _built(tokenizer, after, text, values)
 
     @staticmethod

@@ -298,6 +298,10 @@ def test_generate_follows_a_pattern_or_a_schema(run, tmp_path):
     for given in (json.dumps(schema), str(tmp_path / "schema.json")):
         assert run(line, "--json-schema", given)[:2] == (0, '{"é": true}\n')
 
+    schema = json.dumps({"properties": {x: {"const": 1} for x in "ab"}, "required": ["b", "a"]})
+    assert run(line, "--json-schema", schema)[1] == '{"b": 1, "a": 1}\n'
+    assert run(line, "--json-schema", schema, "--strict-order")[1] == '{"a": 1, "b": 1}\n'
+
 
 @pytest.mark.usefixtures("alphabet")
 def test_generate_thinks_before_it_follows_a_pattern(run):
@@ -310,6 +314,7 @@ def test_generate_thinks_before_it_follows_a_pattern(run):
     ("flags", "status", "message"),
     [
         ("--after x", 1, "--after needs --json-schema, --regex or --thinking-budget"),
+        ("--strict-order", 1, "--strict-order needs --json-schema"),
         ("--regex (", 1, "pattern must be a regex"),
         ("--regex a --ignore-eos", 1, "need an EOS to end the text with"),
         ("--regex a --json-schema {}", 2, "not allowed with argument --regex"),

@@ -12,7 +12,7 @@ from jaxspec.grammar.regex import END_SYMBOL, value
 from jaxspec.grammar.spellings import as_spellings
 from jaxspec.grammar.stack import MAX_FRAMES, MAX_POPS
 
-START = ((0, 0),)  # A stack: each frame's place and count, from the top down.
+START = ((0, 0, 0),)  # A stack: each frame's place, count and mask of keys, from the top down.
 
 
 def automaton(regex, tokenizer=None):
@@ -22,10 +22,11 @@ def automaton(regex, tokenizer=None):
     return layout.token_automaton(in_bytes(regex), as_spellings(tokenizer))
 
 
-def of_schema(schema, tokenizer=None):
+def of_schema(schema, tokenizer=None, **options):
+    values = [json_value(schema, **options)]
     if tokenizer is None:
-        return pushdown(value(0), [json_value(schema)])
-    return layout.token_automaton(value(0), as_spellings(tokenizer), [json_value(schema)])
+        return pushdown(value(0), values)
+    return layout.token_automaton(value(0), as_spellings(tokenizer), values)
 
 
 def dumps(value):
@@ -47,24 +48,28 @@ def after(automaton, stack, token):
     while move < 0 and pops < MAX_POPS:
         pops += 1
         move = entries[stack[pops][0] + ~move]
-    limit, _, depth, size = entries[move:][: layout.FRAMES] if move > 0 else (-1, 0, 0, 0)
+    limit, _, depth, guard, size = entries[move:][: layout.FRAMES] if move > 0 else (-1, 0, 0, 0, 0)
     if stack[pops][1] > limit or len(stack) - pops + depth > MAX_FRAMES:
         return None
-    *frames, (place, count) = entries[move + layout.FRAMES :][: 2 * size].reshape(-1, 2).tolist()
-    return (*map(tuple, frames), (place, count + stack[pops][1]), *stack[pops + 1 :])
+    mask = int.from_bytes(entries[guard:][: layout.KEY_WORDS].tobytes(), "little")
+    if guard and not mask & ~stack[pops][2]:
+        return None
+    pairs = entries[move + layout.FRAMES :][: 2 * size].reshape(-1, 2).tolist()
+    *frames, (place, count, keys) = [(x, n, 0) if n >= 0 else (x, 0, 1 << ~n) for x, n in pairs]
+    return (*frames, (place, count + stack[pops][1], keys | stack[pops][2]), *stack[pops + 1 :])
 
 
 def _entered(automaton, stack, state, kind):
-    count, action = stack[0][1] + automaton.ticks[state], automaton.actions.get(state)
-    if state < 0 or count > automaton.limits[state]:
+    count, keys = stack[0][1] + automaton.ticks[state], stack[0][2]
+    if state < 0 or count > automaton.limits[state] or not automaton.guards.get(state, -1) & ~keys:
         return None
+    keys |= 1 << automaton.keys[state] if state in automaton.keys else 0
+    action, fits = automaton.actions.get(state), len(stack) + automaton.depths[state] <= MAX_FRAMES
     if action is None:
-        fits = len(stack) + automaton.depths[state] <= MAX_FRAMES
-        return ((state, count), *stack[1:]) if fits else None
+        return ((state, count, keys), *stack[1:]) if fits else None
     if isinstance(action, Call):
-        if len(stack) + automaton.depths[state] > MAX_FRAMES:
-            return None
-        return _entered(automaton, ((0, 0), (action.site, count), *stack[1:]), action.entry, kind)
+        pushed = (*START, (action.site, count, keys), *stack[1:])
+        return _entered(automaton, pushed, action.entry, kind) if fits else None
     state = automaton.returns[stack[1][0]][action.outcome]
     state = automaton.moves[state, kind] if action.unreads else state
     return _entered(automaton, stack[1:], state, kind)

@@ -1,12 +1,15 @@
 """Every text that a schema's automaton allows is valid, and the usual ones are all allowed."""
 
+import itertools
 import json
 
 import jsonschema
 import numpy as np
+import pydantic
 import pytest
 
 import jaxspec as js
+from jaxspec.grammar.pushdown import MAX_KEYS
 from jaxspec.grammar.schemas.document import KEYWORDS
 from jaxspec.grammar.stack import MAX_NESTING
 from tests.grammar.automata import accepts, dumps, of_schema, read, texts, wander
@@ -176,6 +179,63 @@ def test_another_property_cannot_spell_the_name_of_a_listed_one():
     assert not accepts(built, r'{"\u0061": ""}')
 
 
+def orders(schema, keys, **options):
+    """The runs of up to four of the one-letter `keys` that an object may have."""
+    built = of_schema(schema, **options)
+    runs = (run for size in range(5) for run in itertools.product(keys, repeat=size))
+    return {
+        "".join(x) for x in runs if accepts(built, "{" + ", ".join(f'"{y}": 1' for y in x) + "}")
+    }
+
+
+def closed(keys, required="", **keywords):
+    properties = {"properties": dict.fromkeys(keys, INTEGER), "additionalProperties": False}
+    return {"type": "object", "required": [*required], **properties, **keywords}
+
+
+@pytest.mark.parametrize(
+    ("schema", "strict", "others"),
+    [
+        (closed("ab", "ab"), "ab", ""),
+        (closed("ab"), "- a b ab", "ba"),
+        (closed("abc", "b"), "b ab bc abc", "ba bac bca"),
+        (closed("ab", "ba"), "ab", "ba"),
+        (closed("ab", minProperties=1), "a b ab", "ba"),
+        (closed("abc", "c", maxProperties=2), "c ac bc", ""),
+        ({"anyOf": [closed("ab", "b"), closed("ac", "ac")]}, "b ab ac", "ba"),
+    ],
+)
+def test_a_key_comes_once_and_after_the_required_ones_before_it(schema, strict, others):
+    wanted = {each.strip("-") for each in strict.split()}
+    assert orders(schema, "abc", strict_order=True) == wanted
+    assert orders(schema, "abc") == wanted | {*others.split()}
+
+
+def test_other_keys_wait_for_all_required_ones():
+    found = orders(closed("ab", "a", additionalProperties=True), "abx")
+    assert {"axb", "abx"} <= found
+    assert not {"xa", "ba", "abxb", "axa"} & found
+
+
+def test_a_pydantic_class_keeps_its_order():
+    fields = dict.fromkeys("ab", (int, 0))
+    assert orders(pydantic.create_model("Pair", **fields), "ab") == {"", "a", "b", "ab"}
+
+
+def test_a_file_may_begin_by_naming_its_schema():
+    schema, text = closed("a", "a", additionalProperties=True), '{"$schema": "", "a": 1}'
+    assert accepts(of_schema(DRAFT_7 | schema), text)
+    assert not accepts(of_schema(schema), text)
+    assert not accepts(of_schema(DRAFT_7 | closed("a", "a")), text)
+
+
+def test_an_object_with_too_many_keys_to_remember_keeps_its_order():
+    for count, may_swap in ((MAX_KEYS, True), (MAX_KEYS + 1, False)):
+        built = of_schema(closed([f"{n:03}" for n in range(count)]))
+        assert accepts(built, '{"000": 1, "255": 1}')
+        assert accepts(built, '{"255": 1, "000": 1}') == may_swap
+
+
 def test_a_counted_string_counts_an_escape_as_one_character():
     built = of_schema(STRING | {"minLength": 2, "maxLength": 2})
     assert [n for n in range(4) if accepts(built, json.dumps("😀" * n))] == [2]
@@ -223,6 +283,15 @@ def test_near_the_greatest_depth_only_what_can_be_finished_may_begin():
     deepest = '{"op": "not", "of": ' * (MAX_NESTING - 1)
     assert read(built, deepest + '{"op": "n') is None
     json.loads(bytes(wander(built, np.random.default_rng(0), deepest.encode())))
+
+
+def test_near_the_greatest_depth_a_key_that_has_come_opens_no_way():
+    deep = {"type": "array", "minItems": 1}
+    last = closed("", properties={"flat": INTEGER, "deep": deep})
+    built = of_schema({"anyOf": [last, {"type": "array", "items": {"$ref": "#"}}]})
+    assert read(built, "[" * (MAX_NESTING - 2) + '{"flat": 1, "deep": [1') is not None
+    assert read(built, "[" * (MAX_NESTING - 1) + "{}") is not None
+    assert read(built, "[" * (MAX_NESTING - 1) + '{"flat": 1,') is None
 
 
 @pytest.mark.parametrize(

@@ -13,41 +13,9 @@ from jaxspec.grammar.stack import MAX_NESTING
 from tests.grammar.automata import START, after, of_schema, wander
 from tests.tables import table_model
 
-PIECES = [
-    '{"',
-    '":',
-    '": ',
-    '",',
-    '"}',
-    '"]}',
-    "},",
-    "]]",
-    "[[",
-    '[{"',
-    "}]}",
-    ' "',
-    ' "ab',
-    "1,",
-    "1]",
-    "12",
-]
-PIECES += [
-    "ab",
-    "abc",
-    'b",',
-    "name",
-    "na",
-    "kids",
-    "true",
-    "é",
-    "éa",
-    '\\"',
-    ", ",
-    '""',
-    "[]",
-    "{}",
-    '["a",',
-]
+PIECES = ['{"', '":', '": ', '",', '"}', '"]}', "},", "]]", "[[", '[{"', "}]}", ' "', ' "ab', "1,"]
+PIECES += ["1]", "12", "ab", "abc", 'b",', "name", "na", "kids", "true", "é", "éa", '\\"', ", "]
+PIECES += ['""', "[]", "{}", '["a",', '{"a":', 'b": "', '", "ab"']
 # With so many words, the states within strings have rows and not lists.
 WORDS = [x + y for x in "abcdefghijklm" for y in "nopqrstuvwxyz"]
 TOKENS = [bytes([x]) for x in range(256)] + [x.encode() for x in PIECES + WORDS] + [b""]
@@ -104,6 +72,22 @@ def test_the_device_allows_the_tokens_whose_bytes_can_be_read(schema):
             wanted = [x for x in range(len(TOKENS)) if stepped(by_bytes, stack, x)]
             assert np.flatnonzero(mask).tolist() == wanted, ids
             stack = stepped(by_bytes, stack, token)
+
+
+def test_the_device_remembers_each_objects_keys():
+    """The keys lie in three words of the mask, and "name" in the sign bit of one."""
+    unused = [f"{first}{n}" for first in "lo" for n in range(29)] + ["p1", "p2", "p3"]
+    inner = {"properties": dict.fromkeys(["a", "ab"], NAME), "additionalProperties": False}
+    properties = dict.fromkeys(unused, False) | {"ab": NAME, "kids": inner, "name": NAME, "z": NAME}
+    schema = {"properties": properties, "additionalProperties": False}
+    text = '{"|name|":| "|",| "|kids|": |{"|ab|":| "|",| "|a|": |""|},| "ab|": |""|, |"|z|":| "|"}'
+    ids, stack = [TOKENS.index(x.encode()) for x in text.split("|")], START
+    by_bytes = of_schema(schema)
+    assert 31 in by_bytes.keys.values()
+    for token, mask in zip([*ids, EOS], masks(schema, ids), strict=False):
+        assert mask[token]
+        assert mask.tolist() == [bool(stepped(by_bytes, stack, x)) for x in range(len(TOKENS))]
+        stack = stepped(by_bytes, stack, token)
 
 
 def test_the_device_stops_at_the_greatest_depth():

@@ -2,7 +2,7 @@
 
 import functools
 import itertools
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeAlias, TypeVar
 
 from jaxspec.grammar.regex import NO_LIMIT
@@ -116,6 +116,19 @@ class Object:
         for name, schema in self.properties:
             schemas[name] = joined(schemas[name], schema) if name in schemas else schema
         return schemas
+
+    @functools.cached_property
+    def order(self) -> tuple[str, ...]:
+        """The listed keys, and then the other required ones."""
+        return tuple(dict.fromkeys(self.listed + self.required))
+
+    @functools.cached_property
+    def in_both_orders(self) -> tuple["Object", ...]:
+        """This case and, if `required` has another order than `listed`, a copy in that order."""
+        if not self.listed or self.required == tuple(x for x in self.order if x in self.required):
+            return (self,)
+        optional = tuple(x for x in self.listed if x not in self.required)
+        return self, replace(self, listed=optional + self.required)
 
     def value(self, key: str) -> Schema:
         """The schema of the value of `key`."""

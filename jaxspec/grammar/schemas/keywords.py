@@ -47,6 +47,9 @@ _FEW_CASES = 16
 _KIND_OF = {name: kind for kind, names in BY_KIND.items() for name in names}
 _KIND_OF_TYPE = dict(zip((type(None), bool, float, str), KINDS, strict=False)) | {int: "number"}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+# Keys are listed in the order of the keywords. A schema's own `required` comes before that of its
+# branches, and conditions come last.
+_RANKS = {"required": -1} | dict.fromkeys(("if", *_DEPENDENCIES), 1)
 
 
 class _CycleError(PlacedError):
@@ -102,8 +105,7 @@ class Meanings:
         return False
 
     def _of_part(self, node: Node, holds: bool) -> Cases:
-        # Properties are listed in this order, and a condition should not decide it.
-        names = sorted(node.keywords, key=lambda name: name in ("if", *_DEPENDENCIES))
+        names = sorted(node.keywords, key=lambda name: _RANKS.get(name, 0))
         each = (self._of_keyword(node, name, holds) for name in names)
         if holds:
             return self._with_unevaluated(node, self._all_of(each))

@@ -21,7 +21,8 @@ class Place(NamedTuple):
     """How far an array or an object has come.
 
     Attributes:
-        position: In an object, how many of its keys that have an order are past.
+        position: In an object, how many of its keys that have an order are past. Where optional
+            keys may come late, only a required one moves it on.
         size: How many members it has, counted as far as that matters.
         missing: The indices in the case's `some` that no member has met yet.
         used: The values so far, where they must differ.
@@ -34,26 +35,38 @@ class Place(NamedTuple):
 
 
 class Step(NamedTuple):
-    """A member, and the place after it. Its `key` is a name, a case of other keys, or None."""
+    """A member, and the place after it.
+
+    Attributes:
+        key: A name, a case of other keys, or None in an array.
+        value: Its schema.
+        after: The next place.
+        may_repeat: Whether the object may have this name already, which only its frame knows.
+    """
 
     key: str | Scalar | None
     value: Schema
     after: Place
+    may_repeat: bool = False
 
 
 class Members:
     """The automaton of one case. If `is_counted`, the case's `most` is left to a counter.
 
-    An object has its listed properties in order, then other required ones, then all others.
+    An object's keys have an order: the listed ones, other required ones, and then all others. If
+    `is_strict`, they come in that order. Else a key only waits for the required ones before it.
 
     Attributes:
         start: The first place.
         steps: Those from each place.
         ends: The places at which it may close.
         names: The keys that have steps of their own, so that a case of other keys excludes them.
+        unordered: The names that may come late. The frame must remember which of them have come.
     """
 
-    def __init__(self, case: Array | Object, is_counted: bool, outline: "Outline") -> None:
+    def __init__(
+        self, case: Array | Object, is_counted: bool, is_strict: bool, outline: "Outline"
+    ) -> None:
         self.case, self._outline, self._number = case, outline, outline.spend(1)
         self._most = NO_LIMIT if is_counted else case.most
         if len(case.some) > _MAX_SOME:
@@ -61,12 +74,17 @@ class Members:
         self.start = Place(0, 0, frozenset(range(len(case.some))))
         self.steps: dict[Place, list[Step]] = {self.start: []}
         self.names: dict[str, Schema | None] = {}
+        self.unordered: list[str] = []
         if isinstance(case, Array):
             self._ordered, self._first_optional = [], 0
             self._unique = self._unique_values(case) if case.is_unique and case.most > 1 else None
             self._counted_to = max(len(case.prefix), case.least, 0, *(i for i, _ in case.some))
         else:
             self._read_keys(case)
+            # Where members are counted or searched, the steps must know which keys are left.
+            counts = case.most < NO_LIMIT or case.least > max(len(case.required), 1)
+            if not (is_strict or counts or case.some):
+                self.unordered = [x for x in self.names if x not in case.required]
         waiting = [self.start]
         for place in waiting:
             if place.size < self._most:
@@ -113,6 +131,18 @@ class Members:
                 else self._meeting(name, value, place._replace(position=position), some)
             )
 
+        if self.unordered:
+            may_repeat = place.size > 0 or not case.least  # Else this is the first member.
+            for position, name in enumerate(self.names):
+                if name not in case.required:
+                    for step in named(name, place.position):
+                        yield step._replace(may_repeat=may_repeat)
+                elif position >= place.position:
+                    yield from named(name, position + 1)
+                    return
+            for keys, value in self._other_keys:
+                yield from self._meeting(keys, value, place, {})
+            return
         for position in range(place.position, len(self._ordered)):
             yield from named(self._ordered[position], position + 1)
             if self._ordered[position] in case.required:
@@ -131,7 +161,8 @@ class Members:
             is_final = any(
                 self._is_selective(case.some[i]) for i in place.missing - step.after.missing
             )
-            yield step._replace(after=step.after._replace(position=last + is_final))
+            after = step.after._replace(position=last + is_final)
+            yield step._replace(after=after, may_repeat=True)
 
     def _meeting(
         self, key: str | Scalar | None, value: Schema, place: Place, some: dict[int, Schema]
@@ -147,7 +178,7 @@ class Members:
         return not self._outline.allows_anything(rule.value)
 
     def _read_keys(self, case: Object) -> None:
-        self._ordered = [*dict.fromkeys(case.listed + case.required)]
+        self._ordered = [*case.order]
         required = [index + 1 for index, name in enumerate(self._ordered) if name in case.required]
         self._first_optional, self._counted_to = max(required, default=0), case.least
         keys = [
@@ -200,13 +231,15 @@ class Outline:
 
     Attributes:
         is_closed: Whether an object that lists properties has no others, unless it describes them.
+        is_strict: Whether keys come only in the order of `properties`.
     """
 
-    def __init__(self, meanings: Meanings, is_closed: bool) -> None:
-        self.is_closed, self._meanings, self._steps = is_closed, meanings, 0
+    def __init__(self, meanings: Meanings, is_closed: bool, is_strict: bool) -> None:
+        self.is_closed, self.is_strict = is_closed, is_strict
+        self._meanings, self._steps = meanings, 0
         self._depths: dict[Schema, int] = {}
         self._cases: dict[Schema, tuple[Case, ...]] = {}
-        self._members: dict[tuple[Array | Object, bool], Members] = {}
+        self._members: dict[tuple[Array | Object, bool, bool], Members] = {}
         self._place_depths: dict[Members, dict[Place, int]] = {}
 
     def cases(self, schema: Schema) -> tuple[Case, ...]:
@@ -221,11 +254,12 @@ class Outline:
         """Whether `schema` plainly does."""
         return self.cases(schema) == self.cases(())
 
-    def members(self, case: Array | Object, is_counted: bool) -> Members:
+    def members(self, case: Array | Object, is_counted: bool, is_strict: bool = False) -> Members:
         """The automaton of `case`."""
-        if (case, is_counted) not in self._members:
-            self._members[case, is_counted] = Members(case, is_counted, self)
-        return self._members[case, is_counted]
+        key = case, is_counted, is_strict or self.is_strict
+        if key not in self._members:
+            self._members[key] = Members(*key, self)
+        return self._members[key]
 
     def depth(self, schema: Schema) -> int:
         """How deep the flattest value of `schema` nests, or `NO_LIMIT` if it has no value."""

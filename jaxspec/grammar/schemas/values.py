@@ -13,7 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxspec.grammar.automaton import in_utf8, union
-from jaxspec.grammar.pushdown import Builder, Call, Exit
+from jaxspec.grammar.pushdown import MAX_KEYS, Builder, Call, Exit, Key
 from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT
 from jaxspec.grammar.schemas.cases import Array, Case, Object, Schema
 from jaxspec.grammar.schemas.formats import COUNTED_IN_BYTES
@@ -65,10 +65,17 @@ class _Thread(NamedTuple):
 
 
 class _Frame(NamedTuple):
-    """What the states of one array or object share. `limit` bounds the number of its commas."""
+    """What the states of one array or object share.
+
+    Attributes:
+        outcomes: Those of its subroutine.
+        limit: The most commas that it may have.
+        keys: The names of which it remembers whether they have come.
+    """
 
     outcomes: _Outcomes
     limit: int
+    keys: tuple[str, ...]
 
 
 _Threads: TypeAlias = frozenset[_Thread]
@@ -168,11 +175,23 @@ class Values:
         """The state after the opening bracket. The counter enforces the greatest size."""
         most = max(case.most for _, case in cases)
         counts = all(can_count(case) for _, case in cases if case.most == most)
-        frame, threads = _Frame(outcomes, most - 1 if counts else NO_LIMIT), set()
-        for index, case in cases:
-            members = self._outline.members(case, counts and case.most == most)
-            if self._outline.place_depths(members)[members.start] < NO_LIMIT:
-                threads.add(_Thread(index, members, members.start))
+        outline, limit = self._outline, most - 1 if counts else NO_LIMIT
+
+        def started(is_strict: bool) -> tuple[_Frame, set[_Thread]]:
+            threads, keys = set(), set()
+            for index, case in cases:
+                for each in (
+                    (case,) if is_strict or isinstance(case, Array) else case.in_both_orders
+                ):
+                    members = outline.members(each, counts and case.most == most, is_strict)
+                    if outline.place_depths(members)[members.start] < NO_LIMIT:
+                        threads.add(_Thread(index, members, members.start))
+                        keys.update(members.unordered)
+            return _Frame(outcomes, limit, tuple(sorted(keys))), threads
+
+        frame, threads = started(outline.is_strict)
+        if len(frame.keys) > MAX_KEYS:
+            frame, threads = started(is_strict=True)
         return self._between(frame, frozenset(threads), is_first=True) if threads else -1
 
     def _between(self, frame: _Frame, threads: _Threads, is_first: bool = False) -> int:
@@ -238,15 +257,17 @@ class Values:
         key = ("site", frame, tuple(candidates))
         return start, self._builder.once(key, lambda: outcomes.site(resume))
 
-    def _after_key(self, frame: _Frame, choices: _Choices) -> int:
+    def _after_key(self, frame: _Frame, choices: _Choices, key: Key | None = None) -> int:
         """The state after a key's closing quote, or -1 if there are no `choices`."""
         builder = self._builder
 
-        def fill(_: int) -> np.ndarray:
+        def fill(state: int) -> np.ndarray:
+            if key:
+                builder.keys[state] = key
             value, site = self._call(frame, choices)
             return builder.row({_COLON: builder.action(Call(self._before(b" ", value), site))})
 
-        return builder.state(("after key", frame, frozenset(choices)), fill) if choices else -1
+        return builder.state(("after key", frame, frozenset(choices), key), fill) if choices else -1
 
     def _before(self, text: bytes, state: int) -> int:
         """The state from which `text` leads to `state`."""
@@ -265,14 +286,14 @@ class Values:
         for members in {thread.members for choices in others.values() for _, thread in choices}:
             named |= {name: [] for name in members.names if name not in named}  # Not other keys.
         for name, choices in named.items():
-            for keys, own in others.items():
-                if (unnamed := [x for x in own if name not in x[1].members.names]) and allows(
-                    keys, name
-                ):
+            for case, own in others.items():
+                unnamed = [x for x in own if name not in x[1].members.names]
+                if unnamed and allows(case, name):
                     choices += unnamed
-        words = tuple(
-            sorted((space + _dumps(name), self._after_key(frame, x)) for name, x in named.items())
-        )
+        new = {step.key for _, step in steps if not step.may_repeat}
+        keys = {name: Key(index, name not in new) for index, name in enumerate(frame.keys)}
+        ends = {name: self._after_key(frame, x, keys.get(name)) for name, x in named.items()}
+        words = tuple(sorted((space + _dumps(name), end) for name, end in ends.items()))
         if not others:
             return self._trie(words, -1, -1, is_root=True)
 
@@ -317,6 +338,7 @@ class Values:
             if is_root
             else builder.state(key, lambda _: row())
         )
+        builder.within_keys.add(state)
         if words and other >= 0:
             builder.fallbacks[state] = self._trie((), other, site)
         return state
