@@ -38,7 +38,7 @@ from jaxspec.decoding.beam import Beams, beam_search
 from jaxspec.decoding.extend import extend
 from jaxspec.decoding.generate import decode, generate, measure_costs, step
 from jaxspec.decoding.options import Options
-from jaxspec.decoding.output import Generation, Rollouts, Stats
+from jaxspec.decoding.output import Completion, Generation, Rollouts, Stats
 from jaxspec.decoding.reading import Chunk
 from jaxspec.decoding.round import Round
 from jaxspec.decoding.slots import replace_rows
@@ -93,7 +93,6 @@ from jaxspec.sampling import (
     top_k,
     top_p,
 )
-from jaxspec.scheduling.jobs import Completion
 from jaxspec.scheduling.many import generate_many
 from jaxspec.scheduling.requests import Request
 from jaxspec.scheduling.scheduler import Scheduler, SchedulerStats

@@ -11,8 +11,8 @@ from jaxspec.cli.prompt_file import Entry
 from jaxspec.core.progress import progress_bar
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.types import JsonObject, JsonValue
+from jaxspec.decoding.output import Completion
 from jaxspec.decoding.reading import Chunk
-from jaxspec.scheduling.jobs import Completion
 
 _NO_VALID_TOKEN = "the logits held a NaN, or every token was banned"
 _SCORES = ("logprobs", "raw_logprobs", "top_tokens", "top_logprobs", "top_raw_logprobs")

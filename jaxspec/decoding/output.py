@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, TypeVar
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -13,11 +13,8 @@ from jaxspec.core.checks import concrete, static_int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.keys import key_words
 from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
-from jaxspec.core.sequences import RowArray, Sequences
+from jaxspec.core.sequences import FinishReason, RowArray, Sequences
 from jaxspec.core.types import IntLike, KeyLike, PyTree
-
-if TYPE_CHECKING:
-    from jaxspec.scheduling.jobs import Completion
 
 T = TypeVar("T")
 
@@ -175,6 +172,37 @@ class KeyedGeneration(Generation):
         return _as_keys(self.key_data)
 
 
+@dataclass(frozen=True)
+class Completion:
+    """One finished sample of one request.
+
+    Attributes:
+        index: The request's place in `prompts`, or what `Scheduler.add` returned for it.
+        sample: Which of its `num_samples` this is. A later turn keeps the number.
+        finish_reason: Why it ended.
+        tokens: The new tokens of this turn, without an EOS.
+        text: Their text; None without a tokenizer.
+        output: All its turns, with their mask, log-probs and statistics, as a batch of one.
+        error: Why the request was not run, if it was not; `output` is then None.
+        first_index: The `index` of its first turn.
+        turn: How many turns came before this one.
+        versions: For each token of `output`, the `Scheduler.version` of the weights that drew it;
+            -1 for a given token.
+    """
+
+    index: int
+    sample: int
+    finish_reason: FinishReason
+    tokens: list[int] = field(default_factory=list)
+    text: str | None = None
+    output: Generation | None = field(default=None, repr=False)
+    error: str | None = None
+    first_index: int = 0
+    turn: int = 0
+    versions: list[int] = field(default_factory=list, repr=False)
+    _rollout: PyTree = field(default=None, repr=False, compare=False)  # For the next turn.
+
+
 def with_keys(output: Generation, keys: KeyLike) -> KeyedGeneration:
     """`output`, with its rows' request keys."""
     key_data = jnp.copy(key_words(keys))  # A state that held one buffer twice could not be donated.
@@ -208,7 +236,7 @@ def resized(output: T, prompt_capacity: int, capacity: int) -> T:
     return jax.tree.map_with_path(resize, output)
 
 
-def _fields_to_stack(index: int, given: "Completion | Generation") -> dict[str, PyTree]:
+def _fields_to_stack(index: int, given: Completion | Generation) -> dict[str, PyTree]:
     """The arrays of a completion's output, or of a `Generation`, by name."""
     output = getattr(given, "output", given)
     if output is None and (error := getattr(given, "error", None)):

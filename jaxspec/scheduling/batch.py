@@ -20,7 +20,7 @@ from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import compile_in_parallel, run_in_place
 from jaxspec.decoding.options import Settings
-from jaxspec.decoding.output import Generation, resized
+from jaxspec.decoding.output import Completion, Generation, resized
 from jaxspec.decoding.reading import Snapshot, copy_output, fetch_row
 from jaxspec.decoding.slots import put_in_place, repeat_rows, with_room
 from jaxspec.decoding.start import blank_state
@@ -30,7 +30,6 @@ from jaxspec.processors.replay import Replay, state_after_all
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.jobs import (
     ROWS_AT_ONCE,
-    Completion,
     Histories,
     Job,
     Layout,

@@ -10,12 +10,13 @@ from dataclasses import replace
 from jaxspec.core.limits import bucket
 from jaxspec.core.model import Model
 from jaxspec.decoding.options import Settings
+from jaxspec.decoding.output import Completion
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.weights import WeightWatch
 from jaxspec.ops.backend import on_cpu
 from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.caches import SlotCaches
-from jaxspec.scheduling.jobs import Completion, Job, JobId, Layout, Prefill
+from jaxspec.scheduling.jobs import Job, JobId, Layout, Prefill
 from jaxspec.scheduling.kinds import Kind
 from jaxspec.scheduling.requests import CheckedRequest
 

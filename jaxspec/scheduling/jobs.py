@@ -1,7 +1,7 @@
 """Jobs: each is one sample of one request, from the queue to its completion."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from typing import NamedTuple, TypeVar
 
 import jax
@@ -12,7 +12,7 @@ from jaxspec.core.keys import Role, draw_keys, key_words
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import AnyArray, KeyLike, PyTree
 from jaxspec.decoding.options import Settings
-from jaxspec.decoding.output import Generation, with_keys
+from jaxspec.decoding.output import Completion, Generation, with_keys
 from jaxspec.decoding.reading import RowReader, Snapshot, decode_text
 from jaxspec.scheduling.kinds import Kind
 from jaxspec.scheduling.requests import CheckedRequest, PreviousTurn, RolloutSettings, records_of
@@ -25,37 +25,6 @@ JobId = tuple[int, int]
 """A request's index, and the number of one of its samples."""
 ROWS_AT_ONCE = 16
 """The most jobs that one call prefills or starts."""
-
-
-@dataclass(frozen=True)
-class Completion:
-    """One finished sample of one request.
-
-    Attributes:
-        index: The request's place in `prompts`, or what `Scheduler.add` returned for it.
-        sample: Which of its `num_samples` this is. A later turn keeps the number.
-        finish_reason: Why it ended.
-        tokens: The new tokens of this turn, without an EOS.
-        text: Their text; None without a tokenizer.
-        output: All its turns, with their mask, log-probs and statistics, as a batch of one.
-        error: Why the request was not run, if it was not; `output` is then None.
-        first_index: The `index` of its first turn.
-        turn: How many turns came before this one.
-        versions: For each token of `output`, the `Scheduler.version` of the weights that drew it;
-            -1 for a given token.
-    """
-
-    index: int
-    sample: int
-    finish_reason: FinishReason
-    tokens: list[int] = field(default_factory=list)
-    text: str | None = None
-    output: Generation | None = field(default=None, repr=False)
-    error: str | None = None
-    first_index: int = 0
-    turn: int = 0
-    versions: list[int] = field(default_factory=list, repr=False)
-    _rollout: PyTree = field(default=None, repr=False, compare=False)  # `RolloutSettings`.
 
 
 def as_previous_turn(after: Completion) -> PreviousTurn:

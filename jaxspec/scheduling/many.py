@@ -19,8 +19,8 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, check_keywords
+from jaxspec.decoding.output import Completion
 from jaxspec.decoding.state import as_decoder
-from jaxspec.scheduling.jobs import Completion
 from jaxspec.scheduling.requests import Request, as_iterable, filled, settings_at, settings_by_row
 from jaxspec.scheduling.scheduler import Scheduler, count_slots
 from jaxspec.text.tokenizer import TextDecoder

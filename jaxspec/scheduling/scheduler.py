@@ -21,12 +21,13 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, TokenIds
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, parse_options
+from jaxspec.decoding.output import Completion
 from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.budget import default_batch_size
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
-from jaxspec.scheduling.jobs import Completion, Job, Prefill, as_previous_turn
+from jaxspec.scheduling.jobs import Job, Prefill, as_previous_turn
 from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
 from jaxspec.text.streaming import TextStream
