@@ -142,9 +142,8 @@ def test_pages_change_no_bit(backend, lengths, capacity, nodes, size):
         np.testing.assert_array_equal(output, attend(case, backend))
 
 
-@pytest.mark.parametrize("heads", [1, 2], ids=["all rows at once", "on a CPU, row by row"])
-def test_xla_reads_pages_in_chunks_and_never_gathers_the_table(heads):
-    case = make_case([0, 129, 300], 2**15, nodes=2, heads=heads)
+def test_xla_reads_pages_in_chunks_and_never_gathers_the_table():
+    case = make_case([0, 129, 300], 2**15, nodes=2)
     paged = in_pages(case, 64)
     call = jax.jit(functools.partial(js.tree_attention, backend="xla")).lower(**paged).compile()
     assert_close(call(**paged)[0], reference(case))

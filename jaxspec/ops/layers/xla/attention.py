@@ -7,13 +7,12 @@ import jax
 import jax.numpy as jnp
 from jaxtyping import Array
 
-from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import on_cpu
-from jaxspec.ops.layers.int8_heads import round_to_int8, widened
+from jaxspec.ops.layers.int8_heads import Int8Heads, round_to_int8, widened
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.parts import Rotation
+from jaxspec.ops.layers.xla.attention_products import key_products, weighted_values
 from jaxspec.ops.layers.xla.cache import read_pages
-from jaxspec.ops.layers.xla.linear import contract
 
 # A longer cache is read in chunks, and only as far as it is filled. On an accelerator each turn of
 # that loop waits for the host, so there a chunk must be large to be worth it.
@@ -21,10 +20,6 @@ _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
 # Pages are copied to be read, so their chunks are smaller: on an accelerator, with many rows.
 _LEAST_PAGED_CHUNK, _SLOTS_PER_TURN = 128, 2**15
-# On a CPU, with this many entries in a token's keys, each row gets a loop of its own length.
-_WIDE_KEYS = 128
-# On a CPU, a product of fewer terms takes less time than the call of a matrix library.
-_FEW_TERMS = 2**14
 
 _Cut = Callable[[Array, int], Array]
 
@@ -51,16 +46,27 @@ class _Queries(NamedTuple):
     settings: HeadSettings
 
     def attend(
-        self, keys: Array, values: Array, visible: Array, positions: Array | None, sinks: int
+        self,
+        keys: Array,
+        values: Array,
+        visible: Array,
+        positions: Array | None,
+        sinks: int,
+        *,
+        fuse: bool,
     ) -> _Softmax:
-        """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks."""
+        """Attention to keys `[B, H, K, D]` at `positions`. Only the first `sinks` may be sinks.
+
+        Args:
+            fuse: Whether the keys and values are still to be gathered, cut or widened.
+        """
         window = self.window
-        scores = self._score(self.query, keys)
+        scores = self._score(self.query, keys, fuse)
         if window and positions is not None:
             visible &= window.reaches(self.positions[..., None], positions[:, None])
             if window.sinks and self.sink_query is not None:
                 is_sink = positions[:, None, None, :sinks] < window.sinks
-                to_sinks = self._score(self.sink_query, keys[:, :, :sinks])
+                to_sinks = self._score(self.sink_query, keys[:, :, :sinks], fuse)
                 first = jnp.where(is_sink, to_sinks, scores[..., :sinks])
                 scores = scores.at[..., :sinks].set(first)
         scores = masked(scores, visible, self.query.shape[1])
@@ -68,10 +74,10 @@ class _Queries(NamedTuple):
         peak = jax.lax.stop_gradient(peak)
         weights = jnp.exp(scores - peak)
         total = weights.sum(axis=-1, keepdims=True)
-        return _Softmax(peak, total, _product(weights, values, inner=2))
+        return _Softmax(peak, total, weighted_values(weights, values, fuse=fuse))
 
-    def _score(self, query: Array, keys: Array) -> Array:
-        return scaled(_product(group(query, keys.shape[1]), keys, inner=3), self.settings)
+    def _score(self, query: Array, keys: Array, fuse: bool) -> Array:
+        return scaled(key_products(group(query, keys.shape[1]), keys, fuse=fuse), self.settings)
 
 
 def attend(
@@ -88,10 +94,14 @@ def attend(
         positions = window.position(slots, lengths[:, None]) if window else None
         sinks = window.sinks if window else 0
         parts = jax.tree.map(lambda leaf: cut(leaf, 2), (keys, values))
-        return queries.attend(widened(parts[0]), widened(parts[1]), filled, positions, sinks)
+        fuse = len(slots) < keys.shape[2] or isinstance(keys, Int8Heads)
+        return queries.attend(
+            widened(parts[0]), widened(parts[1]), filled, positions, sinks, fuse=fuse
+        )
 
     def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:
-        return queries.attend(*by_head(nodes), visible, nodes.positions, nodes.keys.shape[1])
+        count = nodes.keys.shape[1]
+        return queries.attend(*by_head(nodes), visible, nodes.positions, count, fuse=False)
 
     def to_pending(cut: _Cut, _: Array, unseen: Array) -> _Softmax:
         nodes = jax.tree.map(lambda leaf: cut(leaf, 1), pending)
@@ -109,8 +119,6 @@ def attend(
         seen = to_nodes(joined, block.mask)
     if pages is None:
         seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
-    elif on_cpu() and key.shape[2] * key.shape[3] >= _WIDE_KEYS:
-        seen = _join_pages_by_row(seen, queries, operands, own)
     else:
         chunk = 0 if on_cpu() else min(_SLOTS_PER_TURN // len(lengths), chunk)
         seen = _join_pages(seen, queries, operands, own, max(chunk, _LEAST_PAGED_CHUNK))
@@ -120,15 +128,6 @@ def attend(
         seen = seen.join(_Softmax(peak, jnp.exp(logits - peak), jnp.zeros((), jnp.float32)))
     output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
     return Attended(ungroup(output, query.shape[1]).astype(query.dtype), key, value)
-
-
-def _product(rows: Array, entries: Array, inner: int) -> Array:
-    """`[B, H, R, _]` times keys or values `[B, H, K, D]`, summed over their axis `inner`."""
-    if not on_cpu() or rows.shape[2] * entries.size > _FEW_TERMS:
-        return contract("bhrk,bhkd->bhrd" if inner == 2 else "bhrd,bhkd->bhrk", rows, entries)
-    rows = rows.astype(entries.dtype).astype(jnp.float32)
-    rows = rows[..., None] if inner == 2 else rows[..., None, :]
-    return (rows * entries[:, :, None]).sum(axis=inner + 1)
 
 
 def _join_chunks(
@@ -187,24 +186,11 @@ def _join_pages(
         values = read_pages(operands.values, pages, places, own.values)
         # What another request left past a row's end may be NaN, which no weight of 0 would hide.
         values = jnp.where(filled[..., None], values, 0)
-        return seen.join(queries.attend(keys, values, filled, positions, sinks))
+        return seen.join(queries.attend(keys, values, filled, positions, sinks, fuse=True))
 
     if count == most:
         return add(0, seen)
     return jax.lax.fori_loop(0, -(-(lengths - skipped * size).max() // (count * size)), add, seen)
-
-
-def _join_pages_by_row(
-    seen: _Softmax, queries: _Queries, operands: AttentionInputs, own: Nodes
-) -> _Softmax:
-    def join(row: PyTree) -> _Softmax:
-        seen, asked, lengths, pages = jax.tree.map(lambda leaf: leaf[None], row)
-        alone = queries._replace(**asked), operands._replace(lengths=lengths, pages=pages)
-        joined = _join_pages(seen, *alone, own, _LEAST_PAGED_CHUNK)
-        return jax.tree.map(lambda leaf: leaf[0], joined)
-
-    asked = {name: getattr(queries, name) for name in ("query", "sink_query", "positions")}
-    return jax.lax.map(join, (seen, asked, operands.lengths, operands.pages))
 
 
 def prepare(
