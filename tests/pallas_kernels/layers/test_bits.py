@@ -254,6 +254,30 @@ def test_groups_scored_from_float32_master_weights_have_the_rollouts_bits(shape)
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("cache", [False, True], ids=["weights", "cache"])
+@pytest.mark.parametrize("shape", ["Qwen3", "Qwen3 experts", "Qwen3 with adapters"])
+def test_a_trainer_that_rounds_has_the_bits_of_int8_rollouts(shape, cache):
+    model, rng = random_model(SHAPES[shape]), np.random.default_rng(1)
+    policy = random_lora(model) if "adapters" in shape else model
+    small = js.quantize(policy, cache=cache)
+    assert js.backend_info(model=small).bit_exact
+    options = {"max_new_tokens": NEW_TOKENS, "num_samples": 2, "logprobs": True}
+    pool = js.Scheduler(jax.random.key(0), small, batch_size=8, cache_bytes=2**28, **options)
+    for length in LENGTHS:
+        pool.add(rng.integers(40, size=length).tolist())
+    batch = js.Generation.stack(sorted(pool, key=lambda done: done.index), group_size=2)
+
+    def loss(policy, batch):
+        logprobs = js.score(js.quantize(policy, cache=cache, trainable=True), batch).logprobs
+        return logprobs.sum(), logprobs
+
+    gradient, logprobs = jax.jit(jax.grad(loss, has_aux=True))(policy, batch)
+    assert len(np.unique(logprobs)) > 100
+    np.testing.assert_array_equal(logprobs, batch.logprobs)
+    assert all(np.isfinite(leaf).all() and leaf.any() for leaf in jax.tree.leaves(gradient))
+
+
+@pytest.mark.gpu
 def test_score_vmap_and_jvp_keep_the_bits():
     model, output = rollout_of("SmolLM2").model, rollout_of("SmolLM2").output
     scores = js.score(model, output, params=PARAMS)

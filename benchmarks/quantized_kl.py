@@ -1,6 +1,6 @@
 """How far `quantize` moves a model's distributions, on replies that the float32 model samples.
 
-python -m benchmarks.quantization [--model NAME]
+python -m benchmarks.quantized_kl [--model NAME]
 """
 
 import argparse
@@ -44,7 +44,7 @@ def divergences(name: str, new_tokens: int) -> dict[str, float]:
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--model", default="HuggingFaceTB/SmolLM2-135M-Instruct")
-    parser.add_argument("--new-tokens", type=int, default=128)
+    parser.add_argument("--new-tokens", type=int, default=96)
     args = parser.parse_args()
     for held, value in divergences(args.model, args.new_tokens).items():
         print(f"{held:24}{value:.4f}")
