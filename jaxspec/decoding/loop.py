@@ -5,6 +5,7 @@ import functools
 import os
 from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from typing import NamedTuple, ParamSpec, TypeVar, cast
 
 import jax
@@ -19,6 +20,7 @@ from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.decoding.draft_length import Length
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
+from jaxspec.models.caches.delta_state import with_backlog, without_backlog
 from jaxspec.models.caches.kv_cache import cache_parts
 from jaxspec.models.caches.paged_cache import PagedCache
 
@@ -88,6 +90,14 @@ def run_on_copy(
 
 
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+    if decoder.drafter is None:
+        return _run_rounds(decoder, state, limits)
+    cache = with_backlog(decoder.model, state.cache, decoder.max_depth + 1)
+    state = _run_rounds(decoder, replace(state, cache=cache), limits)
+    return replace(state, cache=without_backlog(decoder.model, state.cache))
+
+
+def _run_rounds(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
     decoder = _for_many_rounds(decoder)
     active = per_row("active", limits.active, state.output.lengths.shape)
     watched = active & state.output.running

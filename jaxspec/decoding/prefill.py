@@ -14,6 +14,7 @@ from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.model import Block, Model, ModelOutput
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import IntLike, PyTree
+from jaxspec.models.caches.delta_state import committing
 from jaxspec.models.caches.kv_cache import KVCache
 from jaxspec.ops.backend import on_cpu
 
@@ -111,7 +112,8 @@ def prefill_from(
 
     def run(memory: tuple[PyTree, PyTree], block: Block, count: Array) -> tuple[PyTree, PyTree]:
         cache, drafter_state = memory
-        output = model.forward(cache, block, layers=target_layers(drafter))
+        known = committing(model, cache, count)
+        output = model.forward(known, block, layers=target_layers(drafter))
         seen = _target_pass(sequences, block, output, count)
         if drafter is not None:
             drafter_state = drafter.prefill(drafter_state, model, seen)

@@ -17,6 +17,7 @@ from jaxspec.core.verifier import Verdict
 from jaxspec.decoding.output import Stats
 from jaxspec.decoding.records import EmittedNodes, keeps_records
 from jaxspec.decoding.state import Decoder, DecodingState
+from jaxspec.models.caches.delta_state import committing
 from jaxspec.ops import Cutoff, LogitRows, Seeds, summarised
 from jaxspec.ops.backend import backend_scope, choose_backend
 from jaxspec.speculation.forward import forward_tokens
@@ -63,7 +64,9 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
     safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
     padded = PaddedBlock(**vars(block), in_use=tree.in_use)
-    target = model.forward(state.cache, padded, layers=target_layers(drafter))
+    # Without drafts, an active row commits its root, or else is invalid from then on.
+    cache = committing(model, state.cache, tree.num_nodes) if drafter is None else state.cache
+    target = model.forward(cache, padded, layers=target_layers(drafter))
     raw_logits = head_logits(model, target.hidden)
     logits, params = raw_logits, state.params
     if processors.processors:  # Spreading the parameters over the nodes takes four launches.

@@ -83,6 +83,11 @@ class Job:
         return len(self.drawn) > self._start
 
     @property
+    def is_invalid(self) -> bool:
+        """Whether it has ended so."""
+        return self.output is not None and int(self.output.finish_reason[0]) == FinishReason.INVALID
+
+    @property
     def key_split(self) -> int:
         """The number by which its key is derived from its request's; -1 if it is the same."""
         return self.sample if self.request.splits_key else -1

@@ -134,6 +134,8 @@ class PageTables:
         tables, tokens = self.tables.pop(job), job.cache_tokens()
         known = [self._full.publish(tokens, tables[0])]
         prefixes = self._full.index.prefixes(tokens, known[0])
+        if job.is_invalid:  # Its states have absorbed the token that `tokens` lacks.
+            states = None
         known += self._keep(prefixes, len(tokens), tables, States(states) if states else None)
         # If other pages had the same tokens first, those are the ones to mark as recently used.
         for pool, own, first in zip(self.pools, tables, known, strict=True):

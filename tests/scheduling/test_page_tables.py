@@ -3,28 +3,32 @@
 import functools
 
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.checkpoints.architectures import ARCHITECTURES
+from jaxspec.checkpoints.hf_config import from_transformers
+from jaxspec.checkpoints.settings import ConfigReader
+from jaxspec.models.caches.kv_cache import cache_parts
+from jaxspec.models.caches.layer_caches import empty_cache
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.budget import Budget
-from tests.models.tiny import DELTA_NET, full_pass, tiny_model
+from tests.checkpoints.families import VARIANTS, settings
+from tests.models.tiny import DELTA_NET, SIZES, full_pass, tiny_model
 from tests.scheduling.random_use import SYSTEM, check_accounts, play
 
 KEY, PAGE = jax.random.key(0), 4
 SMALL, WIDE = (js.AttentionConfig(num_kv_heads=n, head_dim=8 // n) for n in (2, 1))
 SHARING = js.AttentionConfig(num_kv_heads=2, head_dim=4, keys_from=0)
 CACHES = {
-    # Gemma 4 has all of this; Gemma 3, OLMo 3, gpt-oss and Ministral have a part.
-    "windows": {
-        "mixers": (SMALL, WIDE, SHARING),
-        "window": (5, None, 5),
-        "num_layers": 3,
-        "sink_logits": True,
-    },
-    "only windows": {"window": (11, 4), "sinks": 2},  # Without sinks, Mistral and Phi-3.
-    "recurrent": {"mixers": (DELTA_NET, SMALL)},  # Qwen3.5 and Qwen3-Next.
+    "plain": {"num_layers": 1},
+    "only windows": {"window": (11, 4), "sinks": 2},
+    "windows": {"window": (5, None), "sink_logits": True},
+    "two shapes": {"mixers": (SMALL, WIDE), "window": (5, None)},
+    "shared keys": {"mixers": (SMALL, WIDE, SHARING), "window": (5, None, 5), "num_layers": 3},
+    "recurrent": {"mixers": (DELTA_NET, SMALL)},
 }
 DRAFTERS = {"only windows": js.NgramDrafter(2)}
 
@@ -66,8 +70,27 @@ def run(pool, *prompts):
     return done, pool.stats.prefilled_tokens - before
 
 
+def structure(config):
+    """All that sets one model's cache apart from another's, but for its sizes."""
+    cache, states = cache_parts(jax.eval_shape(lambda: empty_cache(config, 1, 1, "float32")))
+    return {
+        "windowed or not": {window is not None for window in cache.windows},
+        "shapes": len({keys.shape for keys in cache.keys}),
+        "shares keys": len(cache.keys) + len(states or ()) < config.num_layers,
+        "has states": states is not None,
+    }
+
+
+@pytest.mark.parametrize("family", ARCHITECTURES)
+def test_the_next_test_runs_each_familys_kind_of_cache(family):
+    covered = [structure(js.TransformerConfig(**SIZES | each)) for each in CACHES.values()]
+    for variant in ({}, VARIANTS.get(family, {})):
+        given = settings(family, model_type=family, **variant)
+        assert structure(from_transformers(ConfigReader(given, []), {}).config) in covered
+
+
 @pytest.mark.parametrize(
-    ("kind", "packed"), [*((kind, False) for kind in CACHES), ("windows", True)]
+    ("kind", "packed"), [*((kind, False) for kind in CACHES), ("shared keys", True)]
 )
 def test_random_adds_cancels_and_new_weights_on_a_tiny_pool(kind, packed, monkeypatch):
     if packed:  # XLA stands in for the kernel.
@@ -100,6 +123,16 @@ def test_a_system_prompt_a_groups_prompt_and_earlier_turns_are_prefilled_once(ki
 def test_a_prefix_that_only_later_proves_shared_gets_a_checkpoint_then(kind):
     pool, system = scheduler(kind, requests=8), [*SYSTEM, 0, 0]
     assert [run(pool, [*system, own, *SYSTEM])[1] for own in range(3)] == [22, 22, 10]
+
+
+def test_a_row_that_ends_invalid_leaves_no_state_for_others():
+    def nothing_third(logits, history):
+        return jnp.where(history.lengths[:, None] == 2, -jnp.inf, logits)
+
+    pool = scheduler("recurrent", requests=8, processors=[nothing_third], num_samples=1)
+    done, _ = run(pool, SYSTEM)
+    assert (done.finish_reason, len(done.tokens)) == (js.FinishReason.INVALID, 2)
+    run(pool, [*SYSTEM, *done.tokens])
 
 
 def test_a_windowed_layer_holds_only_the_pages_that_its_window_covers():

@@ -10,6 +10,7 @@ import numpy as np
 from jax.typing import DTypeLike
 from jaxtyping import Array
 
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.tree import DraftTree
@@ -20,7 +21,7 @@ from jaxspec.models.network.products import linear, rms_norm
 from jaxspec.ops.layers.delta_net import absorb, delta_net
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
 from jaxspec.ops.layers.parts import Normalisation, Projection
-from jaxspec.ops.layers.xla.delta_net import DeltaNetInputs, DeltaNetWeights
+from jaxspec.ops.layers.xla.delta_net import DeltaBacklog, DeltaNetInputs, DeltaNetWeights
 from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logprobs
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.verifiers import verify_block, verify_rejection
@@ -272,8 +273,10 @@ def _recur(
     *,
     backend: Backend,
 ) -> PyTree:
-    outputs, writes = delta_net(inputs, weights, backend=backend)
-    state = absorb(inputs.matrices, writes, path, count, dtype=outputs.dtype, backend=backend)
+    outputs, writes = delta_net(inputs, weights, backend=backend)[:2]
+    assert writes is not None
+    backlog = DeltaBacklog(gather(writes, path), count)
+    state = absorb(inputs.matrices, backlog, dtype=outputs.dtype, backend=backend)
     return outputs, state
 
 

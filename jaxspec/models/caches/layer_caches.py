@@ -8,6 +8,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.checks import static_int
+from jaxspec.models.caches.delta_state import DeltaState, PendingDelta
 from jaxspec.models.caches.kv_cache import (
     HybridCache,
     KVCache,
@@ -18,7 +19,7 @@ from jaxspec.models.caches.kv_cache import (
 )
 from jaxspec.models.caches.window import Window
 from jaxspec.models.network.config import TransformerConfig
-from jaxspec.models.network.delta_net import DeltaState, PendingDelta
+from jaxspec.models.network.delta_net import empty_state
 from jaxspec.models.network.layer_config import AttentionConfig, DeltaNetConfig
 
 Cache: TypeAlias = KVCache | HybridCache
@@ -42,7 +43,7 @@ def empty_cache(
     for layer, window in enumerate(_binding_windows(config)):
         mixer = config.mixer(layer)
         if isinstance(mixer, DeltaNetConfig):
-            states.append(DeltaState.empty(mixer, rows, dtype))
+            states.append(empty_state(mixer, rows, dtype))
         elif mixer.keys_from is None:
             part = KVCache.empty(
                 rows,

@@ -9,9 +9,10 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.jax_utils.gradients import look_up
-from jaxspec.core.model import Block, DeltaChain, PaddedBlock, causal_block
+from jaxspec.core.model import Block, PaddedBlock
 from jaxspec.core.packing import Packing
 from jaxspec.core.types import PyTree
+from jaxspec.models.caches.delta_state import DeltaState
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.delta_net import DeltaNet
 from jaxspec.models.network.experts import Experts, NormedExperts
@@ -87,11 +88,7 @@ class Layer(nnx.Module):
         # The loops' `late_zeros` depend on `packing`, and must wait for this layer's turn.
         hidden, packing = jax.lax.optimization_barrier((hidden, packing))
         if (attention := self.attention) is None:
-            assert self.delta_net is not None
-            rows = packing.unpack(hidden)
-            chain = DeltaChain(**vars(causal_block(packing.unpack(packing.tokens))))
-            mixed, _ = self.delta_net(*self._mixer_inputs(rows), cache, chain, None)
-            return packing.map(self._after_mixer, hidden, packing.pack(mixed), layer_input), None
+            return self._run_packed_delta_net(hidden, cache, packing, layer_input), None
 
         def before(hidden: Array) -> Array:
             return attention.project(*self._mixer_inputs(hidden)[:2])
@@ -104,6 +101,23 @@ class Layer(nnx.Module):
         settings = replace(settings, int8=cache.int8)
         attended = attend_packed((groups, *rotations), settings, packing, cache.window)
         return packing.map(after, hidden, attended, layer_input), keys
+
+    def _run_packed_delta_net(
+        self, hidden: Array, state: DeltaState, packing: Packing, layer_input: Array | None
+    ) -> Array:
+        mixer = self.delta_net
+        assert mixer is not None
+
+        def before(hidden: Array) -> Array:
+            return mixer.inputs(hidden, norm=self._mixer_inputs(hidden)[1])
+
+        def after(hidden: Array, outputs: Array, layer_input: Array | None) -> Array:
+            mixed = mixer.output(outputs, residual=self._mixer_inputs(hidden)[2])
+            return self._after_mixer(hidden, mixed, layer_input)
+
+        rows = packing.unpack(packing.map(before, hidden))
+        outputs, _ = mixer.mix(rows, replace(state, counts=packing.lengths.ravel()), None, None)
+        return packing.map(after, hidden, packing.pack(outputs), layer_input)
 
     def _mixer_inputs(self, hidden: Array) -> tuple[Array, Normalisation | None, Array | None]:
         return _sublayer_inputs(hidden, self.attention_norm, self.attention_output_norm)

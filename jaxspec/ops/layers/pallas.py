@@ -1,6 +1,5 @@
 """The model's kernels, with the signatures of their XLA implementations."""
 
-import math
 from collections.abc import Sequence
 
 import jax
@@ -19,7 +18,13 @@ from jaxspec.ops.layers.operands import (
 )
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from jaxspec.ops.layers.xla.attention_backward import Prepared
-from jaxspec.ops.layers.xla.delta_net import UNIT_EPS, DeltaNetInputs, DeltaNetWeights
+from jaxspec.ops.layers.xla.delta_net import (
+    UNIT_EPS,
+    DeltaBacklog,
+    DeltaNetInputs,
+    DeltaNetOutputs,
+    DeltaNetWeights,
+)
 from jaxspec.ops.layers.xla.delta_rule import Writes
 from pallas_kernels.layers import append as cache
 from pallas_kernels.layers import norm
@@ -27,7 +32,8 @@ from pallas_kernels.layers.attention import heads
 from pallas_kernels.layers.attention import kernel as attention
 from pallas_kernels.layers.attention.tiles import AttentionOperands, KeysAndValues, PageTable
 from pallas_kernels.layers.attention_backward import kernel as backward
-from pallas_kernels.layers.delta_net import recurrence, tokens
+from pallas_kernels.layers.delta_net import kernel as recurrence
+from pallas_kernels.layers.delta_net import tokens
 from pallas_kernels.layers.experts import product as grouped
 from pallas_kernels.layers.experts import routing
 from pallas_kernels.layers.linear import kernel as product
@@ -137,38 +143,38 @@ def append(rows: tuple[Sequence[Array], Sequence[Array], Array, Array]) -> list[
     return cache.append(stored, fresh, nodes, slots.astype(jnp.int32))
 
 
-def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> tuple[Array, Writes]:
-    projected, earlier, matrices, pending, mask = inputs
-    shape, rows = tokens.DeltaShape(*matrices.shape), _flat(projected)
-    operands = tokens.Projected(
-        rows,
-        _flat(earlier),
-        _flat(inputs.taps(weights.convolution.shape[1])).astype(jnp.int32),
-        weights.convolution,
-        *(each.reshape(shape.heads, -1) for each in (weights.log_rate, weights.step_bias)),
+def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> DeltaNetOutputs:
+    projected, earlier, matrices, pending, mask, backlog, counts = inputs
+    taps = branches = before = None
+    if mask is not None and mask.shape[2] > 1 and counts is None:
+        taps = _flat(inputs.taps(weights.convolution.shape[1])).astype(jnp.int32)
+        branches = recurrence.Branches.of(mask)
+        before = _updates(pending) if pending and pending.keys.size else None
+    arrays = weights.convolution, weights.log_rate[:, None], weights.step_bias[:, None]
+    operands = recurrence.Operands(
+        tokens.Tokens(_flat(projected), _flat(earlier), taps),
+        tokens.Weights(*arrays, _norm(weights.norm), weights.activation, UNIT_EPS),
+        branches,
+        before,
+        backlog and (_updates(backlog.writes), backlog.counts.astype(jnp.int32)),
+        None if counts is None else counts.astype(jnp.int32),
     )
-    prepared = tokens.prepare(operands, shape, weights.activation, UNIT_EPS)
-    before = _updates(pending) if pending and pending.keys.size else None
-    outputs, corrections = recurrence.run(matrices, prepared, mask, before, projected.dtype)
-    gated = tokens.gate(outputs, rows, _norm(weights.norm), shape)
-    by_head = *projected.shape[:3], -1
-    by_value_head = *projected.shape[:3], shape.group, -1
-    writes = Writes(
-        prepared.keys.reshape(by_head),
-        corrections.reshape(by_value_head),
-        prepared.log_decays.reshape(by_head),
-    )
-    return gated.reshape(by_value_head), writes
+    (outputs, updates), after = recurrence.run(matrices, operands)
+    by_head, writes = (*projected.shape[:3], -1), None
+    outputs = outputs.reshape(*by_head, matrices.shape[4])
+    if updates is not None:
+        keys, corrections, log_decays = (each.reshape(by_head) for each in updates)
+        writes = Writes(keys, corrections.reshape(outputs.shape), log_decays)
+    return DeltaNetOutputs(outputs, writes, None if after is None else after[:, None])
 
 
-def absorb(matrices: Array, writes: Writes, nodes: Array, count: Array) -> Array:
-    nodes = jnp.clip(nodes, 0, writes.keys.shape[1] - 1).astype(jnp.int32)
-    return recurrence.absorb(matrices, _updates(writes), nodes, count.astype(jnp.int32))
+def absorb(matrices: Array, backlog: DeltaBacklog) -> Array:
+    return recurrence.absorb(matrices, _updates(backlog.writes), backlog.counts.astype(jnp.int32))
 
 
 def _updates(writes: Writes) -> recurrence.Updates:
-    parts = writes.keys, writes.corrections, writes.log_decays
-    return recurrence.Updates(*(part.reshape(math.prod(part.shape[:3]), -1) for part in parts))
+    parts = writes.keys, writes.corrections, writes.log_decays[..., None]
+    return recurrence.Updates(*map(_flat, parts))
 
 
 def _operands(stream: Stream, projection: Projection) -> product.LinearOperands:

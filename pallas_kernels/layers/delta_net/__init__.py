@@ -1,5 +1,5 @@
 """A Gated DeltaNet layer between its two products: the convolution, the recurrence and the norm.
 
-The arrays have a row for each key head of each node, `[B * N * H, ...]`. A key head has `G` value
-heads, whose columns lie side by side.
+A key head has `G` value heads, and a block takes one of those. The arrays are matrices with a row
+for each key head of each node, `[B * N * H, ...]`, or for each value head, `[B * N * H * G, ...]`.
 """

@@ -1,15 +1,17 @@
-"""The work on each token alone, before the recurrence and after it. A warp takes a row."""
+"""The work on each token alone, before the recurrence and after it. A warp takes a token."""
 
 import functools
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
 from jax import Array, lax
+from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E
-from pallas_kernels.launch import Place, divide, launch_in_layer
+from pallas_kernels.launch import Place, divide
 from pallas_kernels.layers.matrix.rounding import ACTIVATIONS, along, exp2, fma, reciprocal, sigmoid
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.layers.norm import FusedNorm
@@ -27,115 +29,189 @@ class DeltaShape(NamedTuple):
     value_dim: int
 
     @property
-    def values(self) -> int:
-        """The columns of a key head's values."""
-        return self.group * self.value_dim
-
-    @property
     def channels(self) -> int:
         """The columns of a projected row that are convolved: a query, a key and the values."""
-        return 2 * self.key_dim + self.values
+        return 2 * self.key_dim + self.group * self.value_dim
+
+    @property
+    def value_heads(self) -> int:
+        """Over all rows."""
+        return self.batch * self.heads * self.group
+
+
+class Head(NamedTuple):
+    """A block's row of the batch, its key head, and its value head among that one's."""
+
+    shape: DeltaShape
+    row: Array
+    key_head: Array
+    member: Array
+
+    @classmethod
+    def of(cls, place: Place, shape: DeltaShape) -> "Head":
+        owner, member = divide(place.row, shape.group)
+        return cls(shape, *divide(owner, shape.heads), member)
+
+    def count(self, by_key_head: Ref) -> int:
+        """The nodes of each row of the batch in such a matrix."""
+        return by_key_head.shape[0] // (self.shape.batch * self.shape.heads)
+
+    def key_row(self, nodes: Array, count: int) -> Array:
+        """Where these of `count` nodes are, in a matrix with a row for each key head."""
+        return (self.row * count + nodes) * self.shape.heads + self.key_head
+
+    def value_row(self, nodes: Array, count: int) -> Array:
+        return self.key_row(nodes, count) * self.shape.group + self.member
+
+    @property
+    def channels(self) -> tuple[Columns, Columns, Columns]:
+        """Its query, key and value in a projected row."""
+        *_, keys, values = self.shape
+        own = Columns(2 * keys + self.member * values, values)
+        return Columns(0, keys), Columns(keys, keys), own
 
 
 class Tokens(NamedTuple):
-    """What the recurrence takes, in float32. Arrays, or inside a kernel their refs."""
+    """Arrays, or inside the kernel their refs."""
+
+    projected: Ref  # The channels, then the outputs' gates, the strengths and the time steps.
+    earlier: Ref  # `[B * E * H, channels]`: those of the tokens before the nodes.
+    # `[B * N, size]`: the tokens that a node convolves, the earlier ones counting first. None for
+    # the latest, as in a chain.
+    taps: Ref | None
+
+
+@jax.tree_util.register_dataclass
+@dataclass(frozen=True)
+class Weights:
+    """Arrays, or inside the kernel their refs. `unit_eps` adds to a key's squared length."""
+
+    convolution: Ref  # `[H * channels, size]`
+    log_rate: Ref  # `[H * G, 1]`
+    step_bias: Ref
+    norm: FusedNorm
+    activation: str = field(metadata={"static": True})
+    unit_eps: float = field(metadata={"static": True})
+
+
+class Stage(NamedTuple):
+    """Shared memory for a chunk of tokens, a row to each, and for the convolution's weights."""
 
     queries: Ref
     keys: Ref
-    values: Ref
-    log_decays: Ref  # One for each value head.
+    values: Ref  # The recurrence leaves each token's output here.
+    gates: Ref
+    log_decays: Ref
     strengths: Ref
+    convolution: tuple[Ref, ...]  # A row to each tap, for the query, the key and the value.
+
+    @classmethod
+    def buffers(cls, shape: DeltaShape, tokens: int, taps: int) -> "Stage":
+        widths = shape.key_dim, shape.key_dim, shape.value_dim
+        by_token = (plgpu.SMEM((tokens, n), jnp.float32) for n in (*widths, shape.value_dim, 1, 1))
+        convolution = tuple(plgpu.SMEM((taps, n), jnp.float32) for n in widths)
+        return cls(*by_token, convolution=convolution)
+
+    def slot(self, nodes: Array) -> Array:
+        """A mask, by which the compiler knows that the row exists. Its size is a power of 2."""
+        return nodes & (self.keys.shape[0] - 1)
 
 
-class Projected(NamedTuple):
-    """Arrays, or inside the kernel their refs."""
-
-    rows: Ref  # The channels, then the outputs' gates, the strengths and the time steps.
-    earlier: Ref  # `[B * E * H, channels]`: those of the tokens before the nodes.
-    taps: Ref  # `[B * N, size]`: the tokens that a node convolves, counting the earlier ones first.
-    convolution: Ref  # `[H * channels, size]`
-    log_rate: Ref  # `[H, G]`
-    step_bias: Ref
-
-
-def prepare(projected: Projected, shape: DeltaShape, activation: str, unit_eps: float) -> Tokens:
-    """Convolves the channels, scales queries and keys to length 1, and computes the two gates."""
-    (count, _), size = projected.rows.shape, projected.taps.shape[1]
-    nodes, earlier = (len(each) // (shape.batch * shape.heads) for each in projected[:2])
-
-    def body(place: Place, refs: Projected, into: Tokens) -> None:
-        rows = place.row * WARPS + simt.iota(WARPS)
-        node, head = divide(rows, shape.heads)
-        (row, _), nowhere = divide(node, nodes), simt.full(rows.shape, -1, jnp.int32)
-        sources = []
-        for tap in range(size):
-            token = simt.gather(refs.taps, node * size + tap, rows < count)
-            old = jnp.where(token < earlier, (row * earlier + token) * shape.heads + head, nowhere)
-            new = (row * nodes + token - earlier) * shape.heads + head
-            sources.append((old, jnp.where(token < earlier, nowhere, new)))
-
-        def convolved(columns: Columns) -> Array:
-            total = simt.full((WARPS, columns.width(WARPS)), 0, jnp.float32)
-            offsets = simt.iota(total.shape, 1)
-            first = (along(head, total) * shape.channels + columns.start + offsets) * size
-            for tap, (old, new) in enumerate(sources):  # One of the two reads as 0.
-                inputs = _read(refs.earlier, old, columns) + _read(refs.rows, new, columns)
-                weights = simt.gather(refs.convolution, first + tap, offsets < columns.size)
-                total = fma(inputs, weights.astype(jnp.float32), total)
-            return ACTIVATIONS[activation](total)
-
-        def unit(vectors: Array) -> Array:
-            factor = lax.rsqrt(fma(vectors, vectors, 0).sum(axis=1) + unit_eps)
-            return vectors * along(factor, vectors)
-
-        key, heads = Columns(0, shape.key_dim), Columns(0, shape.group)
-        after_gates = shape.channels + shape.values
-        strengths, steps = (
-            _read(refs.rows, rows, heads._replace(start=after_gates + index * shape.group))
-            for index in range(2)
-        )
-        rate = exp2(_read(refs.log_rate, head, heads) * LOG2_E)
-        writes = [
-            (into.queries, key, unit(convolved(key)) * shape.key_dim**-0.5),
-            (into.keys, key, unit(convolved(key._replace(start=shape.key_dim)))),
-            (into.log_decays, heads, -rate * _softplus(steps + _read(refs.step_bias, head, heads))),
-            (into.strengths, heads, sigmoid(strengths)),
-        ]
-        for start in range(0, shape.values, shape.value_dim):
-            values = convolved(Columns(2 * shape.key_dim + start, shape.value_dim))
-            writes.append((into.values, Columns(start, shape.value_dim), values))
-        for ref, columns, values in writes:  # No load may pass a store, so these come last.
-            store_rows(ref, rows, columns, values)
-
-    widths = shape.key_dim, shape.key_dim, shape.values, shape.group, shape.group
-    shapes = Tokens(*(jax.ShapeDtypeStruct((count, width), jnp.float32) for width in widths))
-    return launch_in_layer(body, projected, shapes, name="convolve", rows=-(-count // WARPS))
+def stage_convolution(head: Head, weights: Weights, stage: Stage) -> None:
+    size, loaded = weights.convolution.shape[1], []
+    for first in range(0, size, WARPS):
+        for ref, part in zip(stage.convolution, head.channels, strict=True):
+            taps, offsets = (simt.iota((WARPS, part.width(WARPS)), axis) for axis in range(2))
+            places = (
+                (head.key_head * head.shape.channels + part.start + offsets) * size + first + taps
+            )
+            exists = (first + taps < size) & (offsets < part.size)
+            loaded.append((ref, first, simt.gather(weights.convolution, places, exists)))
+    for ref, first, values in loaded:
+        store_rows(ref, first + simt.iota(WARPS), _whole(ref), values)
 
 
-def gate(outputs: Array, projected: Array, norm: FusedNorm, shape: DeltaShape) -> Array:
-    """The norm of each value head's outputs, times the SiLU of its gates in `projected`."""
+def prepare(
+    head: Head, tokens: Tokens, weights: Weights, stage: Stage, nodes: Array
+) -> tuple[Array, Array]:
+    """Stages what the recurrence and `finish` need of some nodes. Returns keys and log-decays."""
+    shape, size = head.shape, weights.convolution.shape[1]
+    count, earlier = head.count(tokens.projected), head.count(tokens.earlier)
+    own = jnp.minimum(nodes, count - 1)
 
-    def body(place: Place, refs: tuple[Ref, Ref, FusedNorm], into: Ref) -> None:
-        (outputs, projected, norm), (block, member) = refs, divide(place.row, shape.group)
-        rows, whole = block * WARPS + simt.iota(WARPS), Columns(0, shape.value_dim)
-        own = whole._replace(start=member * shape.value_dim)
-        values = _read(outputs, rows, own)
-        gates = _read(projected, rows, own._replace(start=shape.channels + own.start))
-        normalised = norm.of(lambda _: values, [whole])(whole)
-        store_rows(into, rows, own, normalised * ACTIVATIONS["silu"](gates))
+    # No load may pass a store, so all come first.
+    inputs = []
+    for tap in range(size):
+        token = own + tap
+        if tokens.taps is not None:
+            token = simt.gather(tokens.taps, (head.row * count + own) * size + tap)
+        old = only(token < earlier, head.key_row(token, earlier))
+        new = only(token >= earlier, head.key_row(token - earlier, count))
+        sources = (tokens.earlier, old), (tokens.projected, new)
+        inputs.append([[load_rows(*each, part) for each in sources] for part in head.channels])
+    rows, past_gates = head.key_row(own, count), shape.channels + shape.group * shape.value_dim
+    own_gates = Columns(shape.channels + head.member * shape.value_dim, shape.value_dim)
+    gates = _read(tokens.projected, rows, own_gates)
+    strengths, steps = (
+        _read(tokens.projected, rows, Columns(past_gates + start + head.member, 1))
+        for start in (0, shape.group)
+    )
+    log_rate, bias = (
+        _read(ref, _repeated(head.key_head * shape.group + head.member))
+        for ref in (weights.log_rate, weights.step_bias)
+    )
 
-    result, blocks = jax.ShapeDtypeStruct(outputs.shape, outputs.dtype), -(-len(outputs) // WARPS)
-    operands = outputs, projected, norm
-    return launch_in_layer(body, operands, result, name="gate", rows=blocks * shape.group)
+    def convolved(part: int) -> Array:
+        total = 0
+        for tap, parts in enumerate(inputs):  # One of a part's two sources has read as 0.
+            factors = _read(stage.convolution[part], _repeated(tap))
+            total = fma(jnp.add(*parts[part]).astype(jnp.float32), factors, total)
+        return ACTIVATIONS[weights.activation](total)
+
+    def unit(vectors: Array) -> Array:
+        factor = lax.rsqrt(fma(vectors, vectors, 0).sum(axis=1) + weights.unit_eps)
+        return vectors * along(factor, vectors)
+
+    queries, keys = unit(convolved(0)) * shape.key_dim**-0.5, unit(convolved(1))
+    log_decays = -exp(log_rate) * _softplus(steps + bias)
+    staged = queries, keys, convolved(2), gates, log_decays, sigmoid(strengths)
+    for ref, values in zip(stage, staged, strict=False):
+        store_rows(ref, stage.slot(nodes), _whole(ref), values)
+    return keys, log_decays
 
 
-def _read(ref: Ref, rows: Array, columns: Columns) -> Array:
-    return load_rows(ref, rows, columns).astype(jnp.float32)
+def finish(norm: FusedNorm, stage: Stage, nodes: Array, dtype: jnp.dtype) -> Array:
+    """The norm of the nodes' outputs, which are first rounded, times the SiLU of their gates."""
+    slots, whole = stage.slot(nodes), _whole(stage.values)
+    outputs = _read(stage.values, slots).astype(dtype).astype(jnp.float32)
+    normalised = norm.of(lambda _: outputs, [whole])(whole)
+    return normalised * ACTIVATIONS["silu"](_read(stage.gates, slots))
+
+
+def only(wanted: Array, rows: Array) -> Array:
+    """With -1 for the other rows, which are then neither read nor written."""
+    return jnp.where(wanted, rows, _repeated(-1))
+
+
+def exp(x: Array) -> Array:
+    return exp2(x * LOG2_E)
+
+
+def _repeated(row: Array | int) -> Array:
+    return simt.full((WARPS,), row, jnp.int32)
+
+
+def _whole(ref: Ref) -> Columns:
+    return Columns(0, ref.shape[1])
+
+
+def _read(ref: Ref, rows: Array, columns: Columns | None = None) -> Array:
+    return load_rows(ref, rows, columns or _whole(ref)).astype(jnp.float32)
 
 
 def _softplus(x: Array) -> Array:
     """Takes `log(1 + t)` as the series of `2 * atanh(t / (2 + t))`, which keeps a small `t`."""
-    small = exp2(-jnp.abs(x) * LOG2_E)
+    small = exp(-jnp.abs(x))
     ratio = small * reciprocal(2 + small)
     square = ratio * ratio
     terms = (2 / power for power in range(11, 0, -2))

@@ -79,40 +79,6 @@ def store_rows(
     )
 
 
-def load_strided(ref: Ref, starts: Array, stride: int, columns: Columns) -> Array:
-    """`ref[starts[:, None] + stride * columns]`, for `TILE` starts and up to 32 fixed columns.
-
-    This reads a matrix transposed, with one address a thread. A negative start reads as 0.
-    """
-    if interpreting.value:
-        return (
-            ref[...]
-            .at[_strided_indices(ref, starts, stride, columns)]
-            .get(mode="fill", fill_value=0)
-        )
-
-    def emit(pointer: Pointer, start: list[Register]) -> list[list[Register]]:
-        accesses = _strided_accesses(pointer, start[0], stride, columns)
-        return [[access.load(pointer.space, ref.dtype)[0] for access in accesses]]
-
-    return inline(emit, ref, [starts], [jax.ShapeDtypeStruct((TILE, TILE), ref.dtype)])[0]
-
-
-def store_strided(ref: Ref, starts: Array, stride: int, columns: Columns, values: Array) -> None:
-    """Writes where `load_strided` reads."""
-    if interpreting.value:
-        indices = _strided_indices(ref, starts, stride, columns)
-        ref[...] = ref[...].at[indices].set(values, mode="drop")
-        return
-
-    def emit(pointer: Pointer, start: list[Register], elements: list[Register]) -> None:
-        accesses = _strided_accesses(pointer, start[0], stride, columns)
-        for access, element in zip(accesses, elements, strict=True):
-            access.store(pointer.space, [element])
-
-    inline(emit, ref, [starts, values], writes=True)
-
-
 class Access(NamedTuple):
     """One thread's load or store of `length` adjacent elements."""
 
@@ -197,23 +163,6 @@ def _indices(ref: Ref, rows: Array, columns: Columns) -> tuple[Array, Array]:
     offsets = jnp.arange(columns.width(len(rows)))
     wanted = jnp.where(offsets < columns.size, columns.start + offsets, ref.shape[1])
     return jnp.where(rows < 0, ref.shape[0], rows)[:, None], wanted
-
-
-def _strided_accesses(
-    pointer: Pointer, start: Register, stride: int, columns: Columns
-) -> Iterator[Access]:
-    assert isinstance(columns.start, int)
-    own = arith.muli(lane(4), constant(8, start))  # Four threads hold a row, 8 columns each.
-    base = pointer.address(arith.addi(start, arith.muli(own, constant(stride, own))))
-    for offset in range(8):
-        wanted = arith.andi(below(start, 2**31 - 1), below(plus(own, offset), columns.size))
-        yield Access(plus(base, (columns.start + offset) * stride * pointer.itemsize), wanted, 1)
-
-
-def _strided_indices(ref: Ref, starts: Array, stride: int, columns: Columns) -> Array:
-    offsets = jnp.arange(TILE)
-    exists = (starts[:, None] >= 0) & (offsets < columns.size)
-    return jnp.where(exists, starts[:, None] + (columns.start + offsets) * stride, ref.shape[0])
 
 
 def _words(size: int) -> tuple[ir.IntegerType, int, str]:

@@ -8,6 +8,7 @@ import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
+from jax.extend.core import jaxprs_in_params
 from jax.flatten_util import ravel_pytree
 
 import jaxspec as js
@@ -118,6 +119,23 @@ def test_a_layer_is_five_launches_and_xla_means_none():
         plain = functools.partial(js.generate, max_new_tokens=2, backend="xla")
         assert kernels_in(plain, jax.random.key(0), model, tokens) == set()
     assert launches == 5 + 2
+
+
+@pytest.mark.parametrize("drafter", [None, js.NgramDrafter(2)], ids=["plain", "drafts"])
+def test_a_prefill_pass_and_a_round_give_a_recurrent_state_to_one_kernel(drafter):
+    def launches(jaxpr, in_loop=False):
+        for equation in jaxpr.eqns:
+            if (name := equation.params.get("name")) in ("jaxspec_delta_net", "jaxspec_absorb"):
+                yield name, in_loop
+            for inner in jaxprs_in_params(equation.params):
+                yield from launches(inner, in_loop or equation.primitive.name == "while")
+
+    model = random_model(dataclasses.replace(TINY_HYBRID, mlps=None))
+    run = functools.partial(js.generate, max_new_tokens=4, drafter=drafter)
+    with assuming(H100):
+        traced = jax.jit(run).trace(jax.random.key(0), model, np.zeros((1, 4), np.int32))
+    last = [("jaxspec_absorb", False)] if drafter else []
+    assert [*launches(traced.jaxpr.jaxpr)] == [("jaxspec_delta_net", True)] * 2 + last
 
 
 @pytest.mark.parametrize(

@@ -9,9 +9,10 @@ import numpy as np
 import pytest
 from scipy import special
 
+from jaxspec.core.jax_utils.rows import gather
 from jaxspec.ops.layers.delta_net import absorb, delta_net
 from jaxspec.ops.layers.parts import Normalisation
-from jaxspec.ops.layers.xla.delta_net import DeltaNetInputs, DeltaNetWeights
+from jaxspec.ops.layers.xla.delta_net import DeltaBacklog, DeltaNetInputs, DeltaNetWeights
 from tests.models.random_weights import assert_rows_close, normal
 
 TAPS = 4
@@ -68,26 +69,36 @@ class Case(NamedTuple):
         return np.stack(outputs), state
 
 
-def commit(case, writes, nodes, count, backend):
-    arrays = case.inputs.matrices, writes, np.tile(nodes, (len(count), 1)), np.array(count)
-    return absorb(*arrays, dtype=jnp.bfloat16, backend=backend)
+def commit(case, writes, nodes, counts, backend):
+    backlog = DeltaBacklog(gather(writes, np.tile(nodes, (len(counts), 1))), np.array(counts))
+    return absorb(case.inputs.matrices, backlog, dtype=jnp.bfloat16, backend=backend)
 
 
 def check_a_chain(case, backend, split):
-    """Holds a chain to the reference. On the kernel, a row cut at `split` has the same bits."""
+    """Holds a chain to the reference, and then the ways to cut it at `split` to that chain."""
     rows, length = case.inputs.projected.shape[:2]
-    (outputs, writes), (wanted, state) = case.run(backend), case.reference()
+    (outputs, writes, _), (wanted, state) = case.run(backend), case.reference()
     assert_rows_close(outputs[0].reshape(length, -1), wanted.reshape(length, -1))
-    counts = [length, split, *[0] * (rows - 2)]
+    counts = np.array([length, split, *[0] * (rows - 2)])
     after = commit(case, writes, range(length), counts, backend)
     np.testing.assert_allclose(after[0], state, atol=2e-5)
     np.testing.assert_array_equal(after[2:], case.inputs.matrices[2:])
-    if backend == "pallas":
-        earlier = case.channels_before(split)[1:2, 1 - TAPS :]
-        mask = np.tri(length - split, dtype=bool)[None]
-        changes = {"matrices": after[1:2], "earlier": earlier, "mask": mask}
-        rest, _ = case.run(backend, slice(split, None), slice(1, 2), **changes)
-        np.testing.assert_array_equal(rest[0], outputs[1, split:])
+
+    def assert_same(got, wanted):  # On the kernel, bit for bit.
+        tolerance = (backend == "xla") * (2e-5 if got.dtype == np.float32 else 0.05)
+        np.testing.assert_allclose(np.float32(got), np.float32(wanted), 0, tolerance)
+
+    counted = case.run(backend, counts=counts)
+    assert_same(counted.matrices[:, 0], after)
+    assert_same(counted.outputs[:2, :split], outputs[:2, :split])
+    assert np.isfinite(np.float32(counted.outputs)).all()
+
+    backlog = DeltaBacklog(jax.tree.map(lambda x: x[1:2], writes), counts[1:2])
+    changes = {"earlier": case.channels_before(split)[1:2, 1 - TAPS :], "backlog": backlog}
+    mask = np.tri(length - split, dtype=bool)[None]
+    rest = case.run(backend, slice(split, None), slice(1, 2), mask=mask, **changes)
+    assert_same(rest.matrices[0, 0], after[1])
+    assert_same(rest.outputs[0], outputs[1, split:])
 
 
 def check_a_tree(case, backend):
@@ -96,9 +107,9 @@ def check_a_tree(case, backend):
         mask[node] |= mask[parent] & (parent >= 0)
     case.inputs.projected[:, BROKEN] = np.nan
     masks = np.tile(mask, (len(case.inputs.projected), 1, 1))
-    early, pending = case.run(backend, slice(PENDING), mask=masks[:, :PENDING, :PENDING])
+    early, pending, _ = case.run(backend, slice(PENDING), mask=masks[:, :PENDING, :PENDING])
     changes = {"earlier": case.channels_before(PENDING), "pending": pending}
-    late, writes = case.run(backend, slice(PENDING, None), mask=masks[:, PENDING:], **changes)
+    late, writes, _ = case.run(backend, slice(PENDING, None), mask=masks[:, PENDING:], **changes)
     outputs, writes = jax.tree.map(
         lambda *x: jnp.concatenate(x, 1), (early, pending), (late, writes)
     )
@@ -114,8 +125,8 @@ def check_a_tree(case, backend):
         np.testing.assert_array_equal(outputs[:, PATH], chain.run(backend)[0])
 
 
-def test_a_chain_across_two_stagings(backend):
-    check_a_chain(Case.of(3, 34, 1, 2, 40, 24), backend, split=32)
+def test_a_chain_across_two_chunks(backend):
+    check_a_chain(Case.of(3, 18, 1, 2, 40, 24), backend, split=15)
 
 
 def test_a_tree_in_two_blocks_with_a_broken_node(backend):
@@ -136,5 +147,5 @@ def test_a_slow_decay_keeps_its_precision(backend):
     case.inputs.projected[..., -8:] = steps = np.array([-30, -12, -5, -1, 0, 0.5, 8, 90])
     zeros = np.zeros(8, jnp.bfloat16)
     weights = dataclasses.replace(case.weights, log_rate=zeros, step_bias=zeros)
-    _, writes = case._replace(weights=weights).run(backend)
+    writes = case._replace(weights=weights).run(backend).writes
     np.testing.assert_allclose(writes.log_decays.ravel(), -np.logaddexp(0, steps), rtol=3e-6)

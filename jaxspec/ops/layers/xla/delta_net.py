@@ -10,10 +10,21 @@ from jaxtyping import Array, Float, Int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.ops.layers.parts import ACTIVATIONS, Normalisation
-from jaxspec.ops.layers.xla.delta_rule import DeltaInputs, Writes, run_chain, run_tree
+from jaxspec.ops.layers.xla.delta_rule import DeltaInputs, Writes, absorb, run_chain, run_tree
 
 UNIT_EPS = 1e-6
 """Added to a query's or a key's squared length, before it is scaled to 1."""
+
+
+class DeltaBacklog(NamedTuple):
+    """The writes of a path, of which each row's first `counts` are committed."""
+
+    writes: Writes
+    counts: Array
+
+    @property
+    def width(self) -> int:
+        return self.writes.keys.shape[1]
 
 
 class DeltaNetInputs(NamedTuple):
@@ -26,6 +37,9 @@ class DeltaNetInputs(NamedTuple):
         matrices: The committed state.
         pending: The pending nodes' writes.
         mask: As in `Block`. None stands for one chain a row, with no pending nodes.
+        backlog: What `matrices` must absorb before the nodes run.
+        counts: If given, the rows are chains, and `matrices` absorbs so many of their nodes. The
+            outputs of the others may be anything finite.
     """
 
     projected: Array  # `[B, N, H, C + G * (V + 2)]`
@@ -33,17 +47,29 @@ class DeltaNetInputs(NamedTuple):
     matrices: Array  # `[B, H, G, K, V]`
     pending: Writes | None
     mask: Array | None
+    backlog: DeltaBacklog | None = None
+    counts: Array | None = None
 
     def taps(self, size: int) -> Int[Array, "B N size"]:
         """The tokens that each node convolves, itself last. Those of `earlier` count first."""
-        if self.mask is None:
-            rows, nodes = self.projected.shape[:2]
-            taps = jnp.arange(nodes)[:, None] + jnp.arange(size)
-            return jnp.broadcast_to(taps, (rows, nodes, size))
+        assert self.mask is not None
         visible = jnp.pad(self.mask, ((0, 0), (0, 0), (size - 1, 0)), constant_values=True)
         remaining = jax.lax.cumsum(visible.astype(jnp.int32), axis=2, reverse=True)
         # The column that is `n`th from the end of a path is the last with `n` still remaining.
         return (remaining[:, :, None] >= jnp.arange(size, 0, -1)[:, None]).sum(axis=-1) - 1
+
+
+class DeltaNetOutputs(NamedTuple):
+    """The nodes' gated outputs, and what changes the state.
+
+    Attributes:
+        writes: The nodes'; None with `counts`.
+        matrices: The state after the `backlog` and the `counts`; None without either.
+    """
+
+    outputs: Array  # `[B, N, H, G, V]`
+    writes: Writes | None
+    matrices: Array | None  # `[B, 1, H, G, K, V]`, so that all have the heads as their third axis.
 
 
 @pytree
@@ -58,8 +84,10 @@ class DeltaNetWeights:
     activation: str = field(metadata={"static": True})
 
 
-def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> tuple[Array, Writes]:
-    projected, earlier, matrices, pending, mask = inputs
+def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> DeltaNetOutputs:
+    projected, earlier, matrices, pending, mask, backlog, counts = inputs
+    if backlog is not None:
+        matrices = absorb(matrices, *backlog)
     group, key_dim, value_dim = matrices.shape[2:]
     rest = projected[..., earlier.shape[3] :].astype(jnp.float32)
     gates, strengths, steps = jnp.split(rest, [group * value_dim, group * (value_dim + 1)], -1)
@@ -80,7 +108,10 @@ def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> tuple[Array, 
     else:
         outputs, writes = run_tree(matrices, tokens, mask, pending)
     gated = weights.norm.apply(outputs) * jax.nn.silu(gates.reshape(outputs.shape))
-    return gated.astype(projected.dtype), writes
+    gated = gated.astype(projected.dtype)
+    if counts is not None:
+        return DeltaNetOutputs(gated, None, absorb(matrices, writes, counts)[:, None])
+    return DeltaNetOutputs(gated, writes, None if backlog is None else matrices[:, None])
 
 
 def _convolve(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> Float[Array, "B N H C"]:
