@@ -44,7 +44,9 @@ def gather(
     if interpreting.value:
         # Out of bounds gives NaN or a huge integer, which a test will notice.
         return jnp.where(where, jnp.take(ref[...].reshape(-1), index), fill)
-    bits = 8 * ref.dtype.itemsize
+    size = 8 * ref.dtype.itemsize
+    bits = max(size, 16)  # No register is as small as a byte.
+    fill, dtype = (fill.astype(jnp.uint16), jnp.uint16) if size == 8 else (fill, ref.dtype)
 
     def load(
         pointer: Pointer, index: Register, where: Register, fill: Register, *peer: Register
@@ -53,7 +55,7 @@ def gather(
         if peer:
             code = "mapa.shared::cluster.u32 $0, $1, $2;"
             source, space = ptx(code, "=r,r,r", source, *peer, out=source.type), "shared::cluster"
-        code = f"mov.b{bits} $0, $3; @$1 ld.{space}.b{bits} $0, [$2];"
+        code = f"mov.b{bits} $0, $3; @$1 ld.{space}.b{size} $0, [$2];"
         value, fill = _REGISTER_CLASS[bits], _as_bits(fill, bits)
         constraints = f"=&{value},b,{_REGISTER_CLASS[source.type.width]},{value}"
         return ptx(code, constraints, where, source, fill, out=integer(bits))
@@ -62,7 +64,9 @@ def gather(
         return [[load(pointer, *elements) for elements in zip(*arrays, strict=True)]]
 
     arrays = [index, where, fill] + ([] if block is None else [_like(index, block)])
-    return inline(emit, ref, arrays, [jax.ShapeDtypeStruct(index.shape, ref.dtype)])[0]
+    return inline(emit, ref, arrays, [jax.ShapeDtypeStruct(index.shape, dtype)])[0].astype(
+        ref.dtype
+    )
 
 
 def scatter(

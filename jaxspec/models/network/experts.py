@@ -11,7 +11,7 @@ from jaxspec.models.network.layer_config import ExpertsConfig
 from jaxspec.models.network.lora import Adaptable
 from jaxspec.models.network.modules import MLP, Linear, Norm, rounded
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
-from jaxspec.ops.layers.linear import activate, normalise
+from jaxspec.ops.layers.linear import normalise
 from jaxspec.ops.layers.parts import ClampedGate, Normalisation, Projection
 
 
@@ -28,20 +28,9 @@ class StackedLinear(Adaptable):
         self, inputs: Array, chosen: Array, *, gate: str | ClampedGate | None = None
     ) -> Array:
         """See `grouped_linear`. With a `gate`, the weight's rows alternate gate and value."""
-        if self.lora is None:
-            return self._product(inputs, chosen, None, gate)
-        a, b = map(Projection, self.lora.matrices(inputs.dtype))
-        change = grouped_linear(grouped_linear(inputs, chosen, a), chosen, b)
-        products = self._product(inputs, chosen, change, None)
-        return products if gate is None else activate(products, gate, True)
-
-    def _product(
-        self, inputs: Array, chosen: Array, residual: Array | None, gate: str | ClampedGate | None
-    ) -> Array:
-        """The projection without its adapters."""
         bias = None if self.bias is None else self.bias[...]
-        experts = Projection(self.weight[...], bias, activation=gate, gated=gate is not None)
-        return grouped_linear(inputs, chosen, experts, residual=residual)
+        experts = Projection(self.weight[...], bias, None, gate, gate is not None, self.adapter())
+        return grouped_linear(inputs, chosen, experts)
 
 
 class Experts(nnx.Module):

@@ -81,11 +81,15 @@ class Adaptable(nnx.Module):
     weight: ModelWeight
     lora: LoRA | None = None
 
+    def adapter(self) -> tuple[Array, Array] | None:
+        """The factors as a product takes them."""
+        return self.lora.matrices(self.weight.dtype) if self.lora else None
+
     def for_many_rounds(self) -> "Adaptable":
         """This projection, with its weight rounded and its factors joined ahead of a loop."""
         projection = read_ahead(self)
         if lora := projection.lora:
-            lora.joined = nnx.data(lora.matrices(self.weight.dtype))
+            lora.joined = nnx.data(self.adapter())
         return projection
 
 

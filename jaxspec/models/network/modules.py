@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.lora import Adaptable
-from jaxspec.ops.layers.linear import activate, linear, normalise
+from jaxspec.ops.layers.linear import linear, normalise
 from jaxspec.ops.layers.parts import Normalisation
 
 rounded = jax.lax.optimization_barrier
@@ -39,37 +39,11 @@ class Linear(Adaptable):
         residual: Array | None = None,
         dtype: DTypeLike | None = None,
     ) -> Array:
-        dtype = inputs.dtype if dtype is None else dtype
-        if self.lora is None:
-            return self._product(inputs, norm, dtype, residual, activation, gated)
-
-        # The adapters' product goes into the weight's as its residual, so the sum is rounded once.
-        a, b = self.lora.matrices(inputs.dtype)
-        low_rank = linear(inputs, a, norm=norm)
-        if activation is not None:
-            products = self._product(inputs, norm, dtype, linear(low_rank, b, dtype=dtype))
-            outputs = activate(products, activation, gated)
-            return outputs if residual is None else rounded((residual + outputs).astype(dtype))
-        # In 16 bits, a small change would vanish when it is added to a large residual.
-        wide = dtype if residual is None else jnp.float32
-        return self._product(
-            inputs, norm, dtype, linear(low_rank, b, residual=residual, dtype=wide)
-        )
-
-    def _product(
-        self,
-        inputs: Array,
-        norm: Normalisation | None,
-        dtype: DTypeLike,
-        residual: Array | None,
-        activation: str | None = None,
-        gated: bool = False,
-    ) -> Array:
-        """The projection without its adapters."""
         return linear(
             inputs,
             self.weight[...],
             bias=None if self.bias is None else self.bias[...],
+            adapter=self.adapter(),
             norm=norm,
             activation=activation,
             gated=gated,

@@ -10,7 +10,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.mesh import whole_rows
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
-from jaxspec.ops.layers.parts import ClampedGate, Normalisation, Projection, Stream, activated
+from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
 from jaxspec.ops.layers.quantized import Weight
 from jaxspec.ops.layers.rowwise import (
     Cuts,
@@ -30,6 +30,7 @@ def linear(
     weight: Weight,
     *,
     bias: Array | None = None,
+    adapter: tuple[Array, Array] | None = None,
     norm: Normalisation | None = None,
     activation: str | None = None,
     gated: bool = False,
@@ -38,7 +39,8 @@ def linear(
     backend: Backend = "auto",
 ) -> Array:
     """`residual + activation(norm(inputs) @ weight.T + bias)`, in `dtype` or that of `inputs`."""
-    stream, projection = Stream(inputs, residual), Projection(weight, bias, norm, activation, gated)
+    stream = Stream(inputs, residual)
+    projection = Projection(weight, bias, norm, activation, gated, adapter)
     if inputs.ndim == 1:
         stream = jax.tree.map(lambda row: row[None], stream)
     dtype = jnp.dtype(inputs.dtype if dtype is None else dtype)
@@ -59,21 +61,6 @@ def normalise(inputs: Array, norm: Normalisation, *, backend: Backend = "auto") 
         needs=product_needs(inputs.dtype, inputs.shape[-1]) | {"at least one row": inputs.size > 0},
         cuts=Cuts({}, results="b"),
     )
-
-
-def activate(products: Array, activation: str | ClampedGate, gated: bool) -> Array:
-    """An activation that no product takes in, computed in float32.
-
-    XLA may fuse nothing with it, not even its derivative, so it rounds alike in every program.
-    """
-    barrier = jax.lax.optimization_barrier
-
-    def plain(products: Array) -> Array:
-        return activated(products.astype(jnp.float32), activation, gated).astype(products.dtype)
-
-    run = jax.custom_jvp(lambda products: barrier(plain(barrier(products))))
-    run.defjvp(lambda at, along: (run(*at), jax.jvp(plain, at, along)[1]))
-    return run(products)
 
 
 @functools.partial(jit, static_argnames=("dtype", "backend", "with_products"), inline=True)

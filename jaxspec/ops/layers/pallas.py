@@ -17,6 +17,7 @@ from jaxspec.ops.layers.operands import (
     WindowRule,
 )
 from jaxspec.ops.layers.parts import Normalisation, Projection, Stream
+from jaxspec.ops.layers.quantized import Quantized
 from jaxspec.ops.layers.xla.attention_backward import Prepared
 from jaxspec.ops.layers.xla.delta_net import (
     UNIT_EPS,
@@ -37,6 +38,7 @@ from pallas_kernels.layers.delta_net import tokens
 from pallas_kernels.layers.experts import product as grouped
 from pallas_kernels.layers.experts import routing
 from pallas_kernels.layers.linear import kernel as product
+from pallas_kernels.layers.linear.operands import Adapter, LinearOperands, Scales
 
 
 def linear(
@@ -177,14 +179,18 @@ def _updates(writes: Writes) -> recurrence.Updates:
     return recurrence.Updates(*map(_flat, parts))
 
 
-def _operands(stream: Stream, projection: Projection) -> product.LinearOperands:
+def _operands(stream: Stream, projection: Projection) -> LinearOperands:
     (inputs, residual), bias, parts = stream, projection.bias, 2 if projection.gated else 1
-    return product.LinearOperands(
-        _flat(inputs).astype(projection.weight.dtype),
-        projection.weight,
+    weight, adapter = projection.weight, projection.adapter
+    is_narrow = isinstance(weight, Quantized)
+    return LinearOperands(
+        _flat(inputs).astype(weight.dtype),
+        weight.values if is_narrow else weight,
         projection.norm and _norm(projection.norm),
         None if bias is None else bias.reshape(*bias.shape[:-1], -1, parts).mT,
         None if residual is None else _flat(residual),
+        Scales(weight.scales, weight.group) if is_narrow else None,
+        adapter and Adapter(*adapter),
     )
 
 

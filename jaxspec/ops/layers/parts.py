@@ -83,6 +83,8 @@ class Projection:
     Attributes:
         gated: Whether the weight's rows alternate between gates, which alone are activated, and
             the values that they multiply.
+        adapter: The factors `a` and `b`, in the weight's dtype, which add `b @ a` to it. The
+            product with `a` is rounded to that dtype too.
     """
 
     weight: Weight
@@ -90,6 +92,7 @@ class Projection:
     norm: Normalisation | None = None
     activation: str | ClampedGate | None = field(default=None, metadata={"static": True})
     gated: bool = field(default=False, metadata={"static": True})
+    adapter: tuple[Array, Array] | None = None
 
     def activate(self, products: Array) -> Array:
         """In plain XLA."""

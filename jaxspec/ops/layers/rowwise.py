@@ -87,12 +87,18 @@ def product_needs(dtype: DTypeLike, width: int) -> dict[str, bool]:
 
 def weight_needs(weight: Weight) -> dict[str, bool]:
     """What the products' kernels need of a weight's format."""
-    return {"a weight that is not quantised": not isinstance(weight, Quantized)}
+    if not isinstance(weight, Quantized):
+        return {}
+    group = weight.group or 64
+    return {
+        "rows of the quantised weight in whole 16 bytes": weight.values.shape[-1] % 16 == 0,
+        "a scale for each 32 inputs, or for a multiple of 64": group == 32 or group % 64 == 0,
+    }
 
 
 def weight_cuts(letters: str) -> dict[str, str]:
     """For `Cuts`: a projection's bias and its weight, quantised or not, are all cut alike."""
-    names = "bias", "weight", "weight.values", "weight.scales", "weight.source"
+    names = "bias", "weight", "weight.values", "weight.scales", "weight.source", "adapter.1"
     return dict.fromkeys(names, letters)
 
 

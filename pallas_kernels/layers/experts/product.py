@@ -13,10 +13,10 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels.launch import Place, divide, launch_in_layer
 from pallas_kernels.layers.experts.tiles import ExpertTiles
-from pallas_kernels.layers.linear.epilogue import Activation, LinearOperands
-from pallas_kernels.layers.linear.kernel import Pipeline, compute_tile
+from pallas_kernels.layers.linear.epilogue import Activation
+from pallas_kernels.layers.linear.operands import Adapter, LinearOperands
+from pallas_kernels.layers.linear.pipeline import Tile, compute_tile
 from pallas_kernels.layers.linear.tiling import choose_grouped_tiling, locate_tile
-from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -34,29 +34,30 @@ def grouped_linear(
         operands: The weight and the bias have the experts first. The inputs are one for each row,
             or one for each choice. There is no norm.
     """
-    (experts, columns, size), parts = operands.weight.shape, 2 if gated else 1
+    (experts, columns, _), parts = operands.weight.shape, 2 if gated else 1
     outputs, choices_per_input = columns // parts, chosen.size // len(operands.inputs)
-    tiling = choose_grouped_tiling(
-        len(chosen), chosen.shape[1], experts, outputs, size, parts=parts
-    )
+    counts, size = (*chosen.shape, experts), operands.inputs.shape[1]
+    options = {"parts": parts, "bits": operands.bits, "rank": operands.rank}
+    tiling = choose_grouped_tiling(*counts, outputs, size, **options)
+    if operands.adapter and not tiling.rank:
+        a, b, _ = operands.adapter
+        first = LinearOperands(operands.inputs, a)
+        reduced = grouped_linear(first, chosen, activation=None, gated=False, dtype=b.dtype)
+        operands = operands._replace(adapter=Adapter(None, b, reduced))
     tiles, width = ExpertTiles.of(chosen, experts, tiling.rows), tiling.columns // parts
     grid = len(tiles.experts), -(-outputs // width)
 
     def body(place: Place, given: tuple[LinearOperands, ExpertTiles], results: list[Ref]) -> None:
         (refs, tiles), (tile, column) = given, locate_tile(place.row, *grid)
         expert, choices_at = tiles.experts[tile], functools.partial(tiles.choices_at, tile)
-        team, left = Warpgroups.of(place, tiling.warpgroups), column * width
 
-        def work(*memory: Ref) -> None:
-            places = Panel.stage(memory[0], 0, tiling.rows, tiling.depth).rows(team)
-            rows, _ = divide(choices_at(places), choices_per_input)  # Once, and not in every step.
-            matrices = refs.inputs, refs.weight.at[expert], None
-            pipeline = Pipeline(*matrices, parts, tiling, team, lambda _: rows, left, *memory)
-            own = refs._replace(bias=None if refs.bias is None else refs.bias.at[expert])
-            compute_tile(pipeline, own, results, choices_at, activation)
+        def input_rows(places: Array) -> Array:
+            return divide(choices_at(places), choices_per_input)[0]
 
-        memory = tiling.memory(size, operands.weight.dtype)
-        pl.when(expert >= 0)(lambda: place.with_shared(work, *memory))
+        @pl.when(expert >= 0)
+        def _() -> None:
+            own = Tile(tiling, parts, column * width, input_rows, choices_at)
+            compute_tile(place, refs.of_expert(expert), results, own, activation)
 
     shapes = [jax.ShapeDtypeStruct((chosen.size, outputs), dtype)]
     sizes = {"rows": grid[0] * grid[1], "warpgroups": tiling.warpgroups}

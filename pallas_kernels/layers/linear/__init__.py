@@ -1,1 +1,1 @@
-"""The kernels of a matrix product: `kernel` for any rows, and `persistent` for many."""
+"""A matrix product. `kernel` launches a `pipeline` for each tile, or for many rows `persistent`."""

@@ -1,28 +1,15 @@
 """What follows a product's sums, in the same launch: the bias, the activation and the residual."""
 
-from typing import NamedTuple
-
 import jax.numpy as jnp
 from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.layers.matrix.rounding import ACTIVATIONS, sigmoid
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
-from pallas_kernels.layers.norm import FusedNorm
 from pallas_kernels.simt import Ref
 
 Activation = str | tuple[float, float]
 """A key of `ACTIVATIONS`, or the limit and the sharpness of gpt-oss's clamped gate."""
-
-
-class LinearOperands(NamedTuple):
-    """Arrays, or inside the kernel their refs."""
-
-    inputs: Ref  # `[M, K]`
-    weight: Ref  # `[N, K]`. If gated, its rows alternate between gates and values.
-    norm: FusedNorm | None
-    bias: Ref | None  # `[1, N]`, or if gated `[2, N / 2]`.
-    residual: Ref | None
 
 
 def finish(

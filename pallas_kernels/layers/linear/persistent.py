@@ -4,6 +4,7 @@ One warpgroup has the copy engine (TMA) fetch the operands into a ring of stages
 multiply them. Each sum has the same order as in `linear`, and so the same bits.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -13,8 +14,10 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch_in_layer
-from pallas_kernels.layers.linear.epilogue import Activation, LinearOperands, finish
+from pallas_kernels.layers.linear.epilogue import Activation, finish
+from pallas_kernels.layers.linear.operands import LinearOperands
 from pallas_kernels.layers.linear.tiling import PersistentTiling, locate_tile
+from pallas_kernels.layers.linear.transposed import NarrowRows, scaled, turn_back
 from pallas_kernels.layers.matrix.panels import LINE, ring_slot
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
@@ -31,10 +34,10 @@ def persistent_linear(
     tiling: PersistentTiling,
     activation: Activation | None,
 ) -> list[Array]:
-    """`linear`, for operands without a norm, and results of these `shapes`."""
-    (rows, outputs), size = shapes[0].shape, operands.inputs.shape[1]
-    parts, steps = len(operands.weight) // outputs, size // LINE
-    width = tiling.columns // parts
+    """`linear`, for results of these `shapes`. There is no norm, and an adapter has `reduced`."""
+    rows, outputs = shapes[0].shape
+    parts = len(operands.weight) // outputs
+    width, copies = tiling.columns // parts, 1 if tiling.is_narrow else parts
     grid = -(-rows // tiling.rows), -(-outputs // width)
     blocks = min(target().multiprocessors, grid[0] * grid[1])
 
@@ -47,38 +50,69 @@ def persistent_linear(
             row, column = locate_tile(place.row + turn * blocks, *grid)
             return row * tiling.rows, column * width
 
-        def work(filled: Ref, freed: Ref, inputs: Ref, weights: Ref, staging: Ref) -> None:
-            ring = _Ring(filled, freed, inputs, weights, steps)
+        def residual(top: Array, columns: Columns) -> Array | None:
+            if refs.residual is None:
+                return None
+            return load_rows(refs.residual, top + simt.iota(PRODUCT_ROWS), columns)
+
+        def work(
+            filled: Ref, freed: Ref, inputs: Ref, weights: Ref, staging: Ref, *turning: Ref
+        ) -> None:
+            ring = _Ring(refs, tiling, filled, freed, inputs, weights)
+
+            def store(sums: Array, added: Array | None, rows: pl.Slice, columns: Columns) -> None:
+                tiles = finish(sums, columns, refs.bias, activation, added, staging.dtype)
+                for ref, tile in zip(results, tiles, strict=False):
+                    _store(ref, rows, columns.start, tile, staging.at[rank])
+
+            def wide_tile(turn: Array) -> None:
+                sums, (top, left) = ring.multiply(turn, rank), corner(turn)
+                top, columns = top + rank * PRODUCT_ROWS, Columns(left, width)
+                store(sums, residual(top, columns), pl.ds(top, PRODUCT_ROWS), columns)
+
+            def narrow_tile(turn: Array) -> None:
+                (top, left), own = corner(turn), PRODUCT_ROWS // parts
+                columns = Columns(left + rank * own, own)
+                weight_rows = NarrowRows(refs, columns.start * parts, PRODUCT_ROWS)
+                sums = ring.multiply_narrow(turn, rank, weight_rows)
+                added = {
+                    at: residual(top + at, columns) for at in range(0, tiling.rows, PRODUCT_ROWS)
+                }
+                for at, turned in turn_back(sums, own, parts, *turning, rank):
+                    store(
+                        turned,
+                        added[at],
+                        pl.ds(top + at, min(tiling.rows - at, PRODUCT_ROWS)),
+                        columns,
+                    )
 
             @pl.when(rank == tiling.warpgroups)
             def _fetch() -> None:
                 plgpu.set_max_registers(_FETCHING_REGISTERS, action="decrease")
-                pl.loop(0, turns)(lambda turn: ring.fetch(refs, turn, *corner(turn), parts))
+
+                @pl.loop(0, turns)
+                def _(turn: Array) -> None:
+                    top, left = corner(turn)
+                    ring.fetch(turn, top, left * (parts // copies), copies)
 
             @pl.when(rank != tiling.warpgroups)
             def _multiply() -> None:
                 plgpu.set_max_registers(_MULTIPLYING_REGISTERS, action="increase")
-
-                @pl.loop(0, turns)
-                def _(turn: Array) -> None:
-                    sums, (top, left) = ring.multiply(turn, rank), corner(turn)
-                    top, columns, residual = top + rank * PRODUCT_ROWS, Columns(left, width), None
-                    if refs.residual is not None:
-                        residual = load_rows(refs.residual, top + simt.iota(PRODUCT_ROWS), columns)
-                    tiles = finish(sums, columns, refs.bias, activation, residual, staging.dtype)
-                    for ref, tile in zip(results, tiles, strict=False):
-                        _store(ref, top, left, tile, staging.at[rank])
-
+                pl.loop(0, turns)(narrow_tile if tiling.is_narrow else wide_tile)
                 plgpu.wait_smem_to_gmem(0)
 
         filled, freed = (
             plgpu.Barrier(num_arrivals=count, num_barriers=tiling.stages)
-            for count in (1 + parts, tiling.warpgroups)
+            for count in (1 + copies, tiling.warpgroups)
         )
-        place.with_shared(work, filled, freed, *tiling.memory(refs.weight.dtype))
+        place.with_shared(work, filled, freed, *tiling.memory(refs.inputs.dtype, refs.weight.dtype))
 
-    # A gate's row and its value's then lie side by side, and each part is a plain rectangle.
-    operands = operands._replace(weight=operands.weight.reshape(outputs, parts * size))
+    def in_parts(matrix: Array) -> Array:
+        """A gate's row and its value's then lie side by side, and each part is a rectangle."""
+        return matrix.reshape(len(matrix) // copies, -1)
+
+    adapter = operands.adapter and operands.adapter._replace(b=in_parts(operands.adapter.b))
+    operands = operands._replace(weight=in_parts(operands.weight), adapter=adapter)
     sizes = {"rows": blocks, "warpgroups": tiling.warpgroups + 1}
     return launch_in_layer(body, operands, shapes, name="linear", **sizes)
 
@@ -86,63 +120,127 @@ def persistent_linear(
 class _Ring(NamedTuple):
     """The stages in shared memory, with a barrier for when each is filled, and when it is freed."""
 
+    refs: LinearOperands
+    tiling: PersistentTiling
     filled: Ref
     freed: Ref
     inputs: Ref
     weights: Ref
-    steps: int  # Of one tile.
 
-    def fetch(self, refs: LinearOperands, turn: Array, top: Array, left: Array, parts: int) -> None:
-        """Copies in all steps of the block's tile of this `turn`."""
-        stages, height, _ = self.inputs.shape
-        width = self.weights.shape[1] // parts
+    @property
+    def steps(self) -> int:
+        """Those of the weight, in one tile."""
+        return self.refs.inputs.shape[1] // LINE
 
-        @pl.loop(0, self.steps)
-        def _(index: Array) -> None:
-            step = turn * self.steps + index
-            slot = ring_slot(step, stages)
-            pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
-            for part in range(parts):
-                terms = pl.ds((part * self.steps + index) * LINE, LINE)
-                into = self.weights.at[slot, pl.ds(part * width, width)]
-                source = refs.weight.at[pl.ds(left, width), terms]
+    @property
+    def all_steps(self) -> int:
+        """With those of the adapter, which follow."""
+        adapter = self.refs.adapter
+        return self.steps + (adapter.reduced.shape[1] // LINE if adapter else 0)
+
+    def fetch(self, turn: Array, top: Array, first: Array, copies: int) -> None:
+        """Copies in all steps of the tile of this `turn`, from the weight's row `first`."""
+        height, columns, stages = self.tiling[:3]
+        width = columns // copies
+
+        def fetch_steps(inputs: Ref, weight: Ref | None, done: int) -> None:
+            steps = inputs.shape[1] // LINE
+
+            @pl.loop(0, steps)
+            def _(index: Array) -> None:
+                step = turn * self.all_steps + done + index
+                slot = ring_slot(step, stages)
+                pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
+                for part in range(copies):
+                    if weight is None:
+                        plgpu.barrier_arrive(self.filled.at[slot])
+                        continue
+                    source = weight.at[
+                        pl.ds(first, width), pl.ds((part * steps + index) * LINE, LINE)
+                    ]
+                    into = _rows(self.weights, slot * columns + part * width, width)
+                    plgpu.copy_gmem_to_smem(source, into, self.filled.at[slot])
+                source = inputs.at[pl.ds(top, height), pl.ds(index * LINE, LINE)]
+                into = _rows(self.inputs, slot * height, height)
                 plgpu.copy_gmem_to_smem(source, into, self.filled.at[slot])
-            source = refs.inputs.at[pl.ds(top, height), pl.ds(index * LINE, LINE)]
-            plgpu.copy_gmem_to_smem(source, self.inputs.at[slot], self.filled.at[slot])
+
+        fetch_steps(self.refs.inputs, self.refs.weight, 0)
+        if adapter := self.refs.adapter:
+            fetch_steps(adapter.reduced, None if self.tiling.is_narrow else adapter.b, self.steps)
 
     def multiply(self, turn: Array, rank: Array) -> Array:
         """The sums of one warpgroup's rows of that tile."""
-        stages, columns, _ = self.weights.shape
-        rows = pl.ds(pl.multiple_of(rank * PRODUCT_ROWS, PRODUCT_ROWS), PRODUCT_ROWS)
+        height, columns = self.tiling[:2]
 
-        def free(index: Array | int) -> None:
-            plgpu.barrier_arrive(self.freed.at[ring_slot(turn * self.steps + index, stages)])
+        def add_steps(sums: Ref) -> None:
+            @pl.loop(0, self.all_steps)
+            def _(index: Array) -> None:
+                slot = self._await(turn, index)
+                inputs = _rows(self.inputs, slot * height + rank * PRODUCT_ROWS, PRODUCT_ROWS)
+                add_product(
+                    sums, inputs, _rows(self.weights, slot * columns, columns), transposed=True
+                )
+                await_products(but=1)
+                pl.when(index > 0)(lambda: self._free(turn, index - 1))
+
+        sums = accumulate(add_steps, columns)
+        self._free(turn, self.all_steps - 1)
+        return sums
+
+    def multiply_narrow(self, turn: Array, rank: Array, own: NarrowRows) -> Array:
+        """The transposed sums of one warpgroup's columns of that tile."""
+        height, columns = self.tiling[:2]
+
+        def add_step(sums: Ref, index: Array | int, left: Callable[[Array], Array]) -> None:
+            slot = self._await(turn, index)
+            inputs = _rows(self.inputs, slot * height, height)
+            add_product(sums, left(slot), inputs, transposed=True)
+            await_products(but=0)  # The other warpgroup keeps the tensor cores busy.
+            self._free(turn, index)
 
         def add_steps(sums: Ref) -> None:
             @pl.loop(0, self.steps)
             def _(index: Array) -> None:
-                slot = ring_slot(turn * self.steps + index, stages)
-                plgpu.barrier_wait(self.filled.at[slot])
-                add_product(
-                    sums, self.inputs.at[slot, rows], self.weights.at[slot], transposed=True
+                top, scales = rank * PRODUCT_ROWS, own.group_scales(index * LINE)
+                add_step(
+                    sums,
+                    index,
+                    lambda slot: own.widened(self.weights, slot * columns + top, 0, scales),
                 )
-                await_products(but=1)
-                pl.when(index > 0)(lambda: free(index - 1))
 
-        sums = accumulate(add_steps, columns)
-        free(self.steps - 1)
-        return sums
+        def add_adapter(sums: Ref) -> None:
+            assert adapter is not None
+            for step in range(adapter.steps):
+                terms = adapter.terms(adapter.b, own.indices, step)
+                add_step(sums, self.steps + step, lambda _, terms=terms: terms)
+
+        row_scales, adapter = own.row_scales(), self.refs.adapter
+        sums = scaled(accumulate(add_steps, height), row_scales)
+        return sums if adapter is None else accumulate(add_adapter, sums)
+
+    def _await(self, turn: Array, index: Array | int) -> Array:
+        """Waits for a step of a tile, and gives its stage."""
+        slot = ring_slot(turn * self.all_steps + index, self.tiling.stages)
+        plgpu.barrier_wait(self.filled.at[slot])
+        return slot
+
+    def _free(self, turn: Array, index: Array | int) -> None:
+        slot = ring_slot(turn * self.all_steps + index, self.tiling.stages)
+        plgpu.barrier_arrive(self.freed.at[slot])
 
 
-def _store(ref: Ref, top: Array, left: Array, tile: Array, staging: Ref) -> None:
+def _rows(ref: Ref, first: Array, count: int) -> Ref:
+    return ref.at[pl.ds(pl.multiple_of(first, 8), count)]
+
+
+def _store(ref: Ref, rows: pl.Slice, left: Array | int, tile: Array, staging: Ref) -> None:
     """Writes a tile in strips, through shared memory. What is out of range is dropped."""
-    slots, height, width = staging.shape
+    slots, _, width = staging.shape
     for index in range(tile.shape[1] // width):
         if index == 0 or index >= slots:  # Earlier copies may still be reading the slot.
             plgpu.wait_smem_to_gmem(slots - 1 if index else 0, wait_read_only=True)
         slot = staging.at[index % slots]
         slot[...] = tile[:, index * width : (index + 1) * width].astype(ref.dtype)
         plgpu.commit_smem()
-        plgpu.copy_smem_to_gmem(
-            slot, ref.at[pl.ds(top, height), pl.ds(left + index * width, width)]
-        )
+        into = ref.at[rows, pl.ds(left + index * width, width)]
+        plgpu.copy_smem_to_gmem(slot.at[: rows.size], into)

@@ -1,5 +1,7 @@
 """How a product is split among blocks. That decides its speed, and changes no result."""
 
+import itertools
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,6 +9,7 @@ from jax import Array
 from jax.typing import DTypeLike
 
 from pallas_kernels.launch import divide
+from pallas_kernels.layers.linear.transposed import turning_memory
 from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines, swizzled
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import interpreting, target
@@ -17,7 +20,7 @@ _STRIP, _STAGED_STRIPS = 32, 4  # The persistent kernel stores so many columns a
 _FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
 _SPARE_ROWS = 8  # An expert's tile has room for so many rows above the average.
 _NORMALISED_SHARE = 3 / 7  # Of the shared memory.
-_WIDEST, _WIDTH_OF_A_PAIR = 256, 64
+_WIDEST, _WIDEST_NARROW, _WIDTH_OF_A_PAIR = 256, 192, 64
 _LEAST_STAGES, _MOST_STAGES = 4, 24  # Two are in use, and the others are on their way.
 
 
@@ -27,6 +30,8 @@ class Tiling(NamedTuple):
     Attributes:
         stages: How many such steps lie in shared memory at once.
         normalises: Whether the block normalises its inputs itself, and keeps them all.
+        bits: Of each weight.
+        rank: The rows of an adapter's `a` that the block multiplies too, with padding.
     """
 
     rows: int
@@ -34,47 +39,70 @@ class Tiling(NamedTuple):
     depth: int
     stages: int
     normalises: bool
+    bits: int = 16
+    rank: int = 0
+
+    @property
+    def is_narrow(self) -> bool:
+        return self.bits < 16
 
     @property
     def warpgroups(self) -> int:
-        return -(-self.rows // PRODUCT_ROWS)
+        return -(-(self.columns if self.is_narrow else self.rows) // PRODUCT_ROWS)
+
+    @property
+    def weight_stage(self) -> tuple[int, int]:
+        """Its rows, and their length in units of 16 bits."""
+        return self.columns + self.rank, self.depth * self.bits // 16
 
     def memory(self, size: int, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
         """The shared memory for the inputs and for the weight, if each sum has `size` terms."""
         held = _normalised_width(size) if self.normalises else self.stages * self.depth
         # The tensor cores read 64 rows, however few are real. The others' results are dropped.
-        inputs = self.rows * held // LINE + max(PRODUCT_ROWS - self.rows, 0)
-        return [lines(inputs, dtype), lines(self.stages * self.columns * self.depth // LINE, dtype)]
+        spare = 0 if self.is_narrow else max(PRODUCT_ROWS - self.rows, 0)
+        weights = self.stages * math.prod(self.weight_stage) // LINE
+        stored = jnp.uint16 if self.is_narrow else dtype
+        return [lines(self.rows * held // LINE + spare, dtype), lines(weights, stored)]
 
 
 class PersistentTiling(NamedTuple):
     """A `Tiling` for the persistent kernel, whose steps are 64 terms deep."""
 
+    rows: int
     columns: int
     stages: int
-    rows: int = 2 * PRODUCT_ROWS
+    is_narrow: bool
     warpgroups: int = 2  # Those that multiply.
 
-    def memory(self, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
+    def memory(self, dtype: DTypeLike = jnp.bfloat16, stored: DTypeLike = jnp.int8) -> list[Buffer]:
         """The shared memory for the inputs, for the weight, and for results on their way out."""
-        stages = [(self.stages, count, LINE) for count in (self.rows, self.columns)]
-        staging = self.warpgroups, _STAGED_STRIPS, PRODUCT_ROWS, _STRIP
-        return [swizzled(shape, dtype) for shape in (*stages, staging)]
+        inputs = swizzled((self.stages * self.rows, LINE), dtype)
+        weights = swizzled((self.stages * self.columns, LINE), stored if self.is_narrow else dtype)
+        strips = PRODUCT_ROWS // _STRIP if self.is_narrow else _STAGED_STRIPS
+        staging = swizzled((self.warpgroups, strips, PRODUCT_ROWS, _STRIP), dtype)
+        turning = [turning_memory(self.warpgroups, self.rows)] if self.is_narrow else []
+        return [inputs, weights, staging, *turning]
 
 
-def choose_persistent(rows: int, outputs: int, size: int, *, parts: int) -> PersistentTiling | None:
+def choose_persistent(
+    rows: int, outputs: int, size: int, *, parts: int, bits: int = 16
+) -> PersistentTiling | None:
     """As `choose_tiling`. None for few rows, or for sizes that the copy engine cannot take."""
     if interpreting.value or not target().has_wgmma:
         return None
-    if rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP:
+    if rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP or bits < 8:
         return None
 
-    def cycles(tiling: PersistentTiling) -> int:
-        tiles = -(-rows // tiling.rows) * -(-parts * outputs // tiling.columns)
-        return -(-tiles // target().multiprocessors) * (tiling.columns + _STRIP)
+    def cycles(shape: tuple[int, int]) -> int:
+        height, width = shape
+        tiles = -(-rows // height) * -(-parts * outputs // width)
+        return -(-tiles // target().multiprocessors) * (height + 64 if is_narrow else width + 32)
 
-    widths = range(2 * _STRIP, _WIDEST + 1, parts * _STRIP)
-    best = min((PersistentTiling(width, _MOST_PERSISTENT_STAGES) for width in widths), key=cycles)
+    is_narrow, left = bits < 16, 2 * PRODUCT_ROWS
+    shapes = [(left, width) for width in range(2 * _STRIP, _WIDEST + 1, parts * _STRIP)]
+    if is_narrow:
+        shapes = [(height, left) for height in range(2 * _STRIP, _WIDEST + 1, 16)]
+    best = PersistentTiling(*min(shapes, key=cycles), _MOST_PERSISTENT_STAGES, is_narrow)
     while not fits(best.memory()):
         best = best._replace(stages=best.stages - 1)
     return best
@@ -89,56 +117,85 @@ def locate_tile(index: Array, row_tiles: int, column_tiles: int) -> tuple[Array,
 
 
 def choose_grouped_tiling(
-    rows: int, count: int, experts: int, outputs: int, size: int, *, parts: int
+    rows: int, count: int, experts: int, outputs: int, size: int, **options: int
 ) -> Tiling:
     """For `rows` that each choose `count` of the `experts`. A popular one takes several tiles."""
     likely, in_use = rows * count // experts + _SPARE_ROWS, min(experts, rows * count)
-    return choose_tiling(min(rows, likely), outputs, size, parts=parts, matrices=in_use)
+    return choose_tiling(min(rows, likely), outputs, size, matrices=in_use, **options)
 
 
 def choose_tiling(
-    rows: int, outputs: int, size: int, *, parts: int, normed: bool = False, matrices: int = 1
+    rows: int,
+    outputs: int,
+    size: int,
+    *,
+    parts: int,
+    normed: bool = False,
+    matrices: int = 1,
+    bits: int = 16,
+    rank: int = 0,
 ) -> Tiling:
-    """For `[rows, size]` times `[parts * outputs, size]`, with so many such `matrices` at once."""
+    """For `[rows, size]` times `[parts * outputs, size]`, with so many such `matrices` at once.
+
+    Args:
+        bits: Of each weight.
+        rank: That of the adapter, if there is one.
+    """
     multiprocessors, tall, columns = target().multiprocessors, rows + -rows % 8, parts * outputs
+    is_narrow = bits < 16
+    fused = rank if rank <= LINE and not is_narrow else 0
+    widest = _WIDEST_NARROW if is_narrow else _WIDEST
     # Where blocks must take turns, one of a pair reads while the other starts or ends.
-    in_pairs = rows <= _FEW_ROWS and matrices * columns > _WIDEST * multiprocessors
+    in_pairs = rows <= _FEW_ROWS and matrices * columns > widest * multiprocessors
     room = _NORMALISED_SHARE * target().shared_memory
     is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= room
-    normalises = normed and is_small and not in_pairs
-    heights = [tall] if normalises else [8, 16, 32, 64] + ([] if interpreting.value else [128])
+    normalises = normed and is_small and not in_pairs and fused == rank
+    heights = [8, 16, 32, *([48, 64, 96] if is_narrow else [64])]
+    heights = [tall] if normalises else heights + ([] if interpreting.value else [128])
 
-    def widths(height: int) -> range:
+    def tilings(height: int) -> list[Tiling]:
         unit = 32 if height > PRODUCT_ROWS else 8 * parts
-        return range(_WIDTH_OF_A_PAIR, _WIDTH_OF_A_PAIR + 1) if in_pairs else range(unit, 257, unit)
+        padded = fused + -fused % max(unit, 16)
+        widths = range(unit, widest - padded + 1, unit)
+        if is_narrow:  # The interpreter runs one warpgroup.
+            widths = [32, *range(64, 65 if interpreting.value else widest + 1, 64)]
+        widths = [_WIDTH_OF_A_PAIR] if in_pairs else widths
+        return [Tiling(height, width, 0, 0, normalises, bits, padded) for width in widths]
 
-    def cycles(shape: tuple[int, int]) -> float:
+    def cycles(tiling: Tiling) -> float:
         """For 16 terms on the busiest multiprocessor: reading from L2, or multiplying."""
-        height, width = shape
-        blocks = matrices * -(-rows // height) * -(-columns // width)
-        reading = (width + min(height, rows)) * 32 / 36
-        multiplying = -(-height // PRODUCT_ROWS) * max(width / 2, 16 + width / 4)
+        height, width = tiling.rows, tiling.columns + tiling.rank
+        blocks = matrices * -(-rows // height) * -(-columns // tiling.columns)
+        reading = (width * bits / 16 + min(height, rows)) * 32 / 36
+        right = height if is_narrow else width
+        multiplying = tiling.warpgroups * max(right / 2, 16 + right / 4)
         return -(-blocks // multiprocessors) * (max(reading, multiplying) + 4)
 
-    shapes = sorted(((height, width) for height in heights for width in widths(height)), key=cycles)
-    tilings = (_with_stages(*shape, size, normalises, 1 + in_pairs) for shape in shapes)
-    return next(filter(None, tilings))
+    ranked = sorted((tiling for height in heights for tiling in tilings(height)), key=cycles)
+    options = itertools.product((2, 1) if in_pairs else (1,), ranked)
+    staged = (_with_stages(tiling, size, -(-rank // LINE), blocks) for blocks, tiling in options)
+    return next(filter(None, staged))
 
 
-def _with_stages(
-    height: int, width: int, size: int, normalises: bool, blocks: int
-) -> Tiling | None:
+def _with_stages(tiling: Tiling, size: int, more_steps: int, blocks: int) -> Tiling | None:
     """The deepest steps that leave stages enough, for so many `blocks` to a multiprocessor."""
-    streamed = [width] if normalises else [width, height]
-    # All threads take part in each copy, which at the least depth covers 16 rows.
-    for depth in (4 * LINE, 2 * LINE) + (() if any(n % 16 for n in streamed) else (LINE,)):
-        steps = -(-size // depth)
-        fewest = min(steps, _LEAST_STAGES + (depth > LINE))
-        room = target().shared_memory // (2 * depth * sum(streamed))  # Before any other needs.
+    streamed = [tiling.columns + tiling.rank, 0 if tiling.normalises else tiling.rows]
+    least = LINE * 16 // tiling.bits
+    depths = [4 * LINE, 2 * LINE, LINE]
+    if tiling.columns < PRODUCT_ROWS and tiling.is_narrow and _normalised_width(size) % 512 == 0:
+        depths.insert(0, 8 * LINE)
+    for depth in depths:
+        # All threads take part in each copy, which at the least depth covers 16 rows.
+        if depth < least or (depth == LINE and any(n % 16 for n in streamed)):
+            break
+        steps = -(-size // depth) + more_steps
+        fewest = min(steps, _LEAST_STAGES + (depth > least))
+        stage = depth * (streamed[0] * tiling.bits // 8 + 2 * streamed[1])
+        room = target().shared_memory // stage  # Before any other needs.
         for stages in range(min(steps, _MOST_STAGES, room), fewest - 1, -1):
-            tiling = Tiling(height, width, depth, stages, normalises)
-            if fits(tiling.memory(size), blocks):
-                return tiling
+            staged = tiling._replace(depth=depth, stages=stages)
+            if fits(staged.memory(size), blocks):
+                return staged
     return None
 
 

@@ -6,7 +6,7 @@ a path through a tree, or the edge of a matrix that no tile divides.
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -27,7 +27,6 @@ _PIECE = 8  # Those of 16 bytes.
 _PIECES = LINE // _PIECE
 _ALIGNMENT = 1024  # Of each buffer in shared memory.
 _DRIVER_BYTES = 1024  # The driver keeps so much for each block, beyond what one block may have.
-_SWIZZLED = plgpu.TilingTransform((8, LINE)), plgpu.SwizzleTransform(128)  # pyright: ignore
 
 Buffer = pl.MemoryRef
 
@@ -38,10 +37,17 @@ def lines(count: int, dtype: DTypeLike) -> Buffer:
 
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
-    """Shared memory for 16-bit matrices, in the layout of the tensor cores and the copy engine."""
+    """Shared memory for matrices, in the layout of the tensor cores and the copy engine."""
+    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape, dtype))
+
+
+def swizzling(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Any, ...]:
     width = min(shape[-1] & -shape[-1], LINE)
-    transforms = plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(2 * width)  # pyright: ignore
-    return plgpu.SMEM(shape, dtype, transforms=transforms)
+    size = width * jnp.dtype(dtype).itemsize
+    return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(size)  # pyright: ignore
+
+
+_SWIZZLED = swizzling((LINE,), jnp.bfloat16)
 
 
 def fits(buffers: Sequence[Buffer], blocks: int = 1) -> bool:
@@ -81,6 +87,11 @@ class Panel(NamedTuple):
         start = start if isinstance(start, int) else pl.multiple_of(start.astype(jnp.int32), 8)
         return self.ref.at[pl.ds(start, height or self.height)]
 
+    def copiers(self, team: Warpgroups) -> Warpgroups:
+        """As many of the `team`'s first warpgroups as can share a `fetch` evenly."""
+        rounds = self.height * self._lanes // simt.THREADS
+        return team._replace(size=max(n for n in range(1, team.size + 1) if rounds % n == 0))
+
     def rows(self, team: Warpgroups) -> Array:
         """The row of each of this warpgroup's copies."""
         share = self.height // team.size
@@ -96,13 +107,16 @@ class Panel(NamedTuple):
     ) -> None:
         """Starts to copy `sources[which][rows, start : start + width]`, with 0 where that is not.
 
-        `rows` and `which` are shaped like `self.rows(team)`.
+        `rows` and `which` are shaped like `self.rows(team)`. Columns have 16 bits, whatever the
+        sources hold.
         """
-        stride, lanes, count = sources[0].shape[1], self._lanes, len(sources)
+        stride = sources[0].shape[1] * sources[0].dtype.itemsize // 2
+        lanes, count = self._lanes, len(sources)
         start = start if self.left is None else self.left + start
         if interpreting.value:
             columns, rows = start + jnp.arange(self.width), rows[::lanes, None]
-            parts = [each[...].at[rows, columns].get(mode="fill", fill_value=0) for each in sources]
+            matrices = [each[...].view(self.ref.dtype) for each in sources]
+            parts = [each.at[rows, columns].get(mode="fill", fill_value=0) for each in matrices]
             chosen = (
                 parts[0] if which is None else jnp.choose(which[::lanes, None], parts, mode="clip")
             )
@@ -114,7 +128,7 @@ class Panel(NamedTuple):
         code = f"cp.async.cg.shared.global.L2::{reach}B [$0], [$1], 16, $2;"
 
         def emit(panel: Pointer, *operands: Pointer | list[Register]) -> None:
-            pointers = [each for each in operands if isinstance(each, Pointer)]
+            pointers = [each._replace(itemsize=2) for each in operands if isinstance(each, Pointer)]
             lines, rows, (start,), *which = (each for each in operands if isinstance(each, list))
             piece = lane(lanes)
             column = arith.addi(start, arith.muli(piece, constant(_PIECE, piece)))

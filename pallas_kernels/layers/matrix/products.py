@@ -65,7 +65,8 @@ def add_product(
     """Starts `sums += left @ right`, or `left @ right.T`, over 64 terms.
 
     A `left` in registers must not be needed again. CUDA 12.9's and 13.0's assemblers may take it
-    for spent, and overwrite it before a loop's next turn.
+    for spent, and overwrite it before a loop's next turn. Await its product within the same turn,
+    since the next one fills the same registers.
 
     Args:
         first: The column of `sums` at which the product begins, if it does not cover them all.

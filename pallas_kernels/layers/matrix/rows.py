@@ -98,7 +98,7 @@ class Access(NamedTuple):
         parts = (
             [loaded] if words == 1 else [llvm.extractvalue(word, loaded, [i]) for i in range(words)]
         )
-        return _repacked(parts, mgpu.utils.dtype_to_ir_type(dtype), self.length)
+        return repacked(parts, mgpu.utils.dtype_to_ir_type(dtype), self.length)
 
     def store(self, space: str, elements: Sequence[Register]) -> None:
         size = self.length * mgpu.bytewidth(elements[0].type)
@@ -106,7 +106,7 @@ class Access(NamedTuple):
         names = [f"${index + 2}" for index in range(words)]
         code = f"@$0 st.{space}.{_ACCESS_TYPE[size]} [$1], {_listed(names)};"
         constraints = ",".join(["b", _class_of(self.address), *kind * words])
-        ptx(code, constraints, self.wanted, self.address, *_repacked(elements, word, words))
+        ptx(code, constraints, self.wanted, self.address, *repacked(elements, word, words))
 
 
 def row_address(pointer: Pointer, row: Register, stride: int, column: Register) -> Register:
@@ -178,7 +178,7 @@ def _class_of(address: Register) -> str:
     return "l" if address.type.width == 64 else "r"
 
 
-def _repacked(parts: Sequence[Register], element: ir.Type, count: int) -> list[Register]:
+def repacked(parts: Sequence[Register], element: ir.Type, count: int) -> list[Register]:
     """The same bits, as `count` values of another type."""
     packed = vector.from_elements(ir.VectorType.get([len(parts)], parts[0].type), list(parts))
     cast = vector.bitcast(ir.VectorType.get([count], element), packed)

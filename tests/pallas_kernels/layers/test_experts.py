@@ -1,6 +1,7 @@
 """The operations of a mixture of experts in 16 bits, on both backends, against NumPy in float64."""
 
 import dataclasses
+import operator
 
 import jax
 import jax.numpy as jnp
@@ -14,7 +15,7 @@ from jaxspec.models.network.lora import Factors, LoRA
 from jaxspec.ops.backend import insisting
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
 from jaxspec.ops.layers.parts import ClampedGate, Projection
-from tests.models.random_weights import assert_rows_close, normal
+from tests.models.random_weights import assert_rows_close, exact_weight, narrow_weight, normal
 
 GATES = {
     "silu": lambda gate, value: gate * special.expit(gate) * value,
@@ -30,12 +31,17 @@ def skewed_choices(rows, count, experts):
     return np.argsort(2 * np.log(np.arange(1, experts)) - noise)[:, :count].astype(np.int32)
 
 
-def make_case(rows, count, experts, size, outputs, gate, bias):
+def make_case(rows, count, experts, size, outputs, gate, bias, stored=None, rank=0):
     """Without a `gate`, each choice has an input of its own, as in the second product."""
     width = outputs * (2 if gate else 1)
-    weight = normal(experts, width, size, scale=size**-0.5)
-    weight[-1] = np.nan
-    matrices = Projection(weight, normal(experts, width) if bias else None, None, gate, bool(gate))
+    if stored:
+        weight = narrow_weight(stored, (experts, width, size))
+    else:
+        weight = normal(experts, width, size, scale=size**-0.5)
+        weight[-1] = np.nan
+    factors = normal(experts, rank, size, scale=size**-0.5), normal(experts, width, rank, scale=0.1)
+    bias, adapter = normal(experts, width) if bias else None, factors if rank else None
+    matrices = Projection(weight, bias, None, gate, bool(gate), adapter)
     return normal(rows, 1 if gate else count, size), skewed_choices(rows, count, experts), matrices
 
 
@@ -44,7 +50,8 @@ def reference(inputs, chosen, experts):
     products = np.zeros((*chosen.shape, experts.weight.shape[1]))
     for expert in np.unique(chosen):
         bias = 0 if experts.bias is None else np.float64(experts.bias[expert])
-        products[chosen == expert] = inputs[chosen == expert] @ experts.weight[expert].T + bias
+        own = jax.tree.map(operator.itemgetter(expert), (experts.weight, experts.adapter))
+        products[chosen == expert] = inputs[chosen == expert] @ exact_weight(*own).T + bias
     if not experts.gated:
         return products
     return GATES[experts.activation](products[..., ::2], products[..., 1::2])
@@ -55,6 +62,11 @@ def reference(inputs, chosen, experts):
 )
 def test_a_grouped_product_matches_the_reference(backend, gate, bias):
     case = make_case(1 if gate == "silu" else 19, 2, 5, 72, 8, gate, bias)
+    assert_rows_close(grouped_linear(*case, backend=backend), reference(*case))
+
+
+def test_narrow_experts_with_adapters_match_the_reference(backend):
+    case = make_case(3, 2, 4, 96, 8, ClampedGate(1.0, 1.702), True, "mxfp4", 8)
     assert_rows_close(grouped_linear(*case, backend=backend), reference(*case))
 
 
@@ -98,8 +110,12 @@ def test_the_tiles_hold_each_choice_once_under_its_expert(backend, rows, height)
         (8, 128, 768, 2048, None, False),
         (4, 32, 2880, 2880, ClampedGate(1.0, 1.702), True),
         (10, 512, 512, 2048, None, False),
+        (8, 32, 2048, 768, "silu", False, None, 32),
+        (8, 32, 2048, 768, "silu", False, "int8"),
+        (8, 32, 768, 2048, None, False, "fp8 blocks", 16),
+        (4, 8, 2880, 2880, ClampedGate(1.0, 1.702), True, "mxfp4"),
     ],
-    ids=["Qwen3 up", "Qwen3 down", "gpt-oss", "Qwen3-Next"],
+    ids=["Qwen3 up", "Qwen3 down", "gpt-oss", "Qwen3-Next", "adapters", "int8", "FP8", "MXFP4"],
 )
 def test_a_row_has_the_same_bits_among_any_others(sizes):
     inputs, chosen, experts = case = make_case(1100, *sizes)

@@ -13,7 +13,7 @@ from jaxspec.ops.layers.linear import linear, normalise
 from jaxspec.ops.layers.parts import Normalisation
 from pallas_kernels.support import H100, assuming
 from tests.gpus import kernels_in
-from tests.models.random_weights import assert_rows_close
+from tests.models.random_weights import STORED, assert_rows_close, exact_weight, narrow_weight
 
 ACTIVATIONS = {
     None: lambda x: x,
@@ -25,21 +25,28 @@ ACTIVATIONS = {
 on_the_kernels = pytest.mark.parametrize("backend", ["pallas"], indirect=True)
 
 
-def make_case(rows, size, outputs, *parts, activation=None, gated=False, dtype=jnp.bfloat16):
+def make_case(rows, size, outputs, *parts, stored=None, rank=0, dtype=jnp.bfloat16, **options):
     """A product's arrays and options. Its `parts` are keys of `optional`."""
-    rng, width = np.random.default_rng(0), outputs * (1 + gated)
+    options = {"activation": None, "gated": False} | options
+    rng, width = np.random.default_rng(0), outputs * (1 + options["gated"])
 
     def normal(*shape, scale=1.0):
         return (scale * rng.standard_normal(shape, np.float32)).astype(dtype)
 
-    arrays = {"inputs": normal(rows, size), "weight": normal(width, size, scale=size**-0.5)}
+    arrays = {"inputs": normal(rows, size)}
+    if stored:
+        arrays["weight"] = narrow_weight(stored, (width, size), dtype)
+    else:
+        arrays["weight"] = normal(width, size, scale=size**-0.5)
     optional = {
         "norm": ("norm", Normalisation(normal(size))),
         "layer": ("norm", Normalisation(normal(size), normal(size), offset=1.0)),
         "bias": ("bias", normal(width)),
         "residual": ("residual", normal(rows, outputs)),
     }
-    return arrays | dict(map(optional.get, parts)), {"activation": activation, "gated": gated}
+    if rank:
+        arrays["adapter"] = normal(rank, size, scale=size**-0.5), normal(width, rank, scale=0.1)
+    return arrays | dict(map(optional.get, parts)), options
 
 
 def run(case, backend, rows=slice(None)):
@@ -54,12 +61,11 @@ def normalised(x, norm):
 
 
 def reference(case):
-    arrays, options = jax.tree.map(lambda x: x.astype(float), case[0]), case[1]
+    arrays, options = dict(case[0]), case[1]
+    weight = exact_weight(arrays.pop("weight"), arrays.pop("adapter", None))
+    arrays = jax.tree.map(lambda x: x.astype(float), arrays)
     x = normalised(arrays["inputs"], arrays["norm"]) if "norm" in arrays else arrays["inputs"]
-    x, activation = (
-        x @ arrays["weight"].T + arrays.get("bias", 0),
-        ACTIVATIONS[options["activation"]],
-    )
+    x, activation = x @ weight.T + arrays.get("bias", 0), ACTIVATIONS[options["activation"]]
     x = activation(x[:, ::2]) * x[:, 1::2] if options["gated"] else activation(x)
     return x + arrays.get("residual", 0)
 
@@ -69,8 +75,12 @@ def reference(case):
     [
         make_case(3, 72, 13, "norm", "bias", activation="silu", gated=True),
         make_case(18, 264, 24, "layer", "residual", activation="gelu_tanh", dtype=jnp.float16),
+        make_case(3, 72, 13, "norm", "residual", rank=8, activation="silu", gated=True),
+        make_case(3, 72, 13, "bias", rank=72),
+        make_case(3, 80, 21, "norm", "bias", stored="int8", activation="silu", gated=True),
+        make_case(9, 144, 40, "residual", stored="fp8 blocks", rank=8),
     ],
-    ids=["fused norm", "norm of its own"],
+    ids=["fused norm", "norm of its own", "adapter", "high rank", "int8", "FP8 with an adapter"],
 )
 def test_a_product_matches_the_reference(backend, case):
     assert_rows_close(run(case, backend), reference(case))
@@ -86,6 +96,14 @@ def test_a_product_matches_the_reference(backend, case):
         ((2560, 992), ["bias", "residual"], {"activation": "gelu_tanh", "gated": True}),
         ((768, 50_257), ["layer"], {}),
         ((8200, 1001), ["layer", "bias", "residual"], {"activation": "relu"}),
+        ((2560, 6144), ["norm", "bias"], {"rank": 48}),
+        ((2560, 9728), ["norm"], {"rank": 32, "activation": "silu", "gated": True}),
+        ((4096, 2560), ["residual"], {"rank": 136}),
+        ((2560, 9728), ["norm"], {"stored": "int8", "activation": "silu", "gated": True}),
+        ((9728, 2560), ["residual"], {"stored": "int8"}),
+        ((576, 960), ["norm", "bias"], {"stored": "int8", "rank": 72, "dtype": jnp.float16}),
+        ((768, 50_257), ["layer"], {"stored": "int8"}),
+        ((4096, 2560), ["residual"], {"stored": "fp8 blocks", "rank": 16}),
     ],
 )
 def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
@@ -101,6 +119,21 @@ def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
         slice(1096),
     ):
         np.testing.assert_array_equal(run(case, "pallas", rows), whole[rows])
+
+
+@pytest.mark.kernels
+@on_the_kernels
+@pytest.mark.parametrize("stored", STORED)
+@pytest.mark.parametrize("dtype", ["bfloat16", pytest.param("float16", marks=pytest.mark.gpu)])
+def test_a_narrow_weight_gives_the_bits_of_one_widened_before(backend, stored, dtype):
+    arrays, _ = make_case(3, 288, 32, stored=stored, dtype=dtype)
+    product = functools.partial(linear, arrays["inputs"], dtype=jnp.float32, backend=backend)
+    weight = arrays["weight"]
+    if weight.group:
+        wanted = product(weight.widen())
+    else:
+        wanted = product(weight.values.astype(dtype)) * weight.scales[:, 0]
+    np.testing.assert_array_equal(product(weight), wanted)
 
 
 @pytest.mark.kernels

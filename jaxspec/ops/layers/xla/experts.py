@@ -55,8 +55,15 @@ def one_by_one(
     """
     own = jax.tree.map(lambda stacked: _take(stacked, chosen), experts)
     weight = own.weight
-    weight = weight.in_float32() if isinstance(weight, Quantized) else weight.astype(jnp.float32)
-    products = (weight * inputs[..., None, :].astype(experts.weight.dtype)).sum(axis=-1)
+    weight = weight.in_float32() if isinstance(weight, Quantized) else weight
+    dtype = experts.weight.dtype
+
+    def times(matrix: Array, vectors: Array) -> Array:
+        return (matrix.astype(jnp.float32) * vectors[..., None, :].astype(dtype)).sum(axis=-1)
+
+    products = times(weight, inputs)
+    if own.adapter is not None:
+        products += times(own.adapter[1], times(own.adapter[0], inputs))
     return products if own.bias is None else products + own.bias
 
 

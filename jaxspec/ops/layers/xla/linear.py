@@ -54,6 +54,10 @@ def multiply(inputs: Array, projection: Projection, *, dtype: DTypeLike) -> Arra
         products = _project_and_scale(inputs, weight, dtype)
     else:
         products = _project(inputs, widened(weight), dtype)
+    if projection.adapter is not None:
+        a, b = projection.adapter
+        # In 16 bits, a small change would vanish when it is added to a large product.
+        products = products.astype(jnp.float32) + _project(_project(inputs, a, a.dtype), b, dtype)
     return products if projection.bias is None else products + projection.bias
 
 
