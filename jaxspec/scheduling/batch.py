@@ -40,6 +40,7 @@ from jaxspec.scheduling.jobs import (
 )
 from jaxspec.scheduling.kinds import batch_chain
 from jaxspec.scheduling.requests import CheckedRequest
+from jaxspec.scheduling.state_rows import StateRow, join_states
 
 T = TypeVar("T")
 
@@ -230,8 +231,11 @@ class Batch:
             saved = resized(first.output, layout.prompt_capacity, layout.capacity)
             rows = _resumed(rows, saved, chain, self._settings.vocab_size)
         prefilled: PyTree = [job.prefill.row for job in padded]
-        is_ready = count == 1 or not jax.tree.leaves(prefilled)
-        cache, drafter_state = prefilled[0] if is_ready else _concatenated(prefilled)
+        caches, states = zip(*prefilled, strict=True)
+        cache = join_states(caches) if isinstance(caches[0], StateRow) else caches[0]
+        drafter_state = (
+            states[0] if count == 1 or not jax.tree.leaves(states) else _concatenated(states)
+        )
         return replace(rows, cache=cache, drafter_state=drafter_state)
 
 
@@ -248,7 +252,8 @@ def _take_rows(state: DecodingState, rows: AnyArray) -> DecodingState:
 def _group_key(job: Job) -> Hashable:
     """Equal for jobs that can start in one call. One that brings a cache or tokens starts alone."""
     assert job.prefill.row is not None
-    if job.output is not None or jax.tree.leaves(job.prefill.row[0]):
+    cache = job.prefill.row[0]
+    if job.output is not None or (jax.tree.leaves(cache) and not isinstance(cache, StateRow)):
         return job
     return id(job.request.kind.chain), *map(np.shape, jax.tree.leaves(job.request.stop))
 

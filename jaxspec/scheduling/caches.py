@@ -5,6 +5,8 @@ import functools
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 
+import jax
+
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.rows import take_row
@@ -133,22 +135,18 @@ class SlotCaches:
         layout: Layout,
         drafter: Drafter | None,
         spans: Mapping[Job, range],
-        rows: int,
+        count: int,
         size: int,
     ) -> list[Row]:
-        """The row of each job, or one of padding if there is no job."""
-        filled = self._prefill(model, layout.histories([*spans], rows), drafter, spans, size)
-        return [filled] if rows == 1 else [take_row(filled, i) for i in range(len(spans) or 1)]
+        """Runs `count` rows. Returns each job's, or one of padding if there is no job."""
+        histories = layout.histories([*spans], count)
+        return rows_apart(_prefill_rows(model, histories, drafter, size), len(spans) or 1)
 
-    def _prefill(
-        self,
-        model: Model,
-        histories: Histories,
-        drafter: Drafter | None,
-        spans: Mapping[Job, range],
-        size: int,
-    ) -> Row:
-        return _prefill_rows(model, histories, drafter, size)
+
+def rows_apart(batch: PyTree, count: int) -> list[PyTree]:
+    """The first `count` rows of a batch, each as a batch of one."""
+    is_one_row = all(len(leaf) == 1 for leaf in jax.tree.leaves(batch))
+    return [batch if is_one_row else take_row(batch, row) for row in range(count)]
 
 
 @compilable_ahead

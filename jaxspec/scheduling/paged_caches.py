@@ -13,7 +13,6 @@ from jaxtyping import Array
 
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.modes import jit
-from jaxspec.core.jax_utils.rows import take_row
 from jaxspec.core.model import Model
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.loop import with_loops_in_graphs
@@ -23,12 +22,13 @@ from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.models.caches.kv_cache import cache_parts, with_states
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.budget import Budget, device_of
-from jaxspec.scheduling.caches import Row, SlotCaches
+from jaxspec.scheduling.caches import Row, SlotCaches, rows_apart
 from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout
 from jaxspec.scheduling.packed_prefill import PageOfTokens, passes, rows_of_pass, run_pass
 from jaxspec.scheduling.page_pool import NO_PAGE, count_pages
 from jaxspec.scheduling.page_tables import PageTables, Segment, Tables
 from jaxspec.scheduling.requests import CheckedRequest
+from jaxspec.scheduling.state_rows import StateRow, join_states, split_states, take_states
 
 PAGE_SIZE = 64
 """The default number of tokens in a page, which is the attention kernel's tile."""
@@ -109,7 +109,7 @@ class PagedCaches(SlotCaches):
         return self.pages.extend(tokens, can_wait=tokens > self._round_tokens)
 
     def states_of(self, state: DecodingState, slot: int) -> PyTree:
-        return state.cache and take_row(state.cache, slot)
+        return state.cache and take_states(state.cache, slot)
 
     def release(self, job: Job, states: PyTree) -> None:
         self.pages.release(job, states)
@@ -171,7 +171,8 @@ class PagedCaches(SlotCaches):
             self.clear()  # Longer sequences shift the budget from windows and states to the rest.
         if not self._width:  # Committed from the start, or later calls might compile again.
             blank = self._cache, cache_parts(model.init_cache(1, 1))[1]
-            self._cache, self._blank_states = jax.device_put(blank, device_of(model))
+            self._cache, states = jax.device_put(blank, device_of(model))
+            self._blank_states = states and take_states(states, 0)
         if sizes.pages != self.pages.sizes.pages:
             self._cache = self._cache.grown(sizes.pages)
         self.pages.grow(sizes)
@@ -208,15 +209,16 @@ class PagedCaches(SlotCaches):
     def _run_pass(self, model: Model, chunks: Sequence[PageOfTokens], rows: int) -> None:
         self._cache = run_pass(self._cache, model, chunks, rows, self._width)
 
-    def _prefill(
+    def _prefill_group(
         self,
         model: Model,
-        histories: Histories,
+        layout: Layout,
         drafter: Drafter | None,
         spans: Mapping[Job, range],
+        count: int,
         size: int,
-    ) -> Row:
-        count, segments = len(histories.tokens), [self._wave[job] for job in spans]
+    ) -> list[Row]:
+        histories, segments = layout.histories([*spans], count), [self._wave[job] for job in spans]
         rows = {row: (each.tables, each.span.start) for row, each in enumerate(segments)}
         states, totals = [self._blank_states] * count, np.ones(count, np.int32)
         for row, segment in enumerate(segments):
@@ -227,11 +229,10 @@ class PagedCaches(SlotCaches):
             prompt_lengths=prompt_lengths, lengths=totals - prompt_lengths
         )
         sizes = size, min(self._chunk_size, histories.prompts.shape[1])
-        cache, drafter_state = _prefill_pages(
+        self._cache, states, drafter_state = _prefill_pages(
             self._view(rows, count), states, model, histories, drafter, sizes
         )
-        self._cache, states = cache_parts(cache)
-        return states, drafter_state
+        return [*zip(states, rows_apart(drafter_state, len(spans) or 1), strict=False)]
 
     def _view(self, rows: Mapping[int, tuple[Tables, int]], count: int) -> PagedCache:
         """A cache of `count` rows, of which some have pages and a length."""
@@ -255,10 +256,14 @@ def _prefill_into(
     histories: Histories,
     drafter: Drafter | None,
     sizes: tuple[int, int],
-) -> Row:
-    """`states` has each row's recurrent states, apart."""
-    whole = with_states(cache, jax.tree.map(lambda *rows: jnp.concatenate(rows), *states))
-    return prefill_after_prefix(cache.lengths, whole, model, histories.so_far(), drafter, *sizes)
+) -> tuple[PagedCache, Sequence[StateRow | None], PyTree]:
+    """The pools, each row's recurrent states, and the drafter's state, after a prefill."""
+    whole = with_states(cache, states[0] and join_states(states))
+    whole, drafter_state = prefill_after_prefix(
+        cache.lengths, whole, model, histories.so_far(), drafter, *sizes
+    )
+    cache, after = cache_parts(whole)
+    return cache, split_states(after) if after else states, drafter_state
 
 
 _prefill_pages = with_loops_in_graphs(
