@@ -34,7 +34,7 @@ from jaxspec.testing.goodness_of_fit import (
     enumerate_groups,
     visible_distance,
 )
-from jaxspec.testing.model import has_coarse_weights
+from jaxspec.testing.model import has_coarse_weights, has_int8_cache
 
 _FILTERS = {"temperature": 0.8, "top_k": 5, "top_p": 0.9, "min_p": 0.05}
 _GREEDY = {"greedy": {}, "greedy with penalties": {"frequency": 1.0}}
@@ -203,6 +203,8 @@ def _target_and_drafter(
             "target must have float32 weights, or its own rounding would count as a fault; "
             "got some of 16 bits or fewer"
         )
+    if has_int8_cache(target):
+        raise ValueError("target must have no int8 cache, whose rounding would count as a fault")
     if callable(drafter) and not isinstance(drafter, Drafter | Model):
         drafter = drafter(target)
     if drafter is None:

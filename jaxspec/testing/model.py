@@ -14,6 +14,7 @@ from jaxspec.core.checks import flag, static_int
 from jaxspec.core.model import Model, causal_inputs
 from jaxspec.core.types import AnyArray, FloatLike, IntLike
 from jaxspec.ops.backend import KernelUnavailableError, insisting
+from jaxspec.ops.layers.int8_heads import Int8Heads
 from jaxspec.testing.model_probe import BLOCK, ROWS, Pass, Probe, check_structure
 
 # Trees of nodes, each given as the parent of every node.
@@ -80,7 +81,8 @@ def check_model(
         reference: The original `fn(tokens [B, T]) -> logits [B, T, V]`, if the model adapts one.
             By default, the model's own pass over a whole sequence with an empty cache.
         tolerance: The largest error allowed, as a share of the spread (standard deviation) of the
-            logits. By default 0.001, or 0.1 if any weight has 16 bits or fewer.
+            logits. By default 0.001; 0.1 if any weight has 16 bits or fewer; 0.3 with an int8
+            cache.
         seed: Decides the tokens.
         bitwise: Whether all logits must have equal bits, also in passes of other sizes, with up to
             35 rows or 150 tokens. A failure then names the line of the first sum that is not on
@@ -105,7 +107,8 @@ def check_model(
     if length is None:
         length = min(_LONG, model.context_length or _LONG)
     length = static_int("length", length, _SHORT, model.context_length)
-    default = 0 if bitwise else 0.1 if has_coarse_weights(model) else 1e-3
+    rounding = 0.3 if has_int8_cache(model) else 0.1 if has_coarse_weights(model) else 1e-3
+    default = 0 if bitwise else rounding
     allowed = default if tolerance is None else tolerance
     checker = _Checker(Probe(model, reference, ROWS, _SHORT), rng, allowed, bitwise)
     _check_short_sequences(checker)
@@ -229,6 +232,13 @@ def has_coarse_weights(model: Model) -> bool:
     """Whether any floating-point weight has 16 bits or fewer."""
     dtypes = map(jnp.result_type, jax.tree.leaves(model))
     return any(jnp.issubdtype(dtype, jnp.floating) and dtype.itemsize < 4 for dtype in dtypes)
+
+
+def has_int8_cache(model: Model) -> bool:
+    """If so, a difference in a key's last bit can grow into a whole step of int8."""
+    cache = jax.eval_shape(lambda: model.init_cache(1, 1))
+    parts = jax.tree.leaves(cache, is_leaf=lambda node: isinstance(node, Int8Heads))
+    return any(isinstance(part, Int8Heads) for part in parts)
 
 
 def first_loose_sum(model: Model) -> str:

@@ -122,3 +122,8 @@ def test_pending_nodes_are_seen_as_they_will_be_stored():
         return model.head(model.forward(cache, block, pending).hidden)
 
     np.testing.assert_allclose(second_half(MODEL), full_pass(MODEL, TOKENS)[:, 6:], atol=1e-4)
+
+
+def test_the_check_of_exactness_refuses_a_target_whose_cache_rounds():
+    with pytest.raises(ValueError, match="target must have no int8 cache"):
+        js.testing.check_exactness(drafter=js.NgramDrafter(), target=MODEL)
