@@ -2,7 +2,9 @@
 
 import argparse
 import dataclasses
-import functools
+from collections.abc import Iterator
+from statistics import fmean
+from unittest import mock
 
 import jax
 import jax.numpy as jnp
@@ -10,11 +12,12 @@ import numpy as np
 from flax import nnx
 
 import jaxspec as js
-from benchmarks.clock import median_seconds
-from benchmarks.generation.large_model import CONTEXT, DATASHEET_BANDWIDTH, DRAFTS, PARAMS
+from benchmarks.generation.large_model import CONTEXT, DRAFTS, PARAMS
 from benchmarks.generation.stand_ins import FreeDrafter
 from benchmarks.generation.timing import print_table, seconds_a_round
+from jaxspec.ops.layers.experts import route
 
+_COUNTED_ROUNDS = 72
 _GATED_ATTENTION = js.AttentionConfig(
     num_kv_heads=4, head_dim=256, rope_theta=1e7, rope_scaling=(1.0,) * 32 + (0.0,) * 96
 )
@@ -54,38 +57,52 @@ def first_layers(config: js.TransformerConfig, count: int) -> js.TransformerConf
     return dataclasses.replace(config, num_layers=count, mixers=mixers, mlps=mlps)
 
 
-def active_bytes(model: js.Transformer) -> float:
-    """The weights that one token reads: all but the embedding and the unchosen experts."""
+def bytes_read(model: js.Transformer, experts_a_layer: float) -> float:
+    """The weights that a round reads: all but the embedding and the unchosen experts."""
 
     def size(tree: js.PyTree) -> int:
         return sum(leaf.nbytes for leaf in jax.tree.leaves(tree))
 
     idle = sum(
-        size((each.up, each.down)) * (1 - each.settings.num_chosen / each.settings.num_experts)
+        size((each.up, each.down)) * (1 - experts_a_layer / each.settings.num_experts)
         for each in (layer.experts for layer in model.layers)
         if each is not None
     )
     return size(model) - size(model.embedding) - idle
 
 
-def measure(name: str, config: js.TransformerConfig) -> list[str]:
+def count_experts(state: js.DecodingState, model: js.Transformer, drafter: js.PyTree) -> float:
+    """How many different experts a layer reads in a round, on average."""
+    counts = []
+
+    def counting(*args: js.PyTree, **options: js.PyTree) -> tuple[jax.Array, jax.Array]:
+        shares, chosen = route(*args, **options)
+        jax.debug.callback(lambda chosen: counts.append(len(np.unique(chosen))), chosen)
+        return shares, chosen
+
+    jax.clear_caches()  # The layers are traced with the counter, and then again without.
+    with mock.patch("jaxspec.models.network.experts.route", counting):
+        jax.block_until_ready(js.decode(state, model, drafter=drafter, max_rounds=_COUNTED_ROUNDS))
+    jax.effects_barrier()
+    jax.clear_caches()
+    return fmean(counts)
+
+
+def measure(name: str, config: js.TransformerConfig) -> Iterator[list[object]]:
     model = js.Transformer(config, rngs=nnx.Rngs(0), dtype=jnp.bfloat16)
     prompt = np.random.default_rng(0).integers(config.vocab_size, size=(1, CONTEXT))
-
-    start = functools.partial(js.init, jax.random.key(0), model, prompt, PARAMS, max_new_tokens=512)
-
-    def seconds(drafter: FreeDrafter | None) -> float:
-        return seconds_a_round(start(drafter=drafter), model, drafter)
-
-    step, verifying, size = seconds(None), seconds(FreeDrafter(DRAFTS)), active_bytes(model)
-    return [
-        f"{name}, {config.num_layers} layers",
-        f"{size / 1e9:.2f}",
-        f"{1e3 * step:.2f}",
-        f"{size / DATASHEET_BANDWIDTH / step:.1%}",
-        f"{verifying / step:.2f}",
-        f"{1e3 * median_seconds(start):.0f}",
-    ]
+    for drafts, drafter in ((0, None), (DRAFTS, FreeDrafter(DRAFTS))):
+        options = {"max_new_tokens": 512, "drafter": drafter}
+        state = js.init(jax.random.key(0), model, prompt, PARAMS, **options)
+        experts = count_experts(state, model, drafter) if config.mlps else 0
+        seconds, size = seconds_a_round(state, model, drafter), bytes_read(model, experts)
+        cells = f"{experts:.1f}", f"{size / 1e9:.2f}", f"{1e3 * seconds:.2f}"
+        yield [
+            f"{name}, {config.num_layers} layers",
+            drafts,
+            *cells,
+            f"{size / seconds / 1e12:.2f}",
+        ]
 
 
 def main() -> None:
@@ -97,15 +114,9 @@ def main() -> None:
         name: first_layers(SHAPES[name], args.layers or SHAPES[name].num_layers)
         for name in args.shape or SHAPES
     }
-    header = [
-        "Shape",
-        "Active GB",
-        "ms a step",
-        "Of the H100's bandwidth",
-        f"Steps for {DRAFTS} drafts",
-        "ms to prefill",
-    ]
-    print_table("Random bfloat16 weights", header, map(measure, configs, configs.values()))
+    header = ["Shape", "Drafts", "Experts a layer", "GB read", "ms a round", "TB/s"]
+    rows = (row for name, config in configs.items() for row in measure(name, config))
+    print_table("Random bfloat16 weights", header, rows)
 
 
 if __name__ == "__main__":
