@@ -2,6 +2,7 @@
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import optax
 import pytest
@@ -9,8 +10,9 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.checkpoints.weights import fill_weights, named_weights
-from jaxspec.ops.layers.quantized import to_int8
-from tests.models.random_weights import random_lora
+from jaxspec.ops.layers.linear import linear
+from jaxspec.ops.layers.quantized import Quantized, to_int8
+from tests.models.random_weights import normal, random_lora
 from tests.models.tiny import EXPERTS, full_pass, reference_logits, tiny_hybrid, tiny_model
 
 KEY, TOKENS = jax.random.key(0), np.arange(12).reshape(2, 6)
@@ -51,6 +53,17 @@ def test_each_output_is_rounded_to_its_own_scale():
     np.testing.assert_array_equal(small.values[:3], [[127, -2, 0], [-127, 1, 50], [0, 0, 0]])
     np.testing.assert_allclose(small.scales[:, 0], [2, 0.01, 0, np.nan], rtol=1e-6)
     assert np.isnan(small.widen()[3]).all()
+
+
+@pytest.mark.parametrize("group", [None, 128], ids=["int8", "FP8 by block"])
+def test_a_large_weight_is_widened_in_parts_for_few_rows(group):
+    weight, inputs = to_int8(normal(520, 512, dtype="float32")), normal(2, 3, 512, dtype="float32")
+    if group:
+        values, scales = weight.values.astype(jnp.float8_e4m3fn), normal(520, 4, dtype="float32")
+        weight = Quantized(values, jnp.asarray(scales) / 64, weight.dtype, group)
+    scales = np.repeat(weight.scales, 512 // weight.scales.shape[1], axis=1)
+    wanted = inputs @ (np.asarray(weight.values, float) * scales).T
+    np.testing.assert_allclose(linear(jnp.asarray(inputs), weight), wanted, atol=1e-3)
 
 
 def test_products_and_the_head_are_quantised_and_routers_are_not():

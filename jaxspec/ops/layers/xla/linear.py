@@ -1,6 +1,8 @@
 """Matrix products that are exact to their dtype on every device, and fast for a few rows."""
 
 import functools
+import math
+from dataclasses import replace
 
 import jax
 import jax.numpy as jnp
@@ -12,7 +14,7 @@ from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.parts import Projection, Stream
-from jaxspec.ops.layers.quantized import Quantized, widened
+from jaxspec.ops.layers.quantized import Quantized, Weight
 
 
 def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.float32) -> Array:
@@ -30,6 +32,7 @@ def contract(subscripts: str, left: Array, right: Array, dtype: DTypeLike = jnp.
 # Up to this many rows, the way a CPU reads the weights decides a product's speed.
 _FEW_ROWS = 64
 _VECTOR = 8
+_LARGE_WEIGHT, _OUTPUTS_AT_ONCE = 2**18, 64
 
 
 def linear(
@@ -50,10 +53,10 @@ def multiply(inputs: Array, projection: Projection, *, dtype: DTypeLike) -> Arra
     if projection.norm is not None:
         inputs = projection.norm.apply(inputs)
     weight = projection.weight
-    if isinstance(weight, Quantized) and weight.group is None:
-        products = _project_and_scale(inputs, weight, dtype)
+    if isinstance(weight, Quantized):
+        products = _project_quantized(inputs, weight, dtype)
     else:
-        products = _project(inputs, widened(weight), dtype)
+        products = _project(inputs, weight, dtype)
     if projection.adapter is not None:
         a, b = projection.adapter
         # In 16 bits, a small change would vanish when it is added to a large product.
@@ -70,29 +73,48 @@ def finish(
 
 @functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 @standard_promotion
-def _project_and_scale(inputs: Array, weight: Quantized, dtype: DTypeLike) -> Array:
-    sums = _project(inputs, weight.values.astype(weight.dtype), jnp.float32)
-    return (sums * weight.scales[:, 0]).astype(dtype)
+def _project_quantized(inputs: Array, weight: Quantized, dtype: DTypeLike) -> Array:
+    def run(weight: Quantized, operands: DTypeLike) -> Array:
+        rows = inputs.astype(weight.dtype)
+        if weight.group is not None:
+            return _project(rows, weight.widen().astype(operands), dtype)
+        sums = _project(rows, weight.values.astype(operands), jnp.float32)
+        return (sums * weight.scales[:, 0]).astype(dtype)
+
+    def run_block(block: Quantized) -> Array:
+        return run(replace(block, values=block.values.view(weight.values.dtype)), jnp.float32)
+
+    size = math.gcd(len(weight), _OUTPUTS_AT_ONCE)
+    if weight.size < _LARGE_WEIGHT or size < _VECTOR or not _is_few_on_cpu(inputs, weight):
+        return run(weight, weight.dtype)
+    # A CPU then keeps the widened numbers in its cache. It slices bytes faster than it does FP8.
+    as_bytes = replace(weight, values=weight.values.view(jnp.uint8), source=None)
+    blocks = jax.tree.map(lambda part: part.reshape(-1, size, part.shape[-1]), as_bytes)
+    return jax.lax.collapse(jnp.moveaxis(jax.lax.map(run_block, blocks), 0, -2), -2)
 
 
-@_project_and_scale.defjvp
+@_project_quantized.defjvp
 @standard_promotion
 def _(dtype: DTypeLike, at: PyTree, along: PyTree) -> tuple[Array, Array]:
     """The derivatives are the widened weight's: a scaled cotangent would underflow in float16."""
     _, moved = jax.jvp(lambda inputs, weight: _project(inputs, weight.widen(), dtype), at, along)
-    return _project_and_scale(*at, dtype), moved
+    return _project_quantized(*at, dtype), moved
 
 
 def _project(
     inputs: Float[Array, "*rows I"], weight: Float[Array, "O I"], dtype: DTypeLike
 ) -> Float[Array, "*rows O"]:
     """`inputs @ weight.T`, in `dtype`."""
-    rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
-    # On a mesh, padding the rows would move the results between devices.
-    if not on_cpu() or len(rows) > _FEW_ROWS or compiler_devices(weight) > 1:
+    if not _is_few_on_cpu(inputs, weight):
         return contract("...i,oi->...o", inputs, weight, dtype)
+    rows = inputs.reshape(-1, inputs.shape[-1]).astype(weight.dtype)
     product = _float32_on_cpu if weight.dtype == jnp.float32 else _narrow_on_cpu
     return product(rows, weight)[: len(rows)].reshape(*inputs.shape[:-1], len(weight)).astype(dtype)
+
+
+def _is_few_on_cpu(inputs: Array, weight: Weight) -> bool:
+    """Never on a mesh, where padding the rows would move the results between devices."""
+    return on_cpu() and math.prod(inputs.shape[:-1]) <= _FEW_ROWS and compiler_devices(weight) == 1
 
 
 def _float32_on_cpu(rows: Array, weight: Array) -> Array:
