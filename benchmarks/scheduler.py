@@ -96,7 +96,7 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     rounds = job.turns * job.limits.sum() / slots
     cached = (job.limits * (job.prompt_lengths + job.limits / 2)).sum()
     reading = model.dtype.itemsize * (rounds * weights + cached * per_token) / DATASHEET_BANDWIDTH
-    return reading + 2 * (weights - model.embedding.size) * job.distinct_tokens / PEAK_FLOPS
+    return reading + 2 * (weights - model.embedding[...].size) * job.distinct_tokens / PEAK_FLOPS
 
 
 def main() -> None:

@@ -14,6 +14,7 @@ import jaxspec as js
 from benchmarks.generation.large_model import CONTEXT, PARAMS, SHAPES
 from benchmarks.generation.timing import print_table, seconds_a_round
 from jaxspec.models.drafting.draft_network import DraftVocabulary
+from jaxspec.ops.layers.quantized import widened
 
 TARGET = replace(
     SHAPES["Qwen3-0.6B"], width=4096, num_layers=36, num_heads=32, mlp_width=12_288, tied_head=False
@@ -25,7 +26,7 @@ def drafters(model: js.Transformer) -> dict[str, js.Drafter]:
     config, profile, rngs = model.config, js.TargetProfile.of(model), nnx.Rngs(1)
     one_layer = replace(config, num_layers=1, qk_norm=False)
     eagle = js.EagleNetwork(profile, one_layer, [1, 17, 32], rngs=rngs, dtype=model.dtype)
-    head = model.embedding[...][:DRAFT_IDS]
+    head = widened(model.embedding[...])[:DRAFT_IDS]
     eagle.vocabulary = DraftVocabulary.of(np.arange(DRAFT_IDS), config.vocab_size, None, head)
     dspark = js.BlockNetwork(
         profile,

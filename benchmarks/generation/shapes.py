@@ -26,7 +26,7 @@ def random_tokens(model: js.Transformer, *shape: int) -> np.ndarray:
 def step(model: js.Transformer, batch: int) -> Lines:
     prompts, config = random_tokens(model, batch, CONTEXT), model.config
     state = js.init(jax.random.key(0), model, prompts, PARAMS, max_new_tokens=128)
-    unread = 0 if config.tied_head else model.embedding[...].nbytes
+    unread = 0 if config.tied_head else model.embedding[...].size * model.dtype.itemsize
     weights = sum(leaf.nbytes for leaf in jax.tree.leaves(model)) - unread
     cache = 2 * sum(keys.nbytes * CONTEXT / keys.shape[2] for keys in state.cache.keys)
     seconds = seconds_a_round(state, model, None)

@@ -39,7 +39,8 @@ class StoredWeight(NamedTuple):
     def widen(self) -> np.ndarray:
         """The weight, in a dtype that holds it exactly."""
         dtype = jnp.dtype("bfloat16" if self.values.dtype == np.uint8 else "float32")
-        return widened_on_host(Quantized(*jax.device_put(self[:2]), dtype, self.group))
+        values, scales = jax.device_put(self[:2])
+        return widened_on_host(Quantized(values, scales, dtype, self.group))
 
 
 class Tensors:

@@ -26,7 +26,9 @@ def named_weights(
     }
 
 
-def fill_weights(tree: TreeDrafts, read: Callable[[str, PyTree], AnyArray]) -> TreeDrafts:
+def fill_weights(
+    tree: TreeDrafts, read: Callable[[str, PyTree], AnyArray | Quantized]
+) -> TreeDrafts:
     """`tree` with each leaf replaced by `read(name, leaf)`. A leaf may be just a shape.
 
     The largest are read first, so that their temporary copies are made while little else is held.

@@ -17,6 +17,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import MAX_WIDTH
 from jaxspec.models.network.modules import Linear, Norm, random_matrix
 from jaxspec.models.network.rotary import rotation
+from jaxspec.ops.layers.quantized import widened
 
 
 class BlockNetwork(DraftNetwork):
@@ -112,7 +113,7 @@ class BlockNetwork(DraftNetwork):
             return jnp.stack(pairs).swapaxes(1, 2).reshape(-1, *parts[0].shape[1:])
 
         projections = [layer.attention.qkv for layer in self.layers if layer.attention]
-        self.context.weight[...] = rows([each.weight[...] for each in projections])
+        self.context.weight = nnx.Param(rows([widened(each.weight[...]) for each in projections]))
         if self.context.bias is not None:
             biases = [each.bias[...] for each in projections if each.bias is not None]
             self.context.bias[...] = rows(biases)

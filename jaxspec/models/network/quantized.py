@@ -30,7 +30,8 @@ class QuantizedWeight(nnx.Module):
         self.shape, self.dtype, self.group = weight.shape, weight.dtype, weight.group
 
     def __getitem__(self, _: EllipsisType) -> Quantized:
-        return Quantized(*_frozen(self.values[...], self.scales[...]), self.dtype, self.group)
+        values, scales = _frozen(self.values[...], self.scales[...])
+        return Quantized(values, scales, self.dtype, self.group)
 
     def read_ahead(self) -> Quantized:
         return self[...]

@@ -1,6 +1,5 @@
 """Matrix products that are exact to their dtype on every device, and fast for a few rows."""
 
-import functools
 import math
 from dataclasses import replace
 
@@ -71,9 +70,8 @@ def finish(
     return (outputs if residual is None else residual + outputs).astype(dtype)
 
 
-@functools.partial(jax.custom_jvp, nondiff_argnums=(2,))
 @standard_promotion
-def _project_quantized(inputs: Array, weight: Quantized, dtype: DTypeLike) -> Array:
+def _widen_and_project(inputs: Array, weight: Quantized, dtype: DTypeLike) -> Array:
     def run(weight: Quantized, operands: DTypeLike) -> Array:
         rows = inputs.astype(weight.dtype)
         if weight.group is not None:
@@ -91,6 +89,9 @@ def _project_quantized(inputs: Array, weight: Quantized, dtype: DTypeLike) -> Ar
     as_bytes = replace(weight, values=weight.values.view(jnp.uint8), source=None)
     blocks = jax.tree.map(lambda part: part.reshape(-1, size, part.shape[-1]), as_bytes)
     return jax.lax.collapse(jnp.moveaxis(jax.lax.map(run_block, blocks), 0, -2), -2)
+
+
+_project_quantized = jax.custom_jvp(_widen_and_project, nondiff_argnums=(2,))
 
 
 @_project_quantized.defjvp
