@@ -178,5 +178,7 @@ def test_bad_arguments_are_refused():
         js.quantize({})
     with pytest.raises(TypeError, match="trainable"):
         js.quantize(plain(), trainable="yes")
+    with pytest.raises(TypeError, match="must not be cast; got bfloat16"):
+        jax.eval_shape(lambda x: loss(jax.tree.map(jnp.bfloat16, x)), js.quantize(plain()))
     with pytest.raises(ValueError, match="not quantised yet"):
         js.quantize(js.quantize(plain()), trainable=True)

@@ -31,6 +31,11 @@ class QuantizedWeight(nnx.Module):
 
     def __getitem__(self, _: EllipsisType) -> Quantized:
         values, scales = _frozen(self.values[...], self.scales[...])
+        if values.dtype.itemsize > 1:
+            raise TypeError(
+                f"quantised weights must not be cast; got {values.dtype}. Choose the dtype before "
+                "quantize, or in load_model"
+            )
         return Quantized(values, scales, self.dtype, self.group)
 
     def read_ahead(self) -> Quantized:
