@@ -25,7 +25,7 @@ from jaxspec.core.types import PyTree
 T = TypeVar("T")
 
 # Slots that run at once. Each chunk adds to the gradient of a whole layer, so it must not be small.
-_CHUNK, _CPU_CHUNK = 2048, 512
+_CHUNK, _CPU_CHUNK = 4096, 512
 # Attention copies a row's keys for each of its tiles, so longer rows take wider tiles.
 _TILES_A_ROW, _NARROWEST_TILE, _WIDEST_TILE = 16, 64, 1024
 
@@ -175,6 +175,17 @@ class Tiles:
         add = jax.vmap(lambda stream, slots, values: stream.at[slots].add(values, mode="drop"))
         slots = self._slots_at(positions)
         return add(packed, slots, values.reshape(slots.shape + packed.shape[2:]))
+
+    def write(self, packed: Array, values: Array) -> Array:
+        """`packed`, with `[M, W, ...]` in the tiles' own slots. That is quicker than `add`."""
+
+        def write(stream: Array, slots: Array, values: Array) -> Array:
+            # Told that no two indices are equal, XLA writes whole vectors, and not atomically.
+            slots = jnp.where(slots < self.capacity, slots, self.capacity + jnp.arange(len(slots)))
+            return stream.at[slots].set(values, mode="drop", unique_indices=True)
+
+        slots = self._slots_at(self.positions).reshape(self.streams, -1)
+        return jax.vmap(write)(packed, slots, values.reshape(slots.shape + packed.shape[2:]))
 
     def _slots_at(self, positions: Array) -> Array:
         slots = jnp.where(self.holds(positions), gather(self.slots, positions), self.capacity)

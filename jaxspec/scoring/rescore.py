@@ -84,7 +84,9 @@ def _rescore(
     replay = Replay(chain, output, stop, vocab_size)
     with explaining_samples("rescore", len(raw), (params, chain, stop)):
         state, params = replay.first_state(), params.broadcast(raw.shape[:1])
-    scores = scores_from(replay, state, 0, raw, Recorded.of(output), params, backend, Details())
+    recorded = Recorded.of(output)
+    raw = jnp.where(recorded.tokens[..., None] >= 0, raw[..., :vocab_size], 0)  # It may hold NaN.
+    scores = scores_from(replay, state, 0, raw, recorded, params, backend, Details())
     return TokenLogprobs(**scores)
 
 
@@ -117,7 +119,7 @@ def scores_from(
     replay: Replay,
     state: PyTree,
     start: Int[Array, ""] | int,
-    raw: Float[Array, "B M W"],
+    raw: Float[Array, "B M V"],
     recorded: Recorded,
     params: SamplingParams,
     backend: str,
@@ -128,7 +130,6 @@ def scores_from(
     It gives the operations the same operands as decoding does, so equal logits give equal bits.
     """
     tokens, size = recorded.tokens, replay.vocab_size
-    raw = jnp.where(tokens[..., None] >= 0, raw[..., :size], 0)
     # Every derivative goes through this one cast, so the terms of a logit's gradient are summed in
     # float32. For a likely token they nearly cancel, and 16 bits would lose what is left.
     wide = raw.astype(jnp.float32)

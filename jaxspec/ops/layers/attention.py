@@ -8,7 +8,7 @@ from jaxtyping import Array
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend, PyTree
-from jaxspec.ops.backend import choose_backend, untested_kernel_needs
+from jaxspec.ops.backend import choose_backend
 from jaxspec.ops.layers.int8_heads import Int8Heads, Stored
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, WindowRule
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
@@ -36,7 +36,7 @@ def attend(
     parts, head_dim = operands.groups.shape[3:]
     _, most = target().attention_sizes(head_dim)
     pairs = 0 if operands.rotation is None else operands.rotation.cos.shape[-1]
-    needs = _cache_needs(operands.keys, backend) | {
+    needs = _cache_needs(operands.keys) | {
         "at least one node": operands.groups.size > 0,
         f"at most {most} queries to a key": parts - 2 <= most,
         "a rotary width that 16 divides": pairs % 8 == 0,
@@ -62,17 +62,16 @@ def attend(
 
 def kernel_reads(keys: Stored, backend: Backend) -> bool:
     """Whether `backend` means the kernel, for attention to a cache with these keys."""
-    return choose_backend(backend).name == "pallas" and all(_cache_needs(keys, backend).values())
+    return choose_backend(backend).name == "pallas" and all(_cache_needs(keys).values())
 
 
-def _cache_needs(keys: Stored, backend: Backend) -> dict[str, bool]:
+def _cache_needs(keys: Stored) -> dict[str, bool]:
     head_dim = keys.shape[-1]
-    needs = product_needs(keys.dtype, head_dim) | {
+    return product_needs(keys.dtype, head_dim) | {
         "a cache that is not int8": not isinstance(keys, Int8Heads),
         "a head_dim of at most 256, or of 512": head_dim <= 256 or head_dim == 512,
         "more shared memory for this head_dim": target().attention_sizes(head_dim)[1] > 0,
     }
-    return needs | untested_kernel_needs(backend) if head_dim == 512 else needs
 
 
 @functools.partial(jit, static_argnames="backend", inline=True)

@@ -16,7 +16,7 @@ from jaxspec.core.jax_utils.chunks import late_zeros
 from jaxspec.core.model import causal_block
 from jaxspec.core.packing import Packing, Tiles
 from jaxspec.core.types import Backend, PyTree
-from jaxspec.ops.backend import choose_backend, untested_kernel_needs
+from jaxspec.ops.backend import choose_backend
 from jaxspec.ops.layers.attention import attend
 from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, WindowRule
 from jaxspec.ops.layers.parts import Rotation
@@ -68,7 +68,7 @@ def _forward(inputs: _Inputs, packing: Packing, window: WindowRule | None) -> Ar
             lengths=tiles.starts,
             block=replace(operands.block, positions=tiles.positions),
         )
-        return tiles.add(output, tiles.positions, run(operands).output)
+        return tiles.write(output, run(operands).output)
 
     return packing.loop_over_tiles(step, late_zeros(output, packing.lengths.max()))
 
@@ -101,7 +101,7 @@ def _backward(
         lambda rows, _: kernels().attention_backward(*rows, scale=settings.scale),
         lambda rows, settings: attention_backward(*rows, settings=settings, window=window),
         ((prepared, output, cotangent, packing), settings),
-        needs=needs | untested_kernel_needs(),
+        needs=needs,
         cuts=_BY_HEADS,
     )
     return pull_back(prepare, arguments, part, moved)

@@ -97,15 +97,14 @@ def test_a_tile_visits_just_the_tiles_that_it_sees():
         assert visited[:0:-1] == np.flatnonzero(wanted).tolist()
 
 
-@pytest.mark.parametrize(("opted_in", "backend"), [("1", "auto"), ("0", "auto"), ("1", "xla")])
-def test_the_kernels_need_the_opt_in_and_heed_the_backend(opted_in, backend, monkeypatch):
-    monkeypatch.setenv("JAXSPEC_UNTESTED_GPU", opted_in)
+@pytest.mark.parametrize("backend", ["auto", "xla"])
+def test_the_kernels_heed_the_backend(backend):
     model = random_model(small_config(24, 16, 1, 16, num_layers=1))
-    tokens = np.zeros((1 + int(opted_in), 600), np.int32)  # No cached trace has another opt-in.
+    tokens = np.zeros((1, 600), np.int32)
 
     def total(model):
         return js.score(model, tokens, tokens, backend=backend).logprobs.sum()
 
     with assuming(H100):
         program = str(jax.make_jaxpr(jax.grad(total))(model))
-    assert ("jaxspec_keygrad" in program) == (opted_in == "1" and backend == "auto")
+    assert ("jaxspec_keygrad" in program) == (backend == "auto")
