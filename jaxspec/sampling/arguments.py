@@ -3,6 +3,7 @@
 import math
 
 import jax.numpy as jnp
+import numpy as np
 from jax import lax
 from jaxtyping import Array
 
@@ -86,7 +87,7 @@ def checked_seeds(
     check_key_in_shards(words, rows, vocab_axis)
     position = row_setting("position", 0 if position is None else position, int, rows)
     require("position", position, lambda p: p >= 0, "at least 0")
-    position = jnp.asarray(position, jnp.int32)
+    position = jnp.asarray(np.int32(position) if isinstance(position, int) else position)
     keyed = words.shape[:-1]
     if keyed != rows[: len(keyed)]:
         raise ValueError(f"key must be one key or one a row, shape {rows}; got shape {keyed}")

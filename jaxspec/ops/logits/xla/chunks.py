@@ -57,13 +57,13 @@ def take_chunk(
     return take_chunks(chunks, index[..., None])[..., 0, :]
 
 
-def running_sums(values: Float[Array, "*R n"]) -> Float[Array, "*R n"]:
+def running_sums(values: Float[Array, "*R n"], are_falling: bool = False) -> Float[Array, "*R n"]:
     """`cumsum` of short rows. A CPU compiles four kernels for that, and none for a product."""
     if not control.on_cpu():
         return jnp.cumsum(values, axis=-1)
-    # Reversed, because weights come in rank order and small terms are best added first.
-    triangle = np.tri(values.shape[-1], dtype=np.float32).T[::-1]
-    return jnp.matmul(values[..., ::-1], triangle, precision=lax.Precision.HIGHEST)
+    order = slice(None, None, -1 if are_falling else 1)  # Small terms are best added first.
+    triangle = np.tri(values.shape[-1], dtype=np.float32).T[order]
+    return jnp.matmul(values[..., order], triangle, precision=lax.Precision.HIGHEST)
 
 
 def nth_true(

@@ -63,7 +63,7 @@ def row_by_row(
             )
 
         def run() -> T:
-            return jax.tree.map(put, results, compute(jax.tree.map(take, inputs), take(flags)))
+            return jax.tree.map(put, results, compute(jax.tree.map(take, inputs), jnp.bool(True)))
 
         return lax.cond(flags[index], run, lambda: results)
 

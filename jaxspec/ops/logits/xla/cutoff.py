@@ -106,7 +106,8 @@ def _cut_shortlist(row: SummarisedRows, *, counted: bool) -> tuple[KeptPrefix, B
     ranks, top_k, top_p = jnp.arange(length), row.top_k[..., None], row.top_p[..., None]
     within = (top_k == 0) | (ranks < top_k)
     weights = jnp.where(within, row.weights(logits), 0)
-    masses = running_sums(weights) if length <= _SHORTLIST else jnp.cumsum(weights, axis=-1)
+    is_short = length <= _SHORTLIST
+    masses = running_sums(weights, are_falling=True) if is_short else jnp.cumsum(weights, axis=-1)
     reached = (top_p < 1) & (
         masses >= top_p * jnp.where(top_k > 0, masses[..., -1:], row.total[..., None])
     )

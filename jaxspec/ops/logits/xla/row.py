@@ -32,6 +32,10 @@ class KeptPrefix(NamedTuple):
     size: Int[Array, "*R"] | None
 
 
+def _number(index: int, doc: str) -> property:
+    return property(lambda row: row.numbers[..., index], doc=doc)
+
+
 @pytree
 @dataclass(frozen=True)
 class SummarisedRows:
@@ -44,29 +48,28 @@ class SummarisedRows:
         logits: As stored, with -inf for any padding.
         maxima: Each chunk's largest logit.
         masses: Each chunk's mass.
-        peak: The largest logit.
-        best: The first token with that logit.
-        total: The mass of the row.
-        scale: The inverse of the temperature.
+        best: The first token with the largest logit.
         top_k: 0 if off, and 1 for every kind of greedy row. An invalid row is made greedy.
-        top_p: Reduced by `SLACK`; 1 if off.
-        floor: The lowest logit that min-p keeps; `LOWEST` if off.
+        numbers: The properties below, in their order. A CPU compiles a kernel for each array that
+            enters a branch, so they travel as one.
     """
 
     logits: Float[Array, "*R V"]
     maxima: Float[Array, "*R chunks"]
     masses: Float[Array, "*R chunks"]
-    peak: Float[Array, "*R"]
     best: Int[Array, "*R"]
-    total: Float[Array, "*R"]
     ok: Bool[Array, "*R"]
-    temperature: Float[Array, "*R"]
-    scale: Float[Array, "*R"]
     top_k: Int[Array, "*R"]
-    top_p: Float[Array, "*R"]
-    floor: Float[Array, "*R"]
+    numbers: Float[Array, "*R 6"]
     size: int = field(metadata={"static": True})
     vocab: Vocabulary = field(metadata={"static": True})
+
+    peak = _number(0, "The largest logit.")
+    total = _number(1, "The mass of the row.")
+    temperature = _number(2, "As it was given.")
+    scale = _number(3, "The inverse of the temperature.")
+    top_p = _number(4, "Reduced by `SLACK`; 1 if off.")
+    floor = _number(5, "The lowest logit that min-p keeps; `LOWEST` if off.")
 
     def weights(self, logits: Float[Array, "*R n"]) -> Float[Array, "*R n"]:
         return jnp.exp(scaled_gaps(logits, self.peak, self.scale))
@@ -93,9 +96,9 @@ def load(rows: LogitRows) -> SummarisedRows:
     floor = peak + reach
     floor = jnp.where(floor - peak < reach, jnp.nextafter(floor, peak), floor)
     floor = jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))
-    filters = params.temperature, scale, top_k, top_p, floor
+    numbers = jnp.stack([peak, total, params.temperature, scale, top_p, floor], axis=-1)
     best = jnp.where(ok, _best(logits, maxima, peak, rows.size, vocab), 0)
-    return SummarisedRows(logits, maxima, masses, peak, best, total, ok, *filters, rows.size, vocab)
+    return SummarisedRows(logits, maxima, masses, best, ok, top_k, numbers, rows.size, vocab)
 
 
 def _best(logits: Array, maxima: Array, peak: Array, size: int, vocab: Vocabulary) -> Array:
