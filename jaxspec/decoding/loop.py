@@ -12,12 +12,13 @@ import jax
 import jax.numpy as jnp
 from jax.stages import Lowered, Wrapped
 from jax.typing import ArrayLike
-from jaxtyping import Array, Bool
+from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
 from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.decoding.draft_length import Length
+from jaxspec.decoding.reading import progress_of
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
 from jaxspec.models.caches.delta_state import with_backlog, without_backlog
@@ -31,6 +32,9 @@ T = TypeVar("T")
 # small model's round, whereas a large model loses more by running idle rounds at the end.
 _SMALL_MODEL_BYTES = 2**28
 _ROUNDS_PER_TEST = 4
+
+LOGGED_ROUNDS = 8
+"""The most rounds that `run_and_log` tells of."""
 
 _GRAPH_OPTION = "xla_gpu_enable_command_buffer"
 LOOPS_IN_GRAPHS = {_GRAPH_OPTION: "FUSION,CUBLAS,CUBLASLT,CUDNN,CUSTOM_CALL,CONDITIONAL,WHILE"}
@@ -51,6 +55,7 @@ class _Carry(NamedTuple):
     state: DecodingState
     rounds: Array
     choice: Array | None  # The index of the next round's draft length; None if it is constant.
+    log: Array | None  # That of `run_and_log`.
 
 
 def run_in_place(
@@ -60,10 +65,10 @@ def run_in_place(
     max_rounds: ArrayLike,
     stride: ArrayLike = 0,
     min_rounds: ArrayLike = 0,
-    *,
-    in_graph: bool = False,
 ) -> DecodingState:
     """`decode`, with its arguments already checked. It consumes the state.
+
+    On a GPU, a call with pages returns at once.
 
     Args:
         active: The rows to advance. The loop ends when they have all finished.
@@ -71,9 +76,8 @@ def run_in_place(
         stride: If not 0, it looks after every so many rounds, and ends if any active row has
             finished, even before the call.
         min_rounds: It runs this many in any case. A round without running rows changes nothing.
-        in_graph: Whether the call is to return at once on a GPU, as it always does with pages.
     """
-    run = _in_graph if in_graph or isinstance(cache_parts(state.cache)[0], PagedCache) else _on_host
+    run = _in_graph if isinstance(cache_parts(state.cache)[0], PagedCache) else _on_host
     return run(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
 
@@ -89,15 +93,42 @@ def run_on_copy(
     return _on_copy(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
 
+def run_and_log(
+    decoder: Decoder,
+    state: DecodingState,
+    active: PerRowBool,
+    max_rounds: ArrayLike,
+    stride: ArrayLike = 0,
+    min_rounds: ArrayLike = 0,
+) -> tuple[DecodingState, Int[Array, "B R W"]]:
+    """`run_in_place`, and the `progress_of` each row after each round. It returns at once."""
+    return _logging_in_graph(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
+
+
 def _run(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+    return _loop(decoder, state, limits, None).state
+
+
+def _logging(
+    decoder: Decoder, state: DecodingState, limits: _Limits
+) -> tuple[DecodingState, PyTree]:
+    blank = jnp.repeat(progress_of(state.output)[:, None], LOGGED_ROUNDS, axis=1)
+    end = _loop(decoder, state, limits, blank)
+    return end.state, end.log
+
+
+def _loop(decoder: Decoder, state: DecodingState, limits: _Limits, log: Array | None) -> _Carry:
     if decoder.drafter is None:
-        return _run_rounds(decoder, state, limits)
+        return _run_rounds(decoder, state, limits, log)
     cache = with_backlog(decoder.model, state.cache, decoder.max_depth + 1)
-    state = _run_rounds(decoder, replace(state, cache=cache), limits)
-    return replace(state, cache=without_backlog(decoder.model, state.cache))
+    end = _run_rounds(decoder, replace(state, cache=cache), limits, log)
+    cache = without_backlog(decoder.model, end.state.cache)
+    return end._replace(state=replace(end.state, cache=cache))
 
 
-def _run_rounds(decoder: Decoder, state: DecodingState, limits: _Limits) -> DecodingState:
+def _run_rounds(
+    decoder: Decoder, state: DecodingState, limits: _Limits, log: Array | None
+) -> _Carry:
     decoder = _for_many_rounds(decoder)
     active = per_row("active", limits.active, state.output.lengths.shape)
     watched = active & state.output.running
@@ -120,7 +151,10 @@ def _run_rounds(decoder: Decoder, state: DecodingState, limits: _Limits) -> Deco
         def one_round(now: _Carry) -> _Carry:
             counts = goes_on(now)
             state = run_round(fixed, now.state, watched & counts).state
-            return now._replace(state=state, rounds=now.rounds + counts)
+            log = now.log
+            if log is not None:
+                log = log.at[:, now.rounds].set(progress_of(state.output), mode="drop")
+            return now._replace(state=state, rounds=now.rounds + counts, log=log)
 
         def between_tests(now: _Carry) -> _Carry:
             if _tests_are_costly(decoder):
@@ -150,10 +184,10 @@ def _run_rounds(decoder: Decoder, state: DecodingState, limits: _Limits) -> Deco
             now = repeat(length, index, now)
         return now
 
-    start = _Carry(state, vary(jnp.int32(0), varying_axes(watched)), choose(state))
+    start = _Carry(state, vary(jnp.int32(0), varying_axes(watched)), choose(state), log)
     if start.choice is None:
-        return repeat(controller.lengths[0], None, start).state
-    return jax.lax.while_loop(goes_on, each_length_in_turn, start).state
+        return repeat(controller.lengths[0], None, start)
+    return jax.lax.while_loop(goes_on, each_length_in_turn, start)
 
 
 def _for_many_rounds(decoder: Decoder) -> Decoder:
@@ -233,3 +267,6 @@ def _on_copy(decoder: Decoder, state: DecodingState, limits: _Limits) -> Decodin
 
 _consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
 _on_host, _in_graph = compilable_ahead(_consuming()), with_loops_in_graphs(_consuming)
+_logging_in_graph = with_loops_in_graphs(
+    functools.partial(jit_with_state, _logging, donate_argnames="state")
+)

@@ -6,6 +6,7 @@ from typing import NamedTuple
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jaxtyping import Array, Int
 
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.rows import take_row
@@ -18,6 +19,10 @@ _NOT_CUT = "prompts", "turn_limits", "key_data"
 """The fields of a `Generation` with several axes that a stop string leaves as they are."""
 _Counts = tuple[AnyArray | int, AnyArray | int]
 """A row's drafts that were reached, and accepted, at each depth."""
+_BYTES_PER_FETCH = 2**22
+"""Fetching one row takes about as long as a transfer of this size."""
+_BYTES_PER_CALL = 2**26
+"""Likewise for a call in flight. A row's fetch waits for it, and the device then stands idle."""
 
 
 @dataclass(frozen=True)
@@ -58,6 +63,18 @@ class Snapshot(NamedTuple):
         # Copies, because a view would keep the next round from reusing the buffers.
         return jax.tree.map(np.array, jax.device_get(arrays))
 
+    def as_of(self, progress: np.ndarray) -> "Snapshot":
+        """As it was after an earlier round, of which this is the `progress_of`."""
+        (lengths, reasons, rounds), by_depth = progress[:, :3].T, np.hsplit(progress[:, 3:], 2)
+        stats = jax.tree.unflatten(jax.tree.structure(self.stats), [rounds, *by_depth])
+        return self._replace(lengths=lengths, finish_reason=reasons, stats=stats)
+
+
+def progress_of(output: Generation) -> Int[Array, "B W"]:
+    """The counts that a round changes, side by side."""
+    counts = output.lengths, output.finish_reason, *jax.tree.leaves(output.stats)
+    return jnp.column_stack(counts)
+
 
 class RowReader:
     """Reads the tokens of one request, each once.
@@ -76,7 +93,7 @@ class RowReader:
         self._counts = stats.reached_by_depth[row], stats.accepted_by_depth[row]
 
     def read(self, snapshot: Snapshot, output: Generation) -> Chunk:
-        """What the row has gained since the last call; `snapshot` is that of `output`."""
+        """What the row has gained since the last call. `output` may be ahead of `snapshot`."""
         row, start = self.row, self._length
         reason = FinishReason(snapshot.finish_reason[row])
         tokens, text = snapshot.tokens[row, start : snapshot.lengths[row]].tolist(), None
@@ -90,7 +107,9 @@ class RowReader:
         logprobs, whole = snapshot.logprobs, None
         if self._text is not None and self._text.stopped:
             reason = FinishReason.STOP_WORD
-            whole = _cut_at_stop_string(fetch_row(output, row), end, len(tokens), before)
+            whole = fetch_row(output, row)
+            jax.tree.map(lambda own, then: np.copyto(own, then[row]), whole.stats, snapshot.stats)
+            whole = _cut_at_stop_string(whole, end, len(tokens), before)
         elif reason != FinishReason.RUNNING:
             whole = fetch_row(output, row)
         return Chunk(
@@ -114,6 +133,13 @@ def decode_text(stream: TextStream, tokens: list[int], is_last: bool) -> tuple[s
 def copy_output(output: Generation) -> Generation:
     """A copy on the device, which the host can read after the next round has consumed the state."""
     return jax.tree.map(jnp.copy, output)
+
+
+def ready_to_fetch(output: Generation, rows: int | np.integer, is_busy: bool) -> Generation:
+    """`output`, on the host if that is quicker than a `fetch_row` for each of so many rows."""
+    size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
+    is_quicker = rows and rows * _BYTES_PER_FETCH + is_busy * _BYTES_PER_CALL > size
+    return jax.device_get(output) if is_quicker else output
 
 
 def fetch_row(output: Generation, row: int) -> Generation:

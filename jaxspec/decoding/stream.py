@@ -1,11 +1,12 @@
 """Generation that yields tokens as they come."""
 
-import functools
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from typing import Unpack
 
+import jax
 import numpy as np
+from jaxtyping import Array
 
 from jaxspec.core.checks import flag
 from jaxspec.core.drafter import Drafter
@@ -16,16 +17,19 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, KeyLike, PerRowInt, Prompts
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.costs import with_costs
-from jaxspec.decoding.loop import run_in_place
+from jaxspec.decoding.loop import LOGGED_ROUNDS, run_and_log
 from jaxspec.decoding.options import Options, Settings, parse_options
 from jaxspec.decoding.output import Generation
-from jaxspec.decoding.reading import Chunk, RowReader, Snapshot, copy_output
+from jaxspec.decoding.reading import Chunk, RowReader, Snapshot, copy_output, ready_to_fetch
 from jaxspec.decoding.start import first_state, prefilled
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder
 from jaxspec.decoding.weights import WeightWatch
 from jaxspec.ops.backend import on_cpu
 from jaxspec.text.streaming import TextStream, as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
+
+_BYTES_READ_PER_CALL = 2**36
+"""A GPU reads so many weights in about 25 ms: longer than the host needs, and too short to see."""
 
 
 def stream(
@@ -47,9 +51,9 @@ def stream(
 ) -> Iterator[Chunk]:
     """`generate`, yielding a `Chunk` for each running row after each round.
 
-    It gives the same tokens for the same arguments, and returns to the host once a round. If the
-    weights are updated in place meanwhile, the rows are prefilled again and go on with those.
-    An accelerator runs one round ahead of the chunks, so that round still has the old weights.
+    It gives the same tokens for the same arguments. If the weights are updated in place meanwhile,
+    the rows are prefilled again and go on with those. An accelerator runs up to 16 rounds ahead
+    of the chunks, so those rounds still have the old weights.
 
     Args:
         tokenizer: If given, chunks have text, which never splits a character.
@@ -81,25 +85,34 @@ def _chunks(
     weights: WeightWatch,
 ) -> Iterator[Chunk]:
     rows = np.arange(len(readers))
-    run = functools.partial(run_in_place, in_graph=True)
-    decoder, state = with_costs(decoder, state, run)
+    decoder, state = with_costs(decoder, state, lambda *arguments: run_and_log(*arguments)[0])
 
-    def launch() -> Generation:
+    def launch(rounds: int) -> tuple[Generation, Array, int]:
         nonlocal state
         if weights.has_changed():
             state = replace(state, cache=None, drafter_state=None)  # Frees their memory first.
             cache, drafter_state = prefilled(decoder, state.output, settings)
             state = replace(state, cache=cache, drafter_state=drafter_state)
-        state = run(decoder, state, np.isin(rows, list(readers)), 1)
-        return state.output if on_cpu() else copy_output(state.output)
+        state, log = run_and_log(decoder, state, np.isin(rows, list(readers)), rounds)
+        return state.output if on_cpu() else copy_output(state.output), log, rounds
 
-    ahead = None
+    ahead, rounds_ahead = None, _rounds_per_call(decoder.model)
     while readers:
-        output = ahead or launch()
-        ahead = None if on_cpu() else launch()  # An accelerator then works while the host reads.
-        snapshot = Snapshot.of(output)
-        for row in list(readers):
-            chunk = readers[row].read(snapshot, output)
-            if chunk.finish_reason:
-                del readers[row]
-            yield chunk
+        output, log, rounds = ahead or launch(1)
+        ahead = None if on_cpu() else launch(rounds_ahead)  # It runs while the host reads.
+        latest, log = Snapshot.of(output), np.asarray(log)
+        num_ended = np.count_nonzero(latest.finish_reason[list(readers)])
+        if ahead:
+            output = ready_to_fetch(output, num_ended, is_busy=True)
+        for index in range(rounds):
+            snapshot = latest.as_of(log[:, index])
+            for row in list(readers):
+                chunk = readers[row].read(snapshot, output)
+                if chunk.finish_reason:
+                    del readers[row]
+                yield chunk
+
+
+def _rounds_per_call(model: Model) -> int:
+    size = sum(getattr(leaf, "nbytes", 0) for leaf in jax.tree.leaves(model))
+    return min(max(_BYTES_READ_PER_CALL // max(size, 1), 1), LOGGED_ROUNDS)

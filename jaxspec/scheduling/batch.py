@@ -21,7 +21,7 @@ from jaxspec.decoding.costs import with_costs
 from jaxspec.decoding.loop import compile_in_parallel, run_in_place
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Completion, Generation, resized
-from jaxspec.decoding.reading import Snapshot, copy_output, fetch_row
+from jaxspec.decoding.reading import Snapshot, copy_output, fetch_row, ready_to_fetch
 from jaxspec.decoding.slots import put_in_place, repeat_rows, with_room
 from jaxspec.decoding.start import blank_state
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
@@ -43,11 +43,6 @@ from jaxspec.scheduling.requests import CheckedRequest
 from jaxspec.scheduling.state_rows import StateRow, join_states
 
 T = TypeVar("T")
-
-_BYTES_PER_FETCH = 2**22
-"""Fetching one row takes about as long as a transfer of this size."""
-_BYTES_PER_CALL = 2**26
-"""Likewise for a call in flight. A row's fetch waits for it, and the device then stands idle."""
 
 
 class Call(NamedTuple):
@@ -102,10 +97,8 @@ class Batch:
         """Waits for the oldest call. Returns the slots of the jobs that ended, oldest first."""
         output, slots, _, version = self.calls.pop(0)
         snapshot = Snapshot.of(output)
-        size = sum(leaf.nbytes for leaf in jax.tree.leaves(output))
         count = np.count_nonzero(snapshot.finish_reason[[*slots]])
-        if count and count * _BYTES_PER_FETCH + len(self.calls) * _BYTES_PER_CALL > size:
-            output = jax.device_get(output)
+        output = ready_to_fetch(output, count, is_busy=bool(self.calls))
         ended = [slot for slot in slots if self.jobs[slot].read(slot, snapshot, output, version)]
         self._leave_calls(ended)
         return sorted(ended, key=lambda slot: self.jobs[slot].id)

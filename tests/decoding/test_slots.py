@@ -280,7 +280,7 @@ def test_rows_that_do_not_fit_are_refused(rows, fresh, message):
         js.replace_rows(init(), rows, fresh())
 
 
-def test_a_stream_that_runs_a_round_ahead_yields_the_same_chunks(monkeypatch):
+def test_a_stream_that_runs_several_rounds_ahead_yields_the_same_chunks(monkeypatch):
     def chunks():
         return list(stream(max_new_tokens=[16, 0, 9], tokenizer=Letters(), stop_strings="ca"))
 
