@@ -53,9 +53,15 @@ class Contender(TypedDict):
     verifier: NotRequired[str]
 
 
-def train(corpus: Corpus, folder: Path) -> None:
+def train_target(corpus: Corpus, folder: Path) -> None:
     ((target, draft), report), seconds = timed(lambda: train_pair(Trainer(), RECIPE, corpus))
     print(f"The target and its draft took {seconds:.0f} s. {report}")
+    for name, model in {"draft": draft, "target": target}.items():
+        js.save_model(model, folder / name)
+
+
+def train_heads(corpus: Corpus, folder: Path) -> None:
+    target = js.load_model(folder / "target", dtype="bfloat16")
     text = target, corpus.train, HEAD_TRAINING
     trainers = {
         "medusa": lambda: js.train_medusa(*text, num_heads=DEPTH, held_out=corpus.held_out),
@@ -63,8 +69,6 @@ def train(corpus: Corpus, folder: Path) -> None:
     }
     results, seconds = timed(lambda: side_by_side(trainers.values()))
     print(f"The heads took {seconds:.0f} s.")
-    for name, model in {"target": target, "draft": draft}.items():
-        js.save_model(model, folder / name)
     for name, (heads, _) in zip(trainers, results, strict=True):
         js.save_heads(heads, folder / name)
 
@@ -80,8 +84,8 @@ def train_network(name: str, corpus: Corpus, folder: Path) -> None:
 
 def trained(corpus: Corpus, folder: Path, networks: Collection[str]) -> dict[str, Path]:
     """Trains what `folder` lacks, and returns the folders of the target and of `networks`."""
-    if not (folder / "recurrent").exists():
-        train(corpus, folder)
+    if not (folder / "target").exists():
+        train_target(corpus, folder)
     for name in networks:
         if not (folder / name).exists():
             train_network(name, corpus, folder)
@@ -184,6 +188,8 @@ def main() -> None:
     parser.add_argument("--drafters", nargs="+", help="beside plain decoding; default: all")
     args, corpus = parser.parse_args(), python_corpus()
     trained(corpus, args.folder, NETWORKS)
+    if not (args.folder / "recurrent").exists():
+        train_heads(corpus, args.folder)
     if not args.train_only:
         target, contenders = load(args.folder)
         chosen = {"plain": contenders["plain"]} | choose("--drafters", args.drafters, contenders)

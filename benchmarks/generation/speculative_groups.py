@@ -1,6 +1,6 @@
 """Times the rollouts' `groups` job on the trained byte-level model, plainly and with its EAGLE-3.
 
-The prompts are 128 held-out bytes, and the outputs a sixth as long as that job's. Both ways must
+The prompts are 128 held-out bytes, and the outputs a sixth as long as that job's. Every way must
 give the same text. What `byte_level` has not yet trained is trained first.
 
     python -m benchmarks.generation.speculative_groups [--toy]
@@ -15,11 +15,12 @@ import jaxspec as js
 from benchmarks.clock import timed
 from benchmarks.generation import byte_level
 from benchmarks.generation.timing import print_table
-from benchmarks.rollouts.jobs import make_jobs
+from benchmarks.rollouts.jobs import SLOTS, make_jobs
 from jaxspec.checkpoints.toy import TOY_FOLDERS
 from jaxspec.training.corpus import python_corpus
 
 PROMPTS, PROMPT_LENGTH, SHORTER, TRIES = 16, 128, 6, 3
+LENGTHS = 0, 5, 11
 
 
 def main() -> None:
@@ -37,9 +38,14 @@ def main() -> None:
 
     def measure(drafter: js.Drafter | None) -> tuple[list[list[int]], float]:
         """The text of the last try, and the least time. The first try compiles."""
-        key, most = jax.random.key(0), max(limits)
         pool = js.Scheduler(
-            key, target, max_new_tokens=most, drafter=drafter, verifier="match", logprobs=True
+            jax.random.key(0),
+            target,
+            max_new_tokens=max(limits),
+            batch_size=SLOTS,
+            drafter=drafter,
+            verifier="match",
+            logprobs=True,
         )
 
         def run(prompts: list[list[int]]) -> list[list[int]]:
@@ -51,11 +57,20 @@ def main() -> None:
         return results[-1][0], min(seconds for _, seconds in results[1:])
 
     plain_text, plain = measure(None)
-    text, seconds = measure(js.Adaptive(replace(eagle, length=11), lengths=[0, 2, 5, 11]))
-    same = sum(ours == theirs for ours, theirs in zip(text, plain_text, strict=True))
-    header = ["Plain, s", "Adaptive EAGLE-3, s", "Times as fast", "Equal texts"]
-    row = [f"{plain:.3f}", f"{seconds:.3f}", f"{plain / seconds:.2f}", f"{same} of {len(text)}"]
-    print_table("groups", header, [row])
+    adaptive = js.Adaptive(replace(eagle, length=LENGTHS[-1]), lengths=LENGTHS)
+    # A fixed length is the same program, with costs that leave it no choice.
+    drafters = {"Adaptive": adaptive} | {
+        f"{length} drafts": replace(adaptive, costs=[1 if k == length else 1e6 for k in LENGTHS])
+        for length in LENGTHS[1:]
+    }
+
+    def row(name: str, drafter: js.Drafter) -> list[str]:
+        text, seconds = measure(drafter)
+        same = sum(ours == theirs for ours, theirs in zip(text, plain_text, strict=True))
+        return [name, f"{seconds:.3f}", f"{plain / seconds:.2f}", f"{same} of {len(text)}"]
+
+    header = ["EAGLE-3", "Seconds", "Times as fast", "Equal texts"]
+    print_table(f"groups, plainly in {plain:.3f} s", header, map(row, drafters, drafters.values()))
 
 
 if __name__ == "__main__":
