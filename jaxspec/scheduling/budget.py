@@ -7,15 +7,20 @@ import jax
 import jax.numpy as jnp
 
 from jaxspec.core.model import Model
+from jaxspec.core.sequences import Sequences
 from jaxspec.core.types import PyTree
 from jaxspec.decoding.state import Decoder
+from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.models.caches.kv_cache import cache_parts
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.page_pool import count_pages
 
 _FEW_SLOTS, _MANY_SLOTS = 8, 128
 _SHARE_FOR_POOL, _SHARE_FOR_SLOTS = 0.5, 0.25
-"""Of the free memory, by default. Only recurrent states take any in the slots."""
+"""Of the free memory, by default. Only recurrent states and drafters take any in the slots."""
+_LONG_CONTEXT = 2**17
+_LOGIT_BYTES_PER_ID = 3 * 64 * 4
+"""Room for three float32 copies of the logits of a tree with 64 nodes."""
 _POOL_OVER_SLOTS = 2
 """By default the pool grows to what the slots can hold, and as much again for idle prefixes."""
 _WINDOWS_AND_STATES = 2
@@ -96,13 +101,15 @@ class Budget:
 
 def default_batch_size(decoder: Decoder, blank: PagedCache | None) -> int:
     """Many slots where the kernel reads pages, since there an empty one takes next to no time."""
-    # A drafter may keep a cache in each slot.
-    if blank is None or decoder.drafter is not None or not blank.is_on_kernels(decoder.backend):
+    # A drafter of fixed length pays only in a small batch.
+    suits_many = decoder.drafter is None or isinstance(decoder.drafter, Adaptive)
+    if blank is None or not (suits_many and blank.is_on_kernels(decoder.backend)):
         return _FEW_SLOTS
-    free, state_bytes = _free_bytes(decoder.model), _state_bytes(decoder.model)
-    if free is None or not state_bytes:
+    free, slot_bytes = _free_bytes(decoder.model), _state_bytes(decoder.model)
+    slot_bytes += _drafting_bytes(decoder)
+    if free is None or not slot_bytes:
         return _MANY_SLOTS
-    return min(max(int(_SHARE_FOR_SLOTS * free) // state_bytes, _FEW_SLOTS), _MANY_SLOTS)
+    return min(max(int(_SHARE_FOR_SLOTS * free) // slot_bytes, _FEW_SLOTS), _MANY_SLOTS)
 
 
 def device_of(tree: PyTree) -> jax.Device:  # pyright: ignore[reportInvalidTypeForm]
@@ -122,4 +129,17 @@ def _free_bytes(model: Model) -> int | None:
 def _state_bytes(model: Model) -> int:
     """Of one row's recurrent states."""
     _, states = cache_parts(jax.eval_shape(lambda: model.init_cache(1, 1)))
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(states))
+    return _bytes_of(states)
+
+
+def _drafting_bytes(decoder: Decoder) -> int:
+    """Of one row's drafter state, if its request fills the context, and of its drafts' logits."""
+    if (drafter := decoder.drafter) is None:
+        return 0
+    model, length = decoder.model, decoder.model.context_length or _LONG_CONTEXT
+    state = jax.eval_shape(lambda model: drafter.init(model, Sequences.start([[0]], length)), model)
+    return _bytes_of(state) + _LOGIT_BYTES_PER_ID * model.vocab_size
+
+
+def _bytes_of(shapes: PyTree) -> int:
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))

@@ -61,8 +61,8 @@ def generate_many(
         prompts: As in `generate`, or any iterable of id lists and of `Request`s, which have
             settings of their own. `params`, `max_new_tokens` and `stop` may also have one entry
             a prompt.
-        batch_size: The number of slots. By default 128 where the attention kernel reads pages and
-            there is no drafter, and 8 elsewhere.
+        batch_size: The number of slots. By default up to 128 where the attention kernel reads
+            pages, unless a drafter has a fixed length, and 8 elsewhere.
         on_invalid: What a bad request does, such as one too long for the context or for
             `prompt_capacity`. `"raise"` raises before anything is run; `"flag"` yields a
             completion with an `error`, and runs the others.

@@ -44,11 +44,19 @@ def test_packed_prefill_and_a_shrinking_batch_give_what_generate_gives(monkeypat
 
 
 @pytest.mark.parametrize(
-    ("on_kernels", "drafter", "slots", "paged"),
-    [(True, None, 128, True), (True, js.NgramDrafter(), 8, True), (False, None, 8, True)],
+    ("on_kernels", "drafter", "slots"),
+    [
+        (True, None, [128]),
+        (True, js.NgramDrafter(), [8]),
+        (True, js.Adaptive(js.NgramDrafter()), [128]),
+        (True, js.Adaptive(js.ModelDrafter(MODEL)), range(9, 128)),  # Each slot has its cache.
+        (False, None, [8]),
+    ],
 )
-def test_slots_and_pages_follow_the_device(monkeypatch, on_kernels, drafter, slots, paged):
+def test_slots_and_pages_follow_the_device(monkeypatch, on_kernels, drafter, slots):
     monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: on_kernels)
+    monkeypatch.setattr("jaxspec.scheduling.budget._free_bytes", lambda _: 2**24)
     many = js.generate_many(KEY, MODEL, [[1]] * 200, max_new_tokens=1, drafter=drafter)
     dispatcher = many._scheduler._dispatcher
-    assert (dispatcher.batch.size, hasattr(dispatcher.caches, "pages")) == (slots, paged)
+    assert dispatcher.batch.size in slots
+    assert hasattr(dispatcher.caches, "pages")
