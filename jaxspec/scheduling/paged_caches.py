@@ -220,7 +220,8 @@ class PagedCaches(SlotCaches):
     ) -> list[Row]:
         histories, segments = layout.histories([*spans], count), [self._wave[job] for job in spans]
         rows = {row: (each.tables, each.span.start) for row, each in enumerate(segments)}
-        states, totals = [self._blank_states] * count, np.ones(count, np.int32)
+        states: list[StateRow | None] = [self._blank_states] * count
+        totals = np.ones(count, np.int32)
         for row, segment in enumerate(segments):
             states[row] = segment.before.row or self._blank_states
             totals[row] = segment.span.stop + 1  # A prefill leaves out the last token.
