@@ -93,9 +93,10 @@ from jaxspec.sampling import (
     top_k,
     top_p,
 )
+from jaxspec.scheduling.ledger import SchedulerStats
 from jaxspec.scheduling.many import generate_many
 from jaxspec.scheduling.requests import Request
-from jaxspec.scheduling.scheduler import Scheduler, SchedulerStats
+from jaxspec.scheduling.scheduler import Scheduler
 from jaxspec.scoring.rescore import rescore
 from jaxspec.scoring.score import Scores, score
 from jaxspec.speculation.accept import accept_drafts

@@ -54,7 +54,7 @@ from jaxspec.models.network.config import TransformerConfig
 from jaxspec.models.network.layer_config import MAX_CONTEXT
 from jaxspec.models.network.lora import projections_of
 from jaxspec.models.network.quantized import holding_quantized
-from jaxspec.models.network.sharding import check_mesh, weight_sharding
+from jaxspec.models.network.sharding import check_mesh, weight_sharding, with_inputs_cut
 from jaxspec.models.network.transformer import Transformer
 from jaxspec.models.quantize import quantize
 from jaxspec.ops.backend import on_cpu
@@ -81,6 +81,7 @@ def load_model(
     revision: str | None = None,
     mesh: Mesh | None = None,
     mesh_axis: str = "model",
+    data_axis: str | None = None,
     progress: bool | None = None,
     context_length: IntLike | None = None,
     adapter: PathLike | None = None,
@@ -100,6 +101,7 @@ def load_model(
         revision: A branch, tag or commit of a hub model.
         mesh: If given, each weight goes straight to this mesh's devices, tensor-parallel.
         mesh_axis: The axis that weights are cut along. They are replicated along the others.
+        data_axis: For training, another axis, along which matrices are cut by their inputs too.
         progress: Whether to show a progress bar; if None, only on a terminal or in a notebook.
         context_length: The longest sequence to allow, in place of the config's. The rotary
             frequencies stay as they are, except with long-rope: that has its short factors and its
@@ -114,8 +116,8 @@ def load_model(
     """
     merge, widen = flag("merge", merge), None if widen is None else flag("widen", widen)
     dtype = None if dtype is None else as_dtype(dtype)
-    if mesh is not None:
-        check_mesh(mesh, mesh_axis)
+    if mesh is not None or data_axis is not None:
+        check_mesh(mesh, mesh_axis, data_axis)
     if context_length is not None:
         context_length = static_int("context_length", context_length, 1, MAX_CONTEXT)
 
@@ -152,12 +154,13 @@ def load_model(
         sharding = None if mesh is None else weight_sharding(key, config, mesh, mesh_axis)
         may_keep = key in products and not widen
         if may_keep and (narrow := stored.read_quantized(key, leaf.shape, leaf.ndim - 1)):
-            values, scales = (_place(part, sharding) for part in narrow[:2])
+            values, scales = (_place(part, sharding, data_axis) for part in narrow[:2])
             weight = Quantized(values, scales, dtype, narrow.group)
         else:
             is_cut = key == "position_embedding"
             host = stored.read(key, (config.context_length, config.width) if is_cut else leaf.shape)
-            weight = _place(cast(key, host[: len(leaf)] if is_cut else host, dtype), sharding)
+            host = cast(key, host[: len(leaf)] if is_cut else host, dtype)
+            weight = _place(host, sharding, data_axis)
         bar.update(leaf.size * dtype.itemsize)
         return weight
 
@@ -176,10 +179,11 @@ def _has_room(size: int) -> bool:
     return size <= _SHARE_FOR_WEIGHTS * limit
 
 
-def _place(host: np.ndarray, sharding: NamedSharding | None) -> jax.Array:
+def _place(host: np.ndarray, sharding: NamedSharding | None, data_axis: str | None) -> jax.Array:
     if sharding is None:
         array = jax.device_put(host)
     else:
+        sharding = with_inputs_cut(sharding, host.shape, data_axis) if data_axis else sharding
         array = jax.make_array_from_callback(host.shape, sharding, lambda index: host[index])
     return array.block_until_ready()  # The host then holds one weight at a time.
 

@@ -222,7 +222,7 @@ class Rollout(BaseRollout):
         mesh = self._mesh
         if mesh.empty:
             return model
-        if mesh.size == 1:  # Without a mesh, the scheduler can use pages.
+        if mesh.size == 1:  # A scheduler without replicas reads one call while the next runs.
             return jax.device_put(model, mesh.devices.item())
         axis = "tp" if "tp" in mesh.axis_names else mesh.axis_names[-1]
         return fill_weights(

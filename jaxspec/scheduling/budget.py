@@ -1,11 +1,12 @@
 """Shares the memory of a paged cache among its groups of layers and its recurrent states."""
 
 import bisect
+from collections.abc import Iterable
 from typing import NamedTuple
 
 import jax
-import jax.numpy as jnp
 
+from jaxspec.core.jax_utils.mesh import compiler_devices
 from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.types import PyTree
@@ -14,6 +15,8 @@ from jaxspec.drafters.adaptive import Adaptive
 from jaxspec.models.caches.kv_cache import cache_parts
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.page_pool import count_pages
+from jaxspec.scheduling.placement import devices_of
+from jaxspec.scheduling.processes import from_each_process
 
 _FEW_SLOTS, _MANY_SLOTS = 8, 128
 _SHARE_FOR_POOL, _SHARE_FOR_SLOTS = 0.5, 0.25
@@ -44,13 +47,22 @@ class Budget:
     """
 
     def __init__(
-        self, decoder: Decoder, blank: PagedCache, batch_size: int, cache_bytes: int | None
+        self,
+        decoder: Decoder,
+        blank: PagedCache,
+        batch_size: int,
+        cache_bytes: int | None,
+        free: int | None = None,
     ) -> None:
+        """`free` is the memory of each of the model's devices."""
         self._blank, self._batch_size, self._depth = blank, batch_size, decoder.max_depth
         self.page_bytes = [*map(blank.page_bytes, blank.groups)]
         self.state_bytes = _state_bytes(decoder.model)
         self._is_fixed, self._bytes = cache_bytes is not None, cache_bytes
-        if cache_bytes is None and (free := _free_bytes(decoder.model)) is not None:
+        if cache_bytes is None and free is not None:
+            devices = compiler_devices(decoder.model)
+            if all(pool.shape[1] % devices == 0 for pool in blank.keys):
+                free *= devices  # Each holds its own heads. Otherwise each holds the whole pool.
             self._bytes = int(_SHARE_FOR_POOL * (free - batch_size * self.state_bytes))
         self.widest = blank.most_pages(None)
         if self._bytes is not None:
@@ -105,25 +117,19 @@ def default_batch_size(decoder: Decoder, blank: PagedCache | None) -> int:
     suits_many = decoder.drafter is None or isinstance(decoder.drafter, Adaptive)
     if blank is None or not (suits_many and blank.is_on_kernels(decoder.backend)):
         return _FEW_SLOTS
-    free, slot_bytes = _free_bytes(decoder.model), _state_bytes(decoder.model)
-    slot_bytes += _drafting_bytes(decoder)
+    free = free_bytes(devices_of(decoder.model))
+    slot_bytes = _state_bytes(decoder.model) + _drafting_bytes(decoder)
     if free is None or not slot_bytes:
         return _MANY_SLOTS
     return min(max(int(_SHARE_FOR_SLOTS * free) // slot_bytes, _FEW_SLOTS), _MANY_SLOTS)
 
 
-def device_of(tree: PyTree) -> jax.Device:  # pyright: ignore[reportInvalidTypeForm]
-    """Where the arrays of a model without a mesh are, or the default device if it has none."""
-    arrays = [leaf for leaf in jax.tree.leaves(tree) if isinstance(leaf, jax.Array)]
-    # JAX moves uncommitted arrays to where the committed ones are.
-    array = max(arrays or [jnp.zeros(())], key=lambda array: (array.committed, array.size))
-    return next(iter(array.devices()))
-
-
-def _free_bytes(model: Model) -> int | None:
-    """On the model's device; None if it does not tell, as a CPU does not."""
-    memory = device_of(model).memory_stats() or {}
-    return memory["bytes_limit"] - memory["bytes_in_use"] if "bytes_limit" in memory else None
+def free_bytes(devices: Iterable[PyTree]) -> int | None:
+    """On the fullest of `devices`, in any process; None if they do not tell, as a CPU does not."""
+    devices = [*devices]
+    own = [x.memory_stats() or {} for x in devices if x.process_index == jax.process_index()]
+    free = [each["bytes_limit"] - each["bytes_in_use"] for each in own if "bytes_limit" in each]
+    return min((x for each in from_each_process(devices, free) for x in each), default=None)
 
 
 def _state_bytes(model: Model) -> int:

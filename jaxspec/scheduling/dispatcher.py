@@ -1,6 +1,5 @@
 """Decides which jobs run, and for how many rounds."""
 
-import contextlib
 import itertools
 import time
 from collections import OrderedDict
@@ -10,7 +9,6 @@ from dataclasses import replace
 from jaxspec.core.limits import bucket
 from jaxspec.core.model import Model
 from jaxspec.decoding.options import Settings
-from jaxspec.decoding.output import Completion
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.weights import WeightWatch
 from jaxspec.ops.backend import on_cpu
@@ -18,6 +16,8 @@ from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.jobs import Job, JobId, Layout, Prefill
 from jaxspec.scheduling.kinds import Kind
+from jaxspec.scheduling.ledger import Ledger, SchedulerStats
+from jaxspec.scheduling.placement import off_mesh
 from jaxspec.scheduling.requests import CheckedRequest
 
 _SECONDS_PER_CALL = 0.25
@@ -31,73 +31,52 @@ _MOST_KINDS = 8
 """A batch holds this many different sets of processors, since every row runs them all."""
 
 
-class Dispatcher:
+class Dispatcher(Ledger):
     """Gives jobs their slots in the order that they came, so that none waits for ever.
 
-    Every job is in `unfinished` or in `finished`. The queue, the batch and the caches can be
-    rebuilt from those two, and after an exception such as Ctrl-C they are. In no other case does
-    a call take longer because more jobs wait.
+    Only after an exception does a call take longer because more jobs wait.
 
     An accelerator is given its next call before the host reads the last, so it never waits. A call
     ends at a stride if a row has finished. No clock decides when a row is yielded.
 
     Attributes:
-        num_requests: How many requests have been added.
-        unfinished: The jobs that wait or run, oldest first.
-        waiting: Those of them without a slot, oldest first.
-        finished: What is yet to be handed out, in the order that it ended.
+        waiting: The unfinished jobs without a slot, oldest first.
         preemptions: How often a job has left its slot unfinished.
     """
 
     def __init__(
         self, decoder: Decoder, batch_size: int, settings: Settings, caches: SlotCaches
     ) -> None:
-        self.decoder, self.caches, self._settings = decoder, caches, settings
+        super().__init__(decoder)
+        self.caches, self._settings = caches, settings
         self.batch = Batch(batch_size, Layout(0, 0, ()), settings, caches)
-        self.num_requests = self.preemptions = 0
-        self.unfinished: dict[JobId, Job] = {}
+        self.preemptions = 0
         self.waiting: OrderedDict[JobId, Job] = OrderedDict()
-        self.finished: OrderedDict[JobId, Job | Completion] = OrderedDict()
         self._capacities = 0, 0  # For prompts and for new tokens in the next layout.
         self._newest_started = -1  # The highest index of a request that has had a slot.
-        self._most_samples = 0  # No job's number as a sample has reached this.
         self._rounds = 1 if on_cpu() else _ROUNDS_PER_CALL
         # The rounds between two looks for finished rows. One of many slots can wait longer.
         self._stride = min(max(batch_size // _SLOTS_PER_ROUND_OF_STRIDE, 1), self._rounds)
-        self._weights = WeightWatch(decoder.model)
-        self._is_consistent = True
+        self._given, self._weights = decoder.model, WeightWatch(decoder.model)
 
-    def add(self, request: CheckedRequest, jobs: Sequence[Job]) -> None:
-        """Queues the next request. It counts for the capacities even if it has no `jobs`."""
-        with self._changing():
-            settings, (prompt_capacity, capacity) = self._settings, self._capacities
-            self._capacities = (
-                max(prompt_capacity, settings.prompt_capacity or bucket(len(request.prompt))),
-                max(capacity, settings.capacity or bucket(request.max_new_tokens)),
-            )
-            self._most_samples = max(self._most_samples, request.samples.stop)
-            last = next(reversed(self.waiting.values()), None)
-            shared = last.prefill if last and last.is_prefilled_like(request) else None
-            for job in jobs:
-                job.prefill = shared or job.prefill
-                self.unfinished[job.id] = self.waiting[job.id] = job
-            self.num_requests += 1
+    def check(self, request: CheckedRequest) -> None:
+        self.caches.check(request)
 
-    def add_refused(self, completions: Sequence[Completion]) -> None:
-        """Counts the next request, which is not run and has these `completions`."""
-        with self._changing():
-            self._most_samples = max([self._most_samples, *(x.sample + 1 for x in completions)])
-            self.finished.update(((each.index, each.sample), each) for each in completions)
-            self.num_requests += 1
-
-    def ids_of(self, index: int) -> list[JobId]:
-        """The jobs of a request that are yet to be handed out."""
+    def stats(self) -> SchedulerStats:
         self.recover()
-        ids = ((index, sample) for sample in range(self._most_samples))
-        return [each for each in ids if each in self.unfinished or each in self.finished]
+        caches = self.caches
+        return SchedulerStats(
+            waiting=len(self.waiting),
+            running=len(self.batch.jobs),
+            prefilled_tokens=caches.prefilled_tokens,
+            reused_tokens=caches.reused_tokens,
+            prefill_passes=caches.prefill_passes,
+            suspensions=self.preemptions,
+            pages=caches.page_counts[0],
+            pages_in_use=caches.page_counts[1],
+        )
 
     def cancel(self, index: int) -> bool:
-        """Forgets the jobs of a request, and tells whether there were any."""
         ids = self.ids_of(index)
         with self._changing():
             if any(each in self.unfinished and each not in self.waiting for each in ids):
@@ -109,23 +88,23 @@ class Dispatcher:
         return bool(removed)
 
     def version(self) -> int:
-        """The number of the weights that the next round will run."""
         with self._changing():
             self._follow_weights()
         return self._weights.version
 
     def set_model(self, model: Model) -> None:
-        """Goes on with other weights."""
+        self.set_decoder(replace(self.decoder, model=model).held(), self._weights.version + 1)
+
+    def set_decoder(self, decoder: Decoder, version: int) -> None:
+        """Goes on with a decoder that differs only in its weights, which have this number."""
         with self._changing():
             self._drop_caches()
             # The old rows lie on the old model's device, which may not be the new one's.
             self.batch = Batch(self.batch.size, self.batch.layout, self._settings, self.caches)
-            decoder = replace(self.decoder, model=model).held()
-            self._weights = WeightWatch(decoder.model, self._weights.version + 1)
-            self.decoder = decoder
+            self._weights, self._given = WeightWatch(decoder.model, version), decoder.model
+            self._take_weights(decoder)
 
     def finish_begun(self) -> bool:
-        """Runs the jobs that have begun to their ends. False if their weights are gone."""
         with self._changing():
             has_weights = not self._follow_weights()
             self._requeue(self._vacate_not_begun())
@@ -135,7 +114,6 @@ class Dispatcher:
         return has_weights or not self._next_has_begun
 
     def compile(self, request: CheckedRequest, capacities: tuple[int, int]) -> None:
-        """Compiles what requests like this one need, in a batch apart from the running one."""
         with self._changing():
             kinds = tuple(dict.fromkeys([*self.batch.layout.kinds, request.kind]))
             layout = Layout(*capacities, kinds)
@@ -160,34 +138,31 @@ class Dispatcher:
                 self._launch(1)
             self._collect()
 
-    def recover(self) -> None:
-        """If a change was cut short, starts all unfinished jobs again, with empty caches.
+    def _enqueue(self, request: CheckedRequest, jobs: Sequence[Job]) -> None:
+        settings, (prompt_capacity, capacity) = self._settings, self._capacities
+        self._capacities = (
+            max(prompt_capacity, settings.prompt_capacity or bucket(len(request.prompt))),
+            max(capacity, settings.capacity or bucket(request.max_new_tokens)),
+        )
+        last = next(reversed(self.waiting.values()), None)
+        shared = last.prefill if last and last.is_prefilled_like(request) else None
+        for job in jobs:
+            job.prefill = shared or job.prefill
+            self.waiting[job.id] = job
 
-        That change may have consumed the batch's state. This method may be cut short too.
-        """
-        if self._is_consistent:
-            return
-        for table in (self.unfinished, self.finished):  # Undoes half of an `add`.
-            for job_id in [job_id for job_id in table if job_id[0] >= self.num_requests]:
-                del table[job_id]
-        for job_id in self.finished:
-            self.unfinished.pop(job_id, None)
+    def _start_again(self) -> None:
         for job in self.unfinished.values():
             job.restart()
         self.waiting = OrderedDict(self.unfinished)
         self.batch = Batch(self.batch.size, self.batch.layout, self._settings, self.caches)
         self.caches.clear()
         self._weights.has_changed()
-        self._weights = WeightWatch(self.decoder.model, self._weights.version)
-        self._is_consistent = True
+        self._weights = WeightWatch(self._given, self._weights.version)
+        self._take_weights(self.decoder)
 
-    @contextlib.contextmanager
-    def _changing(self) -> Iterator[None]:
-        """Surrounds every change. It has no handler, which a second Ctrl-C could interrupt."""
-        self.recover()
-        self._is_consistent = False
-        yield
-        self._is_consistent = True
+    def _take_weights(self, decoder: Decoder) -> None:
+        """Runs `decoder` with the model last given, or with a copy if that lies on a mesh."""
+        self.decoder = replace(decoder, model=off_mesh(self._given, self.decoder.model)).held()
 
     @property
     def _next_has_begun(self) -> bool:
@@ -198,6 +173,7 @@ class Dispatcher:
         """Drops the caches if the weights were updated in place, and tells whether they were."""
         if has_changed := self._weights.has_changed():
             self._drop_caches()
+            self._take_weights(self.decoder)
         return has_changed
 
     def _drop_caches(self) -> None:

@@ -12,7 +12,7 @@ from jaxspec.core.keys import Role, draw_keys, key_words
 from jaxspec.core.sequences import FinishReason, Sequences
 from jaxspec.core.types import AnyArray, KeyLike, PyTree
 from jaxspec.decoding.options import Settings
-from jaxspec.decoding.output import Completion, Generation, with_keys
+from jaxspec.decoding.output import Completion, Generation, Stats, with_keys
 from jaxspec.decoding.reading import RowReader, Snapshot, decode_text
 from jaxspec.scheduling.kinds import Kind
 from jaxspec.scheduling.requests import CheckedRequest, PreviousTurn, RolloutSettings, records_of
@@ -127,6 +127,20 @@ class Job:
         self.output = chunk.output
         return chunk.output is not None
 
+    def progress(self) -> list[PyTree]:
+        """What `read` has found, as plain data for another process."""
+        output = self.output and vars(self.output) | {"stats": vars(self.output.stats)}
+        return [self.drawn, self._versions, self._text, output]
+
+    def follow(self, progress: list[PyTree]) -> None:
+        """Takes on the `progress` of the same job in the process that runs it."""
+        self.drawn, self._versions, text, output = progress
+        if self.request.stop_strings:
+            self._text = text
+        if output:
+            output = jax.tree.map(np.array, output)
+            self.output = Generation(**output | {"stats": Stats(**output["stats"])})
+
     def so_far(self) -> Completion:
         """What it has drawn, while `read` has not said that it has ended."""
         tokens = self.drawn[self._start :].tolist()
@@ -149,7 +163,7 @@ class Job:
             output=output,
             versions=self._versions[: output.num_drawn[0]],
             _rollout=RolloutSettings(
-                request.own, request.key, request.splits_key, records_of(settings)
+                request.own, request.key, request.splits_key, request.replica, records_of(settings)
             ),
         )
 

@@ -61,8 +61,8 @@ def generate_many(
         prompts: As in `generate`, or any iterable of id lists and of `Request`s, which have
             settings of their own. `params`, `max_new_tokens` and `stop` may also have one entry
             a prompt.
-        batch_size: The number of slots. By default up to 128 where the attention kernel reads
-            pages, unless a drafter has a fixed length, and 8 elsewhere.
+        batch_size: The number of slots, of each replica on a mesh. By default up to 128 where the
+            attention kernel reads pages, unless a drafter has a fixed length, and 8 elsewhere.
         on_invalid: What a bad request does, such as one too long for the context or for
             `prompt_capacity`. `"raise"` raises before anything is run; `"flag"` yields a
             completion with an `error`, and runs the others.
@@ -108,7 +108,8 @@ def generate_many(
         **options,
     )
     if lazy:
-        return _Completions(scheduler, enumerate(requests), by_row, 2 * batch_size, progress)
+        backlog = 2 * batch_size * scheduler._num_replicas
+        return _Completions(scheduler, enumerate(requests), by_row, backlog, progress)
     for index, request in enumerate(requests):
         scheduler.add(filled(request, settings_at(by_row, index)))
     return _Completions(scheduler, None, by_row, 0, progress)

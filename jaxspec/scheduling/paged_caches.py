@@ -9,6 +9,7 @@ from dataclasses import replace
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 from jaxtyping import Array
 
 from jaxspec.core.drafter import Drafter
@@ -21,12 +22,13 @@ from jaxspec.decoding.prefill import prefill_after_prefix
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.models.caches.kv_cache import cache_parts, with_states
 from jaxspec.models.caches.paged_cache import PagedCache
-from jaxspec.scheduling.budget import Budget, device_of
+from jaxspec.scheduling.budget import Budget
 from jaxspec.scheduling.caches import Row, SlotCaches, rows_apart
 from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout
 from jaxspec.scheduling.packed_prefill import PageOfTokens, passes, rows_of_pass, run_pass
 from jaxspec.scheduling.page_pool import NO_PAGE, count_pages
 from jaxspec.scheduling.page_tables import PageTables, Segment, Tables
+from jaxspec.scheduling.placement import cut_by_heads, devices_of
 from jaxspec.scheduling.requests import CheckedRequest
 from jaxspec.scheduling.state_rows import StateRow, join_states, split_states, take_states
 
@@ -49,10 +51,12 @@ class PagedCaches(SlotCaches):
         chunk_size: int | None,
         decoder: Decoder,
         blank: PagedCache,
-        cache_bytes: int | None,
+        budget: Budget,
+        mesh: Mesh | None,
     ) -> None:
+        """A `mesh` is a replica's, and must be in force."""
         super().__init__(batch_size, chunk_size)
-        self._budget = Budget(decoder, blank, batch_size, cache_bytes)
+        self._budget, self._mesh = budget, mesh
         self._is_on_kernels = blank.is_on_kernels(decoder.backend)
         # A recurrent layer cannot run a sequence's pages side by side.
         is_usual = chunk_size is None and blank.page_size == PAGE_SIZE and decoder.drafter is None
@@ -69,7 +73,8 @@ class PagedCaches(SlotCaches):
     def clear(self) -> None:
         windows = filter(None, self._blank.groups)
         self.pages = PageTables(windows, self._page_size, whole_pages=self._packs)
-        self._cache, self._blank_states, self._width = self._blank, None, 0
+        self._cache, self._width = self._blank, 0
+        self._blank_states: StateRow | None = None
         self._wave: dict[Job, Segment] = {}
 
     def check(self, request: CheckedRequest) -> None:
@@ -128,7 +133,7 @@ class PagedCaches(SlotCaches):
         return replace(state, cache=with_states(cache, state.cache))
 
     def placed(self, arrays: PyTree) -> PyTree:
-        return jax.device_put(arrays, self._cache.lengths.sharding)
+        return arrays if self._mesh else jax.device_put(arrays, self._cache.lengths.sharding)
 
     def take_back(self, state: DecodingState) -> DecodingState:
         self._cache, states = cache_parts(state.cache)
@@ -170,11 +175,16 @@ class PagedCaches(SlotCaches):
         if sizes.states < old.states or any(np.less(sizes.pages, old.pages)):
             self.clear()  # Longer sequences shift the budget from windows and states to the rest.
         if not self._width:  # Committed from the start, or later calls might compile again.
-            blank = self._cache, cache_parts(model.init_cache(1, 1))[1]
-            self._cache, states = jax.device_put(blank, device_of(model))
+            states = cache_parts(model.init_cache(1, 1))[1]
+            if self._mesh:
+                states = _by_heads(states, self._mesh)
+            else:
+                (device,) = devices_of(model)
+                self._cache, states = jax.device_put((self._cache, states), device)
             self._blank_states = states and take_states(states, 0)
         if sizes.pages != self.pages.sizes.pages:
-            self._cache = self._cache.grown(sizes.pages)
+            cache, pages, mesh = self._cache, tuple(sizes.pages), self._mesh
+            self._cache = _grown_by_heads(cache, pages, mesh) if mesh else cache.grown(pages)
         self.pages.grow(sizes)
         self._width = width
 
@@ -248,6 +258,14 @@ class PagedCaches(SlotCaches):
 def _lengths_to_read(output: Generation, has_job: Array) -> Array:
     """Each row's cached tokens, which the host may not know yet. A finished row need read none."""
     return jnp.where(output.running, has_job * (output.total_lengths - 1), 0)
+
+
+_by_heads = jit(cut_by_heads, static_argnames="mesh")
+
+
+@functools.partial(jit, static_argnames=("pages", "mesh"))
+def _grown_by_heads(cache: PagedCache, pages: tuple[int, ...], mesh: Mesh) -> PagedCache:
+    return cut_by_heads(cache.grown(pages), mesh)
 
 
 def _prefill_into(

@@ -88,6 +88,7 @@ class CheckedRequest(NamedTuple):
         splits_key: Whether each sample's key is derived from `key` by its number.
         own: The settings that the request gave itself, which its next turn keeps.
         turn_start: What it goes on from, if it is a later turn.
+        replica: On a mesh, the one that runs it. Until that is chosen, its last turn's, if any.
     """
 
     prompt: np.ndarray
@@ -103,6 +104,7 @@ class CheckedRequest(NamedTuple):
     drafter: Drafter | None
     own: Request
     turn_start: TurnStart | None
+    replica: int | None
 
 
 class RolloutSettings(NamedTuple):
@@ -111,6 +113,7 @@ class RolloutSettings(NamedTuple):
     own: Request
     key: np.ndarray
     splits_key: bool
+    replica: int | None
     records: dict[str, int]
 
 
@@ -201,6 +204,7 @@ class RequestChecker:
             drafter=self._checked_drafter(request.drafter, model),
             own=replace(own, prompt=(), key=None, num_samples=None),
             turn_start=start,
+            replica=after and after.rollout.replica,
         )
 
     def example(self, model: Model) -> CheckedRequest:

@@ -2,12 +2,13 @@
 
 from collections import OrderedDict
 from collections.abc import Container, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Literal, Unpack
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.sharding import Mesh
 
 from jaxspec.core.checks import flag, static_int
 from jaxspec.core.drafter import Drafter
@@ -24,41 +25,17 @@ from jaxspec.decoding.options import Options, parse_options
 from jaxspec.decoding.output import Completion
 from jaxspec.decoding.state import Decoder, as_decoder
 from jaxspec.models.caches.paged_cache import PagedCache
-from jaxspec.scheduling.budget import default_batch_size
+from jaxspec.scheduling.budget import Budget, default_batch_size, free_bytes
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.dispatcher import Dispatcher
 from jaxspec.scheduling.jobs import Job, Prefill, as_previous_turn
+from jaxspec.scheduling.ledger import Ledger, SchedulerStats
 from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
+from jaxspec.scheduling.placement import devices_of, mesh_under
+from jaxspec.scheduling.replicas import Replicas
 from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
-
-
-@dataclass(frozen=True)
-class SchedulerStats:
-    """What a `Scheduler` holds, and has done so far. Each sample of a request counts.
-
-    Attributes:
-        waiting: Samples without a slot.
-        running: Samples in a slot.
-        prefilled_tokens: Prompt tokens that went through the model, and any that were recomputed.
-            A prompt's last token is not among them: the first round runs it.
-        reused_tokens: Prompt tokens whose cache was there already.
-        prefill_passes: The passes of the model that prefill took.
-        suspensions: How often a sample was preempted: it left its slot, to go on later.
-        pages: The size of the pool, once it has run; 0 without pages. Layers with a window have
-            pages of their own, which count too.
-        pages_in_use: Those that running samples hold, a shared one counted once.
-    """
-
-    waiting: int
-    running: int
-    prefilled_tokens: int
-    reused_tokens: int
-    prefill_passes: int
-    suspensions: int
-    pages: int = 0
-    pages_in_use: int = 0
 
 
 class Scheduler:
@@ -68,6 +45,9 @@ class Scheduler:
     loop goes on where it stopped. `len` counts the completions to come. Use it from one thread.
     Each completion is handed out exactly once, even if Ctrl-C or another exception interrupts
     a call. Weights that are updated in place, as by an `nnx.Optimizer`, count as a `set_model`.
+
+    On a mesh, each slice of the data axes runs a replica of the model, with `batch_size` slots and
+    a pool of its own.
 
     The other arguments are those of `generate_many`, but none may have an entry for each prompt.
 
@@ -120,12 +100,22 @@ class Scheduler:
         )
         self._checker = RequestChecker(key, decoder, shared, tokenizer, settings)
         self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", as_skip(skip)
-        sizes = batch_size, settings.prefill_chunk_size
-        caches = _caches(decoder, sizes, paged, page_size, cache_bytes)
-        self._settings, self._dispatcher = (
-            settings,
-            Dispatcher(decoder, batch_size, settings, caches),
-        )
+
+        def caches(decoder: Decoder, mesh: Mesh | None, free: int | None) -> SlotCaches:
+            sizes = batch_size, settings.prefill_chunk_size
+            if (blank := _pool(decoder.model, paged, page_size, cache_bytes)) is None:
+                return SlotCaches(*sizes)
+            fixed = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
+            budget = Budget(decoder, blank, batch_size, fixed, free)
+            return PagedCaches(*sizes, decoder, blank, budget, mesh)
+
+        self._settings = settings
+        self._dispatcher: Ledger
+        if mesh := mesh_under(decoder.model):
+            self._dispatcher = Replicas(decoder, batch_size, settings, mesh, caches)
+        else:
+            own = caches(decoder, None, free_bytes(devices_of(decoder.model)))
+            self._dispatcher = Dispatcher(decoder, batch_size, settings, own)
 
     def compile(self) -> None:
         """Compiles every program now, the large ones in parallel. It needs both capacities.
@@ -169,7 +159,7 @@ class Scheduler:
             samples = checker.samples(request, after and after.sample)
             earlier = after and as_previous_turn(after)
             checked = checker.checked(request, index, dispatcher.decoder.model, earlier)
-            dispatcher.caches.check(checked)
+            dispatcher.check(checked)
         except (TypeError, ValueError) as error:
             if self._raises:
                 raise type(error)(f"request {index}: {error}") from error
@@ -189,11 +179,9 @@ class Scheduler:
         unless an exception makes it start again.
         """
         dispatcher = self._dispatcher
-        ids, finished = dispatcher.ids_of(self._checked_index(index)), dispatcher.finished
-        return [
-            self._completion(finished[x]) if x in finished else dispatcher.unfinished[x].so_far()
-            for x in ids
-        ]
+        ids = dispatcher.ids_of(self._checked_index(index))
+        running = dispatcher.so_far(ids)
+        return [running.get(each) or self._completion(dispatcher.finished[each]) for each in ids]
 
     def cancel(self, index: IntLike) -> bool:
         """Drops a request, so that none of it is yielded any more. False if all of it has been."""
@@ -206,7 +194,8 @@ class Scheduler:
         log-probs, and are prefilled again.
 
         Args:
-            model: With the class and the settings of the present one.
+            model: With the class and the settings of the present one. It may have any layout, such
+                as a trainer's: on a mesh, its weights go from device to device.
             finish_running: Whether to first run the samples that have begun to their ends, so that
                 no turn mixes weights. They are yielded as usual. If you update weights in place,
                 make this call before the update.
@@ -244,18 +233,7 @@ class Scheduler:
     @property
     def stats(self) -> SchedulerStats:
         """The counts as they stand."""
-        dispatcher, caches = self._dispatcher, self._dispatcher.caches
-        dispatcher.recover()
-        return SchedulerStats(
-            waiting=len(dispatcher.waiting),
-            running=len(dispatcher.batch.jobs),
-            prefilled_tokens=caches.prefilled_tokens,
-            reused_tokens=caches.reused_tokens,
-            prefill_passes=caches.prefill_passes,
-            suspensions=dispatcher.preemptions,
-            pages=caches.page_counts[0],
-            pages_in_use=caches.page_counts[1],
-        )
+        return self._dispatcher.stats()
 
     def __len__(self) -> int:
         self._dispatcher.recover()
@@ -281,6 +259,10 @@ class Scheduler:
             finished[job_id] = completion
             finished.move_to_end(job_id, last=False)
             raise
+
+    @property
+    def _num_replicas(self) -> int:
+        return self._dispatcher.num_replicas
 
     @property
     def _num_added(self) -> int:
@@ -309,18 +291,13 @@ def _blank_pool(model: Model, paged: bool | None, page_size: int) -> PagedCache 
     return PagedCache.without_pages(model, page_size) if is_wanted else None
 
 
-def _caches(
-    decoder: Decoder,
-    sizes: tuple[int, int | None],
-    paged: bool | None,
-    page_size: IntLike | None,
-    cache_bytes: IntLike | None,
-) -> SlotCaches:
-    """The caches that these arguments ask for. `sizes` are those of the batch and of a chunk."""
+def _pool(
+    model: Model, paged: bool | None, page_size: IntLike | None, cache_bytes: IntLike | None
+) -> PagedCache | None:
+    """The blank pool that these arguments ask for, or None for a cache in each slot."""
     tokens = PAGE_SIZE if page_size is None else static_int("page_size", page_size, 1, MAX_TOKENS)
-    budget = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
-    if (blank := _blank_pool(decoder.model, paged, tokens)) is not None:
-        return PagedCaches(*sizes, decoder, blank, budget)
+    if (blank := _blank_pool(model, paged, tokens)) is not None:
+        return blank
     given = {"cache_bytes": cache_bytes, "page_size": page_size, "paged": paged or None}
     for name, value in given.items():
         if value is None:
@@ -328,10 +305,10 @@ def _caches(
         if paged is not None and not paged:
             raise ValueError(f"{name} needs paged=True; got {value} without it")
         raise ValueError(
-            f"{name} needs a model that runs on pages: one with supports_pages and a KVCache, and "
-            f"not on a mesh; got {value} for one that does not"
+            f"{name} needs a model that runs on pages: one with supports_pages and a KVCache; "
+            f"got {value} for one that does not"
         )
-    return SlotCaches(*sizes)
+    return None
 
 
 def _check_same_but_for_weights(model: Model, held: Model) -> None:

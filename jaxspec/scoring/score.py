@@ -27,6 +27,7 @@ from jaxspec.decoding.output import Rollouts
 from jaxspec.decoding.round import head_logits
 from jaxspec.decoding.slots import explaining_samples
 from jaxspec.decoding.state import Decoder, as_decoder
+from jaxspec.models.network.sharding import with_head_gathered
 from jaxspec.models.whole_pass import whole_pass
 from jaxspec.ops.backend import backend_scope
 from jaxspec.processors.replay import Replay
@@ -204,7 +205,7 @@ def _score(
         width = history.shape[1]
         groups = Groups(group_size, width + (group_size - 1) * min(tokens.shape[1], width))
         hidden = whole_pass(model, history, lengths=sequences.total_lengths, groups=groups).hidden
-        decoder = replace(decoder, model=model)
+        decoder = replace(decoder, model=with_head_gathered(model))
         scores = _in_pieces(decoder, sequences.align(hidden), sequences, params, stop, details)
     mask = sequences.mask
 

@@ -13,7 +13,7 @@ from jaxspec.scheduling import dispatcher
 from tests.decoding.three_prompts import KEY, MODEL, OPTIONS, PROMPTS, by_index, many
 
 FOLDER = str(Path(scheduling.__file__).parent)
-FILES = "scheduler.py", "dispatcher.py", "many.py"
+FILES = "scheduler.py", "ledger.py", "dispatcher.py", "many.py"
 # To interrupt a return is to interrupt the caller. The others are Python's own exception handling.
 SPARED = "RETURN_VALUE", "PUSH_EXC_INFO", "COPY", "POP_EXCEPT", "RERAISE"
 LONG = js.Request([1])

@@ -55,7 +55,7 @@ def test_packed_prefill_and_a_shrinking_batch_give_what_generate_gives(monkeypat
 )
 def test_slots_and_pages_follow_the_device(monkeypatch, on_kernels, drafter, slots):
     monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: on_kernels)
-    monkeypatch.setattr("jaxspec.scheduling.budget._free_bytes", lambda _: 2**24)
+    monkeypatch.setattr("jaxspec.scheduling.budget.free_bytes", lambda _: 2**24)
     many = js.generate_many(KEY, MODEL, [[1]] * 200, max_new_tokens=1, drafter=drafter)
     dispatcher = many._scheduler._dispatcher
     assert dispatcher.batch.size in slots

@@ -15,7 +15,6 @@ import jaxspec as js
 from jaxspec.decoding.loop import LOOPS_IN_GRAPHS
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.ops.layers.xla.cache import copy_pages
-from jaxspec.scheduling import budget
 from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.page_pool import PagePool
 from jaxspec.scheduling.paged_caches import PagedCaches
@@ -309,11 +308,13 @@ def test_this_xla_knows_the_option_that_lets_a_gpu_run_ahead():
 
 def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
     class Device:
+        id = process_index = 0
+
         def memory_stats(self):
             return {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
 
     with monkeypatch.context() as patch:
-        patch.setattr(budget, "device_of", lambda model: Device())
+        patch.setattr("jaxspec.scheduling.scheduler.devices_of", lambda model: [Device()])
         pool = scheduler(cache_bytes=None)
     run(pool, SYSTEM)
     assert pool.stats.pages == 12

@@ -10,6 +10,9 @@ import numpy as np
 from jax import P
 from jax.sharding import AxisType
 
+from jaxspec.checkpoints.weights import fill_weights
+from jaxspec.models.network.sharding import weight_sharding, with_inputs_cut
+
 
 class Layout(NamedTuple):
     """A mesh whose `data` axis splits the batch, and whose `model` axis splits the vocabulary."""
@@ -55,6 +58,20 @@ class Layout(NamedTuple):
 
 AUTO, EXPLICIT, MANUAL = (Layout(kind, 2, 4) for kind in ("auto", "explicit", "manual"))
 
+
+def split(model, layout, data_axis=None):
+    """`model` as `load_model` would place it. Its weights may be shapes, and `layout` a mesh."""
+
+    def place(name, weight):
+        sharding = weight_sharding(name, model.config, getattr(layout, "mesh", layout), "model")
+        sharding = with_inputs_cut(sharding, weight.shape, data_axis) if data_axis else sharding
+        if isinstance(weight, jax.ShapeDtypeStruct):
+            return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
+        return jax.device_put(weight, sharding)
+
+    return fill_weights(model, place)
+
+
 _COLLECTIVE = re.compile(
     r"= (.*?) (all-[\w-]+|collective-[\w-]+|reduce-scatter|send|recv)\((.*?)\)"
 )
@@ -71,3 +88,13 @@ def traffic(compiled):
         for shape in re.findall(r"\[([\d,]*)\]", shapes):
             sizes.append(math.prod(int(size) for size in shape.split(",") if size))
     return sorted(sizes)
+
+
+def collectives(compiled):
+    """The kind and the shape of each array that a device receives, in a GPU's program."""
+    kinds = "all-gather|all-reduce|all-to-all|reduce-scatter|collective-permute"
+    return [
+        (kind, tuple(int(size) for size in shape.split(",") if size))
+        for results, kind in re.findall(rf"= (.*?) ({kinds})(?:-done)?\(", compiled.as_text())
+        for shape in re.findall(r"\[([\d,]*)\]", results)
+    ]

@@ -12,14 +12,13 @@ import pytest
 from flax import nnx
 
 import jaxspec as js
-from jaxspec.models.network.sharding import weight_sharding
 from jaxspec.ops.backend import insisting
 from pallas_kernels.support import H100, OLDEST_JAX, assuming, interpreting
 from tests.gpus import kernels_in
 from tests.models.random_weights import random_model, small_config
 from tests.published_shapes import SHAPES
 from tests.sharding.interpreter import without_callbacks
-from tests.sharding.layouts import Layout, traffic
+from tests.sharding.layouts import Layout, split, traffic
 
 interpreted = pytest.mark.skipif(jax.__version_info__ < OLDEST_JAX, reason="needs a newer JAX")
 
@@ -33,14 +32,6 @@ SAMPLED = random.Random(0).choice(
     [name for name, s in SHAPES.items() if s.kv_heads % 2 == 0 and s.head_dim <= 256]
 )
 TOKENS = np.random.default_rng(0).integers(48, size=(4, 3))
-
-
-def split(model, layout):
-    def place(path, weight):
-        name = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
-        return jax.device_put(weight, weight_sharding(name, model.config, layout.mesh, "model"))
-
-    return jax.tree.map_with_path(place, model)
 
 
 def rollout(model, prompts):
@@ -129,16 +120,11 @@ def test_generate_lowers_the_real_kernels_on_a_mesh(monkeypatch, kind, name):
     """The compiler cuts them only when it compiles, so each device's share is lowered by hand."""
     config, mesh = SHAPES[name].config(), Layout(kind, 1, 2).mesh
 
-    def placed(path, weight):
-        name = jax.tree_util.keystr(path[:-1], simple=True, separator=".")
-        sharding = weight_sharding(name, config, mesh, "model")
-        return jax.ShapeDtypeStruct(weight.shape, weight.dtype, sharding=sharding)
-
     def shapes(config):
         return nnx.eval_shape(lambda: js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16"))
 
     generate = functools.partial(js.generate, max_new_tokens=2)
-    model, prompt = jax.tree.map_with_path(placed, shapes(config)), np.ones((1, 10), np.int32)
+    model, prompt = split(shapes(config), mesh), np.ones((1, 10), np.int32)
     halves = {key: getattr(config, key) // 2 for key in ("num_heads", "num_kv_heads", "mlp_width")}
     share = shapes(dataclasses.replace(config, **halves))
     with assuming(H100):

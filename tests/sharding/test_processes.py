@@ -1,5 +1,7 @@
-"""A vocabulary and a model split between two processes, which talk over loopback."""
+"""A model and a scheduler on two processes of two devices each, which talk over loopback."""
 
+import dataclasses
+import json
 import os
 import socket
 import subprocess
@@ -14,29 +16,55 @@ from jax.experimental.multihost_utils import process_allgather
 import jaxspec as js
 from tests.models.tiny import tiny_model
 
-PROMPTS = [[1, 2, 3], [4, 5]]
+PROMPTS = [[1, 2, 3], [4, 5], [1, 2, 3, 4]]
+KEY, PARAMS = np.zeros(2, np.uint32), js.SamplingParams(top_p=0.9)
+OLD, NEW = ({"seed": seed, "num_layers": 1, "vocab_size": 200} for seed in (0, 1))
 
 
 def generate(model):
-    params = js.SamplingParams(top_p=0.9)
-    return js.generate(jax.random.key(0), model, PROMPTS, params, max_new_tokens=6)
+    return js.generate(KEY, model, PROMPTS, PARAMS, max_new_tokens=6).tokens
+
+
+def schedule(old, new):
+    """Every call of a scheduler. Returns what each showed, and then the order of completions."""
+    sizes = {"batch_size": 8, "page_size": 2, "capacity": 16, "num_samples": 2}
+    pool = js.Scheduler(KEY, old, PARAMS, max_new_tokens=4, logprobs=True, **sizes)
+    for prompt in PROMPTS:
+        pool.add(prompt)
+    done = pool.step()
+    seen = [[each.tokens for each in pool.peek(index)] for index in range(3)]
+    seen += [pool.cancel(2), pool.stats.running]
+    pool.set_model(new)
+    done += pool
+    pool.add([7], after=max(done, key=lambda each: (each.index, each.sample)))
+    done += pool
+    order = [[each.index, each.sample] for each in done]
+    done.sort(key=lambda each: (each.index, each.sample))
+    seen += [[each.tokens, each.versions, each.turn] for each in done]
+    logprobs = js.Generation.stack(done).logprobs
+    return seen, np.asarray(logprobs).tolist(), [order, dataclasses.asdict(pool.stats)]
 
 
 def serve(address, index, folder):
     jax.distributed.initialize(
         address, 2, index, coordinator_bind_address=address, cluster_detection_method="deactivate"
     )
-    mesh = jax.make_mesh((2,), ("model",), axis_types=(jax.sharding.AxisType.Auto,))
-    model = js.load_model(folder, mesh=mesh)
-    assert [shard.data.shape for shard in model.embedding[...].addressable_shards] == [(100, 16)]
-    np.save(folder / f"{index}.npy", process_allgather(generate(model).tokens, tiled=True))
+    by_process, results = np.reshape(jax.devices(), (2, 2)), {}
+    for name, devices in {"a replica each": by_process, "one model": by_process.T[:1]}.items():
+        mesh = jax.sharding.Mesh(devices, ("data", "model"))
+        model = js.load_model(folder / "old", mesh=mesh)
+        assert model.embedding[...].addressable_data(0).shape == (100, 16)
+        results[name] = schedule(model, js.load_model(folder / "new", mesh=mesh, data_axis="data"))
+    results["tokens"] = process_allgather(generate(model), tiled=True).tolist()
+    (folder / f"{index}.json").write_text(json.dumps(results))
     jax.distributed.shutdown()
 
 
 @pytest.mark.sharding
-def test_two_processes_generate_what_one_does(tmp_path):
-    model = tiny_model(num_layers=1, vocab_size=200)
-    js.save_model(model, tmp_path)
+def test_two_processes_generate_and_schedule_what_one_does(tmp_path):
+    old, new = tiny_model(**OLD), tiny_model(**NEW)
+    js.save_model(old, tmp_path / "old")
+    js.save_model(new, tmp_path / "new")
     with socket.create_server(("127.0.0.1", 0)) as free:
         address = f"127.0.0.1:{free.getsockname()[1]}"
     direct = {name: value for name, value in os.environ.items() if "proxy" not in name.lower()}
@@ -44,7 +72,7 @@ def test_two_processes_generate_what_one_does(tmp_path):
         subprocess.Popen(
             [sys.executable, "-m", "tests.sharding.test_processes", address, str(index), tmp_path],
             cwd=Path(__file__).parents[2],
-            env=direct | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "1"},
+            env=direct | {"JAX_PLATFORMS": "cpu", "JAX_NUM_CPU_DEVICES": "2"},
         )
         for index in range(2)
     ]
@@ -53,8 +81,13 @@ def test_two_processes_generate_what_one_does(tmp_path):
     finally:
         for worker in workers:
             worker.kill()
-    for index in range(2):
-        np.testing.assert_array_equal(np.load(tmp_path / f"{index}.npy"), generate(model).tokens)
+    results, others = (json.loads((tmp_path / f"{index}.json").read_text()) for index in range(2))
+    assert results == others
+    assert results.pop("tokens") == generate(old).tolist()
+    seen, logprobs, _ = schedule(old, new)
+    for own in results.values():
+        assert own[0] == seen
+        np.testing.assert_allclose(own[1], logprobs, atol=1e-4)
 
 
 if __name__ == "__main__":

@@ -10,7 +10,7 @@ import pytest
 
 import jaxspec as js
 from tests.models.tiny import tiny_model
-from tests.sharding.layouts import AUTO, EXPLICIT, Layout, traffic
+from tests.sharding.layouts import AUTO, EXPLICIT, Layout, split, traffic
 from tests.tables import VOCAB, random_model
 
 pytestmark = pytest.mark.sharding
@@ -39,9 +39,9 @@ def train(kind, layout=None):
     ids=str,
 )
 def test_a_split_batch_gives_the_drafter_of_one_device(kind, layout):
-    (split, report), (whole, wanted) = train(kind, layout), train(kind)
-    assert len(jax.tree.leaves(split)[-1].devices()) == 8
-    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), split, whole)
+    (parted, report), (whole, wanted) = train(kind, layout), train(kind)
+    assert len(jax.tree.leaves(parted)[-1].devices()) == 8
+    jax.tree.map(functools.partial(np.testing.assert_allclose, atol=1e-4), parted, whole)
     np.testing.assert_allclose(report.divergence, wanted.divergence, rtol=1e-3)
 
 
@@ -71,3 +71,29 @@ def test_a_split_batch_gives_one_devices_policy_gradient_and_moves_no_states(kin
     got, wanted = jax.device_get((compiled(*arguments), gradient_on_one_device()))
     chex.assert_trees_all_close(got, wanted, atol=1e-2, rtol=1e-4)
     assert max(traffic(compiled)) < 100 * POLICY.config.width  # The hidden states of one row.
+
+
+@pytest.mark.parametrize("kind", ["auto", "explicit"])
+def test_weights_that_are_cut_along_both_axes_give_one_devices_gradient(kind, monkeypatch):
+    monkeypatch.setattr("jaxspec.models.whole_pass._FEW_PRODUCTS", 0)
+    layout = Layout(kind, 2, 2)
+    policy = split(POLICY, layout, "data")
+    gradient = jax.jit(jax.grad(total_logprob))
+    if kind == "auto":
+        shardings = jax.tree.map(lambda weight: weight.sharding, policy)
+        gradient = jax.jit(jax.grad(total_logprob), out_shardings=shardings)
+    with jax.set_mesh(layout.mesh):
+        got = gradient(policy, *layout.place(ROWS))
+    chex.assert_trees_all_close(jax.device_get(got), gradient_on_one_device(), atol=1e-2, rtol=1e-4)
+    assert got.layers[0].mlp.down.weight[...].addressable_data(0).shape == (8, 12)
+
+
+def test_load_model_cuts_inputs_along_a_data_axis(tmp_path):
+    js.save_model(js.quantize(POLICY), tmp_path)
+    weight = js.load_model(tmp_path, mesh=AUTO.mesh, data_axis="data").layers[0].mlp.down.weight
+    parts = [part.addressable_data(0).shape for part in jax.tree.leaves(weight)]
+    assert sorted(parts) == [(4, 1), (4, 12)]
+    with pytest.raises(ValueError, match=r"data_axis must be None or one of \('data',\)"):
+        js.load_model(tmp_path, mesh=AUTO.mesh, data_axis="model")
+    with pytest.raises(ValueError, match="data_axis needs a mesh"):
+        js.load_model(tmp_path, data_axis="data")

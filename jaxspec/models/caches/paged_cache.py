@@ -9,7 +9,6 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Int
 
-from jaxspec.core.jax_utils.mesh import mesh_of
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.jax_utils.rows import gather
@@ -47,8 +46,7 @@ class PagedCache(KVCache):
     def without_pages(model: Model, page_size: int) -> "PagedCache | None":
         """Pools of no pages for `model`, or None if it cannot run on pages."""
         declared: object = model
-        supports = implements(declared, SupportsPages) and declared.supports_pages
-        if not supports or mesh_of(model).size > 1:
+        if not (implements(declared, SupportsPages) and declared.supports_pages):
             return None
         cache, _ = cache_parts(jax.eval_shape(lambda: model.init_cache(1, 1)))
         if type(cache) is not KVCache:
@@ -92,7 +90,8 @@ class PagedCache(KVCache):
     def with_rows(self, tables: np.ndarray, lengths: np.ndarray) -> "PagedCache":
         """The same pools, for other rows. `tables` is `[groups, B, W]`."""
         rows = {"tables": tuple(tables), "lengths": lengths}
-        return replace(self, **jax.device_put(rows, self.lengths.sharding))
+        # Across processes, `device_put` would have all of them compare the arrays.
+        return replace(self, **jax.make_array_from_process_local_data(self.lengths.sharding, rows))
 
     def copied(self, sources: AnyArray, targets: AnyArray) -> "PagedCache":
         """With the pages `[groups, P]` `sources` written over `targets`. It consumes the pools."""

@@ -9,7 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.jax_utils.gradients import look_up
-from jaxspec.core.model import Block, PaddedBlock
+from jaxspec.core.model import Block, DeltaChain, PaddedBlock
 from jaxspec.core.packing import Packing
 from jaxspec.core.types import PyTree
 from jaxspec.models.caches.delta_state import DeltaState
@@ -20,6 +20,7 @@ from jaxspec.models.network.layer_config import AttentionConfig, ExpertsConfig
 from jaxspec.models.network.lora import refuse_flax_lora
 from jaxspec.models.network.modules import MLP, Linear, Norm, random_matrix, rounded
 from jaxspec.models.network.self_attention import Attention, SharedKeys
+from jaxspec.models.network.sharding import gathered
 from jaxspec.ops.layers.packed_attention import attend_packed
 from jaxspec.ops.layers.parts import Normalisation, Rotation
 
@@ -65,6 +66,8 @@ class Layer(nnx.Module):
         if isinstance(block, Packing):
             hidden, keys = self._run_packed(hidden, cache, block, rotations, borrowed, layer_input)
             return hidden, None, keys
+        if isinstance(block, DeltaChain):  # A pass over whole sequences, as in training.
+            self = gathered(self)
         inputs = self._mixer_inputs(hidden)
         if self.attention is not None:
             mixed, entry, keys = self.attention(*inputs, cache, block, pending, rotations, borrowed)
@@ -87,6 +90,7 @@ class Layer(nnx.Module):
         """Only the mixer sees whole rows. The rest runs on a chunk of slots at a time."""
         # The loops' `late_zeros` depend on `packing`, and must wait for this layer's turn.
         hidden, packing = jax.lax.optimization_barrier((hidden, packing))
+        self = gathered(self)
         if (attention := self.attention) is None:
             return self._run_packed_delta_net(hidden, cache, packing, layer_input), None
 

@@ -34,7 +34,7 @@ from jaxspec.models.network.lora import projections_of
 from jaxspec.models.network.modules import Norm, random_matrix, rounded
 from jaxspec.models.network.quantized import ModelWeight
 from jaxspec.models.network.rotary import Rotations
-from jaxspec.models.network.sharding import partitioned_by_xla
+from jaxspec.models.network.sharding import gathered, partitioned_by_xla, with_head_gathered
 from jaxspec.models.whole_pass import whole_pass
 from jaxspec.ops.layers.linear import linear
 from jaxspec.ops.layers.quantized import Quantized, Weight
@@ -131,7 +131,7 @@ class Transformer(nnx.Module):
         """The logits after every token of `[B, T]`, without a cache. Differentiable."""
         tokens = as_token_rows(tokens, self.vocab_size, self.context_length)
         model = as_stored(self)
-        return model.head(whole_pass(model, tokens).hidden)
+        return with_head_gathered(model).head(whole_pass(model, tokens).hidden)
 
     def init_cache(self, batch_size: int, capacity: int) -> Cache:
         """An empty cache for `capacity` tokens a row. A layer keeps no more than its window."""
@@ -198,7 +198,7 @@ class Transformer(nnx.Module):
     @partitioned_by_xla
     def embed(self, tokens: Int[Array, "..."]) -> Float[Array, "... E"]:
         """The tokens' embeddings, without positions."""
-        rows = jax.tree.map(lambda table: look_up(table, tokens), self.embedding[...])
+        rows = jax.tree.map(lambda table: look_up(table, tokens), gathered(self.embedding[...]))
         rows = whole_rows(rounded(rows.widen()) if isinstance(rows, Quantized) else rows)
         scale = self.config.embedding_scale
         return rows if scale == 1 else rounded(rows * scale)
