@@ -137,6 +137,15 @@ def _on_shards(kernel: Operation[T], cuts: Cuts, rows: PyTree, weights: PyTree) 
         # `custom_partitioning` refuses constants, unless a `jit` inside the function holds them.
         return jax.jit(kernel)(rows, weights)
 
+    structure = jax.tree.structure((rows, weights))
+
+    @functools.cache  # XLA asks again for every layer, and lowering a kernel takes a second.
+    def lowered(shards: tuple[jax.ShapeDtypeStruct, ...], platform: str) -> Callable[..., PyTree]:
+        flat = jax.jit(lambda *leaves: jax.tree.leaves(run(*structure.unflatten(leaves))))
+        with jax.set_mesh(None):
+            program = jax.export.export(flat, platforms=[platform])(*shards)
+        return lambda *operands: program.call(*jax.tree.leaves(operands))
+
     def letters_of(tree: PyTree, default: str) -> list[str]:
         paths = jax.tree.leaves_with_path(tree)
         names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
@@ -155,13 +164,15 @@ def _on_shards(kernel: Operation[T], cuts: Cuts, rows: PyTree, weights: PyTree) 
         return words, units
 
     def partition(mesh: Mesh, operands: PyTree, results: PyTree) -> tuple[PyTree, ...]:
-        arrays, structure = jax.tree.flatten((operands, results))
+        arrays, both = jax.tree.flatten((operands, results))
         words, units = spelled([array.shape for array in arrays])
         specs = [array.sharding.spec for array in arrays[: len(given)]]
         axes = _axes_to_cut(mesh, words, specs, units)
         shardings = [NamedSharding(mesh, PartitionSpec(*map(axes.get, word))) for word in words]
-        of_operands, of_results = structure.unflatten(shardings)
-        return mesh, run, of_results, of_operands
+        of_operands, of_results = both.unflatten(shardings)
+        shards = jax.tree.map(_shard_type, operands, of_operands)
+        platform = "cuda" if (name := mesh.devices.flat[0].platform) == "gpu" else name
+        return mesh, lowered(tuple(jax.tree.leaves(shards)), platform), of_results, of_operands
 
     def rule(_: Mesh, operands: PyTree, results: PyTree) -> tuple[str, dict[str, PyTree]]:
         shapes = [array.shape for array in (*operands, *results)]
@@ -184,6 +195,10 @@ def _on_shards(kernel: Operation[T], cuts: Cuts, rows: PyTree, weights: PyTree) 
     # The results' types then name the mesh, which is how the next operation learns of it.
     with jax.sharding.use_abstract_mesh(mesh_of((rows, weights))):
         return call(rows, weights)
+
+
+def _shard_type(array: jax.ShapeDtypeStruct, sharding: NamedSharding) -> jax.ShapeDtypeStruct:
+    return jax.ShapeDtypeStruct(sharding.shard_shape(array.shape), array.dtype)
 
 
 def _spell(word: str, ndim: int) -> str:
