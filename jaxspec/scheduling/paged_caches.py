@@ -240,10 +240,10 @@ class PagedCaches(SlotCaches):
             prompt_lengths=prompt_lengths, lengths=totals - prompt_lengths
         )
         sizes = size, min(self._chunk_size, histories.prompts.shape[1])
-        self._cache, states, drafter_state = _prefill_pages(
+        self._cache, after, drafter_state = _prefill_pages(
             self._view(rows, count), states, model, histories, drafter, sizes
         )
-        return [*zip(states, rows_apart(drafter_state, len(spans) or 1), strict=False)]
+        return [*zip(after, rows_apart(drafter_state, len(spans) or 1), strict=False)]
 
     def _view(self, rows: Mapping[int, tuple[Tables, int]], count: int) -> PagedCache:
         """A cache of `count` rows, of which some have pages and a length."""
