@@ -97,7 +97,8 @@ def test_random_adds_cancels_and_new_weights_on_a_tiny_pool(kind, packed, monkey
         monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: True)
         monkeypatch.setattr("jaxspec.scheduling.paged_caches.PAGE_SIZE", PAGE)
     suspensions = reused = 0
-    for seed in range(2):
+    for seed in range(2):  # The second keeps two calls in flight, as on an accelerator.
+        monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda seed=seed: not seed)
         pool = scheduler(kind, **{"prefill_chunk_size": None} if packed else {})
         assert pool._dispatcher.caches._packs == packed
         requests, done, versions = play(seed, pool, [model_of(kind), model_of(kind, 1)])

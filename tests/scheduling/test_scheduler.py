@@ -152,6 +152,20 @@ def test_a_request_that_was_waiting_gets_only_the_new_weights():
     assert expected[0] != greedy(MODEL, PROMPTS[0], 1)[0]
 
 
+def test_running_ahead_changes_nothing_where_only_some_requests_have_stop_strings(monkeypatch):
+    strings = [Letters().decode(row[8:12]) for row in generate().to_lists()]
+    requests = [
+        js.Request(PROMPTS[n % 3], stop_strings=strings if n in (1, 5) else (), key=key)
+        for n, key in enumerate([*js.request_keys(KEY, 3)] * 3)
+    ]
+    expected = by_index(many(requests, tokenizer=Letters()))
+    assert {expected[n].finish_reason for n in (1, 5)} == {js.FinishReason.STOP_WORD}
+    monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda: False)
+    for got, wanted in zip(by_index(many(requests, tokenizer=Letters())), expected, strict=True):
+        assert got.text == wanted.text
+        chex.assert_trees_all_equal(got.output, wanted.output)
+
+
 def test_suspending_rows_changes_no_token_record_or_text():
     string = Letters().decode(generate().to_lists()[0][8:12])
     options = {"tokenizer": Letters(), "stop_strings": string}
