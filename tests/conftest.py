@@ -62,6 +62,10 @@ def _assume_a_lesser_gpu(options):
         pytest.MonkeyPatch().setattr("pallas_kernels.simt.memory.ptx_version", lambda: 85)
 
 
+def pytest_sessionfinish():
+    gc.freeze()  # Else pytest and Python search all of JAX's caches for garbage, several times.
+
+
 def pytest_terminal_summary(terminalreporter):
     if assuming.value:
         terminalreporter.write_line(f"The kernels were built for {assuming.value}")
