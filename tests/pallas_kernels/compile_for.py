@@ -23,6 +23,10 @@ from tests.gpus import GPUS
 
 
 def absent_device(gpu):
+    return absent_devices(gpu, 1)[0]
+
+
+def absent_devices(gpu, count):
     """What XLA needs to be told of a GPU. Sizes that `gpu` lacks steer only XLA's own fusions."""
     major, minor = gpu.capability
     features = "ACCELERATED_FEATURES" if major >= 9 else "NONE"  # As XLA reports a real one.
@@ -41,8 +45,8 @@ def absent_device(gpu):
           fpus_per_core: 128 clock_rate_ghz: 1.5 l2_cache_size: 40000000
           memory_bandwidth: 1000000000000 device_memory_size: 24000000000
         }}"""
-    options = {"platform": "cuda", "target_config": description, "topology": "1x1x1"}
-    return topologies.get_topology_desc(**options).devices[0]
+    options = {"platform": "cuda", "target_config": description, "topology": f"1x1x{count}"}
+    return topologies.get_topology_desc(**options).devices
 
 
 def traced_steps(rows, sharding=None):
