@@ -111,7 +111,7 @@ class Slices:
         return PartitionSpec(*(kept(entry) or None for entry in spec))
 
 
-def off_mesh(model: Model, old: Model) -> Model:
+def off_mesh(model: PyTree, old: PyTree) -> PyTree:
     """`model`; but if it lies on several devices and `old` on one, a copy on that one."""
     if len(devices_of(model)) == 1 or len(devices := devices_of(old)) > 1:
         return model

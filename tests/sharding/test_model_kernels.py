@@ -7,12 +7,15 @@ import re
 
 import chex
 import jax
+import jax.numpy as jnp
 import numpy as np
 import pytest
 from flax import nnx
 
 import jaxspec as js
+from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.ops.backend import insisting
+from jaxspec.scheduling.placement import cut_by_heads
 from pallas_kernels.support import H100, OLDEST_JAX, assuming, interpreting
 from tests.gpus import kernels_in
 from tests.models.random_weights import random_model, small_config
@@ -83,6 +86,33 @@ def test_a_rollout_on_a_mesh_keeps_its_bits_and_gathers_the_logits_once():
     sent = re.findall(r"f32\[([\d,]*)\]\S* (?:all|collective)-[\w-]+\(", compiled.as_text())
     of_the_layer, embeddings = ["2,1,64", "2,1,24", "2,1,32", "2,1,24"], ["2,1,24", "2,3,24"]
     assert sorted(sent) == sorted([*embeddings, *of_the_layer, "2,1,48"])
+
+
+def on_pages(model, cache):
+    """Two rows that share a full page each add a token, and then attend to it."""
+    for tokens in jnp.asarray(TOKENS.T[:2, :2, None]):
+        block = js.Block(tokens, cache.lengths[:, None], jnp.ones((2, 1, 1), bool))
+        output = model.forward(cache, block)
+        cache = model.commit(cache, output.pending, 0 * tokens, jnp.ones(2, int))
+    return output.hidden, cache.keys[0]
+
+
+@pytest.mark.sharding
+@interpreted
+def test_a_pool_that_is_cut_by_heads_keeps_its_bits_and_stays_where_it_is():
+    model, layout, rng = random_model(CONFIG), Layout("auto", 1, 2), np.random.default_rng(0)
+    cache = PagedCache.without_pages(model, 64).grown([3])
+    cache = jax.tree.map(lambda x: jnp.asarray(rng.normal(size=x.shape), x.dtype), cache)
+    tables, lengths = jnp.array([[1, 0], [1, 2]]), jnp.array([64, 70])
+    cache = dataclasses.replace(cache, tables=(tables,), lengths=lengths)
+    arguments = split(model, layout), jax.jit(cut_by_heads, static_argnums=1)(cache, layout.mesh)
+    with without_callbacks():
+        wanted = jax.jit(on_pages)(model, cache)
+        compiled = jax.jit(on_pages).lower(*arguments).compile()
+    hidden, keys = compiled(*arguments)
+    chex.assert_trees_all_equal(*jax.device_get(((hidden, keys), wanted)))
+    assert keys.addressable_data(0).shape[1] == 1
+    assert traffic(compiled)[-1] < 64 * CONFIG.head_dim
 
 
 @pytest.mark.sharding

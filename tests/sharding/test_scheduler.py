@@ -10,6 +10,7 @@ import pytest
 from flax import nnx
 
 import jaxspec as js
+from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling import batch
 from jaxspec.scheduling.replica import Replica, SliceThread
 from tests.compilations import compilations
@@ -82,16 +83,21 @@ def test_later_turns_and_repeated_prompts_go_where_their_prefix_is():
     assert homes == {0: 0, 1: 0, 2: 1, 3: 1}  # Until a batch is full.
 
 
-def test_a_round_in_xla_moves_no_page(monkeypatch):
+def test_packed_prefill_runs_on_a_mesh_and_a_round_in_xla_moves_no_page(monkeypatch):
     calls, run_in_place = [], batch.run_in_place
 
     def spy(*arguments):
-        calls.append(calls or traffic(jax.jit(run_in_place).lower(*arguments).compile()))
+        if not calls:
+            calls.append(traffic(jax.jit(run_in_place).lower(*arguments).compile()))
         return run_in_place(*arguments)
 
     monkeypatch.setattr(batch, "run_in_place", spy)
-    run(scheduler(split(OLD, Layout("auto", 1, 2)), page_size=32), PROMPTS[:1])
-    assert max(calls[0]) < 32 * OLD.config.head_dim
+    monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: True)  # XLA stands in for them.
+    done = run(pool := scheduler(split(OLD, Layout("auto", 1, 2)), page_size=64))
+    monkeypatch.undo()
+    assert_same(done, on_one_device())
+    assert replicas(pool)[0].caches._packs
+    assert max(calls[0]) < 64 * OLD.config.head_dim
 
 
 @pytest.mark.parametrize(

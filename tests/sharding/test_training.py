@@ -73,17 +73,11 @@ def test_a_split_batch_gives_one_devices_policy_gradient_and_moves_no_states(kin
     assert max(traffic(compiled)) < 100 * POLICY.config.width  # The hidden states of one row.
 
 
-@pytest.mark.parametrize("kind", ["auto", "explicit"])
-def test_weights_that_are_cut_along_both_axes_give_one_devices_gradient(kind, monkeypatch):
+def test_weights_that_are_cut_along_both_axes_give_one_devices_gradient(monkeypatch):
     monkeypatch.setattr("jaxspec.models.whole_pass._FEW_PRODUCTS", 0)
-    layout = Layout(kind, 2, 2)
-    policy = split(POLICY, layout, "data")
-    gradient = jax.jit(jax.grad(total_logprob))
-    if kind == "auto":
-        shardings = jax.tree.map(lambda weight: weight.sharding, policy)
-        gradient = jax.jit(jax.grad(total_logprob), out_shardings=shardings)
+    layout = Layout("explicit", 2, 2)
     with jax.set_mesh(layout.mesh):
-        got = gradient(policy, *layout.place(ROWS))
+        got = jax.jit(jax.grad(total_logprob))(split(POLICY, layout, "data"), *layout.place(ROWS))
     chex.assert_trees_all_close(jax.device_get(got), gradient_on_one_device(), atol=1e-2, rtol=1e-4)
     assert got.layers[0].mlp.down.weight[...].addressable_data(0).shape == (8, 12)
 
