@@ -95,5 +95,6 @@ class TooLargeError(ValueError):
     def __str__(self) -> str:
         return (
             f"the constraint is too large: it needs more than {self.args[0]}. Use fewer "
-            r"alternatives, lower its counts, such as {n,m}, or write [A-Za-z0-9_] for \w"
+            "alternatives or strict_order=True, lower its counts, such as {n,m}, or write "
+            r"[A-Za-z0-9_] for \w"
         )

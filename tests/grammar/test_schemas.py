@@ -236,6 +236,13 @@ def test_an_object_with_too_many_keys_to_remember_keeps_its_order():
         assert accepts(built, '{"255": 1, "000": 1}') == may_swap
 
 
+def test_alternatives_that_would_multiply_keep_their_order():
+    keys = [each * 30 for each in "abcdefg"]
+    built = of_schema(closed(keys, anyOf=[{"required": [each]} for each in keys]))
+    assert accepts(built, dumps({keys[1]: 1, keys[4]: 1}))
+    assert not accepts(built, dumps({keys[4]: 1, keys[1]: 1}))
+
+
 def test_a_counted_string_counts_an_escape_as_one_character():
     built = of_schema(STRING | {"minLength": 2, "maxLength": 2})
     assert [n for n in range(4) if accepts(built, json.dumps("😀" * n))] == [2]

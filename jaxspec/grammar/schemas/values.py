@@ -23,6 +23,7 @@ from jaxspec.grammar.schemas.strings import QUOTE, string_moves
 
 _SPACE, _COMMA, _COLON, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b" ,:[]{}"
 _AFTER_A_NUMBER = [_COMMA, _CLOSE_ARRAY, _CLOSE_OBJECT, END_SYMBOL]
+_SPARE_STATES = 2**14  # What an object's alternatives may add by letting keys come late.
 
 _Owned: TypeAlias = tuple[tuple[int, Scalar], ...]  # Cases, each after its candidate's index.
 _Words: TypeAlias = tuple[tuple[bytes, int], ...]  # Texts, each with the state after it, or -1.
@@ -190,7 +191,7 @@ class Values:
             return _Frame(outcomes, limit, tuple(sorted(keys))), threads
 
         frame, threads = started(outline.is_strict)
-        if len(frame.keys) > MAX_KEYS:
+        if len(frame.keys) > MAX_KEYS or (not outline.is_strict and _multiply(threads)):
             frame, threads = started(is_strict=True)
         return self._between(frame, frozenset(threads), is_first=True) if threads else -1
 
@@ -342,6 +343,26 @@ class Values:
         if words and other >= 0:
             builder.fallbacks[state] = self._trie((), other, site)
         return state
+
+
+def _multiply(threads: set[_Thread]) -> bool:
+    """Whether named keys lead to too many sets of threads. Each set spells the names anew."""
+    names = {name for each in threads for name in each.members.names}
+    spare = _SPARE_STATES // (1 + sum(len(f', "{name}": ') for name in names))
+    most = sum(len(each.members.steps) for each in threads) + spare
+    waiting = [frozenset(threads)] * (len(threads) > 1)
+    seen = {*waiting}
+    for running in waiting:
+        by_name = defaultdict(set)
+        for thread in running:
+            for step in thread.members.steps[thread.place]:
+                if isinstance(step.key, str):
+                    by_name[step.key].add(thread._replace(place=step.after))
+        waiting += (new := {*map(frozenset, by_name.values())} - seen)
+        seen |= new
+        if len(seen) > most:
+            return True
+    return False
 
 
 def _choice(taken: tuple[_Thread, Step]) -> tuple[Schema, _Thread]:
