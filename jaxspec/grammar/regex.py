@@ -39,7 +39,6 @@ ANY_TEXT = Graph([(0, ANY_CHARACTER, 0)], [0])
 # A constraint as a whole is a regex over symbols, not characters. The first 256 are the bytes.
 END_SYMBOL, FIRST_SPECIAL, FIRST_VALUE = 256, 257, 2**20
 ANY_BYTE: Characters = ((0, 255),)
-ANY_SPECIAL: Characters = ((FIRST_SPECIAL, FIRST_VALUE - 1),)
 
 
 def special(token: int) -> Characters:

@@ -92,12 +92,11 @@ def append(
         "a bfloat16 or float16 cache": stored[0].dtype in (jnp.bfloat16, jnp.float16),
         "a cache that is not int8": not isinstance(stored[0], Int8Heads),
     }
-    by_heads = (pair for i in range(len(stored)) for pair in ((f"0.{i}", "bh"), (f"1.{i}", "b.h")))
     return run_rowwise(
         backend,
         lambda rows, _: kernels().append(rows),
         lambda rows, _: append_in_xla(*rows),
         ((stored, fresh, nodes, slots), ()),
         needs=needs,
-        cuts=Cuts(dict(by_heads), results="bh"),
+        cuts=Cuts({"stored": "bh", "fresh": "b.h"}, "bh", ("stored", "fresh", "nodes", "slots")),
     )

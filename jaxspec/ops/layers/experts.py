@@ -19,7 +19,7 @@ from jaxspec.ops.layers.rowwise import (
 from jaxspec.ops.layers.xla import experts as xla
 
 _MOST_EXPERTS = 1024  # A warp holds a row's scores in its registers.
-_BY_OUTPUTS = Cuts({"0.residual": "b*o"} | weight_cuts(".o"), results="b*o")
+_BY_OUTPUTS = Cuts({"stream.residual": "b*o"} | weight_cuts(".o"), "b*o", ("stream", "chosen"))
 
 
 @functools.partial(jit, static_argnames=("count", "renormalise", "dtype", "backend"), inline=True)
@@ -88,14 +88,13 @@ def mix(
         terms: Pairs of float32 shares `[..., K]` and outputs `[..., K, D]`. `K` may differ.
     """
     outputs = terms[0][1]
-    by_columns = {f"0.{index}.1": "b*o" for index in range(len(terms))} | {"1": "b*o"}
     return run_rowwise(
         backend,
         lambda rows, _: kernels().mix(*rows, dtype=outputs.dtype),
         lambda rows, _: xla.mix(*rows, dtype=outputs.dtype),
         ((terms, residual), ()),
         needs=_needs(outputs, outputs.dtype, outputs.shape[-1]),
-        cuts=Cuts(by_columns, results="b*o"),
+        cuts=Cuts({"terms": ("b", "b*o"), "residual": "b*o"}, "b*o", ("terms", "residual")),
     )
 
 

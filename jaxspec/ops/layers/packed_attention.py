@@ -28,8 +28,11 @@ from pallas_kernels.support import target
 # The first three fields of `AttentionInputs`: the groups and their two rotations.
 _Heads = tuple[Array, Rotation | None, Rotation | None]
 _Inputs = tuple[_Heads, HeadSettings]
-# The backward pass takes the prepared heads, the output and its cotangent, and the packing.
-_BY_HEADS = Cuts(dict.fromkeys(("0.query", "0.key", "0.value", "1", "2"), "b.h"), results="b.h")
+_BY_HEADS = Cuts(
+    dict.fromkeys(("heads.query", "heads.key", "heads.value", "output", "cotangent"), "b.h"),
+    results="b.h",
+    rows=("heads", "output", "cotangent", "packing"),
+)
 
 
 def attend_packed(

@@ -6,6 +6,7 @@ share. Its results have the batch first.
 
 import functools
 import math
+from collections import OrderedDict
 from collections.abc import Callable, Mapping, Sequence
 from typing import NamedTuple, TypeVar
 
@@ -13,6 +14,7 @@ import jax
 import jax.numpy as jnp
 from jax.experimental.custom_partitioning import custom_partitioning
 from jax.sharding import Mesh, NamedSharding, PartitionSpec
+from jax.tree_util import SequenceKey, keystr
 from jax.typing import DTypeLike
 
 from jaxspec.core.jax_utils.mesh import axis_names, mesh_of, vary, varying_axes
@@ -34,13 +36,26 @@ class Cuts(NamedTuple):
     An axis that is summed always stays whole. So no mesh changes a bit.
 
     Attributes:
-        operands: By their paths, such as "pending.keys", or "0.1" in tuples. Other rows have
-            `BATCH` first, and other weights nothing.
+        operands: By name, such as "pending.keys". All arrays of a list have its name, and pairs of
+            arrays have a pair of words. Other rows have `BATCH` first, and other weights nothing.
         results: For all of them.
+        rows: The names of the rows, if those are a plain tuple.
     """
 
-    operands: Mapping[str, str]
+    operands: Mapping[str, str | tuple[str, str]]
     results: str
+    rows: Sequence[str] = ()
+
+    def words(self, rows: PyTree, weights: PyTree) -> list[str]:
+        """The letters of each operand's array."""
+        named = OrderedDict(zip(self.rows, rows, strict=True)) if self.rows else rows
+        words = []
+        for tree, default in ((named, BATCH), (weights, "")):
+            for path, _ in jax.tree.leaves_with_path(tree):
+                names = tuple(each for each in path if not isinstance(each, SequenceKey))
+                word = self.operands.get(keystr(names, simple=True, separator="."), default)
+                words.append(word if isinstance(word, str) else word[path[-1].idx])
+        return words
 
 
 def run_rowwise(
@@ -96,10 +111,10 @@ def weight_needs(weight: Weight) -> dict[str, bool]:
     }
 
 
-def weight_cuts(letters: str) -> dict[str, str]:
+def weight_cuts(letters: str) -> dict[str, str | tuple[str, str]]:
     """For `Cuts`: a projection's bias and its weight, quantised or not, are all cut alike."""
-    names = "bias", "weight", "weight.values", "weight.scales", "weight.source", "adapter.1"
-    return dict.fromkeys(names, letters)
+    names = "bias", "weight", "weight.values", "weight.scales", "weight.source"
+    return dict.fromkeys(names, letters) | {"adapter": ("", letters)}
 
 
 def kernels():  # noqa: ANN201 - A module, whose members pyright knows only if it infers them.
@@ -146,12 +161,7 @@ def _on_shards(kernel: Operation[T], cuts: Cuts, rows: PyTree, weights: PyTree) 
             program = jax.export.export(flat, platforms=[platform])(*shards)
         return lambda *operands: program.call(*jax.tree.leaves(operands))
 
-    def letters_of(tree: PyTree, default: str) -> list[str]:
-        paths = jax.tree.leaves_with_path(tree)
-        names = [jax.tree_util.keystr(path, simple=True, separator=".") for path, _ in paths]
-        return [cuts.operands.get(name, default) for name in names]
-
-    given = letters_of(rows, BATCH) + letters_of(weights, "")
+    given = cuts.words(rows, weights)
 
     def spelled(shapes: Sequence[Sequence[int]]) -> tuple[list[str], dict[str, int]]:
         """The letters of the operands and then the results; and how many units each letter has."""
