@@ -29,7 +29,7 @@ from jaxspec.checkpoints.checkpoint import (
 from jaxspec.checkpoints.hf_config import TextModel, from_transformers
 from jaxspec.checkpoints.hf_weights import HfWeights
 from jaxspec.checkpoints.lora import Adapter, adapter_files, base_of
-from jaxspec.checkpoints.quantized import SavedTensors, is_fp8, tensor_reader
+from jaxspec.checkpoints.quantized import SavedTensors, tensor_reader
 from jaxspec.checkpoints.saving import (
     QUANTIZED_SECTION,
     TRAINABLE_KEY,
@@ -112,7 +112,7 @@ def load_model(
             `add_lora` are, to train on. Adapters that `save_model` wrote are never merged.
         widen: Whether quantised weights are widened to `dtype`, as training them needs. If not,
             they stay in 8 or 4 bits, but for those that an adapter is merged into. By default
-            they stay, except that an accelerator with room widens published FP8, which is faster.
+            they stay, but an accelerator with room widens FP8 and MXFP4, which then run faster.
     """
     merge, widen = flag("merge", merge), None if widen is None else flag("widen", widen)
     dtype = None if dtype is None else as_dtype(dtype)
@@ -145,7 +145,7 @@ def load_model(
     size = sum(weight.size for weight in jax.tree.leaves(skeleton)) * dtype.itemsize
     if widen is None:
         devices = 1 if mesh is None else mesh.shape[mesh_axis]
-        widen = is_fp8(description.stated) and _has_room(size // devices)
+        widen = isinstance(stored, HfWeights) and _has_room(size // devices)
 
     products = {f"{path}.weight" for path in projections_of(skeleton)}
     products.add("embedding" if config.tied_head else "unembedding")

@@ -11,7 +11,7 @@ import numpy as np
 
 from jaxspec.checkpoints.settings import ConfigReader
 from jaxspec.checkpoints.tensors import E8M0, FLOATS, FP8, OpenTensors, StoredWeight, Tensors
-from jaxspec.core.types import JsonObject, JsonValue
+from jaxspec.core.types import JsonObject
 from jaxspec.ops.layers.quantized import MXFP4_GROUP
 
 Block: TypeAlias = tuple[int | None, int | None]
@@ -31,19 +31,13 @@ def tensor_reader(settings: ConfigReader) -> OpenTensors:
     method = stated.get("quant_method")
     if method == "mxfp4":
         return _Mxfp4
-    if not is_fp8(settings.stated):
+    if method not in ("fp8", "compressed-tensors"):
         raise ValueError(
             "quantised checkpoints are not supported, but for fp8, compressed-tensors in FP8, and "
             f"mxfp4; quantization_config.quant_method is {method!r}"
         )
     blocks = _fp8_blocks(stated) if method == "fp8" else _compressed_blocks(stated)
     return functools.partial(_Fp8, blocks=blocks)
-
-
-def is_fp8(config: Mapping[str, JsonValue]) -> bool:
-    """Whether this content of a `config.json` is that of a published FP8 checkpoint."""
-    method = ConfigReader(config, []).section("quantization_config").get("quant_method")
-    return method in ("fp8", "compressed-tensors")
 
 
 def _fp8_blocks(stated: ConfigReader) -> list[Block]:

@@ -158,7 +158,7 @@ def test_mxfp4_stays_in_4_bits_and_means_what_it_does_to_transformers(
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    kept, tokens = js.load_model(tmp_path), rng.integers(50, size=(1, 24))
+    kept, tokens = js.load_model(tmp_path, widen=False), rng.integers(50, size=(1, 24))
     down = kept.layers[0].experts.down.weight
     assert 2 * down.values.nbytes == np.prod(down.shape)
     np.testing.assert_allclose(full_pass(kept, tokens), logits_of(torch, theirs, tokens), atol=1e-4)
