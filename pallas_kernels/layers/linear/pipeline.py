@@ -13,7 +13,7 @@ from pallas_kernels import simt
 from pallas_kernels.launch import Place
 from pallas_kernels.layers.linear.epilogue import Activation, finish
 from pallas_kernels.layers.linear.operands import Adapter, LinearOperands
-from pallas_kernels.layers.linear.tiling import Tiling
+from pallas_kernels.layers.linear.tiling import Tiling, busy_stages
 from pallas_kernels.layers.linear.transposed import NarrowRows, scaled, turn_back, turning_memory
 from pallas_kernels.layers.matrix.panels import (
     LINE,
@@ -27,6 +27,7 @@ from pallas_kernels.layers.matrix.products import accumulate, add_product, await
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
+from pallas_kernels.support import target
 
 _MOST_READ_EARLY = 64  # Columns of the residual that wait in registers.
 
@@ -104,9 +105,8 @@ class _Pipeline:
         self.tiling, adapter = self.tile.tiling, self.refs.adapter
         self.steps = -(-self.refs.inputs.shape[1] // self.tiling.depth)
         self.all_steps = self.steps + (adapter.steps if adapter else 0)
-        # A stage is free once its products are done, and those of one step are left running.
         stages = self.tiling.stages
-        self.ahead = self.all_steps if stages >= self.all_steps else stages - 2
+        self.ahead = self.all_steps if stages >= self.all_steps else stages - busy_stages()
         if self.refs.norm is None:
             inputs = self._inputs(0)
             self.input_rows = self.tile.input_rows(inputs.rows(inputs.copiers(self.team)))
@@ -206,11 +206,14 @@ class _WidePipeline(_Pipeline):
 
         def add_step(sums: Ref, step: Array) -> None:
             self._await_stage()
+            if not target().has_wgmma:  # Its products would hold the copies up.
+                self._refill(step)
             inputs, weights = self._inputs(step), self._weights(step)
             for strip in range(strips):
                 rows = inputs.strip(strip, PRODUCT_ROWS, top)
                 add_product(sums, rows, weights.strip(strip), transposed=True)
-            self._refill(step)
+            if target().has_wgmma:
+                self._refill(step)
             await_products(but=strips)
 
         def add_steps(sums: Ref) -> None:

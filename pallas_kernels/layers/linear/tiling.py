@@ -11,6 +11,7 @@ from jax.typing import DTypeLike
 from pallas_kernels.launch import divide
 from pallas_kernels.layers.linear.transposed import turning_memory
 from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines, swizzled
+from pallas_kernels.layers.matrix.products import on_wgmma
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.support import interpreting, target
 
@@ -21,7 +22,7 @@ _FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
 _SPARE_ROWS = 8  # An expert's tile has room for so many rows above the average.
 _NORMALISED_SHARE = 3 / 7  # Of the shared memory.
 _WIDEST, _WIDEST_NARROW, _WIDTH_OF_A_PAIR = 256, 192, 64
-_LEAST_STAGES, _MOST_STAGES = 4, 24  # Two are in use, and the others are on their way.
+_LEAST_AHEAD, _MOST_STAGES = 2, 24
 
 
 class Tiling(NamedTuple):
@@ -84,11 +85,16 @@ class PersistentTiling(NamedTuple):
         return [inputs, weights, staging, *turning]
 
 
+def busy_stages() -> int:
+    """The stages that the tensor cores read. With `wgmma`, one step's products are left running."""
+    return 2 if target().has_wgmma else 1
+
+
 def choose_persistent(
     rows: int, outputs: int, size: int, *, parts: int, bits: int = 16
 ) -> PersistentTiling | None:
     """As `choose_tiling`. None for few rows, or for sizes that the copy engine cannot take."""
-    if interpreting.value or not target().has_wgmma:
+    if not on_wgmma():
         return None
     if rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP or bits < 8:
         return None
@@ -151,7 +157,7 @@ def choose_tiling(
     is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= room
     normalises = normed and is_small and not in_pairs and fused == rank
     heights = [8, 16, 32, *([48, 64, 96] if is_narrow else [64])]
-    heights = [tall] if normalises else heights + ([] if interpreting.value else [128])
+    heights = [tall] if normalises else heights + ([128] if on_wgmma() else [])
 
     def tilings(height: int) -> list[Tiling]:
         unit = 32 if height > PRODUCT_ROWS else 8 * parts
@@ -168,7 +174,9 @@ def choose_tiling(
         blocks = matrices * -(-rows // height) * -(-columns // tiling.columns)
         reading = (width * bits / 16 + min(height, rows)) * 32 / 36
         right = height if is_narrow else width
-        multiplying = tiling.warpgroups * max(right / 2, 16 + right / 4)
+        # For `mma.sync`, each warp loads all of the right operand into its registers.
+        each = max(right / 2, 16 + right / 4) if target().has_wgmma else 24 + 2 * right
+        multiplying = tiling.warpgroups * each
         return -(-blocks // multiprocessors) * (max(reading, multiplying) + 4)
 
     ranked = sorted((tiling for height in heights for tiling in tilings(height)), key=cycles)
@@ -189,7 +197,7 @@ def _with_stages(tiling: Tiling, size: int, more_steps: int, blocks: int) -> Til
         if depth < least or (depth == LINE and any(n % 16 for n in streamed)):
             break
         steps = -(-size // depth) + more_steps
-        fewest = min(steps, _LEAST_STAGES + (depth > least))
+        fewest = min(steps, busy_stages() + _LEAST_AHEAD + (depth > least))
         stage = depth * (streamed[0] * tiling.bits // 8 + 2 * streamed[1])
         room = target().shared_memory // stage  # Before any other needs.
         for stages in range(min(steps, _MOST_STAGES, room), fewest - 1, -1):

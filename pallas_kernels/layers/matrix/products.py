@@ -36,7 +36,7 @@ def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
         body(sums)
         return sums[...]
 
-    if not _on_wgmma():
+    if not on_wgmma():
         sums = _Registers(simt.full(shape, 0, jnp.float32) if isinstance(start, int) else start)
         body(sums)
         return sums.value
@@ -53,7 +53,7 @@ def in_steps(sums: Ref, count: int, step: Callable[[Array], None]) -> None:
         step(index)
         return sums.value
 
-    if _on_wgmma():
+    if on_wgmma():
         pl.loop(0, count)(step)
     else:
         sums.value = lax.fori_loop(0, count, carry, sums.value)
@@ -73,7 +73,7 @@ def add_product(
     """
     start = first or 0
     stop = start + right.shape[0 if transposed else 1]
-    if _on_wgmma():
+    if on_wgmma():
         part = sums if first is None else sums.at[:, start:stop]
         plgpu.wgmma(part, left, right.transpose((1, 0)) if transposed else right)
         return
@@ -97,11 +97,12 @@ def add_weighted(sums: Array, weights: Array, rows: Panel) -> Array:
 
 def await_products(*, but: int) -> None:
     """Waits for all `but` the last of this warp's products."""
-    if _on_wgmma():
+    if on_wgmma():
         plgpu.wgmma_wait(but)
 
 
-def _on_wgmma() -> bool:
+def on_wgmma() -> bool:
+    """Whether products run in the background, as on Hopper."""
     return target().has_wgmma and not interpreting.value
 
 
