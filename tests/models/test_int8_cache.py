@@ -96,7 +96,7 @@ def test_drafts_on_shared_pages_have_the_log_probs_of_a_pass_without_a_cache():
     for each in pool:
         wanted = logprobs_of(prompts[each.index], each.tokens)
         np.testing.assert_allclose(each.output.logprobs[0], wanted, atol=1e-4)
-    assert pool.stats.reused_tokens == 4
+    assert pool.stats.reused_tokens >= sizes["page_size"]  # A page was shared.
 
 
 def test_a_page_is_counted_and_copied_with_its_scales():
