@@ -4,6 +4,7 @@ A processor edits the logits, or the sampling parameters, according to a row's h
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol, TypeAlias, cast, runtime_checkable
@@ -105,11 +106,11 @@ class ProcessorChain:
     def apply(
         self, state: PyTree, logits: Float[Array, "B V"], params: SamplingParams
     ) -> tuple[Float[Array, "B V"], SamplingParams]:
-        logits, params = self._apply_each(_apply, state, logits, params)
-        if self._may_unban_eos:
+        def unban(logits: Array) -> Array:
             no_drafts = jnp.zeros((len(logits), 1, 0), jnp.int32)
-            logits = self.unban_eos(state, no_drafts, logits[:, None])[:, 0]
-        return logits, params
+            return self.unban_eos(state, no_drafts, logits[:, None])[:, 0]
+
+        return self._apply_each(_apply, unban, state, logits, params)
 
     def advance_through(self, state: PyTree, tokens: Int[Array, "B M"]) -> PyTree:
         """The state after each row's `tokens`, of which those below 0 are skipped."""
@@ -128,11 +129,9 @@ class ProcessorChain:
         ) -> _Edited:
             return apply_at_nodes(each, own, drafts, logits, params)
 
+        unban = functools.partial(self.unban_eos, state, drafts)
         params = params.broadcast(logits.shape[:2])
-        logits, params = self._apply_each(at_every_node, state, logits, params)
-        if self._may_unban_eos:
-            logits = self.unban_eos(state, drafts, logits)
-        return logits, params
+        return self._apply_each(at_every_node, unban, state, logits, params)
 
     def amend_drafts(self, state: PyTree, drafts: Int[Array, "B N K"]) -> Int[Array, "B N K"]:
         """Paths of drafts from the root, as each processor that can has amended them."""
@@ -150,26 +149,23 @@ class ProcessorChain:
                 logits = each.unban_eos(own, drafts, logits)
         return logits
 
-    @property
-    def _may_unban_eos(self) -> bool:
-        others = len(self.processors) > 1  # Only another processor can have banned it.
-        return others and any(implements(each, UnbansEos) for each in self.processors)
-
     def _apply_each(
         self,
         apply: Callable[[Processor, PyTree, Array, SamplingParams], _Edited],
+        unban_eos: Callable[[Array], Array],
         state: PyTree,
         logits: Array,
         params: SamplingParams,
     ) -> _Edited:
-        flagged = None
+        flagged = jnp.zeros(logits.shape[:-1], bool)
         for each, own in zip(self.processors, state, strict=True):
             logits, params = apply(each, own, logits.astype(jnp.float32), params)
             params = params.broadcast(logits.shape[:-1])
-            if flagged is not None:  # No processor can clear the flag of an earlier one.
-                logits, params = flag_unless(~flagged, logits, params)
-            flagged = jnp.isnan(params.temperature)
-        return logits, params
+            flagged |= jnp.isnan(params.temperature)
+        if len(self.processors) < 2:
+            return logits, params
+        # Another processor may have banned EOS, or cleared a flag.
+        return flag_unless(~flagged, unban_eos(logits), params)
 
 
 def apply_at_nodes(

@@ -1,4 +1,4 @@
-"""Runs a `TokenAutomaton` on the device. These functions are written for one stack of one row.
+"""Runs a `TokenAutomaton` on the device.
 
 A stack has `MAX_FRAMES` rows: the frames from the top down, and then -1s. A frame is its place, its
 count, and a bit mask of the keys that it has read.
@@ -6,10 +6,13 @@ count, and a bit mask of the keys that it has read.
 
 from typing import NamedTuple
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Bool, Int
 
+from jaxspec.core.jax_utils.mesh import vary_alike
+from jaxspec.core.jax_utils.modes import scan
 from jaxspec.grammar.token_automaton import (
     DEPTH,
     FRAMES,
@@ -24,6 +27,8 @@ from jaxspec.grammar.token_automaton import (
     STATE_SIZE,
 )
 from jaxspec.grammar.token_moves import MAX_LISTED
+from jaxspec.ops.backend import on_cpu
+from jaxspec.ops.logits.automaton import WalkResult
 
 MAX_FRAMES = 128
 MAX_NESTING = MAX_FRAMES - 2
@@ -35,8 +40,44 @@ START = np.full((MAX_FRAMES, 2 + KEY_WORDS), -1, np.int32)
 START[0] = 0
 
 
+def walk_in_xla(
+    tables: tuple[Array, ...],
+    stack: Int[Array, "B D F"],
+    tokens: Int[Array, "B N K"],
+    *,
+    result: WalkResult,
+    num_classes: int,
+) -> Array:
+    """The twin of the kernel `walk`. It reads each path of `tokens`, and skips banned ones."""
+
+    def of_path(tables: tuple[Array, ...], stack: Array, tokens: Array) -> Array:
+        automaton, (forced, classes) = Tables(*tables[:2]), tables[2:]
+
+        def step(stack: Array, token: Array) -> tuple[Array, Array]:
+            class_ = jnp.where(token >= 0, _take(classes, token).astype(jnp.int32), -1)
+            return automaton.after(stack, class_)
+
+        def read(stack: Array, token: Array) -> tuple[Array, Array]:
+            if result != "amended":
+                return step(stack, token)[0], token
+            # Both are read side by side, so that neither waits for the other.
+            both = jnp.stack([token, _from_the_end(forced, stack[0, 0])])
+            stacks, is_allowed = jax.vmap(step, (None, 0))(stack, both)
+            takes_forced = ~is_allowed[0] & (both[1] >= 0)
+            return jnp.where(takes_forced, *stacks[::-1]), jnp.where(takes_forced, *both[::-1])
+
+        if len(tokens):
+            # Unrolling saves a GPU launches, and only costs a CPU time to compile.
+            stack, tokens = scan(read, stack, tokens, 1 if on_cpu() else 8)
+        if result == "allowed":
+            return automaton.allowed(stack, num_classes)
+        return stack if result == "stack" else tokens
+
+    return jax.vmap(jax.vmap(of_path, (None, None, 0)))(*vary_alike((tables, stack, tokens)))
+
+
 class Tables(NamedTuple):
-    """A `TokenAutomaton`'s `entries` and `columns`, backwards, so that -1s may pad their front."""
+    """One row's `entries` and `columns`, backwards, so that -1s may pad their front."""
 
     entries: Array
     columns: Array

@@ -1,7 +1,6 @@
 """Output that follows a JSON schema, a pattern, a list of choices or a list of tools."""
 
 import contextlib
-import functools
 import re
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -13,9 +12,8 @@ from jaxtyping import Array, Bool, Float, Int
 
 from jaxspec.core.checks import concrete, flag
 from jaxspec.core.jax_utils.mesh import jit_on_mesh
-from jaxspec.core.jax_utils.modes import jit, scan
 from jaxspec.core.jax_utils.pytree import pytree
-from jaxspec.core.jax_utils.rows import gather, put, select
+from jaxspec.core.jax_utils.rows import gather, put
 from jaxspec.core.limits import bucket
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.sequences import Sequences
@@ -37,7 +35,7 @@ from jaxspec.grammar.patterns import pattern_regex
 from jaxspec.grammar.pushdown import Subroutine
 from jaxspec.grammar.regex import FIRST_SPECIAL, Regex, either, literal, sequence, value
 from jaxspec.grammar.spellings import TokenBytes, as_spellings
-from jaxspec.grammar.stack import START, Tables
+from jaxspec.grammar.stack import START, walk_in_xla
 from jaxspec.grammar.token_automaton import (
     ANYTHING,
     BANNED,
@@ -46,7 +44,7 @@ from jaxspec.grammar.token_automaton import (
     TokenAutomaton,
     token_automaton,
 )
-from jaxspec.ops.backend import on_cpu
+from jaxspec.ops.logits.automaton import WalkResult, walk
 from jaxspec.processors.marker import Marker
 from jaxspec.text.replies import Tools, tool_schemas
 
@@ -72,28 +70,15 @@ class _ConstraintState(IdTables):
     classes: Int[Array, "B V"]
     stack: Int[Array, "B D F"]
 
-    def after(
-        self, stacks: Int[Array, "B N D F"], classes: Int[Array, "B N"]
-    ) -> tuple[Int[Array, "B N D F"], Bool[Array, "B N"]]:
-        """The stacks after a token of each class, and whether it is allowed, or else skipped."""
-        return _after(Tables(self.entries, self.columns), stacks, classes)
+    def walk(self, tokens: Int[AnyArray, "B N K"], result: WalkResult) -> Array:
+        """Reads each path of `tokens` from its row's stack, skipping banned ones and -1s."""
+        tables = self.entries, self.columns, self.forced, self.classes
+        return _walk(tables, self.stack, jnp.asarray(tokens, jnp.int32), result)
 
-    def step(
-        self, stacks: Int[Array, "B N D F"], tokens: Int[Array, "B N"]
-    ) -> tuple[Int[Array, "B N D F"], Bool[Array, "B N"]]:
-        """`after`, for tokens. Those below 0 are not allowed."""
-        classes = gather(self.classes, tokens).astype(jnp.int32)
-        return self.after(stacks, jnp.where(tokens >= 0, classes, -1))
-
-    def allowed(self, stacks: Int[Array, "B N D F"]) -> Bool[Array, "B N _"]:
-        """Whether each class may come next."""
-        most = self.classes.shape[1] + FIRST_CLASS + 1
-        return _allowed(Tables(self.entries, self.columns), stacks, most)
-
-    def masked(self, stacks: Int[Array, "B N D F"], logits: Float[Array, "B N V"]) -> Array:
-        """`logits`, with only the tokens that may come next."""
-        allowed = self.allowed(stacks)
-        by_token = gather(allowed.swapaxes(1, 2), self.classes.astype(jnp.int32)).swapaxes(1, 2)
+    def masked(self, drafts: Int[Array, "B N K"], logits: Float[Array, "B N V"]) -> Array:
+        """`logits`, with only the tokens that may follow each path of `drafts`."""
+        allowed = self.walk(drafts, "allowed")
+        by_token = _by_token(allowed, self.classes)
         return jnp.where(by_token, self.with_eos_possible(allowed, logits), -jnp.inf)
 
     def with_eos_possible(
@@ -105,39 +90,19 @@ class _ConstraintState(IdTables):
         return jnp.where(is_last_resort & (logits == -jnp.inf), _LAST_RESORT, logits)
 
 
-@jit_on_mesh(["tables", "stacks"])
-def _after(tables: Tables, stacks: Array, classes: Array) -> tuple[Array, Array]:
-    return jax.vmap(jax.vmap(Tables.after, (None, 0, 0)))(tables, stacks, classes)
+@jit_on_mesh(["tables", "stack", "tokens"], static_argnames="result")
+def _walk(tables: tuple[Array, ...], stack: Array, tokens: Array, result: WalkResult) -> Array:
+    num_classes = min(tables[1].shape[1], tables[3].shape[1] + FIRST_CLASS + 1)
+    return walk(walk_in_xla, tables, stack, tokens, result=result, num_classes=num_classes)
 
 
-@jit_on_mesh(["tables", "stacks"], static_argnames="num_classes")
-def _allowed(tables: Tables, stacks: Array, num_classes: int) -> Array:
-    allowed = functools.partial(Tables.allowed, num_classes=num_classes)
-    return jax.vmap(jax.vmap(allowed, (None, 0)))(tables, stacks)
-
-
-@functools.partial(jit, static_argnames="amend")  # Else each eager call compiles the loop again.
-def _walk(
-    state: _ConstraintState, tokens: Int[Array, "B N K"], amend: bool = False
-) -> tuple[Array, Array]:
-    """The stack after each path of `tokens`, skipping banned ones, and the tokens that were read.
-
-    With `amend`, forced text takes the place of a token that is banned.
-    """
-
-    def read(stacks: Array, token: Array) -> tuple[Array, Array]:
-        if not amend:
-            return state.step(stacks, token)[0], token
-        forced = gather(state.forced, state.forced.shape[1] - 1 - stacks[..., 0, 0])
-        both = jnp.stack([token, forced])  # Read side by side, so that neither waits for the other.
-        after, is_allowed = jax.vmap(state.step, (None, 0))(stacks, both)
-        takes_forced = ~is_allowed[0] & (forced >= 0)
-        return select(takes_forced, after[1], after[0]), jnp.where(takes_forced, forced, token)
-
-    unroll = 1 if on_cpu() else 8  # It saves a GPU launches, and only costs a CPU time to compile.
-    start = jnp.broadcast_to(state.stack[:, None], (*tokens.shape[:2], *START.shape))
-    stacks, read_tokens = scan(read, start, jnp.moveaxis(tokens, -1, 0), unroll)
-    return stacks, jnp.moveaxis(read_tokens, 0, -1)
+@jit_on_mesh(["allowed"], inline=True)
+def _by_token(allowed: Bool[Array, "B N _"], classes: Int[Array, "B V"]) -> Bool[Array, "B N V"]:
+    """`allowed`, for each id. One lookup serves eight nodes."""
+    packed = jnp.packbits(allowed, axis=1, bitorder="little").swapaxes(1, 2)
+    packed = gather(packed, classes.astype(jnp.int32)).swapaxes(1, 2)
+    nodes = np.arange(allowed.shape[1])[None, :, None]
+    return packed.repeat(8, axis=1)[:, : nodes.size] & np.uint8(1 << nodes % 8) > 0
 
 
 @pytree
@@ -292,12 +257,13 @@ class Constraint:
     def advance_through(
         self, state: _ConstraintState, tokens: Int[Array, "B M"]
     ) -> _ConstraintState:
-        return replace(state, stack=_walk(state, tokens[:, None])[0][:, 0])
+        return replace(state, stack=state.walk(tokens[:, None], "stack")[:, 0])
 
     def apply(
         self, state: _ConstraintState, logits: Array, params: SamplingParams
     ) -> tuple[Array, SamplingParams]:
-        return state.masked(state.stack[:, None], logits[:, None])[:, 0], params
+        no_drafts = jnp.zeros((len(logits), 1, 0), jnp.int32)
+        return state.masked(no_drafts, logits[:, None])[:, 0], params
 
     def apply_to_tree(
         self,
@@ -306,17 +272,17 @@ class Constraint:
         logits: Array,
         params: SamplingParams,
     ) -> tuple[Array, SamplingParams]:
-        return state.masked(_walk(state, drafts)[0], logits), params
+        return state.masked(drafts, logits), params
 
     def unban_eos(
         self, state: _ConstraintState, drafts: Int[Array, "B N K"], logits: Float[Array, "B N V"]
     ) -> Float[Array, "B N V"]:
-        return state.with_eos_possible(state.allowed(_walk(state, drafts)[0]), logits)
+        return state.with_eos_possible(state.walk(drafts, "allowed"), logits)
 
     def amend_drafts(
         self, state: _ConstraintState, drafts: Int[Array, "B N K"]
     ) -> Int[Array, "B N K"]:
-        return _walk(state, drafts, amend=True)[1]
+        return state.walk(drafts, "amended")
 
     def _hold(self, automaton: TokenAutomaton) -> None:
         """Stores the tables in one of a few sizes, so that a new automaton rarely recompiles."""

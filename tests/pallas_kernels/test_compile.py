@@ -44,7 +44,7 @@ def assembled(capability, which, packages):
 def test_every_kernel_compiles(capability):
     # The oldest GPU has the fewest instructions, so every step is compiled for it.
     kernels = assembled(capability, "all" if capability == "8.0" else "each", NEW_CUDA)
-    assert kernels >= {"summarise", "draw", "candidates", "verify", "append"}
+    assert kernels >= {"summarise", "draw", "candidates", "verify", "walk", "append"}
     assert kernels >= {"attend", "linear", "norm", "route", "experts", "mix"}
     assert kernels >= {"convolve", "recur", "gate", "absorb"}
 

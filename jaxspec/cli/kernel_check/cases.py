@@ -13,21 +13,27 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.model import Block
 from jaxspec.core.params import SamplingParams
+from jaxspec.core.sequences import Sequences
+from jaxspec.core.stop import Stop
 from jaxspec.core.tree import DraftTree
 from jaxspec.core.types import Backend, PyTree
 from jaxspec.models.caches.kv_cache import KVCache, LayerCache, PendingKV
 from jaxspec.models.network.attention import tree_attention
 from jaxspec.models.network.products import linear, rms_norm
+from jaxspec.ops.backend import backend_scope, insisting
 from jaxspec.ops.layers.delta_net import absorb, delta_net
 from jaxspec.ops.layers.experts import grouped_linear, mix, route
 from jaxspec.ops.layers.parts import Normalisation, Projection
 from jaxspec.ops.layers.xla.delta_net import DeltaBacklog, DeltaNetInputs, DeltaNetWeights
+from jaxspec.processors.constraint import Constraint
 from jaxspec.sampling import mask_logits, sample, sorted_candidates, token_logprobs
 from jaxspec.speculation.accept import accept_drafts
 from jaxspec.speculation.verifiers import verify_block, verify_rejection
+from jaxspec.text.tokenizer import ByteTokenizer
 
 NODES = 5  # A root and four drafts.
 FEWEST_TOKENS = 256
+_SCHEMA = {"properties": {"a": True, "b": True}, "additionalProperties": False}
 _ZIPF = 1.5  # Some sixty tokens then hold nine tenths of a row's mass.
 
 
@@ -156,6 +162,7 @@ def cases(rows: CheckedLogits) -> list[KernelCase]:
         return DraftTree(tokens, *shape, depth, draft_logits, params, is_chain=parents is _CHAIN)
 
     chain, tree = drafted(_CHAIN, NODES - 1), drafted(_TREE, 2)
+    constraint = jax.device_put(Constraint.json(_SCHEMA, ByteTokenizer()))
     return [
         KernelCase("sample", _sample, (first,)),
         KernelCase("sample, with log-probs", _sample_with_logprobs, (first,)),
@@ -165,6 +172,7 @@ def cases(rows: CheckedLogits) -> list[KernelCase]:
         KernelCase("accept_drafts", _accept, (chain, logits)),
         KernelCase("verify_block", _verify_block, (chain, logits)),
         KernelCase("verify_rejection, on a tree", _verify_rejection, (tree, logits)),
+        KernelCase("Constraint", _constrain, (constraint, logits), 0),
         *_model_cases(tree),
     ]
 
@@ -278,6 +286,16 @@ def _recur(
     backlog = DeltaBacklog(gather(writes, path), count)
     state = absorb(inputs.matrices, backlog, dtype=outputs.dtype, backend=backend)
     return outputs, state
+
+
+def _constrain(call: CallArguments, rule: Constraint, logits: Array, *, backend: str) -> PyTree:
+    rows, _, vocab_size = logits.shape
+    state = rule.init(Sequences.start([[1]] * rows, 1), Stop(0).broadcast(rows), vocab_size)
+    text = np.frombuffer(b'{"b": [["x", 1]], "a": 1}', np.uint8).astype(np.int32)
+    lengths = np.arange(rows * NODES).reshape(rows, NODES, 1) * 7 % (len(text) + 1)
+    paths = jnp.where(np.arange(len(text)) < lengths, text, -1)
+    with insisting() if backend == "pallas" else backend_scope("xla"):
+        return rule.apply_to_tree(state, paths, logits.astype(jnp.float32), call.params)[0]
 
 
 def _commit(

@@ -293,6 +293,30 @@ def test_score_vmap_and_jvp_keep_the_bits():
 
 
 @pytest.mark.gpu
+def test_forced_tokens_cost_nothing_and_score_replays_a_constraint():
+    model, tokenizer, budgets = (
+        random_model(SHAPES["SmolLM2"]),
+        js.ByteTokenizer(),
+        np.arange(8) + 2,
+    )
+    keys = {"properties": {x: {"type": "boolean"} for x in "abc"}, "additionalProperties": False}
+    options = {"required": True, "after": "</think>", "call_format": "llama3"}
+    calls = js.Constraint.tools([{"name": "f", "parameters": keys}], tokenizer, **options)
+    rules = {"params": js.SamplingParams(0.7, top_p=0.9), "stop": js.Stop(eos=300)}
+    rules["processors"] = [js.ThinkingBudget(budgets, "</think>", tokenizer), calls]
+    options = {"max_new_tokens": 128, "logprobs": True, "drafter": js.NgramDrafter(), **rules}
+    output = js.generate(jax.random.key(0), model, [[1, 2]] * 8, **options)
+    assert (output.finish_reason == js.FinishReason.EOS).all()
+    assert output.tokens_per_round > 1.5
+    forced = np.arange(8)[:, None], budgets[:, None] + np.arange(8)
+    assert np.asarray(output.tokens)[forced].tolist() == [list(b"</think>")] * 8
+    assert not np.any([np.asarray(getattr(output, x))[forced] for x in RECORDS[1:3]])
+    scores = js.score(model, output, **rules)
+    for name in RECORDS[1:]:
+        np.testing.assert_array_equal(getattr(scores, name), getattr(output, name), name)
+
+
+@pytest.mark.gpu
 def test_check_model_holds_a_model_to_its_bits():
     config = dataclasses.replace(SHAPES["SmolLM2"], num_layers=1, sink_logits=True)
     model = random_model(config, jnp.float16)
