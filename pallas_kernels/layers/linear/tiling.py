@@ -172,12 +172,15 @@ def choose_tiling(
         """For 16 terms on the busiest multiprocessor: reading from L2, or multiplying."""
         height, width = tiling.rows, tiling.columns + tiling.rank
         blocks = matrices * -(-rows // height) * -(-columns // tiling.columns)
-        reading = (width * bits / 16 + min(height, rows)) * 32 / 36
+        fetched = 32 * (width * bits / 16 + min(height, rows))
         right = height if is_narrow else width
+        least = 16 if is_narrow else 16 + right / 4  # A left operand in registers is not read.
         # For `mma.sync`, each warp loads all of the right operand into its registers.
-        each = max(right / 2, 16 + right / 4) if target().has_wgmma else 24 + 2 * right
-        multiplying = tiling.warpgroups * each
-        return -(-blocks // multiprocessors) * (max(reading, multiplying) + 4)
+        each = max(right / 2, least) if target().has_wgmma else 24 + 2 * right
+        busy = max(fetched / 36, tiling.warpgroups * each)
+        if is_narrow:  # The same warps fetch, widen and multiply, so those hardly overlap.
+            busy = fetched / 100 + width / 2 + tiling.warpgroups * each
+        return -(-blocks // multiprocessors) * (busy + 4)
 
     ranked = sorted((tiling for height in heights for tiling in tilings(height)), key=cycles)
     options = itertools.product((2, 1) if in_pairs else (1,), ranked)

@@ -12,8 +12,9 @@ from jax import Array
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
-from pallas_kernels.layers.linear.operands import LinearOperands
-from pallas_kernels.layers.matrix.narrow import source_rows, widen
+from pallas_kernels.launch import divide
+from pallas_kernels.layers.linear.operands import LinearOperands, Scales
+from pallas_kernels.layers.matrix.narrow import source_rows, unit_of, widen
 from pallas_kernels.layers.matrix.panels import LINE, Buffer
 from pallas_kernels.layers.matrix.rounding import along, fma
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
@@ -47,7 +48,7 @@ class NarrowRows(NamedTuple):
         if scales is None or scales.group is None:
             return []
         starts = [start + offset for offset in range(0, LINE, scales.group)]
-        return [scales.read(self.indices, jnp.floor_divide(each, scales.group)) for each in starts]
+        return [self._read(scales, divide(each, scales.group)[0]) for each in starts]
 
     def widened(self, lines: Ref, first: Array, start: int, scales: list[Array]) -> Array:
         """The left operand for 64 terms, with their `group_scales`. See `widen`."""
@@ -67,7 +68,11 @@ class NarrowRows(NamedTuple):
     def row_scales(self) -> Array | None:
         """Those that multiply the sums. Read them early, to hide the wait."""
         scales = self.refs.scales
-        return scales.read(self.indices, 0) if scales and scales.group is None else None
+        return self._read(scales, 0) if scales and scales.group is None else None
+
+    def _read(self, scales: Scales, group: Array | int) -> Array:
+        unit = unit_of(self.refs.weight.dtype, self.refs.inputs.dtype)
+        return scales.read(self.indices, group) * (1 / unit)
 
 
 def turn_back(

@@ -13,7 +13,7 @@ from jaxlib.mlir.dialects import arith, llvm
 
 from pallas_kernels import simt
 from pallas_kernels.layers.matrix.panels import LINE, swizzling
-from pallas_kernels.layers.matrix.rows import lane, plus, repacked
+from pallas_kernels.layers.matrix.rows import lane, repacked
 from pallas_kernels.simt.inline import inline, ptx
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant, integer
@@ -25,6 +25,12 @@ _FLOATS = {"float8_e4m3fn": jnp.float8_e4m3fn, "uint8": jnp.float4_e2m1fn}
 def bits_of(stored: jnp.dtype) -> int:
     """The size of a weight. A uint8 holds two 4-bit floats, the low half first."""
     return 4 if stored == jnp.uint8 else 8 * stored.itemsize
+
+
+def unit_of(stored: jnp.dtype, dtype: jnp.dtype) -> float:
+    """The power of two that `widen` gives for 1. Leaving it to the scales saves an instruction."""
+    wide = jnp.finfo(dtype)
+    return float(wide.smallest_subnormal) * 2.0 ** (wide.maxexp - 1) if stored == jnp.int8 else 1.0
 
 
 def source_rows(height: int) -> Array:
@@ -48,7 +54,8 @@ def widen(
         codes = lines[...][first + rows].view(stored)
         if bits == 4:
             codes = jax.lax.bitcast_convert_type(codes, jnp.float4_e2m1fn).reshape(len(rows), -1)
-        return jnp.where(rows[:, None] < 0, 0, codes[:, start : start + LINE].astype(dtype))
+        values = codes[:, start : start + LINE].astype(dtype) * unit_of(stored, dtype)
+        return jnp.where(rows[:, None] < 0, jnp.nan, values)
 
     def emit(pointer: Pointer, top: list[Register]) -> list[list[Register]]:
         def number(value: int) -> Register:
@@ -66,8 +73,8 @@ def widen(
         for byte in range(start * bits // 8, (start + LINE) * bits // 8, bits):
             piece = arith.addi(base, arith.xori(own, number(byte - byte % 16)))
             for half in range(height // 32):
-                address = plus(piece, byte % 16 + half * 8 * line_bytes)
-                raw = ptx(f"ld.shared.u{2 * bits} $0, [$1];", "=r,r", address, out=integer(32))
+                load = f"ld.shared.u{2 * bits} $0, [$1 + {byte % 16 + half * 8 * line_bytes}];"
+                raw = ptx(load, "=r,r", piece, out=integer(32))
                 pairs.append(llvm.inline_asm(integer(32), [raw], code, "=r,r"))
                 if height == 32:  # Anything will do for the other row, and this costs nothing.
                     pairs.append(raw)
@@ -89,10 +96,8 @@ def _decoding(stored: jnp.dtype, dtype: jnp.dtype) -> str:
 
     if stored == jnp.int8:
         # Read as a 16-bit float, a byte is that many of the smallest subnormal number.
-        factor = 2.0 ** (wide.maxexp - 1)
-        unit = float(wide.smallest_subnormal) * factor
         code = "xor.b32 a, $1, 0x8080; prmt.b32 $0, a, 0, 0x4140;"
-        code += multiply_add(factor, -128 * unit) + multiply_add(1 / unit)
+        code += multiply_add(2.0 ** (wide.maxexp - 1), -128 * unit_of(stored, dtype))
     else:
         # The exponent's and the mantissa's bits go in place. A factor then mends the bias.
         narrow = jnp.finfo(_FLOATS[stored.name])
