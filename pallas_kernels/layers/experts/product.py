@@ -36,9 +36,9 @@ def grouped_linear(
     """
     (experts, columns, _), parts = operands.weight.shape, 2 if gated else 1
     outputs, choices_per_input = columns // parts, chosen.size // len(operands.inputs)
-    counts, size = (*chosen.shape, experts), operands.inputs.shape[1]
+    (rows, count), size = chosen.shape, operands.inputs.shape[1]
     options = {"parts": parts, "bits": operands.bits, "rank": operands.rank}
-    tiling = choose_grouped_tiling(*counts, outputs, size, **options)
+    tiling = choose_grouped_tiling(rows, count, experts, outputs, size, **options)
     if operands.adapter and not tiling.rank:
         a, b, _ = operands.adapter
         first = LinearOperands(operands.inputs, a)

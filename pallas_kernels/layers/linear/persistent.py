@@ -37,7 +37,8 @@ def persistent_linear(
     """`linear`, for results of these `shapes`. There is no norm, and an adapter has `reduced`."""
     rows, outputs = shapes[0].shape
     parts = len(operands.weight) // outputs
-    width, copies = tiling.columns // parts, 1 if tiling.is_narrow else parts
+    width = tiling.columns // parts
+    copies = 1 if tiling.is_narrow else parts  # Of the weight, in a step.
     grid = -(-rows // tiling.rows), -(-outputs // width)
     blocks = min(target().multiprocessors, grid[0] * grid[1])
 
@@ -75,16 +76,11 @@ def persistent_linear(
                 columns = Columns(left + rank * own, own)
                 weight_rows = NarrowRows(refs, columns.start * parts, PRODUCT_ROWS)
                 sums = ring.multiply_narrow(turn, rank, weight_rows)
-                added = {
-                    at: residual(top + at, columns) for at in range(0, tiling.rows, PRODUCT_ROWS)
-                }
-                for at, turned in turn_back(sums, own, parts, *turning, rank):
-                    store(
-                        turned,
-                        added[at],
-                        pl.ds(top + at, min(tiling.rows - at, PRODUCT_ROWS)),
-                        columns,
-                    )
+                offsets = range(0, tiling.rows, PRODUCT_ROWS)
+                added = {at: residual(top + at, columns) for at in offsets}
+                for at, turned in turn_back(sums, own, parts, turning[0], rank):
+                    count = min(tiling.rows - at, PRODUCT_ROWS)
+                    store(turned, added[at], pl.ds(top + at, count), columns)
 
             @pl.when(rank == tiling.warpgroups)
             def _fetch() -> None:
@@ -136,7 +132,8 @@ class _Ring(NamedTuple):
     def all_steps(self) -> int:
         """With those of the adapter, which follow."""
         adapter = self.refs.adapter
-        return self.steps + (adapter.reduced.shape[1] // LINE if adapter else 0)
+        reduced = adapter and adapter.reduced
+        return self.steps + (0 if reduced is None else reduced.shape[1] // LINE)
 
     def fetch(self, turn: Array, top: Array, first: Array, copies: int) -> None:
         """Copies in all steps of the tile of this `turn`, from the weight's row `first`."""

@@ -1,6 +1,7 @@
 """One block's tile of a product: its operands stream through a ring of stages in shared memory."""
 
 import functools
+from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -64,9 +65,8 @@ def compute_tile(
         return None if refs.residual is None else load_rows(refs.residual, rows[offset], columns)
 
     def multiply(*memory: Ref) -> tuple[Array, Array | None]:
-        pipeline = (_NarrowPipeline if tiling.is_narrow else _WidePipeline)(
-            refs, tile, team, *memory
-        )
+        kind = _NarrowPipeline if tiling.is_narrow else _WidePipeline
+        pipeline = kind(refs, tile, team, *memory)
         pipeline.start()
         early = residual(0) if columns.size <= _MOST_READ_EARLY else None
         return pipeline.multiply(), early
@@ -82,9 +82,8 @@ def compute_tile(
         for each in turn_back(sums, columns.size, tile.parts, memory, team.rank):
             store(*each)
 
-    sums, early = place.with_shared(
-        multiply, *tiling.memory(refs.inputs.shape[1], refs.inputs.dtype)
-    )
+    stages = tiling.memory(refs.inputs.shape[1], refs.inputs.dtype)
+    sums, early = place.with_shared(multiply, *stages)
     if tiling.is_narrow:
         place.with_shared(turn_and_store, turning_memory(team.size, tiling.rows))
     else:
@@ -92,7 +91,7 @@ def compute_tile(
 
 
 @dataclass
-class _Pipeline:
+class _Pipeline(ABC):
     """Fetches steps ahead of their products. An adapter's steps follow those of the weight."""
 
     refs: LinearOperands
@@ -163,6 +162,8 @@ class _Pipeline:
         return Panel.stage(self.weight_lines, slot, *self.tiling.weight_stage)
 
     def _fetch(self, step: Array, *, exists: bool) -> None:
+        """Starts the copies of a step. Unless it surely `exists`, it may lie past the last."""
+
         def of_weight() -> None:
             self._fetch_weights(step)
             if self.refs.norm is None:
@@ -170,7 +171,7 @@ class _Pipeline:
                 self._copy(self._inputs(step), self.refs.inputs, lambda _: self.input_rows, start)
 
         adapter = self.refs.adapter
-        of_weight() if exists and not adapter else pl.when(step < self.steps)(of_weight)
+        pl.when((exists and not adapter) or step < self.steps)(of_weight)
         if adapter:
             is_adapters = (step >= self.steps) & (step < self.all_steps)
             pl.when(is_adapters)(lambda: self._fetch_adapter(adapter, step))
@@ -183,17 +184,17 @@ class _Pipeline:
         def copy() -> None:
             panel.fetch(copiers, [source], rows(panel.rows(copiers)), start)
 
-        copy() if copiers.size == self.team.size else pl.when(copiers.rank < copiers.size)(copy)
+        pl.when(copiers.size == self.team.size or copiers.rank < copiers.size)(copy)
 
-    def _fetch_weights(self, step: Array) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _fetch_weights(self, step: Array) -> None: ...
 
-    def _fetch_adapter(self, adapter: Adapter, step: Array) -> None:
-        raise NotImplementedError
+    @abstractmethod
+    def _fetch_adapter(self, adapter: Adapter, step: Array) -> None: ...
 
+    @abstractmethod
     def _adapter_panel(self, step: Array | int) -> Panel:
         """Where the right operand of one of the adapter's steps lies."""
-        raise NotImplementedError
 
 
 class _WidePipeline(_Pipeline):

@@ -49,6 +49,7 @@ class Tiling(NamedTuple):
 
     @property
     def warpgroups(self) -> int:
+        """They share out the left operand, which is the weight if that is narrow."""
         return -(-(self.columns if self.is_narrow else self.rows) // PRODUCT_ROWS)
 
     @property
@@ -102,7 +103,9 @@ def choose_persistent(
     def cycles(shape: tuple[int, int]) -> int:
         height, width = shape
         tiles = -(-rows // height) * -(-parts * outputs // width)
-        return -(-tiles // target().multiprocessors) * (height + 64 if is_narrow else width + 32)
+        # Starting and ending a tile takes as long as so many more rows or columns would.
+        length = height + 2 * _STRIP if is_narrow else width + _STRIP
+        return -(-tiles // target().multiprocessors) * length
 
     is_narrow, left = bits < 16, 2 * PRODUCT_ROWS
     shapes = [(left, width) for width in range(2 * _STRIP, _WIDEST + 1, parts * _STRIP)]
@@ -127,7 +130,7 @@ def choose_grouped_tiling(
 ) -> Tiling:
     """For `rows` that each choose `count` of the `experts`. A popular one takes several tiles."""
     likely, in_use = rows * count // experts + _SPARE_ROWS, min(experts, rows * count)
-    return choose_tiling(min(rows, likely), outputs, size, matrices=in_use, **options)
+    return choose_tiling(min(rows, likely), outputs, size, normed=False, matrices=in_use, **options)
 
 
 def choose_tiling(
@@ -149,7 +152,7 @@ def choose_tiling(
     """
     multiprocessors, tall, columns = target().multiprocessors, rows + -rows % 8, parts * outputs
     is_narrow = bits < 16
-    fused = rank if rank <= LINE and not is_narrow else 0
+    fused = rank if rank <= LINE and not is_narrow else 0  # Else `a` has a launch of its own.
     widest = _WIDEST_NARROW if is_narrow else _WIDEST
     # Where blocks must take turns, one of a pair reads while the other starts or ends.
     in_pairs = rows <= _FEW_ROWS and matrices * columns > widest * multiprocessors

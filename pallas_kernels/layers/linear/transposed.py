@@ -50,7 +50,7 @@ class NarrowRows(NamedTuple):
         starts = [start + offset for offset in range(0, LINE, scales.group)]
         return [self._read(scales, divide(each, scales.group)[0]) for each in starts]
 
-    def widened(self, lines: Ref, first: Array, start: int, scales: list[Array]) -> Array:
+    def widened(self, lines: Ref, first: Array | int, start: int, scales: list[Array]) -> Array:
         """The left operand for 64 terms, with their `group_scales`. See `widen`."""
         dtype = self.refs.inputs.dtype
         values = widen(lines, first, self.height, start, self.refs.weight.dtype, dtype)

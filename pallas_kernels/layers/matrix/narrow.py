@@ -45,7 +45,7 @@ def source_rows(height: int) -> Array:
 
 
 def widen(
-    lines: Ref, first: Array, height: int, start: int, stored: jnp.dtype, dtype: jnp.dtype
+    lines: Ref, first: Array | int, height: int, start: int, stored: jnp.dtype, dtype: jnp.dtype
 ) -> Array:
     """64 numbers from the `start`th, of `height` swizzled `lines`, as `[64, 64]` in `dtype`."""
     bits, line_bytes = bits_of(stored), lines.shape[1] * lines.dtype.itemsize

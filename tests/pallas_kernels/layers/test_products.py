@@ -136,6 +136,15 @@ def test_a_narrow_weight_gives_the_bits_of_one_widened_before(backend, stored, d
     np.testing.assert_array_equal(product(weight), wanted)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("rows", [3, 264])
+def test_a_new_adapter_changes_no_bit(rows):
+    arrays, options = make_case(rows, 1024, 512, "norm", rank=32, activation="silu", gated=True)
+    a, b = arrays.pop("adapter")
+    adapted = arrays | {"adapter": (a, np.zeros_like(b))}, options
+    np.testing.assert_array_equal(run(adapted, "pallas"), run((arrays, options), "pallas"))
+
+
 @pytest.mark.kernels
 @on_the_kernels
 def test_a_fused_norm_has_the_bits_of_one_alone(backend):
@@ -186,6 +195,17 @@ def test_full_sizes_lower(rows, outputs):
     kernels = {"linear"} if rows == 1 else {"norm", "linear"}
     with assuming(H100):
         assert kernels_in(up, *(jax.ShapeDtypeStruct(s, "bfloat16") for s in shapes)) == kernels
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize(
+    ("rows", "stored", "launches"), [(2, None, 1), (264, None, 3), (264, "int8", 3)]
+)
+def test_an_adapter_takes_no_launch_of_its_own_for_few_rows(rows, stored, launches):
+    arrays, options = make_case(rows, 128, 64, "norm", stored=stored, rank=16)
+    with assuming(H100):
+        traced = jax.jit(functools.partial(linear, **options)).trace(**arrays)
+        assert traced.lower(lowering_platforms=("cuda",)).as_text().count("@mosaic_gpu") == launches
 
 
 def test_any_leading_axes_are_rows():

@@ -45,6 +45,25 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way(gpu):
 
 
 @large_and_small
+@pytest.mark.parametrize(("bits", "rank"), [(16, 64), (16, 192), (8, 16), (4, 0)])
+def test_products_with_adapters_or_narrow_weights_fit_a_block(gpu, bits, rank):
+    from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling
+    from pallas_kernels.layers.linear.transposed import turning_memory
+    from pallas_kernels.layers.matrix.panels import fits
+
+    products = sorted({each for shape in SHAPES.values() for each in shape.products()})
+    with assuming(gpu):
+        for (outputs, size), rows in itertools.product(products, (1, 16, 40, 128, 1024)):
+            options = {"parts": 1 + outputs // 1024 % 2, "bits": bits}
+            tiling = choose_tiling(rows, outputs, size, normed=True, rank=rank, **options)
+            assert tiling.stages > 2 or tiling.stages * tiling.depth >= size + rank
+            assert fits(tiling.memory(size)), (rows, outputs, size)
+            assert fits([turning_memory(tiling.warpgroups, tiling.rows)])
+            if persistent := choose_persistent(rows, outputs, size, **options):
+                assert persistent.stages > 2
+
+
+@large_and_small
 def test_every_grouped_product_fits_a_block(gpu):
     from pallas_kernels.layers.linear.tiling import choose_grouped_tiling
     from pallas_kernels.layers.matrix.panels import fits
