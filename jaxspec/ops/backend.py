@@ -123,11 +123,6 @@ def runs_unsplit_on_kernels(backend: Backend, logits: PyTree, vocab_size: int) -
     return on_kernels and not is_partitioned(logits)
 
 
-def untested_kernel_needs(backend: Backend = "auto") -> dict[str, bool]:
-    """For `choose`: what a kernel needs until its tests have passed on a GPU."""
-    return {f"{OPT_IN}=1, as it has not run on a GPU yet": backend == "pallas" or _opted_in()}
-
-
 def _opted_in() -> bool:
     value = os.environ.get(OPT_IN) or "0"
     if value not in ("0", "1"):

@@ -8,7 +8,6 @@ from jaxtyping import Array, Float
 
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.types import Backend
-from jaxspec.ops.backend import untested_kernel_needs
 from jaxspec.ops.layers.rowwise import Cuts, kernels, product_needs, run_rowwise
 from jaxspec.ops.layers.xla import delta_net as xla
 from jaxspec.ops.layers.xla import delta_rule
@@ -48,9 +47,7 @@ def delta_net(
         lambda inputs, weights: kernels().delta_net(inputs, weights),
         xla.delta_net,
         (inputs, weights),
-        needs=_state_needs(inputs.matrices, inputs.projected.dtype)
-        | needs
-        | untested_kernel_needs(backend),
+        needs=_state_needs(inputs.matrices, inputs.projected.dtype) | needs,
         cuts=Cuts(_BY_HEADS, results="b.h"),
     )
 
@@ -70,7 +67,7 @@ def absorb(
         lambda rows, _: kernels().absorb(**rows),
         lambda rows, _: delta_rule.absorb(rows["matrices"], *rows["backlog"]),
         ({"matrices": matrices, "backlog": backlog}, ()),
-        needs=_state_needs(matrices, dtype) | has_nodes | untested_kernel_needs(backend),
+        needs=_state_needs(matrices, dtype) | has_nodes,
         cuts=Cuts(_BY_HEADS, results="bh"),
     )
 

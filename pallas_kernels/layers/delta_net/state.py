@@ -4,7 +4,6 @@ Four threads share four adjacent value columns, and each holds a quarter of thei
 sums need only two shuffles, and the warps never wait for each other.
 """
 
-import functools
 from collections.abc import Iterator, Sequence
 
 import jax
@@ -55,35 +54,29 @@ def load_scalar(ref: Ref, row: Array) -> Array:
 
 
 def recall(state: ByColumn, key: Array) -> ByColumn:
-    """`key @ state`."""
-    return [_dot(columns, key) for columns in state]
+    """`key @ state`. A thread adds its own terms in order, and then those of the other three."""
+    if interpreting.value:
+        return [(columns * key).sum(axis=1) for columns in state]
+
+    def emit(key: list[Register], *state: list[Register]) -> list[list[Register]]:
+        real, code = key[0].type, "fma.rn.f32 $0, $1, $2, $3;"
+        sums = [arith.constant(real, 0.0)] * _RUN
+        # Four products in a row share the key's register, which spares reads of the register file.
+        for entry, *columns in zip(key, *state, strict=True):
+            pairs = zip(columns, sums, strict=True)
+            sums = [llvm.inline_asm(real, [entry, *pair], code, "=f,f,f,f") for pair in pairs]
+        for distance in (1, 2):
+            code = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
+            sums = [arith.addf(total, ptx(code, "=f,f", total, out=real)) for total in sums]
+        return [[total] for total in sums]
+
+    return inline(emit, None, [key, *state], [jax.ShapeDtypeStruct((TILE,), jnp.float32)] * _RUN)
 
 
 def updated(state: ByColumn, decay: Array, key: Array, corrections: ByColumn) -> ByColumn:
     """`decay * state + outer(key, corrections)`."""
     pairs = zip(state, corrections, strict=True)
     return [fma(key, along(each, key), columns * along(decay, key)) for columns, each in pairs]
-
-
-def _dot(left: Array, right: Array) -> Array:
-    """The sum of each row's products. A thread adds its own in two chains."""
-    if interpreting.value:
-        return (left * right).sum(axis=1)
-
-    def emit(left: list[Register], right: list[Register]) -> list[list[Register]]:
-        real = left[0].type
-
-        def chain(total: Register, pair: tuple[Register, Register]) -> Register:
-            return llvm.inline_asm(real, [*pair, total], "fma.rn.f32 $0, $1, $2, $3;", "=f,f,f,f")
-
-        pairs, zero = [*zip(left, right, strict=True)], arith.constant(real, 0.0)
-        total = arith.addf(*(functools.reduce(chain, pairs[first::2], zero) for first in range(2)))
-        for distance in (1, 2):
-            code = f"shfl.sync.bfly.b32 $0, $1, {distance}, 31, -1;"
-            total = arith.addf(total, ptx(code, "=f,f", total, out=real))
-        return [[total]]
-
-    return inline(emit, None, [left, right], [jax.ShapeDtypeStruct((TILE,), jnp.float32)])[0]
 
 
 def _repeated(row: Array) -> Array:
