@@ -46,7 +46,7 @@ def test_every_kernel_compiles(capability):
     kernels = assembled(capability, "all" if capability == "8.0" else "each", NEW_CUDA)
     assert kernels >= {"summarise", "draw", "candidates", "verify", "walk", "append"}
     assert kernels >= {"attend", "linear", "norm", "route", "experts", "mix"}
-    assert kernels >= {"convolve", "recur", "gate", "absorb"}
+    assert kernels >= {"delta_net", "absorb"}
 
 
 def test_attentions_backward_pass_compiles():

@@ -285,7 +285,8 @@ def _recur(
     assert writes is not None
     backlog = DeltaBacklog(gather(writes, path), count)
     state = absorb(inputs.matrices, backlog, dtype=outputs.dtype, backend=backend)
-    return outputs, state
+    chain = delta_net(inputs._replace(mask=None, counts=count), weights, backend=backend)
+    return outputs, state, chain.matrices
 
 
 def _constrain(call: CallArguments, rule: Constraint, logits: Array, *, backend: str) -> PyTree:
