@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import itertools
 import re
 from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
@@ -56,11 +57,12 @@ class Gpu(NamedTuple):
     def attention_sizes(self, head_dim: int) -> tuple[int, int]:
         """How many of a head's values an attention block takes, and for how many queries at most.
 
-        It holds its queries and two tiles of 64 keys and values. No queries mean no room.
+        It holds its queries and two tiles of 64 keys and values, or else one. No queries mean no
+        room.
         """
         width = head_dim + -head_dim % 64
-        for values in range(min(width, _WIDEST_VALUES), 0, -64):
-            room = self.shared_memory - BARRIER_BYTES - 2 * 2 * 64 * (width + values)
+        for tiles, values in itertools.product((2, 1), range(min(width, _WIDEST_VALUES), 0, -64)):
+            room = self.shared_memory - BARRIER_BYTES - tiles * 2 * 64 * (width + values)
             if width % values == 0 and (queries := min(room // (2 * width) // 16 * 16, 64)) > 0:
                 return values, queries
         return width, 0

@@ -47,7 +47,7 @@ def inline(
 
     # Of a list of refs, only the first is written.
     ref_types = [
-        _ref_type(writes and (ref is not refs or i == 0), () if i else transforms)
+        ref_type(writes and (ref is not refs or i == 0), () if i else transforms)
         for i in range(len(refs))
     ]
     return plgpu.inline_mgpu(
@@ -78,7 +78,7 @@ def _choose(index: Register, pointers: Sequence[Pointer]) -> Pointer:
     return pointers[0]._replace(start=start)
 
 
-def _ref_type(writes: bool, transforms: tuple[object, ...]) -> plgpu.RefType:
+def ref_type(writes: bool, transforms: tuple[object, ...]) -> plgpu.RefType:
     # Newer JAX refuses code that may write to an input, and lets it say that it does not.
     access: dict[str, bool] = {"write": writes} if hasattr(plgpu.RefType, "write") else {}
     return plgpu.RefType(transforms, **access)  # pyright: ignore[reportArgumentType]

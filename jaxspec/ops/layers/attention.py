@@ -17,9 +17,11 @@ from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
 from jaxspec.ops.layers.xla.cache import append as append_in_xla
 from pallas_kernels.support import target
 
+_PARTS = "", ".integers", ".scales"  # The paths of a stored array, in 16 bits or in int8.
 _BY_HEADS = Cuts(
     dict.fromkeys(("groups", "pending.keys", "pending.values"), "b.h")
-    | {"keys": "bh", "values": "bh", "sink_logits": "h"},
+    | {name + part: "bh" for name in ("keys", "values") for part in _PARTS}
+    | {"sink_logits": "h"},
     results="b.h",
 )
 
@@ -36,12 +38,11 @@ def attend(
     parts, head_dim = operands.groups.shape[3:]
     _, most = target().attention_sizes(head_dim)
     pairs = 0 if operands.rotation is None else operands.rotation.cos.shape[-1]
-    needs = _cache_needs(operands.keys) | {
+    needs = _cache_needs(operands.keys, settings.int8) | {
         "at least one node": operands.groups.size > 0,
         f"at most {most} queries to a key": parts - 2 <= most,
         "a rotary width that 16 divides": pairs % 8 == 0,
         "a positive scale": settings.scale > 0,
-        "keys and values that are not rounded to int8": not settings.int8,
         "a window without sink tokens": window is None or not window.sinks,
     }
 
@@ -62,14 +63,15 @@ def attend(
 
 def kernel_reads(keys: Stored, backend: Backend) -> bool:
     """Whether `backend` means the kernel, for attention to a cache with these keys."""
-    return choose_backend(backend).name == "pallas" and all(_cache_needs(keys).values())
+    needs = _cache_needs(keys, isinstance(keys, Int8Heads))
+    return choose_backend(backend).name == "pallas" and all(needs.values())
 
 
-def _cache_needs(keys: Stored) -> dict[str, bool]:
+def _cache_needs(keys: Stored, int8: bool) -> dict[str, bool]:
     head_dim = keys.shape[-1]
     return product_needs(keys.dtype, head_dim) | {
-        "a cache that is not int8": not isinstance(keys, Int8Heads),
         "a head_dim of at most 256, or of 512": head_dim <= 256 or head_dim == 512,
+        "for int8, a head_dim that 16 divides": not int8 or head_dim % 16 == 0,
         "more shared memory for this head_dim": target().attention_sizes(head_dim)[1] > 0,
     }
 
@@ -90,13 +92,13 @@ def append(
     needs = {
         "at least one node and one slot": nodes.size > 0 and stored[0].size > 0,
         "a bfloat16 or float16 cache": stored[0].dtype in (jnp.bfloat16, jnp.float16),
-        "a cache that is not int8": not isinstance(stored[0], Int8Heads),
     }
+    by_heads = {f"stored{part}": "bh" for part in _PARTS} | {"fresh": "b.h"}
     return run_rowwise(
         backend,
         lambda rows, _: kernels().append(rows),
         lambda rows, _: append_in_xla(*rows),
         ((stored, fresh, nodes, slots), ()),
         needs=needs,
-        cuts=Cuts({"stored": "bh", "fresh": "b.h"}, "bh", ("stored", "fresh", "nodes", "slots")),
+        cuts=Cuts(by_heads, "bh", ("stored", "fresh", "nodes", "slots")),
     )

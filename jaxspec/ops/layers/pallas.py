@@ -8,7 +8,9 @@ from jax.typing import DTypeLike
 from jaxtyping import Array
 
 from jaxspec.core.jax_utils.rows import flatten_rows, unflatten_rows
+from jaxspec.core.model import PaddedBlock
 from jaxspec.core.packing import Packing
+from jaxspec.ops.layers.int8_heads import Stored
 from jaxspec.ops.layers.operands import (
     Attended,
     AttentionInputs,
@@ -27,7 +29,7 @@ from jaxspec.ops.layers.xla.delta_net import (
     DeltaNetWeights,
 )
 from jaxspec.ops.layers.xla.delta_rule import Writes
-from pallas_kernels.layers import append as cache
+from pallas_kernels.layers import append as appending
 from pallas_kernels.layers import norm
 from pallas_kernels.layers.attention import heads
 from pallas_kernels.layers.attention import kernel as attention
@@ -111,17 +113,20 @@ def attend(
     sinks, earlier = settings.sink_logits, None
     if pending is not None and pending.keys.size:
         earlier = KeysAndValues(by_row(pending.keys), by_row(pending.values))
+    cache, *scales = map(KeysAndValues, *map(jax.tree.leaves, (keys, values)))
     given = AttentionOperands(
         projected,
         earlier,
-        KeysAndValues(keys, values) if keys.size else None,
+        cache if keys.size else None,
         lengths.astype(jnp.int32),
         pages
         and PageTable(pages.table.astype(jnp.int32), pages.size, isinstance(pages, PackedPages)),
         None if sinks is None else sinks.astype(jnp.float32) * (1 / scoring.unit),
+        scales[0] if scales and keys.size else None,
     )
-    shape = heads.HeadShape(nodes, num_heads, parts - 2, head_dim)
-    results = attention.attend(given, block.mask, shape, scoring)
+    shape = heads.HeadShape(nodes, num_heads, parts - 2, head_dim, settings.int8)
+    in_use = block.in_use.any(axis=1) if isinstance(block, PaddedBlock) else jnp.ones(batch, bool)
+    results = attention.attend(given, block.mask, in_use, shape, scoring)
     output, *own = (result.reshape(batch, nodes, -1, head_dim) for result in results)
     return Attended(output.astype(groups.dtype), *own)
 
@@ -138,11 +143,13 @@ def attention_backward(
     return Prepared(query, None, key, value, None)
 
 
-def append(rows: tuple[Sequence[Array], Sequence[Array], Array, Array]) -> list[Array]:
+def append(rows: tuple[Sequence[Stored], Sequence[Array], Array, Array]) -> list[Stored]:
     stored, fresh, nodes, slots = rows
     nodes = jnp.clip(nodes, 0, fresh[0].shape[1] - 1).astype(jnp.int32)
     fresh = [array.astype(stored[0].dtype) for array in fresh]
-    return cache.append(stored, fresh, nodes, slots.astype(jnp.int32))
+    arrays = [jax.tree.leaves(each) for each in stored]
+    written = appending.append(arrays, fresh, nodes, slots.astype(jnp.int32))
+    return jax.tree.structure(list(stored)).unflatten(jax.tree.leaves(written))
 
 
 def delta_net(inputs: DeltaNetInputs, weights: DeltaNetWeights) -> DeltaNetOutputs:

@@ -1,6 +1,6 @@
 """One block of the attention kernel: its queries, and its pipeline of tiles."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -10,8 +10,10 @@ from jax.experimental import pallas as pl
 from pallas_kernels import simt
 from pallas_kernels.floats import LOG2_E
 from pallas_kernels.launch import divide
+from pallas_kernels.layers.attention import int8
 from pallas_kernels.layers.attention.heads import HeadShape
 from pallas_kernels.layers.attention.softmax import Softmax
+from pallas_kernels.layers.attention.tiles import Sources
 from pallas_kernels.layers.attention.walk import TILE, Step, Walk
 from pallas_kernels.layers.matrix.panels import (
     LINE,
@@ -56,7 +58,7 @@ class Queries(NamedTuple):
     locate: Callable[[Array], Array]  # A matrix row's place in `ref` and in the output, or -1.
     stop: Array  # The position after each one's own.
     path: Array
-    sink_scores: Array | None
+    sink_scores: Callable[[Array], Array] | None  # Of some matrix rows.
 
     @classmethod
     def of(
@@ -81,10 +83,13 @@ class Queries(NamedTuple):
             rows = (node * shape.heads + head) * shape.group + member
             return jnp.where(node < shape.nodes, rows, simt.full(rows.shape, -1, jnp.int32))
 
-        place, member = divide(simt.iota(PRODUCT_ROWS), shape.group)
-        own = head * shape.group + member
-        sinks = None if sink_scores is None else simt.gather(sink_scores, own)
-        return cls(ref, height, locate, *stop_and_path(place), sinks)
+        def sinks(index: Array) -> Array:
+            return simt.gather(sink_scores, head * shape.group + divide(index, shape.group)[1])
+
+        place, _ = divide(simt.iota(PRODUCT_ROWS), shape.group)
+        return cls(
+            ref, height, locate, *stop_and_path(place), None if sink_scores is None else sinks
+        )
 
     @property
     def rows(self) -> Array:
@@ -95,12 +100,12 @@ class Queries(NamedTuple):
         size = self.ref.shape[1]
         return Columns(0, size, size + -size % LINE)
 
-    def sinks(self, width: int) -> Softmax:
-        """The softmax before the first key: empty, or with the sink logits."""
-        empty = Softmax.empty(width)
+    def sinks(self, index: Array, width: int) -> Softmax:
+        """The softmax of some matrix rows before the first key: empty, or with the sink logits."""
+        empty = Softmax.empty(width, len(index))
         if self.sink_scores is None:
             return empty
-        return empty._replace(peak=self.sink_scores, total=empty.total + 1)
+        return empty._replace(peak=self.sink_scores(index), total=empty.total + 1)
 
 
 class Progress(NamedTuple):
@@ -114,11 +119,12 @@ class Task(NamedTuple):
     """What one block, or one cluster, is to compute."""
 
     queries: Queries
-    outputs: Ref
+    outputs: Ref  # For a part, `LaneSums`.
     walk: Walk
     stops: tuple[Array, Array]  # The least and the greatest `stop` of all the block's queries.
-    fetch: Callable[[Sequence[Panel], Step], None]  # Starts to copy a step's keys and values.
+    sources: Callable[[Array], Sources]  # Of a path.
     prepare: Callable[[], None] | None  # Writes the queries, and the nodes' keys and values.
+    lanes: tuple[Array, Array] | None = None  # The range that it covers, if it is only a part.
 
 
 class AttentionBlock(NamedTuple):
@@ -128,6 +134,19 @@ class AttentionBlock(NamedTuple):
     shared: Ref
     stages: int
     values: Columns  # Those of a head's values, and of the output, that this block takes.
+
+    @property
+    def takes_turns(self) -> bool:
+        """Whether its two warpgroups are out of step, so that one multiplies while one weighs.
+
+        The second then waits for a tile as soon as it has the scores of the tile before.
+        """
+        return self.team.size > 1 and self.stages > 3
+
+    @property
+    def lead(self) -> int:
+        """How many tiles it fetches ahead. To take turns, it holds the one before as well."""
+        return self.stages - 1 - self.takes_turns
 
     @property
     def width(self) -> int:
@@ -143,17 +162,18 @@ class AttentionBlock(NamedTuple):
 
         early, ahead = 0, first
         if (prepare := self.task.prepare) is not None:  # Meanwhile the cache is on its way.
-            early = jnp.minimum(walk.steps_before_nodes(first), self.stages - 1)
+            early = jnp.minimum(walk.steps_before_nodes(first), self.lead)
             ahead = lax.fori_loop(0, early, fetch, first)
             pl.when(prepares)(prepare)
             simt.sync()
         panel, team = self._query_panel, self.team
         rows = self.task.queries.locate(panel.rows(team) - team.rank * PRODUCT_ROWS)
         panel.fetch(team, [self.task.queries.ref], rows)
-        ahead = lax.fori_loop(early, self.stages - 1, fetch, ahead)
+        ahead = lax.fori_loop(early, self.lead, fetch, ahead)
         if prepare is not None:  # The queries may then have missed the first tile's batch.
             end_batch()
             await_batches(team, but=0)
+        pl.when(self.takes_turns and team.rank == 1)(lambda: self._await(jnp.int32(0), first))
         return ahead
 
     def add_lane(self, walk: Walk, start: Progress, count: Array, steps: Array) -> Progress:
@@ -168,12 +188,16 @@ class AttentionBlock(NamedTuple):
                     top = self.team.rank * PRODUCT_ROWS
                     part = self._query_panel.strip(strip, PRODUCT_ROWS, top)
                     add_product(sums, part, keys.strip(strip), transposed=True)
-                self._fetch(index + self.stages - 1, ahead, steps)
+                if self.stages > 1:
+                    self._fetch(index + self.lead, ahead, steps)
 
-            await_batches(self.team, but=self.stages - 2)
-            scores = self._masked(self.scoring.of(accumulate(multiply, TILE)), step)
+            pl.when(not self.takes_turns or self.team.rank == 0)(lambda: self._await(index, step))
+            products, following = accumulate(multiply, TILE), walk.after(step)
+            is_early = self.takes_turns and (self.team.rank == 1) & (index + 1 < steps)
+            pl.when(is_early)(lambda: self._await(index + 1, following))
+            scores = self._masked(self.scoring.of(products), step)
             softmax = softmax.add(scores, values, self.scoring.rate)
-            return Progress(index + 1, walk.after(step), walk.after(ahead), softmax)
+            return Progress(index + 1, following, walk.after(ahead), softmax)
 
         return lax.fori_loop(start.done, start.done + count, add_tile, start)
 
@@ -194,8 +218,20 @@ class AttentionBlock(NamedTuple):
         ]
 
     def _fetch(self, index: Array, step: Step, steps: Array) -> None:
-        pl.when(index < steps)(lambda: self.task.fetch(self._panels(index), step))
+        sources = self.task.sources(step.path)
+        pl.when(index < steps)(lambda: sources.fetch(self._panels(index), self.team, step.tile))
         end_batch()
+
+    def _await(self, index: Array, step: Step) -> None:
+        """Waits until a step's keys and values are ready for the tensor cores."""
+        sources, later = self.task.sources(step.path), max(self.lead - 1, 0)
+        if self.stages == 1:  # There was no room to fetch them ahead.
+            simt.sync()
+            self._fetch(index, step, index + 1)
+        if sources.scales:
+            rows = sources.rows_in_int8(step.tile)
+            pl.when(rows > 0)(lambda: int8.widen(self._panels(index), self.team, rows, but=later))
+        await_batches(self.team, but=later)
 
     def _masked(self, scores: Array, step: Step) -> Array:
         position, window, queries = step.tile * TILE, self.scoring.window, self.task.queries

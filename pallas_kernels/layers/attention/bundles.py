@@ -7,7 +7,6 @@ still meets its keys in the usual order, so no bit depends on the bundles.
 `find_bundles` is plain XLA. Every layer asks for the same bundles, and XLA finds them once.
 """
 
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -24,8 +23,8 @@ from pallas_kernels.layers.attention.tiles import (
     PageTable,
     Sources,
 )
-from pallas_kernels.layers.attention.walk import TILE, Step, Walk
-from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
+from pallas_kernels.layers.attention.walk import TILE, Walk
+from pallas_kernels.layers.matrix.panels import Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -39,7 +38,9 @@ class Bundles(NamedTuple):
     lengths: Ref  # `[B, R]`: the tokens in each one's cache.
     stops: Ref  # `[B, R]`: the position after the last that each one's query sees.
     # `[B, 4]`: the number of rows, the tiles that they share, and their least and greatest stop.
+    # A row that is not in use is a bundle of its own, with -1 for the number.
     summary: Ref
+    lanes: Ref | None = None  # `[B, 2]`: if these are parts of bundles, the range of each one's.
 
     def task(
         self,
@@ -58,21 +59,18 @@ class Bundles(NamedTuple):
         members = [(rows[place], self.lengths[bundle, place]) for place in range(most)]
         nodes = KeysAndValues(own.keys, own.values).at(0)
 
-        def fetch(into: Sequence[Panel], step: Step) -> None:
+        def sources(path: Array) -> Sources:
             row, length = members[0]
             for place, member in enumerate(members[1:], 1):
                 row, length = (
-                    jnp.where(step.path == place, *x)
-                    for x in zip(member, (row, length), strict=True)
+                    jnp.where(path == place, *x) for x in zip(member, (row, length), strict=True)
                 )
 
             def column_at(depth: Array) -> Array:
                 return jnp.where(depth == 0, depth + row, simt.full(depth.shape, -1, jnp.int32))
 
             stores = *refs.cache_of(row, head), None, nodes
-            Sources(*stores, length, head, shape.heads, window).fetch(
-                into, team, step.tile, column_at
-            )
+            return Sources(*stores, length, head, shape.heads, window, column_at)
 
         def node_at(place: Array) -> Array:
             return simt.gather(rows, place, place < most, shape.nodes)
@@ -88,24 +86,29 @@ class Bundles(NamedTuple):
         count, shared, *stops = (self.summary[bundle, index] for index in range(4))
         walk = Walk(jnp.int32(0), shared, (stops[1] - 1) // TILE, count)
         fused = prepare if division.prepares else None
-        return Task(queries, outputs.at[0], walk, (stops[0], stops[1]), fetch, fused)
+        lanes = None if self.lanes is None else (self.lanes[bundle, 0], self.lanes[bundle, 1])
+        outputs = outputs if lanes else outputs.at[0]
+        return Task(queries, outputs, walk, (stops[0], stops[1]), sources, fused, lanes)
 
 
-def find_bundles(lengths: Array, seen: Array, pages: PageTable | None, most: int) -> Bundles:
+def find_bundles(
+    lengths: Array, seen: Array, in_use: Array, pages: PageTable | None, most: int
+) -> Bundles:
     """Bundles of up to `most` rows.
 
     Args:
         lengths: The tokens in each row's cache.
         seen: Whether each row's node sees itself.
+        in_use: Whether each row's output is needed.
         pages: Of one pool. It may be None if `most` is 1.
     """
-    batch = len(lengths)
+    batch, lengths = len(lengths), jnp.where(in_use, lengths, 0)
     rows, shared = lax.iota(jnp.int32, batch)[:, None], lengths // TILE
     if pages is not None and most > 1:
         rows, shared = _rows_with_one_prefix(lengths, pages, most)
     is_real = rows < batch
     own, stops = (each.at[rows].get(mode="clip") for each in (lengths, lengths + seen))
-    count = is_real.sum(axis=1, dtype=jnp.int32)
+    count = jnp.where(in_use, is_real.sum(axis=1, dtype=jnp.int32), -1)
     least = stops.min(axis=1, where=is_real, initial=jnp.iinfo(jnp.int32).max)
     greatest = own.max(axis=1, where=is_real, initial=0) + 1
     steps = jnp.where(count > 0, shared + count * ((greatest - 1) // TILE + 1 - shared), 0)

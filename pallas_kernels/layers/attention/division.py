@@ -1,5 +1,6 @@
 """How attention is split among blocks. That decides its speed, and changes no result."""
 
+import math
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -14,6 +15,7 @@ from pallas_kernels.support import interpreting, target
 
 _MOST_PREPARED = 8  # Turns of four heads that a block prepares for itself.
 _LARGEST_BUNDLE = 4
+_FILLED = 0.75  # Of the places for blocks, by the parts of rows. More gain nothing.
 
 
 class Division(NamedTuple):
@@ -22,6 +24,7 @@ class Division(NamedTuple):
     blocks: int  # Of a cluster: 1, or one for each lane.
     stages: int  # Tiles in shared memory.
     prepares: bool  # Whether a block applies its nodes' norms and rotary encoding itself.
+    shares: int = 0  # If rows are cut into parts: into about how many one head's work is cut.
 
     def query_rows(self, group: int) -> int:
         """The rows of queries in shared memory, rounded up to the 16 that one copy covers."""
@@ -40,12 +43,17 @@ class Division(NamedTuple):
     def fitted(self, shape: HeadShape) -> "Division":
         """With fewer stages, if that lets two warpgroups share a multiprocessor.
 
-        Without the cluster, if even two stages leave no room for a lane's softmax.
+        Without the cluster, if even two stages leave no room for a lane's softmax. Then with one
+        stage, if they still do not fit.
         """
         memory = self.memory(shape)
         if self.stages > 2 and not fits(memory, 2 // self.warpgroups):
             return self._replace(stages=self.stages - 1).fitted(shape)
-        return self if fits(memory) else self._replace(blocks=1)
+        if fits(memory):
+            return self
+        if self.blocks > 1:
+            return self._replace(blocks=1).fitted(shape)
+        return self._replace(stages=1)
 
 
 def choose_division(batch: int, shape: HeadShape) -> Division:
@@ -60,7 +68,7 @@ def choose_division(batch: int, shape: HeadShape) -> Division:
     if interpreting.value:
         division = Division(most, 1, 1, 3, prepares)
     elif has_room_for_two and shape.nodes >= 2 * most and count(2 * most) >= gpu.multiprocessors:
-        division = Division(most, 2, 1, 4, False)
+        division = Division(most, 2, 1, 5, False)
     else:
         division = Division(most, 1, LANES if _has_room(count(most)) else 1, 3, prepares)
     return division.fitted(shape)
@@ -68,15 +76,20 @@ def choose_division(batch: int, shape: HeadShape) -> Division:
 
 def divide_rows(batch: int, shape: HeadShape, can_share: bool) -> Division | None:
     """For blocks that each take a bundle of rows with one node. None if the rows are too few."""
-    gpu, tasks = target(), batch * shape.heads * shape.splits
-    if batch == 1 if interpreting.value else _has_room(tasks):
+    gpu, blocks = target(), shape.heads * shape.splits
+    tasks = batch * blocks
+    # Clusters are quickest, unless the last ones must wait: each needs eight places side by side.
+    if batch == 1 if interpreting.value else _has_room(tasks + tasks // 3):
         return None
     # Rows share a block only as far as every multiprocessor still gets two.
     most = _LARGEST_BUNDLE if interpreting.value else round(tasks / (2 * gpu.multiprocessors))
     most = max(min(most, _LARGEST_BUNDLE, _most_nodes(shape)), 1) if can_share else 1
     prepares = tasks <= 2 * gpu.multiprocessors and _is_quick_to_prepare(most, shape)
-    in_clusters = not interpreting.value and _has_room(tasks // 2)
-    return Division(most, 1, LANES if in_clusters else 1, 3, prepares).fitted(shape)
+    division = Division(most, 1, 1, 3, prepares).fitted(shape)
+    places = gpu.multiprocessors * (2 if fits(division.memory(shape), 2) else 1)
+    if most > 1 or 2 * tasks > places:
+        return division
+    return division._replace(shares=math.ceil(_FILLED * places / blocks))
 
 
 def _has_room(tasks: int) -> bool:

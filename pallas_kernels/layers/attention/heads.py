@@ -10,6 +10,7 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch_in_layer
+from pallas_kernels.layers.attention import int8
 from pallas_kernels.layers.matrix.panels import LINE
 from pallas_kernels.layers.matrix.rounding import along, fma
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
@@ -24,6 +25,7 @@ class HeadShape(NamedTuple):
     heads: int  # Of keys and values.
     group: int  # The queries that share each.
     head_dim: int
+    int8: bool = False  # Whether keys and values are rounded as an int8 cache would round them.
 
     @property
     def width(self) -> int:
@@ -86,9 +88,14 @@ class Projected(NamedTuple):
             value = load_rows(source, index * parts + group + 1, whole).astype(jnp.float32)
             # 0 * NaN is NaN, so a bad value's damage moves to its key, where the mask can stop it.
             damage = value * 0
-            writes.append((into.values, index, whole, jnp.where(damage == 0, value, 0)))
+            value = jnp.where(damage == 0, value, 0)
             damage = damage.sum(axis=1)
-            for columns, key in self._rotated(row, index * parts + group, node, self.key_norm):
+            rotated = self._rotated(row, index * parts + group, node, self.key_norm)
+            cuts, keys = zip(*rotated, strict=True)
+            if shape.int8:
+                (value,), keys = (int8.rounded(each, source.dtype) for each in ([value], keys))
+            writes.append((into.values, index, whole, value))
+            for columns, key in zip(cuts, keys, strict=True):
                 key = jnp.where(along(damage, key) == 0, key, jnp.nan)
                 writes.append((into.keys, index, columns, key))
         for ref, *what in writes:  # No load may pass a store, so these come last.

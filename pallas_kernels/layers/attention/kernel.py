@@ -9,33 +9,53 @@ import jax.numpy as jnp
 from jax import Array
 from jax.experimental import pallas as pl
 
+from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch_in_layer
 from pallas_kernels.layers.attention.block import AttentionBlock, Scoring
 from pallas_kernels.layers.attention.bundles import Bundles, find_bundles
 from pallas_kernels.layers.attention.division import Division, choose_division, divide_rows
 from pallas_kernels.layers.attention.heads import Heads, HeadShape, prepare
 from pallas_kernels.layers.attention.lanes import attend_alone, attend_in_cluster
+from pallas_kernels.layers.attention.parts import (
+    LaneSums,
+    attend_in_part,
+    cut_into_parts,
+    join_lanes,
+)
 from pallas_kernels.layers.attention.paths import Paths, find_paths
 from pallas_kernels.layers.attention.tiles import AttentionOperands
 from pallas_kernels.layers.matrix.panels import Warpgroups
-from pallas_kernels.layers.matrix.rows import Columns
+from pallas_kernels.layers.matrix.rows import Columns, store_rows
 from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
 
-def attend(operands: AttentionOperands, mask: Array, shape: HeadShape, scoring: Scoring) -> Heads:
-    """The output in place of the queries, beside the nodes' keys and values."""
+def attend(
+    operands: AttentionOperands, mask: Array, in_use: Array, shape: HeadShape, scoring: Scoring
+) -> Heads:
+    """The output in place of the queries, beside the nodes' keys and values.
+
+    Args:
+        in_use: `[B]`. The results for other rows may be anything, but their outputs are finite.
+    """
     batch, cache = len(mask), operands.cache
     if cache and mask.shape[1:] == (1, 1) and not scoring.window:
         can_share = operands.pages is not None and len(cache.keys) == 1
         if division := divide_rows(batch, shape, can_share):
-            return _attend_in_bundles(operands, mask[:, 0, 0], shape, scoring, division)
+            return _attend_in_bundles(operands, mask[:, 0, 0], in_use, shape, scoring, division)
     division = choose_division(batch, shape)
     paths = find_paths(mask, division.nodes * division.warpgroups)
-    return _launch(operands, paths, batch * paths.runs.shape[1], shape, scoring, division)
+    outputs, heads = _launch(operands, paths, batch * paths.runs.shape[1], shape, scoring, division)
+    return heads._replace(queries=outputs)
 
 
 def _attend_in_bundles(
-    operands: AttentionOperands, seen: Array, shape: HeadShape, scoring: Scoring, division: Division
+    operands: AttentionOperands,
+    seen: Array,
+    in_use: Array,
+    shape: HeadShape,
+    scoring: Scoring,
+    division: Division,
 ) -> Heads:
     """`attend` for one node a row. `seen` tells whether that node sees itself."""
 
@@ -43,14 +63,21 @@ def _attend_in_bundles(
         return array.reshape(count, -1, array.shape[2])
 
     batch, projected = len(seen), operands.projected
-    lengths = jnp.minimum(operands.lengths, operands.capacity)
-    bundles = find_bundles(lengths, seen.astype(jnp.int32), operands.pages, division.nodes)
+    lengths, shape = jnp.minimum(operands.lengths, operands.capacity), shape._replace(nodes=batch)
+    bundles = find_bundles(lengths, seen.astype(jnp.int32), in_use, operands.pages, division.nodes)
+    bundles, stored = (
+        cut_into_parts(bundles, division.shares) if division.shares else (bundles, None)
+    )
     groups, rotation = jax.tree.map(
         lambda x: with_rows(1, x), (projected.groups, projected.rotation)
     )
     operands = operands._replace(projected=projected._replace(groups=groups, rotation=rotation))
-    results = _launch(operands, bundles, batch, shape._replace(nodes=batch), scoring, division)
-    return Heads(*(with_rows(batch, each) for each in results))
+    outputs, heads = _launch(operands, bundles, len(bundles.rows), shape, scoring, division)
+    if stored is not None:
+        outputs = join_lanes(
+            outputs, stored, operands.projected.shapes(shape).queries, scoring.rate
+        )
+    return Heads(*(with_rows(batch, each) for each in heads._replace(queries=outputs)))
 
 
 def _launch(
@@ -60,8 +87,12 @@ def _launch(
     shape: HeadShape,
     scoring: Scoring,
     division: Division,
-) -> Heads:
-    """Launches a block or a cluster for each group of heads in each of the plan's `tasks`."""
+) -> tuple[Ref, Heads]:
+    """Launches a block or a cluster for each group of heads in each of the plan's `tasks`.
+
+    Returns:
+        The outputs, or for parts their `LaneSums`; and the prepared heads.
+    """
     prepared = None if division.prepares else prepare(operands.projected, shape)
 
     def body(
@@ -79,22 +110,31 @@ def _launch(
 
         def work(stages: Ref, memory: Ref | None = None) -> None:
             block = AttentionBlock(task, scoring, team, stages, division.stages, values)
-            if memory is None:
-                return attend_alone(block)
-            deals_paths = isinstance(plan, Paths) and division.nodes > 1
-            attend_in_cluster(block, memory, place.rank, deals_paths=deals_paths)
+            if task.lanes:
+                attend_in_part(block)
+            elif memory is None:
+                attend_alone(block)
+            else:
+                attend_in_cluster(block, memory, place.rank, deals_paths=division.nodes > 1)
 
-        has_work = isinstance(plan, Paths) or task.walk.paths > 0
-        pl.when(has_work)(lambda: place.with_shared(work, *division.memory(shape, outputs.dtype)))
+        def clear() -> None:
+            zeros = simt.full((PRODUCT_ROWS, width), 0, dtype)
+            store_rows(task.outputs, task.queries.rows, values, zeros)
 
-    shapes = operands.projected.shapes(shape)
+        has_work = isinstance(plan, Paths) or (task.lanes[1] if task.lanes else task.walk.paths) > 0
+        pl.when(has_work)(lambda: place.with_shared(work, *division.memory(shape, dtype)))
+        if isinstance(plan, Bundles) and not task.lanes:
+            pl.when(task.walk.paths < 0)(clear)
+
+    shapes, dtype = operands.projected.shapes(shape), operands.projected.groups.dtype
+    results = LaneSums.shapes(shapes.queries) if division.shares else shapes.queries
     outputs, made = launch_in_layer(
         body,
         (operands, plan, prepared),
-        (shapes.queries, shapes if division.prepares else None),
+        (results, shapes if division.prepares else None),
         name="attend",
         rows=tasks * shape.heads * shape.splits,
         blocks=division.blocks,
         warpgroups=division.warpgroups,
     )
-    return (prepared or made)._replace(queries=outputs)
+    return outputs, prepared or made

@@ -1,4 +1,4 @@
-"""The two ways to cover a query's lanes, which give the same bits: one block, or a cluster."""
+"""Two ways to cover a query's lanes, which give the same bits: one block, or a cluster."""
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -11,7 +11,7 @@ from pallas_kernels.layers.attention.softmax import Softmax
 from pallas_kernels.layers.attention.walk import LANES, Walk
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.simt import Ref
-from pallas_kernels.simt.layouts import PRODUCT_ROWS
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 
 
 def attend_alone(block: AttentionBlock) -> None:
@@ -24,8 +24,10 @@ def attend_alone(block: AttentionBlock) -> None:
         after = block.add_lane(walk, start, walk.steps(before.step.tile), steps)
         return after._replace(softmax=before.softmax.join(after.softmax, block.scoring.rate))
 
-    start = Progress(jnp.int32(0), first, ahead, block.task.queries.sinks(width))
-    softmax = lax.fori_loop(0, walk.lanes, add_lane, start).softmax
+    sinks = block.task.queries.sinks(simt.iota(PRODUCT_ROWS), width)
+    softmax = lax.fori_loop(
+        0, walk.lanes, add_lane, Progress(jnp.int32(0), first, ahead, sinks)
+    ).softmax
     store_rows(block.task.outputs, block.task.queries.rows, block.values, softmax.output())
 
 
@@ -43,8 +45,6 @@ def attend_in_cluster(
     whole, queries, share = block.task.walk, block.task.queries, block.values.least // LANES
     parts = Columns(0, share), Columns(share, share), Columns(2 * share, block.values.least)
     rows = jnp.where(queries.rows < 0, queries.rows, simt.iota(PRODUCT_ROWS))
-    joined = queries.sinks(share)
-    joined = joined.spread(joined.weighted)
 
     def carry_on(walk: Walk, lane: Array, rows: Array, turn: Array | None) -> None:
         first, steps = walk.enter(lane), walk.steps(lane)
@@ -59,7 +59,7 @@ def attend_in_cluster(
             )
         start = Progress(jnp.int32(0), first, ahead, softmax)
         softmax = block.add_lane(walk, start, steps, steps).softmax
-        for part, values in zip(parts, softmax.spread(joined.weighted), strict=True):
+        for part, values in zip(parts, softmax.spread(Softmax.empty(share).weighted), strict=True):
             store_rows(memory, rows, part, values, None if turn is None else lane)
 
     def take_turn(turn: Array) -> None:
@@ -85,9 +85,18 @@ def attend_in_cluster(
 
     simt.sync(LANES, remote=deals_paths)
     mine = *parts[:2], Columns((2 + rank) * share, share)
-    lanes = [[load_rows(memory, rows, part, lane) for part in mine] for lane in range(LANES)]
-    for lane in lanes:
-        joined = joined.join(Softmax(*lane), block.scoring.rate)
-    columns = Columns(block.values.start + rank * share, share)
-    store_rows(block.task.outputs, queries.rows, columns, joined.output())
+    # Where there are few queries, all threads share their join: a warp takes each.
+    count = memory.shape[0]
+    height = WARPS if count <= 2 * WARPS else PRODUCT_ROWS
+    for top in range(0, count, height):
+        index = top + simt.iota(height)
+        places = queries.locate(index)
+        index = jnp.where(places < 0, places, index)
+        lanes = [[load_rows(memory, index, part, lane) for part in mine] for lane in range(LANES)]
+        joined = queries.sinks(top + simt.iota(height), lanes[0][0].shape[1])
+        joined = joined.spread(joined.weighted)
+        for lane in lanes:
+            joined = joined.join(Softmax(*lane), block.scoring.rate)
+        columns = Columns(block.values.start + rank * share, share)
+        store_rows(block.task.outputs, places, columns, joined.output())
     simt.sync(LANES)  # A block's memory ends with it.

@@ -6,7 +6,6 @@ mask it folds most of them away, if the ranges here are NumPy's.
 """
 
 import functools
-from collections.abc import Sequence
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -19,8 +18,8 @@ from pallas_kernels.layers.attention.block import Queries, Task
 from pallas_kernels.layers.attention.division import Division
 from pallas_kernels.layers.attention.heads import Heads, HeadShape
 from pallas_kernels.layers.attention.tiles import AttentionOperands, KeysAndValues, Sources
-from pallas_kernels.layers.attention.walk import TILE, Step, Walk
-from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
+from pallas_kernels.layers.attention.walk import TILE, Walk
+from pallas_kernels.layers.matrix.panels import Warpgroups
 from pallas_kernels.simt import Ref
 
 
@@ -58,7 +57,6 @@ class Paths(NamedTuple):
         made = KeysAndValues(own.keys, own.values)
         stores = *refs.cache_of(row, head), refs.pending and refs.pending.at(row), made.at(row)
         all_rows = made if refs.pages and refs.pages.packed else None
-        sources = Sources(*stores, length, head, shape.heads, window, all_rows)
         ends, columns = self.ends.at[row, run], self.columns.at[row]
         first_end = ends[0, 0], ends[0, 1]  # Read ahead, since most runs have no other.
 
@@ -72,9 +70,10 @@ class Paths(NamedTuple):
             known = jnp.where(depth < straight, depth, simt.full(depth.shape, -1, jnp.int32))
             return simt.gather(columns.at[end], depth, is_listed, known)
 
-        def fetch(into: Sequence[Panel], step: Step) -> None:
-            in_order = jnp.where(step.path == 0, first_end[1], 0) if shape.nodes >= TILE else None
-            sources.fetch(into, team, step.tile, functools.partial(column_at, step.path), in_order)
+        def sources(path: Array) -> Sources:
+            in_order = jnp.where(path == 0, first_end[1], 0) if shape.nodes >= TILE else None
+            about = length, head, shape.heads, window, functools.partial(column_at, path)
+            return Sources(*stores, *about, in_order, all_rows)
 
         def node_at(place: Array) -> Array:
             node = (run * team.size + team.rank) * division.nodes + place
@@ -96,7 +95,7 @@ class Paths(NamedTuple):
         stops = length + fewest, length + jnp.maximum(most, 1)
         walk = Walk.of(length, stops[0] - window if window else jnp.int32(0), stops[1], count)
         fused = prepare if division.prepares else None
-        return Task(queries, outputs.at[row], walk, stops, fetch, fused)
+        return Task(queries, outputs.at[row], walk, stops, sources, fused)
 
 
 def find_paths(mask: Array, run: int) -> Paths:

@@ -21,8 +21,8 @@ class Softmax(NamedTuple):
     weighted: Array
 
     @classmethod
-    def empty(cls, width: int) -> "Softmax":
-        rows = (PRODUCT_ROWS,)
+    def empty(cls, width: int, height: int = PRODUCT_ROWS) -> "Softmax":
+        rows = (height,)
         zeros = simt.full((*rows, width), 0, jnp.float32)
         return cls(simt.full(rows, LOWEST, jnp.float32), simt.full(rows, 0, jnp.float32), zeros)
 

@@ -11,6 +11,7 @@ from jax.experimental import pallas as pl
 
 from pallas_kernels import simt
 from pallas_kernels.launch import divide
+from pallas_kernels.layers.attention import int8
 from pallas_kernels.layers.attention.heads import Projected
 from pallas_kernels.layers.attention.walk import TILE
 from pallas_kernels.layers.matrix.panels import Panel, Warpgroups
@@ -55,15 +56,17 @@ class AttentionOperands(NamedTuple):
     lengths: Ref
     pages: PageTable | None  # With it, `cache` has a pool for each run of rows, as a rule just one.
     sink_scores: Ref | None  # `[H * G]`, in float32: logits divided by `Scoring.unit`.
+    scales: KeysAndValues | None = None  # `[B, H, slots, 1]`, if the cache is in int8.
 
-    def cache_of(self, row: Array, head: Array) -> tuple[KeysAndValues | None, PageTable | None]:
+    def cache_of(
+        self, row: Array, head: Array
+    ) -> tuple[KeysAndValues | None, KeysAndValues | None, PageTable | None]:
         """Where a row stores one head's keys and values."""
-        if self.cache is None:
-            return None, None
-        if self.pages is None:
-            return self.cache.at(row, head), None
-        pool, _ = divide(row, self.lengths.shape[0] // self.cache.keys.shape[0])
-        return self.cache.at(pool, head), self.pages.of_row(row)
+        pool = row
+        if self.cache and self.pages:
+            pool, _ = divide(row, self.lengths.shape[0] // self.cache.keys.shape[0])
+        cache, scales = (each and each.at(pool, head) for each in (self.cache, self.scales))
+        return cache, scales, self.cache and self.pages and self.pages.of_row(row)
 
     @property
     def capacity(self) -> int:
@@ -77,6 +80,7 @@ class Sources(NamedTuple):
     """Where one head of one sequence has its keys."""
 
     cache: KeysAndValues | None  # `[slots, D]`. With pages a pool, or else under a window a ring.
+    scales: KeysAndValues | None
     pages: PageTable | None
     pending: KeysAndValues | None  # `[P * heads, D]`
     own: KeysAndValues  # `[N * heads, D]`
@@ -84,61 +88,64 @@ class Sources(NamedTuple):
     head: Array
     heads: int
     window: int | None
+    # For each depth past the cache, the node's column in the mask, or -1.
+    column_at: Callable[[Array], Array]
+    in_order: Array | None = None  # How many depths are their own column, as along a chain.
     all_rows: KeysAndValues | None = None  # `own` of the whole batch, for packed pages.
 
-    def fetch(
-        self,
-        into: Sequence[Panel],
-        team: Warpgroups,
-        tile: Array,
-        column_at: Callable[[Array], Array],
-        in_order: Array | None = None,
-    ) -> None:
-        """Starts to copy a tile: as one run of rows if it is one, and otherwise row by row.
-
-        Args:
-            column_at: For each depth past the cache, the node's column in the mask, or -1.
-            in_order: The number of depths that are their own column, as along a chain.
-        """
+    def fetch(self, into: Sequence[Panel], team: Warpgroups, tile: Array) -> None:
+        """Starts to copy a tile: as one run of rows if it is one, and otherwise row by row."""
         start, cache = tile * TILE, self.cache
         is_cached, is_chain = start + TILE <= self.length, False
+        is_run = (self.pages.size if self.pages else self.window or TILE) % TILE == 0
+        narrow = self.scales and self.rows_in_int8(tile)
 
         def copy_run(store: KeysAndValues, first: Array, step: int) -> None:
             for panel, source in zip(into, store, strict=True):
                 panel.fetch_run(team, source, first, step)
 
+        def slots_of(rows: Array) -> Array:
+            return self._slots(start) + rows if is_run else self._slots(start + rows)
+
         def from_cache(cache: KeysAndValues) -> None:
             if (all_rows := self.all_rows) is not None:
                 slot = self._slots(start)
                 row = slot // TILE - cache.keys.shape[0] // TILE
-                pl.when(row < 0)(lambda: copy_run(cache, slot, 1))
+                if narrow is None:
+                    pl.when(row < 0)(lambda: copy_run(cache, slot, 1))
                 pl.when(row >= 0)(lambda: copy_run(all_rows.at(row), self.head, self.heads))
-                return None
-            if (self.pages.size if self.pages else self.window or TILE) % TILE == 0:
-                return copy_run(cache, self._slots(start), 1)
-            slots = self._slots(start + into[0].rows(team))
-            for panel, source in zip(into, cache, strict=True):
-                panel.fetch(team, [source], slots)
+            elif is_run:
+                copy_run(cache, self._slots(start), 1)
+            else:
+                slots = slots_of(into[0].rows(team))
+                for panel, source in zip(into, cache, strict=True):
+                    panel.fetch(team, [source], slots)
 
-        if cache is not None:
+        if cache and (scales := self.scales) and narrow is not None:
+            pl.when(narrow > 0)(lambda: int8.fetch(into, team, cache, scales, slots_of, narrow))
+        if cache and (narrow is None or self.all_rows):
             pl.when(is_cached)(lambda: from_cache(cache))
-        if in_order is not None and self.pending is None:
+        if self.in_order is not None and self.pending is None:
             depth = start - self.length
-            is_chain = (depth >= 0) & (depth + TILE <= in_order)
+            is_chain = (depth >= 0) & (depth + TILE <= self.in_order)
             first = depth * self.heads + self.head
             pl.when(is_chain)(lambda: copy_run(self.own, first, self.heads))
-        pl.when(~(is_cached | is_chain))(lambda: self._gather(into, team, start, column_at))
+        pl.when(~(is_cached | is_chain))(lambda: self._gather(into, team, start, narrow))
+
+    def rows_in_int8(self, tile: Array) -> Array:
+        """How many of a tile's first rows come from the cache; more than all may be counted."""
+        count = self.length - tile * TILE
+        if self.cache is None or self.all_rows is None:
+            return count
+        return jnp.where(self._slots(tile * TILE) < self.cache.keys.shape[0], count, 0)
 
     def _gather(
-        self,
-        into: Sequence[Panel],
-        team: Warpgroups,
-        start: Array,
-        column_at: Callable[[Array], Array],
+        self, into: Sequence[Panel], team: Warpgroups, start: Array, narrow: Array | None
     ) -> None:
+        """Leaves out the first `narrow` rows, which come in int8."""
         positions = start + into[0].rows(team)
         depth = positions - self.length
-        column, stores = column_at(depth), [self.own]
+        column, stores = self.column_at(depth), [self.own]
         which = simt.full(depth.shape, 0, jnp.int32)
         if self.pending is not None:
             count = self.pending.keys.shape[0] // self.heads
@@ -146,12 +153,12 @@ class Sources(NamedTuple):
             column = jnp.where(column < count, column, column - count)
             stores.append(self.pending)
         rows = column * self.heads + self.head
-        if self.cache is not None:
+        if self.cache is not None and narrow is None:
             which = jnp.where(depth < 0, simt.full(depth.shape, len(stores), jnp.int32), which)
             rows = jnp.where(depth < 0, self._slots(positions), rows)
             stores.append(self.cache)
         for panel, sources in zip(into, zip(*stores, strict=True), strict=True):
-            panel.fetch(team, sources, rows, which=which)
+            panel.fetch(team, sources, rows, which=which, skip=narrow)
 
     def _slots(self, positions: Array) -> Array:
         """Where the cache has these positions."""

@@ -47,7 +47,7 @@ def swizzling(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Any, ...]:
     return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(size)  # pyright: ignore
 
 
-_SWIZZLED = swizzling((LINE,), jnp.bfloat16)
+SWIZZLED = swizzling((LINE,), jnp.bfloat16)
 
 
 def fits(buffers: Sequence[Buffer], blocks: int = 1) -> bool:
@@ -89,13 +89,13 @@ class Panel(NamedTuple):
 
     def copiers(self, team: Warpgroups) -> Warpgroups:
         """As many of the `team`'s first warpgroups as can share a `fetch` evenly."""
-        rounds = self.height * self._lanes // simt.THREADS
+        rounds = self.height * self.lanes // simt.THREADS
         return team._replace(size=max(n for n in range(1, team.size + 1) if rounds % n == 0))
 
     def rows(self, team: Warpgroups) -> Array:
         """The row of each of this warpgroup's copies."""
         share = self.height // team.size
-        return team.rank * share + (simt.iota(share * self._lanes) >> self._lanes.bit_length() - 1)
+        return team.rank * share + (simt.iota(share * self.lanes) >> self.lanes.bit_length() - 1)
 
     def fetch(
         self,
@@ -104,14 +104,15 @@ class Panel(NamedTuple):
         rows: Array,
         start: Array | int = 0,
         which: Array | None = None,
+        skip: Array | None = None,
     ) -> None:
         """Starts to copy `sources[which][rows, start : start + width]`, with 0 where that is not.
 
         `rows` and `which` are shaped like `self.rows(team)`. Columns have 16 bits, whatever the
-        sources hold.
+        sources hold. The first `skip` rows of the panel are left alone.
         """
         stride = sources[0].shape[1] * sources[0].dtype.itemsize // 2
-        lanes, count = self._lanes, len(sources)
+        lanes, count = self.lanes, len(sources)
         start = start if self.left is None else self.left + start
         if interpreting.value:
             columns, rows = start + jnp.arange(self.width), rows[::lanes, None]
@@ -120,16 +121,18 @@ class Panel(NamedTuple):
             chosen = (
                 parts[0] if which is None else jnp.choose(which[::lanes, None], parts, mode="clip")
             )
-            self._write(jnp.arange(self.height), 0, jnp.where(rows < 0, 0, chosen))
+            own = jnp.arange(self.height)
+            own = own if skip is None else jnp.where(own < skip, self.ref.shape[0], own)
+            self._write(own, 0, jnp.where(rows < 0, 0, chosen))
             return
 
         # Memory is slow to give only 128 bytes of a row, so L2 then takes the next 128 too.
         reach = 256 if self.width == LINE < stride else 128
-        code = f"cp.async.cg.shared.global.L2::{reach}B [$0], [$1], 16, $2;"
+        code = f"@$3 cp.async.cg.shared.global.L2::{reach}B [$0], [$1], 16, $2;"
 
         def emit(panel: Pointer, *operands: Pointer | list[Register]) -> None:
             pointers = [each._replace(itemsize=2) for each in operands if isinstance(each, Pointer)]
-            lines, rows, (start,), *which = (each for each in operands if isinstance(each, list))
+            lines, rows, (start,), (top,), *which = (x for x in operands if isinstance(x, list))
             piece = lane(lanes)
             column = arith.addi(start, arith.muli(piece, constant(_PIECE, piece)))
             for index, (line, row) in enumerate(zip(lines, rows, strict=True)):
@@ -141,21 +144,30 @@ class Panel(NamedTuple):
                         start=arith.select(chosen, pointers[number].start, source.start)
                     )
                     exists = arith.select(chosen, below(row, sources[number].shape[0]), exists)
-                to = self._address(panel, line, piece)
+                to = self.address(panel, line, piece)
                 at = row_address(source, row, stride, column)
+                is_copied = (
+                    below(top, 1)
+                    if skip is None
+                    else arith.cmpi(arith.CmpIPredicate.sge, line, top)
+                )
                 for left in range(0, self.width, lanes * _PIECE):
                     wanted = exists
                     if stride % self.width:
                         wanted = arith.andi(wanted, below(plus(column, left), stride))
                     size = arith.select(wanted, constant(16, row), constant(0, row))
-                    ptx(code, "r,l,r", plus(to, 2 * left * self.height), plus(at, 2 * left), size)
+                    ends = plus(to, 2 * left * self.height), plus(at, 2 * left)
+                    ptx(code, "r,l,r,b", *ends, size, is_copied)
 
-        arrays = [self.first + self.rows(team), rows, start] + ([] if which is None else [which])
-        inline(emit, [self.ref, *sources], arrays, writes=True, transforms=_SWIZZLED)
+        top = 0 if skip is None else self.first + skip
+        arrays = [self.first + self.rows(team), rows, start, top] + (
+            [] if which is None else [which]
+        )
+        inline(emit, [self.ref, *sources], arrays, writes=True, transforms=SWIZZLED)
 
     def fetch_run(self, team: Warpgroups, source: Ref, first: Array, step: int = 1) -> None:
         """`fetch` for the rows `first + step * i`, in far less arithmetic. All or none exist."""
-        stride, lanes, share = source.shape[1], self._lanes, self.height // team.size
+        stride, lanes, share = source.shape[1], self.lanes, self.height // team.size
         apart = simt.THREADS // lanes
         if interpreting.value:
             return self.fetch(team, [source], first + step * self.rows(team))
@@ -167,7 +179,7 @@ class Panel(NamedTuple):
             row = arith.addi(scalars[1][0], arith.muli(own, constant(step, own)))
             column = arith.muli(piece, constant(_PIECE, piece))
             column = column if self.left is None else arith.addi(column, scalars[2][0])
-            to, at = self._address(panel, line, piece), row_address(pointer, row, stride, column)
+            to, at = self.address(panel, line, piece), row_address(pointer, row, stride, column)
             for left in range(0, self.width, lanes * _PIECE):
                 wanted = below(row, max(source.shape[0] - (share - apart) * step, 0))
                 if stride < self.width:
@@ -182,7 +194,7 @@ class Panel(NamedTuple):
 
         tops = [self.first + team.rank * share, first + team.rank * share * step]
         corner = tops if self.left is None else [*tops, self.left]
-        inline(emit, [self.ref, source], corner, writes=True, transforms=_SWIZZLED)
+        inline(emit, [self.ref, source], corner, writes=True, transforms=SWIZZLED)
 
     def store(self, rows: Array, start: int, values: Array) -> None:
         """Writes `[WARPS, a multiple of 256]` values at column `start`."""
@@ -192,19 +204,19 @@ class Panel(NamedTuple):
             return
 
         def emit(panel: Pointer, lines: list[Register], elements: list[Register]) -> None:
-            first, always = self._address(panel, lines[0], lane(32)), below(lane(32), 32)
+            first, always = self.address(panel, lines[0], lane(32)), below(lane(32), 32)
             for index in range(0, len(elements), _PIECE):
                 address = plus(first, 2 * (start + 32 * index) * self.height)
                 Access(address, always, _PIECE).store("shared", elements[index : index + _PIECE])
 
-        inline(emit, self.ref, [self.first + rows, values], writes=True, transforms=_SWIZZLED)
+        inline(emit, self.ref, [self.first + rows, values], writes=True, transforms=SWIZZLED)
 
     @property
-    def _lanes(self) -> int:
+    def lanes(self) -> int:
         """The threads that copy a row. Parts of any width have as many, and so the same `rows`."""
         return _PIECES if self.width % (2 * LINE) or self.left is not None else 2 * _PIECES
 
-    def _address(self, pointer: Pointer, line: Register, piece: Register) -> Register:
+    def address(self, pointer: Pointer, line: Register, piece: Register) -> Register:
         """A line's pieces are permuted by its number, which spreads a column over all banks."""
         pieces = constant(_PIECES, line)
         strip = arith.muli(arith.divui(piece, pieces), constant(self.height, line))

@@ -15,9 +15,10 @@ from jax.experimental.mosaic import gpu as mgpu
 from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
-from pallas_kernels.layers.matrix.panels import LINE, Panel
+from pallas_kernels.layers.matrix.panels import LINE, SWIZZLED, Panel
+from pallas_kernels.simt.inline import ptx, ref_type
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
-from pallas_kernels.simt.pointers import Ref
+from pallas_kernels.simt.pointers import Ref, Register
 from pallas_kernels.support import interpreting, target
 
 
@@ -87,12 +88,37 @@ def add_product(
 def add_weighted(sums: Array, weights: Array, rows: Panel) -> Array:
     """`sums + weights @ rows`, for 64 rows. The weights are rounded to their dtype."""
     narrow = weights.astype(rows.ref.dtype)
+    if on_wgmma():
+        return _add_all_strips(sums, narrow, rows)
 
     def multiply(sums: Ref) -> None:
         for strip in range(rows.width // LINE):
             add_product(sums, narrow, rows.strip(strip), transposed=False, first=strip * LINE)
 
     return accumulate(multiply, sums)
+
+
+def _add_all_strips(sums: Array, weights: Array, rows: Panel) -> Array:
+    """Each `wgmma` spans the panel's whole width. Pallas has no such view of its strips."""
+    strips, layout = rows.width // LINE, plgpu.Layout.WGMMA
+
+    def emit(
+        _: mgpu.LaunchContext,
+        start: mgpu.FragmentedArray,
+        left: mgpu.FragmentedArray,
+        lines: Register,
+    ) -> mgpu.FragmentedArray:
+        tiles = mgpu.memref_reshape(lines, (strips, rows.height // 8, 8, LINE))
+        right = mgpu.memref_transpose(tiles, (1, 0, 2, 3))
+        result = mgpu.wgmma(mgpu.WGMMAAccumulator.from_registers(start), left, right)
+        ptx("wgmma.commit_group.sync.aligned; wgmma.wait_group.sync.aligned 0;", "")
+        return result.value
+
+    types = [layout, layout, ref_type(False, SWIZZLED)]
+    run = plgpu.inline_mgpu(
+        arg_types=types, return_type=plgpu.ShapeDtypeStruct(sums.shape, sums.dtype, layout)
+    )
+    return run(emit)(sums, weights, rows.strip(0, strips * rows.height))
 
 
 def await_products(*, but: int) -> None:

@@ -1,4 +1,4 @@
-"""Writing to a 16-bit cache, against plain indexing."""
+"""Writing to a cache in 16 bits or in int8, against plain indexing."""
 
 import jax
 import jax.numpy as jnp
@@ -8,6 +8,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.ops.layers.attention import append
+from jaxspec.ops.layers.int8_heads import int8_zeros, round_to_int8, to_int8, widened
 
 SLOTS = 64
 NODES, LENGTHS, COUNT = (
@@ -30,12 +31,14 @@ def make_case(arrays, heads):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("backend", ["pallas"], indirect=True)
-def test_the_kernel_writes_the_chosen_nodes_and_nothing_else(backend):
+@pytest.mark.parametrize("store", [jnp.asarray, to_int8], ids=["16 bits", "int8"])
+def test_the_kernel_writes_the_chosen_nodes_and_nothing_else(backend, store):
     stored, fresh, wanted = make_case(2, heads=3)
+    stored, wanted = (list(map(store, arrays)) for arrays in (stored, wanted))
     slots = jnp.array([[5, 6], [63, 64], [2**31 - 1] * 2])
     write = jax.jit(append, static_argnames="backend")
     written = write(stored, fresh, jnp.array(NODES), slots, backend=backend)
-    np.testing.assert_array_equal(written, wanted)
+    jax.tree.map(np.testing.assert_array_equal, written, wanted)
 
 
 @pytest.mark.parametrize("layers", [1, pytest.param(70, marks=pytest.mark.gpu)])
@@ -49,6 +52,17 @@ def test_commit_leaves_the_cache_that_it_was_given(commit, layers):
     after = commit(cache, pending, jnp.array(NODES), jnp.array(COUNT))
     np.testing.assert_array_equal(after.keys + after.values, wanted)
     np.testing.assert_array_equal(stored, before)
+
+
+@pytest.mark.gpu
+def test_a_rounded_node_keeps_its_value_in_an_int8_cache_of_many_layers():
+    rng, slots = np.random.default_rng(0), jnp.arange(SLOTS)[None]
+    shape = 100, 1, SLOTS, 8, 128
+    sizes = np.exp(rng.normal(0, 8, (*shape[:-1], 1)))
+    fresh = round_to_int8(jnp.asarray(rng.standard_normal(shape) * sizes, jnp.bfloat16))
+    stored = [int8_zeros((1, 8, SLOTS, 128), jnp.bfloat16) for _ in fresh]
+    written = append(stored, list(fresh), slots, slots, backend="pallas")
+    np.testing.assert_array_equal(list(map(widened, written)), fresh.swapaxes(2, 3))
 
 
 def test_layers_of_several_kinds_and_any_head_dim_are_written(backend):

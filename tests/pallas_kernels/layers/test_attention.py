@@ -10,13 +10,15 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.core.model import PaddedBlock
 from jaxspec.models.caches.window import Window
 from jaxspec.ops.backend import backend_scope
+from jaxspec.ops.layers.int8_heads import to_int8, widened
 from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, PackedPages, Pages
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
 from jaxspec.ops.layers.xla.attention_tangent import attention_tangent
-from pallas_kernels.support import H100, assuming
+from pallas_kernels.support import H100, assuming, interpreting
 from tests.gpus import kernels_in
 
 
@@ -244,48 +246,126 @@ def test_rows_that_read_a_prefix_together_keep_their_bits(
 
 
 @pytest.mark.kernels
-def test_a_bundle_holds_the_rows_that_share_most_and_the_longest_comes_first():
+def test_a_bundle_holds_the_rows_in_use_that_share_most_and_the_longest_comes_first():
     from pallas_kernels.layers.attention.bundles import find_bundles
     from pallas_kernels.layers.attention.tiles import PageTable
 
-    table = [[0, 1, 2, 3], [0, 8, 9, -1], [0, 1, 2, 4], [-1] * 4, [0, 1, 2, 5], [0, 1, 2, 6]]
-    lengths, pages = jnp.array([200, 130, 201, 0, 202, 203]), PageTable(jnp.array(table), 64)
-    bundles = jax.jit(find_bundles, static_argnums=3)(lengths, lengths * 0 + 1, pages, 4)
-    none = 6
-    assert bundles.rows[:4, :3].tolist() == [
-        [0, 2, 4],
-        [5, none, none],
-        [1, none, none],
-        [3, none, none],
-    ]
-    assert bundles.summary[:, 0].tolist() == [3, 1, 1, 1, 0, 0]
+    table = [[0, 1, 2, 3], [0, 8, 9, -1], [0, 1, 2, 4], [-1] * 4]
+    pages = PageTable(jnp.array(table + [[0, 1, 2, page] for page in (5, 6, 7)]), 64)
+    lengths = jnp.array([200, 130, 201, 0, 202, 203, 204])
+    bundles = jax.jit(find_bundles, static_argnums=4)(
+        lengths, lengths * 0 + 1, lengths < 204, pages, 4
+    )
+    none = 7
+    assert bundles.rows[:4, :3].tolist() == [[0, 2, 4], *([row, none, none] for row in (5, 1, 3))]
+    assert bundles.summary[:, 0].tolist() == [3, 1, 1, 1, 0, 0, -1]
     assert bundles.summary[0].tolist() == [3, 3, 201, 203]
 
 
-@pytest.mark.parametrize("window", [None, Window(70)], ids=["all", "window"])
-@pytest.mark.parametrize("chunks", [2, pytest.param(40, marks=pytest.mark.gpu)])
-def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backend, chunks, window):
-    """One sequence has a page in the pool. Its next pages are the rows, last first."""
+@pytest.mark.kernels
+@pytest.mark.parametrize("shares", [3, 25])
+def test_the_parts_of_a_row_cover_each_of_its_lanes_once(shares):
+    from pallas_kernels.layers.attention.bundles import find_bundles
+    from pallas_kernels.layers.attention.parts import cut_into_parts
+
+    @jax.jit
+    def cut(lengths):
+        return cut_into_parts(find_bundles(lengths, lengths * 0 + 1, lengths > 0, None, 1), shares)
+
+    rng = np.random.default_rng(0)
+    for _ in range(20):
+        lengths = np.int32(4000 * rng.random(12) ** rng.integers(1, 9))
+        parts, stored = jax.tree.map(np.array, cut(lengths))
+        for row, (first, end) in enumerate(stored):
+            ranges = parts.lanes[(parts.rows[:, 0] == row) & (parts.lanes[:, 1] > 0)]
+            assert end == (lengths[row] and min(lengths[row] // 64 + 1, 8))
+            assert [lane for each in ranges for lane in range(*each)] == list(range(end))
+            assert not end or first + 1 == ranges[0, 1]
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+@pytest.mark.parametrize("way", ["parts", "bundles"])
+def test_a_row_that_is_not_in_use_is_skipped(backend, way):
+    copies = 1 if interpreting.value else {"parts": 32, "bundles": 400}[way]
+    case = make_case([300 if way == "parts" else 5, 70] * copies, 320, nodes=1)
+    in_use = jnp.array([[True], [False]] * copies)
+    given = in_pages(case, 64) if way == "bundles" else case
+    output = attend(given | {"block": PaddedBlock(**vars(case["block"]), in_use=in_use)}, backend)
+    assert_close(output[::2], reference(case)[::2])
+    assert not output[1::2].any()
+
+
+def as_rows(nodes):
+    """A page to each row, last first."""
+    return nodes.reshape(-1, 64, *nodes.shape[2:])[::-1]
+
+
+def in_packed_pages(chunks, window=None):
+    """A sequence with one page in the pool, whose next pages are the rows; and the same whole."""
     whole = make_case([64], 64, nodes=64 * chunks, heads=1 if chunks == 2 else 8)
     ids = 64 + jnp.arange(64 * chunks)[None]
     whole["cache"] = dataclasses.replace(whole["cache"], window=window)
     whole["block"] = js.Block(ids, ids, jnp.tri(64 * chunks, dtype=bool)[None])
-
-    def as_rows(nodes):
-        return nodes.reshape(chunks, 64, *nodes.shape[2:])[::-1]
-
     packed = {name: as_rows(whole[name]) for name in ("query", "key", "value")}
     mask = jnp.tile(jnp.tri(64, dtype=bool), (chunks, 1, 1))
     table = jnp.tile(jnp.array([0, *range(chunks, 1, -1)]), (chunks, 1))
     rows = {"lengths": 64 * jnp.arange(chunks, 0, -1), "pages": PackedPages(table, 64)}
     packed["cache"] = dataclasses.replace(whole["cache"], **rows)
     packed["block"] = js.Block(as_rows(ids), as_rows(ids), mask)
+    return packed, whole
+
+
+@pytest.mark.parametrize("window", [None, Window(70)], ids=["all", "window"])
+@pytest.mark.parametrize("chunks", [2, pytest.param(40, marks=pytest.mark.gpu)])
+def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backend, chunks, window):
+    packed, whole = in_packed_pages(chunks, window)
     output = attend(packed, backend)
     assert_close(
         output, as_rows(np.float64(attend(whole, backend)) if window else reference(whole))
     )
     if backend == "pallas":
         np.testing.assert_array_equal(output, as_rows(attend(whole, backend)))
+
+
+def rounded(heads):
+    """As an int8 cache would give them back. NumPy divides exactly, as a GPU's XLA does not."""
+    scales = np.asarray(to_int8(heads).scales)
+    return (np.rint(np.float32(heads) / scales) * scales).astype(heads.dtype)
+
+
+INT8_CASES = {
+    "ragged rows": lambda: make_case([0, 70], 128, nodes=2, pending=1),
+    "a tree in a cluster": lambda: make_case([5, 700], 704, nodes=9, pending=3, **QWEN_HEADS),
+    "parts": lambda: in_groups(MANY_PREFIXES[:8], OWN_LENGTHS[:8], 64, **QWEN_HEADS)[0],
+    "bundles": lambda: in_groups([320, 0, 320] * 24, list(range(72)), 64, **QWEN_HEADS)[0],
+    "packed pages": lambda: in_packed_pages(40)[0],
+    "small pages in float16": lambda: in_pages(
+        make_case([3, 600] * 20, 608, nodes=1, heads=3, head_dim=80, dtype=jnp.float16), 16
+    ),
+    "two warpgroups": lambda: make_case([0, 700] * 2, 768, nodes=256, **QWEN_HEADS),
+    "values in halves": lambda: make_case([0, 600], 700, nodes=1, heads=2, head_dim=512),
+}
+
+
+@pytest.mark.kernels
+@pytest.mark.parametrize("backend", ["pallas"], indirect=True)
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(name, marks=[pytest.mark.gpu] * bool(i)) for i, name in enumerate(INT8_CASES)],
+)
+def test_an_int8_cache_gives_the_bits_of_the_numbers_that_it_stands_for(backend, name):
+    case = INT8_CASES[name]()
+    case["pending"] = jax.tree.map(rounded, case.get("pending"))
+    stored = {part: to_int8(getattr(case["cache"], part)) for part in ("keys", "values")}
+    wide = case | {part: rounded(case[part]) for part in ("key", "value")}
+    wide["cache"] = dataclasses.replace(case["cache"], **{k: widened(x) for k, x in stored.items()})
+    case["cache"] = dataclasses.replace(case["cache"], **stored)
+    output, own = jax.jit(functools.partial(js.tree_attention, backend=backend))(**case)
+    np.testing.assert_array_equal(own.keys, wide["key"])
+    np.testing.assert_array_equal(own.values, wide["value"])
+    np.testing.assert_array_equal(output, attend(wide, backend))
+    assert np.isfinite(np.float32(output)).all()
 
 
 def test_a_logit_cap_bounds_the_scores(backend):

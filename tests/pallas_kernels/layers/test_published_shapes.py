@@ -83,13 +83,13 @@ def test_attention_fits_a_block(gpu):
     from pallas_kernels.layers.attention.heads import HeadShape
     from pallas_kernels.layers.matrix.panels import fits
 
-    assert gpu.attention_sizes(256)[1] >= 16
+    assert all(gpu.attention_sizes(size)[1] >= 16 for size in (256, 512))
     heads = {(s.kv_heads, s.heads // s.kv_heads, s.head_dim) for s in SHAPES.values()}
     with assuming(gpu):
         for (count, group, size), nodes in itertools.product(heads, (*NODES, 10, 256, 2048)):
             shape = HeadShape(nodes, count, group, size)
             batches = range(1, 513) if gpu is H100 else (*range(1, 33), *range(33, 513, 31))
-            for batch in batches if gpu.attention_sizes(size)[1] else ():
+            for batch in batches:
                 assert fits(choose_division(batch, shape).memory(shape))
                 if nodes == 1 and (bundled := divide_rows(batch, shape, can_share=True)):
                     assert fits(bundled.memory(shape))
