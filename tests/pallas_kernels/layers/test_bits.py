@@ -191,6 +191,23 @@ def test_pages_and_shared_prefixes_change_nothing(shape):
 
 
 @pytest.mark.gpu
+def test_drafting_in_calls_that_are_queued_ahead_changes_nothing():
+    rollout, rows = rollout_of("SmolLM2"), np.repeat([3, 4, 6], 5)
+    options = {"drafter": js.ModelDrafter(rollout.model, 2), "verifier": "match"}
+    sizes = {"max_new_tokens": NEW_TOKENS, "batch_size": 16, "cache_bytes": 2**28}
+    pool = js.Scheduler(jax.random.key(0), rollout.model, logprobs=True, **sizes, **options)
+    for row in rows:
+        params = PARAMS.replace(temperature=PARAMS.temperature[row])
+        pool.add(js.Request(rollout.prompts[row], params, key=rollout.keys[row]))
+    for done in pool:
+        rollout.assert_equal(done.output, [rows[done.index]])
+    assert pool.stats.prefilled_tokens == sum(LENGTHS[row] - 1 for row in {*rows})
+    chunks = list(rollout.generate([3], call=js.stream, **options))
+    rollout.assert_equal(chunks[-1].output, [3])
+    assert len(chunks) == chunks[-1].output.stats.rounds[0] < NEW_TOKENS
+
+
+@pytest.mark.gpu
 def test_a_full_batch_of_groups_that_drains_changes_nothing():
     """With the defaults: packed prefill, shared prefixes read once, and ever smaller batches."""
     rollout, rng = rollout_of("Qwen3"), np.random.default_rng(3)
