@@ -71,6 +71,17 @@ def test_adapters_have_the_same_bits_in_a_rollout_and_in_score():
     np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
 
 
+def test_a_trainer_that_rounds_weights_and_cache_has_an_int8_rollouts_bits():
+    model = random_model(dataclasses.replace(TINY, width=32, mlp_width=48))
+    small, policy = (js.quantize(model, cache=True, trainable=each) for each in (False, True))
+    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 1, "logprobs": True}
+    with interpreting(obstacle(1) is not None), insisting():
+        output = js.generate(jax.random.key(0), small, [[1]], **options)
+        np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
+    exact = js.score(jax.tree.map(np.float32, model), output).logprobs
+    np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
+
+
 def test_a_hybrids_last_token_has_the_bits_of_its_training_pass():
     """The gradient is that of XLA in float32."""
     model, tokens = random_model(TINY_HYBRID), np.array([[3, 1, 4, 5]])
