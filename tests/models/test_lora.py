@@ -12,7 +12,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.checkpoints.weights import fill_weights, named_weights
-from jaxspec.models.network.lora import adapters_of, projections_of
+from jaxspec.models.network.lora import Factors, LoRA, adapters_of, projections_of
 from tests.models.random_weights import random_lora
 from tests.models.tiny import full_pass, reference_logits, tiny_hybrid, tiny_model
 
@@ -125,6 +125,13 @@ def test_the_loop_of_rounds_neither_joins_nor_rounds_the_factors():
     taken = set(operands_in_loops(program.jaxpr, False))
     assert "bfloat16[32,24]" in taken  # The `b` of queries, keys and values, padded.
     assert "float32[7,16]" not in taken
+
+
+def test_factors_cast_to_the_models_dtype_give_the_same_bits():
+    a, b = np.random.default_rng(0).standard_normal((2, 8, 8), np.float32)
+    lora = LoRA({"o_proj": Factors(a, b, 1.7)}, (("o_proj", 1),))
+    cast = jax.jit(lambda lora: jax.tree.map(jnp.bfloat16, lora).matrices(jnp.bfloat16))(lora)
+    np.testing.assert_array_equal(cast, lora.matrices(jnp.bfloat16))
 
 
 def test_flax_lora_around_a_projection_is_refused():

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import TypeAlias
 
+import jax
 import jax.numpy as jnp
 import numpy as np
 from flax import nnx
@@ -50,26 +51,30 @@ class LoRA(nnx.Module):
         groups = self.parts[name].b.shape[-2] // dict(self.layout)[name]
         return np.tile(np.repeat(names, sizes) == name, groups)
 
-    def blocks(self) -> list[tuple[Float[Array, "*E r I"], Float[Array, "*E O r"]]]:
-        """Each part's `a`, and its scaled `b` with zeros in the rows of the other projections."""
-        return [(self.parts[name].a[...], self._spread(name)) for name in self.parts]
-
     def matrices(
         self, dtype: DTypeLike = jnp.float32
     ) -> tuple[Float[Array, "*E R I"], Float[Array, "*E O R"]]:
         """One `a` and one `b` for all parts, so that the adapted weight is `weight + b @ a`."""
         if self.joined and self.joined[0].dtype == dtype:
             return self.joined
-        a, b = map(list, zip(*self.blocks(), strict=True))
+        a = [self.parts[name].a[...] for name in self.parts]
+        b = [self._spread(name, dtype) for name in self.parts]
         if padding := -sum(each.shape[-2] for each in a) % _RANK_MULTIPLE:
             a.append(jnp.zeros((*a[0].shape[:-2], padding, a[0].shape[-1]), a[0].dtype))
             b.append(jnp.zeros((*b[0].shape[:-1], padding), b[0].dtype))
         return jnp.concatenate(a, axis=-2, dtype=dtype), jnp.concatenate(b, axis=-1, dtype=dtype)
 
-    def _spread(self, name: str) -> Array:
+    def _spread(self, name: str, dtype: DTypeLike) -> Array:
+        """A part's scaled `b`, with zeros in the rows of the other projections.
+
+        It is rounded before it is scaled, so that factors cast to `dtype` give the same bits.
+        """
         factors, (names, sizes) = self.parts[name], zip(*self.layout, strict=True)
         index, (*experts, _, rank) = names.index(name), factors.b.shape
-        groups = factors.scale * factors.b[...].reshape(*experts, -1, sizes[index], rank)
+        groups = factors.b[...].reshape(*experts, -1, sizes[index], rank)
+        if factors.scale != 1:
+            rounded = jax.lax.optimization_barrier(groups.astype(dtype))
+            groups = factors.scale * rounded.astype(jnp.float32)
         others = sum(sizes[:index]), sum(sizes[index + 1 :])
         padded = jnp.pad(groups, [(0, 0)] * (groups.ndim - 2) + [others, (0, 0)])
         return padded.reshape(*experts, -1, rank)

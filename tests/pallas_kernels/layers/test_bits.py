@@ -257,8 +257,11 @@ def test_groups_scored_from_float32_master_weights_have_the_rollouts_bits(shape)
     prompts = [rollout.prompts[row] for row in rows]
     options = {"max_new_tokens": NEW_TOKENS, "logprobs": True}
     output = js.generate(jax.random.key(1), rollout.model, prompts, params, **options).grouped(2)
-    # They round to the rollout's weights.
-    master = jax.tree.map(lambda weight: jnp.float32(weight) * (1 + 2**-10), rollout.model)
+    # They round to the rollout's weights. Adapters are in float32 already.
+    master = jax.tree.map(
+        lambda weight: weight if weight.dtype == "float32" else jnp.float32(weight) * (1 + 2**-10),
+        rollout.model,
+    )
 
     def loss(master, output):
         scores = js.score(jax.tree.map(jnp.bfloat16, master), output, params=params)
