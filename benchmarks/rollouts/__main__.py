@@ -5,15 +5,14 @@
 - prefill: 32 prompts of 2,048 tokens
 - one: a single request, of 1,024 tokens in and 256 out
 
-Each engine and shape has a process. All warm up together, and are then timed in turn. A job of over
-4 s is timed once, and a shorter one takes the best of three.
+For each shape, the engines warm up together, in a process each, and are then timed in turn. A job
+of over 4 s is timed once, and a shorter one takes the best of three.
 
     python -m benchmarks.rollouts [--shapes Qwen3-4B] [--jobs groups one] [--engines jaxspec]
 """
 
 import argparse
 import importlib.util
-import itertools
 import multiprocessing
 import os
 from concurrent.futures import ProcessPoolExecutor
@@ -34,28 +33,24 @@ def main() -> None:
     args = parser.parse_args()
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # The engines share the GPU.
 
+    for shape in args.shapes:
+        compare(shape, args.engines, args.jobs, args.seed)
+
+
+def compare(shape: str, engines: list[str], jobs: list[str], seed: int) -> None:
+    """Prints each engine's time for each job, and that time over the first engine's."""
     with ExitStack() as stack:
         context = multiprocessing.get_context("spawn")
-        workers = {
-            pair: stack.enter_context(ProcessPoolExecutor(1, context))
-            for pair in itertools.product(args.engines, args.shapes)
-        }
-        starts = {
-            pair: worker.submit(warm_up, *pair, args.jobs, args.seed)
-            for pair, worker in workers.items()
-        }
-        for (engine, shape), start in starts.items():
+        workers = {each: stack.enter_context(ProcessPoolExecutor(1, context)) for each in engines}
+        starts = {each: workers[each].submit(warm_up, each, shape, jobs, seed) for each in engines}
+        for engine, start in starts.items():
             print(f"{engine}, {shape}: ready in {start.result():.0f} s", flush=True)
-        for shape, job in itertools.product(args.shapes, args.jobs):
-            seconds = {
-                engine: workers[engine, shape]
-                .submit(measure, engine, shape, job, args.seed)
-                .result()
-                for engine in args.engines
-            }
-            cells = [f"{engine} {each:.3f} s" for engine, each in seconds.items()]
-            if {"vllm", "jaxspec"} <= set(seconds):
-                cells.append(f"ratio {seconds['vllm'] / seconds['jaxspec']:.2f}")
+        for job in jobs:
+            times = [workers[x].submit(measure, x, shape, job, seed).result() for x in engines]
+            cells = (
+                f"{engine} {seconds:.3f} s ({seconds / times[0]:.2f})"
+                for engine, seconds in zip(engines, times, strict=True)
+            )
             print(f"{shape}, {job}:", ", ".join(cells), flush=True)
 
 
