@@ -191,6 +191,22 @@ def test_pages_and_shared_prefixes_change_nothing(shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["Gemma", "Qwen3 experts", "gpt-oss", "Qwen3.5", "Gemma 4"])
+def test_a_second_turn_on_cached_pages_has_the_bits_of_score(shape):
+    model, prompts = rollout_of(shape).model, rollout_of(shape).prompts[1:5]
+    options = {"max_new_tokens": NEW_TOKENS, "logprobs": True, "batch_size": 3}
+    pool = js.Scheduler(jax.random.key(0), model, cache_bytes=2**29, **options)
+    for prompt in prompts:
+        pool.add(prompt)
+    for done in list(pool):
+        pool.add([5, 6, 7], after=done)
+    batch = js.Generation.stack(pool)
+    assert batch.mask.sum() == 2 * NEW_TOKENS * len(prompts)
+    assert pool.stats.reused_tokens >= sum(map(len, prompts)) - len(prompts)
+    np.testing.assert_array_equal(js.score(model, batch).logprobs, batch.logprobs)
+
+
+@pytest.mark.gpu
 def test_drafting_in_calls_that_are_queued_ahead_changes_nothing():
     rollout, rows = rollout_of("SmolLM2"), np.repeat([3, 4, 6], 5)
     options = {"drafter": js.ModelDrafter(rollout.model, 2), "verifier": "match"}
