@@ -6,7 +6,7 @@ a path through a tree, or the edge of a matrix that no tile divides.
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import jax.numpy as jnp
 from jax import Array, lax
@@ -38,10 +38,10 @@ def lines(count: int, dtype: DTypeLike) -> Buffer:
 
 def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
     """Shared memory for matrices, in the layout of the tensor cores and the copy engine."""
-    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape, dtype))
+    return plgpu.SMEM(shape, dtype, transforms=swizzling(shape, dtype))  # pyright: ignore
 
 
-def swizzling(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[Any, ...]:
+def swizzling(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[object, ...]:
     width = min(shape[-1] & -shape[-1], LINE)
     size = width * jnp.dtype(dtype).itemsize
     return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(size)  # pyright: ignore
