@@ -32,7 +32,7 @@ def lower_kernels() -> None:
         projected, lengths = Projected(matrix[None, :3], None, None, None), jnp.zeros(1, int)
         operands = AttentionOperands(projected, None, None, lengths, None, None)
         shape, mask = HeadShape(1, 1, 1, simt.THREADS), jnp.ones((1, 1, 1), bool)
-        results += attend(operands, mask, shape, Scoring(1.0, None, None))
+        results += attend(operands, mask, mask[0, 0], shape, Scoring(1.0, None, None))
         return results
 
     matrix = jax.ShapeDtypeStruct((512, simt.THREADS), jnp.bfloat16)

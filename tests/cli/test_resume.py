@@ -205,9 +205,8 @@ def test_a_run_keeps_its_dtype_on_a_cpu(begin, calls, monkeypatch):
 
 
 def test_a_draft_takes_its_targets_dtype(bfloat16_on_an_accelerator):
-    args = argparse.Namespace(
-        dtype=None, context_length=None, window=None, widen=None, model="other"
-    )
+    unset = dict.fromkeys(("dtype", "context_length", "window", "widen", "quantize"))
+    args = argparse.Namespace(model="other", **unset)
     load_draft = models.draft_loader(args, js.load_model("model", "float16"), js.ByteTokenizer())
     assert load_draft("model").dtype == "float16"
 
