@@ -85,8 +85,9 @@ def test_attention_takes_its_kernel_off_hopper(capability):
         output, own = js.tree_attention(nodes, nodes, nodes, cache.layer(0), block, backend=backend)
         return output, cache.commit([own], ids, ids[0])
 
+    joining = set() if GPUS[capability].clusters else {"join"}  # A lone row is then cut into parts.
     with assuming(GPUS[capability]):
-        assert kernels_in(functools.partial(layer, "auto")) == {"append", "attend"}
+        assert kernels_in(functools.partial(layer, "auto")) == {"append", "attend"} | joining
 
 
 @pytest.mark.kernels
