@@ -34,7 +34,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{TOY}`")
     add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
     add("--dtype", choices=FLOAT_DTYPES, help="default: the checkpoint's; float32 on a CPU")
-    add("--widen", action=argparse.BooleanOptionalAction, help="stored FP8, MXFP4 or int8 weights")
+    add("--widen", action=argparse.BooleanOptionalAction, help="load 8- or 4-bit weights as floats")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
     parser.set_defaults(commit=None)
     return group

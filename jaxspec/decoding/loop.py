@@ -16,6 +16,7 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.checks import per_row
 from jaxspec.core.jax_utils.mesh import vary, varying_axes
+from jaxspec.core.jax_utils.pytree import call_on_nodes, count_bytes
 from jaxspec.core.types import PerRowBool, PyTree
 from jaxspec.decoding.draft_length import Length
 from jaxspec.decoding.reading import progress_of
@@ -129,7 +130,8 @@ def _loop(decoder: Decoder, state: DecodingState, limits: _Limits, log: Array | 
 def _run_rounds(
     decoder: Decoder, state: DecodingState, limits: _Limits, log: Array | None
 ) -> _Carry:
-    decoder = _for_many_rounds(decoder)
+    # XLA hoists nothing out of the loop, so parts of the models do here what all rounds share.
+    decoder = call_on_nodes(decoder, "for_many_rounds")
     active = per_row("active", limits.active, state.output.lengths.shape)
     watched = active & state.output.running
     controller, is_refilled = decoder.controller, jnp.greater(limits.stride, 0)
@@ -190,21 +192,9 @@ def _run_rounds(
     return jax.lax.while_loop(goes_on, each_length_in_turn, start)
 
 
-def _for_many_rounds(decoder: Decoder) -> Decoder:
-    """Lets parts of the models do once what each round would repeat, as XLA hoists nothing."""
-
-    def has_work(node: object) -> bool:
-        return hasattr(type(node), "for_many_rounds")
-
-    def done(node: PyTree) -> PyTree:
-        return node.for_many_rounds() if has_work(node) else node
-
-    return jax.tree.map(done, decoder, is_leaf=has_work)
-
-
 def _tests_are_costly(decoder: Decoder) -> bool:
     # A model with no leaves hides its weights, and may be of any size.
-    size = sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(decoder.model))
+    size = count_bytes(decoder.model)
     return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
 
 

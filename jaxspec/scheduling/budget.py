@@ -7,6 +7,7 @@ from typing import NamedTuple
 import jax
 
 from jaxspec.core.jax_utils.mesh import compiler_devices
+from jaxspec.core.jax_utils.pytree import count_bytes
 from jaxspec.core.model import Model
 from jaxspec.core.sequences import Sequences
 from jaxspec.core.types import PyTree
@@ -135,7 +136,7 @@ def free_bytes(devices: Iterable[PyTree]) -> int | None:
 def _state_bytes(model: Model) -> int:
     """Of one row's recurrent states."""
     _, states = cache_parts(jax.eval_shape(lambda: model.init_cache(1, 1)))
-    return _bytes_of(states)
+    return count_bytes(states)
 
 
 def _drafting_bytes(decoder: Decoder) -> int:
@@ -144,8 +145,4 @@ def _drafting_bytes(decoder: Decoder) -> int:
         return 0
     model, length = decoder.model, decoder.model.context_length or _LONG_CONTEXT
     state = jax.eval_shape(lambda model: drafter.init(model, Sequences.start([[0]], length)), model)
-    return _bytes_of(state) + _LOGIT_BYTES_PER_ID * model.vocab_size
-
-
-def _bytes_of(shapes: PyTree) -> int:
-    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(shapes))
+    return count_bytes(state) + _LOGIT_BYTES_PER_ID * model.vocab_size

@@ -34,10 +34,10 @@ _MOST_KINDS = 8
 class Dispatcher(Ledger):
     """Gives jobs their slots in the order that they came, so that none waits for ever.
 
-    Only after an exception does a call take longer because more jobs wait.
+    The host's work for a call does not grow with the queue, except to recover from an exception.
 
-    An accelerator is given its next call before the host reads the last, so it never waits. A call
-    ends at a stride if a row has finished. No clock decides when a row is yielded.
+    An accelerator is given its next call before the host reads the last, so it never waits. Every
+    few rounds (a stride), a call ends if a row has finished. No clock decides when one is yielded.
 
     Attributes:
         waiting: The unfinished jobs without a slot, oldest first.

@@ -84,7 +84,7 @@ class Job:
 
     @property
     def is_invalid(self) -> bool:
-        """Whether it has ended so."""
+        """Whether it has ended with the reason `INVALID`."""
         return self.output is not None and int(self.output.finish_reason[0]) == FinishReason.INVALID
 
     @property

@@ -103,7 +103,7 @@ class Scheduler:
 
         def caches(decoder: Decoder, mesh: Mesh | None, free: int | None) -> SlotCaches:
             sizes = batch_size, settings.prefill_chunk_size
-            if (blank := _pool(decoder.model, paged, page_size, cache_bytes)) is None:
+            if (blank := _requested_pool(decoder.model, paged, page_size, cache_bytes)) is None:
                 return SlotCaches(*sizes)
             fixed = None if cache_bytes is None else static_int("cache_bytes", cache_bytes, 1)
             budget = Budget(decoder, blank, batch_size, fixed, free)
@@ -291,7 +291,7 @@ def _blank_pool(model: Model, paged: bool | None, page_size: int) -> PagedCache 
     return PagedCache.without_pages(model, page_size) if is_wanted else None
 
 
-def _pool(
+def _requested_pool(
     model: Model, paged: bool | None, page_size: IntLike | None, cache_bytes: IntLike | None
 ) -> PagedCache | None:
     """The blank pool that these arguments ask for, or None for a cache in each slot."""

@@ -34,7 +34,6 @@ from jaxspec.processors.replay import Replay
 from jaxspec.scoring.rescore import Details, Recorded, scores_from
 
 # Each piece adds to the gradient of the whole head, so it must not be small.
-# Each piece adds to the gradient of the whole head, so it must not be small.
 _LOGITS_AT_ONCE = 250_000_000
 # Fewer on a CPU, which also holds a piece's whole gradient of the head until it adds that.
 _LOGITS_AT_ONCE_ON_CPU = 5_000_000

@@ -10,7 +10,7 @@ import pytest
 import jaxspec as js
 from jaxspec.core.model import causal_block
 from jaxspec.models.caches.paged_cache import PagedCache
-from jaxspec.ops.layers.int8_heads import round_to_int8, to_int8
+from jaxspec.ops.layers.int8_heads import quantize_heads, round_to_int8
 from tests.models.tiny import extend, full_pass, tiny_model
 
 KEY, TOKENS = jax.random.key(0), np.random.default_rng(0).integers(16, size=(2, 12), dtype=np.int32)
@@ -37,13 +37,13 @@ def test_a_head_is_rounded_to_the_nearest_and_a_second_rounding_changes_nothing(
     shares = np.random.default_rng(0).uniform(-1, 1, (len(peaks), 64))
     heads = (np.c_[shares, (-1) ** np.arange(len(peaks))] * peaks[:, None]).astype(jnp.dtype(dtype))
     heads = jnp.asarray(heads[np.abs(heads).max(axis=1) < 65_000])
-    stored = jax.jit(to_int8)(heads)
+    stored = jax.jit(quantize_heads)(heads)
     integers, scales = np.float64(stored.integers), np.float64(stored.scales)
     assert (np.abs(integers).max(axis=1) == 127).all()
     assert np.abs(np.float64(heads) / scales - integers).max() <= 0.50001
     rounded = jax.jit(round_to_int8)(heads)
     np.testing.assert_array_equal(rounded, (integers * scales).astype(heads.dtype))
-    jax.tree.map(np.testing.assert_array_equal, jax.jit(to_int8)(rounded), stored)
+    jax.tree.map(np.testing.assert_array_equal, jax.jit(quantize_heads)(rounded), stored)
 
 
 def test_zeros_stay_zeros_and_damage_shows():

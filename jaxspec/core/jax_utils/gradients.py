@@ -14,6 +14,7 @@ import jax.numpy as jnp
 from jaxtyping import Array, Int
 
 from jaxspec.core.jax_utils.modes import scan
+from jaxspec.core.jax_utils.pytree import call_on_nodes
 from jaxspec.core.types import PyTree
 
 T = TypeVar("T")
@@ -55,11 +56,7 @@ def as_stored(weights: T) -> T:
 
 def read_ahead(model: T) -> T:
     """`model`, with its quantised weights read once, and not in each step of a later loop."""
-
-    def has_hook(node: object) -> bool:
-        return hasattr(type(node), "read_ahead")
-
-    return jax.tree.map(lambda x: x.read_ahead() if has_hook(x) else x, model, is_leaf=has_hook)
+    return call_on_nodes(model, "read_ahead")
 
 
 def look_up(table: Array, ids: Int[Array, "..."]) -> Array:

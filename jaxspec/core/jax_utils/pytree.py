@@ -65,3 +65,20 @@ def _promote_as_standard(cls: type) -> None:
             setattr(cls, name, type(member)(standard_promotion(member.__func__)))
         elif inspect.isfunction(member):
             setattr(cls, name, standard_promotion(member))
+
+
+def call_on_nodes(tree: T, method: str) -> T:
+    """`tree`, in which each outermost node that has this method is replaced by its result."""
+
+    def has_method(node: object) -> bool:
+        return hasattr(type(node), method)
+
+    def called(node: object) -> object:
+        return getattr(node, method)() if has_method(node) else node
+
+    return jax.tree.map(called, tree, is_leaf=has_method)
+
+
+def count_bytes(tree: object) -> int:
+    """The size of all of a pytree's arrays, which may be just shapes."""
+    return sum(leaf.size * leaf.dtype.itemsize for leaf in jax.tree.leaves(tree))

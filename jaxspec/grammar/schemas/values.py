@@ -191,7 +191,9 @@ class Values:
             return _Frame(outcomes, limit, tuple(sorted(keys))), threads
 
         frame, threads = started(outline.is_strict)
-        if len(frame.keys) > MAX_KEYS or (not outline.is_strict and _multiply(threads)):
+        if len(frame.keys) > MAX_KEYS or (
+            not outline.is_strict and _needs_too_many_states(threads)
+        ):
             frame, threads = started(is_strict=True)
         return self._between(frame, frozenset(threads), is_first=True) if threads else -1
 
@@ -345,7 +347,7 @@ class Values:
         return state
 
 
-def _multiply(threads: set[_Thread]) -> bool:
+def _needs_too_many_states(threads: set[_Thread]) -> bool:
     """Whether named keys lead to too many sets of threads. Each set spells the names anew."""
     names = {name for each in threads for name in each.members.names}
     spare = _SPARE_STATES // (1 + sum(len(f', "{name}": ') for name in names))

@@ -19,7 +19,7 @@ from jaxspec.ops.layers.rowwise import (
 from jaxspec.ops.layers.xla import experts as xla
 
 _MOST_EXPERTS = 1024  # A warp holds a row's scores in its registers.
-_BY_OUTPUTS = Cuts({"stream.residual": "b*o"} | weight_cuts(".o"), "b*o", ("stream", "chosen"))
+_BY_OUTPUTS = Cuts(weight_cuts(".o"), results="b*o")
 
 
 @functools.partial(jit, static_argnames=("count", "renormalise", "dtype", "backend"), inline=True)
@@ -58,7 +58,6 @@ def grouped_linear(
     chosen: Int[Array, "*rows K"],
     experts: Projection,
     *,
-    residual: Array | None = None,
     backend: Backend = "auto",
 ) -> Float[Array, "*rows K O"]:
     """`linear` with each row's `chosen` experts, in the dtype of `inputs`.
@@ -72,7 +71,7 @@ def grouped_linear(
         backend,
         lambda rows, experts: kernels().grouped_linear(rows, experts, dtype=inputs.dtype),
         functools.partial(xla.grouped_linear, dtype=inputs.dtype),
-        ((Stream(inputs, residual), chosen), experts),
+        ((Stream(inputs, None), chosen), experts),
         needs=_needs(inputs, experts.weight.dtype, inputs.shape[-1]) | weight_needs(experts.weight),
         cuts=_BY_OUTPUTS,
     )

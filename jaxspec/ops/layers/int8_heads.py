@@ -60,7 +60,7 @@ def int8_zeros(shape: tuple[int, ...], dtype: DTypeLike) -> Int8Heads:
 
 
 @jax.custom_vjp
-def to_int8(heads: Array) -> Int8Heads:
+def quantize_heads(heads: Array) -> Int8Heads:
     """The nearest to `heads`. A head with an entry that is not finite becomes NaN."""
     wide = heads.astype(jnp.float32)
     scales = jnp.abs(wide).max(axis=-1, keepdims=True) * (1 / 127)
@@ -78,10 +78,10 @@ def _refuse_gradient(*_: Int8Heads | None) -> NoReturn:
 
 
 # A backward rule runs only if a loss depends on the cache, which a loss of drawn tokens does not.
-to_int8.defvjp(lambda heads: (to_int8(heads), None), _refuse_gradient)
+quantize_heads.defvjp(lambda heads: (quantize_heads(heads), None), _refuse_gradient)
 
 
-def widened(stored: Stored) -> Array:
+def widen_heads(stored: Stored) -> Array:
     """The array that `stored` is, or stands for."""
     if not isinstance(stored, Int8Heads):
         return stored
@@ -91,7 +91,7 @@ def widened(stored: Stored) -> Array:
 @jax.custom_jvp
 def round_to_int8(heads: Array) -> Array:
     """What an int8 cache would give back for `heads`. Derivatives pass straight through."""
-    return widened(to_int8(heads))
+    return widen_heads(quantize_heads(heads))
 
 
 round_to_int8.defjvp(lambda at, along: (round_to_int8(*at), *along))

@@ -8,7 +8,7 @@ from flax import nnx
 
 import jaxspec as js
 from jaxspec.ops.layers.attention import append
-from jaxspec.ops.layers.int8_heads import int8_zeros, round_to_int8, to_int8, widened
+from jaxspec.ops.layers.int8_heads import int8_zeros, quantize_heads, round_to_int8, widen_heads
 
 SLOTS = 64
 NODES, LENGTHS, COUNT = (
@@ -31,7 +31,7 @@ def make_case(arrays, heads):
 
 @pytest.mark.kernels
 @pytest.mark.parametrize("backend", ["pallas"], indirect=True)
-@pytest.mark.parametrize("store", [jnp.asarray, to_int8], ids=["16 bits", "int8"])
+@pytest.mark.parametrize("store", [jnp.asarray, quantize_heads], ids=["16 bits", "int8"])
 def test_the_kernel_writes_the_chosen_nodes_and_nothing_else(backend, store):
     stored, fresh, wanted = make_case(2, heads=3)
     stored, wanted = (list(map(store, arrays)) for arrays in (stored, wanted))
@@ -62,7 +62,7 @@ def test_a_rounded_node_keeps_its_value_in_an_int8_cache_of_many_layers():
     fresh = round_to_int8(jnp.asarray(rng.standard_normal(shape) * sizes, jnp.bfloat16))
     stored = [int8_zeros((1, 8, SLOTS, 128), jnp.bfloat16) for _ in fresh]
     written = append(stored, list(fresh), slots, slots, backend="pallas")
-    np.testing.assert_array_equal(list(map(widened, written)), fresh.swapaxes(2, 3))
+    np.testing.assert_array_equal(list(map(widen_heads, written)), fresh.swapaxes(2, 3))
 
 
 def test_layers_of_several_kinds_and_any_head_dim_are_written(backend):

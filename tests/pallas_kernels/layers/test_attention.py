@@ -13,7 +13,7 @@ import jaxspec as js
 from jaxspec.core.model import PaddedBlock
 from jaxspec.models.caches.window import Window
 from jaxspec.ops.backend import backend_scope
-from jaxspec.ops.layers.int8_heads import to_int8, widened
+from jaxspec.ops.layers.int8_heads import quantize_heads, widen_heads
 from jaxspec.ops.layers.operands import AttentionInputs, HeadSettings, PackedPages, Pages
 from jaxspec.ops.layers.parts import Normalisation
 from jaxspec.ops.layers.xla.attention import attend as attend_in_xla
@@ -330,7 +330,7 @@ def test_packed_pages_see_the_rows_before_them_as_a_cache_would_hold_them(backen
 
 def rounded(heads):
     """As an int8 cache would give them back. NumPy divides exactly, as a GPU's XLA does not."""
-    scales = np.asarray(to_int8(heads).scales)
+    scales = np.asarray(quantize_heads(heads).scales)
     return (np.rint(np.float32(heads) / scales) * scales).astype(heads.dtype)
 
 
@@ -357,9 +357,11 @@ INT8_CASES = {
 def test_an_int8_cache_gives_the_bits_of_the_numbers_that_it_stands_for(backend, name):
     case = INT8_CASES[name]()
     case["pending"] = jax.tree.map(rounded, case.get("pending"))
-    stored = {part: to_int8(getattr(case["cache"], part)) for part in ("keys", "values")}
+    stored = {part: quantize_heads(getattr(case["cache"], part)) for part in ("keys", "values")}
     wide = case | {part: rounded(case[part]) for part in ("key", "value")}
-    wide["cache"] = dataclasses.replace(case["cache"], **{k: widened(x) for k, x in stored.items()})
+    wide["cache"] = dataclasses.replace(
+        case["cache"], **{k: widen_heads(x) for k, x in stored.items()}
+    )
     case["cache"] = dataclasses.replace(case["cache"], **stored)
     output, own = jax.jit(functools.partial(js.tree_attention, backend=backend))(**case)
     np.testing.assert_array_equal(own.keys, wide["key"])

@@ -39,7 +39,8 @@ TINY_HYBRID = dataclasses.replace(
 
 def test_a_tree_on_a_cache_has_the_bits_of_one_pass():
     """The path of nodes 0, 2 and 3 crosses the end of a tile."""
-    model, tokens = random_model(TINY), np.random.default_rng(0).integers(24, size=(1, 66))
+    model = random_model(TINY)
+    tokens = jnp.asarray(np.random.default_rng(0).integers(24, size=(1, 66)))
 
     @jax.jit
     def both(model):
@@ -58,28 +59,27 @@ def test_a_tree_on_a_cache_has_the_bits_of_one_pass():
         np.testing.assert_array_equal(*both(model))
 
 
+def assert_score_has_the_rollouts_bits(sampler, policy, unrounded):
+    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 1, "logprobs": True}
+    with interpreting(obstacle(1) is not None), insisting():
+        output = js.generate(jax.random.key(0), sampler, [[1]], **options)
+        np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
+    exact = js.score(jax.tree.map(np.float32, unrounded), output).logprobs
+    np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
+
+
 def test_adapters_have_the_same_bits_in_a_rollout_and_in_score():
     policy = random_lora(random_model(TINY), rank=3)
-    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 1, "logprobs": True}
     with assuming(H100):
         assert js.backend_info(model=policy).bit_exact
         assert first_loose_sum(policy).startswith("Every sum runs on the kernels")
-    with interpreting(obstacle(1) is not None), insisting():
-        output = js.generate(jax.random.key(0), policy, [[1]], **options)
-        np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
-    exact = js.score(jax.tree.map(np.float32, policy), output).logprobs
-    np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
+    assert_score_has_the_rollouts_bits(policy, policy, policy)
 
 
 def test_a_trainer_that_rounds_weights_and_cache_has_an_int8_rollouts_bits():
     model = random_model(dataclasses.replace(TINY, width=32, mlp_width=48))
     small, policy = (js.quantize(model, cache=True, trainable=each) for each in (False, True))
-    options = {"max_new_tokens": 3, "capacity": 3, "prompt_capacity": 1, "logprobs": True}
-    with interpreting(obstacle(1) is not None), insisting():
-        output = js.generate(jax.random.key(0), small, [[1]], **options)
-        np.testing.assert_array_equal(js.score(policy, output).logprobs, output.logprobs)
-    exact = js.score(jax.tree.map(np.float32, model), output).logprobs
-    np.testing.assert_allclose(output.logprobs, exact, atol=0.05)
+    assert_score_has_the_rollouts_bits(small, policy, model)
 
 
 def test_a_hybrids_last_token_has_the_bits_of_its_training_pass():

@@ -8,7 +8,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.ops.backend import on_cpu
-from jaxspec.ops.layers.int8_heads import Int8Heads, round_to_int8, widened
+from jaxspec.ops.layers.int8_heads import Int8Heads, round_to_int8, widen_heads
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
 from jaxspec.ops.layers.parts import Rotation
 from jaxspec.ops.layers.xla.attention_products import key_products, weighted_values
@@ -96,7 +96,7 @@ def attend(
         parts = jax.tree.map(lambda leaf: cut(leaf, 2), (keys, values))
         fuse = len(slots) < keys.shape[2] or isinstance(keys, Int8Heads)
         return queries.attend(
-            widened(parts[0]), widened(parts[1]), filled, positions, sinks, fuse=fuse
+            widen_heads(parts[0]), widen_heads(parts[1]), filled, positions, sinks, fuse=fuse
         )
 
     def to_nodes(nodes: Nodes, visible: Array) -> _Softmax:

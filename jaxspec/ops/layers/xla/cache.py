@@ -9,7 +9,7 @@ from jaxtyping import Array
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.jax_utils.rows import gather
 from jaxspec.core.types import AnyArray
-from jaxspec.ops.layers.int8_heads import Int8Heads, Stored, to_int8, widened
+from jaxspec.ops.layers.int8_heads import Int8Heads, Stored, quantize_heads, widen_heads
 from jaxspec.ops.layers.operands import PackedPages, Pages
 
 
@@ -27,7 +27,7 @@ def _write(stored: Stored, fresh: Array, nodes: Array, slots: Array) -> Stored:
     # Mapped over heads: were they a slice, XLA would transpose the cache around the scatter.
     write_row = jax.vmap(write_head, in_axes=(0, None, 1))
     chosen = gather(fresh, nodes).astype(stored.dtype)
-    entries = to_int8(chosen) if isinstance(stored, Int8Heads) else chosen
+    entries = quantize_heads(chosen) if isinstance(stored, Int8Heads) else chosen
     return jax.tree.map(lambda old, new: jax.vmap(write_row)(old, slots, new), stored, entries)
 
 
@@ -41,7 +41,7 @@ def read_pages(pool: Stored, pages: Pages, places: Array, fresh: Array | None = 
         fresh: The block's own `[B, N, H, D]`, for `PackedPages`.
     """
     chosen = gather(pages.table, places)
-    rows = widened(jax.tree.map(lambda leaf: _take_pages(leaf, chosen, pages.size), pool))
+    rows = widen_heads(jax.tree.map(lambda leaf: _take_pages(leaf, chosen, pages.size), pool))
     if isinstance(pages, PackedPages):
         assert fresh is not None
         maker = chosen - pool.shape[2] // pages.size
