@@ -30,6 +30,22 @@ CASES = [
 ]
 
 
+def walks_of_both(state, tokens):
+    """Each kind of result, once the kernel and its twin are seen to agree on it."""
+
+    @jax.jit
+    def walks(state):
+        results = [state.walk(tokens, each) for each in ("stack", "amended", "allowed")]
+        return *results, state.walk(tokens[:, :1, :0], "allowed")
+
+    with backend_scope("xla"):
+        wanted = walks(state)
+    with interpreting(obstacle(1) is not None), insisting():
+        for got, own in zip(walks(state), wanted, strict=True):
+            np.testing.assert_array_equal(got, own)
+    return wanted
+
+
 def assert_as_the_twin(places, paths):
     """At these `places` from each text's end, on its next tokens and on `paths` that stray."""
     rng, rows, texts = np.random.default_rng(0), [], []
@@ -44,24 +60,28 @@ def assert_as_the_twin(places, paths):
     tokens[:, 1:][strays] = rng.choice([-1, *b'ank,"[', *range(256, 272)], strays.sum())
     start, stop = js.Sequences.start([[1]] * len(rows), 1), js.Stop(len(TOKENS) - 1)
 
-    @jax.jit
-    def walks(state):
-        results = [state.walk(tokens, each) for each in ("stack", "amended", "allowed")]
-        return *results, state.walk(tokens[:, :1, :0], "allowed")
-
     with backend_scope("xla"):
         first = constraint.init(start, stop.broadcast(len(rows)), len(TOKENS))
         state = dataclasses.replace(first, stack=first.walk(before[:, None], "stack")[:, 0])
-        wanted = walks(state)
-    assert (wanted[1] != tokens).any()
-    assert (wanted[0][..., -1, 0] >= 0).any(), "no stack is full"
-    with interpreting(obstacle(1) is not None), insisting():
-        for got, own in zip(walks(state), wanted, strict=True):
-            np.testing.assert_array_equal(got, own)
+    stacks, amended, *_ = walks_of_both(state, tokens)
+    assert (amended != tokens).any()
+    assert (stacks[..., -1, 0] >= 0).any(), "no stack is full"
 
 
 def test_a_few_paths():
     assert_as_the_twin([17], paths=1)
+
+
+def test_qwen3s_count_of_ids_with_more_classes_than_the_kernel_takes_at_once():
+    vocabulary = TOKENS[:256] + [b"%d" % n for n in range(151_689, 10, -1)] + [b""]
+    numbers = np.random.default_rng(0).choice(np.arange(100_000, 151_000), 1500, replace=False)
+    constraint = js.Constraint.regex("|".join(f"{n}-{n}" for n in numbers), vocabulary)
+    start, stop = js.Sequences.start([[1]], 1), js.Stop(len(vocabulary) - 1)
+    state = constraint.init(start, stop.broadcast(1), len(vocabulary))
+    tokens = np.int32([[[vocabulary.index(b"%d" % n), ord("-")] for n in (numbers[0], 99_999)]])
+    *_, at_the_start = walks_of_both(state, tokens)
+    assert at_the_start[..., 2048:].any()
+    assert not at_the_start[..., 2048:].all()
 
 
 @pytest.mark.gpu
