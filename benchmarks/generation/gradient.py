@@ -5,10 +5,10 @@ Both get the same weights and tokens. transformers runs with SDPA and gradient c
 """
 
 import argparse
-import dataclasses
 import os
 import tempfile
 from collections.abc import Callable
+from dataclasses import replace
 
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")  # PyTorch shares the GPU.
 
@@ -20,8 +20,6 @@ import jaxspec as js
 from benchmarks.clock import median_seconds
 from benchmarks.generation.timing import print_table
 from benchmarks.rollouts.jobs import SHAPES
-from jaxspec.checkpoints.hf_config import from_transformers
-from jaxspec.checkpoints.settings import ConfigReader
 
 Step = Callable[[], tuple[float, float]]  # It gives the loss, and the norm of a weight's gradient.
 
@@ -70,8 +68,7 @@ def main() -> None:
     parser.add_argument("--length", type=int, default=4096)
     parser.add_argument("--alone", action="store_true", help="without transformers")
     args = parser.parse_args()
-    config = from_transformers(ConfigReader(SHAPES[args.shape].config, []), {}).config
-    config = dataclasses.replace(config, context_length=args.length)
+    config = replace(SHAPES[args.shape].transformer_config(), context_length=args.length)
     model = js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16")
     rng = np.random.default_rng(0)
     tokens = rng.integers(model.vocab_size, size=(args.rows, args.length), dtype=np.int32)

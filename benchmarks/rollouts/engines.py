@@ -23,10 +23,8 @@ def jaxspec(shape: Shape, sized: bool = True, int8: bool = False) -> Engine:
     from flax import nnx
 
     import jaxspec as js
-    from jaxspec.checkpoints.hf_config import from_transformers
-    from jaxspec.checkpoints.settings import ConfigReader
 
-    config = from_transformers(ConfigReader(json.loads(json.dumps(shape.config)), []), {}).config
+    config = shape.transformer_config()
     key, model = jax.random.key(0), js.Transformer(config, rngs=nnx.Rngs(0), dtype="bfloat16")
     model = js.quantize(model, cache=True) if int8 else model
     make = functools.partial(js.Scheduler, key, model, max_new_tokens=1, logprobs=True)

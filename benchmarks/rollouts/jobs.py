@@ -1,8 +1,12 @@
 """The models' shapes, and the jobs that both engines get."""
 
-from typing import NamedTuple
+import json
+from typing import TYPE_CHECKING, NamedTuple
 
 import numpy as np
+
+if TYPE_CHECKING:
+    from jaxspec import TransformerConfig
 
 SLOTS, CONTEXT = 128, 4096
 
@@ -15,6 +19,13 @@ class Shape(NamedTuple):
     config: Config
     vocab_size: int
     pool_bytes: int
+
+    def transformer_config(self) -> "TransformerConfig":
+        """As `load_model` would read it. JAX is imported only now, to spare vLLM's process."""
+        from jaxspec.checkpoints.hf_config import from_transformers
+        from jaxspec.checkpoints.settings import ConfigReader
+
+        return from_transformers(ConfigReader(json.loads(json.dumps(self.config)), []), {}).config
 
 
 def _qwen3(width: int, layers: int, heads: int, mlp_width: int, **changes: object) -> Config:
