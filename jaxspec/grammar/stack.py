@@ -13,30 +13,32 @@ from jaxtyping import Array, Bool, Int
 
 from jaxspec.core.jax_utils.mesh import vary_alike
 from jaxspec.core.jax_utils.modes import scan
-from jaxspec.grammar.token_automaton import (
+from jaxspec.grammar.token_automaton import KEY_WORDS
+from jaxspec.grammar.token_moves import MAX_LISTED
+from jaxspec.ops.backend import on_cpu
+from jaxspec.ops.logits.automaton import WalkResult
+from pallas_kernels.logits.automaton_fields import (
+    COUNT,
     DEPTH,
     FRAMES,
     GUARD,
-    KEY_WORDS,
+    KEYS,
     LIMIT,
     LIST,
     LIST_SIZE,
+    MAX_POPS,
     NUM_FRAMES,
+    PLACE,
     POP,
     ROW,
     STATE_SIZE,
 )
-from jaxspec.grammar.token_moves import MAX_LISTED
-from jaxspec.ops.backend import on_cpu
-from jaxspec.ops.logits.automaton import WalkResult
 
 MAX_FRAMES = 128
 MAX_NESTING = MAX_FRAMES - 2
 """How many arrays and objects a value may stand in. It has a frame, and so has the whole text."""
-MAX_POPS = 4
-"""The most values that one token may end. Text that ends more takes several tokens."""
 
-START = np.full((MAX_FRAMES, 2 + KEY_WORDS), -1, np.int32)
+START = np.full((MAX_FRAMES, KEYS + KEY_WORDS), -1, np.int32)
 START[0] = 0
 
 
@@ -61,7 +63,7 @@ def walk_in_xla(
             if result != "amended":
                 return step(stack, token)[0], token
             # Both are read side by side, so that neither waits for the other.
-            both = jnp.stack([token, _from_the_end(forced, stack[0, 0])])
+            both = jnp.stack([token, _from_the_end(forced, stack[0, PLACE])])
             stacks, is_allowed = jax.vmap(step, (None, 0))(stack, both)
             takes_forced = ~is_allowed[0] & (both[1] >= 0)
             return jnp.where(takes_forced, *stacks[::-1]), jnp.where(takes_forced, *both[::-1])
@@ -105,29 +107,29 @@ class Tables(NamedTuple):
         places, counts = record[FRAMES:].reshape(-1, 2).T[..., None]
         keys = jnp.where(~counts >> 5 == jnp.arange(KEY_WORDS)[None], 1 << (~counts & 31), 0)
         new = jnp.hstack([places, jnp.maximum(counts, 0), keys])
-        new += jnp.where((levels == size - 1) & (jnp.arange(2 + KEY_WORDS)[None] > 0), old, 0)
+        new += jnp.where((levels == size - 1) & (jnp.arange(KEYS + KEY_WORDS)[None] > 0), old, 0)
         return jnp.where(is_allowed, jnp.where(levels < size, new, old), stack), is_allowed
 
     def _state(self, stack: Array) -> tuple[Array, Array, Array]:
         """The top state's row, the classes that it lists, and their moves. -1s pad the classes."""
-        state = self._record(STATE_SIZE * stack[0, 0], STATE_SIZE)
+        state = self._record(STATE_SIZE * stack[0, PLACE], STATE_SIZE)
         classes, moves = self._record(state[LIST], 2 * MAX_LISTED).reshape(-1, 2).T
         return state[ROW], jnp.where(jnp.arange(MAX_LISTED) < state[LIST_SIZE], classes, -1), moves
 
     def _resolved(self, stack: Array, moves: Array, size: int) -> tuple[Array, Array, Array]:
         """After any pops: `size` fields of each move, the number of pops, and whether it fits."""
-        first, count, pops = self._record(moves, POP + 1), stack[0, 1], jnp.zeros_like(moves)
+        first, count, pops = self._record(moves, POP + 1), stack[0, COUNT], jnp.zeros_like(moves)
         fits = count <= first[LIMIT]
         moves = jnp.where((moves > 0) & (first[POP] >= 0), ~first[POP], moves)
         for level in range(1, MAX_POPS + 1):
             pops, count = (
                 jnp.where(moves < 0, level, pops),
-                jnp.where(moves < 0, stack[level, 1], count),
+                jnp.where(moves < 0, stack[level, COUNT], count),
             )
-            moves = jnp.where(moves < 0, self._read(stack[level, 0] + ~moves), moves)
+            moves = jnp.where(moves < 0, self._read(stack[level, PLACE] + ~moves), moves)
         last = self._record(moves, size)
-        has_room = (stack[:, 0] >= 0).sum() - pops + last[DEPTH] <= MAX_FRAMES
-        new_keys = self._record(last[GUARD], KEY_WORDS) & ~_take(stack[:, 2:], pops).T
+        has_room = (stack[:, PLACE] >= 0).sum() - pops + last[DEPTH] <= MAX_FRAMES
+        new_keys = self._record(last[GUARD], KEY_WORDS) & ~_take(stack[:, KEYS:], pops).T
         fits &= (last[GUARD] == 0) | new_keys.any(axis=0)
         return last, pops, (moves > 0) & fits & (count <= last[LIMIT]) & has_room
 

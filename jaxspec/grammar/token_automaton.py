@@ -10,13 +10,18 @@ from jaxspec.grammar.pushdown import MAX_KEYS, Call, Exit, Pushdown, Subroutine,
 from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, Regex, TooLargeError
 from jaxspec.grammar.spellings import Spellings
 from jaxspec.grammar.token_moves import FIRST_KEY, Listed, Popped, Pushed, Reader, check_entries
+from pallas_kernels.logits.automaton_fields import (
+    DEPTH,
+    FRAMES,
+    GUARD,
+    LIMIT,
+    NUM_FRAMES,
+    POP,
+    STATE_SIZE,
+)
 
 BANNED, END, FIRST_CLASS = range(3)
 """The classes of the tokens that no state allows, of the EOS ids, and the first of the others."""
-ROW, LIST, LIST_SIZE, STATE_SIZE = range(4)
-"""The fields of a state's record, and their number."""
-LIMIT, POP, DEPTH, GUARD, NUM_FRAMES, FRAMES = range(6)
-"""The fields of a move's record."""
 KEY_WORDS = MAX_KEYS // 32
 """The integers in a bit mask of keys."""
 

@@ -14,11 +14,23 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.launch import Place, divide, launch
+from pallas_kernels.logits.automaton_fields import (
+    COUNT,
+    DEPTH,
+    FRAMES,
+    GUARD,
+    KEYS,
+    LIMIT,
+    LIST,
+    LIST_SIZE,
+    MAX_POPS,
+    NUM_FRAMES,
+    PLACE,
+    POP,
+    ROW,
+    STATE_SIZE,
+)
 
-_ROW, _LIST, _LIST_SIZE, _STATE_SIZE = range(4)  # The fields of a state's record.
-_LIMIT, _POP, _DEPTH, _GUARD, _NUM_FRAMES, _FRAMES = range(6)  # Those of a move's.
-_PLACE, _COUNT, _KEYS = range(3)  # Those of a frame.
-_MAX_POPS = 4
 _CLASSES_AT_ONCE = 1024
 
 
@@ -57,7 +69,7 @@ def walk(
                 token = simt.gather(tokens, at)
                 move, pops = machine.move(class_of(token))
                 if result == "amended":
-                    other = _from_the_end(forced, machine.field(0, _PLACE), move == 0, -1)
+                    other = _from_the_end(forced, machine.field(0, PLACE), move == 0, -1)
                     second = machine.move(class_of(other))
                     move, pops = move + second[0], jnp.where(move > 0, pops, second[1])
                     simt.scatter(output, at, jnp.where(other >= 0, other, token))
@@ -101,8 +113,8 @@ class _Machine(NamedTuple):
 
     def state(self) -> tuple[Array, Array, Array]:
         """The top state's row, the classes that it lists, and their moves. -1s pad the classes."""
-        record, index = _STATE_SIZE * self.field(0, _PLACE), simt.iota(simt.THREADS)
-        row, first, size = (self.read(record + each) for each in (_ROW, _LIST, _LIST_SIZE))
+        record, index = STATE_SIZE * self.field(0, PLACE), simt.iota(simt.THREADS)
+        row, first, size = (self.read(record + each) for each in (ROW, LIST, LIST_SIZE))
         pairs, is_listed = first + 2 * index, index < size
         return row, self.read(pairs, is_listed, -1), self.read(pairs + 1, is_listed)
 
@@ -116,31 +128,31 @@ class _Machine(NamedTuple):
 
     def resolved(self, moves: Array) -> tuple[Array, Array]:
         """Each move after its pops, or 0 if it is banned; and the number of those pops."""
-        limit, pop = self.read(moves + _LIMIT, moves > 0), self.read(moves + _POP, moves > 0, -1)
-        fits, pops = self.field(0, _COUNT) <= limit, moves * 0
+        limit, pop = self.read(moves + LIMIT, moves > 0), self.read(moves + POP, moves > 0, -1)
+        fits, pops = self.field(0, COUNT) <= limit, moves * 0
         moves = jnp.where(pop >= 0, -1 - pop, moves)
-        for level in range(1, _MAX_POPS + 1):
+        for level in range(1, MAX_POPS + 1):
             pops += (moves < 0).astype(jnp.int32)
-            moves = self.read(self.field(level, _PLACE) - 1 - moves, moves < 0, moves)
-        limit, room, guard = (self.read(moves + x, moves > 0) for x in (_LIMIT, _DEPTH, _GUARD))
+            moves = self.read(self.field(level, PLACE) - 1 - moves, moves < 0, moves)
+        limit, room, guard = (self.read(moves + x, moves > 0) for x in (LIMIT, DEPTH, GUARD))
         free = self.depth + pops - room  # This frame must be unused.
-        fits &= (free >= self.depth) | (self.field(jnp.clip(free, 0, self.depth - 1), _PLACE) < 0)
-        fits &= (moves > 0) & (self.field(pops, _COUNT) <= limit)
-        new, masks = guard * 0, [self.read(guard + x, guard > 0) for x in range(self.width - _KEYS)]
+        fits &= (free >= self.depth) | (self.field(jnp.clip(free, 0, self.depth - 1), PLACE) < 0)
+        fits &= (moves > 0) & (self.field(pops, COUNT) <= limit)
+        new, masks = guard * 0, [self.read(guard + x, guard > 0) for x in range(self.width - KEYS)]
         for word, mask in enumerate(masks):
-            new |= mask & (-1 - self.field(pops, _KEYS + word))
+            new |= mask & (-1 - self.field(pops, KEYS + word))
         fits &= (guard == 0) | (new != 0)
         return moves * fits.astype(jnp.int32), pops
 
     def make(self, move: Array, pops: Array) -> Array:
         """Makes a resolved move, unless it is 0, and returns the new top."""
-        size, index = self.read(move + _NUM_FRAMES, move > 0), simt.iota(self.depth * self.width)
+        size, index = self.read(move + NUM_FRAMES, move > 0), simt.iota(self.depth * self.width)
         levels, fields = divide(index, self.width)
-        is_count = (fields > _PLACE).astype(jnp.int32)
-        entry = self.read(move + _FRAMES + 2 * levels + is_count, levels < size)
+        is_count = (fields > PLACE).astype(jnp.int32)
+        entry = self.read(move + FRAMES + 2 * levels + is_count, levels < size)
         key, zero = -1 - entry, index * 0
-        bit = jnp.where(key >> 5 == fields - _KEYS, (zero + 1) << (key & 31), zero)
-        new = jnp.where(fields < _KEYS, jnp.maximum(entry, zero), bit)
+        bit = jnp.where(key >> 5 == fields - KEYS, (zero + 1) << (key & 31), zero)
+        new = jnp.where(fields < KEYS, jnp.maximum(entry, zero), bit)
         new += jnp.where(levels == size - 1, self.field(pops, fields) * is_count, zero)
         top = jnp.where(move > 0, self.top + pops + 1 - size, self.top)
         simt.sync()

@@ -10,7 +10,8 @@ from jaxspec.grammar.json_schema import json_value
 from jaxspec.grammar.pushdown import Call, Pushdown, pushdown
 from jaxspec.grammar.regex import END_SYMBOL, value
 from jaxspec.grammar.spellings import as_spellings
-from jaxspec.grammar.stack import MAX_FRAMES, MAX_POPS
+from jaxspec.grammar.stack import MAX_FRAMES
+from pallas_kernels.logits import automaton_fields as fields
 
 START = ((0, 0, 0),)  # A stack: each frame's place, count and mask of keys, from the top down.
 
@@ -39,22 +40,22 @@ def after(automaton, stack, token):
         kind = automaton.kinds[END_SYMBOL if token is None else token]
         return _entered(automaton, stack, automaton.moves[stack[0][0], kind], kind)
     class_, entries = layout.END if token is None else automaton.classes[token], automaton.entries
-    row, first, size = entries[layout.STATE_SIZE * stack[0][0] :][:3]
+    row, first, size = entries[fields.STATE_SIZE * stack[0][0] :][:3]
     listed = dict(entries[first : first + 2 * size].reshape(-1, 2).tolist())
     move, pops = listed.get(class_, entries[row + automaton.columns[class_]]), 0
-    if not move or stack[0][1] > entries[move + layout.LIMIT]:
+    if not move or stack[0][1] > entries[move + fields.LIMIT]:
         return None
-    move = ~entries[move + layout.POP] if entries[move + layout.POP] >= 0 else move
-    while move < 0 and pops < MAX_POPS:
+    move = ~entries[move + fields.POP] if entries[move + fields.POP] >= 0 else move
+    while move < 0 and pops < fields.MAX_POPS:
         pops += 1
         move = entries[stack[pops][0] + ~move]
-    limit, _, depth, guard, size = entries[move:][: layout.FRAMES] if move > 0 else (-1, 0, 0, 0, 0)
+    limit, _, depth, guard, size = entries[move:][: fields.FRAMES] if move > 0 else (-1, 0, 0, 0, 0)
     if stack[pops][1] > limit or len(stack) - pops + depth > MAX_FRAMES:
         return None
     mask = int.from_bytes(entries[guard:][: layout.KEY_WORDS].tobytes(), "little")
     if guard and not mask & ~stack[pops][2]:
         return None
-    pairs = entries[move + layout.FRAMES :][: 2 * size].reshape(-1, 2).tolist()
+    pairs = entries[move + fields.FRAMES :][: 2 * size].reshape(-1, 2).tolist()
     *frames, (place, count, keys) = [(x, n, 0) if n >= 0 else (x, 0, 1 << ~n) for x, n in pairs]
     return (*frames, (place, count + stack[pops][1], keys | stack[pops][2]), *stack[pops + 1 :])
 
