@@ -174,6 +174,23 @@ def test_a_function_written_for_explicit_axes():
         assert generate(bigram, *jax.device_put((table, PROMPTS), specs)) == wanted
 
 
+def test_attention_and_commit_called_directly_on_explicit_axes():
+    cache = js.KVCache.empty(4, 8, num_layers=1, num_kv_heads=4, head_dim=2)
+    heads = np.random.default_rng(0).normal(size=(4, 3, 4, 2)).astype(np.float32)
+    nodes = jax.numpy.tile(np.arange(3), (4, 1))
+    block = js.Block(nodes, nodes, nodes[:, :, None] >= nodes[:, None])
+
+    @jax.jit
+    def attend(heads):
+        output, own = js.tree_attention(heads, heads, heads, cache.layer(0), block)
+        return output, cache.commit([own], nodes, nodes[:, -1])
+
+    spec = P("data", None, "model", None)
+    results = attend(jax.device_put(heads, jax.NamedSharding(EXPLICIT.mesh, spec)))
+    assert_same(results, attend(heads))
+    assert jax.typeof(results[0]).sharding.spec == spec
+
+
 def turns(keys, prompts):
     parts = {"processors": [js.Penalties(frequency=9.0)]}
     state = js.init(keys, ONE_HOT, prompts, max_new_tokens=0, capacity=8, **parts)

@@ -9,6 +9,7 @@ from jax.typing import DTypeLike
 from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import flag, static_int
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.core.types import Backend, IntLike, PyTree
 from jaxspec.models.caches.window import Window, as_windows
@@ -115,6 +116,7 @@ class KVCache:
         """The part that layer `index` attends to."""
         return LayerCache(self.keys[index], self.values[index], self.lengths, self.windows[index])
 
+    @jit_on_mesh(["self.keys"], static_argnames="backend", inline=True)
     def commit(
         self,
         pending: Sequence[PendingKV],

@@ -6,6 +6,7 @@ import jax.numpy as jnp
 from jaxtyping import Array
 
 from jaxspec.core.checks import positive
+from jaxspec.core.jax_utils.mesh import jit_on_mesh
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block
 from jaxspec.core.types import Backend, FloatLike
@@ -53,13 +54,28 @@ def tree_attention(
     """
     check_backend(backend)
     _check_shapes(query, key, value, cache, block, pending)
-    queries = query.reshape(*key.shape[:3], query.shape[2] // key.shape[2], key.shape[3])
-    parts = [queries, key[..., None, :], value[..., None, :]]
-    groups = jnp.concatenate(parts, axis=3)
     settings = HeadSettings(
         float(query.shape[-1] ** -0.5 if scale is None else scale),
         logit_cap=None if logit_cap is None else positive("logit_cap", logit_cap),
     )
+    return _pack_and_attend(query, key, value, cache, block, pending, settings, sink_query, backend)
+
+
+@jit_on_mesh(["key", "query"], static_argnames="backend", inline=True)
+def _pack_and_attend(
+    query: Array,
+    key: Array,
+    value: Array,
+    cache: LayerCache,
+    block: Block,
+    pending: PendingKV | None,
+    settings: HeadSettings,
+    sink_query: Array | None,
+    backend: Backend,
+) -> tuple[Array, PendingKV]:
+    queries = query.reshape(*key.shape[:3], query.shape[2] // key.shape[2], key.shape[3])
+    parts = [queries, key[..., None, :], value[..., None, :]]
+    groups = jnp.concatenate(parts, axis=3)
     output, own = packed_attention(
         groups, cache, block, pending, settings, sink_rotation=sink_query, backend=backend
     )
