@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Literal, overload
 
+import numpy as np
 from jax.typing import DTypeLike
 
 from jaxspec.checkpoints.checkpoint import (
@@ -66,7 +67,8 @@ def load_drafter(
     Qwen's hybrids with its MTP layer. DFlash and DSpark give a `BlockDrafter`. What `save_heads`
     wrote gives a `MedusaDrafter` or a `RecurrentDrafter`, and any other model a `ModelDrafter`. No
     pickle is opened, and none of the checkpoint's code is run. The drafter has the sizes that
-    `save_drafter` stored, or else its default ones.
+    `save_drafter` stored, or else its default ones. Medusa heads that have no measured accuracy
+    draft a chain of their best guesses.
 
     Args:
         name: A folder, or a name on the Hugging Face Hub, which needs the `hf` extra.
@@ -181,9 +183,13 @@ def load_attached(name: PathLike, target: Model) -> AttachedDrafter | None:
 
 def with_heads(heads: MedusaHeads | RecurrentHead, **sizes: JsonValue) -> AttachedDrafter:
     """The drafter that runs `heads`."""
-    if isinstance(heads, MedusaHeads):
-        return MedusaDrafter(heads, **sizes)
-    return RecurrentDrafter(heads, **sizes)
+    if isinstance(heads, RecurrentHead):
+        return RecurrentDrafter(heads, **sizes)
+    accuracy = np.asarray(heads.accuracy[...])
+    # A user's own training measures no accuracy, and may update it as if it were a weight.
+    if not (accuracy.any() and ((accuracy >= 0) & (accuracy <= 1)).all()):
+        sizes.setdefault("tree", [(0,) * (depth + 1) for depth in range(heads.num_heads)])
+    return MedusaDrafter(heads, **sizes)
 
 
 def _read_attached(

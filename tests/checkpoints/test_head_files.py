@@ -38,6 +38,12 @@ def test_heads_load_only_for_their_target_in_any_dtype(folder):
         js.load_heads(folder, tiny_model(width=32))
 
 
+def test_heads_with_no_measured_accuracy_draft_a_chain(folder):
+    assert len(js.load_drafter(folder, tiny_model()).tree) == 15
+    js.save_heads(jax.tree.map(np.zeros_like, random_heads()), folder)
+    assert js.load_drafter(folder, tiny_model()).tree == ((0,), (0, 0), (0, 0, 0))
+
+
 def test_damaged_weights(folder):
     (path,) = folder.glob("*.safetensors")
     content = path.read_bytes()

@@ -96,6 +96,9 @@ def test_files_of_the_first_release_give_what_they_gave_there(tmp_path):
     for kind in ("medusa", "recurrent"):
         heads = js.load_heads(VERSION_1 / kind, model)
         np.testing.assert_allclose(heads(logits, -logits).ravel(), wanted[kind], atol=1e-3)
+    # Their accuracy is noise, as if an optimizer had updated it.
+    assert js.load_drafter(VERSION_1 / "medusa", model).tree == ((0,), (0, 0))
+    assert isinstance(js.load_drafter(VERSION_1 / "recurrent", model), js.RecurrentDrafter)
 
     js.save_model(model, tmp_path, dtype="float16")
     assert json.loads((tmp_path / "config.json").read_text())["format_version"] == 2
