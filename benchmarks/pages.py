@@ -9,14 +9,13 @@ is the process's, so other work on the machine counts little.
 import argparse
 import functools
 import time
-from dataclasses import replace
 
 import jax
 import numpy as np
 from flax import nnx
 
 import jaxspec as js
-from benchmarks.generation.large_model import SHAPES as LARGE
+from benchmarks.rollouts import jobs
 
 SMALL = js.TransformerConfig(
     vocab_size=4096,
@@ -28,12 +27,7 @@ SMALL = js.TransformerConfig(
     mlp_width=1536,
 )
 """Two layers of SmolLM2-135M. Its small head leaves attention a large share."""
-SHAPES = {
-    "small": SMALL,
-    "Qwen3-4B": replace(
-        LARGE["Qwen3-0.6B"], width=2560, num_layers=36, num_heads=32, mlp_width=9728
-    ),
-}
+SHAPES = {"small": SMALL, "Qwen3-4B": jobs.SHAPES["Qwen3-4B"].transformer_config()}
 ROUNDS, WARM_UP = 30, 3
 
 

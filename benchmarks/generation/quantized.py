@@ -1,9 +1,12 @@
 """The size and the speed of a model in each format, on random weights.
 
-python -m benchmarks.generation.quantized --shape gpt-oss-120b --formats mxfp4
+    python -m benchmarks.generation.quantized --shape gpt-oss-120b --formats mxfp4
+
+That one needs `XLA_PYTHON_CLIENT_MEM_FRACTION=0.92` on an 80 GB GPU, of which JAX takes only 75%.
 """
 
 import argparse
+import dataclasses
 import functools
 
 import jax
@@ -15,6 +18,7 @@ import jaxspec as js
 from benchmarks.clock import median_seconds
 from benchmarks.generation.large_model import CONTEXT, PARAMS
 from benchmarks.generation.timing import print_table, seconds_a_round
+from benchmarks.rollouts import jobs
 from jaxspec.checkpoints.weights import fill_weights
 from jaxspec.models.network.quantized import holding_quantized
 from jaxspec.ops.layers.quantized import MXFP4_GROUP, Quantized, Weight
@@ -43,18 +47,9 @@ def _gpt_oss(layers: int, experts: int) -> js.TransformerConfig:
     )
 
 
+_QWEN3 = jobs.SHAPES["Qwen3-4B"].transformer_config()
 SHAPES = {
-    "Qwen3-4B": lambda layers: js.TransformerConfig(
-        vocab_size=151_936,
-        context_length=40_960,
-        width=2560,
-        num_layers=layers or 36,
-        num_heads=32,
-        num_kv_heads=8,
-        head_dim=128,
-        mlp_width=9728,
-        qk_norm=True,
-    ),
+    "Qwen3-4B": lambda layers: dataclasses.replace(_QWEN3, num_layers=layers or 36),
     "gpt-oss-20b": lambda layers: _gpt_oss(layers or 24, 32),
     "gpt-oss-120b": lambda layers: _gpt_oss(layers or 36, 128),
 }
