@@ -61,7 +61,6 @@ from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.quantized import Quantized, Weight
 
 _LAYER_NUMBER = re.compile(r"(?:^|\.)(?:layers|h)\.(\d+)\.")
-_SHARE_FOR_WEIGHTS = 0.85  # Of a device's memory.
 
 
 class ModelDescription(NamedTuple):
@@ -86,7 +85,7 @@ def load_model(
     context_length: IntLike | None = None,
     adapter: PathLike | None = None,
     merge: bool = True,
-    widen: bool | None = None,
+    widen: bool = False,
 ) -> Transformer:
     """The language model of a checkpoint that transformers or `save_model` wrote.
 
@@ -111,10 +110,9 @@ def load_model(
         merge: Whether PEFT's adapter is merged into the weights. If not, it is held as those of
             `add_lora` are, to train on. Adapters that `save_model` wrote are never merged.
         widen: Whether quantised weights are widened to `dtype`, as training them needs. If not,
-            they stay in 8 or 4 bits, but for those that an adapter is merged into. By default
-            they stay, but an accelerator with room widens FP8 and MXFP4, which then run faster.
+            they stay in 8 or 4 bits, but for those that an adapter is merged into.
     """
-    merge, widen = flag("merge", merge), None if widen is None else flag("widen", widen)
+    merge, widen = flag("merge", merge), flag("widen", widen)
     dtype = None if dtype is None else as_dtype(dtype)
     if mesh is not None or data_axis is not None:
         check_mesh(mesh, mesh_axis, data_axis)
@@ -143,9 +141,6 @@ def load_model(
     if not (merge or adapters):
         raise ValueError(f"merge=False needs an adapter, and {name} has none; pass adapter=")
     size = sum(weight.size for weight in jax.tree.leaves(skeleton)) * dtype.itemsize
-    if widen is None:
-        devices = 1 if mesh is None else mesh.shape[mesh_axis]
-        widen = isinstance(stored, HfWeights) and _has_room(size // devices)
 
     products = {f"{path}.weight" for path in projections_of(skeleton)}
     products.add("embedding" if config.tied_head else "unembedding")
@@ -171,12 +166,6 @@ def load_model(
     if isinstance(stored, SavedTensors) and description.stated.get(TRAINABLE_KEY) and not widen:
         model = quantize(model, cache=config.int8_cache, trainable=True)
     return with_adapters(model, adapters)
-
-
-def _has_room(size: int) -> bool:
-    """Whether an accelerator can hold so many bytes of weights. A CPU tells no limit."""
-    limit = (jax.local_devices()[0].memory_stats() or {}).get("bytes_limit", 0)
-    return size <= _SHARE_FOR_WEIGHTS * limit
 
 
 def _place(host: np.ndarray, sharding: NamedSharding | None, data_axis: str | None) -> jax.Array:

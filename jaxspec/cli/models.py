@@ -34,7 +34,7 @@ def add_target_arguments(parser: argparse.ArgumentParser) -> argparse._ArgumentG
     add("--model", required=True, metavar="NAME", help=f"a hub name, a folder, or `{TOY}`")
     add("--adapter", metavar="NAME", help="a PEFT LoRA adapter to merge into the model")
     add("--dtype", choices=FLOAT_DTYPES, help="default: the checkpoint's; float32 on a CPU")
-    add("--widen", action=argparse.BooleanOptionalAction, help="load 8- or 4-bit weights as floats")
+    add("--widen", action="store_const", const=True, help="load 8- or 4-bit weights as floats")
     add("--context-length", type=count(1), metavar="N", help="tokens, in place of the config's")
     parser.set_defaults(commit=None)
     return group
@@ -80,7 +80,7 @@ def read(name: str, args: argparse.Namespace, *, is_draft: bool = False) -> "Tra
 
     adapter, commit = (None, None) if is_draft else (args.adapter, args.commit)
     if name != TOY:
-        options = {"context_length": args.context_length, "widen": args.widen}
+        options = {"context_length": args.context_length, "widen": bool(args.widen)}
         return load_model(name, args.dtype, revision=commit, adapter=adapter, **options)
     if adapter is not None:
         raise ValueError("--adapter does not apply to the toy models")

@@ -1,7 +1,6 @@
 """Published FP8 and MXFP4 checkpoints keep their size, and compute what the widened ones do."""
 
 import json
-from types import SimpleNamespace
 
 import chex
 import jax
@@ -72,7 +71,7 @@ def test_fp8_stays_in_8_bits_or_is_widened(tmp_path, name):
     stored, wide = in_fp8(*layout)
     write_llama(tmp_path / "fp8", {"quantization_config": config}, stored)
     write_llama(tmp_path / "wide", {}, wide)
-    kept, wanted = js.load_model(tmp_path / "fp8", widen=False), js.load_model(tmp_path / "wide")
+    kept, wanted = js.load_model(tmp_path / "fp8"), js.load_model(tmp_path / "wide")
     assert narrow(kept) == {"qkv", "output", "up", "down"}
     logits = reference_logits(wanted, TOKENS[0])
     np.testing.assert_allclose(full_pass(kept, TOKENS)[0], logits, atol=2e-4)
@@ -82,22 +81,6 @@ def test_fp8_stays_in_8_bits_or_is_widened(tmp_path, name):
     chex.assert_trees_all_equal(js.load_model(tmp_path / "saved"), kept, strict=True)
     js.export_model(kept, tmp_path / "export", like=tmp_path / "fp8")
     chex.assert_trees_all_equal(stored_tensors(tmp_path / "export"), wide)
-
-
-def test_by_default_fp8_is_widened_on_a_device_with_room(tmp_path, monkeypatch):
-    def is_kept(limit, folder="fp8", **options):
-        device = SimpleNamespace(memory_stats=lambda: {"bytes_limit": limit})
-        monkeypatch.setattr(jax, "local_devices", lambda: [device])
-        return bool(narrow(js.load_model(tmp_path / folder, **options)))
-
-    stored, wide = in_fp8()
-    write_llama(tmp_path / "fp8", {"quantization_config": BY_BLOCK}, stored)
-    js.save_model(js.load_model(tmp_path / "fp8", widen=False), tmp_path / "saved")
-    size = sum(tensor.nbytes for tensor in wide.values())
-    assert is_kept(size)
-    assert not is_kept(2 * size)
-    assert is_kept(2 * size, widen=False)
-    assert is_kept(2 * size, "saved")
 
 
 def test_a_weight_is_widened_if_a_part_is_plain_or_an_adapter_is_merged(tmp_path):
@@ -110,8 +93,8 @@ def test_a_weight_is_widened_if_a_part_is_plain_or_an_adapter_is_merged(tmp_path
     factors = {f"{module}.lora_A.weight": (2, 8), f"{module}.lora_B.weight": (24, 2)}
     save_file(random_tensors(factors), adapter / "adapter_model.safetensors")
 
-    merged = js.load_model(tmp_path, adapter=adapter, widen=False)
-    apart = js.load_model(tmp_path, adapter=adapter, merge=False, widen=False)
+    merged = js.load_model(tmp_path, adapter=adapter)
+    apart = js.load_model(tmp_path, adapter=adapter, merge=False)
     assert (narrow(merged), narrow(apart)) == ({"output", "up"}, {"output", "up", "down"})
     np.testing.assert_allclose(full_pass(apart, TOKENS), full_pass(merged, TOKENS), atol=2e-4)
     with pytest.raises(TypeError, match="widen=True"):
@@ -158,7 +141,7 @@ def test_mxfp4_stays_in_4_bits_and_means_what_it_does_to_transformers(
     config = json.loads((tmp_path / "config.json").read_text())
     config["quantization_config"] = {"quant_method": "mxfp4", "modules_to_not_convert": ["lm_head"]}
     (tmp_path / "config.json").write_text(json.dumps(config))
-    kept, tokens = js.load_model(tmp_path, widen=False), rng.integers(50, size=(1, 24))
+    kept, tokens = js.load_model(tmp_path), rng.integers(50, size=(1, 24))
     down = kept.layers[0].experts.down.weight
     assert 2 * down.values.nbytes == np.prod(down.shape)
     np.testing.assert_allclose(full_pass(kept, tokens), logits_of(torch, theirs, tokens), atol=1e-4)
