@@ -9,7 +9,9 @@ import json
 import pathlib
 import re
 import uuid
+import zoneinfo
 from decimal import Decimal
+from fractions import Fraction
 from typing import Annotated, Any, Literal
 
 import pydantic
@@ -149,6 +151,11 @@ CASES = {
     "Path": (pathlib.Path, ["/a b/é"]),
     "SecretStr": (Annotated[pydantic.SecretStr, Field(min_length=2)], ["ab", "a"]),
     "IPvAnyAddress": (pydantic.IPvAnyAddress, ["10.0.0.1", "::1", "a"]),
+    "IPvAnyInterface": (pydantic.IPvAnyInterface, ["10.0.0.1/8", "::1/128", "1.1.1.1/33", "a"]),
+    "Fraction": (Fraction, ["-1/3", "0.5", 2, "a"]),
+    "Base64Bytes": (pydantic.Base64Bytes, ["aGk=", "", "a"]),
+    "ZoneInfo": (zoneinfo.ZoneInfo, ["Europe/Oslo", "UTC", "Europe/Atlantis"]),
+    "PostgresDsn": (pydantic.PostgresDsn, ["postgres://me:secret@host:5432/db", "http://a/"]),
     "UUID4": (pydantic.UUID4, [str(uuid.UUID(int=2**127 - 1, version=n)) for n in (1, 4)]),
     "ordered keys": (collections.OrderedDict[int, bool], [{"1": True}, {"a": True}]),
     "UUID": (uuid.UUID, [str(uuid.UUID(int=2**127 - 1)), "a"]),

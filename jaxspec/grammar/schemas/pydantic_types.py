@@ -6,6 +6,8 @@ Pydantic's schema for `FileUrl` is any URI, for `NaiveDatetime` one with an offs
 
 import datetime
 import re
+import zoneinfo
+from typing import cast
 
 from pydantic import ByteSize, TypeAdapter
 from pydantic.json_schema import GenerateJsonSchema, JsonSchemaMode
@@ -13,7 +15,7 @@ from pydantic_core import core_schema
 
 from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.grammar.schemas.document import CONTENTS, PATTERNS, TIME_BOUNDS
-from jaxspec.grammar.schemas.formats import BROWSER_URL, BYTES, offset_pattern
+from jaxspec.grammar.schemas.formats import BROWSER_URL, BYTES, FORMATS, offset_pattern
 
 _BOUNDS = {"gt": "exclusiveMinimum", "ge": "minimum", "lt": "exclusiveMaximum", "le": "maximum"}
 _FLAGS = {"u": re.UNICODE, "a": re.ASCII, "i": re.IGNORECASE, "s": re.DOTALL, "x": re.VERBOSE}
@@ -28,9 +30,21 @@ _DURATION = [
     rf"(T({_COUNT}H)?({_COUNT}M)?({_COUNT}(\.{_COUNT})?S)?)?$",
     "[YMWDHS]$",
 ]
+_PREFIXED = {
+    "v4": rf"^{FORMATS['ipv4']}(/(3[0-2]|[12]?[0-9]))?$",
+    "v6": rf"^{FORMATS['ipv6']}(/(12[0-8]|1[01][0-9]|[1-9]?[0-9]))?$",
+}
+_PREFIXED["vany"] = "|".join(_PREFIXED.values())
+_BASE64 = "^({0}{{4}})*({0}{{2}}==|{0}{{3}}=)?$"
 # What stands in for the formats that only Pydantic has.
 _FORMATS: JsonObject = {
+    "base64": {PATTERNS: [_BASE64.format("[A-Za-z0-9+/]")]},
+    "base64url": {PATTERNS: [_BASE64.format("[A-Za-z0-9_-]")]},
     "binary": {"format": BYTES},
+    "fraction": {PATTERNS: [r"^-?[0-9]+(\.[0-9]+|/[1-9][0-9]*)?$"]},
+    **{
+        f"ip{x}{y}": {PATTERNS: [_PREFIXED[x]]} for x in _PREFIXED for y in ("interface", "network")
+    },
     "ipvanyaddress": {"anyOf": [{"format": "ipv4"}, {"format": "ipv6"}]},
     **{f"uuid{n}": {"format": "uuid", PATTERNS: [f"^.{{14}}{n}.{{4}}[89abAB]"]} for n in range(9)},
 }
@@ -67,8 +81,11 @@ class FieldTypeSchemas(GenerateJsonSchema):
             result |= {"anyOf": result.pop("oneOf"), "required": [tag]}
         if keys := schema.get("keys_schema"):
             result |= self._property_names(self.generate_inner(keys))
-        if result.get("format") in _FORMATS:
-            result |= _FORMATS[result.pop("format")]
+        for each in (result, *result.get("anyOf", ())):
+            if each.get("format") in _FORMATS:
+                each |= _FORMATS[each.pop("format")]
+        if result.get("format") == "zoneinfo":
+            result["enum"] = sorted(zoneinfo.available_timezones())
         if result.get("format") == "email":
             result.setdefault(PATTERNS, [rf"^[^@]*@({_NOT_PUNYCODE}\.)+{_NOT_PUNYCODE}$"])
         return result
@@ -115,6 +132,9 @@ class FieldTypeSchemas(GenerateJsonSchema):
         if schema.keys() & _BOUNDS:
             raise ValueError("bounds on a timedelta cannot be enforced; use a number of seconds")
         return {"type": "string", PATTERNS: _DURATION}
+
+    def multi_host_url_schema(self, schema: core_schema.MultiHostUrlSchema) -> JsonObject:
+        return self.url_schema(cast(core_schema.UrlSchema, {**schema, "host_required": True}))
 
     def url_schema(self, schema: core_schema.UrlSchema) -> JsonObject:
         schemes = schema.get("allowed_schemes")
