@@ -29,6 +29,7 @@ from jaxspec.grammar.regex import (
     sequence,
     value,
 )
+from jaxspec.grammar.schemas.document import ROOT, PlacedError
 from jaxspec.text.replies import unknown_format
 
 _ANY_TEXT = repeated(ANY_BYTE)
@@ -106,6 +107,7 @@ def tool_calls(call_format: str | None, names: Sequence[str], parallel: bool) ->
 
 def arguments_of(name: str, schema: JsonValue, strict_order: bool) -> Subroutine:
     """Reads the arguments of the tool `name`: an object with only the properties that it lists."""
+    within = f"in the parameters of the tool {name!r}: "
     try:
         if isinstance(schema, Mapping):
             if schema.get("type", "object") not in ("object", ["object"]):
@@ -114,9 +116,11 @@ def arguments_of(name: str, schema: JsonValue, strict_order: bool) -> Subroutine
                 schema.get("properties", schema) or schema.get("required")
             )
             schema = {**schema, "type": "object", **({"maxProperties": 0} if lists_none else {})}
-        return json_value(schema, closed=True, strict_order=strict_order)
+        return json_value(schema, closed=True, strict_order=strict_order, place=within + ROOT)
+    except PlacedError:
+        raise
     except ValueError as error:
-        raise ValueError(f"in the parameters of the tool {name!r}: {error}") from error
+        raise ValueError(f"{within}{error}") from error
 
 
 def _hermes(names: Sequence[str], more: _More) -> Replies:

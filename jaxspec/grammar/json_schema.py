@@ -11,7 +11,7 @@ from jaxspec.core.types import JsonObject, JsonValue
 from jaxspec.grammar.pushdown import Subroutine, pushdown
 from jaxspec.grammar.regex import Regex, value
 from jaxspec.grammar.schemas.cases import Case, Object, Part, Schema
-from jaxspec.grammar.schemas.document import BY_KIND, KEYWORDS, Document
+from jaxspec.grammar.schemas.document import BY_KIND, KEYWORDS, ROOT, Document
 from jaxspec.grammar.schemas.keywords import Meanings
 from jaxspec.grammar.schemas.members import Outline
 from jaxspec.grammar.schemas.unrolling import unrolled
@@ -19,11 +19,14 @@ from jaxspec.grammar.schemas.values import Values
 from jaxspec.grammar.stack import MAX_NESTING
 
 
-def json_value(schema: object, closed: bool = False, strict_order: bool = False) -> Subroutine:
+def json_value(
+    schema: object, closed: bool = False, strict_order: bool = False, place: str = ROOT
+) -> Subroutine:
     """Reads only JSON that is valid under the argument `schema`.
 
     If `closed`, an object that lists properties has no others unless its schema describes them.
     With `strict_order`, keys come only in the order of `properties`. A Pydantic class has both.
+    The `place` of its root begins each error that is about a part of it.
     """
     export = getattr(schema, "model_json_schema", None) or getattr(schema, "json_schema", None)
     if export is not None:
@@ -31,7 +34,7 @@ def json_value(schema: object, closed: bool = False, strict_order: bool = False)
 
         schema, closed, strict_order = export(schema_generator=FieldTypeSchemas), True, True
     written = _unwrapped(_as_json(schema))
-    document = Document(written)
+    document = Document(written, place)
 
     def subroutine(schema: Schema) -> Subroutine:
         return lambda builder: Values(builder, outline).start(schema)

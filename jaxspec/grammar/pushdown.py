@@ -7,12 +7,13 @@ The frame of an object also remembers which of its keys have come, so that they 
 orders, and yet each only once.
 """
 
+import contextlib
 import functools
 import graphlib
 import heapq
 import operator
-from collections import defaultdict, deque
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import NamedTuple, TypeAlias, TypeVar, cast
 
 import numpy as np
@@ -34,6 +35,8 @@ MAX_KEYS = 256
 T = TypeVar("T")
 Subroutine: TypeAlias = Callable[["Builder"], int]
 """Adds a value's states to a builder, and returns the first. Its only outcome is 0."""
+Scope: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
+"""Makes a context that adds a place, such as one in a schema, to the errors raised in it."""
 
 
 class Call(NamedTuple):
@@ -113,7 +116,17 @@ class Builder:
         self.keys: dict[int, Key] = {}
         self.within_keys: set[int] = set()
         self._made: dict[Hashable, object] = {}
-        self._unfilled: deque[tuple[int, Callable[[int], np.ndarray]]] = deque()
+        self._unfilled: deque[tuple[int, Callable[[int], np.ndarray], Scope]] = deque()
+        self._scope: Scope = contextlib.nullcontext
+        self._sizes: Counter[Scope] = Counter()
+
+    @contextlib.contextmanager
+    def within(self, scope: Scope) -> Iterator[None]:
+        """The states that are named here belong to `scope`, and so do those that they name."""
+        outer, self._scope = self._scope, scope
+        with scope():
+            yield
+        self._scope = outer
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make`, which is called only the first time that `key` is seen."""
@@ -131,15 +144,18 @@ class Builder:
     def add(self, *rows: np.ndarray) -> int:
         """Adds a state for each of the `rows`, and returns the first."""
         self.rows += rows
+        self._sizes[self._scope] += len(rows)
         if len(self.rows) > MAX_PUSHDOWN_STATES:
-            raise TooLargeError(f"{MAX_PUSHDOWN_STATES} states")
+            [(largest, _)] = self._sizes.most_common(1)
+            with largest():
+                raise TooLargeError(f"{MAX_PUSHDOWN_STATES} states")
         return len(self.rows) - len(rows)
 
     def state(self, key: Hashable, fill: Callable[[int], np.ndarray]) -> int:
         """The state that `key` names. Its row is `fill(state)`, called later, so it may recur."""
 
         def make() -> int:
-            self._unfilled.append((len(self.rows), fill))
+            self._unfilled.append((len(self.rows), fill, self._scope))
             return self.add(self.no_moves)
 
         return self.once(key, make)
@@ -167,8 +183,9 @@ class Builder:
     def fill(self) -> None:
         """Fills the rows of all states that have been named, and of those that they name."""
         while self._unfilled:
-            state, fill = self._unfilled.popleft()
-            self.rows[state] = fill(state)
+            state, fill, self._scope = self._unfilled.popleft()
+            with self._scope():
+                self.rows[state] = fill(state)
 
 
 def pushdown(regex: Regex | Automaton, values: Sequence[Subroutine] = ()) -> Pushdown:

@@ -341,11 +341,40 @@ def test_what_is_likely_a_mistake_gets_a_warning(schema, message):
             },
             "at #: .* too large",
         ),
+        (  # Each of these is small, but one value would have to be read by all of them.
+            {
+                "anyOf": [
+                    {"items": {"anyOf": [closed([f"{x}.{y}"]) for x in range(23)]}}
+                    for y in range(23)
+                ]
+            },
+            "at #/anyOf/0/items: .* 512 combinations",
+        ),
     ],
 )
 def test_refused_schemas(schema, message):
     with pytest.raises(ValueError, match=message):
         js.Constraint.json(schema, js.ByteTokenizer())
+
+
+def test_the_place_with_the_most_states_is_blamed_for_too_many(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.pushdown.MAX_PUSHDOWN_STATES", 300)
+    schema = closed("", properties={"a": closed(["a" * 200]), "b": closed(["b" * 60])})
+    with pytest.raises(ValueError, match=r"^schema, at #/properties/a: .* 300 states"):
+        of_schema(schema)
+    with pytest.raises(ValueError, match=r"^in .* 'f': schema, at #/properties/a: .* 300 states"):
+        js.Constraint.tools(
+            [{"name": "f", "parameters": schema}], js.ByteTokenizer(), call_format="hermes"
+        )
+
+
+def test_a_tag_that_is_required_beside_one_of_keeps_its_branches_apart():
+    branches = [
+        {"properties": {"tag": {"const": x}, x: INTEGER}, "required": [x]} for x in "abcdefg"
+    ]
+    built = of_schema({"type": "object", "required": ["tag"], "oneOf": branches})
+    assert accepts(built, '{"tag": "c", "c": 1, "a": 1, "b": 1}')
+    assert not accepts(built, '{"tag": "c", "a": 1}')
 
 
 def test_the_keywords_that_jsonschema_enforces_are_supported_or_refused():

@@ -16,6 +16,8 @@ CONTENTS = "x-jaxspec-contents"
 """A private keyword: the schema of the JSON that a string holds, such as the key of an integer."""
 TIME_BOUNDS = "x-jaxspec-time-bounds"
 """A private keyword: pairs of "gt", "ge", "lt" or "le" and a date or a time in ISO 8601."""
+ROOT = "schema, at #"
+"""The place of a whole schema."""
 
 KINDS = ("null", "boolean", "number", "string", "array", "object")
 """The types of JSON. An integer is a number."""
@@ -92,12 +94,12 @@ class Node:
 
     Attributes:
         keywords: Its keywords, spelled as in draft 2020-12, without annotations.
-        place: Where it was first seen, as a JSON pointer.
+        place: Where it was first seen, as errors say it. It ends with a JSON pointer.
         base: The URI against which its `$ref` is resolved.
     """
 
     keywords: JsonObject
-    place: str = "#"
+    place: str = ROOT
     base: str = ""
 
     @contextlib.contextmanager
@@ -108,20 +110,20 @@ class Node:
         except PlacedError:
             raise
         except ValueError as error:
-            raise PlacedError(f"schema, at {self.place:.200}: {error}") from None
+            raise PlacedError(f"{self.place:.300}: {error}") from None
 
 
 class Document:
     """Makes the nodes of one schema, each when it is first needed."""
 
-    def __init__(self, schema: JsonValue) -> None:
+    def __init__(self, schema: JsonValue, place: str = ROOT) -> None:
         draft = str(schema.get("$schema", "")) if isinstance(schema, dict) else ""
         self._ignores_siblings = bool(re.search("draft-0[3-7]", draft))
         self._id = "id" if re.search("draft-0[34]", draft) else "$id"
         self._nodes: dict[tuple[str, str], Node] = {}
-        self._named: dict[str, tuple[JsonValue, str, str]] = {"": (schema, "#", "")}
-        self._find_names(schema, "#", "")
-        self.root = self._node(schema, "#", "")
+        self._named: dict[str, tuple[JsonValue, str, str]] = {"": (schema, place, "")}
+        self._find_names(schema, place, "")
+        self.root = self._node(schema, place, "")
 
     def child(self, parent: Node, schema: JsonValue, *steps: str | int) -> Node:
         """The node of `schema`, which stands these `steps` below `parent`."""
@@ -169,7 +171,7 @@ class Document:
                 raise ValueError(f"{name} must be {_SHAPES[name][0]}; got {value!r:.80}")
             meant = _BY_LETTERS.get(re.sub("(?<=[a-z])_(?=[a-z])", "", name).lower(), name)
             if meant != name:
-                message = f"schema, at {place:.200}: {name!r} is ignored; the keyword is {meant!r}"
+                message = f"{place:.300}: {name!r} is ignored; the keyword is {meant!r}"
                 warnings.warn(message, stacklevel=1)
         keywords = _in_latest_draft({x: y for x, y in schema.items() if x in KEYWORDS})
         if schema.get("nullable") is True:  # OpenAPI 3.0.

@@ -76,7 +76,7 @@ class Meanings:
             return self._known[schema]
         node = schema[0].node if schema else self._document.root
         if schema in self._unfinished:
-            raise _CycleError(f"schema, at {node.place:.200}: $ref leads back here at once")
+            raise _CycleError(f"{node.place:.300}: $ref leads back here at once")
         self._unfinished.add(schema)
         try:
             with node.placing_errors():
@@ -138,7 +138,7 @@ class Meanings:
                 return combined(holds == (name == "allOf"), options)
             case "oneOf":
                 schemas = [self._schema(node, x, True, name, i) for i, x in enumerate(value)]
-                return self._one_of(schemas, holds)
+                return self._one_of(node, schemas, holds)
             case "not":
                 return of(value, not holds, name)
             case "if":
@@ -148,7 +148,8 @@ class Meanings:
                 )
                 return any_of(*map(self._all_of, branches))
             case _ if name in _DEPENDENCIES:
-                return combined(holds, (of(_dependency(*x), holds, name) for x in value.items()))
+                each = (of(_dependency(x, y), holds, name, x) for x, y in value.items())
+                return combined(holds, each)
             case _ if name == PATTERNS:
                 tests = [Test(PATTERNS, each) for each in value]
                 passing = {kind: (Scalar.passing(kind, *tests),) for kind in ("string", "number")}
@@ -239,8 +240,12 @@ class Meanings:
         )
         return cases | {"object": tuple(objects)}
 
-    def _one_of(self, branches: list[Schema], holds: bool) -> Cases:
+    def _one_of(self, node: Node, branches: list[Schema], holds: bool) -> Cases:
         fits = [*map(self.cases, branches)]
+        # These may keep the branches apart, as when the node requires the tag that they all have.
+        beside = [
+            self._of_keyword(node, x, True) for x in ("type", "required") if x in node.keywords
+        ]
 
         def fails(index: int) -> Cases:
             return self.cases(tuple(Part(x.node, False) for x in branches[index]) or NO_VALUE)
@@ -248,7 +253,7 @@ class Meanings:
         def alone(index: int) -> Cases:
             cases = fits[index]
             for other in (other for other in range(len(fits)) if other != index):
-                if shared := self._all_of([fits[index], fits[other]], prune=True):
+                if shared := self._all_of([*beside, fits[index], fits[other]], prune=True):
                     apart = {x: _fewer(cases.get(x, ()), fails(other).get(x, ())) for x in shared}
                     cases = self._all_of([cases, ANY_VALUE | apart])
             return cases

@@ -197,7 +197,7 @@ class Members:
 
         # Other keys are split by the patterns that they match, until each rule covers all or none.
         keys = keys if is_open else []
-        for pattern in dict.fromkeys(test.value for rule in rules for test in rule.tests):
+        for pattern in sorted({test.value for rule in rules for test in rule.tests}):
             tests = Test("pattern", pattern), opposite(Test("pattern", pattern))
             split = (each & Scalar.passing("string", test) for each in keys for test in tests)
             if len(keys := [*filter(has_values, split)]) > _MAX_KINDS_OF_KEYS:
@@ -246,7 +246,7 @@ class Outline:
         """The cases of `schema`, less those that plainly have no values."""
         if schema not in self._cases:
             cases = itertools.chain(*self._meanings.cases(schema).values())
-            with _first_node(schema).placing_errors():
+            with first_node(schema).placing_errors():
                 self._cases[schema] = tuple(x for x in cases if not self._meanings.is_empty(x, 0))
         return self._cases[schema]
 
@@ -288,7 +288,7 @@ class Outline:
         self._depths[root] = NO_LIMIT
         for schema in schemas:
             cases = self.cases(schema)
-            with _first_node(schema).placing_errors():
+            with first_node(schema).placing_errors():
                 own = [self.members(x, can_count(x)) for x in cases if not isinstance(x, Scalar)]
             if len(own) < len(cases):
                 self._depths[schema] = 0
@@ -325,5 +325,5 @@ def can_count(case: Array | Object) -> bool:
     return 0 < case.most < NO_LIMIT and not case.some
 
 
-def _first_node(schema: Schema) -> Node:
+def first_node(schema: Schema) -> Node:
     return schema[0].node if schema else Node({})

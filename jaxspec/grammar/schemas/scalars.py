@@ -124,12 +124,14 @@ def scalar_automaton(case: Scalar, with_most: bool = False) -> Automaton:
 
     A string's `most` is left to a counter, unless `with_most`.
     """
-    tests = sorted(case.tests, key=lambda test: (test.name, test.holds, str(test.value)))
+    tests = sorted(case.tests, key=lambda test: (test.name, str(test.value), test.holds))
     parts: list[Regex | Automaton] = []
     if case.values is not None:
         parts.append(either(map(literal, sorted(_texts(case)))))
     if case.kind == "string":
-        parts += [_string_test(*test) for test in tests if "Length" not in test.name]
+        own = tuple(test for test in tests if "Length" not in test.name)
+        # A list of values keeps each product small, so it meets the tests one at a time.
+        parts += [_string_test(*test) for test in own] if parts or not own else [_string_tests(own)]
         is_bounded = with_most and case.values is None and case.most < NO_LIMIT
         parts.append(of_length(case.least, max(case.most, 0) if is_bounded else None))
     elif case.kind == "number":
@@ -150,6 +152,13 @@ def _texts(case: Scalar) -> set[str]:
         fractional = [each for each in values if each % 1 != 0]
         return {json.dumps(each, allow_nan=False) for each in (*whole, *floats, *fractional)}
     return set(map(json.dumps, values))
+
+
+@functools.lru_cache(maxsize=1024)
+def _string_tests(tests: tuple[Test, ...]) -> Automaton:
+    """The strings that pass all `tests`. Cases whose tests begin alike share that work."""
+    last = _string_test(*tests[-1])
+    return intersection(_string_tests(tests[:-1]), last) if len(tests) > 1 else last
 
 
 @functools.lru_cache(maxsize=256)

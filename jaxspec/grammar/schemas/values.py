@@ -14,10 +14,12 @@ import numpy as np
 
 from jaxspec.grammar.automaton import in_utf8, union
 from jaxspec.grammar.pushdown import MAX_KEYS, Builder, Call, Exit, Key
-from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT
+from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, TooLargeError
 from jaxspec.grammar.schemas.cases import Array, Case, Object, Schema
+from jaxspec.grammar.schemas.document import Node
 from jaxspec.grammar.schemas.formats import COUNTED_IN_BYTES
-from jaxspec.grammar.schemas.members import Members, Outline, Place, Step, can_count
+from jaxspec.grammar.schemas.keywords import MAX_CASES
+from jaxspec.grammar.schemas.members import Members, Outline, Place, Step, can_count, first_node
 from jaxspec.grammar.schemas.scalars import Scalar, Test, allows, counted_length, scalar_automaton
 from jaxspec.grammar.schemas.strings import QUOTE, string_moves
 
@@ -92,7 +94,8 @@ class Values:
 
     def start(self, schema: Schema) -> int:
         """The first state of the subroutine of `schema`."""
-        return self._subroutine((self._outline.cases(schema),), (0,))[0]
+        with self._builder.within(first_node(schema).placing_errors):
+            return self._subroutine((self._outline.cases(schema),), (0,))[0]
 
     def _subroutine(
         self, candidates: tuple[tuple[Case, ...], ...], depths: tuple[int, ...]
@@ -195,6 +198,8 @@ class Values:
             not outline.is_strict and _needs_too_many_states(threads)
         ):
             frame, threads = started(is_strict=True)
+        if len(threads) > MAX_CASES:
+            raise TooLargeError(f"{MAX_CASES} combinations of alternatives")
         return self._between(frame, frozenset(threads), is_first=True) if threads else -1
 
     def _between(self, frame: _Frame, threads: _Threads, is_first: bool = False) -> int:
@@ -252,7 +257,10 @@ class Values:
         # The call makes sure of room for the least of these. Exits check for any more.
         needs = [min(map(depth, threads)) for _, threads in candidates]
         depths = tuple(need - 1 if need > min(needs) else 0 for need in needs)
-        start, outcomes = self._subroutine(tuple(cases for cases, _ in candidates), depths)
+        nodes = (part.node for value, _ in choices for part in value)
+        node = min(nodes, key=lambda node: node.place, default=Node({}))
+        with self._builder.within(node.placing_errors):
+            start, outcomes = self._subroutine(tuple(cases for cases, _ in candidates), depths)
 
         def resume(fitting: frozenset[int]) -> int:
             return self._between(frame, frozenset().union(*(candidates[i][1] for i in fitting)))
