@@ -24,9 +24,16 @@ _TOKENS_PER_PASS = 2048  # An accelerator's products reach their full speed at a
 
 
 def prefill(
-    model: Model, sequences: Sequences, drafter: Drafter | None, chunk_size: int | None
+    model: Model,
+    sequences: Sequences,
+    drafter: Drafter | None,
+    chunk_size: int | None,
+    until: Int[Array, " B"] | None = None,
 ) -> tuple[PyTree, PyTree]:
-    """The model's cache and the drafter's state, after all but the last token of each prompt."""
+    """The model's cache and the drafter's state, after all but the last token of each prompt.
+
+    With `until`, they hold only so many tokens, and `prefill_from` can go on from there.
+    """
     batch_size, width = sequences.prompts.shape
     capacity = min(sequences.total_capacity, model.context_length or sequences.total_capacity)
     cache = model.init_cache(batch_size, capacity)
@@ -34,7 +41,7 @@ def prefill(
     drafter_state = _start_drafter(drafter, model, sequences)
     size = min(chunk_size or _default_chunk_size(cache, batch_size, width), width)
     cached = jnp.zeros(batch_size, jnp.int32)
-    return prefill_from(cached, (cache, drafter_state), model, sequences, drafter, size)
+    return prefill_from(cached, (cache, drafter_state), model, sequences, drafter, size, until)
 
 
 def as_chunk_size(size: IntLike | None) -> int | None:
@@ -59,6 +66,7 @@ def prefill_after_prefix(
     drafter: Drafter | None,
     size: int,
     prefix_size: int,
+    until: Int[Array, " B"],
 ) -> tuple[PyTree, PyTree]:
     """`prefill`, on a cache that has each row's first `cached` tokens from elsewhere.
 
@@ -74,7 +82,7 @@ def prefill_after_prefix(
     if drafter is not None and not reads_prompt_states(drafter):
         span = 0 * cached, cached
         state = prefill_drafter(state, drafter, model, sequences, span, prefix_size, blank)
-    return prefill_from(cached, (cache, state), model, sequences, drafter, size)
+    return prefill_from(cached, (cache, state), model, sequences, drafter, size, until)
 
 
 def prefill_drafter(
@@ -103,11 +111,12 @@ def prefill_from(
     sequences: Sequences,
     drafter: Drafter | None,
     size: int,
+    until: Int[Array, " B"] | None = None,
 ) -> tuple[PyTree, PyTree]:
     """Advances a cache and a drafter's state from a row's `cached` tokens to all but its last.
 
     The last token is the next round's root. No logits are computed. The number of passes, each of
-    `size` tokens, is set by the row that lacks most.
+    `size` tokens, is set by the row that lacks most. With `until`, each row stops at that length.
     """
 
     def run(memory: tuple[PyTree, PyTree], block: Block, count: Array) -> tuple[PyTree, PyTree]:
@@ -120,7 +129,8 @@ def prefill_from(
         return model.commit(cache, output.pending, seen.path, count), drafter_state
 
     lengths = jnp.where(sequences.finish_reason == FinishReason.INVALID, 0, sequences.total_lengths)
-    return _in_chunks(run, memory, sequences, cached, jnp.maximum(lengths - 1, cached), size)
+    end = lengths - 1 if until is None else until
+    return _in_chunks(run, memory, sequences, cached, jnp.maximum(end, cached), size)
 
 
 def _start_drafter(drafter: Drafter | None, model: Model, sequences: Sequences) -> PyTree:

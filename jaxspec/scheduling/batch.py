@@ -64,25 +64,47 @@ class Batch:
     """The slots of one layout. Between `launch` and `collect`, the device works on them.
 
     Attributes:
-        jobs: By slot.
+        jobs: Those that run, by slot, oldest first.
+        joining: Likewise those that have a slot, but whose prefill has not ended.
         calls: Those in flight, oldest first.
     """
 
     def __init__(self, size: int, layout: Layout, settings: Settings, caches: SlotCaches) -> None:
         self.size, self.layout, self._settings, self._caches = size, layout, settings, caches
         self.jobs: dict[int, Job] = {}
+        self.joining: dict[int, Job] = {}
         self.calls: list[Call] = []
+        self._filling: Iterator[None] | None = None
         self._state: DecodingState | None = None
 
+    @property
+    def in_slots(self) -> list[Job]:
+        return [*self.jobs.values(), *self.joining.values()]
+
     def free_slots(self) -> list[int]:
+        """Those in which no job runs."""
         return [slot for slot in range(self.size) if slot not in self.jobs]
 
-    def start(self, decoder: Decoder, slots: Sequence[int]) -> None:
-        """Prefills the jobs that were just given these slots, and writes their rows."""
-        jobs = [self.jobs[slot] for slot in slots]
+    def prefill(self, decoder: Decoder, pauses: bool) -> None:
+        """Prefills the joining jobs, and starts them. If it `pauses`, only until a round is due."""
+        if not self.joining:
+            return
+        if self._filling is None:
+            jobs = [*self.joining.values()]
+            self._filling = self._caches.fill(decoder.model, self.layout, jobs, pauses)
         with backend_scope(decoder.backend):
-            self._caches.fill(decoder.model, self.layout, jobs)
-        self._write_rows(slots)
+            for _ in self._filling:
+                if pauses:
+                    return
+        joined, self.joining, self._filling = self.joining, {}, None
+        self.jobs |= joined
+        self._write_rows([*joined])
+
+    def abandon_prefill(self) -> list[Job]:
+        """Frees the slots of the joining jobs, and returns those."""
+        jobs, self.joining, self._filling = [*self.joining.values()], {}, None
+        self._caches.abandon(jobs)
+        return jobs
 
     def launch(self, decoder: Decoder, version: int, rounds: int, stride: int) -> None:
         """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them.

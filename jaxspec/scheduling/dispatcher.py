@@ -1,6 +1,7 @@
 """Decides which jobs run, and for how many rounds."""
 
 import itertools
+import math
 import time
 from collections import OrderedDict
 from collections.abc import Iterable, Iterator, Sequence
@@ -11,7 +12,7 @@ from jaxspec.core.model import Model
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.state import Decoder
 from jaxspec.decoding.weights import WeightWatch
-from jaxspec.ops.backend import on_cpu
+from jaxspec.ops.backend import backend_scope, on_cpu
 from jaxspec.scheduling.batch import Batch
 from jaxspec.scheduling.caches import SlotCaches
 from jaxspec.scheduling.jobs import Job, JobId, Layout, Prefill
@@ -25,14 +26,16 @@ _SECONDS_PER_CALL = 0.25
 _ROUNDS_PER_CALL = 16
 """On an accelerator. They last as long as the host needs to read one call and prepare another."""
 _SLOTS_PER_ROUND_OF_STRIDE = 4
-_PREFILL_PER_ROUND = 8192
-"""While rows are decoding, they get a round each time that joining jobs reach so many tokens."""
+_ROUNDS_PER_ADMISSION = 4
+"""Jobs that join together start together, so no more are taken than so many rounds' prefill."""
 _MOST_KINDS = 8
 """A batch holds this many different sets of processors, since every row runs them all."""
 
 
 class Dispatcher(Ledger):
     """Gives jobs their slots in the order that they came, so that none waits for ever.
+
+    While rows are decoding, the jobs that join are prefilled a chunk at a time, between rounds.
 
     The host's work for a call does not grow with the queue, except to recover from an exception.
 
@@ -67,7 +70,7 @@ class Dispatcher(Ledger):
         caches = self.caches
         return SchedulerStats(
             waiting=len(self.waiting),
-            running=len(self.batch.jobs),
+            running=len(self.batch.in_slots),
             prefilled_tokens=caches.prefilled_tokens,
             reused_tokens=caches.reused_tokens,
             prefill_passes=caches.prefill_passes,
@@ -79,7 +82,9 @@ class Dispatcher(Ledger):
     def cancel(self, index: int) -> bool:
         ids = self.ids_of(index)
         with self._changing():
-            if any(each in self.unfinished and each not in self.waiting for each in ids):
+            if any(job.index == index for job in self.batch.joining.values()):
+                self._requeue(self.batch.abandon_prefill())
+            if any(job.index == index for job in self.batch.jobs.values()):
                 self._collect()
                 for slot in [slot for slot, job in self.batch.jobs.items() if job.index == index]:
                     self.batch.vacate(slot)
@@ -107,9 +112,9 @@ class Dispatcher(Ledger):
     def finish_begun(self) -> bool:
         with self._changing():
             has_weights = not self._follow_weights()
-            self._requeue(self._vacate_not_begun())
+            self._requeue_not_begun()
             self._collect()
-            while has_weights and (self.batch.jobs or self._next_has_begun):
+            while has_weights and (self.batch.in_slots or self._next_has_begun):
                 self._advance(only_begun=True)
         return has_weights or not self._next_has_begun
 
@@ -178,17 +183,17 @@ class Dispatcher(Ledger):
 
     def _drop_caches(self) -> None:
         """Preempts every job, and forgets all that the weights so far have computed."""
-        not_begun = self._vacate_not_begun()
-        self._collect()
-        self._requeue([*not_begun, *map(self._preempt, list(self.batch.jobs))])
-        self._forget_prefills()
+        self._requeue_not_begun()
+        self._preempt_all()
         self.caches.clear()
 
-    def _vacate_not_begun(self) -> list[Job]:
+    def _requeue_not_begun(self) -> None:
+        """Takes the slots of the jobs that are joining, or that have yet to draw a token."""
         # A job that got its slot only for the call in flight has not begun, as the caller sees
         # it. So that call is discarded, and all of the job's tokens come from the new weights.
         slots = [slot for slot, job in self.batch.jobs.items() if not job.has_begun]
-        return [*map(self.batch.vacate, slots)]
+        joining = self.batch.abandon_prefill()
+        self._requeue([*map(self.batch.vacate, slots), *joining])
 
     def _advance(self, only_begun: bool = False) -> None:
         """Reads one call. An accelerator gets the next one first, and a CPU's calls are paced."""
@@ -221,7 +226,7 @@ class Dispatcher(Ledger):
             elif unread:  # Those rounds may yet free some pages.
                 return 0
             else:
-                self._requeue([self._preempt(max(jobs, key=lambda slot: jobs[slot].id))])
+                self._requeue(self.batch.abandon_prefill() or [self._preempt([*jobs][-1])])
         if jobs:
             self.batch.launch(self.decoder, self._weights.version, rounds, self._stride)
         return rounds
@@ -238,26 +243,39 @@ class Dispatcher(Ledger):
 
     def _admit(self, only_begun: bool) -> bool:
         """Starts waiting jobs. Tells whether it stopped early, to give running ones a round."""
-        free = self.batch.size - len(self.batch.jobs)
-        if not all(map(self.batch.layout.fits, itertools.islice(self.waiting.values(), free))):
+        if only_begun and not all(job.has_begun for job in self.batch.joining.values()):
+            self._requeue(self.batch.abandon_prefill())
+        ahead = itertools.islice(self.waiting.values(), self.batch.size - len(self.batch.jobs))
+        if not (self.batch.joining or all(map(self.batch.layout.fits, ahead))):
             self._lay_out_anew()
-        batch, model, taken = self.batch, self.decoder.model, []
-        queue, is_decoding, is_cut = self.waiting.values(), bool(batch.jobs), False
+        batch, chunk = self.batch, self.caches.prefill_per_round
+        if not batch.jobs:  # No row waits for a round. Preempted jobs count as rows that do.
+            self._reserve(math.inf, only_begun or self._next_has_begun)
+            batch.prefill(self.decoder, pauses=False)
+        is_cut = self._reserve(_ROUNDS_PER_ADMISSION * chunk, only_begun)
+        batch.prefill(self.decoder, pauses=True)
+        return is_cut or bool(batch.joining)
+
+    def _reserve(self, tokens: float, only_begun: bool) -> bool:
+        """Gives jobs slots until they lack so many `tokens`. Tells whether more could follow."""
+        batch, model = self.batch, self.decoder.model
+        if batch.joining:
+            return bool(self.waiting)
         lacking: dict[Prefill, int] = {}
         for slot in batch.free_slots()[: len(self.waiting)]:
-            if is_cut := is_decoding and sum(lacking.values()) >= _PREFILL_PER_ROUND:
-                break
-            job = next(iter(queue))
+            if sum(lacking.values()) >= tokens:
+                return True
+            job = next(iter(queue := self.waiting.values()))
             may_join = batch.layout.fits(job) and (job.has_begun or not only_begun)
             if not (may_join and self.caches.reserve(model, batch.layout, job, queue)):
                 break
-            batch.jobs[slot] = self.waiting.pop(job.id)
+            batch.joining[slot] = self.waiting.pop(job.id)
             lacking.setdefault(job.prefill, self.caches.lacking(job))
             self._newest_started = max(self._newest_started, job.index)
-            taken.append(slot)
-        if taken:
-            batch.start(self.decoder, taken)
-        return is_cut
+            if not batch.jobs:
+                with backend_scope(self.decoder.backend):
+                    self.caches.fill_early(model)
+        return False
 
     def _lay_out_anew(self) -> None:
         """Makes room for the waiting jobs. Kinds past the limit wait until the batch is empty."""
@@ -272,27 +290,27 @@ class Dispatcher(Ledger):
             kinds = _first_distinct(wanted(), _MOST_KINDS)
         layout = Layout(*self._capacities, kinds)
         if layout != old:
-            self._collect()
-            self._requeue([*map(self._preempt, list(self.batch.jobs))])
-            self._forget_prefills()
+            self._preempt_all()
             self.batch = Batch(self.batch.size, layout, self._settings, self.caches)
 
     def _preempt(self, slot: int) -> Job:
         self.preemptions += 1
         return self.batch.preempt(slot)
 
-    def _requeue(self, jobs: Iterable[Job]) -> None:
-        """Puts jobs that had slots at the front of the queue: they are older than the rest."""
-        for job in sorted(jobs, key=lambda job: job.id, reverse=True):
-            self.waiting[job.id] = job
-            self.waiting.move_to_end(job.id, last=False)
-
-    def _forget_prefills(self) -> None:
-        """Drops the prefilled rows that waiting samples share with those that have started."""
+    def _preempt_all(self) -> None:
+        """It also drops the prefilled rows that waiting samples share with started ones."""
+        self._collect()
+        self._requeue([*map(self._preempt, list(self.batch.jobs))])
         for job in self.waiting.values():
             job.prefill.row = None
             if job.index > self._newest_started:  # Those behind it share with it or with none.
                 break
+
+    def _requeue(self, jobs: Sequence[Job]) -> None:
+        """Puts jobs that had slots, oldest first, at the front of the queue: the rest are newer."""
+        for job in reversed(jobs):
+            self.waiting[job.id] = job
+            self.waiting.move_to_end(job.id, last=False)
 
 
 def _first_distinct(kinds: Iterable[Kind], count: int) -> tuple[Kind, ...]:

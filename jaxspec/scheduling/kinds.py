@@ -5,7 +5,7 @@ what their `init` puts there, and tracing them shows which of their arrays that 
 """
 
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -74,6 +74,24 @@ def row_settings(model: Model, drafter: Drafter) -> list[bool]:
     with jax.disable_jit(False):
         jax.eval_shape(trace, model, drafter)
     return found
+
+
+def differences(drafter: Drafter, shared: Drafter | None) -> Iterator[tuple[int, str]]:
+    """The index and path of each leaf whose value differs. It raises if anything else does."""
+    if type(drafter) is not type(shared):
+        kind = None if shared is None else type(shared).__name__
+        raise ValueError(
+            f"drafter must be of the call's kind, {kind}; got {type(drafter).__name__}"
+        )
+    (own, structure), (theirs, wanted) = map(jax.tree.flatten, (drafter, shared))
+    if structure != wanted or [*map(np.shape, own)] != [*map(np.shape, theirs)]:
+        raise ValueError(
+            "drafter must have the static settings and shapes of the call's, such as its length "
+            "or max_window; got others"
+        )
+    for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(drafter)):
+        if leaf is not theirs[index] and not np.array_equal(leaf, theirs[index], equal_nan=True):
+            yield index, jax.tree_util.keystr(path)
 
 
 @functools.lru_cache(maxsize=256)

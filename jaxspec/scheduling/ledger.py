@@ -19,7 +19,7 @@ class SchedulerStats:
 
     Attributes:
         waiting: Samples without a slot.
-        running: Samples in a slot.
+        running: Samples in a slot, those that are still being prefilled included.
         prefilled_tokens: Prompt tokens that went through the model, and any that were recomputed.
             A prompt's last token is not among them: the first round runs it.
         reused_tokens: Prompt tokens whose cache was there already.

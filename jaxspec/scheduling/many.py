@@ -5,6 +5,7 @@ import itertools
 from collections.abc import Container, Iterable, Iterator, Sequence
 from typing import Literal, Unpack
 
+import jax
 import numpy as np
 
 from jaxspec.core.checks import flag, static_int
@@ -15,13 +16,14 @@ from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams
 from jaxspec.core.processor import ProcessorLike
 from jaxspec.core.progress import progress_bar
+from jaxspec.core.prompts import as_prompts, is_padded
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import Backend, IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
 from jaxspec.core.verifier import Verifier
 from jaxspec.decoding.options import Options, check_keywords
 from jaxspec.decoding.output import Completion
 from jaxspec.decoding.state import as_decoder
-from jaxspec.scheduling.requests import Request, as_iterable, filled, settings_at, settings_by_row
+from jaxspec.scheduling.requests import Request, filled, settings_by_row
 from jaxspec.scheduling.scheduler import Scheduler, count_slots
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -79,7 +81,7 @@ def generate_many(
     decoder = as_decoder(model, drafter, processors, verifier, backend)
     batch_size = count_slots(decoder, batch_size, paged)
     num_samples = static_int("num_samples", options.get("num_samples", 1), 1, MAX_ROWS)
-    requests = as_iterable(prompts)
+    requests = _as_iterable(prompts)
     count = 1 if flag("lazy", lazy) else len(requests := list(requests))
     shared = Request((), params, max_new_tokens=max_new_tokens, stop=stop)
     by_row = settings_by_row(shared, model, count)
@@ -111,7 +113,7 @@ def generate_many(
         backlog = 2 * batch_size * scheduler._num_replicas
         return _Completions(scheduler, enumerate(requests), by_row, backlog, progress)
     for index, request in enumerate(requests):
-        scheduler.add(filled(request, settings_at(by_row, index)))
+        scheduler.add(filled(request, _settings_at(by_row, index)))
     return _Completions(scheduler, None, by_row, 0, progress)
 
 
@@ -164,10 +166,30 @@ class _Completions:
                 return
             index, request = self._read[0]
             if index == self._scheduler._num_added:
-                self._scheduler.add(filled(request, settings_at(self._by_row, index)))
+                self._scheduler.add(filled(request, _settings_at(self._by_row, index)))
             self._read.clear()
 
     @functools.cached_property
     def _bar(self) -> PyTree:
         total = len(self._scheduler) if self._requests is None else None
         return progress_bar(self._progress)(total=total, unit="seq", leave=True)
+
+
+def _as_iterable(prompts: Prompts | Iterable[TokenIds | Request]) -> Iterable[PyTree]:
+    """The argument `prompts` of `generate_many`, one by one. They are not checked yet."""
+    if isinstance(prompts, str | bytes | Request) or not isinstance(prompts, Iterable):
+        raise TypeError(
+            f"prompts must be an iterable of id lists or Requests; got {type(prompts).__name__}"
+        )
+    if not is_padded(prompts):
+        return prompts
+    return [row[:length] for row, length in zip(*jax.device_get(as_prompts(prompts)), strict=True)]
+
+
+def _settings_at(by_row: dict[str, PyTree], index: int) -> Request:
+    """The entries of `settings_by_row` for one prompt, as a request without a prompt."""
+
+    def take(leaf: PyTree) -> PyTree:
+        return leaf[index : index + 1] if np.ndim(leaf) and len(leaf) > 1 else leaf
+
+    return Request((), **jax.tree.map(take, by_row))

@@ -5,7 +5,7 @@ and two programs serve every request.
 """
 
 import functools
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 from typing import NamedTuple
 
@@ -18,6 +18,7 @@ from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import Block, Model
 from jaxspec.decoding.loop import compilable_ahead
 from jaxspec.models.caches.paged_cache import PagedCache
+from jaxspec.scheduling.page_tables import Segment
 
 LARGE_PASS, SMALL_PASS = 64, 8
 """The rows of a pass."""
@@ -37,13 +38,12 @@ def rows_of_pass(chunks_left: int) -> int:
     return LARGE_PASS if chunks_left >= _FEWEST_IN_A_LARGE_PASS else SMALL_PASS
 
 
-def passes(chunks: Sequence[PageOfTokens]) -> Iterator[tuple[Sequence[PageOfTokens], int]]:
-    """The chunks of each pass, in their order, and its number of rows."""
-    done = 0
-    while done < len(chunks):
-        rows = rows_of_pass(len(chunks) - done)
-        yield chunks[done : done + rows], rows
-        done += rows
+def pages_of(segment: Segment, size: int) -> list[PageOfTokens]:
+    """Those that a segment lacks. If it lacks any, it starts where a page does."""
+    tokens = segment.job.cache_tokens()
+    return [
+        PageOfTokens(tokens[i : i + size], i // size, segment.tables) for i in segment.span[::size]
+    ]
 
 
 def run_pass(

@@ -158,10 +158,15 @@ class _Pool(abc.ABC):
     def take(self, count: int) -> list[int]:
         """Pages to write to: free ones first, then those longest unused."""
         while len(self.free) < count:
-            self._discard(self._forget(next(iter(self.idle))))
+            self.unpublish(next(iter(self.idle)))
         pages = [self.free.pop() for _ in range(count)]
         self.users.update(pages)
         return pages
+
+    def unpublish(self, page: int) -> None:
+        """Sees to it that others cannot find a page."""
+        if self.is_known(page):
+            self._discard(self._forget(page))
 
     def hold(self, pages: Sequence[int]) -> None:
         """Adds a user to pages that are in use or idle."""

@@ -111,6 +111,17 @@ class PageTables:
             pool.release(pages)
         self.segments, self._writers, self._borrowed = [], {}, [[] for _ in self.pools]
 
+    def abandon(self, jobs: Iterable[Job]) -> None:
+        """Undoes `reserve` for all the jobs with segments, and forgets what those were to fill."""
+        for group, page in (each for each in self._writers if isinstance(each, tuple)):
+            self.pools[group].unpublish(page)
+        for name in [name for name, states in self._states.items() if states in self._writers]:
+            del self._states[name]
+        for job in jobs:
+            for pool, table in zip(self.pools, self.tables.pop(job), strict=True):
+                pool.release(table)
+        self.end_prefill()
+
     def extend(self, tokens: int, *, can_wait: bool) -> bool:
         """Frees the pages that windows have passed, and adds those for `tokens` more, if it can.
 

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import itertools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 
@@ -15,17 +16,23 @@ from jaxtyping import Array
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.modes import jit
 from jaxspec.core.model import Model
-from jaxspec.core.types import PyTree
+from jaxspec.core.types import AnyArray, PyTree
 from jaxspec.decoding.loop import with_loops_in_graphs
 from jaxspec.decoding.output import Generation
-from jaxspec.decoding.prefill import prefill_after_prefix
+from jaxspec.decoding.prefill import prefill_after_prefix, prefill_from
 from jaxspec.decoding.state import Decoder, DecodingState
 from jaxspec.models.caches.kv_cache import cache_parts, with_states
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.budget import Budget
-from jaxspec.scheduling.caches import Row, SlotCaches, rows_apart
+from jaxspec.scheduling.caches import Row, SlotCaches, bounds, rows_apart
 from jaxspec.scheduling.jobs import ROWS_AT_ONCE, Histories, Job, Layout
-from jaxspec.scheduling.packed_prefill import PageOfTokens, passes, rows_of_pass, run_pass
+from jaxspec.scheduling.packed_prefill import (
+    LARGE_PASS,
+    PageOfTokens,
+    pages_of,
+    rows_of_pass,
+    run_pass,
+)
 from jaxspec.scheduling.page_pool import NO_PAGE, count_pages
 from jaxspec.scheduling.page_tables import PageTables, Segment, Tables
 from jaxspec.scheduling.placement import cut_by_heads, devices_of
@@ -76,6 +83,7 @@ class PagedCaches(SlotCaches):
         self._cache, self._width = self._blank, 0
         self._blank_states: StateRow | None = None
         self._wave: dict[Job, Segment] = {}
+        self._to_pack: dict[int, list[PageOfTokens]] = defaultdict(list)  # By wave.
 
     def check(self, request: CheckedRequest) -> None:
         length, limit, budget = len(request.prompt), request.max_new_tokens, self._budget
@@ -88,27 +96,23 @@ class PagedCaches(SlotCaches):
 
     def reserve(self, model: Model, layout: Layout, job: Job, queue: Iterable[Job]) -> bool:
         self._make_room_for(model, layout)
-        return self.pages.reserve(job, queue)
+        first, fits = len(self.pages.segments), self.pages.reserve(job, queue)
+        for each in self.pages.segments[first:] if self._packs else ():
+            self._to_pack[each.wave] += pages_of(each, self._page_size)
+        return fits
 
     def lacking(self, job: Job) -> int:
         own = itertools.takewhile(lambda each: each.job is job, reversed(self.pages.segments))
         return sum(len(segment.span) for segment in own)
 
-    def fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> None:
-        segments, rows = self.pages.segments, {}
-        for wave in sorted({segment.wave for segment in segments}):
-            self._wave = {each.job: each for each in segments if each.wave == wave}
-            self._copy_last_pages(self._wave.values())
-            spans = {job: segment.span for job, segment in self._wave.items() if segment.runs}
-            for job, row in self._prefill_all(model, layout, spans).items():
-                rows[job], self._wave[job].after.row = row, row[0]
-        for job, row in rows.items():
-            job.prefill.row = row
-        for job, first in {each.job: each for each in reversed(segments)}.items():
-            self.reused_tokens += first.span.start
-            job.prefill.row = job.prefill.row or (first.before.row or self._blank_states, None)
+    def fill_early(self, model: Model) -> None:
+        while len(self._to_pack[0]) >= LARGE_PASS:
+            self._run_next_pass(model, self._to_pack[0])
+
+    def abandon(self, jobs: Iterable[Job]) -> None:
+        self.pages.abandon(jobs)
         self._wave = {}
-        self.pages.end_prefill()
+        self._to_pack.clear()
 
     def extend(self, tokens: int) -> bool:
         return self.pages.extend(tokens, can_wait=tokens > self._round_tokens)
@@ -165,6 +169,26 @@ class PagedCaches(SlotCaches):
         first_pages = [0] * len(self.pages.pools)
         return [*prefills, functools.partial(self._copy_pages, [(first_pages, first_pages)])]
 
+    def _fill(self, model: Model, layout: Layout, jobs: Sequence[Job]) -> Iterator[None]:
+        segments, rows = self.pages.segments, {}
+        for wave in sorted({segment.wave for segment in segments}):
+            self._wave = {each.job: each for each in segments if each.wave == wave}
+            self._copy_last_pages(self._wave.values())
+            while pages := self._to_pack[wave]:
+                yield from self._pause_before(rows_of_pass(len(pages)) * self._page_size)
+                self._run_next_pass(model, pages)
+            spans = {job: segment.span for job, segment in self._wave.items() if segment.runs}
+            filled = {} if self._packs else (yield from self._prefill_all(model, layout, spans))
+            for job, row in filled.items():
+                rows[job], self._wave[job].after.row = row, row[0]
+        for job, row in rows.items():
+            job.prefill.row = row
+        for job, first in {each.job: each for each in reversed(segments)}.items():
+            self.reused_tokens += first.span.start
+            job.prefill.row = job.prefill.row or (first.before.row or self._blank_states, None)
+        self._wave = {}
+        self.pages.end_prefill()
+
     def _make_room_for(self, model: Model, layout: Layout) -> None:
         """Sizes the pools for a new layout, in which no job runs yet."""
         tokens = layout.prompt_capacity + layout.capacity
@@ -203,23 +227,18 @@ class PagedCaches(SlotCaches):
         padded = np.resize(np.array(pairs, np.int32), shape)  # By repeating.
         self._cache = self._cache.copied(*padded.transpose(1, 2, 0))
 
-    def _prefill_all(self, model: Model, layout: Layout, spans: dict[Job, range]) -> dict[Job, Row]:
-        if not self._packs:
-            return super()._prefill_all(model, layout, spans)
-        chunks, size = [], self._page_size
-        for job, span in spans.items():
-            tokens, tables = job.cache_tokens(), self._wave[job].tables
-            chunks += [PageOfTokens(tokens[i : i + size], i // size, tables) for i in span[::size]]
-            self.prefilled_tokens += len(span)
-        for some, rows in passes(chunks):
-            self._run_pass(model, some, rows)
-            self.prefill_passes += 1
-        return {}
+    def _run_next_pass(self, model: Model, pages: list[PageOfTokens]) -> None:
+        """Prefills the first of `pages`, and takes them out."""
+        rows = rows_of_pass(len(pages))
+        self._run_pass(model, pages[:rows], rows)
+        self.prefilled_tokens += sum(len(each.tokens) for each in pages[:rows])
+        self.prefill_passes += 1
+        del pages[:rows]
 
     def _run_pass(self, model: Model, chunks: Sequence[PageOfTokens], rows: int) -> None:
         self._cache = run_pass(self._cache, model, chunks, rows, self._width)
 
-    def _prefill_group(
+    def _prefill_chunk(
         self,
         model: Model,
         layout: Layout,
@@ -227,9 +246,11 @@ class PagedCaches(SlotCaches):
         spans: Mapping[Job, range],
         count: int,
         size: int,
-    ) -> list[Row]:
+        before: Row | None,
+    ) -> Row:
         histories, segments = layout.histories([*spans], count), [self._wave[job] for job in spans]
-        rows = {row: (each.tables, each.span.start) for row, each in enumerate(segments)}
+        starts, stops = bounds(spans.values(), count)
+        rows = {row: (each.tables, int(starts[row])) for row, each in enumerate(segments)}
         states: list[StateRow | None] = [self._blank_states] * count
         totals = np.ones(count, np.int32)
         for row, segment in enumerate(segments):
@@ -240,10 +261,20 @@ class PagedCaches(SlotCaches):
             prompt_lengths=prompt_lengths, lengths=totals - prompt_lengths
         )
         sizes = size, min(self._chunk_size, histories.prompts.shape[1])
-        self._cache, after, drafter_state = _prefill_pages(
-            self._view(rows, count), states, model, histories, drafter, sizes
+        self._cache, after = _prefill_pages(
+            self._view(rows, count),
+            before or (states, None),
+            model,
+            histories,
+            drafter,
+            stops,
+            sizes,
         )
-        return [*zip(after, rows_apart(drafter_state, len(spans) or 1), strict=False)]
+        return after
+
+    def _apart(self, rows: Row, count: int) -> list[Row]:
+        states, drafter_state = rows
+        return [*zip(states, rows_apart(drafter_state, count), strict=False)]
 
     def _view(self, rows: Mapping[int, tuple[Tables, int]], count: int) -> PagedCache:
         """A cache of `count` rows, of which some have pages and a length."""
@@ -270,19 +301,26 @@ def _grown_by_heads(cache: PagedCache, pages: tuple[int, ...], mesh: Mesh) -> Pa
 
 def _prefill_into(
     cache: PagedCache,
-    states: Sequence[PyTree],
+    before: Row,
     model: Model,
     histories: Histories,
     drafter: Drafter | None,
+    stops: AnyArray,
     sizes: tuple[int, int],
-) -> tuple[PagedCache, Sequence[StateRow | None], PyTree]:
-    """The pools, each row's recurrent states, and the drafter's state, after a prefill."""
+) -> tuple[PagedCache, Row]:
+    """The pools after a prefill, and what `before` becomes.
+
+    That is a list of each row's recurrent states, and the drafter's state, or None to start it.
+    """
+    (states, drafter_state), cached, until = before, cache.lengths, jnp.asarray(stops)
     whole = with_states(cache, states[0] and join_states(states))
-    whole, drafter_state = prefill_after_prefix(
-        cache.lengths, whole, model, histories.so_far(), drafter, *sizes
-    )
+    given = model, histories.so_far(), drafter
+    if drafter_state is None:
+        whole, drafter_state = prefill_after_prefix(cached, whole, *given, *sizes, until)
+    else:
+        whole, drafter_state = prefill_from(cached, (whole, drafter_state), *given, sizes[0], until)
     cache, after = cache_parts(whole)
-    return cache, split_states(after) if after else states, drafter_state
+    return cache, (split_states(after) if after else states, drafter_state)
 
 
 _prefill_pages = with_loops_in_graphs(

@@ -23,7 +23,7 @@ class Replica(Dispatcher):
     @property
     def has_begun(self) -> bool:
         """Whether any unfinished job has drawn a token."""
-        return bool(self.batch.jobs) or self._next_has_begun
+        return any(job.has_begun for job in self.batch.in_slots) or self._next_has_begun
 
     def run_rounds(self, rounds: int, is_alone: bool, only_begun: bool) -> None:
         """Runs a turn of up to `rounds` rounds."""

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Collection, Container, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import KW_ONLY, dataclass, fields, replace
 from typing import NamedTuple
 
@@ -16,14 +16,14 @@ from jaxspec.core.limits import MAX_ROWS, MAX_TOKENS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
 from jaxspec.core.processor import ProcessorLike, as_processors
-from jaxspec.core.prompts import as_continuations, as_prompts, check_prompt_ids, is_padded
+from jaxspec.core.prompts import as_continuations, as_prompts, check_prompt_ids
 from jaxspec.core.sequences import FinishReason, Sequences, check_context, output_capacity
 from jaxspec.core.stop import Stop, as_stop
-from jaxspec.core.types import IntLike, KeyLike, PerRowInt, Prompts, PyTree, TokenIds
+from jaxspec.core.types import IntLike, KeyLike, PerRowInt, PyTree, TokenIds
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Generation, resized, without_keys
 from jaxspec.decoding.state import Decoder
-from jaxspec.scheduling.kinds import Kind, row_settings
+from jaxspec.scheduling.kinds import Kind, differences, row_settings
 from jaxspec.text.streaming import as_stop_strings
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -246,7 +246,7 @@ class RequestChecker:
     def _checked_drafter(self, drafter: Drafter | None, model: Model) -> Drafter | None:
         if drafter is None or drafter is self._drafter:
             return self._drafter
-        for index, path in _differences(drafter, self._drafter):
+        for index, path in differences(drafter, self._drafter):
             if self._row_settings is None:  # Tracing a round is slow, so only when it is needed.
                 self._row_settings = row_settings(model, drafter)
             if not self._row_settings[index]:
@@ -272,34 +272,6 @@ class RequestChecker:
         return keys[index - first]
 
 
-def as_skip(skip: Container[tuple[int, int]]) -> Container[tuple[int, int]]:
-    """The argument `skip`, checked. A container that cannot list its entries is taken as it is."""
-    expected = "skip must be a set of pairs (index, sample)"
-    if not isinstance(skip, Container):
-        raise TypeError(f"{expected}; got {type(skip).__name__}")
-    if not isinstance(skip, Collection):
-        return skip
-    pairs = set()
-    for each in skip:
-        if not isinstance(each, tuple | list | np.ndarray) or len(each) != 2:
-            raise TypeError(f"{expected}; got the entry {each!r:.80}")
-        pairs.add(tuple(static_int("each number in skip", number, 0) for number in each))
-    return pairs
-
-
-def as_iterable(
-    prompts: Prompts | Iterable[TokenIds | Request],
-) -> Iterable[PyTree]:
-    """The argument `prompts` of `generate_many`, one by one. They are not checked yet."""
-    if isinstance(prompts, str | bytes | Request) or not isinstance(prompts, Iterable):
-        raise TypeError(
-            f"prompts must be an iterable of id lists or Requests; got {type(prompts).__name__}"
-        )
-    if not is_padded(prompts):
-        return prompts
-    return [row[:length] for row, length in zip(*jax.device_get(as_prompts(prompts)), strict=True)]
-
-
 def settings_by_row(shared: Request, model: Model, count: int) -> dict[str, PyTree]:
     """The settings that may have an entry for each of `count` prompts, checked and on the host."""
     by_row = {
@@ -315,15 +287,6 @@ def settings_by_row(shared: Request, model: Model, count: int) -> dict[str, PyTr
             allowed = "shared" if count == 1 else f"shared or have one entry a prompt, {count}"
             raise ValueError(f"{name} must be {allowed}; got {len(leaf)} entries")
     return by_row
-
-
-def settings_at(by_row: dict[str, PyTree], index: int) -> Request:
-    """The entries of `settings_by_row` for one prompt, as a request without a prompt."""
-
-    def take(leaf: PyTree) -> PyTree:
-        return leaf[index : index + 1] if np.ndim(leaf) and len(leaf) > 1 else leaf
-
-    return Request((), **jax.tree.map(take, by_row))
 
 
 def filled(given: TokenIds | Request, defaults: Request) -> Request:
@@ -388,24 +351,6 @@ def _of_one_row() -> Iterator[None]:
     except ValueError as error:
         error.add_note("Settings that differ go in each prompt's Request.")
         raise
-
-
-def _differences(drafter: Drafter, shared: Drafter | None) -> Iterator[tuple[int, str]]:
-    """The index and path of each leaf whose value differs. It raises if anything else does."""
-    if type(drafter) is not type(shared):
-        kind = None if shared is None else type(shared).__name__
-        raise ValueError(
-            f"drafter must be of the call's kind, {kind}; got {type(drafter).__name__}"
-        )
-    (own, structure), (theirs, wanted) = map(jax.tree.flatten, (drafter, shared))
-    if structure != wanted or [*map(np.shape, own)] != [*map(np.shape, theirs)]:
-        raise ValueError(
-            "drafter must have the static settings and shapes of the call's, such as its length "
-            "or max_window; got others"
-        )
-    for index, (path, leaf) in enumerate(jax.tree.leaves_with_path(drafter)):
-        if leaf is not theirs[index] and not np.array_equal(leaf, theirs[index], equal_nan=True):
-            yield index, jax.tree_util.keystr(path)
 
 
 @jax.jit

@@ -1,7 +1,7 @@
 """A running batch that requests can join and leave."""
 
 from collections import OrderedDict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Collection, Container, Iterator, Sequence
 from dataclasses import replace
 from typing import Literal, Unpack
 
@@ -33,7 +33,7 @@ from jaxspec.scheduling.ledger import Ledger, SchedulerStats
 from jaxspec.scheduling.paged_caches import PAGE_SIZE, PagedCaches
 from jaxspec.scheduling.placement import devices_of, mesh_under
 from jaxspec.scheduling.replicas import Replicas
-from jaxspec.scheduling.requests import Request, RequestChecker, as_skip
+from jaxspec.scheduling.requests import Request, RequestChecker
 from jaxspec.text.streaming import TextStream
 from jaxspec.text.tokenizer import TextDecoder
 
@@ -99,7 +99,7 @@ class Scheduler:
             include_stop_string=include_stop_string,
         )
         self._checker = RequestChecker(key, decoder, shared, tokenizer, settings)
-        self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", as_skip(skip)
+        self._tokenizer, self._raises, self._skip = tokenizer, on_invalid == "raise", _as_skip(skip)
 
         def caches(decoder: Decoder, mesh: Mesh | None, free: int | None) -> SlotCaches:
             sizes = batch_size, settings.prefill_chunk_size
@@ -284,6 +284,21 @@ def count_slots(decoder: Decoder, batch_size: IntLike | None, paged: bool | None
     if batch_size is not None:
         return static_int("batch_size", batch_size, 1, MAX_ROWS)
     return default_batch_size(decoder, _blank_pool(decoder.model, paged, PAGE_SIZE))
+
+
+def _as_skip(skip: Container[tuple[int, int]]) -> Container[tuple[int, int]]:
+    """The argument `skip`, checked. A container that cannot list its entries is taken as it is."""
+    expected = "skip must be a set of pairs (index, sample)"
+    if not isinstance(skip, Container):
+        raise TypeError(f"{expected}; got {type(skip).__name__}")
+    if not isinstance(skip, Collection):
+        return skip
+    pairs = set()
+    for each in skip:
+        if not isinstance(each, tuple | list | np.ndarray) or len(each) != 2:
+            raise TypeError(f"{expected}; got the entry {each!r:.80}")
+        pairs.add(tuple(static_int("each number in skip", number, 0) for number in each))
+    return pairs
 
 
 def _blank_pool(model: Model, paged: bool | None, page_size: int) -> PagedCache | None:

@@ -9,11 +9,11 @@ SYSTEM = [1, 2, 3, 4, 0, 1, 2, 3, 3, 2]
 
 def check_accounts(pool):
     account = pool._dispatcher.caches.pages
-    assert set(account.tables) == set(pool._dispatcher.batch.jobs.values())
+    assert set(account.tables) == set(pool._dispatcher.batch.in_slots)
     for group, pages in enumerate(account.pools):
         assert sorted([*pages.users, *pages.idle, *pages.free]) == list(range(pages.size))
         held = [page for own in account.tables.values() for page in own[group] if page >= 0]
-        assert sorted(pages.users.elements()) == sorted(held)
+        assert sorted(pages.users.elements()) == sorted(held + account._borrowed[group])
         assert all(map(pages.is_known, pages.idle))
         assert not any(map(pages.is_known, pages.free))
 

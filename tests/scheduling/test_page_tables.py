@@ -2,6 +2,7 @@
 
 import functools
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -96,6 +97,8 @@ def test_random_adds_cancels_and_new_weights_on_a_tiny_pool(kind, packed, monkey
     if packed:  # XLA stands in for the kernel.
         monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: True)
         monkeypatch.setattr("jaxspec.scheduling.paged_caches.PAGE_SIZE", PAGE)
+        monkeypatch.setattr("jaxspec.scheduling.packed_prefill.SMALL_PASS", 3)
+    monkeypatch.setattr("jaxspec.scheduling.caches._PREFILL_PER_CPU_ROUND", 1)
     suspensions = reused = 0
     for seed in range(2):  # The second keeps two calls in flight, as on an accelerator.
         monkeypatch.setattr("jaxspec.scheduling.dispatcher.on_cpu", lambda seed=seed: not seed)
@@ -107,6 +110,25 @@ def test_random_adds_cancels_and_new_weights_on_a_tiny_pool(kind, packed, monkey
         suspensions += pool.stats.suspensions
         reused += pool.stats.reused_tokens
     assert min(suspensions, reused) > 0
+
+
+@pytest.mark.parametrize("kind", ["windows", "recurrent"])
+def test_a_prefill_between_rounds_has_the_same_bits_and_a_cancelled_one_leaves_nothing(kind):
+    def outputs(per_round):
+        pool, prompt = scheduler(kind, requests=8, num_samples=1), [*SYSTEM * 3, 1]
+        pool._dispatcher.caches.prefill_per_round = per_round
+        pool.add([4])
+        pool.step()
+        pool.add(prompt)
+        pool.step()
+        prefilled = pool.stats.prefilled_tokens
+        pool.cancel(1)
+        pool.add(prompt)
+        return prefilled, [each.output for each in pool]
+
+    (some, chunked), (all_of_it, whole) = outputs(14), outputs(100)
+    assert (some, all_of_it) == (14, 30)
+    chex.assert_trees_all_equal(chunked, whole)
 
 
 @pytest.mark.parametrize("kind", ["windows", "recurrent"])

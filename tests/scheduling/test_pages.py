@@ -160,6 +160,7 @@ def test_random_use_of_a_tiny_pool_gives_what_slots_give(monkeypatch, drafter):
     for seed in range(6):
         run_ahead(monkeypatch, seed % 2)
         pool = scheduler(**options)
+        pool._dispatcher.caches.prefill_per_round = 3 * seed + 1
         requests, done, _ = play(seed, pool, [MODEL])
         plain = scheduler(**options, paged=False, cache_bytes=None, page_size=None)
         for request in requests.values():
@@ -282,18 +283,80 @@ def test_a_call_queued_behind_a_rows_end_runs_only_one_stride(monkeypatch):
     assert pool.peek(1)[0].tokens == greedy([1], 3)
 
 
-@pytest.mark.parametrize("options", [{}, {"paged": False, "cache_bytes": None, "page_size": None}])
-def test_running_rows_get_a_round_between_the_prefills_of_a_long_queue(monkeypatch, options):
-    monkeypatch.setattr("jaxspec.scheduling.dispatcher._PREFILL_PER_ROUND", len(SYSTEM))
-    pool, prompts = scheduler(**options), [[own, *SYSTEM] for own in range(2)]
+WITHOUT_PAGES = {"paged": False, "cache_bytes": None, "page_size": None}
+LONG = [4, *SYSTEM * 3]
+
+
+def with_one_row_running(pages=80, **options):
+    """It prefills 6 tokens a round."""
+    pool = scheduler(pages=pages, **{"max_new_tokens": 16} | options)
+    pool._dispatcher.caches.prefill_per_round = 6
     pool.add([3])
     pool.step()
-    for prompt in prompts:
-        pool.add(prompt)
-    for running in (2, 3):
-        pool.step()
-        assert (pool.stats.running, len(pool.peek(0)[0].tokens)) == (running, running)
-    assert [each.tokens for each in pool] == [*map(greedy, [[3], *prompts])]
+    return pool
+
+
+def progress(pool):
+    """The tokens that a step prefills, and the rounds that it gives the first request."""
+    before, job = pool.stats.prefilled_tokens, pool._dispatcher.unfinished[0, 0]
+    drawn = len(job.drawn)
+    pool.step()
+    return pool.stats.prefilled_tokens - before, len(job.drawn) > drawn
+
+
+def test_by_default_a_long_prompt_stalls_no_row_even_if_the_batch_must_grow_for_it():
+    pool, prompt = js.Scheduler(KEY, MODEL, GREEDY, max_new_tokens=8, batch_size=2), SYSTEM * 200
+    pool.add([3])
+    pool.step()
+    pool.add(prompt)
+    # The running row is preempted, and its one token is still in its page.
+    assert [progress(pool) for _ in range(5)] == [(n, True) for n in (512, 512, 512, 463, 0)]
+    assert [each.tokens for each in pool] == [greedy([3], 8), greedy(prompt, 8)]
+
+
+@pytest.mark.parametrize("options", [{}, WITHOUT_PAGES], ids=["pages", "slots"])
+def test_rows_get_a_round_after_each_chunk_and_a_draft_model_keeps_up(options):
+    pool = with_one_row_running(drafter=TWIN, **options)
+    pool.add(LONG)
+    assert [progress(pool) for _ in range(4)] == [(6, True)] * 4
+    assert (pool.stats.running, pool.peek(1)[0].tokens) == (2, [])
+    first, second = pool
+    assert [first.tokens, second.tokens] == [greedy([3], 16), greedy(LONG, 16)]
+    assert second.output.stats.acceptance_rate == 1
+
+
+def test_a_prefill_that_is_cancelled_ends_and_leaves_no_blank_page_for_others():
+    pool, twin = with_one_row_running(), [*LONG, 1]
+    pool.add(LONG[:20])
+    pool.add(twin)  # It counts on the pages of the other.
+    assert progress(pool) == (6, True)
+    assert pool.cancel(1)
+    check_accounts(pool)
+    assert [each.tokens for each in pool] == [greedy([3], 16), greedy(twin, 16)]
+    assert pool.stats.prefilled_tokens == 6 + len(LONG)
+
+
+@pytest.mark.parametrize("finish_running", [False, True])
+def test_a_prefill_starts_again_with_new_weights(finish_running):
+    pool = with_one_row_running()
+    pool.add(LONG)
+    assert progress(pool) == (6, True)
+    pool.set_model(OTHER, finish_running=finish_running)
+    first, second = pool
+    assert first.versions.count(0) == (16 if finish_running else 2)
+    assert (second.tokens, second.versions) == (greedy(LONG, 16, OTHER), [1] * 16)
+
+
+def test_a_prefill_gives_way_to_a_row_that_needs_its_pages():
+    pool = with_one_row_running(pages=12)
+    pool._dispatcher.caches.prefill_per_round = 3
+    pool.add([2])
+    pool.step()
+    pool.add(js.Request(LONG, max_new_tokens=1))
+    assert all(progress(pool)[1] for _ in range(14))
+    assert pool.stats.suspensions == 0
+    assert [each.tokens for each in pool] == [greedy([2], 16), greedy(LONG, 1)]
+    assert pool.stats.prefilled_tokens > len(LONG)
 
 
 def test_copying_pages_leaves_the_rest_of_the_pool_where_it_is():

@@ -157,6 +157,25 @@ def test_finish_running_cancel_and_peek_reach_every_replica():
     assert_same([replace(each, versions=[0] * 5) for each in done], wanted)
 
 
+def test_a_replica_prefills_between_rounds_and_finishes_only_what_has_begun(monkeypatch):
+    monkeypatch.setattr("jaxspec.scheduling.caches._PREFILL_PER_CPU_ROUND", 4)
+
+    def play(model):
+        pool = scheduler(model, prefill_chunk_size=4, num_samples=1)
+        for prompts in ([[1], [2]], [[3, *SYSTEM], [4, *SYSTEM]]):
+            for prompt in prompts:
+                pool.add(prompt)
+            pool.step()
+        prefilled = pool.stats.prefilled_tokens
+        pool.set_model(model, finish_running=True)
+        return list(pool), prefilled
+
+    (done, prefilled), (wanted, _) = play(split(OLD, LAYOUT)), play(OLD)
+    assert prefilled == 2 * 4
+    assert {(each.index, *set(each.versions)) for each in done} == {(0, 0), (1, 0), (2, 1), (3, 1)}
+    assert_same(done, wanted)
+
+
 @pytest.mark.parametrize("method", ["add", "run_rounds", "set_decoder"])
 def test_an_exception_in_one_replica_loses_nothing(method, monkeypatch):
     pool, plain, calls = scheduler(model := split(OLD, LAYOUT)), getattr(Replica, method), []
