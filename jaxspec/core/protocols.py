@@ -3,6 +3,7 @@
 `check_protocol` checks an argument's required members. `implements` is the only test for a hook.
 """
 
+import functools
 import inspect
 from collections.abc import Callable
 from typing import Protocol, TypeGuard, TypeVar
@@ -54,6 +55,7 @@ def implements(value: object, hook: type[T]) -> TypeGuard[T]:
     return hook not in _INDEPENDENT_OF or _overridden(type(value), name) <= _INDEPENDENT_OF[hook]
 
 
+@functools.cache
 def _members(protocol: type) -> list[str]:
     return [member for member in vars(protocol) if not member.startswith("_")]
 

@@ -182,8 +182,8 @@ class PageTables:
 
     def _partings(self, job: Job, cached: int, found: int, queue: Iterable[Job]) -> list[int]:
         """Where known or waiting sequences part from this one, back to the start of that page."""
-        most = _most_reusable(job)
-        if not (self._windowed or self._most_states) or most - cached < self._size:
+        has_checkpoints = self._windowed or self._most_states
+        if not has_checkpoints or (most := _most_reusable(job)) - cached < self._size:
             return []
         tokens = job.cache_tokens()
         shared = [found, *(_common_length(tokens, other) for other in _others(job, queue))]

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 from collections.abc import Iterator, Sequence
-from dataclasses import KW_ONLY, dataclass, fields, replace
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import NamedTuple
 
 import jax
@@ -174,7 +174,8 @@ class RequestChecker:
         """The request in one form, or the ValueError or TypeError that running it would raise."""
         own = filled(given, after.rollout.own if after else Request(()))
         request, samples = filled(own, self._shared), self.samples(given, after and after.sample)
-        limit = np.squeeze(setting("max_new_tokens", request.max_new_tokens, int))[()]
+        if type(limit := request.max_new_tokens) is not int:
+            limit = np.squeeze(setting("max_new_tokens", limit, int))[()]
         limit = static_int("max_new_tokens", limit, 0, MAX_TOKENS)
         if after is None:
             prompt, start = self._checked_prompt(request.prompt, limit, model.vocab_size), None
@@ -213,6 +214,10 @@ class RequestChecker:
 
     def _checked_prompt(self, prompt: TokenIds, limit: int, vocab_size: int) -> np.ndarray:
         if is_list := isinstance(prompt, list | tuple):  # Reading it may take seconds.
+            most = (self._context_length or MAX_TOKENS) - len(prompt)
+            fits = limit <= min(most, self._settings.capacity or most)
+            if fits and _are_plain_ids(prompt, vocab_size):  # A tenth of the time of what follows.
+                return np.array(prompt, np.int32)
             check_context(np.array([len(prompt)]), limit, self._context_length)
         tokens, lengths = as_prompts([prompt])
         check_prompt_ids(tokens, lengths, vocab_size)
@@ -292,8 +297,12 @@ def settings_by_row(shared: Request, model: Model, count: int) -> dict[str, PyTr
 def filled(given: TokenIds | Request, defaults: Request) -> Request:
     """`given`, with the `defaults` for the settings that it lacks."""
     request = given if isinstance(given, Request) else Request(given)
-    unset = [field.name for field in fields(request) if getattr(request, field.name) is None]
+    unset = [name for name, value in vars(request).items() if value is None]
     return replace(request, **{name: getattr(defaults, name) for name in unset})
+
+
+def _are_plain_ids(ids: Sequence[PyTree], vocab_size: int) -> bool:
+    return {*map(type, ids)} == {int} and min(ids) >= 0 and max(ids) < vocab_size
 
 
 def _one_row_of_rules(request: Request, model: Model) -> tuple[SamplingParams, Stop]:
