@@ -20,9 +20,8 @@ from jaxspec.decoding.loop import compilable_ahead
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.page_tables import Segment
 
-LARGE_PASS, SMALL_PASS = 64, 8
-"""The rows of a pass."""
-_FEWEST_IN_A_LARGE_PASS = 49  # Small passes do less a second, but for fewer rows they are quicker.
+LARGE_PASS, SMALL_PASS = 64, 16
+"""The rows of a pass. On a Hopper GPU, a token takes a quarter longer in a pass of 8."""
 
 
 class PageOfTokens(NamedTuple):
@@ -35,7 +34,7 @@ class PageOfTokens(NamedTuple):
 
 def rows_of_pass(chunks_left: int) -> int:
     """The size of the next pass."""
-    return LARGE_PASS if chunks_left >= _FEWEST_IN_A_LARGE_PASS else SMALL_PASS
+    return LARGE_PASS if chunks_left > LARGE_PASS - SMALL_PASS else SMALL_PASS
 
 
 def pages_of(segment: Segment, size: int) -> list[PageOfTokens]:

@@ -42,8 +42,9 @@ from jaxspec.scheduling.state_rows import StateRow, join_states, split_states, t
 PAGE_SIZE = 64
 """The default number of tokens in a page, which is the attention kernel's tile."""
 
-_SHRINK_FACTOR, _FEWEST_ROWS = 4, 4
-"""A batch that drains runs on a quarter of its rows, and so on. Each size compiles the round."""
+_FEW_ROWS, _FEWEST_ROWS = 32, 4
+"""A batch that drains runs on half its rows, and so on. Each size compiles the round, so once there
+are few rows, which cost little beside the weights, it shrinks to a quarter at a time."""
 
 
 class PagedCaches(SlotCaches):
@@ -126,8 +127,11 @@ class PagedCaches(SlotCaches):
     def rows_for(self, running: int) -> int:
         # Only the kernels give a row the same bits in a batch of any size.
         rows = self._batch_size
-        while self._is_on_kernels and rows // _SHRINK_FACTOR >= max(running, _FEWEST_ROWS):
-            rows //= _SHRINK_FACTOR
+        while self._is_on_kernels:
+            fewer = rows // (2 if rows > _FEW_ROWS else 4)
+            if fewer < max(running, _FEWEST_ROWS):
+                break
+            rows = fewer
         return rows
 
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:

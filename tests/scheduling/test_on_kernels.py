@@ -1,5 +1,7 @@
 """How the scheduler runs where the attention kernel reads its pages. XLA stands in for it here."""
 
+import math
+
 import jax
 import numpy as np
 import pytest
@@ -7,6 +9,8 @@ import pytest
 import jaxspec as js
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling import batch
+from jaxspec.scheduling.packed_prefill import LARGE_PASS
+from jaxspec.scheduling.paged_caches import PagedCaches
 from tests.models.random_weights import random_model, small_config
 
 KEY = jax.random.key(0)
@@ -40,7 +44,23 @@ def test_packed_prefill_and_a_shrinking_batch_give_what_generate_gives(monkeypat
     assert [*dict.fromkeys(sizes)] == [16, 4]
     assert pool.stats.reused_tokens == 128
     assert pool.stats.prefilled_tokens == sum(map(len, prompts)) - len(prompts) - 128
-    assert pool.stats.prefill_passes == 4  # Three for 17 pages, then one for the second prompt.
+    assert pool.stats.prefill_passes == 3  # Two for 17 pages, then one for the second prompt.
+
+
+def test_a_batch_shrinks_by_halves_and_then_by_quarters():
+    caches = js.Scheduler(KEY, MODEL, max_new_tokens=1, batch_size=128)._dispatcher.caches
+    assert [*map(caches.rows_for, (65, 64, 33, 32, 9, 8, 1))] == [128, 64, 64, 32, 32, 8, 8]
+
+
+def test_an_idle_device_gets_a_pass_as_soon_as_the_requests_so_far_fill_one(monkeypatch):
+    pool, waiting = js.Scheduler(KEY, MODEL, max_new_tokens=1, batch_size=128), []
+    monkeypatch.setattr(PagedCaches, "_run_pass", lambda *_: waiting.append(len(queue)))
+    queue = pool._dispatcher.waiting
+    for first in range(LARGE_PASS // 2 + 1):
+        pool.add([*divmod(first, 32), *IDS[:100]])
+    pool._dispatcher._lay_out_anew()
+    pool._dispatcher._reserve(math.inf, only_begun=False)
+    assert waiting == [1]
 
 
 @pytest.mark.parametrize(

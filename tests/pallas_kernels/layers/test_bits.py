@@ -191,6 +191,25 @@ def test_pages_and_shared_prefixes_change_nothing(shape):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("shape", ["SmolLM2", "gpt-oss", "Qwen3.5"])
+def test_a_prefill_between_rounds_changes_nothing(shape):
+    rollout, rows = rollout_of(shape), [1, 4, 6]
+    options = {"max_new_tokens": NEW_TOKENS, "logprobs": True, "batch_size": 3}
+    sizes = {"cache_bytes": 2**29, "prompt_capacity": 1024}
+    pool = js.Scheduler(jax.random.key(0), rollout.model, **sizes, **options)
+    pool._dispatcher.caches.prefill_per_round = 256
+    for row in rows:
+        params = PARAMS.replace(temperature=PARAMS.temperature[row])
+        pool.add(js.Request(rollout.prompts[row], params, key=rollout.keys[row]))
+        if row == rows[0]:
+            pool.step()
+    pool.step()
+    assert [len(pool.peek(index)[0].tokens) for index in range(2)] == [2, 0]
+    for done in pool:
+        rollout.assert_equal(done.output, [rows[done.index]])
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("shape", ["Gemma", "Qwen3 experts", "gpt-oss", "Qwen3.5", "Gemma 4"])
 def test_a_second_turn_on_cached_pages_has_the_bits_of_score(shape):
     model, prompts = rollout_of(shape).model, rollout_of(shape).prompts[1:5]
@@ -227,7 +246,8 @@ def test_drafting_in_calls_that_are_queued_ahead_changes_nothing():
 def test_a_full_batch_of_groups_that_drains_changes_nothing():
     """With the defaults: packed prefill, shared prefixes read once, and ever smaller batches."""
     rollout, rng = rollout_of("Qwen3"), np.random.default_rng(3)
-    rows, limits = np.repeat(range(8), 16), rng.permutation(np.repeat([2, 9, 24], [100, 22, 6]))
+    counts = 70, 30, 22, 6
+    rows, limits = np.repeat(range(8), 16), rng.permutation(np.repeat([2, 5, 9, 24], counts))
     pool = js.Scheduler(
         jax.random.key(0), rollout.model, max_new_tokens=1, logprobs=True, cache_bytes=2**28
     )
