@@ -12,8 +12,9 @@ def check_accounts(pool):
     assert set(account.tables) == set(pool._dispatcher.batch.in_slots)
     for group, pages in enumerate(account.pools):
         assert sorted([*pages.users, *pages.idle, *pages.free]) == list(range(pages.size))
-        held = [page for own in account.tables.values() for page in own[group] if page >= 0]
-        assert sorted(pages.users.elements()) == sorted(held + account._borrowed[group])
+        tables = *account.tables.values(), account._borrowed
+        held = [page for own in tables for page in own[group] if page >= 0]
+        assert sorted(pages.users.elements()) == sorted(held)
         assert all(map(pages.is_known, pages.idle))
         assert not any(map(pages.is_known, pages.free))
 
