@@ -26,8 +26,8 @@ _SECONDS_PER_CALL = 0.25
 _ROUNDS_PER_CALL = 16
 """On an accelerator. They last as long as the host needs to read one call and prepare another."""
 _SLOTS_PER_ROUND_OF_STRIDE = 4
-_ROUNDS_PER_ADMISSION = 4
-"""Jobs that join together start together, so no more are taken than so many rounds' prefill."""
+_CHUNKS_PER_ADMISSION = 4
+"""Jobs that join together wait for one another, so they bring about this many chunks at most."""
 _MOST_KINDS = 8
 """A batch holds this many different sets of processors, since every row runs them all."""
 
@@ -249,10 +249,10 @@ class Dispatcher(Ledger):
         if not (self.batch.joining or all(map(self.batch.layout.fits, ahead))):
             self._lay_out_anew()
         batch, chunk = self.batch, self.caches.prefill_per_round
-        if not batch.jobs:  # No row waits for a round. Preempted jobs count as rows that do.
+        if not batch.jobs:  # No row can stall. Preempted jobs could, so they join first, alone.
             self._reserve(math.inf, only_begun or self._next_has_begun)
             batch.prefill(self.decoder, pauses=False)
-        is_cut = self._reserve(_ROUNDS_PER_ADMISSION * chunk, only_begun)
+        is_cut = self._reserve(_CHUNKS_PER_ADMISSION * chunk, only_begun)
         batch.prefill(self.decoder, pauses=True)
         return is_cut or bool(batch.joining)
 
@@ -298,7 +298,7 @@ class Dispatcher(Ledger):
         return self.batch.preempt(slot)
 
     def _preempt_all(self) -> None:
-        """It also drops the prefilled rows that waiting samples share with started ones."""
+        """Empties the batch, and drops the prefilled rows that waiting samples share with it."""
         self._collect()
         self._requeue([*map(self._preempt, list(self.batch.jobs))])
         for job in self.waiting.values():

@@ -217,6 +217,7 @@ class Scheduler:
     def step(self) -> list[Completion]:
         """Fills the free slots, runs one round, and returns all that has finished.
 
+        While rows are decoding, it prefills only one chunk, so a long prompt takes several steps.
         If a loop over the scheduler left rounds in flight, it waits for those instead.
         """
         dispatcher = self._dispatcher
