@@ -216,8 +216,8 @@ class RequestChecker:
         if is_list := isinstance(prompt, list | tuple):  # Reading it may take seconds.
             most = (self._context_length or MAX_TOKENS) - len(prompt)
             fits = limit <= min(most, self._settings.capacity or most)
-            if fits and _are_plain_ids(prompt, vocab_size):  # A tenth of the time of what follows.
-                return np.array(prompt, np.int32)
+            if fits and (ids := _plain_ids(prompt, vocab_size)) is not None:
+                return ids
             check_context(np.array([len(prompt)]), limit, self._context_length)
         tokens, lengths = as_prompts([prompt])
         check_prompt_ids(tokens, lengths, vocab_size)
@@ -301,8 +301,12 @@ def filled(given: TokenIds | Request, defaults: Request) -> Request:
     return replace(request, **{name: getattr(defaults, name) for name in unset})
 
 
-def _are_plain_ids(ids: Sequence[PyTree], vocab_size: int) -> bool:
-    return {*map(type, ids)} == {int} and min(ids) >= 0 and max(ids) < vocab_size
+def _plain_ids(given: Sequence[PyTree], vocab_size: int) -> np.ndarray | None:
+    """Python integers in range, or else None. It is much quicker than the checks that say why."""
+    if {*map(type, given)} != {int}:
+        return None
+    ids = np.array(given)
+    return ids.astype(np.int32) if ids.min() >= 0 and ids.max() < vocab_size else None
 
 
 def _one_row_of_rules(request: Request, model: Model) -> tuple[SamplingParams, Stop]:
