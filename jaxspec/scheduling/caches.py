@@ -25,8 +25,8 @@ from jaxspec.scheduling.requests import CheckedRequest
 Row = tuple[PyTree, PyTree]
 """A cache and a drafter's state."""
 _TOKENS_PER_PASS = 2048
-_PREFILL_PER_ROUND, _PREFILL_PER_CPU_ROUND = 4096, 512
-"""Each takes about as long as ten rounds, so the rounds in between slow a prefill little."""
+_PREFILL_PER_ROUND, _PREFILL_PER_CPU_ROUND = 8192, 512
+"""Each takes as long as many rounds, so the rounds in between slow a prefill little."""
 
 
 class SlotCaches:

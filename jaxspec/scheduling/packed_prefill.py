@@ -20,8 +20,8 @@ from jaxspec.decoding.loop import compilable_ahead
 from jaxspec.models.caches.paged_cache import PagedCache
 from jaxspec.scheduling.page_tables import Segment
 
-LARGE_PASS, SMALL_PASS = 64, 16
-"""The rows of a pass. On a Hopper GPU, a token takes a quarter longer in a pass of 8."""
+LARGE_PASS, SMALL_PASS = 128, 16
+"""The rows of a pass. On Hopper, a token costs 6% more in one of 16, and 35% in one of 8."""
 
 
 class PageOfTokens(NamedTuple):

@@ -63,6 +63,7 @@ def run_everything(pool, model, longest):
 def test_nothing_compiles_afterwards(monkeypatch, width, on_kernels, options):
     monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: on_kernels)
     monkeypatch.setattr("jaxspec.scheduling.caches._PREFILL_PER_CPU_ROUND", 16)
+    monkeypatch.setattr("jaxspec.scheduling.packed_prefill.LARGE_PASS", 48)
     # Some models are committed to their device, which JAX compiles other programs for.
     model = jax.device_put(new_model(width), jax.devices()[0] if width % 2 else None)
     pool = js.Scheduler(KEY, model, max_new_tokens=6, **options)

@@ -97,7 +97,9 @@ def test_random_adds_cancels_and_new_weights_on_a_tiny_pool(kind, packed, monkey
     if packed:  # XLA stands in for the kernel.
         monkeypatch.setattr(PagedCache, "is_on_kernels", lambda *_: True)
         monkeypatch.setattr("jaxspec.scheduling.paged_caches.PAGE_SIZE", PAGE)
-        monkeypatch.setattr("jaxspec.scheduling.packed_prefill.SMALL_PASS", 3)
+        monkeypatch.setattr("jaxspec.scheduling.packed_prefill.SMALL_PASS", 2)
+        for module in ("packed_prefill", "paged_caches"):
+            monkeypatch.setattr(f"jaxspec.scheduling.{module}.LARGE_PASS", 5)
     monkeypatch.setattr("jaxspec.scheduling.caches._PREFILL_PER_CPU_ROUND", 1)
     suspensions = reused = 0
     for seed in range(2):  # The second keeps two calls in flight, as on an accelerator.

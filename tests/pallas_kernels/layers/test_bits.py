@@ -246,8 +246,8 @@ def test_drafting_in_calls_that_are_queued_ahead_changes_nothing():
 def test_a_full_batch_of_groups_that_drains_changes_nothing():
     """With the defaults: packed prefill, shared prefixes read once, and ever smaller batches."""
     rollout, rng = rollout_of("Qwen3"), np.random.default_rng(3)
-    counts = 70, 30, 22, 6
-    rows, limits = np.repeat(range(8), 16), rng.permutation(np.repeat([2, 5, 9, 24], counts))
+    counts = 62, 30, 22, 6
+    rows, limits = np.repeat(range(8), 15), rng.permutation(np.repeat([2, 5, 9, 24], counts))
     pool = js.Scheduler(
         jax.random.key(0), rollout.model, max_new_tokens=1, logprobs=True, cache_bytes=2**28
     )
@@ -256,11 +256,13 @@ def test_a_full_batch_of_groups_that_drains_changes_nothing():
         pool.add(
             js.Request(rollout.prompts[row], params, max_new_tokens=limit, key=rollout.keys[row])
         )
+    for _ in range(8):  # With these, the prompts fill a large pass.
+        pool.add(rng.integers(40, size=1000).tolist())
     wanted, finished = jax.device_get(rollout.output), []
     while len(pool):
         finished += pool.step()
     assert len(finished) == 128
-    for done in finished:
+    for done in sorted(finished, key=lambda done: done.index)[:120]:
         for name in RECORDS:
             got, plain = getattr(done.output, name)[0], getattr(wanted, name)[rows[done.index]]
             np.testing.assert_array_equal(got[: limits[done.index]], plain[: limits[done.index]])
