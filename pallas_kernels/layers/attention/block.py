@@ -23,7 +23,7 @@ from pallas_kernels.layers.matrix.panels import (
     end_batch,
     ring_slot,
 )
-from pallas_kernels.layers.matrix.products import accumulate, add_product
+from pallas_kernels.layers.matrix.products import accumulate, add_product, for_rows
 from pallas_kernels.layers.matrix.rounding import along, sigmoid
 from pallas_kernels.layers.matrix.rows import Columns
 from pallas_kernels.simt import Ref
@@ -181,13 +181,16 @@ class AttentionBlock(NamedTuple):
 
         def add_tile(index: Array, progress: Progress) -> Progress:
             _, step, ahead, softmax = progress
-            keys, values = self._panels(index)
+            (keys, values), height = self._panels(index), self.task.queries.height
 
-            def multiply(sums: Ref) -> None:
+            def add_strips(sums: Ref) -> None:
                 for strip in range(self.width // LINE):
                     top = self.team.rank * PRODUCT_ROWS
                     part = self._query_panel.strip(strip, PRODUCT_ROWS, top)
                     add_product(sums, part, keys.strip(strip), transposed=True)
+
+            def multiply(sums: Ref) -> None:
+                for_rows(height, sums, lambda: add_strips(sums))
                 if self.stages > 1:
                     self._fetch(index + self.lead, ahead, steps)
 
@@ -196,7 +199,7 @@ class AttentionBlock(NamedTuple):
             is_early = self.takes_turns and (self.team.rank == 1) & (index + 1 < steps)
             pl.when(is_early)(lambda: self._await(index + 1, following))
             scores = self._masked(self.scoring.of(products), step)
-            softmax = softmax.add(scores, values, self.scoring.rate)
+            softmax = softmax.add(scores, values, self.scoring.rate, height)
             return Progress(index + 1, following, walk.after(ahead), softmax)
 
         return lax.fori_loop(start.done, start.done + count, add_tile, start)

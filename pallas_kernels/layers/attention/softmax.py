@@ -26,14 +26,14 @@ class Softmax(NamedTuple):
         zeros = simt.full((*rows, width), 0, jnp.float32)
         return cls(simt.full(rows, LOWEST, jnp.float32), simt.full(rows, 0, jnp.float32), zeros)
 
-    def add(self, scores: Array, values: Panel, rate: float) -> "Softmax":
-        """Takes in a tile of keys."""
+    def add(self, scores: Array, values: Panel, rate: float, queries: int) -> "Softmax":
+        """Takes in a tile of keys. Only so many rows hold `queries`."""
         peak = jnp.maximum(self.peak, scores.max(axis=1))
         decay = exp2((self.peak - peak) * rate)
         weights = exp2((scores - along(peak, scores)) * rate)
         total = fma(self.total, decay, weights.sum(axis=1))
-        weighted = add_weighted(self.weighted * along(decay, self.weighted), weights, values)
-        return Softmax(peak, total, weighted)
+        decayed = self.weighted * along(decay, self.weighted)
+        return Softmax(peak, total, add_weighted(decayed, weights, values, queries))
 
     def join(self, other: "Softmax", rate: float) -> "Softmax":
         peak = jnp.maximum(self.peak, other.peak)

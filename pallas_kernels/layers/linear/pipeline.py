@@ -24,7 +24,13 @@ from pallas_kernels.layers.matrix.panels import (
     end_batch,
     ring_slot,
 )
-from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products, in_steps
+from pallas_kernels.layers.matrix.products import (
+    accumulate,
+    add_product,
+    await_products,
+    for_rows,
+    in_steps,
+)
 from pallas_kernels.layers.matrix.rows import Columns, load_rows, store_rows
 from pallas_kernels.simt import Ref
 from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
@@ -205,14 +211,17 @@ class _WidePipeline(_Pipeline):
         tiling, adapter, top = self.tiling, self.refs.adapter, self.team.rank * PRODUCT_ROWS
         strips = tiling.depth // LINE
 
-        def add_step(sums: Ref, step: Array) -> None:
-            self._await_stage()
-            if not target().has_wgmma:  # Its products would hold the copies up.
-                self._refill(step)
+        def add_strips(sums: Ref, step: Array) -> None:
             inputs, weights = self._inputs(step), self._weights(step)
             for strip in range(strips):
                 rows = inputs.strip(strip, PRODUCT_ROWS, top)
                 add_product(sums, rows, weights.strip(strip), transposed=True)
+
+        def add_step(sums: Ref, step: Array) -> None:
+            self._await_stage()
+            if not target().has_wgmma:  # Its products would hold the copies up.
+                self._refill(step)
+            for_rows(tiling.rows, sums, lambda: add_strips(sums, step))
             if target().has_wgmma:
                 self._refill(step)
             await_products(but=strips)

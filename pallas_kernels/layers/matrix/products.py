@@ -8,6 +8,7 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from typing import cast
 
+import jax
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.experimental import pallas as pl
@@ -16,10 +17,12 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 
 from pallas_kernels import simt
 from pallas_kernels.layers.matrix.panels import LINE, SWIZZLED, Panel
-from pallas_kernels.simt.inline import ptx, ref_type
-from pallas_kernels.simt.layouts import PRODUCT_ROWS
+from pallas_kernels.simt.inline import inline, ptx, ref_type
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
 from pallas_kernels.simt.pointers import Ref, Register
 from pallas_kernels.support import interpreting, target
+
+_WARP_ROWS = PRODUCT_ROWS // WARPS
 
 
 @dataclass
@@ -60,6 +63,23 @@ def in_steps(sums: Ref, count: int, step: Callable[[Array], None]) -> None:
         sums.value = lax.fori_loop(0, count, carry, sums.value)
 
 
+def for_rows(count: int, sums: Ref, add: Callable[[], None]) -> None:
+    """Calls `add`, whose products matter only for the first `count` rows of `sums`.
+
+    On `mma.sync` each warp takes 16 rows and reads the whole right operand, so the others rest.
+    """
+    if target().has_wgmma or interpreting.value or count > PRODUCT_ROWS - _WARP_ROWS:
+        return add()
+
+    def added() -> Array:
+        add()
+        return sums.value
+
+    before, scalar = sums.value, jax.ShapeDtypeStruct((), jnp.int32)
+    (warp,) = inline(lambda: [[mgpu.warp_idx()]], None, [], [scalar])
+    sums.value = simt.cond((warp & WARPS - 1) * _WARP_ROWS < count, added, lambda: before)
+
+
 def add_product(
     sums: Ref, left: Array | Ref, right: Ref, *, transposed: bool, first: int | None = None
 ) -> None:
@@ -85,8 +105,11 @@ def add_product(
     sums.value = jnp.concatenate(parts, axis=1)
 
 
-def add_weighted(sums: Array, weights: Array, rows: Panel) -> Array:
-    """`sums + weights @ rows`, for 64 rows. The weights are rounded to their dtype."""
+def add_weighted(sums: Array, weights: Array, rows: Panel, count: int = PRODUCT_ROWS) -> Array:
+    """`sums + weights @ rows`, for 64 rows. The weights are rounded to their dtype.
+
+    Only the first `count` rows of the result matter.
+    """
     narrow = weights.astype(rows.ref.dtype)
     if on_wgmma():
         return _add_all_strips(sums, narrow, rows)
@@ -95,7 +118,7 @@ def add_weighted(sums: Array, weights: Array, rows: Panel) -> Array:
         for strip in range(rows.width // LINE):
             add_product(sums, narrow, rows.strip(strip), transposed=False, first=strip * LINE)
 
-    return accumulate(multiply, sums)
+    return accumulate(lambda sums: for_rows(count, sums, lambda: multiply(sums)), sums)
 
 
 def _add_all_strips(sums: Array, weights: Array, rows: Panel) -> Array:
