@@ -139,11 +139,13 @@ def main() -> None:
     os.environ["XLA_PYTHON_CLIENT_PREALLOCATE"] = "false"  # This process keeps what it takes.
     batches = args.batches or [1, 64]
     prompts = byte_level.held_out_prompts(corpus, 4 * max(*batches, 2))
-    trained = TOY_FOLDERS if args.toy else byte_level.trained(corpus, args.folder, ["eagle"])
+    folder_of = (
+        TOY_FOLDERS.__getitem__ if args.toy else byte_level.Weights(corpus, args.folder).folder
+    )
 
     context, results = multiprocessing.get_context("spawn"), {}
     with tempfile.TemporaryDirectory() as folder:
-        export(trained["target"], trained["eagle"], Path(folder))
+        export(folder_of("target"), folder_of("eagle"), Path(folder))
         for case in itertools.product(args.engines, (False, True)):
             with ProcessPoolExecutor(1, context) as worker:  # Each has the GPU to itself.
                 results[case] = worker.submit(

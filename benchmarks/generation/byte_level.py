@@ -2,7 +2,7 @@
 
 import argparse
 import functools
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from pathlib import Path
 from typing import NotRequired, TypedDict
@@ -30,16 +30,19 @@ TARGET = js.TransformerConfig(
 )
 DRAFT = replace(TARGET, width=256, num_layers=2, num_heads=4, num_kv_heads=2, mlp_width=768)
 RECIPE = Recipe(TARGET, DRAFT, steps=1000, batch_size=16, learning_rate=5e-4, dtype="bfloat16")
+DEPTH = 6  # Of the heads.
 HEAD_TRAINING = js.TrainingConfig(steps=1000, batch_tokens=4096, max_tokens=2**20)
 # These attend to the text, so they learn on passages as long as those that they will draft in.
 BLOCK_TRAINING = replace(HEAD_TRAINING, steps=2000, learning_rate=1e-3, passage_length=512)
 EAGLE_TRAINING = replace(BLOCK_TRAINING, steps=6000, learning_rate=4e-4)
 NETWORKS = {
+    "medusa": functools.partial(js.train_medusa, config=HEAD_TRAINING, num_heads=DEPTH),
+    "recurrent": functools.partial(js.train_recurrent, config=HEAD_TRAINING, length=DEPTH),
     "eagle": functools.partial(js.train_eagle, config=EAGLE_TRAINING, length=3),
     "block": functools.partial(js.train_block, config=BLOCK_TRAINING),
 }
 FOLDER = Path(__file__).parents[1] / "data" / "byte_level"
-DEPTH = 6
+LENGTHS = 0, 5, 11  # Those that `Adaptive` chooses from.
 PROMPT_LENGTH = NEW_TOKENS = 256
 BATCHES = (1, 8, 32, 64)
 TEMPERATURES = (0.0, 1.0)
@@ -53,83 +56,80 @@ class Contender(TypedDict):
     verifier: NotRequired[str]
 
 
-def train_target(corpus: Corpus, folder: Path) -> None:
-    ((target, draft), report), seconds = timed(lambda: train_pair(Trainer(), RECIPE, corpus))
-    print(f"The target and its draft took {seconds:.0f} s. {report}")
-    for name, model in {"draft": draft, "target": target}.items():
-        js.save_model(model, folder / name)
+class Weights:
+    """The trained models in a folder. One that is missing there is trained when first needed."""
+
+    def __init__(self, corpus: Corpus, folder: Path = FOLDER) -> None:
+        self.corpus, self.root = corpus, folder
+
+    def folder(self, name: str) -> Path:
+        """That of "target", "draft", or one of `NETWORKS`."""
+        folder = self.root / name
+        if name in NETWORKS and not folder.exists():
+            self._train_network(name)
+        elif not folder.exists():
+            self._train_pair()
+        return folder
+
+    @functools.cached_property
+    def target(self) -> js.Transformer:
+        return js.load_model(self.folder("target"), dtype="bfloat16")
+
+    def draft_model(self) -> js.Drafter:
+        return js.ModelDrafter(js.load_model(self.folder("draft"), dtype="bfloat16"), length=4)
+
+    def drafter(self, name: str, **changes: int) -> js.Drafter:
+        """One of `NETWORKS`, with these fields changed."""
+        drafter: js.PyTree = js.load_drafter(self.folder(name), self.target)
+        return replace(drafter, **changes)
+
+    def _train_pair(self) -> None:
+        (pair, report), seconds = timed(lambda: train_pair(Trainer(), RECIPE, self.corpus))
+        print(f"The target and its draft took {seconds:.0f} s. {report}")
+        for name, model in zip(("target", "draft"), pair, strict=True):
+            js.save_model(model, self.root / name)
+
+    def _train_network(self, name: str) -> None:
+        train = functools.partial(NETWORKS[name], self.target, self.corpus.train)
+        (trained, report), seconds = timed(lambda: train(held_out=self.corpus.held_out))
+        print(f"{name} took {seconds:.0f} s. {report}")
+        if isinstance(trained, js.MedusaHeads | js.RecurrentHead):
+            js.save_heads(trained, self.root / name)
+        else:
+            js.save_drafter(trained, self.root / name)
 
 
-def train_heads(corpus: Corpus, folder: Path) -> None:
-    target = js.load_model(folder / "target", dtype="bfloat16")
-    text = target, corpus.train, HEAD_TRAINING
-    trainers = {
-        "medusa": lambda: js.train_medusa(*text, num_heads=DEPTH, held_out=corpus.held_out),
-        "recurrent": lambda: js.train_recurrent(*text, length=DEPTH, held_out=corpus.held_out),
-    }
-    results, seconds = timed(lambda: side_by_side(trainers.values()))
-    print(f"The heads took {seconds:.0f} s.")
-    for name, (heads, _) in zip(trainers, results, strict=True):
-        js.save_heads(heads, folder / name)
+def _eagle(length: int, **changes: int) -> Callable[[Weights], js.Drafter]:
+    return lambda weights: weights.drafter("eagle", length=length, **changes)
 
 
-def train_network(name: str, corpus: Corpus, folder: Path) -> None:
-    target = js.load_model(folder / "target", dtype="bfloat16")
-    (drafter, report), seconds = timed(
-        lambda: NETWORKS[name](target, corpus.train, held_out=corpus.held_out)
-    )
-    print(f"{name} took {seconds:.0f} s. {report}")
-    js.save_drafter(drafter, folder / name)
-
-
-def trained(corpus: Corpus, folder: Path, networks: Collection[str]) -> dict[str, Path]:
-    """Trains what `folder` lacks, and returns the folders of the target and of `networks`."""
-    if not (folder / "target").exists():
-        train_target(corpus, folder)
-    for name in networks:
-        if not (folder / name).exists():
-            train_network(name, corpus, folder)
-    return {name: folder / name for name in ("target", *networks)}
+_LOOKAHEAD = js.LookaheadDrafter(window=4, ngram=5, guesses=4)
+# For each row of the table, how to make its drafter, and its verifier.
+ROWS: dict[str, tuple[Callable[[Weights], js.Drafter], str]] = {
+    "n-gram": (lambda _: js.NgramDrafter(length=8), "auto"),
+    "lookahead": (lambda _: _LOOKAHEAD, "auto"),
+    "lookahead, adaptive": (lambda _: js.Adaptive(_LOOKAHEAD), "auto"),
+    "recycling": (lambda _: js.RecyclingDrafter(32), "auto"),
+    "Medusa": (lambda weights: weights.drafter("medusa", tree=32), "auto"),
+    "recurrent": (lambda weights: weights.drafter("recurrent", paths=4, length=DEPTH), "auto"),
+    "draft model": (Weights.draft_model, "auto"),
+    "draft model, block": (Weights.draft_model, "block"),
+    "DSpark, block": (lambda weights: weights.drafter("block"), "block"),
+    "EAGLE-3, 7": (_eagle(7), "auto"),
+    "EAGLE-3, tree": (_eagle(7, tree=32), "auto"),
+    **{
+        f"EAGLE-3, {length}, {verifier}": (_eagle(length), verifier)
+        for verifier in ("block", "match")
+        for length in LENGTHS[1:]
+    },
+    "EAGLE-3, adaptive": (lambda x: js.Adaptive(_eagle(LENGTHS[-1])(x), lengths=LENGTHS), "match"),
+}
 
 
 def held_out_prompts(corpus: Corpus, count: int) -> np.ndarray:
     starts = np.linspace(0, len(corpus.held_out) - PROMPT_LENGTH, count, dtype=int)
     prompts = corpus.held_out[starts[:, None] + np.arange(PROMPT_LENGTH)].astype(np.int32)
     return np.random.default_rng(0).permutation(prompts)
-
-
-def load(folder: Path) -> tuple[js.Transformer, dict[str, Contender]]:
-    target, draft = (js.load_model(folder / name, dtype="bfloat16") for name in ("target", "draft"))
-    medusa, recurrent = (js.load_heads(folder / name, target) for name in ("medusa", "recurrent"))
-    assert isinstance(medusa, js.MedusaHeads)
-    assert isinstance(recurrent, js.RecurrentHead)
-    eagle, block = (js.load_drafter(folder / name, target) for name in NETWORKS)
-    assert isinstance(eagle, js.EagleDrafter)
-    lookahead = js.LookaheadDrafter(window=4, ngram=5, guesses=4)
-    drafters = {
-        "plain": None,
-        "n-gram": js.NgramDrafter(length=8),
-        "lookahead": lookahead,
-        "lookahead, adaptive": js.Adaptive(lookahead),
-        "recycling": js.RecyclingDrafter(32),
-        "Medusa": js.MedusaDrafter(medusa, tree=32),
-        "recurrent": js.RecurrentDrafter(recurrent, paths=4, length=DEPTH),
-        "draft model": js.ModelDrafter(draft, length=4),
-        "EAGLE-3": replace(eagle, length=7),
-        **{f"EAGLE-3, {length}": replace(eagle, length=length) for length in (5, 11)},
-        "EAGLE-3, tree": replace(eagle, length=7, tree=32),
-        "EAGLE-3, adaptive": js.Adaptive(replace(eagle, length=11), lengths=[0, 5, 11]),
-    }
-    by_block = {
-        "draft model, block": drafters["draft model"],
-        "DSpark, block": block,
-        **{f"EAGLE-3, {length}, block": replace(eagle, length=length) for length in (5, 11)},
-    }
-    contenders = {name: Contender(drafter=drafter) for name, drafter in drafters.items()}
-    contenders |= {
-        name: Contender(drafter=each, verifier="block") for name, each in by_block.items()
-    }
-    return target, contenders
 
 
 def untimed(options: Contender) -> Contender:
@@ -183,17 +183,13 @@ def measure(
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--folder", type=Path, default=FOLDER, help="keeps the trained weights")
-    parser.add_argument("--train-only", action="store_true")
     parser.add_argument("--batches", nargs="+", type=int, choices=BATCHES, default=BATCHES)
     parser.add_argument("--drafters", nargs="+", help="beside plain decoding; default: all")
     args, corpus = parser.parse_args(), python_corpus()
-    trained(corpus, args.folder, NETWORKS)
-    if not (args.folder / "recurrent").exists():
-        train_heads(corpus, args.folder)
-    if not args.train_only:
-        target, contenders = load(args.folder)
-        chosen = {"plain": contenders["plain"]} | choose("--drafters", args.drafters, contenders)
-        measure(corpus, target, chosen, args.batches)
+    weights, contenders = Weights(corpus, args.folder), {"plain": Contender(drafter=None)}
+    for name, (make, verifier) in choose("--drafters", args.drafters, ROWS).items():
+        contenders[name] = Contender(drafter=make(weights), verifier=verifier)
+    measure(corpus, weights.target, contenders, args.batches)
 
 
 if __name__ == "__main__":

@@ -14,22 +14,22 @@ import jax
 import jaxspec as js
 from benchmarks.clock import timed
 from benchmarks.generation import byte_level
+from benchmarks.generation.byte_level import LENGTHS
 from benchmarks.generation.timing import print_table
 from benchmarks.rollouts.jobs import SLOTS, make_jobs
 from jaxspec.checkpoints.toy import TOY_FOLDERS
 from jaxspec.training.corpus import python_corpus
 
 PROMPTS, PROMPT_LENGTH, SHORTER, TRIES = 16, 128, 6, 3
-LENGTHS = 0, 5, 11
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--toy", action="store_true", help="use the toy target and its EAGLE-3")
     corpus, is_toy = python_corpus(), parser.parse_args().toy
-    folders = TOY_FOLDERS if is_toy else byte_level.trained(corpus, byte_level.FOLDER, ["eagle"])
-    target = js.load_model(folders["target"])
-    eagle = js.load_drafter(folders["eagle"], target)
+    folder_of = TOY_FOLDERS.__getitem__ if is_toy else byte_level.Weights(corpus).folder
+    target = js.load_model(folder_of("target"))
+    eagle = js.load_drafter(folder_of("eagle"), target)
     assert isinstance(eagle, js.EagleDrafter)
     limits = make_jobs(1, 0, 0)["groups"].shortened(SHORTER).lengths
     # Each try has prompts of its own, so that it finds none in the prefix cache.
