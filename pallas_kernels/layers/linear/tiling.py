@@ -203,7 +203,9 @@ def _with_stages(tiling: Tiling, size: int, more_steps: int, blocks: int) -> Til
         if depth < least or (depth == LINE and any(n % 16 for n in streamed)):
             break
         steps = -(-size // depth) + more_steps
-        fewest = min(steps, busy_stages() + _LEAST_AHEAD + (depth > least))
+        # On `mma.sync` a step's overhead is not hidden, so depth is worth more than a spare stage.
+        spare = depth > least and target().has_wgmma
+        fewest = min(steps, busy_stages() + _LEAST_AHEAD + spare)
         stage = depth * (streamed[0] * tiling.bits // 8 + 2 * streamed[1])
         room = target().shared_memory // stage  # Before any other needs.
         for stages in range(min(steps, _MOST_STAGES, room), fewest - 1, -1):
