@@ -11,8 +11,10 @@ import jaxspec as js
 from benchmarks.generation import architectures, large_model
 from benchmarks.generation.large_model import CONTEXT, PARAMS
 from benchmarks.generation.timing import print_table, seconds_a_round
+from benchmarks.rollouts import jobs
 
 SHAPES = large_model.SHAPES | architectures.SHAPES
+SHAPES["Qwen3-4B"] = jobs.SHAPES["Qwen3-4B"].transformer_config()
 RANK, TARGET = 16, 1.15
 
 
@@ -37,9 +39,7 @@ def measure(name: str, layers: int | None, batches: list[int]) -> list[list[obje
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument(
-        "--shapes", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Llama-3.1-8B"]
-    )
+    parser.add_argument("--shapes", nargs="+", choices=SHAPES, default=["Qwen3-0.6B", "Qwen3-4B"])
     parser.add_argument("--batches", nargs="+", type=int, default=[1, 64])
     parser.add_argument("--layers", type=int, help="fewer, for a quick run")
     args = parser.parse_args()
