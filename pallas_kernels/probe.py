@@ -9,7 +9,8 @@ from pallas_kernels.layers.attention.block import Scoring
 from pallas_kernels.layers.attention.heads import HeadShape, Projected
 from pallas_kernels.layers.attention.kernel import attend
 from pallas_kernels.layers.attention.tiles import AttentionOperands
-from pallas_kernels.layers.linear.kernel import LinearOperands, linear
+from pallas_kernels.layers.linear.kernel import linear
+from pallas_kernels.layers.linear.operands import LinearOperands, Scales
 
 
 def lower_kernels() -> None:
@@ -25,10 +26,11 @@ def lower_kernels() -> None:
         results = [
             launch(scan, row, jax.ShapeDtypeStruct(row.shape, row.dtype), name="probe", rows=1)
         ]
-        factors = LinearOperands(matrix, matrix, None, None, None)
-        results += linear(
-            factors, activation=None, gated=False, dtype=matrix.dtype, with_products=False
+        narrow = LinearOperands(
+            matrix[:8], matrix[: len(row)].astype(jnp.int8), scales=Scales(row[:, None], None)
         )
+        for factors in (LinearOperands(matrix, matrix), narrow):
+            results += linear(factors, dtype=matrix.dtype)
         projected, lengths = Projected(matrix[None, :3], None, None, None), jnp.zeros(1, int)
         operands = AttentionOperands(projected, None, None, lengths, None, None)
         shape, mask = HeadShape(1, 1, 1, simt.THREADS), jnp.ones((1, 1, 1), bool)

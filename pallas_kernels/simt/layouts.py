@@ -16,6 +16,7 @@ CHUNK = 128  # Tokens that share a summary.
 TILE = 32  # Chunks that a block reads at once, four threads to each.
 WARPS = 4  # A matrix of this height has a warp to each row.
 PRODUCT_ROWS = 64  # A matrix of this height lies as the tensor cores want it.
+WARP_ROWS = PRODUCT_ROWS // WARPS  # Each warp holds so many of its rows.
 
 
 def layout_of(shape: tuple[int, ...]) -> Any:

@@ -14,7 +14,13 @@ from pallas_kernels.layers.linear.epilogue import Activation
 from pallas_kernels.layers.linear.operands import Adapter, LinearOperands
 from pallas_kernels.layers.linear.persistent import persistent_linear
 from pallas_kernels.layers.linear.pipeline import Tile, compute_tile
-from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling, locate_tile
+from pallas_kernels.layers.linear.streamed import streamed_linear
+from pallas_kernels.layers.linear.tiling import (
+    choose_persistent,
+    choose_streamed,
+    choose_tiling,
+    locate_tile,
+)
 from pallas_kernels.layers.matrix.panels import LINE
 from pallas_kernels.layers.norm import normalise
 from pallas_kernels.simt import Ref
@@ -33,10 +39,14 @@ def linear(
     outputs, bits, rank = len(operands.weight) // parts, operands.bits, operands.rank
     shapes = [jax.ShapeDtypeStruct((rows, outputs), dtype)] * (1 + with_products * parts)
     normed = bool(operands.norm)
-    tiling = choose_tiling(rows, outputs, size, parts=parts, normed=normed, bits=bits, rank=rank)
+    options = {"parts": parts, "bits": bits}
+    streamed = choose_streamed(rows, outputs, size, normed=normed and not rank, **options)
+    tiling = streamed or choose_tiling(rows, outputs, size, normed=normed, rank=rank, **options)
     if operands.norm and not tiling.normalises:
         operands = operands._replace(inputs=normalise(operands.inputs, operands.norm), norm=None)
-    persistent = choose_persistent(rows, outputs, size, parts=parts, bits=bits)
+    if streamed:
+        return streamed_linear(_reduce(operands), shapes, streamed, activation)
+    persistent = bits == 16 and choose_persistent(rows, outputs, size, parts=parts)
     if persistent and dtype == operands.inputs.dtype:
         return persistent_linear(_reduce(operands, LINE), shapes, persistent, activation)
     width = tiling.columns // parts

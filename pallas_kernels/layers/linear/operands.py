@@ -57,13 +57,10 @@ class Scales:
     group: int | None = field(metadata={"static": True})
 
     def read(self, rows: Array, groups: Array | int) -> Array:
-        """In float32, with 0 for what is out of range."""
+        """With 0 for what is out of range."""
         height, count = self.values.shape
         exists = (rows >= 0) & (rows < height) & (groups < count)
-        found = simt.gather(self.values, rows * count + groups, exists)
-        if found.dtype == "float32":
-            return found
-        return jax.lax.bitcast_convert_type(found.astype("uint32") << 23, "float32")
+        return simt.gather(self.values, rows * count + groups, exists)
 
 
 class LinearOperands(NamedTuple):

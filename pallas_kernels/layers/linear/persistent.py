@@ -1,10 +1,9 @@
-"""The product of many rows. Each block stays on its multiprocessor, and takes tile after tile.
+"""Many rows times a 16-bit weight. A block stays on its multiprocessor, and takes tile after tile.
 
 One warpgroup has the copy engine (TMA) fetch the operands into a ring of stages, and two others
 multiply them. Each sum has the same order as in `linear`, and so the same bits.
 """
 
-from collections.abc import Callable
 from typing import NamedTuple
 
 import jax
@@ -17,7 +16,6 @@ from pallas_kernels.launch import Place, divide, launch_in_layer
 from pallas_kernels.layers.linear.epilogue import Activation, finish
 from pallas_kernels.layers.linear.operands import LinearOperands
 from pallas_kernels.layers.linear.tiling import PersistentTiling, locate_tile
-from pallas_kernels.layers.linear.transposed import NarrowRows, scaled, turn_back
 from pallas_kernels.layers.matrix.panels import LINE, ring_slot
 from pallas_kernels.layers.matrix.products import accumulate, add_product, await_products
 from pallas_kernels.layers.matrix.rows import Columns, load_rows
@@ -38,7 +36,6 @@ def persistent_linear(
     rows, outputs = shapes[0].shape
     parts = len(operands.weight) // outputs
     width = tiling.columns // parts
-    copies = 1 if tiling.is_narrow else parts  # Of the weight, in a step.
     grid = -(-rows // tiling.rows), -(-outputs // width)
     blocks = min(target().multiprocessors, grid[0] * grid[1])
 
@@ -51,36 +48,17 @@ def persistent_linear(
             row, column = locate_tile(place.row + turn * blocks, *grid)
             return row * tiling.rows, column * width
 
-        def residual(top: Array, columns: Columns) -> Array | None:
-            if refs.residual is None:
-                return None
-            return load_rows(refs.residual, top + simt.iota(PRODUCT_ROWS), columns)
-
-        def work(
-            filled: Ref, freed: Ref, inputs: Ref, weights: Ref, staging: Ref, *turning: Ref
-        ) -> None:
+        def work(filled: Ref, freed: Ref, inputs: Ref, weights: Ref, staging: Ref) -> None:
             ring = _Ring(refs, tiling, filled, freed, inputs, weights)
 
-            def store(sums: Array, added: Array | None, rows: pl.Slice, columns: Columns) -> None:
+            def compute(turn: Array) -> None:
+                sums, (top, left) = ring.multiply(turn, rank), corner(turn)
+                top, columns, added = top + rank * PRODUCT_ROWS, Columns(left, width), None
+                if refs.residual is not None:
+                    added = load_rows(refs.residual, top + simt.iota(PRODUCT_ROWS), columns)
                 tiles = finish(sums, columns, refs.bias, activation, added, staging.dtype)
                 for ref, tile in zip(results, tiles, strict=False):
-                    _store(ref, rows, columns.start, tile, staging.at[rank])
-
-            def wide_tile(turn: Array) -> None:
-                sums, (top, left) = ring.multiply(turn, rank), corner(turn)
-                top, columns = top + rank * PRODUCT_ROWS, Columns(left, width)
-                store(sums, residual(top, columns), pl.ds(top, PRODUCT_ROWS), columns)
-
-            def narrow_tile(turn: Array) -> None:
-                (top, left), own = corner(turn), PRODUCT_ROWS // parts
-                columns = Columns(left + rank * own, own)
-                weight_rows = NarrowRows(refs, columns.start * parts, PRODUCT_ROWS)
-                sums = ring.multiply_narrow(turn, rank, weight_rows)
-                offsets = range(0, tiling.rows, PRODUCT_ROWS)
-                added = {at: residual(top + at, columns) for at in offsets}
-                for at, turned in turn_back(sums, own, parts, turning[0], rank):
-                    count = min(tiling.rows - at, PRODUCT_ROWS)
-                    store(turned, added[at], pl.ds(top + at, count), columns)
+                    _store(ref, pl.ds(top, PRODUCT_ROWS), left, tile, staging.at[rank])
 
             @pl.when(rank == tiling.warpgroups)
             def _fetch() -> None:
@@ -88,24 +66,23 @@ def persistent_linear(
 
                 @pl.loop(0, turns)
                 def _(turn: Array) -> None:
-                    top, left = corner(turn)
-                    ring.fetch(turn, top, left * (parts // copies), copies)
+                    ring.fetch(turn, *corner(turn), parts)
 
             @pl.when(rank != tiling.warpgroups)
             def _multiply() -> None:
                 plgpu.set_max_registers(_MULTIPLYING_REGISTERS, action="increase")
-                pl.loop(0, turns)(narrow_tile if tiling.is_narrow else wide_tile)
+                pl.loop(0, turns)(compute)
                 plgpu.wait_smem_to_gmem(0)
 
         filled, freed = (
             plgpu.Barrier(num_arrivals=count, num_barriers=tiling.stages)
-            for count in (1 + copies, tiling.warpgroups)
+            for count in (1 + parts, tiling.warpgroups)
         )
-        place.with_shared(work, filled, freed, *tiling.memory(refs.inputs.dtype, refs.weight.dtype))
+        place.with_shared(work, filled, freed, *tiling.memory(refs.inputs.dtype))
 
     def in_parts(matrix: Array) -> Array:
         """A gate's row and its value's then lie side by side, and each part is a rectangle."""
-        return matrix.reshape(len(matrix) // copies, -1)
+        return matrix.reshape(len(matrix) // parts, -1)
 
     adapter = operands.adapter and operands.adapter._replace(b=in_parts(operands.adapter.b))
     operands = operands._replace(weight=in_parts(operands.weight), adapter=adapter)
@@ -135,12 +112,12 @@ class _Ring(NamedTuple):
         reduced = adapter and adapter.reduced
         return self.steps + (0 if reduced is None else reduced.shape[1] // LINE)
 
-    def fetch(self, turn: Array, top: Array, first: Array, copies: int) -> None:
+    def fetch(self, turn: Array, top: Array, first: Array, parts: int) -> None:
         """Copies in all steps of the tile of this `turn`, from the weight's row `first`."""
         height, columns, stages = self.tiling[:3]
-        width = columns // copies
+        width = columns // parts
 
-        def fetch_steps(inputs: Ref, weight: Ref | None, done: int) -> None:
+        def fetch_steps(inputs: Ref, weight: Ref, done: int) -> None:
             steps = inputs.shape[1] // LINE
 
             @pl.loop(0, steps)
@@ -148,10 +125,7 @@ class _Ring(NamedTuple):
                 step = turn * self.all_steps + done + index
                 slot = ring_slot(step, stages)
                 pl.when(step >= stages)(lambda: plgpu.barrier_wait(self.freed.at[slot]))
-                for part in range(copies):
-                    if weight is None:
-                        plgpu.barrier_arrive(self.filled.at[slot])
-                        continue
+                for part in range(parts):
                     source = weight.at[
                         pl.ds(first, width), pl.ds((part * steps + index) * LINE, LINE)
                     ]
@@ -163,7 +137,7 @@ class _Ring(NamedTuple):
 
         fetch_steps(self.refs.inputs, self.refs.weight, 0)
         if adapter := self.refs.adapter:
-            fetch_steps(adapter.reduced, None if self.tiling.is_narrow else adapter.b, self.steps)
+            fetch_steps(adapter.reduced, adapter.b, self.steps)
 
     def multiply(self, turn: Array, rank: Array) -> Array:
         """The sums of one warpgroup's rows of that tile."""
@@ -183,37 +157,6 @@ class _Ring(NamedTuple):
         sums = accumulate(add_steps, columns)
         self._free(turn, self.all_steps - 1)
         return sums
-
-    def multiply_narrow(self, turn: Array, rank: Array, own: NarrowRows) -> Array:
-        """The transposed sums of one warpgroup's columns of that tile."""
-        height, columns = self.tiling[:2]
-
-        def add_step(sums: Ref, index: Array | int, left: Callable[[Array], Array]) -> None:
-            slot = self._await(turn, index)
-            inputs = _rows(self.inputs, slot * height, height)
-            add_product(sums, left(slot), inputs, transposed=True)
-            await_products(but=0)  # The other warpgroup keeps the tensor cores busy.
-            self._free(turn, index)
-
-        def add_steps(sums: Ref) -> None:
-            @pl.loop(0, self.steps)
-            def _(index: Array) -> None:
-                top, scales = rank * PRODUCT_ROWS, own.group_scales(index * LINE)
-                add_step(
-                    sums,
-                    index,
-                    lambda slot: own.widened(self.weights, slot * columns + top, 0, scales),
-                )
-
-        def add_adapter(sums: Ref) -> None:
-            assert adapter is not None
-            for step in range(adapter.steps):
-                terms = adapter.terms(adapter.b, own.indices, step)
-                add_step(sums, self.steps + step, lambda _, terms=terms: terms)
-
-        row_scales, adapter = own.row_scales(), self.refs.adapter
-        sums = scaled(accumulate(add_steps, height), row_scales)
-        return sums if adapter is None else accumulate(add_adapter, sums)
 
     def _await(self, turn: Array, index: Array | int) -> Array:
         """Waits for a step of a tile, and gives its stage."""
@@ -240,4 +183,4 @@ def _store(ref: Ref, rows: pl.Slice, left: Array | int, tile: Array, staging: Re
         slot[...] = tile[:, index * width : (index + 1) * width].astype(ref.dtype)
         plgpu.commit_smem()
         into = ref.at[rows, pl.ds(left + index * width, width)]
-        plgpu.copy_smem_to_gmem(slot.at[: rows.size], into)
+        plgpu.copy_smem_to_gmem(slot, into)

@@ -15,7 +15,13 @@ from pallas_kernels.launch import Place
 from pallas_kernels.layers.linear.epilogue import Activation, finish
 from pallas_kernels.layers.linear.operands import Adapter, LinearOperands
 from pallas_kernels.layers.linear.tiling import Tiling, busy_stages
-from pallas_kernels.layers.linear.transposed import NarrowRows, scaled, turn_back, turning_memory
+from pallas_kernels.layers.linear.transposed import (
+    GroupScales,
+    NarrowRows,
+    scaled,
+    turn_back,
+    turning_memory,
+)
 from pallas_kernels.layers.matrix.panels import (
     LINE,
     Panel,
@@ -96,6 +102,17 @@ def compute_tile(
         store(0, sums)
 
 
+def normalise_into(panel: Panel, refs: LinearOperands, team: Warpgroups) -> None:
+    """Writes the normalised inputs. The `team`'s warps take a row each at a time."""
+
+    @pl.loop(team.rank, -(-refs.inputs.shape[0] // WARPS), step=team.size)
+    def _(index: Array) -> None:
+        assert refs.norm is not None
+        rows = index * WARPS + simt.iota(WARPS)
+        for part, values in refs.norm.of_rows(refs.inputs, rows):
+            panel.store(rows, int(part.start), values())
+
+
 @dataclass
 class _Pipeline(ABC):
     """Fetches steps ahead of their products. An adapter's steps follow those of the weight."""
@@ -124,14 +141,9 @@ class _Pipeline(ABC):
             self._fetch(step, exists=True)
             end_batch()
 
-        if (norm := self.refs.norm) is not None:
+        if self.refs.norm:
             panel = Panel(self.input_lines, 0, self.tiling.rows, self.steps * self.tiling.depth)
-
-            @pl.loop(0, -(-self.refs.inputs.shape[0] // WARPS))
-            def _(index: Array) -> None:
-                rows = index * WARPS + simt.iota(WARPS)
-                for part, values in norm.of_rows(self.refs.inputs, rows):
-                    panel.store(rows, int(part.start), values())
+            normalise_into(panel, self.refs, self.team)
 
     def _await_stage(self) -> None:
         await_batches(self.team, but=self.ahead - 1)
@@ -217,7 +229,7 @@ class _WidePipeline(_Pipeline):
                 rows = inputs.strip(strip, PRODUCT_ROWS, top)
                 add_product(sums, rows, weights.strip(strip), transposed=True)
 
-        def add_step(sums: Ref, step: Array) -> None:
+        def add_step(sums: Ref, step: Array, _: None) -> None:
             self._await_stage()
             if not target().has_wgmma:  # Its products would hold the copies up.
                 self._refill(step)
@@ -281,20 +293,22 @@ class _NarrowPipeline(_Pipeline):
         tiling, own, adapter = self.tiling, self.own, self.refs.adapter
         starts, terms_a_line = range(0, tiling.depth, LINE), LINE * 16 // tiling.bits
 
-        def add_step(sums: Ref, step: Array) -> None:
-            scales = {start: own.group_scales(step * tiling.depth + start) for start in starts}
+        def add_step(sums: Ref, step: Array, scales: GroupScales) -> GroupScales:
+            later = own.group_scales((step + 1) * tiling.depth, tiling.depth)
             self._await_stage()
             inputs, weights = self._inputs(step), self._weights(step)
-            for start in starts:
+            for index, start in enumerate(starts):
                 strip, offset = divmod(start, terms_a_line)
                 first = weights.first + strip * weights.height + self.team.rank * PRODUCT_ROWS
-                left = own.widened(weights.ref, first, offset, scales[start])
-                add_product(sums, left, inputs.strip(start // LINE), transposed=True)
+                left = own.widened(own.read(weights.ref, first, offset), scales[index])
+                add_product(sums, left, inputs.strip(index), transposed=True)
             self._refill(step)
             await_products(but=0)
+            return later
 
         def add_steps(sums: Ref) -> None:
-            in_steps(sums, self.steps, functools.partial(add_step, sums))
+            scales = own.group_scales(jnp.int32(0), tiling.depth)
+            in_steps(sums, self.steps, functools.partial(add_step, sums), scales)
 
         row_scales = own.row_scales()
         sums = scaled(accumulate(add_steps, tiling.rows), row_scales)

@@ -12,13 +12,15 @@ from pallas_kernels.launch import divide
 from pallas_kernels.layers.linear.transposed import turning_memory
 from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines, swizzled
 from pallas_kernels.layers.matrix.products import on_wgmma
-from pallas_kernels.simt.layouts import PRODUCT_ROWS
+from pallas_kernels.layers.matrix.ring import Ring
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, TILE
 from pallas_kernels.support import interpreting, target
 
 _ROW_TILES_TOGETHER = 16
 _MANY_ROWS, _MOST_PERSISTENT_STAGES = 256, 8
+_STREAMED_AHEAD = 512  # The streamed kernel's ring holds so many terms, or else four stages.
 _STRIP, _STAGED_STRIPS = 32, 4  # The persistent kernel stores so many columns at a time.
-_FEW_ROWS = 16  # Each block then normalises them for itself, if they fit.
+_FEW_ROWS = 16
 _SPARE_ROWS = 8  # An expert's tile has room for so many rows above the average.
 _NORMALISED_SHARE = 3 / 7  # Of the shared memory.
 _WIDEST, _WIDEST_NARROW, _WIDTH_OF_A_PAIR = 256, 192, 64
@@ -66,6 +68,15 @@ class Tiling(NamedTuple):
         stored = jnp.uint16 if self.is_narrow else dtype
         return [lines(self.rows * held // LINE + spare, dtype), lines(weights, stored)]
 
+    def streamed_memory(
+        self, size: int, dtype: DTypeLike = jnp.bfloat16, stored: DTypeLike = jnp.int8
+    ) -> list[Buffer]:
+        """That of `streamed_linear`, which also has room to turn sums back, and barriers."""
+        line = min(self.depth, 2 * LINE)
+        weights = swizzled((self.stages * self.columns * self.depth // line, line), stored)
+        turning = turning_memory(self.warpgroups, min(self.rows, TILE))
+        return [self.memory(size, dtype)[0], weights, turning, Ring.memory(self.stages)]
+
 
 class PersistentTiling(NamedTuple):
     """A `Tiling` for the persistent kernel, whose steps are 64 terms deep."""
@@ -73,17 +84,12 @@ class PersistentTiling(NamedTuple):
     rows: int
     columns: int
     stages: int
-    is_narrow: bool
     warpgroups: int = 2  # Those that multiply.
 
-    def memory(self, dtype: DTypeLike = jnp.bfloat16, stored: DTypeLike = jnp.int8) -> list[Buffer]:
+    def memory(self, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
         """The shared memory for the inputs, for the weight, and for results on their way out."""
-        inputs = swizzled((self.stages * self.rows, LINE), dtype)
-        weights = swizzled((self.stages * self.columns, LINE), stored if self.is_narrow else dtype)
-        strips = PRODUCT_ROWS // _STRIP if self.is_narrow else _STAGED_STRIPS
-        staging = swizzled((self.warpgroups, strips, PRODUCT_ROWS, _STRIP), dtype)
-        turning = [turning_memory(self.warpgroups, self.rows)] if self.is_narrow else []
-        return [inputs, weights, staging, *turning]
+        staging = swizzled((self.warpgroups, _STAGED_STRIPS, PRODUCT_ROWS, _STRIP), dtype)
+        return [*(lines(self.stages * each, dtype) for each in (self.rows, self.columns)), staging]
 
 
 def busy_stages() -> int:
@@ -91,30 +97,67 @@ def busy_stages() -> int:
     return 2 if target().has_wgmma else 1
 
 
-def choose_persistent(
-    rows: int, outputs: int, size: int, *, parts: int, bits: int = 16
-) -> PersistentTiling | None:
-    """As `choose_tiling`. None for few rows, or for sizes that the copy engine cannot take."""
-    if not on_wgmma():
+def choose_persistent(rows: int, outputs: int, size: int, *, parts: int) -> PersistentTiling | None:
+    """For a 16-bit weight. None for few rows, or for sizes that the copy engine cannot take."""
+    if not on_wgmma() or rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP:
         return None
-    if rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP or bits < 8:
-        return None
+    height = 2 * PRODUCT_ROWS
 
-    def cycles(shape: tuple[int, int]) -> int:
-        height, width = shape
+    def cycles(width: int) -> int:
         tiles = -(-rows // height) * -(-parts * outputs // width)
-        # Starting and ending a tile takes as long as so many more rows or columns would.
-        length = height + 2 * _STRIP if is_narrow else width + _STRIP
-        return -(-tiles // target().multiprocessors) * length
+        # Starting and ending a tile takes as long as so many more columns would.
+        return -(-tiles // target().multiprocessors) * (width + _STRIP)
 
-    is_narrow, left = bits < 16, 2 * PRODUCT_ROWS
-    shapes = [(left, width) for width in range(2 * _STRIP, _WIDEST + 1, parts * _STRIP)]
-    if is_narrow:
-        shapes = [(height, left) for height in range(2 * _STRIP, _WIDEST + 1, 16)]
-    best = PersistentTiling(*min(shapes, key=cycles), _MOST_PERSISTENT_STAGES, is_narrow)
+    width = min(range(2 * _STRIP, _WIDEST + 1, parts * _STRIP), key=cycles)
+    best = PersistentTiling(height, width, _MOST_PERSISTENT_STAGES)
     while not fits(best.memory()):
         best = best._replace(stages=best.stages - 1)
     return best
+
+
+def choose_streamed(
+    rows: int, outputs: int, size: int, *, parts: int, normed: bool, bits: int
+) -> Tiling | None:
+    """As `choose_tiling`, for an 8-bit weight on Hopper. Otherwise None."""
+    if bits != 8 or not on_wgmma():
+        return None
+    # For more rows, a launch of its own normalises sooner.
+    normalises = normed and rows <= 8 and _can_normalise(rows, size)
+    heights = [*range(8, PRODUCT_ROWS, 8), *range(PRODUCT_ROWS, _WIDEST + 1, 16)]
+    heights = [rows + -rows % 8] if normalises else heights
+    widths = 32 * parts, 64, 128, _WIDEST_NARROW
+
+    def cycles(tiling: Tiling) -> float:
+        """For 16 terms on the busiest multiprocessor, as fitted to times on an H200."""
+        height, width = tiling[:2]
+        tiles = -(-rows // height) * -(-parts * outputs // width)
+        # Widening hardly overlaps the products, even those of another warpgroup.
+        busy = tiling.warpgroups * height / 2 + 0.42 * width + 12
+        ending = 16 * (500 + 12 * height) / size
+        return -(-tiles // target().multiprocessors) * (busy + ending)
+
+    options = (Tiling(*each, 0, 0, normalises, bits) for each in itertools.product(heights, widths))
+    # With three warpgroups, a thread has registers for the sums of only so many rows.
+    best = min((each for each in options if each.rows <= 128 or each.warpgroups < 3), key=cycles)
+    staged = (
+        best._replace(depth=depth, stages=stages)
+        for depth in _depths(best, size)
+        for stages in range(max(_STREAMED_AHEAD // depth, 4), 2, -1)
+    )
+    return next(each for each in staged if fits(each.streamed_memory(size)))
+
+
+def _depths(tiling: Tiling, size: int) -> list[int]:
+    """Those that a step may have, deepest first. A narrow weight's step must fit in registers."""
+    is_thin = tiling.is_narrow and tiling.columns < PRODUCT_ROWS
+    deepest = [8 * LINE] if is_thin and _normalised_width(size) % (8 * LINE) == 0 else []
+    return [*deepest, 4 * LINE, 2 * LINE, LINE]
+
+
+def _can_normalise(rows: int, size: int) -> bool:
+    """Whether each block should normalise the inputs for itself, and has room to keep them."""
+    room = _NORMALISED_SHARE * target().shared_memory
+    return rows <= _FEW_ROWS and 2 * (rows + -rows % 8) * _normalised_width(size) <= room
 
 
 def locate_tile(index: Array, row_tiles: int, column_tiles: int) -> tuple[Array, Array]:
@@ -155,10 +198,9 @@ def choose_tiling(
     fused = rank if rank <= LINE and not is_narrow else 0  # Else `a` has a launch of its own.
     widest = _WIDEST_NARROW if is_narrow else _WIDEST
     # Where blocks must take turns, one of a pair reads while the other starts or ends.
-    in_pairs = rows <= _FEW_ROWS and matrices * columns > widest * multiprocessors
-    room = _NORMALISED_SHARE * target().shared_memory
-    is_small = rows <= _FEW_ROWS and 2 * tall * _normalised_width(size) <= room
-    normalises = normed and is_small and not in_pairs and fused == rank
+    # 4-bit floats take so long to widen that they always gain from that, and from a third block.
+    in_pairs = rows <= _FEW_ROWS and (bits == 4 or matrices * columns > widest * multiprocessors)
+    normalises = normed and _can_normalise(rows, size) and not in_pairs and fused == rank
     heights = [8, 16, 32, *([48, 64, 96] if is_narrow else [64])]
     heights = [tall] if normalises else heights + ([128] if on_wgmma() else [])
 
@@ -186,7 +228,8 @@ def choose_tiling(
         return -(-blocks // multiprocessors) * (busy + 4)
 
     ranked = sorted((tiling for height in heights for tiling in tilings(height)), key=cycles)
-    options = itertools.product((2, 1) if in_pairs else (1,), ranked)
+    together = 1 if not in_pairs else 3 if bits == 4 else 2
+    options = itertools.product(range(together, 0, -1), ranked)
     staged = (_with_stages(tiling, size, -(-rank // LINE), blocks) for blocks, tiling in options)
     return next(filter(None, staged))
 
@@ -195,10 +238,7 @@ def _with_stages(tiling: Tiling, size: int, more_steps: int, blocks: int) -> Til
     """The deepest steps that leave stages enough, for so many `blocks` to a multiprocessor."""
     streamed = [tiling.columns + tiling.rank, 0 if tiling.normalises else tiling.rows]
     least = LINE * 16 // tiling.bits
-    depths = [4 * LINE, 2 * LINE, LINE]
-    if tiling.columns < PRODUCT_ROWS and tiling.is_narrow and _normalised_width(size) % 512 == 0:
-        depths.insert(0, 8 * LINE)
-    for depth in depths:
+    for depth in _depths(tiling, size):
         # All threads take part in each copy, which at the least depth covers 16 rows.
         if depth < least or (depth == LINE and any(n % 16 for n in streamed)):
             break

@@ -42,8 +42,9 @@ def swizzled(shape: tuple[int, ...], dtype: DTypeLike) -> Buffer:
 
 
 def swizzling(shape: tuple[int, ...], dtype: DTypeLike) -> tuple[object, ...]:
-    width = min(shape[-1] & -shape[-1], LINE)
-    size = width * jnp.dtype(dtype).itemsize
+    itemsize = jnp.dtype(dtype).itemsize
+    size = min((shape[-1] & -shape[-1]) * itemsize, 2 * LINE)
+    width = size // itemsize
     return plgpu.TilingTransform((8, width)), plgpu.SwizzleTransform(size)  # pyright: ignore
 
 

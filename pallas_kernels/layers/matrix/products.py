@@ -6,7 +6,7 @@ Hopper has `wgmma`, which runs in the background. Other GPUs have `mma.sync`, on
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import cast
+from typing import TypeVar, cast
 
 import jax
 import jax.numpy as jnp
@@ -18,11 +18,11 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from pallas_kernels import simt
 from pallas_kernels.layers.matrix.panels import LINE, SWIZZLED, Panel
 from pallas_kernels.simt.inline import inline, ptx, ref_type
-from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARP_ROWS, WARPS
 from pallas_kernels.simt.pointers import Ref, Register
 from pallas_kernels.support import interpreting, target
 
-_WARP_ROWS = PRODUCT_ROWS // WARPS
+T = TypeVar("T")
 
 
 @dataclass
@@ -49,18 +49,18 @@ def accumulate(body: Callable[[Ref], None], start: Array | int) -> Array:
     return cast(Array, pl.run_state(body)(plgpu.WGMMAAccumulatorRef.init(start)))
 
 
-def in_steps(sums: Ref, count: int, step: Callable[[Array], None]) -> None:
-    """A loop whose every `step` adds products to `sums`."""
+def in_steps(sums: Ref, count: int, step: Callable[[Array, T], T], carried: T = None) -> None:
+    """A loop whose every `step` adds products to `sums`, and gives what the next has `carried`."""
 
-    def carry(index: Array, value: Array) -> Array:
-        sums.value = value
-        step(index)
-        return sums.value
+    def with_sums(index: Array, both: tuple[Array, T]) -> tuple[Array, T]:
+        sums.value, carried = both
+        carried = step(index, carried)
+        return sums.value, carried
 
     if on_wgmma():
-        pl.loop(0, count)(step)
+        lax.fori_loop(0, count, step, carried)
     else:
-        sums.value = lax.fori_loop(0, count, carry, sums.value)
+        sums.value, _ = lax.fori_loop(0, count, with_sums, (sums.value, carried))
 
 
 def for_rows(count: int, sums: Ref, add: Callable[[], None]) -> None:
@@ -68,7 +68,7 @@ def for_rows(count: int, sums: Ref, add: Callable[[], None]) -> None:
 
     On `mma.sync` each warp takes 16 rows and reads the whole right operand, so the others rest.
     """
-    if target().has_wgmma or interpreting.value or count > PRODUCT_ROWS - _WARP_ROWS:
+    if target().has_wgmma or interpreting.value or count > PRODUCT_ROWS - WARP_ROWS:
         return add()
 
     def added() -> Array:
@@ -77,7 +77,7 @@ def for_rows(count: int, sums: Ref, add: Callable[[], None]) -> None:
 
     before, scalar = sums.value, jax.ShapeDtypeStruct((), jnp.int32)
     (warp,) = inline(lambda: [[mgpu.warp_idx()]], None, [], [scalar])
-    sums.value = simt.cond((warp & WARPS - 1) * _WARP_ROWS < count, added, lambda: before)
+    sums.value = simt.cond((warp & WARPS - 1) * WARP_ROWS < count, added, lambda: before)
 
 
 def add_product(

@@ -119,6 +119,10 @@ def plus(value: Register, step: int) -> Register:
     return arith.addi(value, constant(step, value))
 
 
+def times(value: Register, factor: int) -> Register:
+    return arith.muli(value, constant(factor, value))
+
+
 def below(value: Register, limit: int) -> Register:
     """Whether `0 <= value < limit`."""
     return arith.cmpi(arith.CmpIPredicate.ult, value, constant(limit, value))

@@ -47,7 +47,7 @@ def test_every_product_fits_a_block_and_has_a_step_on_its_way(gpu):
 @large_and_small
 @pytest.mark.parametrize(("bits", "rank"), [(16, 64), (16, 192), (8, 16), (4, 0)])
 def test_products_with_adapters_or_narrow_weights_fit_a_block(gpu, bits, rank):
-    from pallas_kernels.layers.linear.tiling import choose_persistent, choose_tiling
+    from pallas_kernels.layers.linear.tiling import choose_streamed, choose_tiling
     from pallas_kernels.layers.linear.transposed import turning_memory
     from pallas_kernels.layers.matrix.panels import fits
 
@@ -59,8 +59,9 @@ def test_products_with_adapters_or_narrow_weights_fit_a_block(gpu, bits, rank):
             assert tiling.stages > 2 or tiling.stages * tiling.depth >= size + rank
             assert fits(tiling.memory(size)), (rows, outputs, size)
             assert fits([turning_memory(tiling.warpgroups, tiling.rows)])
-            if persistent := choose_persistent(rows, outputs, size, **options):
-                assert persistent.stages > 2
+            streamed = choose_streamed(rows, outputs, size, normed=True, **options)
+            assert bool(streamed) == (bits == 8 and gpu is H100)
+            assert not streamed or fits(streamed.streamed_memory(size))
 
 
 @large_and_small
