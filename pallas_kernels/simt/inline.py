@@ -70,6 +70,14 @@ def ptx(code: str, constraints: str, *operands: Register, out: ir.Type | None = 
     )
 
 
+def ptx_results(
+    code: str, constraints: str, *operands: Register, out: Sequence[ir.Type]
+) -> list[Register]:
+    """`ptx` with several results."""
+    results = ptx(code, constraints, *operands, out=llvm.StructType.get_literal(list(out)))
+    return [llvm.extractvalue(kind, results, [index]) for index, kind in enumerate(out)]
+
+
 def _choose(index: Register, pointers: Sequence[Pointer]) -> Pointer:
     start = pointers[0].start
     for number, pointer in enumerate(pointers[1:], 1):

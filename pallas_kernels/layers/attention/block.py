@@ -23,7 +23,7 @@ from pallas_kernels.layers.matrix.panels import (
     end_batch,
     ring_slot,
 )
-from pallas_kernels.layers.matrix.products import accumulate, add_product, for_rows
+from pallas_kernels.layers.matrix.products import accumulate, add_product, add_weighted, for_rows
 from pallas_kernels.layers.matrix.rounding import along, sigmoid
 from pallas_kernels.layers.matrix.rows import Columns
 from pallas_kernels.simt import Ref
@@ -70,11 +70,13 @@ class Queries(NamedTuple):
         sink_scores: Ref | None,
         node_at: Callable[[Array], Array],
         stop_and_path: Callable[[Array], tuple[Array, Array]],
+        period: int = PRODUCT_ROWS,
     ) -> "Queries":
         """One group's queries of several nodes, which the two functions know by their places.
 
         Args:
             node_at: Gives `shape.nodes` or more for a place that has no node.
+            period: After so many rows of a matrix, the queries repeat.
         """
 
         def locate(index: Array) -> Array:
@@ -86,7 +88,7 @@ class Queries(NamedTuple):
         def sinks(index: Array) -> Array:
             return simt.gather(sink_scores, head * shape.group + divide(index, shape.group)[1])
 
-        place, _ = divide(simt.iota(PRODUCT_ROWS), shape.group)
+        place, _ = divide(simt.iota(PRODUCT_ROWS) & period - 1, shape.group)
         return cls(
             ref, height, locate, *stop_and_path(place), None if sink_scores is None else sinks
         )
@@ -125,6 +127,23 @@ class Task(NamedTuple):
     sources: Callable[[Array], Sources]  # Of a path.
     prepare: Callable[[], None] | None  # Writes the queries, and the nodes' keys and values.
     lanes: tuple[Array, Array] | None = None  # The range that it covers, if it is only a part.
+
+    def masked(self, scores: Array, step: Step, window: int | None) -> Array:
+        """With `-inf` for the keys of a step that a query does not see."""
+        position, queries = step.tile * TILE, self.queries
+        is_common = (step.tile < self.walk.tail) | (self.walk.paths == 1)
+        all_see = is_common & (position + TILE <= self.stops[0])
+        if window:
+            all_see &= position >= self.stops[1] - window
+
+        def mask() -> Array:
+            takes_part = is_common | (queries.path == step.path)
+            stop = jnp.where(takes_part, queries.stop - position, 0 * queries.stop)
+            behind = along(stop, scores) - simt.iota(scores.shape, 1)
+            seen = (behind > 0) & (behind <= window) if window else behind > 0
+            return jnp.where(seen, scores, -jnp.inf)
+
+        return lax.cond(~all_see, mask, lambda: scores)
 
 
 class AttentionBlock(NamedTuple):
@@ -198,8 +217,10 @@ class AttentionBlock(NamedTuple):
             products, following = accumulate(multiply, TILE), walk.after(step)
             is_early = self.takes_turns and (self.team.rank == 1) & (index + 1 < steps)
             pl.when(is_early)(lambda: self._await(index + 1, following))
-            scores = self._masked(self.scoring.of(products), step)
-            softmax = softmax.add(scores, values, self.scoring.rate, height)
+            scores = self.task.masked(self.scoring.of(products), step, self.scoring.window)
+            softmax = softmax.add(
+                scores, lambda *both: add_weighted(*both, values, height), self.scoring.rate
+            )
             return Progress(index + 1, following, walk.after(ahead), softmax)
 
         return lax.fori_loop(start.done, start.done + count, add_tile, start)
@@ -235,19 +256,3 @@ class AttentionBlock(NamedTuple):
             rows = sources.rows_in_int8(step.tile)
             pl.when(rows > 0)(lambda: int8.widen(self._panels(index), self.team, rows, but=later))
         await_batches(self.team, but=later)
-
-    def _masked(self, scores: Array, step: Step) -> Array:
-        position, window, queries = step.tile * TILE, self.scoring.window, self.task.queries
-        is_common = (step.tile < self.task.walk.tail) | (self.task.walk.paths == 1)
-        all_see = is_common & (position + TILE <= self.task.stops[0])
-        if window:
-            all_see &= position >= self.task.stops[1] - window
-
-        def mask() -> Array:
-            takes_part = is_common | (queries.path == step.path)
-            stop = jnp.where(takes_part, queries.stop - position, 0 * queries.stop)
-            behind = along(stop, scores) - simt.iota(scores.shape, 1)
-            seen = (behind > 0) & (behind <= window) if window else behind > 0
-            return jnp.where(seen, scores, -jnp.inf)
-
-        return lax.cond(~all_see, mask, lambda: scores)

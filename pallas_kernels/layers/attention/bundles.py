@@ -26,6 +26,7 @@ from pallas_kernels.layers.attention.tiles import (
 from pallas_kernels.layers.attention.walk import TILE, Walk
 from pallas_kernels.layers.matrix.panels import Warpgroups
 from pallas_kernels.simt import Ref
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARP_ROWS
 
 
 class Bundles(NamedTuple):
@@ -82,7 +83,8 @@ class Bundles(NamedTuple):
             refs.projected.prepare(own, shape, 0, head, node_at, most)
 
         about = shape, head, division.query_rows(shape.group), refs.sink_scores
-        queries = Queries.of(own.queries.at[0], *about, node_at, stop_and_path)
+        period = WARP_ROWS if division.in_warps else PRODUCT_ROWS
+        queries = Queries.of(own.queries.at[0], *about, node_at, stop_and_path, period)
         count, shared, *stops = (self.summary[bundle, index] for index in range(4))
         walk = Walk(jnp.int32(0), shared, (stops[1] - 1) // TILE, count)
         fused = prepare if division.prepares else None

@@ -8,11 +8,13 @@ from jax.experimental.pallas import mosaic_gpu as plgpu
 from jax.typing import DTypeLike
 
 from pallas_kernels.layers.attention.heads import HeadShape
+from pallas_kernels.layers.attention.int8_products import PADDING
 from pallas_kernels.layers.attention.walk import LANES, TILE
 from pallas_kernels.layers.matrix.panels import LINE, Buffer, fits, lines
-from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARPS
+from pallas_kernels.simt.layouts import PRODUCT_ROWS, WARP_ROWS, WARPS
 from pallas_kernels.support import interpreting, target
 
+RING_ROWS = TILE // 2  # The rows of float32 that a tile's keys and values take in int8.
 _MOST_PREPARED = 8  # Turns of four heads that a block prepares for itself.
 _LARGEST_BUNDLE = 4
 _FILLED = 0.75  # Of the places for blocks, by the parts of rows. More gain nothing.
@@ -21,10 +23,11 @@ _FILLED = 0.75  # Of the places for blocks, by the parts of rows. More gain noth
 class Division(NamedTuple):
     nodes: int  # Of a warpgroup.
     warpgroups: int
-    blocks: int  # Of a cluster: 1, or one for each lane.
+    blocks: int  # Of a cluster: 1, or as many as give each block or each warp a lane.
     stages: int  # Tiles in shared memory.
     prepares: bool  # Whether a block applies its nodes' norms and rotary encoding itself.
     shares: int = 0  # If rows are cut into parts: into about how many one head's work is cut.
+    in_warps: bool = False  # Whether each warp walks lanes of its own: see `warps`.
 
     def query_rows(self, group: int) -> int:
         """The rows of queries in shared memory, rounded up to the 16 that one copy covers."""
@@ -34,6 +37,10 @@ class Division(NamedTuple):
     def memory(self, shape: HeadShape, dtype: DTypeLike = jnp.bfloat16) -> list[Buffer]:
         """The shared memory for the queries and the stages; in a cluster, also a lane's softmax."""
         group, width = shape.group, shape.value_width
+        if self.in_warps:
+            rows = WARPS * RING_ROWS + (LANES - self.blocks * WARPS) * self.nodes * group
+            nodes = plgpu.SMEM((2 * WARPS, width), jnp.int8), plgpu.SMEM((2 * WARPS,), jnp.float32)
+            return [plgpu.SMEM((rows, width + PADDING), jnp.float32), *nodes]
         stages = self.stages * TILE * (shape.width + width)
         panels = lines((self.query_rows(group) * shape.width + stages) // LINE, dtype)
         # A softmax has each query's peak and total, spread over a share, and then its sums.
@@ -74,8 +81,14 @@ def choose_division(batch: int, shape: HeadShape) -> Division:
     return division.fitted(shape)
 
 
-def divide_rows(batch: int, shape: HeadShape, can_share: bool) -> Division | None:
-    """For blocks that each take a bundle of rows with one node. None if the rows are too few."""
+def divide_rows(
+    batch: int, shape: HeadShape, can_share: bool, suits_warps: bool = False
+) -> Division | None:
+    """For blocks that each take a bundle of rows with one node. None if the rows are too few.
+
+    Args:
+        suits_warps: Whether the cache stands for bfloat16 in int8, and each tile is a run of it.
+    """
     gpu, blocks = target(), shape.heads * shape.splits
     tasks = batch * blocks
     # Clusters are quickest, unless the last ones must wait: each needs eight places side by side.
@@ -85,6 +98,12 @@ def divide_rows(batch: int, shape: HeadShape, can_share: bool) -> Division | Non
     most = _LARGEST_BUNDLE if interpreting.value else round(tasks / (2 * gpu.multiprocessors))
     most = max(min(most, _LARGEST_BUNDLE, _most_nodes(shape)), 1) if can_share else 1
     prepares = tasks <= 2 * gpu.multiprocessors and _is_quick_to_prepare(most, shape)
+    pairs = gpu.clusters and tasks <= gpu.multiprocessors
+    if suits_warps and shape.head_dim in (64, 128) and (pairs or 2 * tasks > gpu.multiprocessors):
+        for nodes in range(min(most, WARP_ROWS // shape.group), 0, -1):
+            division = Division(nodes, 1, 1 + pairs, 1, prepares, in_warps=True)
+            if fits(division.memory(shape)) and not interpreting.value:
+                return division
     division = Division(most, 1, 1, 3, prepares).fitted(shape)
     places = gpu.multiprocessors * (2 if fits(division.memory(shape), 2) else 1)
     if most > 1 or 2 * tasks > places:

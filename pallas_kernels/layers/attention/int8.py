@@ -2,6 +2,7 @@
 
 A cached tile is widened in shared memory, where it landed. Nodes stay in 16 bits, rounded to the
 numbers that the cache will hold for them. From there on, attention is the same as without int8.
+For plain decoding, `warps` has a quicker way to the same bits.
 """
 
 import functools
@@ -12,19 +13,20 @@ from typing import NamedTuple
 import jax.numpy as jnp
 from jax import Array, lax
 from jax.typing import DTypeLike
-from jaxlib.mlir.dialects import arith, llvm
+from jaxlib.mlir.dialects import arith
 
 from pallas_kernels import simt
+from pallas_kernels.layers.matrix.narrow import multiply_add, unit_of, widen_integers
 from pallas_kernels.layers.matrix.panels import SWIZZLED, Panel, Warpgroups
 from pallas_kernels.layers.matrix.rounding import along, fma, reciprocal
-from pallas_kernels.layers.matrix.rows import below, lane, plus, row_address
-from pallas_kernels.simt.inline import inline, ptx
+from pallas_kernels.layers.matrix.rows import below, lane, plus, row_address, times
+from pallas_kernels.simt.inline import inline, ptx, ptx_results
 from pallas_kernels.simt.layouts import WARPS
 from pallas_kernels.simt.pointers import Pointer, Ref, Register, constant, integer
 from pallas_kernels.support import interpreting
 
 _LEAST_SCALE = 2.0**-100
-_WARP_BARRIER = "bar.warp.sync 0xffffffff;"
+WARP_BARRIER = "bar.warp.sync 0xffffffff;"
 _RUN = 16  # The integers that a thread copies at once.
 
 
@@ -92,11 +94,22 @@ def widen(panels: Sequence[Panel], team: Warpgroups, count: Array, *, but: int) 
     if interpreting.value:
         return
     shares = _Shares.of(panels[0], team)
-    inline(lambda: ptx(f"cp.async.wait_group {but}; {_WARP_BARRIER}", "") and None, None, [])
+    inline(lambda: ptx(f"cp.async.wait_group {but}; {WARP_BARRIER}", "") and None, None, [])
     for panel in panels:
         arrays = [panel.first + shares.rows, shares.rows < count]
         emit = functools.partial(_widen_rows, panel, shares.lanes)
         inline(emit, panel.ref, arrays, writes=True, transforms=SWIZZLED)
+
+
+def scale_pair(to: str, low: str, high: str) -> str:
+    """PTX that packs two float32 scales for `widen_pair`. bfloat16 holds them exactly."""
+    factor = 1 / unit_of(jnp.int8, jnp.bfloat16)
+    return f"prmt.b32 {to}, {low}, {high}, 0x7632;" + multiply_add(to, to, factor)
+
+
+def widen_pair(to: str, word: str, places: tuple[int, int], scales: str) -> str:
+    """PTX that turns the integers at two `places` of a word into bfloat16, and scales them."""
+    return widen_integers(to, word, places) + multiply_add(to, to, scales)
 
 
 class _Shares(NamedTuple):
@@ -139,7 +152,7 @@ def _start_copies(
 ) -> None:
     lines, (start,), slots, are_wanted, (scale_slot,), (wants_scale,) = arrays
     size, stride = shape
-    column = arith.addi(start, _times(lane(lanes), _RUN))
+    column = arith.addi(start, times(lane(lanes), _RUN))
     for line, slot, is_wanted in zip(lines, slots, are_wanted, strict=True):
         to, at = (
             panel.address(pointer, line, lane(lanes)),
@@ -150,7 +163,7 @@ def _start_copies(
             if stride % (lanes * _RUN):
                 is_read = arith.andi(is_read, below(plus(column, left), stride))
             _copy(plus(to, 2 * left * panel.height), plus(at, left), _RUN, is_wanted, is_read)
-    to = arith.addi(_scales(panel, lanes, pointer, lines[0]), _times(lane(32), 4))
+    to = arith.addi(_scales(panel, lanes, pointer, lines[0]), times(lane(32), 4))
     _copy(to, scales.address(scale_slot), 4, wants_scale, below(scale_slot, size))
 
 
@@ -164,52 +177,52 @@ def _widen_rows(
     is_swapped = arith.divui(own, constant(4, own))
     scales = arith.addi(
         _scales(panel, lanes, pointer, lines[0]),
-        _times(arith.divui(lane(32), constant(lanes, own)), 4),
+        times(arith.divui(lane(32), constant(lanes, own)), 4),
     )
     rows = []
     for turn, line in enumerate(lines):
         at = panel.address(pointer, line, own)
         scale = ptx("ld.shared.b32 $0, [$1];", "=r,r", plus(scales, turn * 128 // lanes), out=word)
-        four = llvm.StructType.get_literal([word] * 4)
         code = "ld.shared.v4.b32 {$0, $1, $2, $3}, [$4];"
         runs = [
-            ptx(code, "=r,=r,=r,=r,r", plus(at, 2 * left * panel.height), out=four)
+            ptx_results(code, "=r,=r,=r,=r,r", plus(at, 2 * left * panel.height), out=[word] * 4)
             for left in lefts
         ]
         rows.append((scale, runs))
-    ptx(_WARP_BARRIER, "")
-    code = _widening("bf16" if panel.ref.dtype == jnp.bfloat16 else "f16")
+    ptx(WARP_BARRIER, "")
+    code = _widening(panel.ref.dtype)
     for line, is_wanted, (scale, runs) in zip(lines, are_wanted, rows, strict=True):
         for half in range(2):
             chosen = arith.xori(is_swapped, constant(half, own))
-            to = panel.address(pointer, line, arith.addi(_times(own, 2), chosen))
-            for left, run in zip(lefts, runs, strict=True):
-                words = [llvm.extractvalue(word, run, [index]) for index in range(4)]
+            to = panel.address(pointer, line, arith.addi(times(own, 2), chosen))
+            for left, words in zip(lefts, runs, strict=True):
                 pair = [arith.select(below(chosen, 1), words[i], words[i + 2]) for i in range(2)]
                 ptx(code, "b,r,r,r,r", is_wanted, plus(to, 2 * left * panel.height), scale, *pair)
 
 
-def _widening(kind: str) -> str:
-    """PTX that multiplies the 8 integers of `$3` and `$4` by `$2`, and stores them at `$1`.
-
-    The byte `q + 128`, put into the float 32768, makes `32896 + q`. One exact `fma` then scales it.
-    """
-    code = [".reg .b32 shift, word, x<8>, pair<4>;", "mul.f32 shift, $2, -32896.0;"]
-    for index in range(8):
-        code.append(f"xor.b32 word, ${3 + index // 4}, 0x80808080;")
-        code.append(f"prmt.b32 x{index}, word, 0x47000000, 0x76{index % 4}4;")
-        code.append(f"fma.rn.f32 x{index}, x{index}, $2, shift;")
-    code += [f"cvt.rn.{kind}x2.f32 pair{i}, x{2 * i + 1}, x{2 * i};" for i in range(4)]
+def _widening(dtype: jnp.dtype) -> str:
+    """PTX that multiplies the 8 integers of `$3` and `$4` by `$2`, and stores them at `$1`."""
+    code = [".reg .b32 scale, word, x<2>, pair<4>;"]
+    is_bfloat16 = dtype == jnp.bfloat16
+    code.append(scale_pair("scale", "$2", "$2") if is_bfloat16 else "mul.f32 scale, $2, -32896.0;")
+    for index in range(4):
+        word, places = f"${3 + index // 2}", (index % 2 * 2, index % 2 * 2 + 1)
+        if is_bfloat16:
+            code.append(widen_pair(f"pair{index}", word, places, "scale"))
+            continue
+        # float16 lacks a scale's range. The byte `q + 128`, put into the float 32768, makes
+        # `32896 + q`, which one exact `fma` scales.
+        code.append(f"xor.b32 word, {word}, 0x80808080;")
+        for half, place in enumerate(places):
+            code.append(f"prmt.b32 x{half}, word, 0x47000000, 0x76{place}4;")
+            code.append(f"fma.rn.f32 x{half}, x{half}, $2, scale;")
+        code.append(f"cvt.rn.f16x2.f32 pair{index}, x1, x0;")
     return "{ " + " ".join(code) + " @$0 st.shared.v4.b32 [$1], {pair0, pair1, pair2, pair3}; }"
 
 
 def _scales(panel: Panel, lanes: int, pointer: Pointer, line: Register) -> Register:
     """Where a warp's scales lie, from a thread's first line. That of the warp is not permuted."""
     return panel.address(pointer, arith.andi(line, constant(-8, line)), constant(lanes, line))
-
-
-def _times(value: Register, factor: int) -> Register:
-    return arith.muli(value, constant(factor, value))
 
 
 def _copy(to: Register, at: Register, size: int, is_wanted: Register, is_read: Register) -> None:

@@ -24,6 +24,8 @@ from pallas_kernels.layers.attention.parts import (
 )
 from pallas_kernels.layers.attention.paths import Paths, find_paths
 from pallas_kernels.layers.attention.tiles import AttentionOperands
+from pallas_kernels.layers.attention.walk import TILE
+from pallas_kernels.layers.attention.warps import WarpBlock
 from pallas_kernels.layers.matrix.panels import Warpgroups
 from pallas_kernels.layers.matrix.rows import Columns, store_rows
 from pallas_kernels.simt import Ref
@@ -41,7 +43,9 @@ def attend(
     batch, cache = len(mask), operands.cache
     if cache and mask.shape[1:] == (1, 1) and not scoring.window:
         can_share = operands.pages is not None and len(cache.keys) == 1
-        if division := divide_rows(batch, shape, can_share):
+        has_runs = operands.pages is None or operands.pages.size % TILE == 0
+        is_narrow = bool(operands.scales) and operands.projected.groups.dtype == jnp.bfloat16
+        if division := divide_rows(batch, shape, can_share, has_runs and is_narrow):
             return _attend_in_bundles(operands, mask[:, 0, 0], in_use, shape, scoring, division)
     division = choose_division(batch, shape)
     paths = find_paths(mask, division.nodes * division.warpgroups)
@@ -117,12 +121,17 @@ def _launch(
             else:
                 attend_in_cluster(block, memory, place.rank, deals_paths=division.nodes > 1)
 
+        def work_in_warps(*memory: Ref) -> None:
+            count = division.nodes * shape.group
+            WarpBlock(task, scoring, place, shape.group, count, *memory).attend()
+
         def clear() -> None:
             zeros = simt.full((PRODUCT_ROWS, width), 0, dtype)
             store_rows(task.outputs, task.queries.rows, values, zeros)
 
         has_work = isinstance(plan, Paths) or (task.lanes[1] if task.lanes else task.walk.paths) > 0
-        pl.when(has_work)(lambda: place.with_shared(work, *division.memory(shape, dtype)))
+        run = work_in_warps if division.in_warps else work
+        pl.when(has_work)(lambda: place.with_shared(run, *division.memory(shape, dtype)))
         if isinstance(plan, Bundles) and not task.lanes:
             pl.when(task.walk.paths < 0)(clear)
 

@@ -1,5 +1,6 @@
 """Attention to some keys, in a form that more keys can join. Keys of weight 0 change no bit."""
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import jax.numpy as jnp
@@ -7,8 +8,6 @@ from jax import Array
 
 from pallas_kernels import simt
 from pallas_kernels.floats import LOWEST
-from pallas_kernels.layers.matrix.panels import Panel
-from pallas_kernels.layers.matrix.products import add_weighted
 from pallas_kernels.layers.matrix.rounding import along, exp2, fma, reciprocal
 from pallas_kernels.simt.layouts import PRODUCT_ROWS
 
@@ -26,14 +25,14 @@ class Softmax(NamedTuple):
         zeros = simt.full((*rows, width), 0, jnp.float32)
         return cls(simt.full(rows, LOWEST, jnp.float32), simt.full(rows, 0, jnp.float32), zeros)
 
-    def add(self, scores: Array, values: Panel, rate: float, queries: int) -> "Softmax":
-        """Takes in a tile of keys. Only so many rows hold `queries`."""
+    def add(self, scores: Array, weigh: Callable[[Array, Array], Array], rate: float) -> "Softmax":
+        """Takes in a tile of keys. `weigh(sums, weights)` adds its weighted values to the sums."""
         peak = jnp.maximum(self.peak, scores.max(axis=1))
         decay = exp2((self.peak - peak) * rate)
         weights = exp2((scores - along(peak, scores)) * rate)
         total = fma(self.total, decay, weights.sum(axis=1))
-        decayed = self.weighted * along(decay, self.weighted)
-        return Softmax(peak, total, add_weighted(decayed, weights, values, queries))
+        weighted = weigh(self.weighted * along(decay, self.weighted), weights)
+        return Softmax(peak, total, weighted)
 
     def join(self, other: "Softmax", rate: float) -> "Softmax":
         peak = jnp.maximum(self.peak, other.peak)

@@ -105,17 +105,17 @@ class Sources(NamedTuple):
                 panel.fetch_run(team, source, first, step)
 
         def slots_of(rows: Array) -> Array:
-            return self._slots(start) + rows if is_run else self._slots(start + rows)
+            return self.slots(start) + rows if is_run else self.slots(start + rows)
 
         def from_cache(cache: KeysAndValues) -> None:
             if (all_rows := self.all_rows) is not None:
-                slot = self._slots(start)
+                slot = self.slots(start)
                 row = slot // TILE - cache.keys.shape[0] // TILE
                 if narrow is None:
                     pl.when(row < 0)(lambda: copy_run(cache, slot, 1))
                 pl.when(row >= 0)(lambda: copy_run(all_rows.at(row), self.head, self.heads))
             elif is_run:
-                copy_run(cache, self._slots(start), 1)
+                copy_run(cache, self.slots(start), 1)
             else:
                 slots = slots_of(into[0].rows(team))
                 for panel, source in zip(into, cache, strict=True):
@@ -137,7 +137,7 @@ class Sources(NamedTuple):
         count = self.length - tile * TILE
         if self.cache is None or self.all_rows is None:
             return count
-        return jnp.where(self._slots(tile * TILE) < self.cache.keys.shape[0], count, 0)
+        return jnp.where(self.slots(tile * TILE) < self.cache.keys.shape[0], count, 0)
 
     def _gather(
         self, into: Sequence[Panel], team: Warpgroups, start: Array, narrow: Array | None
@@ -155,12 +155,12 @@ class Sources(NamedTuple):
         rows = column * self.heads + self.head
         if self.cache is not None and narrow is None:
             which = jnp.where(depth < 0, simt.full(depth.shape, len(stores), jnp.int32), which)
-            rows = jnp.where(depth < 0, self._slots(positions), rows)
+            rows = jnp.where(depth < 0, self.slots(positions), rows)
             stores.append(self.cache)
         for panel, sources in zip(into, zip(*stores, strict=True), strict=True):
             panel.fetch(team, sources, rows, which=which, skip=narrow)
 
-    def _slots(self, positions: Array) -> Array:
+    def slots(self, positions: Array) -> Array:
         """Where the cache has these positions."""
         if self.pages is None:
             return divide(positions, self.window)[1] if self.window else positions

@@ -92,7 +92,8 @@ def test_attention_fits_a_block(gpu):
             batches = range(1, 513) if gpu is H100 else (*range(1, 33), *range(33, 513, 31))
             for batch in batches:
                 assert fits(choose_division(batch, shape).memory(shape))
-                if nodes == 1 and (bundled := divide_rows(batch, shape, can_share=True)):
+                in_warps = batch % 16 == 8
+                if nodes == 1 and (bundled := divide_rows(batch, shape, True, in_warps)):
                     assert fits(bundled.memory(shape))
 
 
