@@ -11,6 +11,7 @@ import pytest
 
 from pallas_kernels.support import OLDEST_JAX, assuming, interpreting, obstacle, target
 from tests.gpus import GPUS
+from tests.type_hook import check_shapeless_functions_quickly
 from tests.xla_effort import compile_quickly, optimising
 
 # The tests are for kernels that may not have run on this GPU yet.
@@ -44,6 +45,8 @@ def pytest_configure(config):
         jax.config.update("jax_num_cpu_devices", 8)
     if not config.getoption("--xla-defaults"):
         compile_quickly()
+    if config.getoption("--jaxtyping-packages"):
+        check_shapeless_functions_quickly()
     config.addinivalue_line(
         "markers", "compile: needs JAX's CUDA plugin and no GPU; runs only with -m compile"
     )
