@@ -99,11 +99,11 @@ class Tables(NamedTuple):
         own = jnp.where(classes == class_, listed, -1).max()
         move = jnp.where(own >= 0, own, self._read(row + _from_the_end(self.columns, class_)))
         move = jnp.where(class_ >= 0, move, 0)
-        record, pops, is_allowed = self._resolved(stack, move, FRAMES + 2 * MAX_FRAMES)
+        record, pops, is_allowed = self._resolved(stack, move, FRAMES + 2 * len(stack))
 
-        size, levels = record[NUM_FRAMES], jnp.arange(MAX_FRAMES)[:, None]
+        size, levels = record[NUM_FRAMES], jnp.arange(len(stack))[:, None]
         sources = levels - size + 1 + pops
-        old = jnp.where(sources < MAX_FRAMES, _take(stack, sources[:, 0]), -1)
+        old = jnp.where(sources < len(stack), _take(stack, sources[:, 0]), -1)
         places, counts = record[FRAMES:].reshape(-1, 2).T[..., None]
         keys = jnp.where(~counts >> 5 == jnp.arange(KEY_WORDS)[None], 1 << (~counts & 31), 0)
         new = jnp.hstack([places, jnp.maximum(counts, 0), keys])
@@ -128,7 +128,7 @@ class Tables(NamedTuple):
             )
             moves = jnp.where(moves < 0, self._read(stack[level, PLACE] + ~moves), moves)
         last = self._record(moves, size)
-        has_room = (stack[:, PLACE] >= 0).sum() - pops + last[DEPTH] <= MAX_FRAMES
+        has_room = (stack[:, PLACE] >= 0).sum() - pops + last[DEPTH] <= len(stack)
         new_keys = self._record(last[GUARD], KEY_WORDS) & ~_take(stack[:, KEYS:], pops).T
         fits &= (last[GUARD] == 0) | new_keys.any(axis=0)
         return last, pops, (moves > 0) & fits & (count <= last[LIMIT]) & has_room

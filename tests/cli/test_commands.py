@@ -288,7 +288,8 @@ def test_the_program_keeps_a_compilation_cache_but_a_call_does_not(monkeypatch, 
 
 
 def test_generate_follows_a_pattern_or_a_schema(run, tmp_path):
-    line = "generate a --model toy --draft toy --verifier match --max-new-tokens 16"
+    line = "generate a --model toy --draft toy --draft-length 1 --verifier match"
+    line += " --max-new-tokens 16"
     status, out, err = run(line, "--regex", r"[a-z]{3}-é")
     assert (status, out) == (0, "bcd-é\n")
     assert "ended by EOS" in err

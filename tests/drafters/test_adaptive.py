@@ -1,6 +1,7 @@
 """`Adaptive` chooses by acceptance and cost, and its choice never shows in the text."""
 
 import functools
+import re
 from dataclasses import replace
 from types import SimpleNamespace
 
@@ -30,9 +31,9 @@ def forced(inner, length, lengths):
     return js.Adaptive(inner, costs={each: 1 if each == length else 1e6 for each in lengths})
 
 
-def run(draft, costs=RISING, target=AVOIDS_4, call=js.generate, **options):
+def run(draft, costs=RISING, target=AVOIDS_4):
     adaptive = draft and js.Adaptive(js.ModelDrafter(draft), costs=costs)
-    return call(KEY, target, PROMPTS, max_new_tokens=200, drafter=adaptive, **options)
+    return js.generate(KEY, target, PROMPTS, max_new_tokens=200, drafter=adaptive)
 
 
 @functools.cache
@@ -235,11 +236,23 @@ def test_measured_costs_serve_under_jit(clock):
 
 
 def test_streams_and_slots_give_the_plain_text():
-    wanted = plain().to_lists()
-    chunks = list(run(DRAFT, call=js.stream))
+    wanted, adaptive = plain().to_lists(), js.Adaptive(js.ModelDrafter(DRAFT, 1), lengths=[0, 1])
+    priced = replace(adaptive, costs=[1.0, 1.5])
+    chunks = list(js.stream(KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=priced))
     assert [[t for c in chunks if c.row == row for t in c.tokens] for row in (0, 1)] == wanted
-    done = run(DRAFT, costs=None, call=js.generate_many, batch_size=1)
+    done = js.generate_many(
+        KEY, AVOIDS_4, PROMPTS, max_new_tokens=200, drafter=adaptive, batch_size=1
+    )
     assert [each.tokens for each in done] == wanted
+
+
+def test_a_constraint_holds_through_rests_and_drafts():
+    constraint = js.Constraint.regex("(ab[cd])+", [b"a", b"b", b"c", b"d"])
+    adaptive = js.Adaptive(js.NgramDrafter(1), costs={0: 1.0, 1: 1.5})
+    options = {"max_new_tokens": 30, "drafter": adaptive, "processors": [constraint]}
+    out = js.generate(KEY, AVOIDS_4, PROMPTS, **options)
+    assert all(re.fullmatch("(01[23]){10}", "".join(map(str, row))) for row in out.to_lists())
+    assert out.stats.accepted_by_depth.any()
 
 
 @pytest.mark.parametrize(

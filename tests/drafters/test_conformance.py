@@ -8,6 +8,7 @@ import itertools
 import operator
 import re
 from dataclasses import replace
+from unittest import mock
 
 import chex
 import jax
@@ -15,6 +16,7 @@ import numpy as np
 import pytest
 
 import jaxspec as js
+from jaxspec.grammar.stack import START
 from tests.decoding.cases import Case, outcomes
 from tests.drafters.registry import (
     BATCH,
@@ -129,6 +131,9 @@ def test_the_size_of_a_prefill_chunk_changes_nothing(name):
 PATTERN, LETTERS, EOS = "[ab][abc]dcbadcb[bd]a?", "abcd", 4
 
 
+@functools.cache
+# Moving each row's stack and tables, at their usual sizes, would take most of the time.
+@mock.patch.multiple("jaxspec.processors.constraint", START=START[:8], _LEAST_ENTRIES=2**8)
 def constrained_run(name, verifier="match", seed=0):
     constraint = js.Constraint.regex(PATTERN, [letter.encode() for letter in LETTERS])
     prompts, options = [PROMPTS[-1]] * BATCH, {"max_new_tokens": CAPACITY, "stop": js.Stop(EOS)}

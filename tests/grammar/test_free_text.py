@@ -43,6 +43,7 @@ def accepts(constraint, text, prompt="?"):
     return accepted(constraint, [text.encode()], prompts=[list(prompt.encode())])[0]
 
 
+@pytest.mark.optimised
 def test_every_split_of_the_marker_and_every_end_of_a_prompt():
     tokens = [b"", b"a", b"b", b"  ", b"aab\n", b"b 1", b" 1", b"\xffa"]
     rows = [row for size in range(5) for row in itertools.product(range(1, 8), repeat=size)]
@@ -90,6 +91,7 @@ WRONG = [("snow", OSLO), ("time", OSLO), ("rain", "{}"), ("rain", '"Oslo"')]
 WRONG += [("rain", '{"city": "Rome"}'), ("rain", '{"city": "Oslo", "day": 1}')]
 
 
+@pytest.mark.optimised
 @pytest.mark.parametrize("family", CALLS)
 def test_text_is_free_and_a_call_fits_its_tool(family):
     free, required, answering = (
@@ -111,6 +113,7 @@ def test_text_is_free_and_a_call_fits_its_tool(family):
         assert [accepts(each, reply) for each in (free, required, answering)] == wanted, reply
 
 
+@pytest.mark.optimised
 def test_the_habits_of_each_format():
     rain, bare = HERMES % ("rain", OSLO), '{"name": "%s", "parameters": {}}'
     listed = '{"name": "time", "arguments": {}}'

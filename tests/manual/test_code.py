@@ -58,8 +58,9 @@ def in_its_tier(name):
     return pytest.param(name, marks=pytest.mark.manual)
 
 
-@pytest.mark.parametrize("name", [*map(in_its_tier, CURRENT)])
+@pytest.mark.parametrize("name", [in_its_tier(x) for x in CURRENT if "own_model_" not in x])
 def test_example_or_page(name, run):
+    """`test_adapters.py` runs the others."""
     run(name, program_of(name, read(name)))
 
 
