@@ -100,23 +100,30 @@ def check_key_in_shards(
         )
 
 
-@jit_on_mesh(["words"], inline=True)
+@jit_on_mesh(["words"], static_argnames="size", inline=True)
 def derive(
-    words: UInt32[Array, "... 2"], tag: ArrayLike, counter: ArrayLike
-) -> UInt32[Array, "... 2"]:
-    """Hashes `(tag, counter)` under the keys `words`. The arguments broadcast together."""
+    words: UInt32[Array, "... 2"], tag: ArrayLike, counter: ArrayLike, size: int = 2
+) -> UInt32[Array, "... size"]:
+    """Hashes `(tag, counter)` under the keys `words`, into a key or just its first word.
+
+    The arguments broadcast together.
+    """
     high, low = (jnp.asarray(word).astype(jnp.uint32) for word in (tag, counter))
     operands = words[..., 0], words[..., 1], high, low
     # The primitive needs its operands to have one shape, and the same mapped axes.
     zeros = sum(operands) * 0
+
+    def unrolled(*operands: Array) -> Array:
+        # Without the barrier, XLA repeats the hash in each kernel that reads it.
+        return lax.optimization_barrier(jnp.stack(_unrolled_threefry(*operands)[:size], axis=-1))
+
+    def primitive(*operands: Array) -> Array:
+        # Inside `shard_map`, it forgets along which axes its operands vary.
+        halves = vary(threefry2x32_p.bind(*operands), varying_axes(operands))
+        return jnp.stack(halves[:size], axis=-1)
+
     alike = [zeros + operand for operand in operands]
-    halves = lax.platform_dependent(*alike, cpu=_unrolled_threefry, default=_threefry)
-    return jnp.stack(halves, axis=-1)
-
-
-def _threefry(*operands: Array) -> list[Array]:
-    # Inside `shard_map`, the primitive forgets along which axes its operands vary.
-    return vary(threefry2x32_p.bind(*operands), varying_axes(operands))
+    return lax.platform_dependent(*alike, cpu=unrolled, default=primitive)
 
 
 def _unrolled_threefry(key0: Array, key1: Array, high: Array, low: Array) -> list[Array]:
@@ -129,8 +136,7 @@ def _unrolled_threefry(key0: Array, key1: Array, high: Array, low: Array) -> lis
             rotated = lax.shift_left(low, bits), lax.shift_right_logical(low, 32 - bits)
             low = lax.bitwise_xor(lax.bitwise_or(*rotated), high)
         high, low = high + schedule[block % 3], low + schedule[(block + 1) % 3] + block
-    # Without the barrier, XLA repeats the hash in each kernel that reads it.
-    return lax.optimization_barrier([high, low])
+    return [high, low]
 
 
 def request_words(key: KeyLike, rows: tuple[int, ...]) -> UInt32[Array, "... 2"]:

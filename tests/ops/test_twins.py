@@ -9,6 +9,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec import ops
+from jaxspec.ops.logits.xla import cutoff as cutoffs
 from tests import oracle, rows
 
 SIZE = 151_936
@@ -17,6 +18,8 @@ SIZE = 151_936
 @pytest.fixture
 def as_on_an_accelerator(monkeypatch):
     monkeypatch.setattr("jaxspec.ops.logits.xla.control.on_cpu", lambda: False)
+    # Untouched by `jit`, whose cache would not tell the two kinds of device apart.
+    monkeypatch.setattr(cutoffs, "_filter", cutoffs._filter.__wrapped__)
 
 
 @pytest.mark.parametrize("dtype", ["float32", "float16"])

@@ -27,7 +27,10 @@ def log_weights(
     logits: Float[Array, "*R n"], peak: Float[Array, "*R"], temperature: object
 ) -> Float[Array, "*R n"]:
     """`(logits - peak) / temperature`, with 1 standing in for a temperature of 0."""
-    return scaled_gaps(logits, peak, inverse_temperature(temperature, peak.shape))
+    scale = inverse_temperature(temperature, peak.shape)
+    logits, peak = logits.astype(jnp.float32), peak[..., None]
+    at_infinite_peak = (logits == peak) & jnp.isinf(peak)  # It is at no distance from itself.
+    return jnp.where(at_infinite_peak, 0, logits - peak) * scale[..., None]
 
 
 def inverse_temperature(temperature: object, rows: tuple[int, ...]) -> Float[Array, "..."]:
@@ -35,15 +38,6 @@ def inverse_temperature(temperature: object, rows: tuple[int, ...]) -> Float[Arr
     temperature = per_row("temperature", temperature, rows, jnp.float32)
     # The bound keeps the inverse from being flushed to 0, which -inf would turn into NaN.
     return 1 / jnp.where(temperature > 0, jnp.minimum(temperature, 2.0**120), 1)
-
-
-def scaled_gaps(
-    logits: Float[Array, "*R n"], peak: Float[Array, "*R"], scale: Float[Array, "*R"]
-) -> Float[Array, "*R n"]:
-    """`(logits - peak) * scale`, where an infinite peak is at no distance from itself."""
-    logits, peak = logits.astype(jnp.float32), peak[..., None]
-    at_infinite_peak = (logits == peak) & jnp.isinf(peak)
-    return jnp.where(at_infinite_peak, 0, logits - peak) * scale[..., None]
 
 
 def kept_weights(

@@ -61,6 +61,8 @@ def running_sums(values: Float[Array, "*R n"], are_falling: bool = False) -> Flo
     """`cumsum` of short rows. A CPU compiles four kernels for that, and none for a product."""
     if not control.on_cpu():
         return jnp.cumsum(values, axis=-1)
+    if values.ndim == 1:  # It does compile one for a single row's, but not for this sum.
+        return (values * np.tri(len(values), dtype=np.float32)).sum(-1)
     order = slice(None, None, -1 if are_falling else 1)  # Small terms are best added first.
     triangle = np.tri(values.shape[-1], dtype=np.float32).T[order]
     return jnp.matmul(values[..., order], triangle, precision=lax.Precision.HIGHEST)

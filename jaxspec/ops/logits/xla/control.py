@@ -1,7 +1,8 @@
 """Branches and loops that skip the work that no row needs.
 
 A CPU compiles a kernel for every array that enters a branch or a loop, and those kernels are most
-of its compile time. So it takes long rows one at a time, which needs no gathers or selects.
+of its compile time. So it takes long rows one at a time, which needs no gathers or selects, and
+packs a row's results into one array. Several results must thus have one shape, and 32 bits each.
 """
 
 import functools
@@ -15,6 +16,7 @@ from jaxtyping import Array, Bool
 
 from jaxspec.core.jax_utils.mesh import axis_names
 from jaxspec.core.jax_utils.rows import flatten_rows, select, unflatten_rows
+from jaxspec.core.types import PyTree
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.logits.vocabulary import Vocabulary
 
@@ -27,16 +29,20 @@ _FEWEST_ROWS, _MOST_GROUPS = 32, 8  # An accelerator pays for each launch, so it
 
 
 def where_needed(
-    needed: Bool[Array, "*R"], compute: Callable[[], T], rest: T, vocab: Vocabulary
+    needed: Bool[Array, "*R"], compute: Callable[[Array], T], rest: T, vocab: Vocabulary
 ) -> T:
-    """`compute()` in the `needed` rows and `rest` in the others. It runs only if there are any."""
+    """`compute(needed)` in the `needed` rows and `rest` in the others. It may be skipped."""
 
     def mixed() -> T:
-        return select(needed, compute(), rest)
+        return select(needed, compute(needed), rest)
 
     if _needs_straight_code(vocab):
         return mixed()
-    return lax.cond(needed.any(), mixed if needed.ndim else compute, lambda: rest)
+    if needed.ndim:
+        return lax.cond(needed.any(), mixed, lambda: rest)
+    unchanged = _packed(rest)
+    words = lax.cond(needed, lambda: _packed(compute(needed)), lambda: unchanged)
+    return _unpacked(words, rest)
 
 
 def row_by_row(
@@ -49,25 +55,25 @@ def row_by_row(
 ) -> T:
     """`where_needed` for `compute(inputs, needed)`, to which a CPU gives long rows one by one."""
     if not _goes_by_row(needed, vocab, row_size):
-        return where_needed(needed, lambda: compute(inputs, needed), rest, vocab)
+        return where_needed(needed, functools.partial(compute, inputs), rest, vocab)
     inputs, flags, rest = flatten_rows((inputs, needed, rest), needed.shape)
 
-    def visit(index: Array, results: T) -> T:
+    def visit(index: Array, results: Array) -> Array:
         def take(values: Array) -> Array:
             own = lax.dynamic_index_in_dim(values, index, 0, False, allow_negative_indices=False)
-            return lax.optimization_barrier(own)  # Or XLA copies the row again for each use.
+            # Without the barrier, XLA copies a long row again for each use.
+            return lax.optimization_barrier(own) if own.size >= _LONG_ROW else own
 
-        def put(values: Array, own: Array) -> Array:
+        def run() -> Array:
+            own = _packed(compute(jax.tree.map(take, inputs), jnp.bool(True)))
             return lax.dynamic_update_index_in_dim(
-                values, own, index, 0, allow_negative_indices=False
+                results, own, index, 0, allow_negative_indices=False
             )
-
-        def run() -> T:
-            return jax.tree.map(put, results, compute(jax.tree.map(take, inputs), jnp.bool(True)))
 
         return lax.cond(flags[index], run, lambda: results)
 
-    return unflatten_rows(lax.fori_loop(0, needed.size, visit, rest), needed.shape)
+    results = lax.fori_loop(0, needed.size, visit, _packed(rest))
+    return unflatten_rows(_unpacked(results, rest), needed.shape)
 
 
 def in_groups(
@@ -102,30 +108,19 @@ def in_groups(
 def repeat(
     step: Callable[[T], T], state: T, goes_on: Callable[[T], Array], most: int, vocab: Vocabulary
 ) -> T:
-    """Takes steps while any row `goes_on`, and at most `most`. An extra step must change nothing.
-
-    The leaves of `state` have one shape, and 32 bits an entry.
-    """
+    """Takes up to `most` steps, while any row `goes_on`. An extra step must change nothing."""
     if _needs_straight_code(vocab):
         return lax.fori_loop(0, most, lambda _, state: step(state), state, unroll=True)
     if not on_cpu():  # On a GPU each test of the condition waits for the host, so steps share it.
         two_steps = functools.partial(lax.fori_loop, 0, 2, lambda _, state: step(state))
         return lax.while_loop(lambda state: goes_on(state).any(), two_steps, state)
 
-    leaves, structure = jax.tree.flatten(state)
-
-    def pack(state: T) -> Array:  # One array, so that one kernel computes it all.
-        return jnp.stack([leaf.view(jnp.uint32) for leaf in jax.tree.leaves(state)])
-
-    def unpack(words: Array) -> T:
-        return structure.unflatten(words[i].view(leaf.dtype) for i, leaf in enumerate(leaves))
-
     words = lax.while_loop(
-        lambda words: goes_on(unpack(words)).any(),
-        lambda words: pack(step(unpack(words))),
-        pack(state),
+        lambda words: goes_on(_unpacked(words, state)).any(),
+        lambda words: _packed(step(_unpacked(words, state))),
+        _packed(state),
     )
-    return unpack(words)
+    return _unpacked(words, state)
 
 
 def in_two_stages(
@@ -135,14 +130,31 @@ def in_two_stages(
     if _needs_straight_code(vocab):
         return stage(jnp.int32(1), inputs, stage(jnp.int32(0), inputs, state))
 
-    def run(index: Array, state: T) -> T:
-        if not on_cpu():
-            return stage(index, inputs, state)
+    first, end = 1 - both.astype(jnp.int32), jnp.int32(2)
+    if not on_cpu():
+        return lax.fori_loop(first, end, lambda index, state: stage(index, inputs, state), state)
+
+    def run(index: Array, words: Array) -> Array:
         # Untied from `index`, each value made from `inputs` would leave the loop as its own kernel.
         tied = jax.tree.map(lambda leaf: lax.optimization_barrier((leaf, index))[0], inputs)
-        return stage(index, tied, state)
+        return _packed(stage(index, tied, _unpacked(words, state)))
 
-    return lax.fori_loop(1 - both.astype(jnp.int32), jnp.int32(2), run, state)
+    return _unpacked(lax.fori_loop(first, end, run, _packed(state)), state)
+
+
+def _packed(tree: PyTree) -> Array:
+    leaves = jax.tree.leaves(tree)
+    if len(leaves) == 1:
+        return leaves[0]
+    return jnp.stack([lax.bitcast_convert_type(leaf, jnp.uint32) for leaf in leaves], axis=-1)
+
+
+def _unpacked(words: Array, like: T) -> T:
+    leaves, structure = jax.tree.flatten(like)
+    if len(leaves) == 1:
+        return structure.unflatten([words])
+    dtypes = [leaf.dtype for leaf in leaves]
+    return structure.unflatten(map(lax.bitcast_convert_type, jnp.unstack(words, axis=-1), dtypes))
 
 
 def _goes_by_row(needed: Array, vocab: Vocabulary, row_size: int) -> bool:

@@ -10,6 +10,7 @@ import jax.numpy as jnp
 from jax import lax
 from jaxtyping import Array, Bool, Float, Int
 
+from jaxspec.core.jax_utils.modes import jit
 from jaxspec.ops.logits.types import Cutoff, LogitRows
 from jaxspec.ops.logits.vocabulary import WHOLE
 from jaxspec.ops.logits.weights import log_weights
@@ -44,7 +45,8 @@ def cutoff_of(
         size=jnp.where(greedy, 1, finite).astype(jnp.int32) if details else None,
     )
     filtered = needed & ~greedy & ((row.top_k > 0) | (row.top_p < 1) | (row.floor > LOWEST))
-    kept = row_by_row(filtered, _filter, (row, kept), kept, vocab, row.size)
+    apply_filters = functools.partial(_filter, counted=details)
+    kept = row_by_row(filtered, apply_filters, row, kept, vocab, row.size)
     found = kept.value, kept.last_id, row.peak, kept.mass, row.ok
     if kept.size is None:
         return Cutoff(*found)
@@ -52,22 +54,20 @@ def cutoff_of(
     return Cutoff(*found, jnp.where(row.ok, kept.size, 0), row.total, raw_total)
 
 
-def _filter(inputs: tuple[SummarisedRows, KeptPrefix], needed: Bool[Array, "*R"]) -> KeptPrefix:
-    """What the filters keep in the `needed` rows, given what is kept without them."""
-    row, kept = inputs
-    vocab, counted, by_rank = row.vocab, kept.size is not None, (row.top_k > 0) | (row.top_p < 1)
-    # Min-p alone needs no sort and no search: its cutoff is the row's floor.
-    by_floor = functools.partial(measured, row, row.floor, kept.last_id, counted=counted)
+@functools.partial(jit, static_argnames="counted")  # Traced once for a target's and a draft's rows.
+def _filter(row: SummarisedRows, needed: Bool[Array, "*R"], *, counted: bool) -> KeptPrefix:
+    """What the filters keep in the `needed` rows."""
+    vocab, find = row.vocab, functools.partial(search, counted=counted)
+    if vocab.axis is not None:
+        return find(row, needed)
     shortlist = functools.partial(_cut_shortlist, row, counted=counted)
-    if vocab.axis is None and row.size <= SHORT_ROW:
-        return where_needed(needed & by_rank, lambda: shortlist()[0], by_floor(), vocab)
-    if vocab.axis is None:
-        kept, settled = shortlist()
-        needed &= ~settled
-    if not needed.ndim:  # `search` would run a single row's passes even for min-p.
-        kept, needed = where_needed(needed & ~by_rank, by_floor, kept, vocab), needed & by_rank
-    find = functools.partial(search, counted=counted)
-    return in_groups(needed, find, row, kept, vocab, row.size)
+    if row.size <= SHORT_ROW:  # Min-p alone needs no sort: its cutoff is the row's floor.
+        all_ties = jnp.full_like(row.best, row.size - 1)
+        by_floor = measured(row, row.floor, all_ties, counted=counted)
+        by_rank = (row.top_k > 0) | (row.top_p < 1)
+        return where_needed(needed & by_rank, lambda _: shortlist()[0], by_floor, vocab)
+    kept, settled = shortlist()
+    return in_groups(needed & ~settled, find, row, kept, vocab, row.size)
 
 
 def ranked(

@@ -6,11 +6,12 @@ from. Both ways give each kept token in proportion to its weight, so the draw is
 """
 
 import jax.numpy as jnp
+from jax.typing import ArrayLike
 from jaxtyping import Array, Bool, Float, Int, UInt32
 
 from jaxspec.core.keys import Role, draw_tag
 from jaxspec.ops.logits.types import Cutoff, LogitRows, Sample, Seeds, in_prefix
-from jaxspec.ops.logits.weights import kept_weights, logprobs_of
+from jaxspec.ops.logits.weights import logprobs_of
 from jaxspec.ops.logits.xla import control
 from jaxspec.ops.logits.xla.chunks import in_whole_parts, row_sums
 from jaxspec.ops.logits.xla.control import in_groups, where_needed
@@ -30,7 +31,7 @@ def draw(rows: LogitRows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutof
         cutoff = known or cutoff_of(row, needed, details=False)
 
         def weigh(ids: Array, logits: Array) -> Array:
-            return kept_weights(logits, ids, cutoff, row.temperature)
+            return jnp.where(cutoff.keeps(logits, ids) & row.ok[..., None], row.weights(logits), 0)
 
         last = range(_PROPOSALS, _PROPOSALS + 1)
         return race(words, weigh, [row.logits], row.vocab, last)[..., 0]
@@ -39,7 +40,7 @@ def draw(rows: LogitRows, seeds: Seeds, *, details: bool) -> tuple[Sample, Cutof
         tokens = from_kept(True)
     else:
         tokens, stands = _propose(row, words, known)
-        tokens = where_needed(~stands, lambda: from_kept(~stands), tokens, row.vocab)
+        tokens = where_needed(~stands, from_kept, tokens, row.vocab)
     if known is None:
         return Sample(tokens, row.ok), None
     return Sample(tokens, row.ok, **logprobs_of(rows, tokens, known), kept=known.kept), known
@@ -50,15 +51,24 @@ def _propose(
 ) -> tuple[Int[Array, "*R"], Bool[Array, "*R"]]:
     """The first proposal that is kept, and whether there is one."""
     vocab, greedy = row.vocab, row.top_k == 1
-    tokens = race(words, lambda _, x: row.weights(x), [row.logits], vocab, range(_PROPOSALS))
+    attempts = range(_PROPOSALS)
+    tokens = race(words, lambda _, x: row.weights(x), [row.logits], vocab, attempts, row.masses)
     logits = vocab.take(row.logits, tokens, -jnp.inf)
     kept = (logits >= row.floor[..., None]) & (row.top_k == 0)[..., None]
     if known is None:
         kept = _in_nucleus(row, tokens, logits, kept)
     else:
         kept &= known.keeps(logits, tokens)
-    first = jnp.take_along_axis(tokens, jnp.argmax(kept, axis=-1, keepdims=True), axis=-1)[..., 0]
-    return jnp.where(greedy, row.best, first), greedy | kept.any(axis=-1)
+    first = _first_where(kept, tokens, -1)
+    return jnp.where(greedy, row.best, first), greedy | (first >= 0)
+
+
+def _first_where(flags: Bool[Array, "*R A"], values: Array, otherwise: ArrayLike) -> Array:
+    """The value at each row's first true flag. Unlike `argmax`, it needs no kernel of its own."""
+    found = jnp.asarray(otherwise)
+    for index in reversed(range(_PROPOSALS)):
+        found = jnp.where(flags[..., index], values[..., index], found)
+    return found
 
 
 def _in_nucleus(
@@ -78,8 +88,7 @@ def _in_nucleus(
     most -= row.weights(logits)
     least = row.vocab.sum(jnp.where(maxima > bars, row.weights(row.maxima)[..., None, :], 0))
     possible = kept & (least < room)
-    first = jnp.argmax(possible, axis=-1, keepdims=True)
-    unsure = jnp.take_along_axis(possible & (most >= room), first, axis=-1)[..., 0]
+    unsure = _first_where(possible, most >= room, False)
     inputs = row, tokens, logits, room
     return possible & in_groups(unsure, _weigh_above, inputs, possible, row.vocab, row.size)
 

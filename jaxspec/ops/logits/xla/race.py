@@ -32,34 +32,47 @@ def race(
     rows: Sequence[Array],
     vocab: Vocabulary,
     attempts: range = range(1),
+    masses: Float[Array, "*R chunks"] | None = None,
 ) -> Int[Array, "*R A"]:
     """For each attempt, draws an id in proportion to `weigh(ids, *values)`; 0 if all weigh 0.
 
     `values` are the entries of `rows` at `ids`, and must weigh 0 where they are -inf. Weights are
     computed where they are used, and never stored. Splitting the vocabulary between devices does
     not change the result.
-    """
-    levels = 2 * (attempts.start + jnp.arange(len(attempts), dtype=jnp.uint32))[:, None]
-    words, width = words[..., None, None, :], min(CHUNK, vocab.width(rows[0]))
 
-    def winner(level: Array, weights: Array, numbers: Array) -> Array:
-        bits = derive(words, level, numbers)[..., 0]
+    Args:
+        masses: Each chunk's weight, if that is known.
+    """
+    size = vocab.width(rows[0])
+    width = min(CHUNK, size)
+    if size <= CHUNK:
+        numbers, masses = jnp.zeros(0, jnp.int32), None
+    elif masses is None or vocab.axis is not None:  # A shard's chunks are not the row's.
+        numbers, masses = _chunk_weights(weigh(vocab.ids(rows[0]), *rows), vocab)
+    else:
+        numbers = jnp.arange(masses.shape[-1], dtype=jnp.int32)
+    offsets = jnp.arange(width, dtype=jnp.int32)
+
+    # One hash serves both races: that of the chunks, then that of the tokens.
+    levels = np.add.outer(2 * np.array(attempts), [0] * len(numbers) + [1] * width)
+    bits = derive(words[..., None, None, :], levels, jnp.concatenate([numbers, offsets]), size=1)
+    of_chunks, of_tokens = jnp.split(bits[..., 0], [len(numbers)], axis=-1)
+
+    def winner(bits: Array, weights: Array, numbers: Array) -> Array:
         # An unlikely entry wins by a tiny time, and near 0 this uniform keeps all 32 bits.
         uniform = jnp.minimum((bits.astype(jnp.float32) + 0.5) * 2.0**-32, np.float32(1 - 2.0**-24))
         scores = jnp.where(weights > 0, weights / -jnp.log1p(-uniform), -1)
         if vocab.axis is None:
             return jnp.argmax(scores, axis=-1).astype(jnp.int32)
         wins = scores == vocab.max(scores)[..., None]
-        return vocab.min(jnp.where(wins, numbers, vocab.width(rows[0])))
+        return vocab.min(jnp.where(wins, numbers, size))
 
-    first = jnp.zeros((*words.shape[:-3], len(attempts)), jnp.int32)
-    if vocab.width(rows[0]) > CHUNK:
-        numbers, sums = _chunk_weights(weigh(vocab.ids(rows[0]), *rows), vocab)
-        first = CHUNK * winner(levels, sums[..., None, :], numbers)
-    offsets = jnp.arange(width, dtype=jnp.int32)
+    first = jnp.zeros((*words.shape[:-1], len(attempts)), jnp.int32)
+    if masses is not None:
+        first = CHUNK * winner(of_chunks, masses[..., None, :], numbers)
     ids = (first[..., None] + offsets).reshape(*first.shape[:-1], len(attempts) * width)
     weights = weigh(ids, *(vocab.take_here(row, ids, -jnp.inf) for row in rows))
-    return first + winner(levels + 1, weights.reshape(*first.shape, width), offsets)
+    return first + winner(of_tokens, weights.reshape(*first.shape, width), offsets)
 
 
 def _chunk_weights(

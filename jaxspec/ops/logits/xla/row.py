@@ -11,7 +11,7 @@ from jaxtyping import Array, Bool, Float, Int
 from jaxspec.core.jax_utils.pytree import pytree
 from jaxspec.ops.logits.types import LogitRows
 from jaxspec.ops.logits.vocabulary import Vocabulary
-from jaxspec.ops.logits.weights import inverse_temperature, scaled_gaps, valid_params
+from jaxspec.ops.logits.weights import inverse_temperature, valid_params
 from jaxspec.ops.logits.xla.chunks import chunk_sums, chunked, take_chunk
 
 # Rounding must not undo a boundary that is met exactly, such as top_p = 0.75 on
@@ -49,7 +49,6 @@ class SummarisedRows:
         maxima: Each chunk's largest logit.
         masses: Each chunk's mass.
         best: The first token with the largest logit.
-        top_k: 0 if off, and 1 for every kind of greedy row. An invalid row is made greedy.
         numbers: The properties below, in their order. A CPU compiles a kernel for each array that
             enters a branch, so they travel as one.
     """
@@ -59,8 +58,7 @@ class SummarisedRows:
     masses: Float[Array, "*R chunks"]
     best: Int[Array, "*R"]
     ok: Bool[Array, "*R"]
-    top_k: Int[Array, "*R"]
-    numbers: Float[Array, "*R 6"]
+    numbers: Float[Array, "*R 7"]
     size: int = field(metadata={"static": True})
     vocab: Vocabulary = field(metadata={"static": True})
 
@@ -70,19 +68,26 @@ class SummarisedRows:
     scale = _number(3, "The inverse of the temperature.")
     top_p = _number(4, "Reduced by `SLACK`; 1 if off.")
     floor = _number(5, "The lowest logit that min-p keeps; `LOWEST` if off.")
+    top_k = _number(6, "0 if off, and 1 for every kind of greedy row, an invalid one included.")
 
     def weights(self, logits: Float[Array, "*R n"]) -> Float[Array, "*R n"]:
-        return jnp.exp(scaled_gaps(logits, self.peak, self.scale))
+        return _weights(logits, self.peak, self.scale)
+
+
+def _weights(logits: Array, peak: Array, scale: Array) -> Array:
+    """The exponential of `log_weights`, more cheaply, since it needs no derivative at the peak."""
+    logits, peak = logits.astype(jnp.float32), peak[..., None]
+    return jnp.exp(jnp.where(logits == peak, 0, logits - peak) * scale[..., None])
 
 
 def load(rows: LogitRows) -> SummarisedRows:
-    """Summarises `rows`. It sums by chunk as `race` does, so that XLA computes both once."""
+    """Summarises `rows`."""
     vocab, params = rows.vocab, rows.params.broadcast(rows.shape)
     logits = vocab.fit(rows.logits, rows.size, -jnp.inf)
     maxima = lax.optimization_barrier(chunked(logits, -jnp.inf).max(-1))
     peak = vocab.max(maxima).astype(jnp.float32)
     scale = inverse_temperature(params.temperature, rows.shape)
-    masses = chunk_sums(jnp.exp(scaled_gaps(logits, peak, scale)))
+    masses = chunk_sums(_weights(logits, peak, scale))
     total = vocab.sum(masses)
     # Some CPU reductions drop NaNs, so the maximum cannot be trusted to carry them.
     ok = valid_params(params) & (peak > -jnp.inf) & ~jnp.isnan(total)
@@ -96,9 +101,10 @@ def load(rows: LogitRows) -> SummarisedRows:
     floor = peak + reach
     floor = jnp.where(floor - peak < reach, jnp.nextafter(floor, peak), floor)
     floor = jnp.where(peak == jnp.inf, peak, jnp.where(floor > LOWEST, floor, LOWEST))
-    numbers = jnp.stack([peak, total, params.temperature, scale, top_p, floor], axis=-1)
+    numbers = jnp.stack([peak, total, params.temperature, scale, top_p, floor, top_k], axis=-1)
+    numbers = lax.optimization_barrier(numbers)  # Or each reader would compute them again.
     best = jnp.where(ok, _best(logits, maxima, peak, rows.size, vocab), 0)
-    return SummarisedRows(logits, maxima, masses, best, ok, top_k, numbers, rows.size, vocab)
+    return SummarisedRows(logits, maxima, masses, best, ok, numbers, rows.size, vocab)
 
 
 def _best(logits: Array, maxima: Array, peak: Array, size: int, vocab: Vocabulary) -> Array:

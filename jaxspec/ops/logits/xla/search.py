@@ -48,7 +48,7 @@ def search(row: SummarisedRows, needed: Bool[Array, "*R"], *, counted: bool) -> 
     bits = 1 if control.on_cpu() else 3
     if bits > 1:
         row = replace(row, logits=in_whole_parts(row.logits, row.vocab))
-    vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1)
+    vocab, all_ties = row.vocab, jnp.full_like(row.top_k, row.size - 1, jnp.int32)
 
     def apply_filter(
         stage: Array, inputs: tuple[SummarisedRows, Array], kept: KeptPrefix
@@ -58,19 +58,18 @@ def search(row: SummarisedRows, needed: Bool[Array, "*R"], *, counted: bool) -> 
         # Even a whole vocabulary of tokens this light would weigh less than top-p drops.
         light = row.peak + row.temperature * (jnp.log((1 - row.top_p) * kept.mass / row.size) - 0.1)
         low = jnp.where(by_mass & (light > last.value), light, last.value)
-        target = jnp.where(by_mass, row.top_p * kept.mass, row.top_k.astype(jnp.float32))
+        target = jnp.where(by_mass, row.top_p * kept.mass, row.top_k)
         filtered = needed & jnp.where(by_mass, row.top_p < 1, row.top_k > 0)
+        low = jnp.where(filtered, low, jnp.inf)  # The other rows then have nothing to search.
 
         def amounts(logits: Array) -> Array:
             return jnp.where(by_mass, row.weights(logits), 1)
 
-        def stricter() -> _LastKept:
-            return last.or_stricter(_select(row, filtered, amounts, target, low, bits))
+        def cut(_: Array) -> _LastKept:
+            return _select(row, amounts, target, low, bits)
 
-        if needed.ndim:
-            found = control.where_needed(filtered, stricter, last, vocab)
-        else:  # A single row seldom gets here unfiltered, so a branch is not worth compiling.
-            found = select(filtered, stricter(), last)
+        uncut = _LastKept(jnp.full_like(row.peak, LOWEST), all_ties)
+        found = last.or_stricter(control.where_needed(filtered, cut, uncut, vocab))
         found = found.or_stricter(_LastKept(jnp.where(by_mass, row.floor, LOWEST), all_ties))
         return select(filtered | by_mass, measured(row, *found, counted=counted), kept)
 
@@ -90,7 +89,7 @@ def measured(
 
 
 def _select(
-    row: SummarisedRows, needed: Array, amounts: Amounts, target: Array, low: Array, bits: int
+    row: SummarisedRows, amounts: Amounts, target: Array, low: Array, bits: int
 ) -> _LastKept:
     """The token at which `amounts`, summed in rank order, reach `target`.
 
@@ -116,9 +115,7 @@ def _select(
 
     # One rank lower, since rounding to the logits' dtype may raise it.
     start = jnp.maximum(_rank_of(low, dtype) - 1, _rank_of(float(jnp.finfo(dtype).min), dtype))
-    found = _Range(
-        start, jnp.where(needed, _rank_of(row.peak, dtype), start), jnp.zeros_like(target)
-    )
+    found = _Range(start, _rank_of(row.peak, dtype), jnp.zeros_like(target))
     passes = math.ceil(jnp.finfo(dtype).bits / bits)
     found = control.repeat(narrow, found, lambda found: found.low < found.high, passes, vocab)
 
