@@ -29,10 +29,13 @@ def prefill(
     drafter: Drafter | None,
     chunk_size: int | None,
     until: Int[Array, " B"] | None = None,
+    only_prompts: bool = False,
 ) -> tuple[PyTree, PyTree]:
     """The model's cache and the drafter's state, after all but the last token of each prompt.
 
-    With `until`, they hold only so many tokens, and `prefill_from` can go on from there.
+    Args:
+        until: If given, they hold only so many tokens, and `prefill_from` can go on from there.
+        only_prompts: Whether the rows are known to have no new tokens yet.
     """
     batch_size, width = sequences.prompts.shape
     capacity = min(sequences.total_capacity, model.context_length or sequences.total_capacity)
@@ -41,7 +44,8 @@ def prefill(
     drafter_state = _start_drafter(drafter, model, sequences)
     size = min(chunk_size or _default_chunk_size(cache, batch_size, width), width)
     cached = jnp.zeros(batch_size, jnp.int32)
-    return prefill_from(cached, (cache, drafter_state), model, sequences, drafter, size, until)
+    memory, one_pass = (cache, drafter_state), only_prompts and size == width
+    return prefill_from(cached, memory, model, sequences, drafter, size, until, one_pass)
 
 
 def as_chunk_size(size: IntLike | None) -> int | None:
@@ -112,11 +116,17 @@ def prefill_from(
     drafter: Drafter | None,
     size: int,
     until: Int[Array, " B"] | None = None,
+    one_pass: bool = False,
 ) -> tuple[PyTree, PyTree]:
     """Advances a cache and a drafter's state from a row's `cached` tokens to all but its last.
 
     The last token is the next round's root. No logits are computed. The number of passes, each of
-    `size` tokens, is set by the row that lacks most. With `until`, each row stops at that length.
+    `size` tokens, is set by the row that lacks most.
+
+    Args:
+        until: If given, each row stops at that length.
+        one_pass: Whether one is known to be enough. There is then no loop, whose tests would make
+            the host wait for the device.
     """
 
     def run(memory: tuple[PyTree, PyTree], block: Block, count: Array) -> tuple[PyTree, PyTree]:
@@ -130,7 +140,7 @@ def prefill_from(
 
     lengths = jnp.where(sequences.finish_reason == FinishReason.INVALID, 0, sequences.total_lengths)
     end = lengths - 1 if until is None else until
-    return _in_chunks(run, memory, sequences, cached, jnp.maximum(end, cached), size)
+    return _in_chunks(run, memory, sequences, cached, jnp.maximum(end, cached), size, one_pass)
 
 
 def _start_drafter(drafter: Drafter | None, model: Model, sequences: Sequences) -> PyTree:
@@ -146,6 +156,7 @@ def _in_chunks(
     first: Int[Array, " B"],
     end: Int[Array, " B"],
     size: int,
+    one_pass: bool = False,
 ) -> PyTree:
     """Calls `run` with each chunk of the tokens from `first` to `end`, and how many it holds."""
     nodes = jax.lax.broadcasted_iota(jnp.int32, (len(first), size), 1)
@@ -158,6 +169,8 @@ def _in_chunks(
         return run(carry, block, jnp.minimum(size, end - start))
 
     carry = vary(carry, varying_axes(sequences))
+    if one_pass:
+        return run_chunk(0, carry)
     return jax.lax.fori_loop(0, -(-(end - first).max() // size), run_chunk, carry)
 
 

@@ -3,6 +3,7 @@
 import functools
 from collections.abc import Sequence
 from dataclasses import replace
+from typing import TypeVar
 
 import jax
 import jax.numpy as jnp
@@ -10,7 +11,7 @@ import jax.numpy as jnp
 from jaxspec.core.checks import is_traced, static_int
 from jaxspec.core.drafter import Drafter
 from jaxspec.core.jax_utils.mesh import jit_on_mesh, vary, varying_axes
-from jaxspec.core.keys import request_keys
+from jaxspec.core.keys import key_words, request_keys
 from jaxspec.core.limits import MAX_ROWS
 from jaxspec.core.model import Model
 from jaxspec.core.params import SamplingParams, as_params
@@ -26,6 +27,8 @@ from jaxspec.decoding.records import blank_records
 from jaxspec.decoding.slots import repeat_rows, sample_keys
 from jaxspec.decoding.state import Decoder, DecodingState, as_decoder, jit_with_state
 from jaxspec.ops.backend import backend_scope
+
+T = TypeVar("T")
 
 
 def init(
@@ -110,15 +113,18 @@ def first_state(
         vocab_size=model.vocab_size,
         context_length=model.context_length,
     )
-    params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
     static_int("num_samples", num_samples, 1, MAX_ROWS // len(sequences.tokens))
+    params, stop = as_params("params", params), as_stop(stop, model.eos, model.vocab_size)
+    key = key_words(key)
+    cache, drafter_state = prefilled(decoder, sequences, settings, only_prompts=True)
 
     # A program apart from prefill, so that a `Stop` of a new shape does not compile the model.
+    # It comes second, so that the host starts it while the device prefills.
     chain = decoder.processors if num_samples == 1 else ProcessorChain()
+    key, params, stop, chain = _on_device_of(cache, (key, params, stop, chain))
     state = _blank_state(key, sequences, params, stop, chain, settings)
-    cache, drafter_state = prefilled(decoder, sequences, settings)
-    state = replace(_on_device_of(cache, state), _kinds=decoder.kinds)
-    state = vary(replace(state, cache=cache, drafter_state=drafter_state), varying_axes(state))
+    whole = replace(state, cache=cache, drafter_state=drafter_state, _kinds=decoder.kinds)
+    state = vary(whole, varying_axes(state))
     if num_samples > 1:
         state = _samples(state, sequences, decoder.processors, settings)
     if decoder.processors.takes_keys:
@@ -137,22 +143,34 @@ def _samples(
     return vary(samples, varying_axes(state))
 
 
-def prefilled(decoder: Decoder, sequences: Sequences, settings: Settings) -> tuple[PyTree, PyTree]:
+def prefilled(
+    decoder: Decoder, sequences: Sequences, settings: Settings, *, only_prompts: bool = False
+) -> tuple[PyTree, PyTree]:
     """The model's cache and the drafter's state, after all but the last token of each row."""
+    model, drafter, size = decoder.model, decoder.drafter, settings.prefill_chunk_size
     with backend_scope(decoder.backend):
-        return _prefill(decoder.model, sequences, decoder.drafter, settings.prefill_chunk_size)
+        return _prefill(model, sequences, drafter, size, only_prompts=only_prompts)
 
 
-_prefill = jit_on_mesh(static_argnames="chunk_size")(prefill)
+# The cache goes to the weights' device, even if it is computed without them.
+_prefill = jit_on_mesh(static_argnames=("chunk_size", "only_prompts"), keep_unused=True)(prefill)
 
 
-def _on_device_of(cache: PyTree, state: DecodingState) -> DecodingState:
-    """`state` on the cache's device. A round returns it there, and a change would recompile."""
+def _on_device_of(cache: PyTree, arguments: T) -> T:
+    """`arguments`, with their JAX arrays on the cache's device, so that `jit` puts the state there.
+
+    A round returns the state there, and a change of device would recompile.
+    """
     leaf = next(iter(jax.tree.leaves(cache)), None)
-    if not isinstance(leaf, jax.Array) or is_traced((leaf, state)) or not leaf.committed:
-        return state
-    is_on_one = isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding)
-    return jax.device_put(state, leaf.sharding) if is_on_one else state
+    if not isinstance(leaf, jax.Array) or is_traced((leaf, arguments)) or not leaf.committed:
+        return arguments
+    if not isinstance(leaf.sharding, jax.sharding.SingleDeviceSharding):
+        return arguments
+
+    def move(value: object) -> object:
+        return jax.device_put(value, leaf.sharding) if isinstance(value, jax.Array) else value
+
+    return jax.tree.map(move, arguments)
 
 
 def blank_state(

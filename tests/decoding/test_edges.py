@@ -19,6 +19,15 @@ def start(prompts, drafter):
     return js.init(KEY, COUNTING, prompts, GREEDY, max_new_tokens=4, drafter=drafter)
 
 
+@pytest.mark.parametrize(("length", "has_loop"), [(16, False), (17, True)])
+def test_prompts_of_one_chunk_are_prefilled_without_a_loop(length, has_loop):
+    # On a GPU the host waits for each test of a loop, and could start nothing else meanwhile.
+    def init(model):
+        return js.init(KEY, model, [[0] * length], max_new_tokens=4, prefill_chunk_size=16)
+
+    assert ("while" in str(jax.make_jaxpr(init)(COUNTING))) == has_loop
+
+
 def test_a_drafter_that_proposes_no_node_cannot_hold_a_row_back():
     drafter = replace(FixedDrafter.of([1]), num_nodes=np.int32(0))
     out = js.step(start([[0]], drafter), COUNTING, drafter=drafter).state.output

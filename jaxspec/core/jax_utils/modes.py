@@ -35,6 +35,7 @@ class JitOptions(TypedDict, total=False):
     static_argnames: str | tuple[str, ...]
     donate_argnames: str | tuple[str, ...]
     inline: bool
+    keep_unused: bool
     compiler_options: dict[str, str]
 
 
