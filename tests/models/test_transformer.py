@@ -29,6 +29,20 @@ def test_cached_ragged_and_tree_passes_equal_the_reference():
     assert max(check_model(model, reference(model)).values()) < 1e-4
 
 
+@pytest.mark.skipif(jax.default_backend() != "cpu", reason="only a CPU compiles layers apart")
+def test_a_deep_models_layers_are_compiled_apart_and_equal_the_reference():
+    model = tiny_model(num_layers=8, window=(4, None) * 4)
+    cache, first = extend(model, model.init_cache(2, 12), TOKENS[:, :6], 6)
+    logits = np.hstack([first, extend(model, cache, TOKENS[:, 6:], 6)[1]])
+    np.testing.assert_allclose(logits, reference(model)(TOKENS), atol=1e-3)
+
+    def calls_apart(model):
+        return extend.lower(model, cache, TOKENS[:, 6:], 6).as_text().count("xla_late")
+
+    assert calls_apart(model) == (8 if hasattr(jax, "Inline") else 0)
+    assert calls_apart(jax.eval_shape(js.quantize, model)) == 0
+
+
 def test_bfloat16_stays_close_and_gives_float32_logits():
     model = tiny_model(dtype="bfloat16", num_layers=1)
     cache, logits = extend(model, model.init_cache(2, 12), TOKENS, 12)

@@ -13,7 +13,7 @@ from jaxtyping import Array, Float, Int
 
 from jaxspec.core.checks import static_int
 from jaxspec.core.jax_utils.gradients import as_stored, look_up
-from jaxspec.core.jax_utils.mesh import whole_rows
+from jaxspec.core.jax_utils.mesh import compiler_devices, whole_rows
 from jaxspec.core.jax_utils.modes import standard_promotion
 from jaxspec.core.model import Block, ModelOutput
 from jaxspec.core.packing import Packing
@@ -36,8 +36,13 @@ from jaxspec.models.network.quantized import ModelWeight
 from jaxspec.models.network.rotary import Rotations
 from jaxspec.models.network.sharding import gathered, partitioned_by_xla, with_head_gathered
 from jaxspec.models.whole_pass import whole_pass
+from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.linear import linear
 from jaxspec.ops.layers.quantized import Quantized, Weight
+
+# XLA optimises this once for all layers of one shape. JAX 0.10 has no such option, and inlines it.
+_run_apart = jax.jit(Layer.run, inline=hasattr(jax, "Inline") and jax.Inline.XLA_LATE)
+_MANY_LAYERS = 8
 
 
 class Transformer(nnx.Module):
@@ -167,9 +172,11 @@ class Transformer(nnx.Module):
             hidden += look_up(self.position_embedding[...], block.positions)
         rotations, windows = Rotations(block.positions), config.windows
         caches, states, entries, shared_keys = layer_caches(config, cache), [], [], {}
+        run = _run_apart if self._compiles_layers_apart(block) else Layer.run
         for index, (layer, layer_cache) in enumerate(zip(self.layers, caches, strict=True)):
             owner = key_owner(config, index)
-            hidden, entry, shared_keys[index] = layer.run(
+            hidden, entry, shared_keys[index] = run(
+                layer,
                 hidden,
                 layer_cache,
                 block,
@@ -181,6 +188,13 @@ class Transformer(nnx.Module):
             states.append(hidden)
             entries.append(entry)
         return ModelOutput(self.norm(hidden), tuple(entries), tuple(states[i] for i in layers))
+
+    def _compiles_layers_apart(self, block: Block | Packing) -> bool:
+        """That saves compile time, but would slow a GPU's program, and quantised weights'."""
+        if len(self.layers) < _MANY_LAYERS or isinstance(block, Packing) or not on_cpu():
+            return False
+        weights = jax.tree.leaves(self.layers)
+        return compiler_devices(weights) == 1 and all(each.dtype.itemsize > 1 for each in weights)
 
     @standard_promotion
     @partitioned_by_xla
