@@ -23,8 +23,6 @@ from jaxspec.decoding.reading import progress_of
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
 from jaxspec.models.caches.delta_state import with_backlog, without_backlog
-from jaxspec.models.caches.kv_cache import cache_parts
-from jaxspec.models.caches.paged_cache import PagedCache
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -69,7 +67,7 @@ def run_in_place(
 ) -> DecodingState:
     """`decode`, with its arguments already checked. It consumes the state.
 
-    On a GPU, a call with pages returns at once.
+    On a GPU it returns at once.
 
     Args:
         active: The rows to advance. The loop ends when they have all finished.
@@ -78,8 +76,7 @@ def run_in_place(
             finished, even before the call.
         min_rounds: It runs this many in any case. A round without running rows changes nothing.
     """
-    run = _in_graph if isinstance(cache_parts(state.cache)[0], PagedCache) else _on_host
-    return run(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
+    return _in_graph(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
 
 def run_on_copy(
@@ -255,8 +252,7 @@ def _on_copy(decoder: Decoder, state: DecodingState, limits: _Limits) -> Decodin
     return _run(decoder, state, limits._replace(active=active))
 
 
-_consuming = functools.partial(jit_with_state, _run, donate_argnames="state")
-_on_host, _in_graph = compilable_ahead(_consuming()), with_loops_in_graphs(_consuming)
+_in_graph = with_loops_in_graphs(functools.partial(jit_with_state, _run, donate_argnames="state"))
 _logging_in_graph = with_loops_in_graphs(
     functools.partial(jit_with_state, _logging, donate_argnames="state")
 )
