@@ -101,6 +101,8 @@ def choose_persistent(rows: int, outputs: int, size: int, *, parts: int) -> Pers
     """For a 16-bit weight. None for few rows, or for sizes that the copy engine cannot take."""
     if not on_wgmma() or rows <= _MANY_ROWS or rows % 8 or size % LINE or outputs % _STRIP:
         return None
+    if outputs == _STRIP:  # Mosaic drops the index of a lone strip, so a tile's next would hit it.
+        return None
     height = 2 * PRODUCT_ROWS
 
     def cycles(width: int) -> int:

@@ -104,6 +104,12 @@ def test_a_product_matches_the_reference(backend, case):
         ((576, 960), ["norm", "bias"], {"stored": "int8", "rank": 72, "dtype": jnp.float16}),
         ((768, 50_257), ["layer"], {"stored": "int8"}),
         ((4096, 2560), ["residual"], {"stored": "fp8 blocks", "rank": 16}),
+        ((2880, 32), ["bias"], {}),
+        (
+            (1024, 512),
+            ["norm"],
+            {"stored": "int8", "rank": 32, "activation": "silu", "gated": True},
+        ),
     ],
 )
 def test_a_row_has_the_same_bits_among_any_others(sizes, parts, options):
