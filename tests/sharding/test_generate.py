@@ -191,6 +191,13 @@ def test_attention_and_commit_called_directly_on_explicit_axes():
     assert jax.typeof(results[0]).sharding.spec == spec
 
 
+def test_a_model_on_one_device_takes_tokens_that_are_split_along_an_explicit_axis():
+    model = tiny_model(num_layers=1, vocab_size=200)
+    logits = model(jax.device_put(PROMPTS, jax.NamedSharding(EXPLICIT.mesh, P("data"))))
+    assert_same(logits, model(PROMPTS))
+    assert jax.typeof(logits).sharding.spec == P("data", None, None)
+
+
 def turns(keys, prompts):
     parts = {"processors": [js.Penalties(frequency=9.0)]}
     state = js.init(keys, ONE_HOT, prompts, max_new_tokens=0, capacity=8, **parts)

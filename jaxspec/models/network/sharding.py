@@ -14,6 +14,7 @@ from jaxspec.core.jax_utils.mesh import (
     axis_names,
     call_on_automatic_axes,
     compiler_devices,
+    mesh_of,
     spec_of,
     whole_rows,
 )
@@ -136,7 +137,7 @@ def partitioned_by_xla(method: Method) -> Method:
     @functools.wraps(method)
     def run(model: PyTree, *arguments: PyTree, **options: PyTree) -> PyTree:
         embedding = jax.tree.leaves(model.embedding)[0]
-        mesh = jax.typeof(embedding).sharding.mesh
+        mesh = mesh_of((embedding, arguments))
         if not mesh.explicit_axes:
             return method(model, *arguments, **options)
         arrays = [leaf for leaf in jax.tree.leaves(arguments) if isinstance(leaf, jax.Array)]
