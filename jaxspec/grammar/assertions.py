@@ -13,6 +13,7 @@ from jaxspec.grammar.automaton import (
     distinct_rows,
     explore,
 )
+from jaxspec.grammar.budget import spend
 from jaxspec.grammar.regex import Characters, Regex, TooLargeError
 
 FIRST_MARK, MAX_MARKS = 0xD800, 0x800
@@ -101,5 +102,6 @@ def with_assertions(regex: Regex, assertions: Sequence[Assertion], context: str 
     for code in map(ord, context):
         before = behind_after(before, kinds[np.searchsorted(starts, code, side="right") - 1])
     moves, states = explore(passing_marks([(0, before, frozenset())]), successors, len(firsts))
+    spend(steps)
     ends = np.array([any(map(may_end, threads)) for threads in states])
     return as_graph(Automaton(moves, ends, starts, kinds))

@@ -3,12 +3,13 @@
 import bisect
 import functools
 import sys
-from collections import defaultdict
+from collections import defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Sequence
 from typing import NamedTuple, TypeVar
 
 import numpy as np
 
+from jaxspec.grammar.budget import spend
 from jaxspec.grammar.regex import (
     ANY_TEXT,
     EMPTY,
@@ -22,12 +23,14 @@ from jaxspec.grammar.regex import (
 MAX_STEPS = 2**23
 """The most work that determinizing may take, since a short regex can have billions of states."""
 
+_STEPS_A_LEVEL = 256  # What a few calls of NumPy cost.
 _STEPS_A_NODE = 4  # What it costs to make a node of the NFA, in visits to one.
+_HASHED_ROUNDS = 32  # Enough for all but the automata that count far.
+_WEIGHTS = np.random.default_rng(0).integers(2**62, size=256)
 _CODE_POINTS = sys.maxunicode + 1
 _SURROGATES = range(0xD800, 0xE000)
 
 _State = TypeVar("_State", bound=Hashable)
-_Pairs = tuple[tuple[int, int], ...]
 
 
 class Automaton(NamedTuple):
@@ -65,7 +68,12 @@ def determinize(regex: Regex | Automaton) -> Automaton:
 
 def intersection(*regexes: Regex | Automaton) -> Automaton:
     """Matches what all of the `regexes` match. Each product is minimized before the next."""
-    return functools.reduce(_product, map(determinize, regexes))
+
+    def both(one: Automaton, other: Automaton) -> Automaton:
+        product = _product(one, other, np.logical_and)
+        return minimized(product._replace(may_end=product.may_end.all(axis=1)))
+
+    return functools.reduce(both, map(determinize, regexes))
 
 
 def union(
@@ -76,29 +84,17 @@ def union(
     Returns:
         An automaton, and the sets of `owners` that its `may_end` indexes. The first is empty.
     """
-    if len(automata) == 1:
-        return automata[0], [frozenset(), frozenset(owners)]
-    starts = np.unique(np.concatenate([each.starts for each in automata]))
-    own_kinds = np.column_stack([each.kinds_of(starts) for each in automata])
-    firsts, kinds = distinct_rows(own_kinds)
-    tables = [each.moves[:, own] for each, own in zip(automata, own_kinds[firsts].T, strict=True)]
-
-    def successors(running: _Pairs) -> Iterable[tuple[list[int], _Pairs]]:
-        by_target = defaultdict(list)
-        rows = (tables[index][state].tolist() for index, state in running)
-        for kind, targets in enumerate(zip(*rows, strict=True)):
-            by_target[targets].append(kind)
-        for targets, own in by_target.items():
-            if after := tuple(
-                (x[0], to) for x, to in zip(running, targets, strict=True) if to >= 0
-            ):
-                yield own, after
-
-    moves, states = explore(tuple((i, 0) for i in range(len(automata))), successors, len(firsts))
-    sets = {frozenset[int](): 0}
-    matched = (frozenset(owners[i] for i, x in each if automata[i].may_end[x]) for each in states)
-    labels = np.array([sets.setdefault(each, len(sets)) for each in matched])
-    return minimized(Automaton(moves, labels, starts, kinds)), [*sets]
+    alike: dict[int, tuple[Automaton, set[int]]] = {}
+    for automaton, owner in zip(automata, owners, strict=True):
+        alike.setdefault(id(automaton), (automaton, set()))[1].add(owner)
+    parts = deque((each, [frozenset[int](), frozenset(own)]) for each, own in alike.values())
+    while len(parts) > 1:
+        (one, mine), (other, theirs) = parts.popleft(), parts.popleft()
+        product, sets = _product(one, other, np.logical_or), {frozenset[int](): 0}
+        matched = (mine[x] | theirs[y] for x, y in product.may_end.tolist())
+        labels = np.array([sets.setdefault(each, len(sets)) for each in matched])
+        parts.append((minimized(product._replace(may_end=labels)), [*sets]))
+    return parts[0]
 
 
 def of_length(least: int, most: int | None) -> Automaton:
@@ -111,9 +107,7 @@ def of_length(least: int, most: int | None) -> Automaton:
 def complement(regex: Regex | Automaton) -> Automaton:
     """Matches the texts that `regex` does not."""
     moves, may_end, starts, kinds = determinize(regex)
-    moves = np.pad(moves, ((0, 1), (0, 0)), constant_values=-1)
-    moves[moves < 0] = len(may_end)
-    return minimized(Automaton(moves, ~np.append(may_end, False), starts, kinds))
+    return minimized(Automaton(_completed(moves), ~np.append(may_end, False), starts, kinds))
 
 
 def as_graph(automaton: Automaton) -> Graph:
@@ -247,6 +241,7 @@ class _Nfa:
                 yield own, closure(tuple(edges[index][1] for index in indices))
 
         moves, subsets = explore(closure((0,)), successors, len(firsts))
+        spend(self.steps)
         return minimized(Automaton(moves, np.array([1 in x for x in subsets]), starts, kinds))
 
     def _add(self, regex: Regex, source: int, target: int) -> None:
@@ -288,24 +283,38 @@ class _Nfa:
             raise TooLargeError(f"{MAX_STEPS} steps to build")
 
 
-def _product(one: Automaton, other: Automaton) -> Automaton:
+def _product(one: Automaton, other: Automaton, goes_on: np.ufunc) -> Automaton:
+    """Runs two automata side by side, for as long as `goes_on` holds of whether each has a move.
+
+    Its `may_end` is `[S, 2]`, with that of each. All states at one distance are found at once.
+    """
     starts = np.union1d(one.starts, other.starts)
     pairs = np.column_stack([one.kinds_of(starts), other.kinds_of(starts)])
     firsts, kinds = distinct_rows(pairs)
-    mine, theirs = (
-        one.moves[:, pairs[firsts, 0]].tolist(),
-        other.moves[:, pairs[firsts, 1]].tolist(),
-    )
+    mine, theirs = (_completed(x.moves[:, pairs[firsts, i]]) for i, x in enumerate((one, other)))
+    # The pair of the states x and y has the code `x * len(theirs) + y`.
+    codes, numbers, levels, done = [0], {-1: -1, 0: 0}, [], 0
+    while done < len(codes):
+        spend((len(codes) - done) * len(firsts) + _STEPS_A_LEVEL)
+        left, right = np.divmod(codes[done:], len(theirs))
+        left, right, done = mine[left].astype(np.int64), theirs[right], len(codes)
+        has_move = goes_on(left < len(one.moves), right < len(other.moves))
+        targets = np.where(has_move, left * len(theirs) + right, -1).ravel().tolist()
+        for code in dict.fromkeys(targets):
+            if code not in numbers:
+                numbers[code] = _checked(len(codes))
+                codes.append(code)
+        levels.append(np.fromiter(map(numbers.__getitem__, targets), np.int32))
+    left, right = np.divmod(codes, len(theirs))
+    may_end = np.column_stack([np.append(one.may_end, 0)[left], np.append(other.may_end, 0)[right]])
+    return Automaton(np.concatenate(levels).reshape(len(codes), -1), may_end, starts, kinds)
 
-    def successors(pair: tuple[int, int]) -> Iterable[tuple[list[int], tuple[int, int]]]:
-        by_target = defaultdict(list)
-        for kind, target in enumerate(zip(mine[pair[0]], theirs[pair[1]], strict=True)):
-            by_target[target].append(kind)
-        return [(own, target) for target, own in by_target.items() if -1 not in target]
 
-    moves, states = explore((0, 0), successors, len(firsts))
-    left, right = np.array(states).T
-    return minimized(Automaton(moves, one.may_end[left] & other.may_end[right], starts, kinds))
+def _completed(moves: np.ndarray) -> np.ndarray:
+    """`moves` with one more state, a dead end to which all missing moves lead."""
+    moves = np.concatenate([moves, np.full_like(moves[:1], -1)])
+    moves[moves < 0] = len(moves) - 1
+    return moves
 
 
 def explore(
@@ -316,6 +325,7 @@ def explore(
     """The table of moves among the states that `start` leads to, and those states in its order."""
     states, numbers, rows = [start], {start: 0}, []
     for state in states:
+        spend(num_kinds)
         row = [-1] * num_kinds
         for kinds, target in successors(state):
             number = numbers.setdefault(target, len(states))
@@ -328,19 +338,54 @@ def explore(
 
 
 def minimized(automaton: Automaton) -> Automaton:
-    """Merges the states that no text tells apart, and drops those from which none matches.
+    """Merges the states that no text tells apart, and drops those from which none matches."""
+    dead, moves = len(automaton.moves), _completed(automaton.moves)
+    block_of = _refined(moves, _hashed_blocks(moves, np.append(automaton.may_end, 0)))
+    live = np.flatnonzero(block_of != block_of[dead])
+    if not live.size or live[0] != 0:
+        return automaton._replace(
+            moves=np.full_like(automaton.moves[:1], -1), may_end=np.zeros(1, bool)
+        )
+    firsts, places = distinct_rows(block_of[live, None])
+    numbers = np.full(dead + 1, -1, np.int32)
+    numbers[live] = places
+    moves = numbers[moves[live[firsts]]]
+    columns, kinds = distinct_rows(moves.T)
+    may_end = automaton.may_end[live[firsts]]
+    return Automaton(moves[:, columns], may_end, automaton.starts, kinds[automaton.kinds])
+
+
+def _hashed_blocks(moves: np.ndarray, labels: np.ndarray) -> np.ndarray:
+    """Each state's block after some rounds of Moore's algorithm, which are quick in NumPy.
+
+    A round tells states apart by their labels, and by a hash of the blocks that they move to. So
+    it may miss a difference, but never finds one that is not there.
+    """
+    weights = np.resize(_WEIGHTS, moves.shape[1])
+    block_of, count = labels, 0
+    for _ in range(_HASHED_ROUNDS):
+        hashes = block_of.take(moves) @ weights << MAX_STATES.bit_length() | labels
+        distinct, block_of = np.unique(hashes, return_inverse=True)
+        if count == (count := len(distinct)):
+            break
+    return block_of.astype(np.int32)
+
+
+def _refined(moves: np.ndarray, block_of: np.ndarray) -> np.ndarray:
+    """Splits the blocks until all states of one move to the same blocks.
 
     As in Hopcroft's algorithm, a block that splits leaves its number to its largest part, and only
     the predecessors of the other parts are looked at again.
     """
-    dead = len(automaton.moves)
-    moves = np.pad(automaton.moves, ((0, 1), (0, 0)), constant_values=-1)
-    moves[moves < 0] = dead
-    sources = predecessors(moves)
-    block_of = np.append(automaton.may_end, False).astype(np.int32)
-    blocks = [set(np.flatnonzero(block_of == n).tolist()) for n in range(block_of.max() + 1)]
-    stale = list(range(dead + 1))
+    targets, firsts = block_of.take(moves), np.unique(block_of, return_index=True)[1]
+    stale = np.flatnonzero((targets != targets[firsts[block_of]]).any(axis=1)).tolist()
+    if not stale:
+        return block_of
+    sources, blocks = predecessors(moves), [set[int]() for _ in firsts]
+    for state, number in enumerate(block_of.tolist()):
+        blocks[number].add(state)
     while stale:
+        spend(len(stale) * moves.shape[1] + _STEPS_A_LEVEL)
         splits = defaultdict(lambda: defaultdict(set))
         rows = _as_bytes(block_of[moves[stale]]).tolist()
         for state, number, row in zip(stale, block_of[stale].tolist(), rows, strict=True):
@@ -354,19 +399,7 @@ def minimized(automaton: Automaton) -> Automaton:
                 blocks.append(part)
                 moved += part
         stale = list({source for state in moved for source in sources[state]})
-
-    live = np.flatnonzero(block_of != block_of[dead])
-    if not live.size or live[0] != 0:
-        return automaton._replace(
-            moves=np.full_like(automaton.moves[:1], -1), may_end=np.zeros(1, bool)
-        )
-    firsts, places = distinct_rows(block_of[live, None])
-    numbers = np.full(dead + 1, -1, np.int32)
-    numbers[live] = places
-    moves = numbers[moves[live[firsts]]]
-    columns, kinds = distinct_rows(moves.T)
-    may_end = automaton.may_end[live[firsts]]
-    return Automaton(moves[:, columns], may_end, automaton.starts, kinds[automaton.kinds])
+    return block_of
 
 
 def _as_bytes(table: np.ndarray) -> np.ndarray:

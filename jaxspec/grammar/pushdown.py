@@ -9,12 +9,10 @@ orders, and yet each only once.
 
 import contextlib
 import functools
-import graphlib
-import heapq
 import operator
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping, Sequence
-from typing import NamedTuple, TypeAlias, TypeVar, cast
+from typing import NamedTuple, NoReturn, TypeAlias, TypeVar, cast
 
 import numpy as np
 
@@ -37,6 +35,7 @@ Subroutine: TypeAlias = Callable[["Builder"], int]
 """Adds a value's states to a builder, and returns the first. Its only outcome is 0."""
 Scope: TypeAlias = Callable[[], contextlib.AbstractContextManager[None]]
 """Makes a context that adds a place, such as one in a schema, to the errors raised in it."""
+_Offers: TypeAlias = Iterable[tuple[int, Sequence[int]]]  # Costs, each for some states.
 
 
 class Call(NamedTuple):
@@ -84,6 +83,7 @@ class Pushdown(NamedTuple):
         fallbacks: For some states, another that treats nearly all tokens alike.
         keys: For each state that ends a remembered key, the key's number. It must be new.
         guards: For some states on the way to a key, a bit mask of keys. One of them must be new.
+        scopes: The one that each state belongs to.
     """
 
     moves: np.ndarray
@@ -97,6 +97,7 @@ class Pushdown(NamedTuple):
     fallbacks: Mapping[int, int]
     keys: Mapping[int, int]
     guards: Mapping[int, int]
+    scopes: Sequence[Scope]
 
     def kinds_of(self, symbols: np.ndarray) -> np.ndarray:
         """The kind of each of `symbols`."""
@@ -109,16 +110,16 @@ class Builder:
     def __init__(self, width: int) -> None:
         self.no_moves = np.full(width, -1, np.int32)
         self.rows: list[np.ndarray] = []
+        self.scopes: list[Scope] = []
         self.actions: dict[int, Call | Exit] = {}
         self.returns: list[list[int]] = []
         self.ticks: set[int] = set()
         self.fallbacks: dict[int, int] = {}
         self.keys: dict[int, Key] = {}
-        self.within_keys: set[int] = set()
+        self.within_keys: dict[int, int] = {}  # Each with the most bytes that are left of its key.
         self._made: dict[Hashable, object] = {}
         self._unfilled: deque[tuple[int, Callable[[int], np.ndarray], Scope]] = deque()
         self._scope: Scope = contextlib.nullcontext
-        self._sizes: Counter[Scope] = Counter()
 
     @contextlib.contextmanager
     def within(self, scope: Scope) -> Iterator[None]:
@@ -130,9 +131,9 @@ class Builder:
 
     def once(self, key: Hashable, make: Callable[[], T]) -> T:
         """The result of `make`, which is called only the first time that `key` is seen."""
-        if key not in self._made:
-            self._made[key] = make()
-        return cast(T, self._made[key])
+        if (made := self._made.get(key)) is None:
+            made = self._made[key] = make()
+        return cast(T, made)
 
     def row(self, moves: Mapping[int, int], others: np.ndarray | None = None) -> np.ndarray:
         """A row with these `moves`, and on the remaining symbols those of `others`."""
@@ -144,11 +145,9 @@ class Builder:
     def add(self, *rows: np.ndarray) -> int:
         """Adds a state for each of the `rows`, and returns the first."""
         self.rows += rows
-        self._sizes[self._scope] += len(rows)
+        self.scopes += [self._scope] * len(rows)
         if len(self.rows) > MAX_PUSHDOWN_STATES:
-            [(largest, _)] = self._sizes.most_common(1)
-            with largest():
-                raise TooLargeError(f"{MAX_PUSHDOWN_STATES} states")
+            refuse(f"{MAX_PUSHDOWN_STATES} states", self.scopes, np.ones(len(self.rows)))
         return len(self.rows) - len(rows)
 
     def state(self, key: Hashable, fill: Callable[[int], np.ndarray]) -> int:
@@ -176,7 +175,8 @@ class Builder:
 
     def calling(self, state: int, site: int) -> np.ndarray:
         """A row that reads what `state` does, and calls the state that this leads to."""
-        targets, places = np.unique(self.rows[state], return_inverse=True)
+        find = functools.partial(np.unique, self.rows[state], return_inverse=True)
+        targets, places = self.once(("targets", state), find)
         calls = [self.action(Call(to, site)) if to >= 0 else -1 for to in targets.tolist()]
         return np.array(calls, np.int32)[places]
 
@@ -214,30 +214,45 @@ def pushdown(regex: Regex | Automaton, values: Sequence[Subroutine] = ()) -> Pus
     firsts, kinds = distinct_rows(table.T)
     moves, ticks = np.ascontiguousarray(table[:, firsts]), np.zeros(len(table), np.int64)
     ticks[[*builder.ticks]] = 1
-    depths, limits = _needs(builder, predecessors(moves), np.flatnonzero(outer.may_end).tolist())
+    sources = predecessors(moves)
+    depths, limits = _needs(builder, sources, np.flatnonzero(outer.may_end).tolist())
     moves[depths[moves] == NO_LIMIT] = -1
-    guards = _guards(builder, moves, depths)
+    guards = _guards(builder, sources, depths)
     keys = {state: key.number for state, key in builder.keys.items()}
     return Pushdown(
         moves, starts, kinds, builder.actions, builder.returns, ticks, limits, depths,
-        builder.fallbacks, keys, guards,
+        builder.fallbacks, keys, guards, builder.scopes,
     )  # fmt: skip
 
 
-def _guards(builder: Builder, moves: np.ndarray, depths: np.ndarray) -> dict[int, int]:
+def refuse(limit: str, scopes: Sequence[Scope], sizes: np.ndarray) -> NoReturn:
+    """Raises that `limit` is passed, in the scope whose states' `sizes` have the greatest sum."""
+    totals = Counter[Scope]()
+    for scope, size in zip(scopes, sizes.tolist(), strict=False):  # A reader adds a banned state.
+        totals[scope] += size
+    [(largest, _)] = totals.most_common(1)
+    with largest():
+        raise TooLargeError(limit)
+
+
+def _guards(
+    builder: Builder, sources: Sequence[Sequence[int]], depths: np.ndarray
+) -> dict[int, int]:
     """`Pushdown.guards`. It raises `depths` too, since the key with the least may have come."""
     guards = {state: 1 << key.number for state, key in builder.keys.items() if key.may_repeat}
-    states = sorted(builder.within_keys) if guards else []
-    targets = {
-        state: {*row} - {-1} for state, row in zip(states, moves[states].tolist(), strict=True)
-    }
-    sorter = graphlib.TopologicalSorter({x: own & targets.keys() for x, own in targets.items()})
-    for state in sorter.static_order():
-        if unguarded := [each for each in targets[state] if each not in guards]:
-            depths[state] = min(depths[each] for each in unguarded)
+    if not guards:
+        return guards
+    targets, raised = [list[int]() for _ in sources], depths.tolist()
+    for target in np.flatnonzero(depths < NO_LIMIT).tolist():
+        for source in sources[target]:
+            targets[source].append(target)
+    for state in sorted(builder.within_keys, key=builder.within_keys.__getitem__):
+        if unguarded := [raised[each] for each in targets[state] if each not in guards]:
+            raised[state] = min(unguarded)
         elif own := targets[state]:
             guards[state] = functools.reduce(operator.or_, (guards[each] for each in own))
-            depths[state] = max(depths[each] for each in own)
+            raised[state] = max(raised[each] for each in own)
+    depths[:] = raised
     return guards
 
 
@@ -253,16 +268,16 @@ def _needs(
         for target in builder.returns[call.site]:
             returning[target].append(state)
 
-    def deeper(state: int, depths: list[int]) -> Iterable[tuple[int, int]]:
-        yield from ((depths[state], source) for source in sources[state])
+    def deeper(state: int, depths: list[int]) -> _Offers:
+        yield depths[state], sources[state]
         for source in (*entering.get(state, ()), *returning.get(state, ())):
             entry, site = calls[source]
             after = min((depths[each] for each in builder.returns[site]), default=NO_LIMIT)
-            yield max(depths[entry] + 1, after), source
+            yield max(depths[entry] + 1, after), [source]
 
-    def counted(state: int, negated_limits: list[int]) -> Iterable[tuple[int, int]]:
+    def counted(state: int, negated_limits: list[int]) -> _Offers:
         cost = negated_limits[state] + (state in builder.ticks)
-        return ((cost, source) for source in (*sources[state], *returning.get(state, ())))
+        return (cost, sources[state]), (cost, returning.get(state, ()))
 
     goals = [(0, state) for state in ends] + [(each.depth, state) for state, each in exits.items()]
     limited = [(-each.limit, state) for state, each in exits.items() if each.limit < NO_LIMIT]
@@ -272,17 +287,17 @@ def _needs(
 
 
 def _least_costs(
-    size: int,
-    goals: Sequence[tuple[int, int]],
-    offers: Callable[[int, list[int]], Iterable[tuple[int, int]]],
+    size: int, goals: Sequence[tuple[int, int]], offers: Callable[[int, list[int]], _Offers]
 ) -> np.ndarray:
     """Dijkstra's algorithm. Once a state's cost is known, it `offers` costs to other states."""
-    costs, heap = [NO_LIMIT] * size, sorted(goals)
-    while heap:
-        cost, state = heapq.heappop(heap)
-        if cost < costs[state]:
-            costs[state] = cost
-            for offer in offers(state, costs):
-                if offer[0] < costs[offer[1]]:
-                    heapq.heappush(heap, offer)
+    costs, by_cost = [NO_LIMIT] * size, defaultdict(list)
+    for cost, state in goals:
+        by_cost[cost].append(state)
+    while by_cost:
+        for state in by_cost[cost := min(by_cost)]:  # The list grows meanwhile.
+            if cost < costs[state]:
+                costs[state] = cost
+                for offer, states in offers(state, costs):
+                    by_cost[offer] += states
+        del by_cost[cost]
     return np.array(costs)

@@ -1,15 +1,16 @@
 """The automaton over tokens, as the tables that `jaxspec.grammar.stack` reads on the device."""
 
+import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
 
 from jaxspec.grammar.automaton import Automaton, distinct_rows, predecessors
-from jaxspec.grammar.pushdown import MAX_KEYS, Call, Exit, Pushdown, Subroutine, pushdown
-from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, Regex, TooLargeError
+from jaxspec.grammar.pushdown import MAX_KEYS, Call, Exit, Pushdown, Subroutine, pushdown, refuse
+from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, Regex
 from jaxspec.grammar.spellings import Spellings
-from jaxspec.grammar.token_moves import FIRST_KEY, Listed, Popped, Pushed, Reader, check_entries
+from jaxspec.grammar.token_moves import FIRST_KEY, Listed, Popped, Pushed, Reader
 from pallas_kernels.logits.automaton_fields import (
     DEPTH,
     FRAMES,
@@ -22,6 +23,7 @@ from pallas_kernels.logits.automaton_fields import (
 
 BANNED, END, FIRST_CLASS = range(3)
 """The classes of the tokens that no state allows, of the EOS ids, and the first of the others."""
+MAX_CLASSES = 2**15
 KEY_WORDS = MAX_KEYS // 32
 """The integers in a bit mask of keys."""
 
@@ -102,8 +104,12 @@ def token_automaton(
     column_of = places[of_token[1:]]
     keys = np.where(np.isin(spellings.nodes, listed.nodes), -spellings.nodes, column_of)[:-1]
     distinct, tokens, classes = np.unique(keys, return_index=True, return_inverse=True)
-    if len(distinct) + FIRST_CLASS > 2**15:
-        raise TooLargeError(f"{2**15} classes of tokens")
+    if len(distinct) + FIRST_CLASS > MAX_CLASSES:
+        # A listed token counts for the first state that lists it. Wide states share the others.
+        listers = listed.states[np.unique(listed.nodes, return_index=True)[1]]
+        shares = np.bincount(listers, minlength=len(fallbacks)).astype(float)
+        shares[wide] += np.count_nonzero(distinct >= 0) / len(wide)
+        refuse(f"{MAX_CLASSES} classes of tokens", automaton.scopes, shares)
     classes = np.where(keys == 0, BANNED, classes + FIRST_CLASS)
     columns = np.concatenate([[0], column_of[-1:], column_of[tokens]])
     listed_classes = np.append(classes, END)[spellings.tokens[listed.nodes]]
@@ -129,7 +135,18 @@ def _tables(
     masks, places = _guards(reader, moves)
     records[:, GUARD] = np.where(places > 0, guards_at + KEY_WORDS * places, 0)
     moves_at = guards_at + masks.size
-    check_entries(moves_at + records.size)
+
+    def shares() -> np.ndarray:
+        """The entries of each state. A record counts for the first state that has its move."""
+        wide = np.unique(row_of_state, return_index=True)[1]
+        resumed = np.array([x for site in reader.automaton.returns for x in site], int)
+        users = np.r_[wide.repeat(rows.shape[1]), listed.states, resumed.repeat(returns.shape[1])]
+        _, firsts = np.unique(np.r_[rows.ravel(), listed.moves, returns.ravel()], return_index=True)
+        count = functools.partial(np.bincount, minlength=len(row_of_state))
+        own = STATE_SIZE + count(users) + count(listed.states)
+        return own + records.shape[1] * count(users[firsts])
+
+    reader.check_entries(moves_at + records.size, shares)
     addresses = (moves_at + records.shape[1] * np.arange(len(moves))) * (moves != reader.banned)
     # The frames that a tail pops are not checked against their limits, so it must not count.
     counts = np.array([isinstance(each, Popped) and each.count > 0 for each in reader.contexts])

@@ -4,12 +4,13 @@ A token may stay in its frame, push more frames, or pop its frame. After a pop, 
 left for the frame below to read. All this is a move, which is packed in an integer.
 """
 
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
 
-from jaxspec.grammar.pushdown import Call, Pushdown
-from jaxspec.grammar.regex import END_SYMBOL, TooLargeError
+from jaxspec.grammar.pushdown import Call, Pushdown, refuse
+from jaxspec.grammar.regex import END_SYMBOL
 from jaxspec.grammar.spellings import Spellings
 
 MAX_ENTRIES = 2**25
@@ -130,17 +131,22 @@ class Reader:
                     extended[pair] = numbers.setdefault(effect, len(known))
                     if extended[pair] == len(known):
                         known.append(effect)
-                check_entries(len(known) * len(states))
+                self.check_entries(len(known) * len(states), lambda: np.bincount(states))
             of_node[level] = np.array([extended[pair] for pair in pairs.tolist()])[places]
         return np.frombuffer(b"".join(known), states.dtype).reshape(-1, len(states)), of_node
 
     def after_tails(self, states: np.ndarray) -> np.ndarray:
         """`[S, T]`: the move that each tail makes from each of the `states`."""
-        check_entries(len(states) * len(self.tails))
+        self.check_entries(len(states) * len(self.tails), lambda: np.bincount(states))
         columns = [states]
         for parent, kind in self.tails[1:]:
             columns.append(self.step(columns[parent], np.array(kind)))
         return np.column_stack(columns)
+
+    def check_entries(self, count: int, shares: Callable[[], np.ndarray]) -> None:
+        """Raises if a table has too many entries, at the place whose states' `shares` are most."""
+        if count > MAX_ENTRIES:
+            refuse(f"{MAX_ENTRIES} entries in its tables", self.automaton.scopes, shares())
 
     def _differences(
         self, origins: np.ndarray, fallbacks: np.ndarray, is_wide: np.ndarray
@@ -226,9 +232,3 @@ class Reader:
                 if (tail := children[edge]) < 0:
                     break
         return tails
-
-
-def check_entries(count: int) -> None:
-    """Raises if a table of this many entries is too large."""
-    if count > MAX_ENTRIES:
-        raise TooLargeError(f"{MAX_ENTRIES} entries in its tables")

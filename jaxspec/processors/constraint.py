@@ -1,8 +1,7 @@
 """Output that follows a JSON schema, a pattern, a list of choices or a list of tools."""
 
-import contextlib
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 import jax
@@ -21,6 +20,7 @@ from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, JsonValue
 from jaxspec.core.words import IdTables, pad_table
 from jaxspec.grammar.automaton import Automaton, as_graph, determinize, in_bytes
+from jaxspec.grammar.budget import building
 from jaxspec.grammar.free_text import (
     arguments_of,
     states_after_prompts,
@@ -41,6 +41,7 @@ from jaxspec.grammar.token_automaton import (
     BANNED,
     END,
     FIRST_CLASS,
+    MAX_CLASSES,
     TokenAutomaton,
     token_automaton,
 )
@@ -50,7 +51,7 @@ from jaxspec.text.replies import Tools, tool_schemas
 
 _LEAST_ENTRIES = 2**17
 # The other tables are padded in step with the entries, so that one size decides them all.
-_ENTRIES_A_STATE, _ENTRIES_A_CLASS, _MOST_CLASSES = 2**4, 2**6, 2**15
+_ENTRIES_A_STATE, _ENTRIES_A_CLASS = 2**4, 2**6
 # The logit of an EOS that is banned where the row must end. Beside any EOS that is not banned it
 # has no mass, and it stays finite when it is divided by a temperature.
 _LAST_RESORT = -1e4
@@ -146,7 +147,7 @@ class Constraint:
                 always do. By default an optional key may also come late, and the required ones may
                 also come in the order of `required`.
         """
-        with _refusing_depth("schema"):
+        with building("schema"):
             read = json_value(schema, strict_order=flag("strict_order", strict_order))
             return _built(tokenizer, after, values=[read])
 
@@ -155,7 +156,7 @@ class Constraint:
         pattern: str | re.Pattern[str], tokenizer: TokenBytes, *, after: str | None = None
     ) -> "Constraint":
         """The strings that `re.fullmatch(pattern, ...)` matches. See `json` for the rest."""
-        with _refusing_depth("pattern"):
+        with building("pattern"):
             return _built(tokenizer, after, pattern=in_bytes(pattern_regex(pattern)))
 
     @staticmethod
@@ -203,7 +204,7 @@ class Constraint:
         replies = tool_calls(call_format, [*schemas], flag("parallel", parallel))
         if flag("required", required) and answer is not None:
             raise ValueError("answer must be None if a call is required; got a schema")
-        with _refusing_depth("schema"):
+        with building("schema"):
             values = [arguments_of(*each, strict_order) for each in schemas.items()]
             text = either([replies.calls, replies.untagged]) if required else replies.any
             if answer is not None:
@@ -298,7 +299,7 @@ class Constraint:
 
         vars(self).update(
             _entries=stored(entries, size),
-            _columns=stored(columns, min(size // _ENTRIES_A_CLASS, _MOST_CLASSES)),
+            _columns=stored(columns, min(size // _ENTRIES_A_CLASS, MAX_CLASSES)),
             _forced=stored(forced, size // _ENTRIES_A_STATE),
             _classes=classes[None],
         )
@@ -364,11 +365,3 @@ def _as_list(name: str, items: object, kind: type) -> list[JsonValue]:
     if not items:
         raise ValueError(f"{name} must hold at least one; got none")
     return list(items)
-
-
-@contextlib.contextmanager
-def _refusing_depth(name: str) -> Iterator[None]:
-    try:
-        yield
-    except RecursionError:
-        raise ValueError(f"{name} is nested too deeply") from None

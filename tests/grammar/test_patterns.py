@@ -6,11 +6,13 @@ import json
 import re
 import sys
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import jaxspec as js
+from jaxspec.grammar.automaton import determinize
 from jaxspec.grammar.patterns import pattern_regex, search_regex
 from tests.grammar.automata import accepts, automaton, of_schema, read, texts
 
@@ -156,6 +158,16 @@ def test_forced_text_is_the_longest_token_that_it_begins_with():
 def test_refused_patterns(pattern, message):
     with pytest.raises(ValueError, match=message):
         js.Constraint.regex(pattern, BYTES)
+
+
+@pytest.mark.parametrize("collides", [False, True])
+@pytest.mark.parametrize(
+    ("pattern", "size"), [("(a|b)*a(a|b){4}", 32), ("(a{50})*|(a{100})*", 50), ("ab*|cb*|db*", 2)]
+)
+def test_automata_are_minimal_whatever_the_hashes(monkeypatch, collides, pattern, size):
+    if collides:
+        monkeypatch.setattr("jaxspec.grammar.automaton._WEIGHTS", np.zeros(1, int))
+    assert len(determinize(pattern_regex(pattern)).moves) == size
 
 
 def test_a_pattern_with_billions_of_states_is_given_up():

@@ -1,7 +1,9 @@
 """Every text that a schema's automaton allows is valid, and the usual ones are all allowed."""
 
+import gc
 import itertools
 import json
+import string
 
 import jsonschema
 import numpy as np
@@ -357,15 +359,62 @@ def test_refused_schemas(schema, message):
         js.Constraint.json(schema, js.ByteTokenizer())
 
 
-def test_the_place_with_the_most_states_is_blamed_for_too_many(monkeypatch):
-    monkeypatch.setattr("jaxspec.grammar.pushdown.MAX_PUSHDOWN_STATES", 300)
-    schema = closed("", properties={"a": closed(["a" * 200]), "b": closed(["b" * 60])})
-    with pytest.raises(ValueError, match=r"^schema, at #/properties/a: .* 300 states"):
-        of_schema(schema)
-    with pytest.raises(ValueError, match=r"^in .* 'f': schema, at #/properties/a: .* 300 states"):
+@pytest.mark.parametrize(
+    ("limit", "size", "unit"),
+    [
+        ("pushdown.MAX_PUSHDOWN_STATES", 300, "states"),
+        ("token_moves.MAX_ENTRIES", 3000, "entries"),
+        ("token_automaton.MAX_CLASSES", 30, "classes"),
+    ],
+)
+@pytest.mark.parametrize(("large", "small"), ["ab", "ba"])
+def test_the_place_that_takes_most_room_is_blamed(monkeypatch, limit, size, unit, large, small):
+    monkeypatch.setattr(f"jaxspec.grammar.{limit}", size)
+    parts = {large: closed([string.ascii_letters * 4]), small: closed(["0" * 60])}
+    schema = closed("", properties=dict(sorted(parts.items())))
+    message = f"schema, at #/properties/{large}: .* {size} {unit}"
+    with pytest.raises(ValueError, match=f"^{message}"):
+        js.Constraint.json(schema, js.ByteTokenizer())
+    with pytest.raises(ValueError, match=f"^in .* 'f': {message}"):
         js.Constraint.tools(
             [{"name": "f", "parameters": schema}], js.ByteTokenizer(), call_format="hermes"
         )
+
+
+@pytest.mark.parametrize(
+    "large",
+    [STRING | {"minLength": 90}, {"prefixItems": [INTEGER] * 300, "type": "array", "items": False}],
+    ids=["rows", "returns"],
+)
+def test_a_table_that_outgrows_the_limit_early_is_blamed_on_a_place(monkeypatch, large):
+    monkeypatch.setattr("jaxspec.grammar.token_moves.MAX_ENTRIES", 400)
+    monkeypatch.delattr("jaxspec.grammar.token_automaton._tables")
+    schema = closed("", properties={"a": INTEGER, "b": large, "c": {"type": "null"}})
+    with pytest.raises(ValueError, match=r"^schema, at #/properties/b: .* 400 entries"):
+        js.Constraint.json(schema, js.ByteTokenizer())
+
+
+def test_the_work_on_many_small_automata_is_bounded_for_each_constraint(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.budget.MAX_WORK", 100_000)
+    either = [{"anyOf": [{"pattern": f"{x}.{y}"} for y in "vwxyz"]} for x in "abc"]
+    with pytest.raises(ValueError, match=r"^schema, at #/items: .* 100000 steps"):
+        js.Constraint.json({"items": STRING | {"allOf": either}}, js.ByteTokenizer())
+    assert gc.isenabled()
+    js.Constraint.json(STRING | either[0], js.ByteTokenizer())
+
+
+def test_overlapping_patterns_are_merged_before_their_states_multiply():
+    """Side by side, these would have a state for each set of the 17 letters."""
+    built = of_schema(STRING | {"anyOf": [{"pattern": x} for x in string.ascii_lowercase[:17]]})
+    assert accepts(built, '"xqx"')
+    assert not accepts(built, '"xyz"')
+
+
+def test_long_keys_are_refused_before_the_values_after_them_are_laid_out(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.pushdown.MAX_PUSHDOWN_STATES", 300)
+    monkeypatch.delattr("jaxspec.grammar.schemas.values.Values._bare")
+    with pytest.raises(ValueError, match="300 states"):
+        of_schema(closed(["a" * 400]))
 
 
 def test_a_tag_that_is_required_beside_one_of_keeps_its_branches_apart():

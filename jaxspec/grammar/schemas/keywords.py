@@ -10,6 +10,7 @@ from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
 from jaxspec.core.types import JsonValue
+from jaxspec.grammar.budget import spend
 from jaxspec.grammar.regex import NO_LIMIT, Regex, TooLargeError
 from jaxspec.grammar.schemas.cases import (
     ANY_VALUE,
@@ -44,6 +45,7 @@ MAX_CASES = 512
 
 _MAX_PAIRS = 2**18  # Of cases, in a whole schema.
 _FEW_CASES = 16
+_STEPS_A_CASE = 16  # What it costs to see whether one is empty.
 _KIND_OF = {name: kind for kind, names in BY_KIND.items() for name in names}
 _KIND_OF_TYPE = dict(zip((type(None), bool, float, str), KINDS, strict=False)) | {int: "number"}
 _DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
@@ -88,6 +90,7 @@ class Meanings:
 
     def is_empty(self, case: Case, depth: int = 2) -> bool:
         """Whether it is plain, from no more than `depth` levels, that `case` has no values."""
+        spend(_STEPS_A_CASE)
         if isinstance(case, Scalar):
             return not has_values(case)
         if isinstance(case, Array):

@@ -7,6 +7,7 @@ import itertools
 from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
+from jaxspec.grammar.budget import spend
 from jaxspec.grammar.regex import NO_LIMIT, TooLargeError
 from jaxspec.grammar.schemas.cases import Array, Case, Object, Part, Rule, Schema, joined
 from jaxspec.grammar.schemas.document import Node
@@ -188,6 +189,7 @@ class Members:
         ]
         rules = case.rules + case.some
         others = [*case.by_name, *(name for rule in rules for name in sorted(rule.exempt))]
+        spend((len(self._ordered) + len(others)) * (len(keys) + len(rules)))
         is_open = not self._outline.is_closed or case.patterns or case.some or not case.listed
         for index, name in enumerate(dict.fromkeys(self._ordered + others)):
             is_allowed = (is_open or index < len(self._ordered)) and any(
@@ -315,6 +317,7 @@ class Outline:
             key=lambda x: (x.position, x.size, -len(x.missing), len(x.used)),
         )
         for place in reversed(order):
+            spend(len(members.steps[place]))
             needs = (max(self._depths[x.value] + 1, depths[x.after]) for x in members.steps[place])
             depths[place] = min([NO_LIMIT, *needs])
         return depths

@@ -81,6 +81,7 @@ class Scalar(NamedTuple):
         return Scalar(self.kind, values, tests - bans)
 
 
+@functools.lru_cache(maxsize=4096)
 def allows(case: Scalar, text: str) -> bool:
     """Whether the string `text` is in `case`."""
     return len(text) <= case.most and scalar_automaton(case).accepts(text)

@@ -13,6 +13,7 @@ from typing import NamedTuple, TypeAlias
 import numpy as np
 
 from jaxspec.grammar.automaton import in_utf8, union
+from jaxspec.grammar.budget import spend
 from jaxspec.grammar.pushdown import MAX_KEYS, Builder, Call, Exit, Key
 from jaxspec.grammar.regex import END_SYMBOL, NO_LIMIT, TooLargeError
 from jaxspec.grammar.schemas.cases import Array, Case, Object, Schema
@@ -26,6 +27,7 @@ from jaxspec.grammar.schemas.strings import QUOTE, string_moves
 _SPACE, _COMMA, _COLON, _OPEN_ARRAY, _CLOSE_ARRAY, _OPEN_OBJECT, _CLOSE_OBJECT = b" ,:[]{}"
 _AFTER_A_NUMBER = [_COMMA, _CLOSE_ARRAY, _CLOSE_OBJECT, END_SYMBOL]
 _SPARE_STATES = 2**14  # What an object's alternatives may add by letting keys come late.
+_STEPS_A_THREAD = 4  # What it costs to move one on.
 
 _Owned: TypeAlias = tuple[tuple[int, Scalar], ...]  # Cases, each after its candidate's index.
 _Words: TypeAlias = tuple[tuple[bytes, int], ...]  # Texts, each with the state after it, or -1.
@@ -91,6 +93,7 @@ class Values:
 
     def __init__(self, builder: Builder, outline: Outline) -> None:
         self._builder, self._outline = builder, outline
+        self._trie_states: dict[tuple[_Words, int, int, bool], int] = {}
 
     def start(self, schema: Schema) -> int:
         """The first state of the subroutine of `schema`."""
@@ -296,6 +299,7 @@ class Values:
             (named if isinstance(each[1].key, str) else others)[each[1].key].append(_choice(each))
         for members in {thread.members for choices in others.values() for _, thread in choices}:
             named |= {name: [] for name in members.names if name not in named}  # Not other keys.
+        spend(len(named) * sum(map(len, others.values())))
         for name, choices in named.items():
             for case, own in others.items():
                 unnamed = [x for x in own if name not in x[1].members.names]
@@ -306,7 +310,7 @@ class Values:
         ends = {name: self._after_key(frame, x, keys.get(name)) for name, x in named.items()}
         words = tuple(sorted((space + _dumps(name), end) for name, end in ends.items()))
         if not others:
-            return self._trie(words, -1, -1, is_root=True)
+            return self._trie(words, -1, -1)
 
         cases = tuple(others)
         outcomes = self._outcomes(cases, (0,) * len(cases))
@@ -317,42 +321,43 @@ class Values:
 
         key = ("key site", frame, cases, tuple(frozenset(others[each]) for each in cases))
         site = self._builder.once(key, lambda: outcomes.site(resume))
-        return self._trie(words, self._before(space + b'"', string), site, is_root=True)
+        return self._trie(words, self._before(space + b'"', string), site)
 
-    def _trie(self, words: _Words, other: int, site: int, is_root: bool = False) -> int:
-        """The state that reads any of `words`, or else goes on as `other` does, by a call."""
-        builder = self._builder
+    def _trie(self, words: _Words, other: int, site: int) -> int:
+        """The state that reads any of `words`, or else goes on as `other` does, by a call.
 
-        def row() -> np.ndarray:
-            by_byte = defaultdict(list)
+        Tries have most of a schema's states and are quick to make. So each is made whole at once,
+        and a schema with too many states is refused before much else is done.
+        """
+        builder, waiting = self._builder, []
+
+        def named(words: _Words, other: int, site: int, is_root: bool = False) -> int:
+            key = words, other, site, is_root
+            if (state := self._trie_states.get(key)) is None:
+                state = self._trie_states[key] = builder.add(builder.no_moves)
+                waiting.append((state, words, other, site))
+            return state
+
+        root = named(words, other, site, is_root=True)
+        while waiting:
+            state, words, other, site = waiting.pop()
+            by_byte, row, longest = {}, builder.no_moves, 0
             for text, target in words:
+                longest = max(longest, len(text))
                 if target >= 0 or other >= 0:
-                    by_byte[text[0]].append((text[1:], target))
-            moves = {}
+                    by_byte.setdefault(text[0], []).append((text[1:], target))
+            builder.within_keys[state] = longest
+            if words and other >= 0:
+                builder.fallbacks[state] = named((), other, site)
+            if other >= 0:
+                calling = functools.partial(builder.calling, other, site)
+                row = builder.once(("calling", other, site), calling)
+            builder.rows[state] = row = row.copy()
             for byte, own in by_byte.items():
-                after = int(builder.rows[other][byte]) if other >= 0 else -1
-                moves[byte] = (
-                    self._trie(tuple(own), after, site if after >= 0 else -1)
-                    if own[0][0]
-                    else own[0][1]
-                )
-            if other < 0:
-                return builder.row(moves)
-            return builder.row(
-                moves, builder.once(("calling", other, site), lambda: builder.calling(other, site))
-            )
-
-        key = ("trie", words, other, site, is_root)
-        # A root's row is needed at once.
-        state = (
-            builder.once(key, lambda: builder.add(row()))
-            if is_root
-            else builder.state(key, lambda _: row())
-        )
-        builder.within_keys.add(state)
-        if words and other >= 0:
-            builder.fallbacks[state] = self._trie((), other, site)
-        return state
+                after = builder.rows[other].item(byte) if other >= 0 else -1
+                rest, target = own[0]
+                row[byte] = named(tuple(own), after, site if after >= 0 else -1) if rest else target
+        return root
 
 
 def _needs_too_many_states(threads: set[_Thread]) -> bool:
@@ -364,10 +369,11 @@ def _needs_too_many_states(threads: set[_Thread]) -> bool:
     seen = {*waiting}
     for running in waiting:
         by_name = defaultdict(set)
-        for thread in running:
-            for step in thread.members.steps[thread.place]:
+        for candidate, members, place in running:
+            spend(_STEPS_A_THREAD * len(steps := members.steps[place]))
+            for step in steps:
                 if isinstance(step.key, str):
-                    by_name[step.key].add(thread._replace(place=step.after))
+                    by_name[step.key].add((candidate, members, step.after))
         waiting += (new := {*map(frozenset, by_name.values())} - seen)
         seen |= new
         if len(seen) > most:
@@ -380,5 +386,6 @@ def _choice(taken: tuple[_Thread, Step]) -> tuple[Schema, _Thread]:
     return step.value, _Thread(candidate, members, step.after)
 
 
+@functools.lru_cache(maxsize=4096)
 def _dumps(name: str) -> bytes:
     return json.dumps(name, ensure_ascii=False).encode(errors="backslashreplace")
