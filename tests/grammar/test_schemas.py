@@ -11,6 +11,7 @@ import pydantic
 import pytest
 
 import jaxspec as js
+from jaxspec.grammar.budget import building
 from jaxspec.grammar.pushdown import MAX_KEYS
 from jaxspec.grammar.schemas.document import KEYWORDS
 from jaxspec.grammar.stack import MAX_NESTING
@@ -401,6 +402,15 @@ def test_the_work_on_many_small_automata_is_bounded_for_each_constraint(monkeypa
         js.Constraint.json({"items": STRING | {"allOf": either}}, js.ByteTokenizer())
     assert gc.isenabled()
     js.Constraint.json(STRING | either[0], js.ByteTokenizer())
+
+
+def test_a_long_enum_is_not_built_anew_for_each_pattern_that_picks_from_it(monkeypatch):
+    monkeypatch.setattr("jaxspec.grammar.budget.MAX_WORK", 1_500_000)
+    names = [f"{x}{x * 7919}{x * 104729}" for x in range(100)]
+    schema = {"enum": names, "anyOf": [{"pattern": f"^{x}$"} for x in names[:40]]}
+    with building("schema"):
+        built = of_schema(schema)
+    assert [x for x in names if accepts(built, dumps(x))] == names[:40]
 
 
 def test_overlapping_patterns_are_merged_before_their_states_multiply():

@@ -9,6 +9,7 @@ import numpy as np
 
 from jaxspec.core.types import JsonValue
 from jaxspec.grammar.automaton import Automaton, complement, determinize, intersection, of_length
+from jaxspec.grammar.budget import spend
 from jaxspec.grammar.character_classes import Reading
 from jaxspec.grammar.patterns import search_regex
 from jaxspec.grammar.regex import NO_LIMIT, Regex, either, literal
@@ -114,8 +115,8 @@ def has_values(case: Scalar) -> bool:
     moves, may_end, _, _ = scalar_automaton(case)
     reached, seen, length = {0}, {0, -1}, 0
     while reached and not may_end[[*reached]].any():
-        reached = set(np.unique(moves[[*reached]]).tolist()) - seen
-        seen, length = seen | reached, length + 1
+        reached, length = set(np.unique(moves[[*reached]]).tolist()) - seen, length + 1
+        seen |= reached
     return bool(reached) and length <= case.most
 
 
@@ -127,12 +128,16 @@ def scalar_automaton(case: Scalar, with_most: bool = False) -> Automaton:
     """
     tests = sorted(case.tests, key=lambda test: (test.name, str(test.value), test.holds))
     parts: list[Regex | Automaton] = []
+    own = tuple(test for test in tests if case.kind == "string" and "Length" not in test.name)
     if case.values is not None:
-        parts.append(either(map(literal, sorted(_texts(case)))))
+        texts = sorted(_texts(case))
+        for test in own:  # To try each string is quicker than a product with all of them.
+            spend(sum(map(len, texts)))
+            texts = [*filter(_string_test(*test).accepts, texts)]
+        parts.append(either(map(literal, texts)))
+    elif own:
+        parts.append(_string_tests(own))
     if case.kind == "string":
-        own = tuple(test for test in tests if "Length" not in test.name)
-        # A list of values keeps each product small, so it meets the tests one at a time.
-        parts += [_string_test(*test) for test in own] if parts or not own else [_string_tests(own)]
         is_bounded = with_most and case.values is None and case.most < NO_LIMIT
         parts.append(of_length(case.least, max(case.most, 0) if is_bounded else None))
     elif case.kind == "number":
