@@ -57,4 +57,5 @@ def _returning(module, name, hint):
         return result
 
     identity.__module__, identity.__qualname__ = module, name
+    identity.__name__ = name.rpartition(".")[2]  # By it, beartype lets `__eq__` be NotImplemented.
     return check(identity)
