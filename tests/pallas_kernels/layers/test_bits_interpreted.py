@@ -146,7 +146,8 @@ def test_a_prefill_pass_and_a_round_give_a_recurrent_state_to_one_kernel(drafter
     with assuming(H100):
         traced = jax.jit(run).trace(jax.random.key(0), model, np.zeros((1, 4), np.int32))
     last = [("jaxspec_absorb", False)] if drafter else []
-    assert [*launches(traced.jaxpr.jaxpr)] == [("jaxspec_delta_net", True)] * 2 + last
+    prefill, rounds = ("jaxspec_delta_net", False), ("jaxspec_delta_net", True)  # One chunk.
+    assert [*launches(traced.jaxpr.jaxpr)] == [prefill, rounds, *last]
 
 
 @pytest.mark.parametrize(
