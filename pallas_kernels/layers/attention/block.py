@@ -219,7 +219,9 @@ class AttentionBlock(NamedTuple):
             pl.when(is_early)(lambda: self._await(index + 1, following))
             scores = self.task.masked(self.scoring.of(products), step, self.scoring.window)
             softmax = softmax.add(
-                scores, lambda *both: add_weighted(*both, values, height), self.scoring.rate
+                scores,
+                lambda sums, weights: add_weighted(sums, weights, values, height),
+                self.scoring.rate,
             )
             return Progress(index + 1, following, walk.after(ahead), softmax)
 
