@@ -37,16 +37,19 @@ def main() -> None:
     tries = tries.reshape(1 + TRIES, PROMPTS, -1).repeat(len(limits) // PROMPTS, axis=1).tolist()
 
     def measure(drafter: js.Drafter | None) -> tuple[list[list[int]], float]:
-        """The text of the last try, and the least time. The first try compiles."""
+        """The text of the last try, and the least time. The first try is left out."""
         pool = js.Scheduler(
             jax.random.key(0),
             target,
             max_new_tokens=max(limits),
+            capacity=max(limits),
+            prompt_capacity=PROMPT_LENGTH,
             batch_size=SLOTS,
             drafter=drafter,
             verifier="match",
             logprobs=True,
         )
+        pool.compile()
 
         def run(prompts: list[list[int]]) -> list[list[int]]:
             for prompt, limit in zip(prompts, limits, strict=True):
@@ -58,11 +61,8 @@ def main() -> None:
 
     plain_text, plain = measure(None)
     adaptive = js.Adaptive(replace(eagle, length=LENGTHS[-1]), lengths=LENGTHS)
-    # A fixed length is the same program, with costs that leave it no choice.
-    drafters = {"Adaptive": adaptive} | {
-        f"{length} drafts": replace(adaptive, costs=[1 if k == length else 1e6 for k in LENGTHS])
-        for length in LENGTHS[1:]
-    }
+    fixed = {f"{length} drafts": replace(eagle, length=length) for length in LENGTHS[1:]}
+    drafters = {"Adaptive": adaptive} | fixed
 
     def row(name: str, drafter: js.Drafter) -> list[str]:
         text, seconds = measure(drafter)

@@ -38,13 +38,22 @@ def with_costs(decoder: Decoder, state: DecodingState, loop: Loop) -> tuple[Deco
     return replace(decoder, drafter=decoder.controller.with_costs(_measured[shapes])), state
 
 
+def untimed(decoder: Decoder) -> Decoder:
+    """A decoder with the same programs, which `with_costs` leaves alone."""
+    controller = decoder.controller
+    if not controller.needs_costs:
+        return decoder
+    costs = np.ones(len(controller.lengths), np.float32)
+    return replace(decoder, drafter=controller.with_costs(costs))
+
+
 def _measure(
     decoder: Decoder, state: DecodingState, loop: Loop
 ) -> tuple[np.ndarray, DecodingState]:
     """A round's time at each length, as a multiple of the first length's.
 
-    Rounds without active rows take as long as others, and change nothing. In them the controller
-    chooses the cheapest length, so made-up costs select the length to time.
+    The timed rounds have no active rows, so they change nothing. In them the controller chooses
+    the cheapest length, so made-up costs select the length to time.
     """
     controller, no_row = decoder.controller, np.zeros(len(state.keys), bool)
     made_up = 2 - np.eye(len(controller.lengths), dtype=np.float32)

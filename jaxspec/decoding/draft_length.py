@@ -65,6 +65,10 @@ class LengthController:
         """The drafter, told a round's time at each of `lengths`."""
         return self.drafter
 
+    def cost(self, choice: Array | None) -> ArrayLike:
+        """A round's time at a length that `choose` gave, as a multiple of a plain round's."""
+        return 1 if self.drafter is None else _assumed_cost(self.drafter.max_depth)
+
     def choose(
         self, state: PyTree, output: Sequences, rows: Bool[Array, " B"], refilled: ArrayLike
     ) -> Int[Array, ""] | None:
@@ -110,17 +114,23 @@ class _AdaptiveLength(LengthController):
     def with_costs(self, costs: np.ndarray) -> Adaptive:
         return replace(self.drafter, costs=costs)
 
+    def cost(self, choice: Array | None) -> ArrayLike:
+        shortest = _assumed_cost(self.drafter.lengths[0])
+        return shortest * jnp.maximum(self._costs[choice] / self._costs[0], 1)
+
+    @property
+    def _costs(self) -> Array:
+        lengths, costs = self.drafter.lengths, self.drafter.costs
+        return jnp.asarray([*map(_assumed_cost, lengths)] if costs is None else costs, jnp.float32)
+
     def choose(
         self, state: AdaptiveState, output: Sequences, rows: Bool[Array, " B"], refilled: ArrayLike
     ) -> Int[Array, ""]:
         """It reads only earlier rounds, so no draft decides whether it is itself verified."""
-        lengths, costs, rows = self.drafter.lengths, self.drafter.costs, rows & output.running
-        if costs is None:
-            costs = 1 + _ASSUMED_COST_OF_A_DRAFT * np.array(lengths, np.float32)
-        yields = state.acceptance.tokens_per_round(rows)
-        yields = jnp.stack([yields[:, length] for length in lengths], axis=1)
+        rows &= output.running
+        yields = state.acceptance.yields(rows, self.drafter.lengths)
         remaining = jnp.where(rows, output.max_new_tokens - output.lengths, 0)
-        return fastest(yields, jnp.asarray(costs), remaining, jnp.asarray(refilled))
+        return fastest(yields, self._costs, remaining, jnp.asarray(refilled))
 
     def prepare(
         self,
@@ -145,6 +155,10 @@ class _AdaptiveLength(LengthController):
             lambda block: backlog.output_at(block.positions, end),
         )
         return state._replace(inner=inner, backlog=backlog.cleared(rows))
+
+
+def _assumed_cost(length: int) -> float:
+    return 1 + _ASSUMED_COST_OF_A_DRAFT * length
 
 
 def length_controller(drafter: Drafter | None) -> LengthController:

@@ -72,9 +72,9 @@ def run_in_place(
     Args:
         active: The rows to advance. The loop ends when they have all finished.
         max_rounds: It ends after this many rounds at the latest.
-        stride: If not 0, it looks after every so many rounds, and ends if any active row has
-            finished, even before the call.
-        min_rounds: It runs this many in any case. A round without running rows changes nothing.
+        stride: If not 0, it ends once any active row has finished, even before the call, and it
+            has run for as long as so many plain rounds take.
+        min_rounds: It runs this many in any case, for timing. They change only active rows.
     """
     return _in_graph(decoder, state, _Limits(active, max_rounds, stride, min_rounds))
 
@@ -135,7 +135,7 @@ def _run_rounds(
 
     def goes_on(now: _Carry) -> Bool[Array, ""]:
         running = now.state.output.running
-        is_due = is_refilled & (now.rounds > 0) & (now.rounds % jnp.maximum(limits.stride, 1) == 0)
+        is_due = is_refilled & (now.rounds * controller.cost(now.choice) >= limits.stride)
         interrupted = jnp.any(active & ~running) & is_due
         has_work = (jnp.any(watched & running) & ~interrupted) | (now.rounds < limits.min_rounds)
         return has_work & (now.rounds < limits.max_rounds)
@@ -149,7 +149,8 @@ def _run_rounds(
 
         def one_round(now: _Carry) -> _Carry:
             counts = goes_on(now)
-            state = run_round(fixed, now.state, watched & counts).state
+            is_timed = None if index is None else now.rounds < limits.min_rounds
+            state = run_round(fixed, now.state, watched & counts, is_timed).state
             log = now.log
             if log is not None:
                 log = log.at[:, now.rounds].set(progress_of(state.output), mode="drop")

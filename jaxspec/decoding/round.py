@@ -38,13 +38,22 @@ class Round(NamedTuple):
     verdict: Verdict
 
 
-def run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
-    """`step`, with its arguments already checked."""
+def run_round(
+    decoder: Decoder, state: DecodingState, active: PerRowBool, is_timed: Array | None = None
+) -> Round:
+    """`step`, with its arguments already checked.
+
+    Args:
+        is_timed: If true, the model does not skip inactive rows that have yet to finish. They still
+            stay as they are, and the round takes as long as if they were active.
+    """
     with backend_scope(decoder.backend):
-        return _run_round(decoder, state, active)
+        return _run_round(decoder, state, active, is_timed)
 
 
-def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Round:
+def _run_round(
+    decoder: Decoder, state: DecodingState, active: PerRowBool, is_timed: Array | None
+) -> Round:
     model, drafter, processors = decoder.model, decoder.drafter, decoder.processors
     before = state.output
     active = before.running & per_row("active", active, before.lengths.shape)
@@ -63,7 +72,8 @@ def _run_round(decoder: Decoder, state: DecodingState, active: PerRowBool) -> Ro
 
     safe_tree = replace(tree, tokens=jnp.clip(tree.tokens, 0, model.vocab_size - 1))
     block = Block(safe_tree.tokens, context.root_position[:, None] + tree.depths, tree.mask)
-    padded = PaddedBlock(**vars(block), in_use=tree.in_use)
+    in_use = tree.in_use if is_timed is None else tree.in_use | (is_timed & before.running)[:, None]
+    padded = PaddedBlock(**vars(block), in_use=in_use)
     # Without drafts, an active row commits its root, or else is invalid from then on.
     cache = committing(model, state.cache, tree.num_nodes) if drafter is None else state.cache
     target = model.forward(cache, padded, layers=target_layers(drafter))

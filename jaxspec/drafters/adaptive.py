@@ -35,7 +35,15 @@ _BATCH_PRIOR_COUNT = 16.0
 """Until a row has had this many trials, the batch's rate counts for more than its own."""
 _CONFIDENCE_COUNT = 0.5
 """A drafter's own confidence in a draft that was never tested counts as this much of a trial."""
+_LEAST_SPREAD = 1e-3  # In rounds. Without drafts there is none, and the maximum is a hard one.
 _BACKLOG_STATES = 32
+
+
+class Yields(NamedTuple):
+    """The tokens that a round is expected to give each row, at each of several lengths."""
+
+    mean: Float[Array, "B L"]
+    variance: Float[Array, "B L"]
 
 
 class Acceptance(NamedTuple):
@@ -63,19 +71,24 @@ class Acceptance(NamedTuple):
         kept = jnp.exp2(jnp.float32(count) / -_HALF_LIFE)
         return Acceptance(self.tried * kept + tried, self.passed * kept + passed)
 
-    def tokens_per_round(self, rows: Bool[Array, " B"]) -> Float[Array, "B K1"]:
-        """Each row's expected tokens at each length from 0, given its counts and all `rows`'."""
+    def yields(self, rows: Bool[Array, " B"], lengths: Sequence[int]) -> Yields:
+        """What each row can expect at these lengths, given its own counts and those of `rows`."""
         tried, passed = (counts.sum(axis=0, where=rows[:, None]) for counts in self)
         first = (passed[:1] + _PRIOR_COUNT * _PRIOR_ACCEPTANCE) / (tried[:1] + _PRIOR_COUNT)
         # A depth that is seldom reached is taken to be like the first.
         deeper = (passed[1:] + _PRIOR_COUNT * first) / (tried[1:] + _PRIOR_COUNT)
         usual = jnp.concatenate([first, deeper])
         own = (self.passed + _BATCH_PRIOR_COUNT * usual) / (self.tried + _BATCH_PRIOR_COUNT)
-        return jnp.cumsum(jnp.cumprod(jnp.pad(own, ((0, 0), (1, 0)), constant_values=1), 1), 1)
+        # The chance that a round gives the token at each depth, if it drafts so far.
+        chances = jnp.cumprod(jnp.pad(own, ((0, 0), (1, 0)), constant_values=1), axis=1)[:, None]
+        depths = np.arange(chances.shape[-1], dtype=np.float32)
+        chances = jnp.where(depths <= np.array(lengths)[:, None], chances, 0)
+        mean, mean_square = chances.sum(axis=2), (chances * (2 * depths + 1)).sum(axis=2)
+        return Yields(mean, jnp.maximum(mean_square - mean**2, 0))
 
 
 def fastest(
-    yields: Float[Array, "B L"],
+    yields: Yields,
     costs: Float[Array, " L"],
     remaining: Int[Array, " B"],
     refilled: Bool[Array, ""],
@@ -86,14 +99,24 @@ def fastest(
     a finished row is `refilled`, the tokens of all rows count instead.
 
     Args:
-        yields: Each row's tokens a round at each length.
         remaining: The tokens that each row has yet to make; 0 for one that does not run.
     """
     remaining = jnp.float32(remaining)[:, None]
-    slowest_rounds = jnp.maximum(remaining / yields, 1).max(axis=0)
-    rounds_per_token = 1 / jnp.minimum(yields, remaining).sum(axis=0)
-    times = costs * jnp.where(refilled, rounds_per_token, slowest_rounds)
-    return jnp.argmin(times).astype(jnp.int32)
+    rounds_per_token = 1 / jnp.minimum(yields.mean, remaining).sum(axis=0)
+    rounds = jnp.where(refilled, rounds_per_token, _slowest_rounds(yields, remaining))
+    return jnp.argmin(costs * jnp.where(remaining.any(), rounds, 1)).astype(jnp.int32)
+
+
+def _slowest_rounds(yields: Yields, remaining: Float[Array, "B 1"]) -> Float[Array, " L"]:
+    """The rounds that the slowest row is expected to need.
+
+    Among many rows some are unlucky, and the more so at a greater length. So this is a soft
+    maximum of the rows' expected rounds, whose temperature is their standard deviation.
+    """
+    rounds = jnp.maximum(remaining / yields.mean, 1)
+    spread = jnp.sqrt(jnp.max(remaining * yields.variance / yields.mean**3, axis=0))
+    spread = jnp.maximum(spread, _LEAST_SPREAD)
+    return spread * jax.nn.logsumexp(rounds / spread, axis=0, where=remaining > 0)
 
 
 class Backlog(NamedTuple):

@@ -17,7 +17,7 @@ from jaxspec.core.processor import ProcessorChain
 from jaxspec.core.sequences import FinishReason
 from jaxspec.core.stop import Stop
 from jaxspec.core.types import AnyArray, PyTree
-from jaxspec.decoding.costs import with_costs
+from jaxspec.decoding.costs import untimed, with_costs
 from jaxspec.decoding.loop import compile_in_parallel, run_in_place
 from jaxspec.decoding.options import Settings
 from jaxspec.decoding.output import Completion, Generation, resized
@@ -107,7 +107,7 @@ class Batch:
         return jobs
 
     def launch(self, decoder: Decoder, version: int, rounds: int, stride: int) -> None:
-        """Starts up to `rounds` rounds, with a look for finished rows every `stride` of them.
+        """Starts up to `rounds` rounds. Past a `stride` of them, a finished row ends the call.
 
         Args:
             version: That of the decoder's weights.
@@ -144,6 +144,7 @@ class Batch:
         the functions that choose them to every count that there can be.
         """
         caches, model, layout = self._caches, decoder.model, self.layout
+        decoder = untimed(decoder)  # Padding would not show what drafts cost.
 
         def on_backend(call: Callable[[], T]) -> T:
             with backend_scope(decoder.backend):

@@ -39,8 +39,9 @@ class Dispatcher(Ledger):
 
     The host's work for a call does not grow with the queue, except to recover from an exception.
 
-    An accelerator is given its next call before the host reads the last, so it never waits. Every
-    few rounds (a stride), a call ends if a row has finished. No clock decides when one is yielded.
+    An accelerator is given its next call before the host reads the last, so it never waits. After
+    a few rounds (a stride), a call ends if a row has finished. Rounds with drafts take longer, so a
+    stride has fewer of them, and a draining batch shrinks as soon as it would without.
 
     Attributes:
         waiting: The unfinished jobs without a slot, oldest first.
@@ -58,7 +59,7 @@ class Dispatcher(Ledger):
         self._capacities = 0, 0  # For prompts and for new tokens in the next layout.
         self._newest_started = -1  # The highest index of a request that has had a slot.
         self._rounds = 1 if on_cpu() else _ROUNDS_PER_CALL
-        # The rounds between two looks for finished rows. One of many slots can wait longer.
+        # In plain rounds. One finished row among many slots can wait longer.
         self._stride = min(max(batch_size // _SLOTS_PER_ROUND_OF_STRIDE, 1), self._rounds)
         self._given, self._weights = decoder.model, WeightWatch(decoder.model)
 

@@ -10,6 +10,7 @@ import jax
 from jax.sharding import Mesh
 
 from jaxspec.core.jax_utils.modes import jit_is_disabled
+from jaxspec.core.limits import MAX_TOKENS
 from jaxspec.core.types import PyTree
 from jaxspec.scheduling.dispatcher import Dispatcher
 from jaxspec.scheduling.jobs import Job
@@ -29,7 +30,7 @@ class Replica(Dispatcher):
         """Runs a turn of up to `rounds` rounds."""
         with self._changing():
             if not is_alone:  # If it stopped for a finished row, it would only wait for the others.
-                self._stride = rounds
+                self._stride = MAX_TOKENS
             while rounds > 0 and (self.has_begun if only_begun else self.unfinished):
                 rounds -= self._launch(rounds, only_begun)
                 self._collect()

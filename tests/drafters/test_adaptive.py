@@ -5,6 +5,7 @@ import re
 from dataclasses import replace
 from types import SimpleNamespace
 
+import chex
 import jax
 import jax.numpy as jnp
 import numpy as np
@@ -67,13 +68,48 @@ def test_speculation_turns_on_as_a_batch_drains():
 
     def choice(remaining, refilled=False):
         remaining = jnp.array(remaining)
-        yields = acceptance.tokens_per_round(remaining > 0)
+        yields = acceptance.yields(remaining > 0, (0, 1))
         return fastest(yields, cost, remaining, jnp.array(refilled))
 
     assert choice([100] * 8) == 0
     assert choice([0] + [100] * 7) == 1
     assert choice([100] * 8, refilled=True) == 1
     assert choice([0] + [1] * 7) == 0
+
+
+def test_a_rounds_tokens_have_the_mean_and_the_variance_of_a_truncated_geometric_law():
+    tried = jnp.full((1, 3), 1e6)
+    mean, variance = Acceptance(tried, tried / 2).yields(jnp.ones(1, bool), (0, 1, 3))
+    np.testing.assert_allclose(mean, [[1, 3 / 2, 15 / 8]], rtol=1e-4)
+    np.testing.assert_allclose(variance, [[0, 1 / 4, 71 / 64]], atol=1e-4)
+
+
+def test_a_large_batch_drafts_less_since_some_row_will_be_unlucky():
+    """On average 11 drafts give 1.53 times the tokens of 5. The slowest of 64 rows gains 1.4."""
+
+    def choice(rows, remaining=256):
+        tried = jnp.full((rows, 11), 1e3)
+        yields = Acceptance(tried, 0.9 * tried).yields(jnp.ones(rows, bool), (0, 5, 11))
+        return fastest(
+            yields, jnp.array([1.1, 1, 1.46]), jnp.full(rows, remaining), jnp.array(False)
+        )
+
+    assert [choice(1), choice(64), choice(64, remaining=0)] == [2, 1, 1]
+
+
+@pytest.mark.parametrize(
+    ("drafter", "rounds"),
+    [
+        (None, 12),
+        (js.ModelDrafter(AVOIDS_4, 5), 8),  # A draft is taken to cost a tenth of a plain round.
+        (js.Adaptive(js.ModelDrafter(AVOIDS_4), costs={0: 2.0, 4: 4.0}), 6),
+        (js.Adaptive(js.ModelDrafter(AVOIDS_4), costs={0: 2.0, 4: 60.0}), 12),
+    ],
+)
+def test_a_stride_takes_the_same_time_at_any_length(drafter, rounds):
+    state = js.init(KEY, AVOIDS_4, PROMPTS, max_new_tokens=[1, 200], drafter=drafter)
+    decoder = as_decoder(AVOIDS_4, drafter, ())
+    assert run_on_copy(decoder, state, True, 99, stride=12).output.stats.rounds[1] == rounds
 
 
 @pytest.mark.parametrize("rounds", [3, 11])
@@ -192,6 +228,39 @@ def test_rounds_without_rows_run_at_the_cheapest_length_and_change_nothing():
         jax.tree.map(np.testing.assert_array_equal, after.output, state.output)
     jax.effects_barrier()
     assert depths == [0] * 4 + [2] * 4
+
+
+def test_the_model_runs_the_unfinished_rows_of_a_timed_round(monkeypatch):
+    """The kernels skip attention and experts for nodes that are not in use."""
+    in_use, forward = [], type(TARGET).forward
+
+    def spy(model, cache, block, **options):
+        jax.debug.callback(lambda nodes: in_use.append(nodes.tolist()), block.in_use)
+        return forward(model, cache, block, **options)
+
+    adaptive = js.Adaptive(js.NgramDrafter(1), costs={0: 2, 1: 1})
+    state = js.init(KEY, AVOIDS_4, [[1], [2], [3]], max_new_tokens=[9, 0, 9], drafter=adaptive)
+    monkeypatch.setattr(type(TARGET), "forward", spy)
+    run = functools.partial(run_on_copy, as_decoder(AVOIDS_4, adaptive, ()), state)
+    after = run(False, 1, min_rounds=1)
+    run(np.array([False, True, True]), 1)
+    jax.effects_barrier()
+    assert in_use[0] == [[True, True], [False, False], [True, True]]
+    assert [any(nodes) for nodes in in_use[1]] == [False, False, True]
+    chex.assert_trees_all_equal(after, state)
+
+
+def test_a_scheduler_times_its_requests_and_not_the_padding_that_it_compiles_with(clock):
+    adaptive = js.Adaptive(js.NgramDrafter(1), lengths=[0, 1])
+    sizes = {"max_new_tokens": 8, "capacity": 8, "prompt_capacity": 8, "batch_size": 1}
+    pool = js.Scheduler(KEY, AVOIDS_4, drafter=adaptive, **sizes)
+    pool.compile()
+    assert not clock
+    with compilations() as compiled:
+        pool.add(PROMPTS[0])
+        assert next(pool).tokens == plain().to_lists()[0][:8]
+    assert set(clock) == {0, 1}
+    assert not compiled
 
 
 def test_a_step_times_nothing(clock):
