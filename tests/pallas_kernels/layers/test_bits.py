@@ -160,6 +160,12 @@ def test_a_drafter_changes_nothing(drafter):
 
 
 @pytest.mark.gpu
+def test_timing_an_adaptives_rounds_changes_nothing():
+    rollout = rollout_of("Qwen3.5")
+    rollout.assert_equal(rollout.generate(drafter=js.Adaptive(js.NgramDrafter(), lengths=[0, 4])))
+
+
+@pytest.mark.gpu
 def test_streams_and_slots_change_nothing():
     rollout = rollout_of("Qwen3")
     wanted = jax.device_get(rollout.output)
