@@ -1,16 +1,17 @@
 """The characters that one part of a pattern matches. Python's `re` is asked about each of them."""
 
+import contextlib
 import enum
 import functools
 import importlib
 import re
 import sys
-import unicodedata
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from types import ModuleType
 from typing import TypeAlias
 
 import numpy as np
+import regex
 
 from jaxspec.core.types import PyTree
 from jaxspec.grammar.regex import Characters
@@ -71,12 +72,17 @@ def characters(item: Item, flags: int, reading: Reading, has_marks: bool = False
 
 
 @functools.cache
-def category_ranges(name: str, holds: bool = True) -> str:
-    """The characters of a Unicode category, such as "L" or "Lu", as between a class's brackets."""
-    is_in = _in_category(name)
-    if not (name and is_in.any()):
-        raise ValueError(rf"pattern's \p must name a general category, such as L; got {name!r:.40}")
-    return "".join(f"\\U{first:08x}-\\U{last:08x}" for first, last in _ranges(is_in == holds))
+def property_ranges(name: str, holds: bool = True) -> str:
+    """The characters with a Unicode property, such as "Lu" or "Han", as in a class's brackets."""
+    with contextlib.suppress(regex.error):
+        # `regex` would read a name of another form as literal text.
+        if re.fullmatch(r"(?a)\w+(=\w+)?", name) and (
+            ranges := _ranges(_with_property(name) == holds)
+        ):
+            return "".join(f"\\U{first:08x}-\\U{last:08x}" for first, last in ranges)
+    raise ValueError(
+        rf"pattern's \p must name a Unicode property, such as L or Greek; got {name!r:.40}"
+    )
 
 
 def _plain_ranges(members: Sequence[Item]) -> Characters:
@@ -111,10 +117,10 @@ def _matched_by(source: str, flags: int, reading: Reading, has_marks: bool) -> C
     in_ascii = is_in if reading is Reading.PYTHON else _scanned(source, flags | re.ASCII)
     if has_marks and re.search(r"\\[wW]", source):
         # Marks are matched as any letter is that the class does not name.
-        is_in = np.where(_in_category("M"), is_in[_RARE_LETTER], is_in)
+        is_in = np.where(_with_property("M"), is_in[_RARE_LETTER], is_in)
     if reading is Reading.PYDANTIC and (is_in != in_ascii).any():
         # Rust has no fractions, such as "৴", among a word's characters.
-        in_ascii = in_ascii | _scanned(f"[{_COMMON_SCRIPTS}]", 0) & ~_in_category("No")
+        in_ascii = in_ascii | _scanned(f"[{_COMMON_SCRIPTS}]", 0) & ~_with_property("No")
     is_in = is_in | in_ascii if reading is Reading.WIDE else is_in & in_ascii
     is_in[_SURROGATES.start : _SURROGATES.stop] = False
     return _ranges(is_in)
@@ -122,9 +128,18 @@ def _matched_by(source: str, flags: int, reading: Reading, has_marks: bool) -> C
 
 def _scanned(source: str, flags: int) -> np.ndarray:
     """Whether each code point is in the class `source`."""
+    return _covered(run.span() for run in re.finditer(f"{source}{source}*+", _unicode(), flags))
+
+
+@functools.lru_cache(maxsize=8)
+def _with_property(name: str) -> np.ndarray:
+    return _covered(run.span() for run in regex.finditer(rf"\p{{{name}}}+", _unicode()))
+
+
+def _covered(spans: Iterable[tuple[int, int]]) -> np.ndarray:
     is_in = np.zeros(sys.maxunicode + 1, bool)
-    for run in re.finditer(f"{source}{source}*+", _unicode(), flags):
-        is_in[run.start() : run.end()] = True
+    for start, stop in spans:
+        is_in[start:stop] = True
     return is_in
 
 
@@ -133,17 +148,7 @@ def _ranges(is_in: np.ndarray) -> Characters:
     return tuple((first, stop - 1) for first, stop in bounds.tolist())
 
 
-@functools.lru_cache(maxsize=8)
-def _in_category(name: str) -> np.ndarray:
-    return np.char.startswith(_categories(), name)
-
-
 @functools.cache
 def _unicode() -> str:
     """Every code point, at its own index."""
     return np.arange(sys.maxunicode + 1, dtype="<u4").tobytes().decode("utf-32-le", "surrogatepass")
-
-
-@functools.cache
-def _categories() -> np.ndarray:
-    return np.array([*map(unicodedata.category, _unicode())], "U2")

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 
 from jaxspec.grammar.assertions import FIRST_MARK, MAX_MARKS, Assertion, mark, with_assertions
 from jaxspec.grammar.automaton import Automaton, complement, determinize, of_length
-from jaxspec.grammar.character_classes import Item, Reading, category_ranges, characters, parser
+from jaxspec.grammar.character_classes import Item, Reading, characters, parser, property_ranges
 from jaxspec.grammar.regex import (
     ANY_TEXT,
     EMPTY,
@@ -61,7 +61,7 @@ def _in_pythons_syntax(pattern: str) -> str:
         nonlocal in_class
         text = match[0]
         if text[:2] in (r"\p", r"\P") and len(text) > 2:
-            ranges = category_ranges(text[2:].strip("{}"), text[1] == "p")
+            ranges = property_ranges(text[2:].strip("{}"), text[1] == "p")
             return ranges if in_class else f"[{ranges}]"
         if text.startswith(r"\u{"):
             return rf"\U{text[3:-1]:0>8}"

@@ -97,6 +97,8 @@ def test_a_schemas_pattern_is_searched_for_beside_any_lengths(pattern, least, mo
     ("pattern", "found", "not_found"),
     [
         (r"^\p{Lu}[\p{L}-]*\P{L}$", ["Éa-é1"], ["éa1", "Éa"]),
+        (r"^\p{Han}\p{Script=Greek}\P{Letter}$", ["漢λ1"], ["かλ1", "漢l1", "漢λé"]),
+        (r"^(\p{Extended_Pictographic}|\p{Emoji_Component})+$", ["😀", "👍🏽"], ["a", ""]),
         (r"^(?<year>[^])\u{1F9A9}\cJ$", ["\n🦩\n"], ["🦩\n"]),
         (r"^(?!\.)(?!.*\.\.)[a-z.]+@a$", ["a.b@a"], [".a@a", "a..b@a"]),
         (r"^[\w-.][+-\d]\d-$", ["-+1-", ".-1-"], [",+1-", "a,1-"]),
@@ -108,6 +110,12 @@ def test_a_schemas_pattern_may_have_javascripts_syntax(pattern, found, not_found
     assert [
         x for x in found + not_found if accepts(built, json.dumps(x, ensure_ascii=False))
     ] == found
+
+
+@pytest.mark.parametrize("name", ["Klingon", "", "Script=", "L|."])
+def test_an_unknown_property_is_refused(name):
+    with pytest.raises(ValueError, match="must name a Unicode property"):
+        search_regex(rf"\p{{{name}}}")
 
 
 def test_a_search_forgets_its_partial_matches_once_it_has_a_whole_one():
