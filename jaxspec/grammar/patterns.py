@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 
 from jaxspec.grammar.assertions import FIRST_MARK, MAX_MARKS, Assertion, mark, with_assertions
 from jaxspec.grammar.automaton import Automaton, complement, determinize, of_length
-from jaxspec.grammar.character_classes import Item, Reading, characters, parser, property_ranges
+from jaxspec.grammar.character_classes import Item, Reading, characters, parser
+from jaxspec.grammar.dialects import in_pythons_syntax, is_rust
 from jaxspec.grammar.regex import (
     ANY_TEXT,
     EMPTY,
@@ -33,10 +34,6 @@ _REFUSED = {
 _MAX_NESTING = 2  # Each level multiplies the work.
 _ANYTHING = of_length(0, None)
 _UNMARKED_TEXT = repeated(((0, FIRST_MARK - 1), (FIRST_MARK + MAX_MARKS, 0x10FFFF)))
-_SYNTAX = re.compile(
-    r"\\[pPu]\{[^}]*\}|\\[pPc][A-Za-z]|\\[wdsWDS]-|-(?=\\[wdsWDS])|\\.|\[\^?\]?|\]|\(\?<(?=\w)",
-    re.DOTALL,
-)
 
 
 def pattern_regex(pattern: str | re.Pattern[str]) -> Regex:
@@ -50,33 +47,7 @@ def pattern_regex(pattern: str | re.Pattern[str]) -> Regex:
 def search_regex(pattern: str, reading: Reading = Reading.NARROW) -> Regex:
     """Matches the strings in which `pattern` is found, as a schema's `pattern` asks."""
     with warnings.catch_warnings(action="ignore", category=FutureWarning):  # Of "[[" and "--".
-        return _translate(_in_pythons_syntax(pattern), 0, reading, ANY_TEXT)
-
-
-def _in_pythons_syntax(pattern: str) -> str:
-    """Rewrites what only JavaScript or Rust has, such as `\\p{L}` and `(?<name>...)`."""
-    in_class = False
-
-    def rewritten(match: re.Match[str]) -> str:
-        nonlocal in_class
-        text = match[0]
-        if text[:2] in (r"\p", r"\P") and len(text) > 2:
-            ranges = property_ranges(text[2:].strip("{}"), text[1] == "p")
-            return ranges if in_class else f"[{ranges}]"
-        if text.startswith(r"\u{"):
-            return rf"\U{text[3:-1]:0>8}"
-        if text.startswith(r"\c") and len(text) > 2:
-            return rf"\x{ord(text[2]) % 32:02x}"
-        if in_class and text.endswith("-") and text != r"\-":  # Beside a class, it makes no range.
-            return rf"{text[:-1]}\-"
-        if not in_class and (same := {"[^]": r"[\s\S]", "(?<": "(?P<", r"\z": r"\Z"}.get(text)):
-            return same
-        in_class = (
-            not text.endswith("]") if in_class and text[0] in "[]" else in_class or text[0] == "["
-        )
-        return text
-
-    return _SYNTAX.sub(rewritten, pattern)
+        return _translate(in_pythons_syntax(pattern, reading), 0, reading, ANY_TEXT)
 
 
 def _translate(text: str, flags: int, reading: Reading, around: Regex) -> Regex:
@@ -161,8 +132,8 @@ class _Place:
         return regex
 
     def _characters(self, item: Item) -> Regex:
-        is_rust = self.reading is Reading.PYDANTIC and not self.pattern.startswith("(?u")
-        return characters(item, self.flags, self.reading, has_marks=is_rust)
+        has_marks = is_rust(self.pattern, self.reading)
+        return characters(item, self.flags, self.reading, has_marks)
 
     def _is_plain_anchor(self, item: Item, name: str) -> bool:
         """Whether `item` is an anchor that only rules out text around the match."""

@@ -76,6 +76,10 @@ CLOCKS = [
 NEAR_NOON = [f"2024-05-{day:02}T{clock}" for day in (9, 10, 11) for clock in CLOCKS]
 
 
+class PythonPatterns(pydantic.BaseModel, regex_engine="python-re"):
+    word: str = Field(pattern=r"^\w+$")
+
+
 def late(annotation, **limits):
     """`annotation` with `limits` that follow a validator."""
     return Annotated[annotation, pydantic.AfterValidator(lambda value: value), Field(**limits)]
@@ -119,6 +123,14 @@ CASES = {
             "http://a/" + "a" * 2080,
         ],
     ),
+    "POSIX classes": (
+        pydantic.constr(pattern="^[[:digit:][:upper:]_][^[:alpha:]][:a:]$"),
+        ["A1a", "_é:", "a1a", "Aaa", "d]]"],
+    ),
+    "Rust's escapes and flags": (pydantic.constr(pattern=r"^(?i)\x{e9}\p{Han}$"), ["É漢", "e漢"]),
+    "spaced count": (pydantic.constr(pattern="^a{1, 2}$"), ["aa", "aaa", "a{1, 2}"]),
+    "bracket first": (pydantic.constr(pattern="^[^]a]$"), ["b", "]", "a", "ba]"]),
+    "Python's engine": (PythonPatterns, [{"word": "हन"}, {"word": "हिन्दी"}]),
     "flags": (pydantic.constr(pattern=re.compile("^yes$", re.I)), ["YES", "no"]),
     "datetime": (datetime.datetime, TIMES),
     "NaiveDatetime": (pydantic.NaiveDatetime, TIMES),
@@ -202,6 +214,45 @@ def assert_as_pydantic(annotation, values):
 @pytest.mark.parametrize("name", CASES)
 def test_a_field(name):
     assert_as_pydantic(*CASES[name])
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "alnum",
+        "ascii",
+        "blank",
+        "cntrl",
+        "graph",
+        "lower",
+        "print",
+        "punct",
+        "space",
+        "word",
+        "xdigit",
+    ],
+)
+def test_a_posix_class_has_rusts_characters(name):
+    assert_as_pydantic(pydantic.constr(pattern=f"^[[:{name}:]]$"), [*map(chr, range(256))])
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        "[a-z&&[^aeiou]]",
+        "[a-z--x]",
+        "[a~~b]",
+        "[a[bc]]",
+        "[[:^alpha:]]",
+        r"\<a",
+        r"\b{end}",
+        "(?x)[a b]",
+    ],
+)
+def test_what_python_would_read_otherwise_than_rust_is_refused(pattern):
+    model = pydantic.create_model("Model", field=pydantic.constr(pattern=pattern))
+    with pytest.raises(ValueError, match=r"#/properties/field: pattern must (have no|escape)"):
+        of_schema(model)
 
 
 def test_an_email_field():

@@ -110,7 +110,8 @@ class FieldTypeSchemas(GenerateJsonSchema):
     def str_schema(self, schema: core_schema.StringSchema) -> JsonObject:
         result, patterns = super().str_schema(schema), []
         if "pattern" in result:
-            flags = getattr(schema.get("pattern"), "flags", 0)
+            is_python = schema.get("regex_engine", self._config.regex_engine) == "python-re"
+            flags = getattr(schema.get("pattern"), "flags", re.UNICODE * is_python)
             letters = "".join(letter for letter, flag in _FLAGS.items() if flags & flag)
             pattern = f"(?{letters})" * bool(letters) + result.pop("pattern")
             patterns.append(_BYTE_SIZE if pattern == ByteSize.byte_string_pattern else pattern)
