@@ -169,8 +169,8 @@ def _in_chunks(
         return run(carry, block, jnp.minimum(size, end - start))
 
     carry = vary(carry, varying_axes(sequences))
-    if one_pass:
-        return run_chunk(0, carry)
+    if one_pass:  # An empty cache is constant, and XLA would attend to it while it compiles.
+        return run_chunk(0, jax.lax.optimization_barrier(carry))
     return jax.lax.fori_loop(0, -(-(end - first).max() // size), run_chunk, carry)
 
 

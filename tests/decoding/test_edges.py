@@ -9,6 +9,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec import FinishReason
+from tests.models.tiny import tiny_model
 from tests.tables import VOCAB, FixedDrafter, random_model, table_model
 
 KEY, GREEDY = jax.random.key(0), js.SamplingParams(0.0)
@@ -26,6 +27,19 @@ def test_prompts_of_one_chunk_are_prefilled_without_a_loop(length, has_loop):
         return js.init(KEY, model, [[0] * length], max_new_tokens=4, prefill_chunk_size=16)
 
     assert ("while" in str(jax.make_jaxpr(init)(COUNTING))) == has_loop
+
+
+def test_the_compiler_does_not_attend_to_an_empty_cache_itself():
+    """It would take seconds to fold such a product into a constant."""
+
+    def products(length):
+        def init(model, prompts):
+            return js.init(KEY, model, prompts, max_new_tokens=4, prefill_chunk_size=16)
+
+        lowered = jax.jit(init).lower(tiny_model(), np.ones((7, length), int))
+        return lowered.compile().as_text().count(" dot(")
+
+    assert products(16) == products(17) > 0
 
 
 def test_a_drafter_that_proposes_no_node_cannot_hold_a_row_back():
