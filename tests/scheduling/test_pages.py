@@ -268,8 +268,8 @@ def test_an_accelerator_has_its_next_call_while_the_host_reads_one(monkeypatch):
         pool.add(js.Request([1], max_new_tokens=limit))
     yielded = [(each.tokens, pool.stats.running) for each in pool]
     assert [tokens for tokens, _ in yielded] == [greedy([1], limit) for limit in limits]
-    # Calls end at strides of three rounds: after 6, 9, 12, 15 and 16.
-    assert [running for _, running in yielded] == [5, 5, 3, 3, 2, 1, 0]
+    # The first call ends with the first row. Those behind it run a stride: to 8, 11, 14 and 16.
+    assert [running for _, running in yielded] == [6, 4, 4, 2, 2, 0, 0]
     assert in_flight == [2] * 5
 
 
