@@ -1,7 +1,7 @@
 """How many of MaskBench's real schemas a `Constraint` gets right, beside llguidance.
 
 A schema passes if it compiles, and each of its instances is allowed exactly if it is valid. The
-folder is `maskbench/data` of github.com/guidance-ai/jsonschemabench. It needs `llguidance`.
+folder is `maskbench/data` of github.com/guidance-ai/jsonschemabench.
 
     python -m benchmarks.maskbench FOLDER [--count 300] [--seed 0] [--tokenizer NAME]
 """
@@ -39,7 +39,7 @@ Tokenizer = js.ByteTokenizer | js.PretrainedTokenizer
 Reader = Callable[[str], int]
 """Gives the number of a text's bytes that are allowed, and one more if it may end there."""
 
-_CHUNK, _MOST_TRIES = 256, 2000
+_CHUNK, _SECONDS_TO_SEARCH = 256, 10
 
 
 @jax.jit
@@ -53,7 +53,7 @@ def our_reader(schema: JsonValue, tokenizer: Tokenizer) -> Reader:
 
     def read(text: str) -> int:
         ids, stack = encoded(text, tokenizer), START
-        classes = np.append(np.asarray(constraint._classes)[0, ids], END).astype(np.int32)
+        classes = np.array([*np.asarray(constraint._classes)[0, ids], END], np.int32)
         classes = np.pad(classes, (0, _CHUNK - len(classes) % _CHUNK), constant_values=-1)
         for index, chunk in enumerate(classes.reshape(-1, _CHUNK)):
             stack, allowed = read_chunk(tables, stack, chunk)
@@ -66,7 +66,7 @@ def our_reader(schema: JsonValue, tokenizer: Tokenizer) -> Reader:
 
 def their_reader(schema: JsonValue, tokenizer: Tokenizer) -> Reader:
     """Its verdicts do not depend on the tokenizer, so it reads bytes."""
-    llguidance = import_extra("llguidance", "This benchmark")
+    llguidance = import_extra("llguidance", "This benchmark", "bench")
     grammar = json.dumps({"grammars": [{"json_schema": schema}]})
     start = llguidance.LLMatcher(llguidance.LLTokenizer("byte"), grammar, log_level=0)
     if start.is_error():
@@ -120,11 +120,14 @@ def allows_some_order(read: Reader, value: JsonValue) -> bool:
             start += size + 2
 
     seen, best = {dumps(value)}, [(read(dumps(value)), value)]
-    while best and len(seen) < _MOST_TRIES:
+    deadline = time.process_time() + _SECONDS_TO_SEARCH
+    while best:
         reached, value = best.pop()
         if reached > len(dumps(value).encode()):
             return True
         for other in moved(value, reached):
+            if time.process_time() > deadline:
+                return False
             if (text := dumps(other)) not in seen:
                 seen.add(text)
                 best.append((read(text), other))
