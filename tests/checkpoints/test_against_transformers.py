@@ -153,9 +153,13 @@ def test_real_checkpoint(name, torch, transformers):
     wanted = [greedy(theirs, torch, prompt, 16) for prompt in prompts]
 
     tokens = np.array([prompts[1] + wanted[1]])
-    # In float32, their own rounding of GPT-2's large logits would take up much of the tolerance.
+    # In float32, their own rounding of GPT-2's large logits would be as great as ours.
     logits = theirs.double()(torch.tensor(tokens)).logits.numpy()
-    np.testing.assert_allclose(full_pass(model, tokens), logits, atol=1e-3)
+    # Most of ours shifts a whole row, which changes no probability. It differs from CPU to CPU.
+    error = np.asarray(full_pass(model, tokens)) - logits
+    shift = error.mean(axis=-1, keepdims=True)
+    np.testing.assert_allclose(error - shift, 0, atol=5e-4)
+    np.testing.assert_array_less(abs(shift), 1e-5 * abs(logits).max(axis=-1, keepdims=True))
 
     # SmolLM2 has no smaller sibling; a table of the wanted text's bigrams is right only at times.
     bigrams = np.zeros(model.vocab_size, np.int32)
