@@ -35,3 +35,14 @@ def optimising():
         yield
     finally:
         jax.config.update("jax_disable_most_optimizations", before)
+
+
+def run_as_users_do(jitted, *arguments):
+    """Calls `jitted` without any of `FLAGS`' shortcuts, which change how its sums are rounded."""
+    defaults = {
+        "xla_backend_extra_options": "",
+        "xla_backend_optimization_level": 3,
+        "xla_llvm_disable_expensive_passes": False,
+    }
+    with optimising():
+        return jitted.lower(*arguments).compile(defaults)(*arguments)

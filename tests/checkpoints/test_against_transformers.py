@@ -9,6 +9,7 @@ from safetensors.numpy import load_file, save_file
 
 import jaxspec as js
 from tests.models.tiny import extend, full_pass
+from tests.xla_effort import run_as_users_do
 
 pytestmark = pytest.mark.hub
 
@@ -155,8 +156,9 @@ def test_real_checkpoint(name, torch, transformers):
     tokens = np.array([prompts[1] + wanted[1]])
     # In float32, their own rounding of GPT-2's large logits would be as great as ours.
     logits = theirs.double()(torch.tensor(tokens)).logits.numpy()
-    # Most of ours shifts a whole row, which changes no probability. It differs from CPU to CPU.
-    error = np.asarray(full_pass(model, tokens)) - logits
+    error = np.asarray(run_as_users_do(full_pass, model, tokens)) - logits
+    np.testing.assert_allclose(error, 0, atol=1e-3)
+    # Most of the error is a shift of a whole row, which changes no probability.
     shift = error.mean(axis=-1, keepdims=True)
     np.testing.assert_allclose(error - shift, 0, atol=5e-4)
     np.testing.assert_array_less(abs(shift), 1e-5 * abs(logits).max(axis=-1, keepdims=True))
