@@ -268,7 +268,7 @@ def test_an_accelerator_has_its_next_call_while_the_host_reads_one(monkeypatch):
         pool.add(js.Request([1], max_new_tokens=limit))
     yielded = [(each.tokens, pool.stats.running) for each in pool]
     assert [tokens for tokens, _ in yielded] == [greedy([1], limit) for limit in limits]
-    # The first call ends with the first row. Those behind it run a stride: to 8, 11, 14 and 16.
+    # Calls end after rounds 5, 8, 11, 14 and 16: once a row has finished, each runs three at most.
     assert [running for _, running in yielded] == [6, 4, 4, 2, 2, 0, 0]
     assert in_flight == [2] * 5
 
