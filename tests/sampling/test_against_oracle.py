@@ -9,7 +9,7 @@ import pytest
 
 import jaxspec as js
 from jaxspec import ops
-from pallas_kernels.support import interpreting
+from pallas_kernels.support import interpreting, target
 from tests import oracle, rows
 
 LIMIT = 40
@@ -33,12 +33,12 @@ FULL_SIZE = [
 )
 def case(request):
     size, dtype = request.param
-    return size, jnp.dtype(dtype)
+    return min(size, target().max_vocab_size), jnp.dtype(dtype)
 
 
 def load(case):
     size = case[0]
-    sparse = interpreting.value or size == 2**20
+    sparse = interpreting.value or size == target().max_vocab_size
     return rows.cases(*case, stride=7 if sparse else 1 if size < 140_000 else 2)
 
 
