@@ -201,7 +201,12 @@ class SlotCaches:
 def rows_apart(batch: PyTree, count: int) -> list[PyTree]:
     """The first `count` rows of a batch, each as a batch of one."""
     is_one_row = all(len(leaf) == 1 for leaf in jax.tree.leaves(batch))
-    return [batch if is_one_row else take_row(batch, row) for row in range(count)]
+    return [batch] * count if is_one_row else _each_row(batch)[:count]
+
+
+@jit_on_mesh()
+def _each_row(batch: PyTree) -> list[PyTree]:
+    return [take_row(batch, row) for row in range(len(jax.tree.leaves(batch)[0]))]
 
 
 def bounds(spans: Iterable[range], count: int) -> np.ndarray:
