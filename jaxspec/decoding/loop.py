@@ -23,7 +23,6 @@ from jaxspec.decoding.reading import progress_of
 from jaxspec.decoding.round import run_round
 from jaxspec.decoding.state import Decoder, DecodingState, jit_with_state
 from jaxspec.models.caches.delta_state import with_backlog, without_backlog
-from jaxspec.ops.backend import on_gpu
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -194,7 +193,7 @@ def _run_rounds(
 def _tests_are_costly(decoder: Decoder) -> bool:
     # A model with no leaves hides its weights, and may be of any size.
     size = count_bytes(decoder.model)
-    return on_gpu() and 0 < size <= _SMALL_MODEL_BYTES
+    return jax.default_backend() == "gpu" and 0 < size <= _SMALL_MODEL_BYTES
 
 
 class _NotRun(Exception):
@@ -243,7 +242,7 @@ def with_loops_in_graphs(jit: Callable[..., Callable[P, T]]) -> Callable[P, T]:
 
     def run(*args: P.args, **kwargs: P.kwargs) -> T:
         is_unset = _GRAPH_OPTION not in os.environ.get("XLA_FLAGS", "")
-        return (in_graph if is_unset and on_gpu() else plain)(*args, **kwargs)
+        return (in_graph if is_unset and jax.default_backend() == "gpu" else plain)(*args, **kwargs)
 
     return run
 

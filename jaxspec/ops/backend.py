@@ -112,11 +112,6 @@ def on_cpu() -> bool:
     return jax.default_backend() == "cpu"
 
 
-def on_gpu() -> bool:
-    """Whether JAX computes on a GPU by default."""
-    return jax.default_backend() == "gpu"
-
-
 def is_partitioned(logits: PyTree) -> bool:
     """Whether the compiler may spread the logits over devices. It cannot split a kernel."""
     return compiler_devices(logits) > 1

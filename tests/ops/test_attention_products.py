@@ -11,23 +11,17 @@ from jaxspec.ops.layers.operands import Pages
 from jaxspec.ops.layers.xla.attention_products import key_products, weighted_values
 from jaxspec.ops.layers.xla.cache import read_pages
 
-PRODUCTS = [(key_products, "bhrd,bhkd->bhrk", 96), (weighted_values, "bhrk,bhkd->bhrd", 128)]
+PRODUCTS = [(key_products, "bhrd,bhkd->bhrk", 48), (weighted_values, "bhrk,bhkd->bhrd", 128)]
 each_product = pytest.mark.parametrize(("product", "subscripts", "width"), PRODUCTS)
-
-
-@pytest.fixture(params=["cpu", "gpu"])
-def each_form(request, monkeypatch):
-    monkeypatch.setattr(jax, "default_backend", lambda: request.param)
 
 
 def operands(queries, width, dtype):
     rng = np.random.default_rng(0)
-    shapes = (2, 3, queries, width), (2, 3, 128, 96)
+    shapes = (2, 3, queries, width), (2, 3, 128, 48)
     return [rng.normal(size=shape).astype(jnp.dtype(dtype)) for shape in shapes]
 
 
 @each_product
-@pytest.mark.usefixtures("each_form")
 @pytest.mark.parametrize(("queries", "dtype"), [(1, "float32"), (3, "bfloat16")])
 def test_the_sums_are_the_product(product, subscripts, width, queries, dtype):
     rows, entries = operands(queries, width, dtype)
@@ -37,7 +31,6 @@ def test_the_sums_are_the_product(product, subscripts, width, queries, dtype):
 
 
 @each_product
-@pytest.mark.usefixtures("each_form")
 def test_the_sums_have_the_products_gradient(product, subscripts, width):
     def gradient(function):
         loss = jax.grad(lambda both: jnp.sin(function(*both)).sum())
@@ -57,6 +50,6 @@ def test_pages_are_read_without_a_copy(product, subscripts, width, queries):
         return product(rows, read_pages(pool, Pages(table, 64), table), fuse=True)
 
     rows, entries = operands(queries, width, "float32")
-    arguments = rows, entries.reshape(1, 3, 256, 96), np.int32([[0, 1], [1, 0]])
+    arguments = rows, entries.reshape(1, 3, 256, 48), np.int32([[0, 1], [1, 0]])
     memory = jax.jit(on_pages).lower(*arguments).compile().memory_analysis()
     assert memory.temp_size_in_bytes < entries.nbytes / 2

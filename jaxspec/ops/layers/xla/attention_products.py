@@ -5,7 +5,6 @@ first. For few queries, `fuse` writes the products as sums instead. XLA fuses th
 gathers, cuts or widens the keys, and so reads the cache once, where it lies.
 """
 
-import functools
 from collections.abc import Sequence
 
 import jax
@@ -13,15 +12,15 @@ import jax.numpy as jnp
 import numpy as np
 from jaxtyping import Array, Float
 
-from jaxspec.ops.backend import on_cpu, on_gpu
+from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.xla.linear import contract
 
 # On a CPU, a product of fewer terms takes less time than the call of a matrix library.
 _FEW_TERMS = 2**14
-_FEW_QUERIES, _FEW_GPU_QUERIES = 8, 4
-# A sum is taken in two steps. The first is so short that it is unrolled, and the compiler can then
-# use vectors along the last axis.
-_STEP, _GPU_STEP = 8, 32
+_FEW_QUERIES = 8
+# A sum is taken in two steps. The first is so short that the compiler unrolls it, and can then use
+# vectors along the last axis.
+_STEP = 8
 
 
 def key_products(
@@ -32,8 +31,6 @@ def key_products(
         return (_wide(queries, keys)[..., None, :] * keys[:, :, None]).sum(axis=4)
     if not (fuse and _can_fuse(queries)):
         return contract("bhrd,bhkd->bhrk", queries, keys)
-    if on_gpu():  # A warp sums along the last axis well.
-        return jnp.stack(_sums(_terms(queries[:, :, :, None], keys), 3), axis=2)
     split = queries.reshape(*queries.shape[:3], 1, _STEP, -1)
     return _fused(split, keys.reshape(*keys.shape[:3], _STEP, -1), last_step=3)
 
@@ -46,8 +43,6 @@ def weighted_values(
         return (_wide(weights, values)[..., None] * values[:, :, None]).sum(axis=3)
     if not (fuse and _can_fuse(weights)):
         return contract("bhrk,bhkd->bhrd", weights, values)
-    if on_gpu():
-        return _unrolled(weights, values)
     batch, heads, _, size = values.shape
     split = weights.reshape(*weights.shape[:3], -1, _STEP, 1)
     return _fused(split, values.reshape(batch, heads, -1, _STEP, size), last_step=2)
@@ -58,10 +53,7 @@ def _is_tiny(rows: Array, entries: Array) -> bool:
 
 
 def _can_fuse(rows: Array) -> bool:
-    count, size = rows.shape[2:]
-    if on_gpu():
-        return count <= _FEW_GPU_QUERIES and size % _GPU_STEP == 0
-    return on_cpu() and count <= _FEW_QUERIES and size % _STEP == 0
+    return on_cpu() and rows.shape[2] <= _FEW_QUERIES and rows.shape[3] % _STEP == 0
 
 
 def _wide(rows: Array, entries: Array) -> Array:
@@ -73,23 +65,10 @@ def _fused(rows: Array, entries: Array, last_step: int) -> Array:
     """Each of the `R` rows times `entries`, summed over axis 3 and then over axis `last_step`."""
     if rows.shape[2] == 1:  # A CPU would hand a single sum to a library, which fuses no gather.
         return _fused(jnp.repeat(rows, 2, axis=2), entries, last_step).mean(axis=2, keepdims=True)
-    return jnp.stack(_sums(_sums(_terms(rows, entries), 3), last_step), axis=2)
-
-
-def _unrolled(weights: Array, values: Array) -> Array:
-    """`weighted_values` for a GPU, whose compiler would transpose them to reduce along the keys."""
-    batch, heads, count, _ = weights.shape
-    weights = jax.lax.optimization_barrier(_wide(weights, values))
-    weights = weights.reshape(batch, heads, count, -1, _GPU_STEP, 1).swapaxes(2, 3)
-    terms = weights * values.reshape(batch, heads, -1, 1, _GPU_STEP, values.shape[3])
-    steps = functools.reduce(jnp.add, jnp.unstack(terms, axis=4))
-    return jax.lax.optimization_barrier(steps).sum(axis=2)
-
-
-def _terms(rows: Array, entries: Array) -> list[Array]:
     # The barrier keeps what made the rows out of the inner loop.
     rows = jax.lax.optimization_barrier(_wide(rows, entries))
-    return [row * entries.astype(jnp.float32) for row in jnp.unstack(rows, axis=2)]
+    terms = [row * entries.astype(jnp.float32) for row in jnp.unstack(rows, axis=2)]
+    return jnp.stack(_sums(_sums(terms, 3), last_step), axis=2)
 
 
 def _sums(terms: Sequence[Array], axis: int) -> Sequence[Array]:
