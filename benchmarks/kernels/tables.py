@@ -61,17 +61,17 @@ def tables(results: Results) -> str:
     sizes = [f"V = {size:,}" for size in OTHER_SIZES]
     sections = {
         "Times as fast as the best rival": (
-            ["Operation", "Rival", "LogitRows", "Goal", *batches],
+            ["Operation", "Rival", "Rows", "Goal", *batches],
             _speedups,
         ),
-        "Cost in reads of the logits": (["Operation", "LogitRows", "Goal", *batches], _reads),
+        "Cost in reads of the logits": (["Operation", "Rows", "Goal", *batches], _reads),
         "Microseconds on real rows": (["Operation", "Contender", *batches], _times),
         "Hard cases, as multiples of real rows (goal: 5)": (
-            ["Filter", "LogitRows", *batches],
+            ["Filter", "Rows", *batches],
             _cliffs,
         ),
         "With log-probs, as multiples of without (goal: 2)": (
-            ["Operation", "LogitRows", *batches],
+            ["Operation", "Rows", *batches],
             _logprobs,
         ),
         "Float32 at V = 151,936, in microseconds and as multiples": (
@@ -79,7 +79,7 @@ def tables(results: Results) -> str:
             _decoding,
         ),
         "The XLA twins, in microseconds": (
-            ["Operation", "Logits", "LogitRows", "Time", *few],
+            ["Operation", "Logits", "Rows", "Time", *few],
             _twins,
         ),
         "Other shapes at batch 256, in microseconds": (
@@ -97,7 +97,7 @@ def tables(results: Results) -> str:
         "Top-p on a CPU (goal: 3 times as fast)": (
             [
                 "Logits",
-                "LogitRows",
+                "Rows",
                 "Batch",
                 "Milliseconds",
                 "Against sorting",
