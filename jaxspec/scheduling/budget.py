@@ -129,7 +129,8 @@ def free_bytes(devices: Iterable[PyTree]) -> int | None:
     """On the fullest of `devices`, in any process; None if they do not tell, as a CPU does not."""
     devices = [*devices]
     own = [x.memory_stats() or {} for x in devices if x.process_index == jax.process_index()]
-    free = [each["bytes_limit"] - each["bytes_in_use"] for each in own if "bytes_limit" in each]
+    # Without preallocation, the allocator `cuda_async` gives its limit as 0.
+    free = [each["bytes_limit"] - each["bytes_in_use"] for each in own if each.get("bytes_limit")]
     return min((x for each in from_each_process(devices, free) for x in each), default=None)
 
 

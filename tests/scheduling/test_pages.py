@@ -369,18 +369,24 @@ def test_this_xla_knows_the_option_that_lets_a_gpu_run_ahead():
     assert jax.jit(jnp.negative, compiler_options=LOOPS_IN_GRAPHS)(1) == -1
 
 
-def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
-    class Device:
-        id = process_index = 0
-
-        def memory_stats(self):
-            return {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
-
+def default_pool(monkeypatch, stats):
+    device = SimpleNamespace(id=0, process_index=0, memory_stats=lambda: stats)
     with monkeypatch.context() as patch:
-        patch.setattr("jaxspec.scheduling.scheduler.devices_of", lambda model: [Device()])
-        pool = scheduler(cache_bytes=None)
-    run(pool, SYSTEM)
+        patch.setattr("jaxspec.scheduling.scheduler.devices_of", lambda model: [device])
+        return scheduler(cache_bytes=None)
+
+
+def test_the_default_pool_takes_half_of_the_free_memory(monkeypatch):
+    stats = {"bytes_limit": 30 * PAGE_BYTES, "bytes_in_use": 6 * PAGE_BYTES}
+    run(pool := default_pool(monkeypatch, stats), SYSTEM)
     assert pool.stats.pages == 12
+
+
+def test_an_allocator_without_a_limit_does_not_count_as_full(monkeypatch):
+    stats = {"bytes_limit": 0, "bytes_in_use": 6 * PAGE_BYTES}
+    run(pool := default_pool(monkeypatch, stats), SYSTEM)
+    run(unknown := default_pool(monkeypatch, None), SYSTEM)
+    assert pool.stats.pages == unknown.stats.pages > 0
 
 
 @pytest.mark.sharding
