@@ -3,8 +3,8 @@
 - shared: 256 requests of 900 shared and 100 own tokens in, and 16 out
 - turns: 32 prompts of 1,000 tokens, 8 samples each, 4 turns of 128 out and 64 given, with log-probs
 
-Each runs twice, and the second is timed. Its floor reads the weights and each row's cache once a
-round at the full bandwidth, and prefills each distinct token once at the peak rate.
+Each runs twice, and the second is timed. Its floor reads the weights and each distinct cached token
+once a round at the full bandwidth, and prefills each distinct token once at the peak rate.
 
     python -m benchmarks.scheduler [--jobs shared turns] [--tiny]
 """
@@ -30,10 +30,15 @@ PEAK_FLOPS = 989e12  # An H100 SXM's datasheet, in bfloat16.
 
 @dataclass(frozen=True)
 class Job:
-    """Each request goes on for `turns`, with `given` tokens after every answer but the last."""
+    """Each request goes on for `turns`, with `given` tokens after every answer but the last.
+
+    The requests of a `group` have their first `shared` tokens in common.
+    """
 
     requests: list[js.Request]
     distinct_tokens: int
+    shared: int
+    group: int
     turns: int = 1
     given: int = 0
 
@@ -60,9 +65,10 @@ def make_jobs(vocab_size: int, shrink: int) -> dict[str, Job]:
     system, own = ids(900), [ids(100) for _ in range(count)]
     groups, given = [ids(1000) for _ in range(count // 8)], 64 // shrink
     samples = [request(prompt, 128) for prompt in groups for _ in range(8)]
+    questions = [request(system + each, 16) for each in own]
     return {
-        "shared": Job([request(system + each, 16) for each in own], len(system) + np.size(own)),
-        "turns": Job(samples, np.size(groups) + count * 3 * given, turns=4, given=given),
+        "shared": Job(questions, len(system) + np.size(own), len(system), count),
+        "turns": Job(samples, np.size(groups) + count * 3 * given, len(groups[0]), 8, 4, given),
     }
 
 
@@ -94,7 +100,8 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     cache = jax.eval_shape(lambda: model.init_cache(1, 64))
     per_token = sum(leaf.size for leaf in jax.tree.leaves(cache)) // 64
     rounds = job.turns * job.limits.sum() / slots
-    cached = (job.limits * (job.prompt_lengths + job.limits / 2)).sum()
+    repeated = job.shared * (1 - 1 / min(job.group, slots))
+    cached = (job.limits * (job.prompt_lengths - repeated + job.limits / 2)).sum()
     reading = model.dtype.itemsize * (rounds * weights + cached * per_token) / DATASHEET_BANDWIDTH
     return reading + 2 * (weights - model.embedding[...].size) * job.distinct_tokens / PEAK_FLOPS
 
