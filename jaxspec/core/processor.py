@@ -305,6 +305,9 @@ def _place_among(earlier: list[Processor], processor: object) -> int:
 
 
 def _as_processor(name: str, value: ProcessorLike) -> Processor:
+    if type(value) is ProcessorChain:  # A subclass is a processor like any other.
+        members = enumerate(cast(ProcessorChain, value).processors)
+        return ProcessorChain(tuple(_as_processor(f"{name}[{i}]", each) for i, each in members))
     if callable(value) and not isinstance(value, type) and not hasattr(value, "advance"):
         return FunctionProcessor.of(name, value)
     check_protocol(name, value, Processor)

@@ -4,6 +4,7 @@ from dataclasses import dataclass
 from types import SimpleNamespace
 
 import jax
+import jax.numpy as jnp
 import pytest
 
 import jaxspec as js
@@ -71,6 +72,14 @@ def test_check_is_inherited_and_reaches_into_chains():
             as_processors(processors, 4)
     with pytest.raises(ValueError, match="reset_token"):
         as_processors([subclass(js.TopPDecay, apply=method)(0.5, reset_token=4)], 4)
+
+
+def test_a_chain_within_a_list_may_hold_functions_and_nothing_that_is_no_processor():
+    chain = js.ProcessorChain((lambda logits, history: -logits,))
+    edited = js.process_logits([chain], js.Sequences.start([[1]], 1), jnp.array([[1.0, 2.0]]))[0]
+    assert edited.tolist() == [[-1, -2]]
+    with pytest.raises(TypeError, match=r"processors\[0\]\[1\]"):
+        as_processors([js.ProcessorChain((js.MinLength(1), "ban"))], 4)
 
 
 def test_positional_arguments_may_have_any_name():
