@@ -152,7 +152,7 @@ if TYPE_CHECKING:
     from jaxspec.training.learner import Learner, update_drafter
     from jaxspec.training.networks import train_block, train_eagle
 
-__version__ = "0.3.0.dev0"
+__version__ = "0.3.0"
 
 register_named_tuples()
 

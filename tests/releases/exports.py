@@ -1,10 +1,9 @@
 """Functions to export, whose arguments hold every type that `jax.export` may have to name.
 
-`python -m tests.releases.exports FOLDER` writes their bytes, as the installed release makes them.
+`python -m tests.releases.exports` writes their bytes, in a folder named for the installed release.
 """
 
 import gzip
-import sys
 from pathlib import Path
 
 import jax
@@ -13,6 +12,7 @@ import numpy as np
 from flax import nnx
 
 import jaxspec as js
+from jaxspec.core.processor import as_processors
 
 VOCAB = 256
 LOGITS = np.sin(np.arange(2 * VOCAB, dtype=np.float32)).reshape(2, VOCAB)
@@ -50,7 +50,7 @@ def constrain(constraint):
     return js.process_logits([constraint], sequences, LOGITS[:1], stop=js.Stop(0))[0]
 
 
-def every_type():
+def first_types():
     """The library's types and their states. Networks are left out, as Flax's do not serialise."""
     key, model = jax.random.key(0), js.FunctionModel(lookup, VOCAB, LOGITS, eos=1)
     sizes = {"context_length": 16, "num_heads": 1, "head_dim": 2, "mlp_width": 2, "width": 2}
@@ -115,8 +115,33 @@ def every_type():
     return jax.eval_shape(results), adapters, drafters, js.ProcessorChain(processors)
 
 
-def write(folder):
-    functions = {"step": (step, step_arguments()), "types": (lambda *_: (), every_type())}
+def unchanged(logits, history):
+    return logits
+
+
+def types_with_thoughts_and_int8():
+    key, model = jax.random.key(0), js.FunctionModel(lookup, VOCAB, LOGITS)
+    processors = [js.ThinkingBudget(1, "</think>", js.ByteTokenizer()), unchanged]
+
+    def results():
+        state = js.init(key, model, [[1]], max_new_tokens=2, processors=processors)
+        cache = js.KVCache.empty(1, 4, num_layers=1, num_kv_heads=1, head_dim=2, int8=True)
+        return state, state.output.grouped(1), cache
+
+    return jax.eval_shape(results), as_processors(processors, VOCAB)
+
+
+ADDED_TYPES = {"0.2.0": first_types, "0.3.0": types_with_thoughts_and_int8}
+"""For each release, the types that it added."""
+
+
+def folder_of(release):
+    return Path(__file__).with_name(release)
+
+
+def write(release):
+    (folder := folder_of(release)).mkdir()
+    functions = {"step": (step, step_arguments()), "types": (lambda *_: (), ADDED_TYPES[release]())}
     constraint = js.Constraint.json({"type": "boolean"}, js.ByteTokenizer())
     functions["constrain"] = (constrain, [constraint])
     np.savez_compressed(folder / "constraint.npz", *jax.tree.leaves(constraint))
@@ -127,4 +152,4 @@ def write(folder):
 
 if __name__ == "__main__":
     jax.config.update("jax_traceback_in_locations_limit", 0)  # Tracebacks hold paths.
-    write(Path(sys.argv[1]))
+    write(js.__version__)

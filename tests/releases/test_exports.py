@@ -1,8 +1,7 @@
-"""The bytes that `jax.export` wrote under release 0.2.0 still load and run."""
+"""The bytes that `jax.export` wrote under each release still load and run."""
 
 import dataclasses
 import gzip
-from pathlib import Path
 
 import jax
 import numpy as np
@@ -12,35 +11,44 @@ import jaxspec as js
 from jaxspec.core.jax_utils.export import STORED_NAMES
 from tests.releases import exports
 
+every_release = pytest.mark.parametrize("release", exports.ADDED_TYPES)
 
-def stored(name):
-    data = (Path(__file__).parent / "0.2.0" / f"{name}.exported.gz").read_bytes()
+
+def stored(release, name):
+    data = (exports.folder_of(release) / f"{name}.exported.gz").read_bytes()
     return jax.export.deserialize(bytearray(gzip.decompress(data)))
 
 
-def test_a_stored_step_runs_on_todays_state():
+@every_release
+def test_a_stored_step_runs_on_todays_state(release):
     if jax.default_backend() != "cpu":
         pytest.skip("it was exported for a CPU")
     arguments = exports.step_arguments()
-    old, new = stored("step").call(*arguments), exports.step(*arguments)
+    old, new = stored(release, "step").call(*arguments), exports.step(*arguments)
     assert jax.tree.structure(old) == jax.tree.structure(new)
     assert old.state.output.to_lists() == new.state.output.to_lists() != [[]]
 
 
-def test_a_stored_function_of_a_constraint_runs_on_the_arrays_of_its_release():
+@every_release
+def test_a_stored_function_of_a_constraint_runs_on_the_arrays_of_its_release(release):
     if jax.default_backend() != "cpu":
         pytest.skip("it was exported for a CPU")
-    with np.load(Path(__file__).parent / "0.2.0" / "constraint.npz") as file:
+    with np.load(exports.folder_of(release) / "constraint.npz") as file:
         old = jax.tree.unflatten(jax.tree.structure(js.Constraint()), file.values())
-    function, new = stored("constrain"), js.Constraint.json({"type": "boolean"}, js.ByteTokenizer())
+    function = stored(release, "constrain")
+    new = js.Constraint.json({"type": "boolean"}, js.ByteTokenizer())
     assert bytes(np.flatnonzero(np.isfinite(function.call(old))).tolist()) == b"ft"
-    with pytest.raises(ValueError, match="mismatch"):
-        function.call(new)
+    if release == "0.2.0":  # Its arrays had other shapes.
+        with pytest.raises(ValueError, match="mismatch"):
+            function.call(new)
+    else:
+        np.testing.assert_array_equal(function.call(new), function.call(old))
 
 
-def test_every_stored_type_has_the_structure_that_it_had():
-    arguments = exports.every_type()
-    assert stored("types").in_tree == jax.tree.structure((arguments, {}))
+@every_release
+def test_every_stored_type_has_the_structure_that_it_had(release):
+    arguments = exports.ADDED_TYPES[release]()
+    assert stored(release, "types").in_tree == jax.tree.structure((arguments, {}))
 
 
 def test_every_public_pytree_has_a_stored_name():
