@@ -32,13 +32,13 @@ PEAK_FLOPS = 989e12  # An H100 SXM's datasheet, in bfloat16.
 class Job:
     """Each request goes on for `turns`, with `given` tokens after every answer but the last.
 
-    The requests of a `group` have their first `shared` tokens in common.
+    The requests come in groups of `group_size`, which share their first `prefix_length` tokens.
     """
 
     requests: list[js.Request]
     distinct_tokens: int
-    shared: int
-    group: int
+    prefix_length: int
+    group_size: int
     turns: int = 1
     given: int = 0
 
@@ -65,10 +65,21 @@ def make_jobs(vocab_size: int, shrink: int) -> dict[str, Job]:
     system, own = ids(900), [ids(100) for _ in range(count)]
     groups, given = [ids(1000) for _ in range(count // 8)], 64 // shrink
     samples = [request(prompt, 128) for prompt in groups for _ in range(8)]
-    questions = [request(system + each, 16) for each in own]
     return {
-        "shared": Job(questions, len(system) + np.size(own), len(system), count),
-        "turns": Job(samples, np.size(groups) + count * 3 * given, len(groups[0]), 8, 4, given),
+        "shared": Job(
+            [request(system + each, 16) for each in own],
+            distinct_tokens=len(system) + np.size(own),
+            prefix_length=len(system),
+            group_size=count,
+        ),
+        "turns": Job(
+            samples,
+            distinct_tokens=np.size(groups) + count * 3 * given,
+            prefix_length=len(groups[0]),
+            group_size=8,
+            turns=4,
+            given=given,
+        ),
     }
 
 
@@ -100,8 +111,9 @@ def floor(model: js.Transformer, job: Job, slots: int) -> float:
     cache = jax.eval_shape(lambda: model.init_cache(1, 64))
     per_token = sum(leaf.size for leaf in jax.tree.leaves(cache)) // 64
     rounds = job.turns * job.limits.sum() / slots
-    repeated = job.shared * (1 - 1 / min(job.group, slots))
-    cached = (job.limits * (job.prompt_lengths - repeated + job.limits / 2)).sum()
+    # A round reads a group's prefix once, so each of its running rows pays only a share.
+    saved = job.prefix_length * (1 - 1 / min(job.group_size, slots))
+    cached = (job.limits * (job.prompt_lengths - saved + job.limits / 2)).sum()
     reading = model.dtype.itemsize * (rounds * weights + cached * per_token) / DATASHEET_BANDWIDTH
     return reading + 2 * (weights - model.embedding[...].size) * job.distinct_tokens / PEAK_FLOPS
 

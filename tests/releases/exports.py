@@ -50,7 +50,7 @@ def constrain(constraint):
     return js.process_logits([constraint], sequences, LOGITS[:1], stop=js.Stop(0))[0]
 
 
-def first_types():
+def types_of_0_2_0():
     """The library's types and their states. Networks are left out, as Flax's do not serialise."""
     key, model = jax.random.key(0), js.FunctionModel(lookup, VOCAB, LOGITS, eos=1)
     sizes = {"context_length": 16, "num_heads": 1, "head_dim": 2, "mlp_width": 2, "width": 2}
@@ -119,7 +119,7 @@ def unchanged(logits, history):
     return logits
 
 
-def types_with_thoughts_and_int8():
+def types_of_0_3_0():
     key, model = jax.random.key(0), js.FunctionModel(lookup, VOCAB, LOGITS)
     processors = [js.ThinkingBudget(1, "</think>", js.ByteTokenizer()), unchanged]
 
@@ -131,7 +131,7 @@ def types_with_thoughts_and_int8():
     return jax.eval_shape(results), as_processors(processors, VOCAB)
 
 
-ADDED_TYPES = {"0.2.0": first_types, "0.3.0": types_with_thoughts_and_int8}
+ADDED_TYPES = {"0.2.0": types_of_0_2_0, "0.3.0": types_of_0_3_0}
 """For each release, the types that it added."""
 
 
