@@ -5,9 +5,9 @@ A processor edits the logits, or the sampling parameters, according to a row's h
 
 import contextlib
 import functools
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
-from typing import Protocol, TypeAlias, cast, runtime_checkable
+from typing import Protocol, TypeAlias, TypeGuard, cast, runtime_checkable
 
 import jax
 import jax.numpy as jnp
@@ -83,6 +83,12 @@ class ProcessorChain:
     """Several processors, run in order, as one. An empty chain costs nothing."""
 
     processors: tuple[Processor, ...] = ()
+
+    @property
+    def members(self) -> tuple[Processor, ...]:
+        """All that it runs, in order: a chain within it gives its own members."""
+        parts = (each.members if _is_chain(each) else [each] for each in self.processors)
+        return tuple(member for part in parts for member in part)
 
     @property
     def takes_keys(self) -> bool:
@@ -290,11 +296,11 @@ def as_processors(
         processors = processors.processors
     if not isinstance(processors, list | tuple):
         raise TypeError(f"processors must be a list; got {type(processors).__name__}")
+    given = _as_chain("processors", processors)
     ordered: list[Processor] = []
-    for index, given in enumerate(processors):
-        each = _as_processor(f"processors[{index}]", given)
+    for each in given.members:
         ordered.insert(_place_among(ordered, each), each)
-    chain = ProcessorChain(tuple(ordered))
+    chain = _with_members(given, iter(ordered))
     chain.check(vocab_size)
     return chain
 
@@ -304,10 +310,23 @@ def _place_among(earlier: list[Processor], processor: object) -> int:
     return [*ahead_of, True].index(True)
 
 
+def _is_chain(value: object) -> TypeGuard[ProcessorChain]:
+    return type(value) is ProcessorChain  # A subclass is a processor like any other.
+
+
+def _with_members(chain: ProcessorChain, members: Iterator[Processor]) -> ProcessorChain:
+    """A chain of `members`, nested as `chain` is, since its state is nested likewise."""
+    parts = (_with_members(x, members) if _is_chain(x) else next(members) for x in chain.processors)
+    return ProcessorChain(tuple(parts))
+
+
+def _as_chain(name: str, values: Sequence[ProcessorLike]) -> ProcessorChain:
+    return ProcessorChain(tuple(_as_processor(f"{name}[{i}]", x) for i, x in enumerate(values)))
+
+
 def _as_processor(name: str, value: ProcessorLike) -> Processor:
-    if type(value) is ProcessorChain:  # A subclass is a processor like any other.
-        members = enumerate(cast(ProcessorChain, value).processors)
-        return ProcessorChain(tuple(_as_processor(f"{name}[{i}]", each) for i, each in members))
+    if _is_chain(value):
+        return _as_chain(name, value.processors)
     if callable(value) and not isinstance(value, type) and not hasattr(value, "advance"):
         return FunctionProcessor.of(name, value)
     check_protocol(name, value, Processor)

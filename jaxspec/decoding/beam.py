@@ -182,7 +182,7 @@ def beam_search(
     check_protocol("model", model, Model)
     check_available(backend)
     chain = as_processors(processors, model.vocab_size)
-    if any(isinstance(each, TopPDecay) for each in chain.processors):
+    if any(isinstance(each, TopPDecay) for each in chain.members):
         raise ValueError("processors must edit logits, as beam_search has no top_p; got TopPDecay")
     num_beams = static_int("num_beams", num_beams, 1, MAX_BEAMS)
     num_results = num_beams if num_results is None else num_results
@@ -308,7 +308,7 @@ def _next_logprobs(search: _Search, live: _Live, logits: Array) -> tuple[Array, 
 
     def process(state: PyTree, logprobs: Array) -> tuple[Array, Array]:
         logprobs, changed = search.processors.apply(state, logprobs, params)
-        if any(isinstance(each, ThinkingBudget) for each in search.processors.processors):
+        if any(isinstance(each, ThinkingBudget) for each in search.processors.members):
             logprobs = with_forced_tokens_certain(logprobs)
         # A search has no temperature or filters, so it could only ignore a change to them.
         is_same = jax.tree.leaves(jax.tree.map(jnp.equal, changed, params))

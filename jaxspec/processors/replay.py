@@ -73,7 +73,7 @@ def _process(
 def stop_for(chain: ProcessorChain, stop: Stop | None, vocab_size: int) -> Stop:
     """The argument `stop`, checked, where there is no model to supply the EOS ids."""
     checked = as_stop(stop, vocab_size=vocab_size)
-    for each in chain.processors:
+    for each in chain.members:
         if isinstance(each, MinLength | Constraint) and (stop is None or stop.eos is None):
             raise ValueError(
                 f"stop must name the ids that {type(each).__name__} bans, as in Stop(eos=model.eos)"

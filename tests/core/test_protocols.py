@@ -82,6 +82,13 @@ def test_a_chain_within_a_list_may_hold_functions_and_nothing_that_is_no_process
         as_processors([js.ProcessorChain((js.MinLength(1), "ban"))], 4)
 
 
+def test_a_chain_within_a_list_keeps_its_place_in_the_state():
+    """Exported functions take states of this structure."""
+    chain = as_processors([js.ProcessorChain((js.MinLength(1),) * 2), js.MinLength(2)], 4)
+    state = chain.init(js.Sequences.start([[1]], 1), js.Stop(3).broadcast(1), 4)
+    assert (len(state), len(state[0])) == (2, 2)
+
+
 def test_positional_arguments_may_have_any_name():
     assert implements(SimpleNamespace(shortened=lambda n: None), protocols.Shortens)
     assert not implements(SimpleNamespace(shortened=lambda: None), protocols.Shortens)

@@ -204,6 +204,7 @@ def test_a_row_whose_parameters_a_processor_changes_is_not_ok():
         ({"length_penalty": [1, 2]}, "length_penalty must be a scalar or have one value a row"),
         ({"diversity": -1}, "diversity must be finite and >= 0"),
         ({"processors": [js.TopPDecay(0.5)]}, "beam_search has no top_p"),
+        ({"processors": [js.ProcessorChain((js.TopPDecay(0.5),))]}, "beam_search has no top_p"),
         ({"max_new_tokens": 30}, "must fit the model's context of 32"),
     ],
 )

@@ -138,6 +138,8 @@ def test_min_length_is_not_replayed_without_its_eos_ids(out, stop):
         js.rescore(logits, out, js.SamplingParams(), processors=processors, stop=stop)
     with pytest.raises(ValueError, match="stop must name the ids that MinLength bans"):
         js.process_logits(processors, out, logits[:, 0], stop=stop)
+    with pytest.raises(ValueError, match="stop must name the ids that MinLength bans"):
+        js.rescore(logits, out, None, processors=[js.ProcessorChain(tuple(processors))], stop=stop)
 
 
 @pytest.mark.parametrize(

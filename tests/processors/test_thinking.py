@@ -49,8 +49,13 @@ def test_the_marker_is_forced_where_it_is_due_and_score_replays_it():
     assert not np.asarray(gradient.table).any()
 
 
-def test_forced_tokens_add_nothing_to_a_beams_score():
-    budget = js.ThinkingBudget(0, END)
+def chain(*processors):
+    return js.ProcessorChain(processors)
+
+
+@pytest.mark.parametrize("nested", [False, True], ids=["listed", "nested"])
+def test_forced_tokens_add_nothing_to_a_beams_score(nested):
+    budget = chain(js.ThinkingBudget(0, END)) if nested else js.ThinkingBudget(0, END)
     beams = js.beam_search(MODEL, [[4]], num_beams=2, max_new_tokens=3, processors=[budget])
     logprobs = jax.nn.log_softmax(MODEL.logits_after([4, *END]))
     best = np.argsort(-logprobs)[:2].tolist()
@@ -87,9 +92,20 @@ def test_white_space_around_the_marker_is_written_but_not_awaited():
     assert next_tokens([budget], *(([1], output) for output in rows)) == list(rows.values())
 
 
-def test_it_lifts_earlier_bans_but_waits_for_a_constraint():
+@pytest.mark.parametrize(
+    "nest",
+    [
+        lambda a, b, c: [a, b, c],
+        lambda a, b, c: [chain(a, b, c)],
+        lambda a, b, c: [chain(a, b), c],
+        lambda a, b, c: [a, b, chain(c)],
+        lambda a, b, c: chain(chain(a, chain(b)), chain(), chain(c)),
+    ],
+    ids=["listed", "all", "constraint", "budget", "deep"],
+)
+def test_it_lifts_earlier_bans_but_waits_for_a_constraint(nest):
     budget, constraint = js.ThinkingBudget(0, 1), js.Constraint.regex(r"\n[<>]", TOKENS)
-    processors = [js.BadWords([[1]]), constraint, budget]
+    processors = nest(js.BadWords([[1]]), constraint, budget)
     assert next_tokens(processors, ([4], []), ([4], [2])) == [2, 1]
     once = as_processors(processors, 6)
     assert as_processors(once, 6).processors == once.processors
