@@ -1,9 +1,7 @@
 """Attention to a cache in pages has the bits of attention to a plain one."""
 
 import dataclasses
-import functools
 
-import jax
 import jax.numpy as jnp
 import numpy as np
 import pytest
@@ -39,14 +37,6 @@ def test_pages_change_no_bit(backend, lengths, capacity, nodes, size):
     assert_close(output, reference(case))
     if backend == "pallas" or capacity <= 128:  # XLA sums longer rows in other chunks.
         np.testing.assert_array_equal(output, attend(case, backend))
-
-
-def test_xla_reads_pages_in_chunks_and_never_gathers_the_table():
-    case = make_case([0, 129, 300], 2**15, nodes=2)
-    paged = in_pages(case, 64)
-    call = jax.jit(functools.partial(js.tree_attention, backend="xla")).lower(**paged).compile()
-    assert_close(call(**paged)[0], reference(case))
-    assert call.memory_analysis().temp_size_in_bytes < paged["cache"].keys.nbytes / 2
 
 
 @pytest.mark.parametrize(

@@ -1,12 +1,14 @@
 """Attention in plain JAX: any device, dtype and window, and differentiable."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from typing import NamedTuple
 
 import jax
 import jax.numpy as jnp
-from jaxtyping import Array
+from jaxtyping import Array, Bool
 
+from jaxspec.core.jax_utils.rows import select
 from jaxspec.ops.backend import on_cpu
 from jaxspec.ops.layers.int8_heads import Int8Heads, round_to_int8, widen_heads
 from jaxspec.ops.layers.operands import Attended, AttentionInputs, HeadSettings, Nodes, WindowRule
@@ -18,8 +20,9 @@ from jaxspec.ops.layers.xla.cache import read_pages
 # that loop waits for the host, so there a chunk must be large to be worth it.
 _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
-# Pages are copied to be read, so their chunks are smaller: on an accelerator, with many rows.
+# An accelerator copies pages to read them, so with many rows their chunks are smaller.
 _LEAST_PAGED_CHUNK, _SLOTS_PER_TURN = 128, 2**15
+_ROW_CHUNKS_PER_TURN = 4  # At most. Their joins are unrolled, since a loop costs a GPU 50 µs.
 
 _Cut = Callable[[Array, int], Array]
 
@@ -44,6 +47,10 @@ class _Queries(NamedTuple):
     positions: Array
     window: WindowRule | None
     settings: HeadSettings
+
+    def of_rows(self, rows: Array | slice) -> "_Queries":
+        arrays = jax.tree.map(lambda leaf: leaf[rows], self[:3])
+        return _Queries(*arrays, self.window, self.settings)
 
     def attend(
         self,
@@ -120,14 +127,20 @@ def attend(
     if pages is None:
         seen = _join_chunks(seen, to_cache, keys.shape[2], lengths.max(), chunk)
     else:
-        chunk = 0 if on_cpu() else min(_SLOTS_PER_TURN // len(lengths), chunk)
-        seen = _join_pages(seen, queries, operands, own, max(chunk, _LEAST_PAGED_CHUNK))
+        if not on_cpu():
+            chunk = min(max(_SLOTS_PER_TURN // len(lengths), _LEAST_PAGED_CHUNK), chunk)
+        seen = _join_pages(seen, queries, operands, own, chunk)
     if settings.sink_logits is not None:
         logits = sink_scores(settings.sink_logits, key.shape[2], query.shape[1])
         peak = jax.lax.stop_gradient(jnp.maximum(logits, seen.peak))
         seen = seen.join(_Softmax(peak, jnp.exp(logits - peak), jnp.zeros((), jnp.float32)))
     output = seen.weighted / jnp.where(seen.total == 0, 1, seen.total)  # 0: a node sees nothing.
     return Attended(ungroup(output, query.shape[1]).astype(query.dtype), key, value)
+
+
+def _whole_or_chunk(size: int, chunk: int) -> int:
+    """How much to read at a time. Cutting a short row would cost more than it leaves out."""
+    return size if 2 * size <= 3 * chunk else chunk
 
 
 def _join_chunks(
@@ -140,8 +153,7 @@ def _join_chunks(
     differentiable: bool = False,
 ) -> _Softmax:
     """Adds `attend(cut, slots, unseen)` for each chunk of `size` slots that has any in use."""
-    if 2 * size <= 3 * chunk:  # Cutting copies, which would cost more than it leaves out.
-        chunk = size
+    chunk = _whole_or_chunk(size, chunk)
 
     def add(index: Array | int, seen: _Softmax) -> _Softmax:
         start = jnp.minimum(index * chunk, size - chunk)  # The last chunk may overlap.
@@ -174,23 +186,51 @@ def _join_pages(
         recent = window.size - sinks
         skipped = jnp.maximum((lengths - recent + 1) // size - sink_pages, 0)
         most = min(most, sink_pages + -(-recent // size) + 1)
-    count = min(most, -(-chunk // size))
+    count = _whole_or_chunk(most, -(-chunk // size))
     lengths = jnp.minimum(lengths, pages.table.shape[1] * size)
 
-    def add(index: Array | int, seen: _Softmax) -> _Softmax:
-        places = index * count + jnp.arange(count)
-        places += jnp.where(places < sink_pages, 0, skipped)
+    def to_chunks(rows: Array | slice, chunks: Array) -> _Softmax:
+        places = chunks[:, None] * count + jnp.arange(count)
+        places += jnp.where(places < sink_pages, 0, skipped[rows])
         positions = (places[..., None] * size + jnp.arange(size)).reshape(len(places), -1)
-        filled = (positions < lengths)[:, None]
-        keys = read_pages(operands.keys, pages, places, own.keys)
-        values = read_pages(operands.values, pages, places, own.values)
+        filled = (positions < lengths[rows])[:, None]
+        theirs = replace(pages, table=pages.table[rows])
+        keys = read_pages(operands.keys, theirs, places, own.keys)
+        values = read_pages(operands.values, theirs, places, own.values)
         # What another request left past a row's end may be NaN, which no weight of 0 would hide.
         values = jnp.where(filled[..., None], values, 0)
-        return seen.join(queries.attend(keys, values, filled, positions, sinks, fuse=True))
+        return queries.of_rows(rows).attend(keys, values, filled, positions, sinks, fuse=True)
 
     if count == most:
-        return add(0, seen)
-    return jax.lax.fori_loop(0, -(-(lengths - skipped * size).max() // (count * size)), add, seen)
+        return seen.join(to_chunks(slice(None), jnp.zeros(len(lengths), int)))
+    starts = jnp.arange(0, most, count)[:, None] * size
+    return _join_needed(seen, to_chunks, starts < (lengths - skipped * size).T)
+
+
+def _join_needed(
+    seen: _Softmax, attend: Callable[[Array, Array], _Softmax], needed: Bool[Array, "C B"]
+) -> _Softmax:
+    """Adds `attend(rows, chunks)` for the chunks that each row needs.
+
+    They are listed by chunk, then by row, and a turn takes the next `B`. So a long row uses the
+    room that short ones leave. It still joins its chunks in order, so its neighbours change no sum.
+    """
+    batch, needed = needed.shape[1], jnp.pad(needed, ((0, _ROW_CHUNKS_PER_TURN), (0, 0)))
+    listed = jnp.stack(jnp.nonzero(needed, size=needed.size))
+    counts = jnp.cumsum(needed).reshape(needed.shape)
+    places = jnp.where(needed, counts - 1, -1)
+
+    def run_turn(carry: tuple[Array, _Softmax]) -> tuple[Array, _Softmax]:
+        start, seen = carry
+        chunks, rows = jax.lax.dynamic_slice_in_dim(listed, start, batch, axis=1)
+        parts = attend(rows, chunks)
+        for own in jax.lax.dynamic_slice_in_dim(places, chunks[0], _ROW_CHUNKS_PER_TURN) - start:
+            part = _Softmax(*(leaf[own] for leaf in parts))
+            seen = select((own >= 0) & (own < batch), seen.join(part), seen)
+        return jnp.minimum(start + batch, counts[chunks[0] + _ROW_CHUNKS_PER_TURN - 1, -1]), seen
+
+    first = jnp.zeros((), counts.dtype), seen
+    return jax.lax.while_loop(lambda carry: carry[0] < counts[-1, -1], run_turn, first)[1]
 
 
 def prepare(
