@@ -136,8 +136,8 @@ class PagedCaches(SlotCaches):
 
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
         rows = {row: (self.pages.tables[job], 1) for row, job in jobs.items()}
-        cache = self._view(rows, len(state.keys))
-        cache = replace(cache, lengths=_lengths_to_read(state.output, cache.lengths))
+        tables, lengths = _to_read(state.output, *self._padded(rows, len(state.keys)))
+        cache = replace(self._cache, tables=tables, lengths=lengths)
         return replace(state, cache=with_states(cache, state.cache))
 
     def placed(self, arrays: PyTree) -> PyTree:
@@ -266,7 +266,7 @@ class PagedCaches(SlotCaches):
         )
         sizes = size, min(self._chunk_size, histories.prompts.shape[1])
         self._cache, after = _prefill_pages(
-            self._view(rows, count),
+            self._cache.with_rows(*self._padded(rows, count)),
             before or (states, None),
             model,
             histories,
@@ -280,19 +280,26 @@ class PagedCaches(SlotCaches):
         states, drafter_state = rows
         return [*zip(states, rows_apart(drafter_state, count), strict=False)]
 
-    def _view(self, rows: Mapping[int, tuple[Tables, int]], count: int) -> PagedCache:
-        """A cache of `count` rows, of which some have pages and a length."""
+    def _padded(
+        self, rows: Mapping[int, tuple[Tables, int]], count: int
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """The tables and lengths of `count` rows, of which some have pages and a length."""
         tables = np.full((len(self.pages.pools), count, self._width), NO_PAGE, np.int32)
         lengths = np.zeros(count, np.int32)
         for row, (own, length) in rows.items():
             tables[:, row, : len(own[0])], lengths[row] = own, length
-        return self._cache.with_rows(tables, lengths)
+        return tables, lengths
 
 
 @jit
-def _lengths_to_read(output: Generation, has_job: Array) -> Array:
-    """Each row's cached tokens, which the host may not know yet. A finished row need read none."""
-    return jnp.where(output.running, has_job * (output.total_lengths - 1), 0)
+def _to_read(
+    output: Generation, tables: AnyArray, has_job: AnyArray
+) -> tuple[tuple[Array, ...], Array]:
+    """Each group's table, and each row's cached tokens, which the host may not know yet.
+
+    A finished row need read none. The tables reach the device sooner here than by `device_put`.
+    """
+    return jnp.unstack(tables), jnp.where(output.running, has_job * (output.total_lengths - 1), 0)
 
 
 _by_heads = jit(cut_by_heads, static_argnames="mesh")
