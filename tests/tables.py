@@ -82,11 +82,11 @@ class KeyedModel(TableModel):
         layer = by_row(cache.layer(0))
         filled = jnp.arange(layer.keys.shape[2]) < layer.lengths[:, None]
         # As in attention, the values past the end get a weight of 0.
-        total = (filled * (layer.keys[:, 0, :, 0] + layer.values[:, 1, :, 0])).sum(axis=1)
-        output = super().forward(total.astype(jnp.int32), block, None, layers=layers)
+        terms = filled * (layer.keys[:, 0, :, 0] + layer.values[:, 1, :, 0])
+        output = super().forward(terms.sum(axis=1, dtype=jnp.int32), block, None, layers=layers)
         # The stamp makes a cache that other weights wrote useless, and NaN logits poison it.
         stamp = self.table[0, 0, 0]
-        stale = (filled * jnp.abs(layer.keys[:, 1, :, 0] - stamp)).sum(axis=1) + 0 * total
+        stale = (filled * jnp.abs(layer.keys[:, 1, :, 0] - stamp) + 0 * terms).sum(axis=1)
         own = output.pending + 0 * output.hidden[..., 0]
         keys = jnp.stack([3 * own, jnp.full_like(own, stamp)], axis=-1)[..., None]
         values = jnp.stack([own, -2 * own], axis=-1)[..., None]

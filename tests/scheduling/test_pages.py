@@ -305,12 +305,14 @@ def progress(pool):
 
 
 def test_by_default_a_long_prompt_stalls_no_row_even_if_the_batch_must_grow_for_it():
-    pool, prompt = js.Scheduler(KEY, MODEL, GREEDY, max_new_tokens=8, batch_size=2), SYSTEM * 200
+    pool = js.Scheduler(KEY, MODEL, GREEDY, max_new_tokens=8, batch_size=2)
+    chunk = 512 if jax.default_backend() == "cpu" else 8192
+    prompt = np.resize(SYSTEM, 3 * chunk + 464).tolist()
     pool.add([3])
     pool.step()
     pool.add(prompt)
     # The running row is preempted, and its one token is still in its page.
-    assert [progress(pool) for _ in range(5)] == [(n, True) for n in (512, 512, 512, 463, 0)]
+    assert [progress(pool) for _ in range(5)] == [(n, True) for n in (*[chunk] * 3, 463, 0)]
     assert [each.tokens for each in pool] == [greedy([3], 8), greedy(prompt, 8)]
 
 
