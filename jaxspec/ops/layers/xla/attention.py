@@ -194,6 +194,8 @@ def _join_pages(
         places += jnp.where(places < sink_pages, 0, skipped[rows])
         positions = (places[..., None] * size + jnp.arange(size)).reshape(len(places), -1)
         filled = (positions < lengths[rows])[:, None]
+        if on_cpu():  # Else it is computed anew inside the fused product.
+            filled = jax.lax.optimization_barrier(filled)
         theirs = replace(pages, table=pages.table[rows])
         keys = read_pages(operands.keys, theirs, places, own.keys)
         values = read_pages(operands.values, theirs, places, own.values)
