@@ -49,8 +49,8 @@ class _Queries(NamedTuple):
     settings: HeadSettings
 
     def of_rows(self, rows: Array | slice) -> "_Queries":
-        arrays = jax.tree.map(lambda leaf: leaf[rows], self[:3])
-        return _Queries(*arrays, self.window, self.settings)
+        query, sink_query, positions = jax.tree.map(lambda leaf: leaf[rows], self[:3])
+        return self._replace(query=query, sink_query=sink_query, positions=positions)
 
     def attend(
         self,
