@@ -15,6 +15,7 @@ from tests.pallas_kernels.layers.attention_cases import (
     assert_close,
     attend,
     in_pages,
+    in_ring,
     make_case,
     reference,
 )
@@ -66,8 +67,6 @@ def test_a_window_of_several_chunks_gives_what_a_ring_does(chunks_of_32, window)
     whole = case["cache"]
     case["block"] = dataclasses.replace(case["block"], positions=whole.lengths[:, None])
     case["sink_query"] = -case["query"] if window.sinks else None
-    kept = window.position(jnp.arange(window.size), whole.lengths[:, None])[:, None, :, None]
-    ring = (jnp.take_along_axis(x, jnp.maximum(kept, 0), 2) for x in (whole.keys, whole.values))
-    wanted = attend(case | {"cache": js.LayerCache(*ring, whole.lengths, window)}, "xla")
+    wanted = attend(in_ring(case, window), "xla")
     paged = dataclasses.replace(in_pages(case, 8)["cache"], window=window)
     np.testing.assert_allclose(attend(case | {"cache": paged}, "xla"), wanted, atol=1e-5)

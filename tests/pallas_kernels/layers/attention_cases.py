@@ -76,6 +76,14 @@ def in_pages(case, size):
     return case | {"cache": js.LayerCache(*map(jnp.asarray, pools), cache.lengths, pages=pages)}
 
 
+def in_ring(case, window):
+    """The same case with only what `window` keeps, in a ring."""
+    whole = case["cache"]
+    kept = window.position(jnp.arange(window.size), whole.lengths[:, None])[:, None, :, None]
+    ring = (jnp.take_along_axis(x, jnp.maximum(kept, 0), 2) for x in (whole.keys, whole.values))
+    return case | {"cache": js.LayerCache(*ring, whole.lengths, window)}
+
+
 def in_groups(prefixes, own_lengths, size, **options):
     """A case in which the rows with one prefix hold the same pages, and the same case without."""
     lengths = [prefix + own for prefix, own in zip(prefixes, own_lengths, strict=True)]

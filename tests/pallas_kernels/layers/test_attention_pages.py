@@ -17,6 +17,7 @@ from tests.pallas_kernels.layers.attention_cases import (
     attend,
     in_packed_pages,
     in_pages,
+    in_ring,
     make_case,
     reference,
 )
@@ -55,9 +56,7 @@ def test_a_window_on_pages_gives_a_rings_bits_and_reads_no_page_that_it_has_pass
     whole, window = case["cache"], Window(window)
     mask = jnp.tile(jnp.tri(nodes, dtype=bool), (len(lengths), 1, 1))
     case["block"] = js.Block(case["block"].tokens, whole.lengths[:, None] + jnp.arange(nodes), mask)
-    kept = window.position(jnp.arange(window.size), whole.lengths[:, None])[:, None, :, None]
-    ring = (jnp.take_along_axis(x, jnp.maximum(kept, 0), 2) for x in (whole.keys, whole.values))
-    wanted = attend(case | {"cache": js.LayerCache(*ring, whole.lengths, window)}, backend)
+    wanted = attend(in_ring(case, window), backend)
 
     paged = in_pages(case, size)["cache"]
     table = paged.pages.table
