@@ -56,12 +56,12 @@ def round_times(model: js.Transformer, lengths: np.ndarray, capacity: int) -> np
         for pool, prompt in itertools.product(pools, prompts):
             pool.add(prompt)
         steps = [
-            [seconds(js.Scheduler.step, pool) for pool in pools] for _ in range(limit - ROUNDS)
+            [seconds(js.Scheduler.step, pool) for pool in pools] for _ in range(WARM_UP + ROUNDS)
         ]
         rest = [seconds(list, pool) / ROUNDS for pool in pools]
         return np.array([np.median(steps[WARM_UP:], axis=0), rest])
 
-    run()  # Ending a job compiles too.
+    run()  # A warm-up, since the end of a job compiles programs too.
     return run()
 
 

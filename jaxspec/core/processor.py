@@ -86,7 +86,7 @@ class ProcessorChain:
 
     @property
     def members(self) -> tuple[Processor, ...]:
-        """All that it runs, in order: a chain within it gives its own members."""
+        """Its processors in order, with each nested chain replaced by its own members."""
         parts = (each.members if _is_chain(each) else [each] for each in self.processors)
         return tuple(member for part in parts for member in part)
 
@@ -315,7 +315,7 @@ def _is_chain(value: object) -> TypeGuard[ProcessorChain]:
 
 
 def _with_members(chain: ProcessorChain, members: Iterator[Processor]) -> ProcessorChain:
-    """A chain of `members`, nested as `chain` is, since its state is nested likewise."""
+    """A chain of `members`, nested as `chain` is, so that its state keeps the same structure."""
     parts = (_with_members(x, members) if _is_chain(x) else next(members) for x in chain.processors)
     return ProcessorChain(tuple(parts))
 

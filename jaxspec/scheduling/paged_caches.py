@@ -136,7 +136,7 @@ class PagedCaches(SlotCaches):
 
     def lend(self, state: DecodingState, jobs: Mapping[int, Job]) -> DecodingState:
         rows = {row: (self.pages.tables[job], 1) for row, job in jobs.items()}
-        tables, lengths = _to_read(state.output, *self._padded(rows, len(state.keys)))
+        tables, lengths = _rows_to_read(state.output, *self._host_tables(rows, len(state.keys)))
         cache = replace(self._cache, tables=tables, lengths=lengths)
         return replace(state, cache=with_states(cache, state.cache))
 
@@ -266,7 +266,7 @@ class PagedCaches(SlotCaches):
         )
         sizes = size, min(self._chunk_size, histories.prompts.shape[1])
         self._cache, after = _prefill_pages(
-            self._cache.with_rows(*self._padded(rows, count)),
+            self._cache.with_rows(*self._host_tables(rows, count)),
             before or (states, None),
             model,
             histories,
@@ -280,7 +280,7 @@ class PagedCaches(SlotCaches):
         states, drafter_state = rows
         return [*zip(states, rows_apart(drafter_state, count), strict=False)]
 
-    def _padded(
+    def _host_tables(
         self, rows: Mapping[int, tuple[Tables, int]], count: int
     ) -> tuple[np.ndarray, np.ndarray]:
         """The tables and lengths of `count` rows, of which some have pages and a length."""
@@ -292,12 +292,13 @@ class PagedCaches(SlotCaches):
 
 
 @jit
-def _to_read(
+def _rows_to_read(
     output: Generation, tables: AnyArray, has_job: AnyArray
 ) -> tuple[tuple[Array, ...], Array]:
     """Each group's table, and each row's cached tokens, which the host may not know yet.
 
-    A finished row need read none. The tables reach the device sooner here than by `device_put`.
+    A finished row need read none. The tables come from the host as arguments of this call,
+    which takes less time than `device_put`.
     """
     return jnp.unstack(tables), jnp.where(output.running, has_job * (output.total_lengths - 1), 0)
 

@@ -22,7 +22,8 @@ _CPU_CHUNK = 256
 _ACCELERATOR_CHUNK = 4096
 # An accelerator copies pages to read them, so with many rows their chunks are smaller.
 _LEAST_PAGED_CHUNK, _SLOTS_PER_TURN = 128, 2**15
-_ROW_CHUNKS_PER_TURN = 4  # At most. Their joins are unrolled, since a loop costs a GPU 50 µs.
+# The most chunks of one row in a turn. Joining them in a loop would cost a GPU 50 µs a turn.
+_ROW_CHUNKS_PER_TURN = 4
 
 _Cut = Callable[[Array, int], Array]
 
@@ -139,7 +140,7 @@ def attend(
 
 
 def _whole_or_chunk(size: int, chunk: int) -> int:
-    """How much to read at a time. Cutting a short row would cost more than it leaves out."""
+    """How much to read at once. In a short row, slicing and looping cost more than they save."""
     return size if 2 * size <= 3 * chunk else chunk
 
 
@@ -194,11 +195,11 @@ def _join_pages(
         places += jnp.where(places < sink_pages, 0, skipped[rows])
         positions = (places[..., None] * size + jnp.arange(size)).reshape(len(places), -1)
         filled = (positions < lengths[rows])[:, None]
-        if on_cpu():  # Else it is computed anew inside the fused product.
+        if on_cpu():  # XLA would otherwise compute the mask again inside the fused product.
             filled = jax.lax.optimization_barrier(filled)
-        theirs = replace(pages, table=pages.table[rows])
-        keys = read_pages(operands.keys, theirs, places, own.keys)
-        values = read_pages(operands.values, theirs, places, own.values)
+        row_pages = replace(pages, table=pages.table[rows])
+        keys = read_pages(operands.keys, row_pages, places, own.keys)
+        values = read_pages(operands.values, row_pages, places, own.values)
         # What another request left past a row's end may be NaN, which no weight of 0 would hide.
         values = jnp.where(filled[..., None], values, 0)
         return queries.of_rows(rows).attend(keys, values, filled, positions, sinks, fuse=True)
@@ -214,25 +215,29 @@ def _join_needed(
 ) -> _Softmax:
     """Adds `attend(rows, chunks)` for the chunks that each row needs.
 
-    They are listed by chunk, then by row, and a turn takes the next `B`. So a long row uses the
-    room that short ones leave. It still joins its chunks in order, so its neighbours change no sum.
+    The chunks form a queue: every row's first, then every row's second, and so on. Each turn takes
+    up to `B` from it, so a long row uses the room that short ones leave. A row joins its own chunks
+    in order, so the other rows change none of its sums.
     """
+    # The padding lets a turn look past the last chunk.
     batch, needed = needed.shape[1], jnp.pad(needed, ((0, _ROW_CHUNKS_PER_TURN), (0, 0)))
-    listed = jnp.stack(jnp.nonzero(needed, size=needed.size))
-    counts = jnp.cumsum(needed).reshape(needed.shape)
-    places = jnp.where(needed, counts - 1, -1)
+    queue = jnp.stack(jnp.nonzero(needed, size=needed.size))
+    queued_so_far = jnp.cumsum(needed).reshape(needed.shape)
+    ranks = jnp.where(needed, queued_so_far - 1, -1)  # Where each chunk stands in the queue.
 
     def run_turn(carry: tuple[Array, _Softmax]) -> tuple[Array, _Softmax]:
         start, seen = carry
-        chunks, rows = jax.lax.dynamic_slice_in_dim(listed, start, batch, axis=1)
+        chunks, rows = jax.lax.dynamic_slice_in_dim(queue, start, batch, axis=1)
         parts = attend(rows, chunks)
-        for own in jax.lax.dynamic_slice_in_dim(places, chunks[0], _ROW_CHUNKS_PER_TURN) - start:
-            part = _Softmax(*(leaf[own] for leaf in parts))
-            seen = select((own >= 0) & (own < batch), seen.join(part), seen)
-        return jnp.minimum(start + batch, counts[chunks[0] + _ROW_CHUNKS_PER_TURN - 1, -1]), seen
+        for index in jax.lax.dynamic_slice_in_dim(ranks, chunks[0], _ROW_CHUNKS_PER_TURN) - start:
+            part = _Softmax(*(leaf[index] for leaf in parts))
+            seen = select((index >= 0) & (index < batch), seen.join(part), seen)
+        # Any chunks past a row's limit were not joined, so the next turn begins with them.
+        end = jnp.minimum(start + batch, queued_so_far[chunks[0] + _ROW_CHUNKS_PER_TURN - 1, -1])
+        return end, seen
 
-    first = jnp.zeros((), counts.dtype), seen
-    return jax.lax.while_loop(lambda carry: carry[0] < counts[-1, -1], run_turn, first)[1]
+    first = jnp.zeros((), queued_so_far.dtype), seen
+    return jax.lax.while_loop(lambda carry: carry[0] < queued_so_far[-1, -1], run_turn, first)[1]
 
 
 def prepare(
